@@ -1,0 +1,1 @@
+"""Front ends. Each framework is imported only in its own sub-package."""

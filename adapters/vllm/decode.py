@@ -1,0 +1,109 @@
+"""One prompt through vLLM, with the keywords of MaxText's function of the same name."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from maxtext_vllm.adapters.vllm.plugin import prepare_environment
+from maxtext_vllm.config import Config, make_config
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.prompts import generation_budget, sampling_options, templated
+
+if TYPE_CHECKING:
+    from vllm import LLM
+
+
+def decode_with_vllm(
+    model_name: str | None = None,
+    hf_model_name: str | os.PathLike[str] | None = None,
+    hf_config_path: str | os.PathLike[str] | None = None,
+    load_parameters_path: str | os.PathLike[str] | None = None,
+    ici_data_parallelism: int = 1,
+    ici_tensor_parallelism: int = 1,
+    ici_expert_parallelism: int = 1,
+    max_prefill_length: int | None = None,
+    max_target_length: int | None = None,
+    gpu_memory_utilization: float | None = None,
+    enable_expert_parallel: bool = False,
+    prompt: str = "I love to",
+    decode_sampling_temperature: float | None = None,
+    decode_sampling_nucleus_p: float = -1,
+    decode_sampling_top_k: int = 0,
+    *,
+    use_chat_template: bool = False,
+    load_format: str = "auto",
+) -> str:
+    """The completion's text. docs/settings.md explains each argument.
+
+    The weights are the MaxText checkpoint at `load_parameters_path`, or else those of
+    `hf_model_name`. They are random only with `load_format="dummy"`.
+    """
+    return decode(make_config(locals()))
+
+
+def decode(config: Config) -> str:
+    from maxtext_vllm.weights.tokenizer import load_tokenizer
+
+    tokenizer = load_tokenizer(config)
+    ids = templated(config, tokenizer)
+    budget = generation_budget(config, len(ids))
+    options = sampling_options(config)
+    prepare_environment()
+    from vllm import SamplingParams
+
+    params = SamplingParams(max_tokens=budget, **options)
+    with running_engine(engine_arguments(config, len(ids) + budget)) as llm:
+        completion = llm.generate({"prompt_token_ids": ids}, params, use_tqdm=False)[0].outputs[0]
+    if completion.finish_reason == "error":
+        raise FloatingPointError(
+            "The model's logits are not finite. Check the weights and the dtype."
+        )
+    return str(completion.text)
+
+
+def engine_arguments(config: Config, max_length: int) -> dict[str, Any]:
+    for name in ("ici_data_parallelism", "ici_tensor_parallelism", "ici_expert_parallelism"):
+        if getattr(config, name) not in (1, -1):
+            raise ConfigError(f"{name}={getattr(config, name)} is not implemented. Leave it at 1.")
+    maxtext = config.model_dump(include={"model_name", "load_parameters_path", "weight_dtype"})
+    arguments = {
+        "model": os.path.expanduser(config.source),
+        "tokenizer": config.tokenizer_path and os.path.expanduser(config.tokenizer_path),
+        "hf_config_path": config.hf_config_path and os.path.expanduser(config.hf_config_path),
+        "hf_token": config.token,
+        "dtype": config.dtype,
+        "load_format": config.load_format,
+        "max_model_len": max_length,
+        "max_num_seqs": 1,
+        "gpu_memory_utilization": config.hbm_utilization_vllm,
+        "enable_expert_parallel": config.enable_expert_parallel,
+        "enforce_eager": True,  # One prompt needs few of the shapes that warm-up would compile.
+        "additional_config": {"maxtext_config": maxtext | config.architecture},
+    }
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+@contextlib.contextmanager
+def running_engine(arguments: dict[str, Any]) -> Iterator["LLM"]:
+    """An engine in this process, so that the caller needs no `__main__` guard and gets real errors."""
+    llm = start_engine(arguments)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def start_engine(arguments: dict[str, Any]) -> "LLM":
+    prepare_environment()
+    from vllm import LLM
+
+    name = "VLLM_ENABLE_V1_MULTIPROCESSING"
+    before, os.environ[name] = os.environ.get(name), "0"
+    try:
+        return LLM(**arguments)
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before

@@ -1,0 +1,85 @@
+"""`MaxTextForCausalLM` as vLLM's front end sees it, and vLLM's config as our loader needs it."""
+
+from typing import Any, NoReturn
+
+import torch
+from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.models import ModelRegistry
+from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
+from vllm.platforms import current_platform
+
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families import read_config, text_config
+
+ARCHITECTURE = "MaxTextForCausalLM"
+
+
+class MaxTextForCausalLM(torch.nn.Module):
+    """vLLM reads these signatures to learn that the model generates text. The worker runs it, in JAX."""
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        _not_torch()
+
+    def embed_input_ids(self, input_ids: torch.Tensor) -> NoReturn:
+        _not_torch()
+
+    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor) -> NoReturn:
+        _not_torch()
+
+    def compute_logits(self, hidden_states: torch.Tensor) -> NoReturn:
+        _not_torch()
+
+
+def _not_torch() -> NoReturn:
+    raise ConfigError(f"{ARCHITECTURE} runs only in maxtext-vllm's own worker. Drop --worker-cls.")
+
+
+class _ConfigHooks(VerifyAndUpdateConfig):
+    """These run before vLLM acts on the config, where the platform's own hook comes too late."""
+
+    @staticmethod
+    def verify_and_update_model_config(model_config: ModelConfig) -> None:
+        read_config(config_values(model_config))
+        if hasattr(model_config.hf_config, "quantization_config"):
+            # MXFP4 is decoded as it is loaded, so vLLM must not set up its own quantization.
+            del model_config.hf_config.quantization_config
+            model_config.model_arch_config = model_config.get_model_arch_config()
+
+    @staticmethod
+    def verify_and_update_config(vllm_config: VllmConfig) -> None:
+        outputs = vllm_config.structured_outputs_config
+        if vllm_config.model_config.hf_config.model_type == "gpt_oss":
+            outputs.reasoning_parser = outputs.reasoning_parser or "openai_gptoss"
+
+
+def register() -> None:
+    """Takes every architecture's name too, since vLLM's torch models cannot run on our platform.
+
+    A model is then served, or refused, without a slow import of its torch twin.
+    """
+    if not current_platform.is_out_of_tree():
+        raise ConfigError(
+            "vLLM did not pick maxtext-vllm's platform, and this machine has no TPU. Unset "
+            "VLLM_TARGET_DEVICE, which makes vLLM skip platform plugins."
+        )
+    ModelRegistry.register_model(ARCHITECTURE, MaxTextForCausalLM)
+    for name in list(ModelRegistry.get_supported_archs()):
+        ModelRegistry.models[name] = ModelRegistry.models[ARCHITECTURE]
+        MODELS_CONFIG_MAP[name] = _ConfigHooks
+
+
+def config_values(model_config: ModelConfig) -> dict[str, Any]:
+    """config.json, after `--hf-config-path` and `--hf-overrides`."""
+    values: dict[str, Any] = model_config.hf_config.to_dict()
+    if getattr(model_config, "word_embeddings_untied_by_checkpoint", False):
+        # vLLM unties on seeing a head in the file. Our loader compares it with the table instead.
+        for level in values, values.get("text_config", {}):
+            level["tie_word_embeddings"] = True
+    rope = text_config(values).get("rope_parameters") or {}
+    for settings in [v for v in rope.values() if isinstance(v, dict)] or [rope]:
+        if rope and "rope_theta" not in settings:
+            raise ConfigError(
+                "--hf-overrides replaced the model's RoPE settings, rope_theta included. Repeat "
+                "rope_theta from config.json inside the override."
+            )
+    return values

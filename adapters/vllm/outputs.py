@@ -1,0 +1,124 @@
+"""A step's results: on the device until vLLM asks for them, then in vLLM's types."""
+
+import dataclasses
+import logging
+
+import jax
+import numpy as np
+import torch
+from vllm.v1.outputs import (
+    AsyncModelRunnerOutput,
+    LogprobsLists,
+    LogprobsTensors,
+    ModelRunnerOutput,
+)
+
+from maxtext_vllm.adapters.vllm.request import Request
+from maxtext_vllm.runtime.sampling_ops import FAILED, Scores
+
+logger = logging.getLogger(__name__)
+
+
+def columns(count: int | None, vocab_size: int) -> int:
+    """How many of the likeliest tokens a `logprobs` value asks for."""
+    return vocab_size if count == -1 else min(count or 0, vocab_size)
+
+
+@dataclasses.dataclass
+class SampledBlock:
+    """`values` is kept only for requests that name the tokens they want scored."""
+
+    ids: list[str]
+    tokens: jax.Array
+    scores: Scores | None = None
+    values: jax.Array | None = None
+
+
+class PromptScores:
+    """A prompt's log-probabilities, gathered chunk by chunk. Row i scores token i + 1."""
+
+    def __init__(self, request: Request) -> None:
+        self.best = columns(request.params.prompt_logprobs, request.vocab_size)
+        self._rows = request.prompt_length - 1
+        self._blocks: list[tuple[slice, Scores]] = []
+
+    def add(self, rows: slice, scores: Scores) -> None:
+        self._blocks.append((rows, scores))
+
+    def tensors(self) -> LogprobsTensors:
+        shape = self._rows, self.best + 1
+        tokens, values = np.zeros(shape, np.int32), np.full(shape, np.nan, np.float32)
+        ranks = np.zeros(self._rows, np.int32)
+        for rows, on_device in self._blocks:
+            scores, count = jax.device_get(on_device), rows.stop - rows.start
+            tokens[rows] = scores.tokens[:count, : shape[1]]
+            values[rows] = scores.values[:count, : shape[1]]
+            ranks[rows] = scores.ranks[:count]
+        return LogprobsTensors(*map(torch.from_numpy, (tokens, values, ranks)))
+
+
+class StepOutput(AsyncModelRunnerOutput):
+    def __init__(
+        self,
+        requests: dict[str, Request],
+        blocks: list[SampledBlock],
+        prompts: dict[str, PromptScores],
+    ) -> None:
+        self._requests, self._blocks, self._prompts = requests, blocks, prompts
+        self._index = {id_: index for index, id_ in enumerate(requests)}
+        self._output: ModelRunnerOutput | None = None
+
+    def get_output(self) -> ModelRunnerOutput:
+        """Waits for the device. The first call also appends each token to its request."""
+        if self._output is None:
+            self._output = self._collect()
+            self._blocks, self._prompts = [], {}
+        return self._output
+
+    def _collect(self) -> ModelRunnerOutput:
+        sampled: list[list[int]] = [[] for _ in self._requests]
+        failed = {}
+        for block in self._blocks:
+            for id_, token in zip(block.ids, np.asarray(block.tokens).tolist(), strict=False):
+                # A failed request needs some token too: its next step may be scheduled already.
+                self._requests[id_].tokens.append(max(token, 0))
+                if token == FAILED:
+                    logger.error(
+                        "Request %s fails: its logits are not finite, or its options allow no token.",
+                        id_,
+                    )
+                    failed[id_] = 1
+                else:
+                    sampled[self._index[id_]] = [token]
+        return ModelRunnerOutput(
+            req_ids=list(self._requests),
+            req_id_to_index=self._index,
+            sampled_token_ids=sampled,
+            logprobs=self._logprobs(),
+            prompt_logprobs_dict={
+                id_: scores.tensors() for id_, scores in self._prompts.items() if id_ not in failed
+            },
+            num_nans_in_logits=failed or None,
+        )
+
+    def _logprobs(self) -> LogprobsLists | None:
+        if all(block.scores is None for block in self._blocks):
+            return None
+        requests = self._requests.values()
+        width = 1 + max(columns(r.params.num_logprobs, r.vocab_size) for r in requests)
+        tokens = np.zeros((len(requests), width), np.int32)
+        values = np.full((len(requests), width), -np.inf, np.float32)
+        ranks = np.zeros(len(requests), np.int32)
+        for block in self._blocks:
+            if block.scores is None:
+                continue
+            scores, rows = jax.device_get(block.scores), [self._index[id_] for id_ in block.ids]
+            shared = min(width, scores.tokens.shape[1])
+            tokens[rows, :shared] = scores.tokens[: len(rows), :shared]
+            values[rows, :shared] = scores.values[: len(rows), :shared]
+            ranks[rows] = scores.ranks[: len(rows)]
+            for place, (id_, row) in enumerate(zip(block.ids, rows, strict=True)):
+                if named := self._requests[id_].params.logprob_token_ids:
+                    tokens[row, 1 : len(named) + 1] = named
+                    values[row, 1 : len(named) + 1] = np.asarray(block.values)[place, named]
+        return LogprobsLists(tokens, values, ranks)

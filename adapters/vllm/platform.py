@@ -1,0 +1,107 @@
+"""The vLLM platform for JAX on a CPU or GPU."""
+
+import importlib.util
+import logging
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from maxtext_vllm.errors import ConfigError
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+_PACKAGE = "maxtext_vllm.adapters.vllm"
+
+
+def expects_gpu() -> bool:
+    """Whether JAX will find one. Asking JAX would take the GPU's memory in the front end."""
+    if platforms := os.environ.get("JAX_PLATFORMS"):
+        return not platforms.startswith("cpu")
+    plugins = (importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+    return (
+        visible and any(plugins) and any(Path(p).exists() for p in ("/dev/nvidiactl", "/dev/dxg"))
+    )
+
+
+class MaxTextPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    # These tell vLLM where torch's tensors live. The model's devices are JAX's affair.
+    device_name = "cpu"
+    device_type = "cpu"
+    simple_compile_backend = "eager"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        """What `--dtype auto` may choose. On a CPU 16-bit arithmetic is slower, and less exact."""
+        return [torch.bfloat16, torch.float16, torch.float32] if expects_gpu() else [torch.float32]
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "JAX GPU" if expects_gpu() else "JAX CPU"
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM's torch kernels are not used."""
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        """Any block size is served."""
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        """vLLM calls this again in the engine's process, on what it returned the first time."""
+        # Not at the top: vLLM resolves its platform before its config module is whole.
+        from vllm.config import CompilationMode
+
+        from maxtext_vllm.adapters.vllm import model, refusals, settings
+        from maxtext_vllm.weights.overrides import checked_config
+
+        if (model_config := vllm_config.model_config) is None:
+            return
+        share_log()
+        refusals.check_flags(vllm_config)
+        engine = settings.engine_settings(vllm_config)
+        checked_config(model.config_values(model_config), engine)
+        if engine.dtype:
+            model_config.dtype = getattr(torch, engine.dtype)
+        if model_config.original_max_model_len is None:
+            # As with `--max-model-len auto`: a context too long for this machine is cut to fit.
+            model_config.original_max_model_len = -1
+
+        parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
+        parallel.distributed_executor_backend = "uni"  # One process drives all of a host's devices.
+        parallel.worker_cls = _ours("--worker-cls", parallel.worker_cls, "worker.MaxTextWorker")
+        kind = "AsyncScheduler" if scheduler.async_scheduling else "Scheduler"
+        scheduler.scheduler_cls = _ours(
+            "--scheduler-cls", scheduler.scheduler_cls, f"scheduler.{kind}"
+        )
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from maxtext_vllm.adapters.vllm import refusals
+
+        refusals.check_request(params)
+
+
+def _ours(flag: str, given: object, name: str) -> str:
+    if given not in (None, "auto") and not str(given).startswith(_PACKAGE):
+        raise ConfigError(f"maxtext-vllm does not implement {flag}. Drop it.")
+    return f"{_PACKAGE}.{name}"
+
+
+def share_log() -> None:
+    """Sends this package's messages to vLLM's log, unless the program has sent them elsewhere."""
+    ours, theirs = logging.getLogger("maxtext_vllm"), logging.getLogger("vllm")
+    if not ours.handlers and theirs.handlers:
+        ours.handlers, ours.propagate = list(theirs.handlers), False
+        ours.setLevel(theirs.level)

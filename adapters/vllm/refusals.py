@@ -1,0 +1,130 @@
+"""The engine flags and request fields that are not implemented. None is accepted and ignored."""
+
+import math
+import operator
+from typing import Any, NamedTuple, NoReturn
+
+from vllm.config import VllmConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
+
+from maxtext_vllm.errors import ConfigError
+
+
+class _Flag(NamedTuple):
+    name: str
+    field: str
+    accepted: tuple[Any, ...] = (None, False, 0, "", [], {}, set())
+    remedy: str = "Drop it"
+
+
+_AUTO = (None, "auto")
+_KERNELS = "Drop it: the kernels are chosen for the device"
+FLAGS = [
+    _Flag("--runner", "model_config.runner_type", ("generate",), "Only generation is served"),
+    _Flag("--convert", "model_config.convert_type", ("none",), "Only generation is served"),
+    _Flag("--model-impl", "model_config.model_impl", ("auto", "vllm")),
+    _Flag("--model-weights", "model_config.model_weights", remedy="Use a folder or a hub name"),
+    _Flag("--model-class-overrides", "model_config.model_class_overrides"),
+    _Flag("--quantization", "model_config.quantization"),
+    _Flag("--quantization-config", "model_config.quantization_config"),
+    _Flag("--enable-prompt-embeds", "model_config.enable_prompt_embeds", remedy="Send token ids"),
+    _Flag("--logits-processors", "model_config.logits_processors", remedy="Use logit_bias"),
+    _Flag("--return-sampling-mask", "model_config.return_sampling_mask"),
+    _Flag(
+        "--enable-trace-replay", "model_config.enable_trace_replay", remedy="Use prompt_logprobs"
+    ),
+    _Flag("--use-fp64-gumbel", "model_config.use_fp64_gumbel"),
+    _Flag("--enable-cumem-allocator", "model_config.enable_cumem_allocator"),
+    _Flag("--enable-return-routed-experts", "aux_output_config.enable_return_routed_experts"),
+    _Flag(
+        "--load-format",
+        "load_config.load_format",
+        ("auto", "hf", "safetensors", "dummy"),
+        "Use auto or dummy",
+    ),
+    _Flag("--safetensors-load-strategy", "load_config.safetensors_load_strategy", (None, "lazy")),
+    _Flag("--model-loader-extra-config", "load_config.model_loader_extra_config"),
+    _Flag("--kv-cache-dtype", "cache_config.cache_dtype", _AUTO, "The cache takes --dtype"),
+    _Flag("--kv-cache-dtype-skip-layers", "cache_config.kv_cache_dtype_skip_layers"),
+    _Flag("--kv-sharing-fast-prefill", "cache_config.kv_sharing_fast_prefill"),
+    _Flag("--kv-offloading-size", "cache_config.kv_offloading_size"),
+    _Flag("--prefix-match-unit", "cache_config.prefix_match_unit", remedy="Use --block-size"),
+    _Flag("--cpu-offload-gb", "offload_config.uva.cpu_offload_gb"),
+    _Flag("--offload-group-size", "offload_config.prefetch.offload_group_size"),
+    _Flag("--tensor-parallel-size", "parallel_config.tensor_parallel_size", (1,)),
+    _Flag("--enable-expert-parallel", "parallel_config.enable_expert_parallel"),
+    _Flag("--data-parallel-size", "parallel_config.data_parallel_size", (1,)),
+    _Flag(
+        "--distributed-executor-backend",
+        "parallel_config.distributed_executor_backend",
+        ("uni", "mp"),
+    ),
+    _Flag("--pipeline-parallel-size", "parallel_config.pipeline_parallel_size", (1,)),
+    _Flag("--prefill-context-parallel-size", "parallel_config.prefill_context_parallel_size", (1,)),
+    _Flag("--decode-context-parallel-size", "parallel_config.decode_context_parallel_size", (1,)),
+    _Flag("--nnodes", "parallel_config.nnodes", (1,)),
+    _Flag(
+        "--device-ids",
+        "parallel_config.assigned_physical_gpu_ids",
+        remedy="Set CUDA_VISIBLE_DEVICES",
+    ),
+    _Flag("--numa-bind", "parallel_config.numa_bind", remedy="Start the server under numactl"),
+    _Flag("--enable-eplb", "parallel_config.enable_eplb"),
+    _Flag("--enable-elastic-ep", "parallel_config.enable_elastic_ep"),
+    _Flag("--enable-dbo or --ubatch-size", "parallel_config.use_ubatching"),
+    _Flag("--enable-batch-sharded-sampling", "parallel_config.enable_batch_sharded_sampling"),
+    _Flag("--enable-fault-tolerance", "parallel_config.enable_fault_tolerance"),
+    _Flag("--attention-backend", "attention_config.backend", remedy=_KERNELS),
+    _Flag("--moe-backend", "kernel_config.moe_backend", _AUTO, _KERNELS),
+    _Flag("--linear-backend", "kernel_config.linear_backend", _AUTO, _KERNELS),
+    _Flag("--cudagraph-capture-sizes", "compilation_config.cudagraph_capture_sizes"),
+    _Flag("--max-cudagraph-capture-size", "compilation_config.max_cudagraph_capture_size"),
+    _Flag("--compilation-config", "compilation_config.compile_sizes"),
+    _Flag("--enable-layerwise-nvtx-tracing", "observability_config.enable_layerwise_nvtx_tracing"),
+    _Flag("--profiler-config", "profiler_config.profiler", remedy="Use py-spy or jax.profiler"),
+    _Flag("--enable-lora", "lora_config", remedy="Merge the adapter into the weights"),
+    _Flag("--speculative-config", "speculative_config"),
+    _Flag("--watermark-config", "watermark_config"),
+    _Flag("--diffusion-config", "diffusion_config"),
+    _Flag("--kv-transfer-config", "kv_transfer_config"),
+    _Flag("--ec-transfer-config", "ec_transfer_config"),
+    _Flag("--weight-transfer-config", "weight_transfer_config"),
+    _Flag("VLLM_USE_V2_MODEL_RUNNER", "use_v2_model_runner", remedy="Unset it"),
+]
+
+
+def check_flags(vllm_config: VllmConfig) -> None:
+    for flag in FLAGS:
+        value = operator.attrgetter(flag.field)(vllm_config)
+        if value not in flag.accepted:
+            shown = f" {value}" if type(value) in (str, int, float) else ""
+            raise ConfigError(f"maxtext-vllm does not implement {flag.name}{shown}. {flag.remedy}.")
+
+
+def check_request(params: SamplingParams) -> None:
+    """Runs in the front end, where an error is one request's HTTP 400."""
+    if params.thinking_token_budget is not None:
+        _refuse("thinking_token_budget", "is not implemented. Limit the answer with max_tokens")
+    if params.extra_args:
+        _refuse("extra_args", "(vllm_xargs, kv_transfer_params) has no effect here. Leave it out")
+    if params.watermarking:
+        _refuse("watermarking", "is not implemented. Leave it out")
+    if params.routed_experts_prompt_start:
+        _refuse("routed_experts_prompt_start", "is not implemented. Leave it out")
+    if params.prompt_logprobs is not None and not params.skip_reading_prefix_cache:
+        _refuse(
+            "skip_reading_prefix_cache", "must be true with prompt_logprobs: a hit has no logits"
+        )
+    if not 1e-6 <= params.repetition_penalty <= 1e6:
+        _refuse("repetition_penalty", "would overflow the logits. Keep it from 1e-6 to 1e6")
+    if any(math.isnan(bias) or bias > 1e30 for bias in (params.logit_bias or {}).values()):
+        _refuse("logit_bias", "holds a NaN or an overflowing value. Keep each from -100 to 100")
+    for name in ("seed", "top_k", "max_tokens", "min_tokens"):
+        # vLLM could not send it to the engine's process.
+        if not -(2**63) <= (getattr(params, name) or 0) < 2**63:
+            _refuse(name, "does not fit in 64 bits. Use a smaller number")
+
+
+def _refuse(name: str, reason: str) -> NoReturn:
+    raise VLLMValidationError(f"{name} {reason}.", parameter=name)

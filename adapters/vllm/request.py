@@ -1,0 +1,84 @@
+"""One request's tokens and pages, and what its sampling options mean for its next token."""
+
+import dataclasses
+from collections.abc import Collection
+
+import numpy as np
+from vllm.sampling_params import SamplingParams
+
+from maxtext_vllm.runtime.sampler import Draw, Edits, mask_words
+
+_GREEDY_BELOW = 1e-5
+
+
+@dataclasses.dataclass
+class Request:
+    params: SamplingParams
+    tokens: list[int]
+    pages: list[int]
+    seed: int
+    vocab_size: int
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        ids = self.params.allowed_token_ids
+        self._listed = None if ids is None else _bits(ids, self.vocab_size)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def draw(self, grammar: np.ndarray | None = None) -> Draw:
+        """`grammar` is this step's mask of tokens, for a structured output."""
+        params = self.params
+        return Draw(
+            temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
+            top_k=max(params.top_k, 0),
+            top_p=params.top_p,
+            min_p=params.min_p,
+            seed=self.seed,
+            counter=self.generated,
+            allowed=self._allowed(grammar),
+            edits=self._edits(),
+        )
+
+    def _allowed(self, grammar: np.ndarray | None) -> np.ndarray | None:
+        masks = [mask for mask in (grammar, self._listed) if mask is not None]
+        if banned := self._bad_word_endings():
+            masks.append(~_bits(banned, self.vocab_size))
+        if self.generated < self.params.min_tokens:
+            going_on = ~_bits(self.params.all_stop_token_ids, self.vocab_size)
+            # A grammar that is complete may stop early: it allows nothing else.
+            if grammar is None or np.bitwise_and.reduce([*masks, going_on]).any():
+                masks.append(going_on)
+        return np.bitwise_and.reduce(masks) if masks else None
+
+    def _bad_word_endings(self) -> list[int]:
+        return [
+            last
+            for *start, last in self.params.bad_words_token_ids or ()
+            if len(start) <= self.generated
+            and self.tokens[len(self.tokens) - len(start) :] == start
+        ]
+
+    def _edits(self) -> Edits | None:
+        params, biases = self.params, self.params.logit_bias or {}
+        repeats = params.repetition_penalty != 1
+        charges = params.frequency_penalty or params.presence_penalty
+        if not (biases or repeats or charges):
+            return None
+        output = np.array(self.tokens[self.prompt_length :], np.int64)
+        seen = np.array(self.tokens, np.int64) if repeats else output
+        tokens = np.union1d(seen, np.array(list(biases), np.int64))
+        bias = np.zeros(len(tokens))
+        bias[tokens.searchsorted(list(biases))] = list(biases.values())
+        counts = np.bincount(tokens.searchsorted(output), minlength=len(tokens))
+        repetition = np.where(np.isin(tokens, seen), params.repetition_penalty, 1.0)
+        charge = counts * params.frequency_penalty + (counts > 0) * params.presence_penalty
+        return Edits(tokens, np.stack([bias, repetition, charge]))
+
+
+def _bits(tokens: Collection[int], vocab_size: int) -> np.ndarray:
+    flags = np.zeros(32 * mask_words(vocab_size), bool)
+    flags[[token for token in tokens if 0 <= token < vocab_size]] = True
+    return np.packbits(flags, bitorder="little").view(np.uint32)

@@ -1,0 +1,46 @@
+"""`additional_config`, as MaxText's users pass it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm.config import VllmConfig
+
+from maxtext_vllm.config import Config, make_config
+from maxtext_vllm.errors import ConfigError, suggest
+
+_SECTIONS = ("maxtext_config", "sharding")
+
+# What the engine takes from `maxtext_config`. Our other settings have a flag or a request field.
+ENGINE_SETTINGS = {"architecture", "dtype", "load_parameters_path", "model_name", "weight_dtype"}
+_ELSEWHERE = {
+    "hbm_utilization_vllm": "--gpu-memory-utilization",
+    "hf_access_token": "--hf-token",
+    "hf_config_path": "--hf-config-path",
+    "hf_model_name": "the model argument",
+    "load_format": "--load-format",
+    "max_target_length": "--max-model-len",
+    "tokenizer_path": "--tokenizer",
+}
+
+
+def section(values: Any, name: str, known: tuple[str, ...]) -> Mapping[str, Any]:
+    if not isinstance(values, Mapping):
+        raise ConfigError(f"{name} must be a JSON object.")
+    for key in values.keys() - set(known):
+        raise ConfigError(
+            f"{name} has an unknown key {key!r}.{suggest(key, known)} It takes {known}."
+        )
+    return values
+
+
+def engine_settings(vllm_config: VllmConfig) -> Config:
+    additional = section(vllm_config.additional_config, "additional_config", _SECTIONS)
+    settings = make_config(additional.get("maxtext_config") or {})
+    for name in sorted(settings.model_dump(exclude_defaults=True).keys() - ENGINE_SETTINGS):
+        raise ConfigError(
+            f"{name} in maxtext_config would have no effect on a vLLM engine. "
+            f"Use {_ELSEWHERE.get(name, 'the matching vLLM flag or request field')}."
+        )
+    if vllm_config.load_config.load_format == "dummy":
+        return settings.model_copy(update={"load_format": "dummy"})
+    return settings

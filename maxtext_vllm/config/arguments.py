@@ -1,0 +1,71 @@
+"""MaxText-style arguments: a program's name, an optional YAML file, then `key=value`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from maxtext_vllm.config.maxtext_keys import ARCHITECTURE
+from maxtext_vllm.config.schema import Config, make_config
+from maxtext_vllm.errors import ConfigError
+
+_MAXTEXT_BASE = "base.yml"
+_TEXT = ("prompt", "system_prompt", "hf_access_token")
+
+
+def initialize(argv: Sequence[str | os.PathLike[str]] = (), **overrides: Any) -> Config:
+    """Settings from `argv`. Later ones win: the file, then `key=value`, then `overrides`."""
+    arguments = [os.fspath(argument) for argument in argv[1:]]
+    values: dict[str, Any] = {}
+    if arguments and arguments[0].endswith((".yml", ".yaml")) and not _is_pair(arguments[0]):
+        values = _read_yaml(Path(arguments.pop(0)).expanduser(), ())
+    for argument in arguments:
+        if not _is_pair(argument):
+            raise ConfigError(
+                f"Expected key=value, or one YAML file before them, not {argument!r}."
+            )
+        key, _, text = argument.partition("=")
+        values[key] = _parse(key, text)
+    return make_config(values | overrides)
+
+
+def _is_pair(argument: str) -> bool:
+    key, equals, _ = argument.partition("=")
+    return bool(equals) and key.replace(".", "_").isidentifier()
+
+
+def _parse(key: str, text: str) -> Any:
+    """Scalars stay text for the schema to convert, so that a prompt is never taken for YAML."""
+    if key in _TEXT or not text.startswith(("[", "{")):
+        return text
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{key}={text!r} is not a valid list or mapping: {error}") from None
+
+
+def _read_yaml(path: Path, parents: tuple[Path, ...]) -> dict[str, Any]:
+    if path.name == _MAXTEXT_BASE and not path.exists():
+        return {}  # Stands for MaxText's defaults, on a machine with no MaxText.
+    if path.resolve() in parents:
+        raise ConfigError(f"{path} is its own base_config. Break the loop.")
+    try:
+        values = yaml.safe_load(path.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise ConfigError(f"Cannot read the settings in {path}: {error}") from None
+    if not isinstance(values, dict):
+        raise ConfigError(f"{path} must hold `key: value` lines.")
+    if (
+        path.name == _MAXTEXT_BASE
+        and "decoder_block" in values
+        and "base_output_directory" in values
+    ):
+        # MaxText's own file. Its sizes are placeholders, which a model's name would replace.
+        values = {key: value for key, value in values.items() if key not in ARCHITECTURE}
+    if not (base := values.pop("base_config", None)):
+        return values
+    folders = [folder for folder in path.resolve().parents if (folder / str(base)).exists()]
+    found = (folders[0] if folders else path.parent) / Path(str(base)).expanduser()
+    return _read_yaml(found, (*parents, path.resolve())) | values

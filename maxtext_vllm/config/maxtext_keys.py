@@ -1,0 +1,85 @@
+"""MaxText's keys that are not settings of ours, sorted by what they could do to a result."""
+
+import functools
+import importlib.resources
+from typing import Any
+
+# These describe the model. config.json does too, so they are checked against it; the last few
+# settle what it cannot say about a checkpoint.
+ARCHITECTURE: dict[str, Any] = {
+    **dict.fromkeys(
+        """
+        base_emb_dim base_mlp_dim base_moe_mlp_dim base_num_decoder_layers base_num_kv_heads
+        base_num_query_heads first_num_dense_layers head_dim kv_lora_rank n_routing_groups
+        num_experts num_experts_per_tok original_max_position_embeddings q_lora_rank
+        qk_nope_head_dim qk_rope_head_dim shared_experts sliding_window_size topk_routing_group
+        v_head_dim vocab_size max_position_embeddings
+        """.split(),
+        int,
+    ),
+    **dict.fromkeys(
+        """
+        attn_logits_soft_cap beta_fast beta_slow final_logits_soft_cap local_rope_max_timescale
+        mlp_activations_limit normalization_layer_epsilon rope_factor rope_linear_scaling_factor
+        rope_max_timescale routed_scaling_factor
+        """.split(),
+        float,
+    ),
+    **dict.fromkeys(
+        """
+        attention_bias attention_sink logits_via_embedding mlp_bias rope_attention_scaling
+        rope_interleave rope_truncate use_post_attn_norm use_post_ffw_norm
+        """.split(),
+        bool,
+    ),
+    **dict.fromkeys(("attention_type", "decoder_block", "routed_score_func"), str),
+    "mlp_activations": list[str],
+    "normalize_embedding_logits": bool,
+    "param_scan_axis": int,
+    "rope_type": str,
+    "rope_use_scale": bool,
+}
+
+# These would change a result, and only MaxText's default is implemented.
+FIXED: dict[str, Any] = {
+    **dict.fromkeys(
+        """
+        checkpoint_is_quantized enable_lora fp8_moe fused_mlp fused_qkv load_from_prefill_dir moba
+        quantize_kvcache rope_pairwise share_kv_projections temperature_tuning
+        tokenizer_trust_remote_code use_audio use_indexer use_mrope use_multimodal
+        use_random_routing use_untrainable_positional_embedding
+        """.split(),
+        False,
+    ),
+    **dict.fromkeys(
+        """
+        audio_path autoregressive_decode_assert chat_template chat_template_path
+        hf_lora_adapter_path image_path load_full_state_path lora_input_adapters_path
+        lora_restore_path quantization stop_strings video_path vllm_additional_config
+        vllm_hf_overrides engram_layers
+        """.split(),
+        None,
+    ),
+    **dict.fromkeys(
+        """
+        global_parameter_scale mhc_expansion_rate mscale partial_rotary_factor rope_min_timescale
+        local_rope_proportion
+        ici_autoregressive_parallelism ici_context_parallelism ici_pipeline_parallelism
+        ici_sequence_parallelism ici_tensor_sequence_parallelism
+        """.split(),
+        1,
+    ),
+    **dict.fromkeys(
+        "attention_output_dim capacity_factor nope_layer_interval trainable_position_size".split(),
+        -1,
+    ),
+    "chunk_attn_window_size": 0,
+    "qk_norm_with_scale": True,
+}
+
+
+@functools.cache
+def inert() -> frozenset[str]:
+    """Keys for training, data, logging, MaxText's own kernels and other families: none can matter."""
+    text = importlib.resources.files(__package__).joinpath("inert_keys.txt").read_text()
+    return frozenset(text.split())

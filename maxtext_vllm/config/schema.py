@@ -1,0 +1,141 @@
+"""Every setting, its type and its default."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import ml_dtypes  # noqa: F401  Teaches NumPy the name bfloat16.
+import numpy as np
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from maxtext_vllm.config.maxtext_keys import ARCHITECTURE, FIXED, inert
+from maxtext_vllm.errors import ConfigError, suggest
+
+
+def _unset(value: Any) -> Any:
+    """MaxText writes an unset value as an empty string, or as none."""
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return None if isinstance(value, str) and value.lower() in ("", "none", "null") else value
+
+
+def _dtype_name(value: Any) -> Any:
+    if value is None or isinstance(value, str):
+        return None if value == "auto" else _unset(value)
+    return np.dtype(value).name
+
+
+type Text = Annotated[str | None, BeforeValidator(_unset)]
+type Dtype = Annotated[
+    Literal["float32", "bfloat16", "float16"] | None, BeforeValidator(_dtype_name)
+]
+type Count = Annotated[int, Field(ge=1, lt=2**31)]
+type MeshSize = Annotated[int, Field(ge=-1)]
+
+_ALIASES = {
+    "gpu_memory_utilization": "hbm_utilization_vllm",
+    "max_prefill_length": "max_prefill_predict_length",
+    "vllm_hf_config_path": "hf_config_path",
+}
+
+
+class Config(
+    pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=()
+):
+    """Settings under MaxText's names. `initialize` makes one; docs/settings.md explains each."""
+
+    hf_model_name: Text = None
+    hf_config_path: Text = None
+    hf_access_token: Annotated[pydantic.SecretStr | None, BeforeValidator(_unset)] = None
+    tokenizer_path: Text = None
+    model_name: Annotated[Text, BeforeValidator(lambda v: None if v == "default" else v)] = None
+    load_parameters_path: Text = None
+    load_format: Literal["auto", "dummy"] = "auto"
+    dtype: Dtype = None
+    weight_dtype: Dtype = None
+    architecture: dict[str, Any] = {}
+
+    ici_data_parallelism: MeshSize = 1
+    ici_tensor_parallelism: MeshSize = 1
+    ici_expert_parallelism: MeshSize = 1
+    enable_expert_parallel: bool = False
+    hbm_utilization_vllm: Annotated[float | None, Field(gt=0, le=1)] = None
+
+    prompt: str = "I love to"
+    system_prompt: str = ""
+    use_chat_template: bool = False
+    max_prefill_predict_length: Count | None = None
+    max_target_length: Count | None = None
+    decode_sampling_temperature: Annotated[float, Field(ge=0)] | None = None
+    decode_sampling_nucleus_p: Annotated[float, Field(le=1)] = -1
+    decode_sampling_top_k: int = 0
+    decode_sampling_strategy: (
+        Literal["greedy", "weighted", "nucleus", "topk", "composite"] | None
+    ) = None
+
+    @property
+    def token(self) -> str | None:
+        return self.hf_access_token.get_secret_value() if self.hf_access_token else None
+
+    @property
+    def source(self) -> str:
+        """MaxText's own programs name the Hugging Face model only as the tokenizer."""
+        if source := self.hf_model_name or self.hf_config_path or self.tokenizer_path:
+            return source
+        raise ConfigError(
+            "Set hf_model_name: a Hugging Face model, or a folder with a config.json."
+        )
+
+
+def make_config(values: Mapping[str, Any]) -> Config:
+    """Sorts MaxText's keys into those we honour, check, refuse, and have no use for."""
+    own: dict[str, Any] = {}
+    architecture = {}
+    for key, value in _flattened(values).items():
+        name = _ALIASES.get(key, key)
+        if name in ARCHITECTURE:
+            architecture[name] = _typed(name, ARCHITECTURE[name], value)
+        elif name in Config.model_fields and name != "architecture":
+            if value is not None:
+                own[name] = value
+        elif name in FIXED:
+            _require_default(name, value)
+        elif name not in inert():
+            known = [*Config.model_fields, *_ALIASES, *ARCHITECTURE, *FIXED, *inert()]
+            raise ConfigError(f"Unknown setting {key!r}.{suggest(str(key), known)}")
+    try:
+        return Config(**own, architecture=architecture)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        name = str(fault["loc"][0])
+        shown = "" if name == "hf_access_token" else f"={own[name]!r}"
+        raise ConfigError(f"{name}{shown}: {fault['msg']}.") from None
+
+
+def _flattened(values: Mapping[str, Any]) -> dict[str, Any]:
+    """MaxText nests its LoRA settings."""
+    if not isinstance(values, Mapping):
+        raise ConfigError(
+            f"MaxText's settings must be a mapping of keys, not {type(values).__name__}."
+        )
+    flat = {str(key).removeprefix("lora."): value for key, value in values.items()}
+    return {**_flattened(flat.pop("lora", None) or {}), **flat} if "lora" in flat else flat
+
+
+def _typed(name: str, kind: Any, value: Any) -> Any:
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(value)
+    except pydantic.ValidationError as error:
+        raise ConfigError(f"{name}={value!r}: {error.errors()[0]['msg']}.") from None
+
+
+def _require_default(name: str, value: Any) -> None:
+    default = FIXED[name]
+    if _unset(value) in (None, [], {}):
+        return
+    if (
+        default is None
+        or _typed(name, bool if isinstance(default, bool) else float, value) != default
+    ):
+        remedy = "Leave it unset" if default is None else f"Only {name}={default} is"
+        raise ConfigError(f"{name}={value!r} is not implemented. {remedy}.")

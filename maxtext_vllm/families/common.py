@@ -1,0 +1,121 @@
+"""The parts of config.json that every family reads alike."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from maxtext_vllm.architecture import (
+    Activation,
+    AttentionConfig,
+    LayerConfig,
+    MlpConfig,
+    ModelConfig,
+    MoeConfig,
+    Norm,
+    VocabConfig,
+)
+from maxtext_vllm.families.fields import Fields
+from maxtext_vllm.families.rope import read_rope, rope_fields
+
+MAX_LAYERS = 4096
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """`defaults` are transformers' own, for the fields that a config.json may leave out."""
+
+    model_type: str
+    architecture: str
+    defaults: Mapping[str, Any]
+    read: Callable[[Fields], ModelConfig]
+
+
+def depth(fields: Fields) -> int:
+    layers = fields.count("num_hidden_layers")
+    if layers > MAX_LAYERS:
+        fields.refuse("num_hidden_layers", f"at most {MAX_LAYERS} are supported")
+    return layers
+
+
+def attention(fields: Fields, **overrides: Any) -> AttentionConfig:
+    heads = fields.count("num_attention_heads")
+    kv_heads = fields.optional_count("num_key_value_heads") or heads
+    if heads % kv_heads:
+        fields.refuse("num_key_value_heads", f"it must divide num_attention_heads, {heads}")
+    head_dim = fields.count("head_dim", fields.count("hidden_size") // heads)
+    if head_dim % 2:
+        fields.refuse("head_dim", f"RoPE needs an even head size, not {head_dim}")
+    if "rope" not in overrides:
+        overrides["rope"] = read_rope(rope_fields(fields))
+    return AttentionConfig(
+        heads, kv_heads, head_dim, **{"query_scale": head_dim**-0.5, **overrides}
+    )
+
+
+def biases(fields: Fields) -> dict[str, bool]:
+    """`attention_bias` covers all four projections."""
+    return dict.fromkeys(("qkv_bias", "out_bias"), fields.flag("attention_bias"))
+
+
+def mlp(
+    fields: Fields, width: str = "intermediate_size", activation: str = "hidden_act"
+) -> MlpConfig:
+    return MlpConfig(fields.count(width), fields.choice(activation, _ACTIVATIONS, "silu"))
+
+
+def moe(fields: Fields, expert: MlpConfig, *spellings: str, **settings: Any) -> MoeConfig:
+    """`spellings` are the names under which the family may count its experts."""
+    name = next((name for name in spellings if fields.get(name) is not None), spellings[0])
+    experts, chosen = fields.count(name), fields.count("num_experts_per_tok")
+    if chosen > experts:
+        fields.refuse("num_experts_per_tok", f"there are only {experts} experts")
+    return MoeConfig(expert, experts, chosen, **settings)
+
+
+def sliding_layers(fields: Fields, by_default: Callable[[int], bool]) -> list[bool]:
+    kinds = fields.get("layer_types")
+    if kinds is None:
+        return [by_default(index) for index in range(depth(fields))]
+    known = ("sliding_attention", "full_attention")
+    if (
+        not isinstance(kinds, list)
+        or len(kinds) != depth(fields)
+        or any(k not in known for k in kinds)
+    ):
+        fields.refuse("layer_types", f"each of the {depth(fields)} layers must be one of {known}")
+    return [kind == "sliding_attention" for kind in kinds]
+
+
+def layer(
+    fields: Fields, attention: AttentionConfig, mlp: MlpConfig | MoeConfig, **settings: Any
+) -> LayerConfig:
+    settings.setdefault("norm", Norm(fields.number("rms_norm_eps", 1e-6)))
+    return LayerConfig(fields.count("hidden_size"), attention=attention, mlp=mlp, **settings)
+
+
+def model(
+    fields: Fields, layers: Iterable[LayerConfig], blocks: Iterable[str] = (), **vocab: Any
+) -> ModelConfig:
+    layers = tuple(layers)
+    return ModelConfig(
+        family=fields.get("model_type"),
+        vocab=VocabConfig(
+            size=fields.count("vocab_size"),
+            embed_dim=layers[0].embed_dim,
+            norm=layers[0].norm,
+            tied=fields.flag("tie_word_embeddings"),
+            **vocab,
+        ),
+        layers=layers,
+        blocks=tuple(blocks) or tuple(f"layers_{index}" for index in range(len(layers))),
+        max_positions=fields.count("max_position_embeddings"),
+    )

@@ -1,0 +1,64 @@
+"""RoPE's settings, from `rope_parameters` or from `rope_scaling` and `rope_theta`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from maxtext_vllm.architecture import Llama3Scaling, Rope, YarnScaling
+from maxtext_vllm.families.fields import Fields
+
+_COMMON = {"type", "rope_type", "rope_theta", "partial_rotary_factor"}
+_STRETCH = {"factor", "original_max_position_embeddings"}
+_KEYS = {
+    "default": _STRETCH,
+    "linear": _STRETCH,
+    "llama3": _STRETCH | {"low_freq_factor", "high_freq_factor"},
+    "yarn": _STRETCH
+    | {"beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"},
+}
+
+
+def rope_fields(fields: Fields, values: Mapping[str, Any] | None = None) -> Fields:
+    """As in transformers, the older `rope_scaling` wins where a file has both spellings."""
+    name = "rope_scaling" if fields.mapping("rope_scaling") else "rope_parameters"
+    values = fields.mapping(name) if values is None else values
+    defaults = {
+        "rope_type": values.get("type", "default"),
+        "rope_theta": fields.number("rope_theta", 10_000),
+        "original_max_position_embeddings": fields.count("max_position_embeddings"),
+    }
+    return Fields(values, defaults, prefix=f"{name}.")
+
+
+def yarn_amplitude(factor: float, mscale: float = 1.0) -> float:
+    return 1.0 + 0.1 * mscale * math.log(max(factor, 1.0))
+
+
+def read_rope(rope: Fields) -> Rope:
+    known = _COMMON | rope.choice("rope_type", _KEYS)
+    for name in sorted(rope.values.keys() - known):
+        rope.only(name, None)
+    rope.only("partial_rotary_factor", 1.0)
+    theta, kind = rope.number("rope_theta"), rope.get("rope_type")
+    if kind == "default":
+        return Rope(theta)
+    factor, length = rope.number("factor"), rope.count("original_max_position_embeddings")
+    if kind == "linear":
+        return Rope(theta, linear_factor=factor)
+    if kind == "llama3":
+        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        if high <= low:
+            rope.refuse("high_freq_factor", f"it must exceed low_freq_factor, {low}")
+        return Rope(theta, scaling=Llama3Scaling(factor, low, high, length))
+    amplitude = yarn_amplitude(factor)
+    if (own := rope.optional_number("mscale")) and (all_ := rope.optional_number("mscale_all_dim")):
+        amplitude = yarn_amplitude(factor, own) / yarn_amplitude(factor, all_)
+    yarn = YarnScaling(
+        factor,
+        length,
+        beta_fast=rope.optional_number("beta_fast") or 32.0,
+        beta_slow=rope.optional_number("beta_slow") or 1.0,
+        truncate=rope.flag("truncate", True),
+        amplitude=rope.number("attention_factor", amplitude),
+    )
+    return Rope(theta, scaling=yarn)

@@ -1,0 +1,1 @@
+"""Products and attention: each fast form beside its plain twin."""

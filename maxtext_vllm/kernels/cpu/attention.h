@@ -1,0 +1,196 @@
+// Paged attention that writes and reads the pages in place; attention.py describes their layout.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "pool.h"
+#include "simd.h"
+
+namespace maxtext {
+
+template <class C>
+struct PagedAttention {
+  const float *q, *k, *v, *sinks;
+  C *keys, *values;
+  const int32_t *starts, *lengths, *table;
+  float* out;
+  int64_t tokens, sequences, table_width, heads, kv_heads, dim, padded_dim, page_size, window;
+  float scale, soft_cap;
+
+  int64_t group() const { return heads / kv_heads; }
+  int64_t Position(int64_t seq, int64_t token) const {
+    return lengths[seq] - (starts[seq + 1] - token);
+  }
+  int64_t Page(int64_t seq, int64_t head, int64_t position) const {
+    return table[seq * table_width + position / page_size] * kv_heads + head;
+  }
+  C* Key(int64_t seq, int64_t head, int64_t position) const {
+    return keys + Page(seq, head, position) * dim * page_size + position % page_size;
+  }
+  C* Value(int64_t seq, int64_t head, int64_t position) const {
+    return values + (Page(seq, head, position) * page_size + position % page_size) * padded_dim;
+  }
+  int64_t Oldest(int64_t position) const {
+    return window ? std::max<int64_t>(0, position - window + 1) : 0;
+  }
+
+  // Whether every index stays inside its array.
+  bool InBounds(int64_t pages) const {
+    if (starts[0] != 0) return false;
+    for (int64_t seq = 0; seq < sequences; ++seq) {
+      const int64_t count = starts[seq + 1] - starts[seq], used = CeilDiv(lengths[seq], page_size);
+      if (count < 0 || starts[seq + 1] > tokens || count > lengths[seq] || used > table_width) {
+        return false;
+      }
+      const int32_t* row = table + seq * table_width;
+      if (std::any_of(row, row + used, [&](int32_t p) { return p < 0 || p >= pages; })) return false;
+    }
+    return true;
+  }
+
+  void WriteHead(int64_t seq, int64_t head) const {
+    for (int64_t token = starts[seq]; token < starts[seq + 1]; ++token) {
+      const int64_t position = Position(seq, token), from = (token * kv_heads + head) * dim;
+      C *key = Key(seq, head, position), *value = Value(seq, head, position);
+      for (int64_t d = 0; d < dim; ++d) Store(key + d * page_size, k[from + d]);
+      for (int64_t d = 0; d < dim; ++d) Store(value + d, v[from + d]);
+    }
+  }
+
+  // Turns row[from, to) into unnormalised weights and the rest into zeros; gives their total.
+  float Softmax(float* row, int64_t width, int64_t from, int64_t to, float sink) const {
+    constexpr float kNever = -std::numeric_limits<float>::infinity();
+    if (soft_cap) {
+      for (int64_t i = from; i < to; ++i) row[i] = soft_cap * std::tanh(row[i] / soft_cap);
+    }
+    std::fill(row, row + from, kNever);
+    std::fill(row + to, row + width, kNever);
+    Floats peaks = Load(row), sums = {};
+    for (int64_t i = kLanes; i < width; i += kLanes) {
+      const Floats next = Load(row + i);
+      peaks = next > peaks ? next : peaks;
+    }
+    float peak = sink;
+    for (int lane = 0; lane < kLanes; ++lane) peak = std::max(peak, peaks[lane]);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Floats weights = Exp(Load(row + i) - peak);
+      Write(row + i, weights);
+      sums += weights;
+    }
+    float total = std::exp(sink - peak);
+    for (int lane = 0; lane < kLanes; ++lane) total += sums[lane];
+    return total;
+  }
+
+  // R rows that read one KV head. A sequence's rows count its tokens, then the head's queries.
+  template <int R>
+  void Attend(int64_t seq, int64_t head, int64_t first_row) const {
+    int64_t position[R], row[R];
+    for (int r = 0; r < R; ++r) {
+      const int64_t token = starts[seq] + (first_row + r) / group();
+      position[r] = Position(seq, token);
+      row[r] = token * heads + head * group() + (first_row + r) % group();
+    }
+    const int64_t oldest = Oldest(position[0]), end = position[R - 1] + 1;
+    const int64_t begin = oldest / (2 * kLanes) * (2 * kLanes);
+    const int64_t width = CeilDiv(end - begin, 2 * kLanes) * (2 * kLanes);
+
+    static thread_local std::vector<float> scratch;
+    scratch.resize(std::max<size_t>(scratch.size(), R * (dim + width + padded_dim)));
+    float *query = scratch.data(), *scores = query + R * dim, *mixed = scores + R * width;
+    for (int r = 0; r < R; ++r) {
+      for (int64_t d = 0; d < dim; ++d) query[d * R + r] = q[row[r] * dim + d] * scale;
+    }
+
+    for (int64_t at = begin; at < end; at += 2 * kLanes) {
+      const C* left = Key(seq, head, at);
+      const C* right = at + kLanes < end ? Key(seq, head, at + kLanes) : left;
+      const C* next = Key(seq, head, std::min(at + 2 * kLanes, end - 1));
+      const C* after = Key(seq, head, std::min(at + 3 * kLanes, end - 1));
+      Floats a[R] = {}, b[R] = {};
+      for (int64_t d = 0; d < dim; ++d) {
+        __builtin_prefetch(next + d * page_size, 0, 2);
+        __builtin_prefetch(after + d * page_size, 0, 2);
+        const Floats x = Load(left + d * page_size), y = Load(right + d * page_size);
+        UNROLL for (int r = 0; r < R; ++r) {
+          a[r] += x * query[d * R + r];
+          b[r] += y * query[d * R + r];
+        }
+      }
+      UNROLL for (int r = 0; r < R; ++r) {
+        Write(scores + r * width + at - begin, a[r]);
+        Write(scores + r * width + at - begin + kLanes, b[r]);
+      }
+    }
+
+    float total[R];
+    for (int r = 0; r < R; ++r) {
+      total[r] = Softmax(scores + r * width, width, Oldest(position[r]) - begin,
+                         position[r] + 1 - begin, sinks[row[r] % heads]);
+    }
+
+    // Page by page, so that each is fetched once. Only written slots are read: a zero weight
+    // would not cancel a NaN that the page's last owner left behind.
+    std::fill_n(mixed, R * padded_dim, 0.0f);
+    for (int64_t at = oldest, stop; at < end; at = stop) {
+      stop = std::min(end, (at / page_size + 1) * page_size);
+      const C *page = Value(seq, head, at), *next = Value(seq, head, stop < end ? stop : at);
+      for (int64_t d = 0; d < padded_dim; d += 2 * kLanes) {
+        const int64_t e = d + kLanes < padded_dim ? d + kLanes : d;
+        Floats a[R], b[R];
+        UNROLL for (int r = 0; r < R; ++r) {
+          a[r] = Load(mixed + r * padded_dim + d);
+          b[r] = Load(mixed + r * padded_dim + e);
+        }
+        const float* weights = scores + (at - begin);
+        for (int64_t t = 0; t < stop - at; ++t) {
+          __builtin_prefetch(next + t * padded_dim + d, 0, 2);
+          __builtin_prefetch(next + t * padded_dim + e, 0, 2);
+          const Floats x = Load(page + t * padded_dim + d), y = Load(page + t * padded_dim + e);
+          UNROLL for (int r = 0; r < R; ++r) {
+            a[r] += x * weights[r * width + t];
+            b[r] += y * weights[r * width + t];
+          }
+        }
+        UNROLL for (int r = 0; r < R; ++r) {
+          Write(mixed + r * padded_dim + d, a[r]);
+          Write(mixed + r * padded_dim + e, b[r]);
+        }
+      }
+    }
+    for (int r = 0; r < R; ++r) {
+      const float share = 1.0f / total[r];
+      for (int64_t d = 0; d < dim; ++d) out[row[r] * dim + d] = mixed[r * padded_dim + d] * share;
+    }
+  }
+
+  void Run() const {
+    struct Tile {
+      int64_t seq, head, first_row;
+      int rows;
+    };
+    std::vector<Tile> tiles;
+    int64_t used = 0;
+    for (int64_t seq = 0; seq < sequences; ++seq) {
+      const int64_t rows = (starts[seq + 1] - starts[seq]) * group();
+      if (rows) used = seq + 1;
+      for (int64_t head = 0; head < kv_heads; ++head) {
+        for (int64_t row = 0; row < rows; row += kRows) {
+          tiles.push_back({seq, head, row, static_cast<int>(std::min<int64_t>(kRows, rows - row))});
+        }
+      }
+    }
+    std::fill(out + starts[sequences] * heads * dim, out + tokens * heads * dim, 0.0f);
+    // All writes come first: a sequence may read a prefix that another fills in this same step.
+    Pool::Get().For(used * kv_heads, [&](int64_t i) { WriteHead(i / kv_heads, i % kv_heads); });
+    Pool::Get().For(tiles.size(), [&](int64_t i) {
+      const Tile& tile = tiles[i];
+      WithRows(tile.rows, [&](auto R) { Attend<R>(tile.seq, tile.head, tile.first_row); });
+    });
+  }
+};
+
+}  // namespace maxtext

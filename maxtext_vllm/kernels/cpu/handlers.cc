@@ -1,0 +1,64 @@
+// The kernels as XLA foreign functions.
+#include "attention.h"
+#include "matmul.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace maxtext {
+namespace {
+
+namespace ffi = xla::ffi;
+using F32 = ffi::Buffer<ffi::F32>;
+using S32 = ffi::Buffer<ffi::S32>;
+using Any = ffi::AnyBuffer;
+
+ffi::Error Matmul(F32 x, Any weights, S32 sizes, ffi::Result<F32> out) {
+  const auto run = [&](const auto* data) {
+    GroupedMatmul(x.typed_data(), data, sizes.typed_data(), sizes.element_count(),
+                  x.dimensions()[0], x.dimensions()[1], out->dimensions()[1], out->typed_data());
+    return ffi::Error::Success();
+  };
+  if (weights.element_type() == ffi::U32) return run(weights.typed_data<uint32_t>());
+  if (weights.element_type() == ffi::F32) return run(weights.typed_data<float>());
+  return ffi::Error::InvalidArgument("packed weights must be uint32 or float32");
+}
+
+// The two pools are aliased to the last two results, and are changed through those.
+ffi::Error Attention(F32 q, F32 k, F32 v, F32 sinks, S32 starts, S32 lengths, S32 table, Any, Any,
+                     ffi::Result<F32> out, ffi::Result<Any> keys, ffi::Result<Any> values,
+                     int64_t window, float scale, float soft_cap) {
+  const auto run = [&](auto element) {
+    using C = decltype(element);
+    const PagedAttention<C> attention{
+        q.typed_data(), k.typed_data(), v.typed_data(), sinks.typed_data(),
+        static_cast<C*>(keys->untyped_data()), static_cast<C*>(values->untyped_data()),
+        starts.typed_data(), lengths.typed_data(), table.typed_data(), out->typed_data(),
+        q.dimensions()[0], table.dimensions()[0], table.dimensions()[1], q.dimensions()[1],
+        k.dimensions()[1], q.dimensions()[2], values->dimensions()[3], values->dimensions()[2],
+        window, scale, soft_cap};
+    if (!attention.InBounds(keys->dimensions()[0])) {
+      return ffi::Error::InvalidArgument("the batch points outside its tokens or the KV pool");
+    }
+    attention.Run();
+    return ffi::Error::Success();
+  };
+  if (keys->element_type() == ffi::U16) return run(uint16_t{});
+  if (keys->element_type() == ffi::F32) return run(float{});
+  return ffi::Error::InvalidArgument("KV pages must be uint16 or float32");
+}
+
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtext_matmul, Matmul,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<S32>().Ret<F32>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    maxtext_attention, Attention,
+    ffi::Ffi::Bind()
+        .Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
+        .Arg<S32>().Arg<S32>().Arg<S32>().Arg<Any>().Arg<Any>()
+        .Ret<F32>().Ret<Any>().Ret<Any>()
+        .Attr<int64_t>("window").Attr<float>("scale").Attr<float>("soft_cap"));
+
+extern "C" void maxtext_start_threads(int threads) { Pool::Get().Start(threads); }
+
+}  // namespace maxtext

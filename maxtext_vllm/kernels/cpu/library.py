@@ -1,0 +1,68 @@
+"""Builds the kernels for this processor on first use, and registers them with XLA.
+
+Building here rather than at install time gives each machine its own instruction set and the
+headers of the jaxlib that will call it, and lets the package install with no compiler.
+"""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import jaxlib
+
+from maxtext_vllm import host
+
+logger = logging.getLogger(__name__)
+
+_SOURCES = Path(__file__).parent
+
+
+def available() -> bool:
+    """Whether the kernels can be called. `MAXTEXT_VLLM_CPU_KERNELS=0` turns them off."""
+    return host.switch("MAXTEXT_VLLM_CPU_KERNELS", default=True) and _register()
+
+
+@functools.cache
+def _register() -> bool:
+    try:
+        library = _load()
+    except (OSError, subprocess.CalledProcessError) as error:
+        logger.warning(
+            "The CPU kernels could not be built, so plain XLA serves instead, at about half the "
+            "speed. Install a C++17 compiler (g++ or clang++), or name one in CXX. Cause: %s",
+            getattr(error, "stderr", None) or error,
+        )
+        return False
+    for name in ("maxtext_matmul", "maxtext_attention"):
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
+    library.maxtext_start_threads(host.cpu_threads())
+    return True
+
+
+def _load() -> ctypes.CDLL:
+    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    flags = ["-std=c++17", "-O2", "-ffp-contract=fast", native]
+    flags += ["-shared", "-fPIC", "-pthread", *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    digest = hashlib.sha256(repr((flags, jaxlib.__version__)).encode())
+    for source in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cc")]):
+        digest.update(source.read_bytes())
+    path = host.cache_dir() / f"kernels-{digest.hexdigest()[:16]}.so"
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError:
+        logger.info("Building the CPU kernels for this processor, once.")
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        built = Path(folder, path.name)
+        command = [*shlex.split(os.environ.get("CXX", "c++")), *flags]
+        command += ["-isystem", jax.ffi.include_dir(), str(_SOURCES / "handlers.cc")]
+        subprocess.run([*command, "-o", str(built)], check=True, capture_output=True, text=True)
+        built.replace(path)
+    return ctypes.CDLL(str(path))

@@ -1,0 +1,75 @@
+// Vector types for whichever processor compiles this: the library is built with -march=native.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+namespace maxtext {
+
+// A tile keeps kRows rows of two vectors in registers, with a few to spare for its operands.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRows = 12;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRows = 6;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRows = 12;
+#else
+constexpr int kLanes = 4, kRows = 6;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+template <class V>
+INLINE V Read(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE void Write(float* to, Floats value) { std::memcpy(to, &value, sizeof value); }
+
+// A uint16_t is always the bits of a bfloat16: the upper half of a float.
+INLINE Floats Load(const float* from) { return Read<Floats>(from); }
+INLINE Floats Load(const uint16_t* from) {
+  return (Floats)(__builtin_convertvector(Read<Halves>(from), Words) << 16);
+}
+
+// The value came from a bfloat16, so cutting it loses nothing.
+INLINE void Store(uint16_t* to, float value) { *to = Read<uint32_t>(&value) >> 16; }
+INLINE void Store(float* to, float value) { *to = value; }
+
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// e^x for x <= 0, to about 2e-7; 0 below e^-87; NaN stays NaN.
+INLINE Floats Exp(Floats x) {
+  const Floats shifted = x * 1.44269504f + 12582912.0f;  // Adding 1.5 * 2^23 rounds to an integer.
+  const Floats n = shifted - 12582912.0f;
+  const Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
+  Floats p = r * (1.0f / 720) + 1.0f / 120;
+  p = p * r + 1.0f / 24;
+  p = p * r + 1.0f / 6;
+  p = p * r + 0.5f;
+  p = p * r + 1.0f;
+  p = p * r + 1.0f;
+  const Floats scaled = p * (Floats)(((Words)shifted + 127) << 23);
+  return (Floats)((Ints)scaled & ~(x < -87.0f));
+}
+
+// Calls body with `rows` as a compile-time constant, so that its accumulators stay in registers.
+template <int R = kRows, class Body>
+INLINE void WithRows(int rows, Body body) {
+  if (rows == R) {
+    body(std::integral_constant<int, R>{});
+  } else if constexpr (R > 1) {
+    WithRows<R - 1>(rows, body);
+  }
+}
+
+}  // namespace maxtext

@@ -1,0 +1,81 @@
+"""Projections and the embedding table."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from maxtext_vllm.architecture import VocabConfig
+from maxtext_vllm.kernels.cpu.matmul import Packed, columns
+from maxtext_vllm.kernels.products import product
+from maxtext_vllm.layers.parameters import Axes, declare
+
+
+class Dense(nnx.Module):
+    """MaxText's `DenseGeneral`: the kernel's input axes come first."""
+
+    def __init__(
+        self, inputs: tuple[int, ...], outputs: tuple[int, ...], axes: Axes, *, bias: bool = False
+    ) -> None:
+        self.inputs, self.outputs = inputs, outputs
+        self.kernel = declare(inputs + outputs, axes)
+        self.bias = declare(outputs, axes[len(inputs) :]) if bias else None
+
+    def __call__(self, x: Array, live: Array | None = None, *, in_float32: bool = False) -> Array:
+        y = product(x, self.kernel.get_value(), len(self.inputs), live)
+        y = y.reshape(*x.shape[: -len(self.inputs)], *self.outputs)
+        if self.bias is not None:
+            y += self.bias[...]
+        return y if in_float32 else y.astype(x.dtype)
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        return math.prod(self.inputs), math.prod(self.outputs)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TiedTable:
+    """A served table with its output head made ahead. With no `rows`, look-ups read the head."""
+
+    rows: Float[Array, "vocab embed"] | None
+    head: Float[Array, "embed vocab"] | Packed
+
+
+def tied_head(
+    table: Float[Array, "vocab embed"], config: VocabConfig
+) -> Float[Array, "embed vocab"]:
+    if config.head_in_bfloat16 and table.dtype != jnp.bfloat16:
+        # Unlike a pair of casts, this is a rounding that XLA may not optimise away.
+        rounded = jax.lax.reduce_precision(table.astype(jnp.float32), 8, 7)
+        return rounded.astype(table.dtype).T
+    return table.T
+
+
+class Embed(nnx.Module):
+    def __init__(self, config: VocabConfig) -> None:
+        self.config = config
+        self.embedding = declare((config.size, config.embed_dim), ("vocab", "embed_vocab"))
+
+    def __call__(
+        self, tokens: Int[Array, "*tokens"], dtype: jnp.dtype
+    ) -> Float[Array, "*tokens embed"]:
+        table = self.embedding.get_value()
+        if isinstance(table, TiedTable):
+            table = table.head if table.rows is None else table.rows
+        if isinstance(table, Packed):
+            x = columns(table, tokens)
+        else:
+            # An id outside the table gives NaN rather than some other token's row.
+            x = table.at[tokens].get(mode="fill", wrap_negative_indices=False)
+        return x.astype(dtype) * jnp.asarray(self.config.embedding_scale, dtype)
+
+    def attend(
+        self, x: Float[Array, "*tokens embed"], live: Array | None
+    ) -> Float[Array, "*tokens vocab"]:
+        table = self.embedding.get_value()
+        head = table.head if isinstance(table, TiedTable) else tied_head(table, self.config)
+        return product(x, head, 1, live)

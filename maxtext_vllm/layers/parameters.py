@@ -1,0 +1,36 @@
+"""Each weight is declared once, by shape and logical axes. Modules start with no values."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+type Axes = tuple[str | None, ...]
+
+
+class MoEBiasVar(nnx.Variable[jax.Array]):
+    """DeepSeek's router bias. It only picks experts, so it has no gradient and is no `Param`."""
+
+
+def declare(
+    shape: tuple[int, ...], axes: Axes, kind: type[nnx.Variable[Any]] = nnx.Param
+) -> nnx.Variable[Any]:
+    return kind(jax.ShapeDtypeStruct(shape, jnp.float32), logical_axes=axes)
+
+
+def weights(module: nnx.Module) -> dict[str, nnx.Variable[Any]]:
+    """A module's weights by their paths in MaxText's tree, such as `mlp/wo/kernel`."""
+    return {
+        "/".join(map(str, path)): node
+        for path, node in nnx.iter_graph(module)
+        if isinstance(node, nnx.Param | MoEBiasVar) and not isinstance(node, nnx.LoRAParam)
+    }
+
+
+def fill[M: nnx.Module](module: M, values: Mapping[str, Any]) -> M:
+    """Gives every weight its value: an array, or a serving form that its layer understands."""
+    for path, variable in weights(module).items():
+        variable.set_raw_value(values[path])
+    return module

@@ -1,0 +1,15 @@
+"""Keeps compiled programs on disk, so that only a first start compiles."""
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from maxtext_vllm import host
+
+
+def enable_compile_cache() -> None:
+    """A folder already given to JAX (`JAX_COMPILATION_CACHE_DIR`) is the one used."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(host.cache_dir() / "xla"))
+        compilation_cache.reset_cache()
+    # Every stage is small, and by default JAX keeps only programs that took a second to compile.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -1,0 +1,149 @@
+"""The sampler's compiled stages. Each is its own program, so a batch runs only those it needs."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+type Logits = Float[Array, "rows vocab"]
+type PerRow = Float[Array, " rows"]
+
+FAILED = -1
+"""Stands for the token of a row with no distribution: a NaN, an infinity, or nothing allowed."""
+
+_CANDIDATES = 64
+_BUCKET = 256
+
+
+class Scores(NamedTuple):
+    """Column 0 is the given token; the most likely ones follow."""
+
+    tokens: Int[Array, "rows columns"]
+    values: Float[Array, "rows columns"]
+    ranks: Int[Array, " rows"]
+
+
+@jax.jit
+def mask(logits: Logits, allowed: UInt32[Array, "rows words"]) -> Logits:
+    """Token t is allowed where bit t % 32 of word t // 32 is set."""
+    bits = allowed[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+    return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 1, logits, -jnp.inf)
+
+
+@jax.jit
+def edit(logits: Logits, places: Int[Array, "2 n"], amounts: Float[Array, "3 n"]) -> Logits:
+    """At distinct (row, token) places: add a bias, apply a repetition penalty, subtract a charge."""
+    bias, repetition, charge = amounts
+    values = logits[places[0], places[1]] + bias
+    values = jnp.where(values > 0, values / repetition, values * repetition) - charge
+    return logits.at[places[0], places[1]].set(values, mode="drop")
+
+
+@jax.jit
+def heat(logits: Logits, temperature: PerRow) -> Logits:
+    return logits / temperature[:, None]
+
+
+@jax.jit
+def truncate(logits: Logits, min_p: PerRow, top_k: PerRow, top_p: PerRow) -> Logits:
+    """min_p, then top_k, then top_p of what is left. Tokens tied at a cut are all kept."""
+    best = jax.lax.top_k(logits, min(_CANDIDATES, logits.shape[1]))[0]
+    peak = best[:, :1]
+    floor = peak + jnp.log(min_p)[:, None]
+    counted = _cut(logits, jnp.ones_like(logits), best, jnp.ones_like(best), top_k, top_k > 0)
+    floor = jnp.maximum(floor, counted)
+    mass, best_mass = (jnp.where(x < floor, 0, jnp.exp(x - peak)) for x in (logits, best))
+    floor = jnp.maximum(floor, _cut(logits, mass, best, best_mass, top_p * mass.sum(-1), top_p < 1))
+    return jnp.where(logits < floor, -jnp.inf, logits)
+
+
+def _cut(
+    logits: Logits, weights: Logits, best: Array, best_weights: Array, target: PerRow, wanted: Array
+) -> Float[Array, "rows 1"]:
+    """The highest value at or above which the weights reach `target`, found with no sort.
+
+    It is nearly always among the few best logits. If not, bisect on the floats' bits.
+    """
+    reached = jnp.cumsum(best_weights, axis=-1) >= target[:, None]
+    nearby = jnp.take_along_axis(best, reached.argmax(axis=-1, keepdims=True), axis=-1)[:, 0]
+    found = wanted & reached[:, -1]
+    low = _ordinal(jnp.where(found, nearby, -jnp.inf))
+    high = jnp.where(wanted & ~found, _ordinal(best[:, -1]), low)
+
+    def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = jnp.where(low < high, high - (high - low) // 2, low)
+        enough = jnp.where(logits >= _float(middle)[:, None], weights, 0).sum(-1) >= target
+        return jnp.where(enough, middle, low), jnp.where(enough, high, middle - 1)
+
+    low, _ = jax.lax.while_loop(lambda bounds: (bounds[0] < bounds[1]).any(), halve, (low, high))
+    return _float(low)[:, None]
+
+
+def _ordinal(x: Array) -> Array:
+    """Unsigned integers in the order of the floats."""
+    bits, sign = jax.lax.bitcast_convert_type(x, jnp.uint32), jnp.uint32(1 << 31)
+    return jnp.where(bits >= sign, ~bits, bits | sign)
+
+
+def _float(ordinal: Array) -> Array:
+    sign = jnp.uint32(1 << 31)
+    bits = jnp.where(ordinal >= sign, ordinal ^ sign, ~ordinal)
+    return jax.lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def _bucketed(logits: Logits) -> tuple[Float[Array, "rows buckets size"], Array, Array]:
+    """The vocabulary in buckets, each one's peak, and which rows can be sampled at all."""
+    padded = jnp.pad(logits, ((0, 0), (0, -logits.shape[1] % _BUCKET)), constant_values=-jnp.inf)
+    buckets = padded.reshape(len(logits), -1, _BUCKET)
+    peaks = jnp.where(jnp.isnan(buckets), jnp.inf, buckets).max(axis=-1)
+    return buckets, peaks, jnp.isfinite(peaks.max(axis=-1))
+
+
+def _choose(buckets: Array, scores: Array, noise: Array | float, usable: Array) -> Array:
+    bucket = scores.argmax(axis=-1)
+    place = (buckets[jnp.arange(len(buckets)), bucket] + noise).argmax(axis=-1)
+    return jnp.where(usable, bucket * _BUCKET + place, FAILED).astype(jnp.int32)
+
+
+@jax.jit
+def greedy(logits: Logits) -> Int[Array, " rows"]:
+    buckets, peaks, usable = _bucketed(logits)
+    return _choose(buckets, peaks, 0.0, usable)
+
+
+@jax.jit
+def draw(
+    logits: Logits, keys: UInt32[Array, "rows 3"], random: Bool[Array, " rows"]
+) -> Int[Array, " rows"]:
+    """Gumbel-max twice, for a bucket and then within it: hundreds of random numbers, not a vocabulary.
+
+    A row's key is two words of seed and a counter. The generator is pinned, because under
+    `unsafe_rbg` a `vmap` over keys uses only the first.
+    """
+    buckets, peaks, usable = _bucketed(logits)
+    masses = jnp.log(jnp.exp(buckets - peaks.max(axis=-1)[:, None, None]).sum(axis=-1))
+
+    def gumbel(words: Array) -> Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(words[:2], impl="threefry2x32"), words[2])
+        return jax.random.gumbel(key, (peaks.shape[1] + _BUCKET,), jnp.float32)
+
+    noise = jnp.where(random[:, None], jax.vmap(gumbel)(keys), 0)
+    scores = jnp.where(random[:, None], masses + noise[:, _BUCKET:], peaks)
+    return _choose(buckets, scores, noise[:, :_BUCKET], usable)
+
+
+log_softmax = jax.jit(jax.nn.log_softmax)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def score(values: Logits, tokens: Int[Array, " rows"], best: int) -> Scores:
+    tokens = jnp.maximum(tokens, 0)[:, None]
+    chosen = jnp.take_along_axis(values, tokens, axis=-1)
+    ranks = (values >= chosen).sum(axis=-1, dtype=jnp.int32)
+    if not best:
+        return Scores(tokens, chosen, ranks)
+    top_values, top_tokens = jax.lax.top_k(values, best)
+    return Scores(jnp.hstack([tokens, top_tokens]), jnp.hstack([chosen, top_values]), ranks)

@@ -1,0 +1,1 @@
+"""Configs and checkpoints, in and out."""

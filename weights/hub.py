@@ -1,0 +1,71 @@
+"""A model's files, in a folder or on the Hugging Face hub."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from maxtext_vllm.errors import ConfigError
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFiles:
+    source: str | os.PathLike[str]
+    revision: str | None = None
+    token: str | bool | None = dataclasses.field(default=None, repr=False)
+    cache_dir: str | None = None
+
+    def __str__(self) -> str:
+        return os.fspath(self.source)
+
+    @property
+    def folder(self) -> Path | None:
+        path = Path(self.source).expanduser()
+        return path if path.is_dir() else None
+
+    def find(self, name: str) -> Path | None:
+        """The file's local path, downloaded if need be; None if the model has no such file."""
+        if self.folder:
+            return path if (path := self.folder / name).is_file() else None
+        try:
+            return Path(
+                huggingface_hub.hf_hub_download(
+                    str(self),
+                    name,
+                    revision=self.revision,
+                    token=self.token,
+                    cache_dir=self.cache_dir,
+                )
+            )
+        except hub_errors.EntryNotFoundError:
+            return None
+        except (hub_errors.HFValidationError, hub_errors.HfHubHTTPError) as error:
+            raise ConfigError(
+                f"{str(self)!r} is not a folder, and the Hugging Face hub did not give it: {error}\n"
+                "Check the spelling. A gated or private model needs HF_TOKEN."
+            ) from None
+
+    def config(self) -> dict[str, Any]:
+        path = self.find("config.json")
+        if path is None:
+            offline = "" if self.folder else " (is the hub reachable, and HF_HUB_OFFLINE unset?)"
+            raise ConfigError(
+                f"Found no config.json in {str(self)!r}{offline}. Name a Hugging Face model or "
+                "folder. A MaxText checkpoint goes in load_parameters_path, and "
+                "`maxtext-vllm inspect --write-config` makes a config.json for it."
+            )
+        return read_json(path)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())  # From bytes, it detects UTF-16 and a BOM.
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(values, dict):
+        raise ConfigError(f"{path} must hold a JSON object, not a {type(values).__name__}.")
+    return values

@@ -1,0 +1,108 @@
+"""From a model's name or folder to its weights: for training, or for serving."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from maxtext_vllm import host
+from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.config import Config, make_config
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.layers.parameters import MoEBiasVar, fill, weights
+from maxtext_vllm.runtime.layout import Layout, Served
+from maxtext_vllm.sharding import sharding_for
+from maxtext_vllm.transformer import Transformer
+from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.huggingface import HuggingFaceWeights
+from maxtext_vllm.weights.maxtext import MaxTextWeights
+from maxtext_vllm.weights.orbax_files import open_checkpoint
+from maxtext_vllm.weights.overrides import checked_config
+from maxtext_vllm.weights.source import RandomWeights, Source, parameter_count, with_progress
+
+
+def load_model(
+    source: str | os.PathLike[str],
+    *,
+    load_parameters_path: str | os.PathLike[str] | None = None,
+    model_name: str | None = None,
+    dtype: DTypeLike | None = None,
+    mesh: Mesh | None = None,
+    maxtext_config: Mapping[str, Any] | None = None,
+) -> Transformer:
+    """A trainable model with its weights.
+
+    Args:
+        source: A Hugging Face model's name, or a folder with a config.json.
+        load_parameters_path: A MaxText checkpoint, read instead of the weights in `source`.
+        model_name: MaxText's name for the model, which settles how its checkpoint is read.
+        dtype: Of weights and activations. By default float32 on a CPU and bfloat16 elsewhere.
+        mesh: Shards the weights by their logical axes.
+        maxtext_config: Further MaxText settings that the checkpoint was trained with.
+    """
+    given = {"load_parameters_path": load_parameters_path, "model_name": model_name, "dtype": dtype}
+    settings = make_config(
+        {**(maxtext_config or {}), **{k: v for k, v in given.items() if v is not None}}
+    )
+    files = ModelFiles(source, token=settings.token)
+    return build_model(open_weights(files.config(), files, settings), settings, mesh)
+
+
+def open_weights(values: Mapping[str, Any], files: ModelFiles, settings: Config) -> Source:
+    """Checks everything that can be checked without reading a tensor."""
+    config = checked_config(values, settings)
+    if settings.load_parameters_path:
+        checkpoint = open_checkpoint(settings.load_parameters_path)
+        return MaxTextWeights(config, checkpoint, settings.model_name, settings.architecture)
+    if settings.load_format == "dummy":
+        narrow = "bfloat16" in (values.get("dtype"), values.get("torch_dtype"))
+        return RandomWeights(config, jnp.bfloat16 if narrow else jnp.float32)
+    return HuggingFaceWeights(config, files)
+
+
+def default_dtype(device: jax.Device) -> jnp.dtype:
+    return jnp.dtype(jnp.float32 if device.platform == "cpu" else jnp.bfloat16)
+
+
+def build_model(source: Source, settings: Config, mesh: Mesh | None) -> Transformer:
+    devices = list(mesh.devices.flat) if mesh else jax.devices()[:1]
+    model = Transformer(source.config, settings.dtype or default_dtype(devices[0]))
+    stored = jnp.dtype(settings.weight_dtype or model.dtype)
+    _require_room(source.config, stored.itemsize, devices)
+    declared, values = weights(model), {}
+    for path, tensor in with_progress(source, "Loading weights"):
+        variable = declared[path]
+        where = sharding_for(mesh, variable.logical_axes, variable.shape) if mesh else None
+        dtype = jnp.float32 if isinstance(variable, MoEBiasVar) else stored
+        values[path] = jax.block_until_ready(jax.device_put(tensor, where).astype(dtype))
+        del tensor
+    return fill(model, values)
+
+
+def served_weights(source: Source, layout: Layout, *, progress: bool = True) -> dict[str, Served]:
+    least = 2 if layout.native else layout.dtype.itemsize
+    _require_room(source.config, least, list(layout.mesh.devices.flat))
+    served = {}
+    for path, tensor in with_progress(source, "Loading weights", shown=progress):
+        served[path] = layout.prepare(path, tensor)
+        del tensor
+    return served
+
+
+def _require_room(config: ModelConfig, itemsize: int, devices: list[jax.Device]) -> None:
+    needed = parameter_count(config) * itemsize
+    limits = [
+        (device.memory_stats() or {}).get("bytes_limit")
+        for device in devices
+        if device.process_index == jax.process_index()
+    ]
+    room = limits[0] * len(devices) if limits[0] else host.memory()[0]
+    if needed > room:
+        raise ConfigError(
+            f"The weights need {needed / 2**30:,.1f} GiB, and there is {room / 2**30:,.1f} GiB of "
+            "memory in all. Check the sizes in config.json, or use a 16-bit dtype or more devices."
+        )

@@ -1,0 +1,121 @@
+"""Weights from an Orbax checkpoint that MaxText or Tunix wrote, with MaxText's conventions."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.transformer import EMBEDDING, HF_CONVENTION
+from maxtext_vllm.weights import conventions
+from maxtext_vllm.weights.orbax_files import Checkpoint
+from maxtext_vllm.weights.stacking import VOCAB_AXES, is_scanned, match_tree
+
+logger = logging.getLogger(__name__)
+
+# MaxText's Gemma 3 drops the last 64 ids of the multimodal models' tables, which are for images.
+_GEMMA3_IMAGE_IDS = 64
+
+
+class MaxTextWeights:
+    def __init__(
+        self,
+        config: ModelConfig,
+        checkpoint: Checkpoint,
+        model_name: str | None,
+        settings: Mapping[str, Any],
+    ) -> None:
+        self._checkpoint = checkpoint
+        shapes = {name: tuple(array.shape) for name, array in checkpoint.arrays.items()}
+        marked = shapes.pop(HF_CONVENTION, None) is not None
+        _refuse_unservable(checkpoint)
+        rows, *width = shapes.get(EMBEDDING) or (0,)
+        short = config.family == "gemma3_text" and rows == config.vocab.size - _GEMMA3_IMAGE_IDS
+        if short:
+            shapes[EMBEDDING] = (config.vocab.size, *width)
+        self._stacks = match_tree(
+            config,
+            shapes,
+            str(checkpoint.path),
+            scan_axis=settings.get("param_scan_axis"),
+            bias_is_param=any(
+                keys[:2] == ["params", "params"] and keys[-2:] == ["gate", "bias"]
+                for keys in checkpoint.keys.values()
+            ),
+        )
+        layout = "scanned" if is_scanned(shapes) else "unscanned"
+        logger.info("Reading %s (%s, %s).", checkpoint.path, checkpoint.kind, layout)
+        if rows > config.vocab.size:
+            logger.warning(
+                "The checkpoint has %d token ids and config.json %d. The rest are taken for padding.",
+                rows,
+                config.vocab.size,
+            )
+        if not marked:
+            config = _as_maxtext_runs_it(config, checkpoint.notes, model_name, settings)
+        if short:
+            config = dataclasses.replace(
+                config, vocab=dataclasses.replace(config.vocab, stored=rows)
+            )
+        self.config = config
+
+    def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        arrays = self._checkpoint.arrays
+        for name in sorted(self._stacks, key=lambda name: -math.prod(arrays[name].shape)):
+            stack = self._stacks[name]
+            layers = self._checkpoint.read(name, stack.axis)
+            for path in reversed(stack.paths):
+                yield path, self._sized(path, layers.pop())
+
+    def _sized(self, path: str, tensor: np.ndarray) -> np.ndarray:
+        if (axis := VOCAB_AXES.get(path)) is None:
+            return tensor
+        size = self.config.vocab.size
+        if tensor.shape[axis] < size:
+            return np.pad(tensor, ((0, size - len(tensor)), (0, 0)))
+        return tensor[:, :size] if axis else tensor[:size]
+
+
+def _refuse_unservable(checkpoint: Checkpoint) -> None:
+    for name, array in checkpoint.arrays.items():
+        if "_lora_" in name:
+            raise WeightsError(
+                f"{checkpoint.path} holds LoRA weights ({name}), and a checkpoint does not record "
+                "their scale. Merge them into the base weights and save those."
+            )
+        if array.dtype.name not in ("float32", "bfloat16", "float16", "float64"):
+            raise WeightsError(
+                f"{name} in {checkpoint.path} is {array.dtype.name}: quantized checkpoints are not "
+                "read. Use the unquantized one."
+            )
+
+
+def _as_maxtext_runs_it(
+    config: ModelConfig, notes: Mapping[str, Any], name: str | None, settings: Mapping[str, Any]
+) -> ModelConfig:
+    """`convert` leaves the name and settings that it wrote for among the checkpoint's notes."""
+    noted = {
+        key: notes[key] for key in ("normalize_embedding_logits", "rope_use_scale") if key in notes
+    }
+    settings = {**noted, **settings}
+    model_name = name or notes.get("model_name") or conventions.infer_name(config)
+    result = conventions.maxtext_form(config, model_name, settings)
+    if "model_name" in notes and result != conventions.maxtext_form(
+        config, notes["model_name"], noted
+    ):
+        raise WeightsError(
+            f"The checkpoint was written for model_name={notes['model_name']} {noted or ''}, and "
+            f"would be misread as {model_name} {settings or ''}. Leave those settings out."
+        )
+    for departure in conventions.departures(config, result):
+        logger.warning("Following MaxText's %s: %s.", model_name, departure)
+    if config.family == "deepseek_v3" and "n_routing_groups" not in settings:
+        logger.warning(
+            "Experts are routed in groups as config.json says, though MaxText does so only with "
+            "n_routing_groups set. For a run without it, set n_group and topk_group to 1."
+        )
+    return result

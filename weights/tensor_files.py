@@ -1,0 +1,127 @@
+"""The tensors in a model's safetensors files, one file or sharded, read one at a time."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.weights.hub import ModelFiles, read_json
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8"}
+_FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[], np.ndarray]
+
+
+def list_tensors(files: ModelFiles) -> dict[str, Stored]:
+    """From the files' headers alone. MXFP4 pairs appear as the bfloat16 tensors they encode."""
+    tensors: dict[str, Stored] = {}
+    for path in _shards(files):
+        for name, stored in _header(path).items():
+            if name in tensors:
+                raise WeightsError(
+                    f"{name} is in {path} and in another shard. Download them again."
+                )
+            tensors[name] = stored
+    for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
+        if f"{name}_scales" in tensors:
+            tensors[name] = _mxfp4(
+                name, tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")
+            )
+    return tensors
+
+
+def _shards(files: ModelFiles) -> list[Path]:
+    if single := files.find(SINGLE):
+        return [single]
+    index = files.find(INDEX)
+    if index is None:
+        pickled = files.folder and [*files.folder.glob("*.bin"), *files.folder.glob("*.pt*")]
+        hint = (
+            f" {pickled[0].name} is a pickle, which can run code and is never opened."
+            if pickled
+            else ""
+        )
+        raise WeightsError(
+            f"{files} has no weights: neither {SINGLE} nor {INDEX}.{hint} Use a safetensors copy of "
+            "the model, give load_parameters_path for a MaxText checkpoint, or ask for random "
+            "weights with --load-format dummy."
+        )
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise WeightsError(f"{index} has no weight_map from tensors to files. Download it again.")
+    paths = []
+    for name in sorted(set(names.values())):
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise WeightsError(f"{index} points outside its folder, to {name}. Do not trust it.")
+        if (path := files.find(name)) is None:
+            raise WeightsError(f"{files} lacks {name}, which {INDEX} lists. Download it again.")
+        paths.append(path)
+    return paths
+
+
+def _header(path: Path) -> dict[str, Stored]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            return {
+                name: Stored(
+                    tuple(part.get_shape()),
+                    _DTYPES.get(part.get_dtype(), part.get_dtype()),
+                    functools.partial(_read, path, name),
+                )
+                for name, part in slices.items()
+            }
+    except safetensors.SafetensorError as error:
+        refuse_lfs_pointer(path)
+        raise WeightsError(
+            f"{path} is truncated or damaged ({error}). Download it again."
+        ) from None
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"version ") and b"git-lfs" in start:
+        raise WeightsError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+
+
+def _read(path: Path, name: str) -> np.ndarray:
+    # Opened for each tensor: pages of an open file's mapping would count as this process's memory.
+    with safetensors.safe_open(path, "numpy") as file:
+        return np.asarray(file.get_tensor(name))
+
+
+def _mxfp4(name: str, blocks: Stored, scales: Stored) -> Stored:
+    """Blocks are `[experts, outputs, groups, 16]` bytes of two values, low nibble first."""
+    if (blocks.dtype, scales.dtype, blocks.shape) != ("uint8", "uint8", (*scales.shape[:3], 16)):
+        raise WeightsError(
+            f"{name}_blocks {blocks.shape} and _scales {scales.shape} are not MXFP4."
+        )
+    experts, outputs, groups = scales.shape
+    shape = experts, groups * 32, outputs
+
+    def read() -> np.ndarray:
+        result = np.empty(shape, ml_dtypes.bfloat16)
+        for expert, packed, exponents in zip(result, blocks.read(), scales.read(), strict=True):
+            values = _FP4[np.stack([packed & 15, packed >> 4], axis=-1)].reshape(
+                outputs, groups, 32
+            )
+            scaled = np.ldexp(values, exponents[..., None].astype(np.int32) - 127)
+            expert[...] = scaled.reshape(outputs, -1).T
+        return result
+
+    return Stored(shape, "bfloat16", read)

@@ -1,0 +1,23 @@
+"""A model's tokenizer, through transformers."""
+
+from typing import Any
+
+from maxtext_vllm.config import Config
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.weights.hub import ModelFiles
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def load_tokenizer(config: Config) -> Any:
+    files = ModelFiles(config.tokenizer_path or config.source, token=config.token)
+    # Given a config.json alone, transformers would make a tokenizer with no vocabulary.
+    if not any(files.find(name) for name in _VOCABULARIES):
+        raise ConfigError(
+            f"Found no tokenizer in {str(files)!r}. Set tokenizer_path to a model that has one."
+        )
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(
+        files.folder or str(files), token=config.token, trust_remote_code=False
+    )
