@@ -82,10 +82,7 @@ class Transformer(nnx.Module):
         """
         x, sequences = self.embed(tokens, positions, segment_ids)
         for block, layer in self.layers():
-            # Qwix adapts a layer by watching its Python calls, which a cached trace would skip.
-            x = (Block.__call__ if hasattr(block, "qwix_path") else _compiled)(
-                block, layer, x, sequences
-            )
+            x = run_block(block, layer, x, sequences)
         return self.logits(self.decoder.decoder_norm(x))
 
     def embed(
@@ -120,6 +117,13 @@ class Transformer(nnx.Module):
 
 
 _compiled = jax.jit(Block.__call__, static_argnums=1)
+
+
+def run_block(block: Block, layer: LayerConfig, x: Array, sequences: WholeSequences) -> Array:
+    """Equal layers share one trace and one program, inside a caller's `jit` or not."""
+    if hasattr(block, "qwix_path"):  # Qwix adapts a layer by watching the calls that tracing makes.
+        return block(layer, x, sequences)
+    return _compiled(block, layer, x, sequences)
 
 
 def _checked_ids(tokens: Any, vocab_size: int) -> Int[Array, "batch length"]:

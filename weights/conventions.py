@@ -149,6 +149,7 @@ def departures(theirs: ModelConfig, maxtext: ModelConfig) -> list[str]:
         "embedding_scale",
         "logits_scale",
         "head_in_bfloat16",
+        "stored",
     }
     found: dict[str, None] = {}
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
-from maxtext_vllm.transformer import EMBEDDING, HF_CONVENTION
+from maxtext_vllm.transformer import EMBEDDING
 from maxtext_vllm.weights import conventions
 from maxtext_vllm.weights.orbax_files import Checkpoint
-from maxtext_vllm.weights.stacking import VOCAB_AXES, is_scanned, match_tree
+from maxtext_vllm.weights.stacking import VOCAB_AXES, is_scanned
 
 logger = logging.getLogger(__name__)
 
@@ -30,24 +30,14 @@ class MaxTextWeights:
         settings: Mapping[str, Any],
     ) -> None:
         self._checkpoint = checkpoint
-        shapes = {name: tuple(array.shape) for name, array in checkpoint.arrays.items()}
-        marked = shapes.pop(HF_CONVENTION, None) is not None
         _refuse_unservable(checkpoint)
-        rows, *width = shapes.get(EMBEDDING) or (0,)
-        short = config.family == "gemma3_text" and rows == config.vocab.size - _GEMMA3_IMAGE_IDS
-        if short:
-            shapes[EMBEDDING] = (config.vocab.size, *width)
-        self._stacks = match_tree(
-            config,
-            shapes,
-            str(checkpoint.path),
-            scan_axis=settings.get("param_scan_axis"),
-            bias_is_param=any(
-                keys[:2] == ["params", "params"] and keys[-2:] == ["gate", "bias"]
-                for keys in checkpoint.keys.values()
-            ),
-        )
-        layout = "scanned" if is_scanned(shapes) else "unscanned"
+        rows = (checkpoint.shapes.get(EMBEDDING) or (0,))[0]
+        if config.family == "gemma3_text" and rows == config.vocab.size - _GEMMA3_IMAGE_IDS:
+            config = dataclasses.replace(
+                config, vocab=dataclasses.replace(config.vocab, stored=rows)
+            )
+        self._stacks = checkpoint.match(config, settings.get("param_scan_axis"))
+        layout = "scanned" if is_scanned(checkpoint.arrays) else "unscanned"
         logger.info("Reading %s (%s, %s).", checkpoint.path, checkpoint.kind, layout)
         if rows > config.vocab.size:
             logger.warning(
@@ -55,12 +45,8 @@ class MaxTextWeights:
                 rows,
                 config.vocab.size,
             )
-        if not marked:
+        if not checkpoint.hf_convention:
             config = _as_maxtext_runs_it(config, checkpoint.notes, model_name, settings)
-        if short:
-            config = dataclasses.replace(
-                config, vocab=dataclasses.replace(config.vocab, stored=rows)
-            )
         self.config = config
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:

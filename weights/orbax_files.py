@@ -19,8 +19,10 @@ import numpy as np
 import tensorstore as ts
 from etils import epath
 
+from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
-from maxtext_vllm.weights.stacking import tree_path
+from maxtext_vllm.transformer import HF_CONVENTION
+from maxtext_vllm.weights.stacking import Stack, match_tree, tree_path
 from maxtext_vllm.weights.tensor_files import refuse_lfs_pointer
 
 logger = logging.getLogger(__name__)
@@ -43,6 +45,24 @@ class Checkpoint:
     @property
     def step(self) -> int | None:
         return int(name) if (name := self.path.parent.name).isdecimal() else None
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(a.shape) for name, a in self.arrays.items() if name != HF_CONVENTION}
+
+    @property
+    def hf_convention(self) -> bool:
+        return HF_CONVENTION in self.arrays
+
+    def match(self, config: ModelConfig, scan_axis: int | None) -> dict[str, Stack]:
+        """Where each of the model's weights lies. An error unless the whole tree fits."""
+        bias_is_param = any(
+            keys[:2] == ["params", "params"] and keys[-2:] == ["gate", "bias"]
+            for keys in self.keys.values()
+        )
+        return match_tree(
+            config, self.shapes, str(self.path), scan_axis=scan_axis, bias_is_param=bias_is_param
+        )
 
     def read(self, name: str, axis: int | None) -> list[np.ndarray]:
         """An array's slices along `axis` as separate buffers, so that each can be freed when used."""

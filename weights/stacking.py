@@ -99,7 +99,9 @@ def match_tree(
     shapes = model_shapes(config)
     found = {name: shape for name, shape in found.items() if 0 not in shape}
     for name, axis in VOCAB_AXES.items():
-        if len(shape := found.get(name, ())) == 2 and shape[axis] > config.vocab.size:
+        if len(shape := found.get(name, ())) == 2 and shape[axis] >= (
+            config.vocab.stored or config.vocab.size
+        ):
             found[name] = (*shape[:axis], config.vocab.size, *shape[axis + 1 :])
     axes: list[int | None] = [None]
     if is_scanned(found):

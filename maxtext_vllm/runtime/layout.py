@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from maxtext_vllm.architecture import ModelConfig, VocabConfig
 from maxtext_vllm.kernels.cpu import library, matmul
@@ -41,8 +42,8 @@ class Layout:
         self,
         config: ModelConfig,
         mesh: Mesh,
-        dtype: jnp.dtype,
-        weight_dtype: jnp.dtype | None = None,
+        dtype: DTypeLike,
+        weight_dtype: DTypeLike | None = None,
     ) -> None:
         self.config, self.mesh, self.dtype = config, mesh, jnp.dtype(dtype)
         self.weight_dtype = jnp.dtype(weight_dtype or dtype)

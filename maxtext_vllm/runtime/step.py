@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,8 @@ from maxtext_vllm.sharding import sharding_for
 from maxtext_vllm.transformer import Transformer
 
 logger = logging.getLogger(__name__)
+
+type Watcher = Callable[[Array], None] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,20 +104,24 @@ class Runtime:
             lambda page: _allocator((pages, *page.shape), page.dtype, where)(), self.page_shapes()
         )
 
-    def forward(self, runs: Sequence[Run]) -> Hidden:
-        """Starts the step on the device, and returns without waiting for it."""
+    def forward(self, runs: Sequence[Run], watch: Watcher = None) -> Hidden:
+        """Starts the step on the device, and does not wait. `watch` is shown each layer's output."""
         passes = []
         for piece in batching.split(runs, self.token_buckets.largest, self.limits.max_sequences):
             count = sum(len(run.tokens) for run in piece)
             size = self.token_buckets.fit(count)
-            passes.append((self._pass(piece, size, range(len(self._layers))), count))
+            passes.append((self._pass(piece, size, range(len(self._layers)), watch), count))
         return Hidden(passes)
 
-    def _pass(self, runs: Sequence[Run], size: int, layers: Sequence[int]) -> Array:
+    def _pass(
+        self, runs: Sequence[Run], size: int, layers: Sequence[int], watch: Watcher = None
+    ) -> Array:
         batch = batching.pack(runs, size, self.limits.max_sequences, self._table_width)
         x, batch = self._embed(self._end_weights, batch)
         for i in layers:
             x, self.pool[i] = self._layers[i](self._layer_weights[i], x, self.pool[i], batch)
+            if watch:
+                watch(x)
         return x
 
     def logits(

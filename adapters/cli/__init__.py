@@ -1,0 +1,1 @@
+"""The `maxtext-vllm` command."""

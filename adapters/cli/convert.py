@@ -1,0 +1,33 @@
+"""`maxtext-vllm convert`."""
+
+import argparse
+import json
+import shlex
+from pathlib import Path
+
+from maxtext_vllm.adapters.cli.shared import settings_of
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.weights import convert
+from maxtext_vllm.weights.hub import ModelFiles
+
+
+def run(args: argparse.Namespace) -> None:
+    if "://" in args.out:
+        raise ConfigError(
+            "OUT must be a local folder, which can be written atomically. Copy it afterwards."
+        )
+    settings, out = settings_of(args), Path(args.out).expanduser()
+    files = ModelFiles(args.model, token=settings.token)
+    if (
+        args.to or ("huggingface" if settings.load_parameters_path else "maxtext")
+    ) == "huggingface":
+        if args.unscanned:
+            raise ConfigError("--unscanned is a layout of MaxText's. Drop it, or add --to maxtext.")
+        convert.to_huggingface(files, settings, out, force=args.force)
+        print(f"Wrote {out}")
+        return
+    keys = convert.to_maxtext(files, settings, out, scanned=not args.unscanned, force=args.force)
+    print(f"Wrote {out}. MaxText loads it with:")
+    print(
+        shlex.join(f"{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in keys.items())
+    )

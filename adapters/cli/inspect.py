@@ -1,0 +1,83 @@
+"""`maxtext-vllm inspect`."""
+
+import argparse
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from maxtext_vllm.adapters.cli.shared import print_table, settings_of
+from maxtext_vllm.config import Config
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families import read_config
+from maxtext_vllm.weights import tensor_files
+from maxtext_vllm.weights.describe import describe
+from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.orbax_files import Checkpoint, open_checkpoint
+from maxtext_vllm.weights.overrides import checked_config, maxtext_settings
+from maxtext_vllm.weights.synthesize import synthesize
+from maxtext_vllm.weights.writers import write_json
+
+
+def run(args: argparse.Namespace) -> None:
+    settings, files = settings_of(args), ModelFiles(args.path)
+    if files.folder and any(files.folder.glob("*.safetensors*")):
+        if args.write_config:
+            raise ConfigError(
+                f"{args.path} is a Hugging Face model: --write-config is for MaxText's."
+            )
+        print_table(_huggingface(files))
+        return
+    checkpoint = open_checkpoint(args.path)
+    shapes, marked = checkpoint.shapes, checkpoint.hf_convention
+    found = describe(shapes, settings.architecture.get("param_scan_axis"))
+    print_table(
+        {
+            "path": checkpoint.path,
+            "kind": checkpoint.kind + (", in transformers' convention" if marked else ""),
+            "layout": "unscanned"
+            if found.scan_axis is None
+            else f"scanned on axis {found.scan_axis}",
+            "step": "unknown" if checkpoint.step is None else checkpoint.step,
+            "family": "llama or mistral" if found.family == "llama" else found.family,
+            **found.sizes,
+            **_memory(shapes.values(), (array.dtype.name for array in checkpoint.arrays.values())),
+        }
+    )
+    if args.write_config:
+        path = Path(args.write_config).expanduser() / "config.json"
+        _write_config(path, synthesize(found, settings), checkpoint, settings, force=args.force)
+
+
+def _huggingface(files: ModelFiles) -> dict[str, Any]:
+    config, tensors = read_config(files.config()), tensor_files.list_tensors(files).values()
+    return {
+        "path": files.folder,
+        "kind": "Hugging Face",
+        "layout": "safetensors",
+        "family": config.family,
+        **maxtext_settings(config),
+        **_memory((tensor.shape for tensor in tensors), (tensor.dtype for tensor in tensors)),
+    }
+
+
+def _memory(shapes: Iterable[tuple[int, ...]], dtypes: Iterable[str]) -> dict[str, str]:
+    count = sum(map(math.prod, shapes))
+    unit, name = (2**30, "GiB") if count > 2**29 else (2**20, "MiB")
+    sizes = f"{2 * count / unit:,.1f} {name} in bfloat16, {4 * count / unit:,.1f} {name} in float32"
+    return {
+        "parameters": f"{count:,}",
+        "stored as": ", ".join(sorted(set(dtypes))),
+        "memory needed": f"{sizes}, and the KV cache",
+    }
+
+
+def _write_config(
+    path: Path, values: dict[str, Any], checkpoint: Checkpoint, settings: Config, *, force: bool
+) -> None:
+    if path.exists() and not force:
+        raise ConfigError(f"{path} exists. Name another folder, or replace it with --force.")
+    checkpoint.match(checked_config(values, settings), settings.architecture.get("param_scan_axis"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_json(path, values)
+    print(f"Wrote {path}. Load the checkpoint with it, and with the same model_name and settings.")

@@ -1,0 +1,133 @@
+"""The command line. Each command's module is imported only when it runs, so `--help` is instant."""
+
+import argparse
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+
+from maxtext_vllm.errors import ConfigError, WeightsError
+
+_MODEL = "a Hugging Face model's name, or a folder with a config.json"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="maxtext-vllm", description="Tools for MaxText models.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *examples: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog="examples:\n" + "\n".join(f"  maxtext-vllm {name} {line}" for line in examples),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+
+    def checkpoint_options(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(
+            "--load-parameters-path",
+            metavar="PATH",
+            help="a MaxText checkpoint (a run, a step or its items), read instead of MODEL's weights",
+        )
+        parser.add_argument(
+            "--model-name", metavar="NAME", help="MaxText's name, such as llama3.1-8b"
+        )
+
+    decode = command(
+        "decode",
+        "Complete one prompt.",
+        "hf_model_name=HuggingFaceTB/SmolLM2-135M-Instruct prompt='Paris is' max_target_length=32",
+        "hf_model_name=Qwen/Qwen3-8B model_name=qwen3-8b load_parameters_path=RUN use_chat_template=true",
+    )
+
+    inspect = command(
+        "inspect",
+        "Describe a checkpoint from its metadata alone.",
+        "gs://bucket/run",
+        "RUN --write-config DIR model_name=llama3.1-8b rope_max_timescale=10000",
+    )
+    inspect.add_argument(
+        "path", metavar="PATH", help="a MaxText checkpoint, or a Hugging Face folder"
+    )
+    inspect.add_argument(
+        "--write-config",
+        metavar="DIR",
+        help="write DIR/config.json, from the shapes and the run's settings",
+    )
+    inspect.add_argument("--force", action="store_true", help="replace an existing config.json")
+
+    convert = command(
+        "convert",
+        "Convert Hugging Face weights to a MaxText checkpoint, or back.",
+        "HuggingFaceTB/SmolLM2-135M OUT",
+        "meta-llama/Llama-3.1-8B OUT --load-parameters-path RUN --model-name llama3.1-8b",
+    )
+    convert.add_argument("model", metavar="MODEL", help=_MODEL)
+    convert.add_argument("out", metavar="OUT", help="the folder to write")
+    checkpoint_options(convert)
+    convert.add_argument(
+        "--to",
+        choices=("maxtext", "huggingface"),
+        help="default: huggingface with --load-parameters-path, otherwise maxtext",
+    )
+    convert.add_argument(
+        "--unscanned", action="store_true", help="write MaxText's scan_layers=false"
+    )
+    convert.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16"),
+        help="default: each tensor's own, or float32 where rescaling would round it",
+    )
+    convert.add_argument("--force", action="store_true", help="replace OUT if it holds anything")
+
+    verify = command(
+        "verify",
+        "Run a model dense, paged and in transformers; exit 1 if they disagree.",
+        "HuggingFaceTB/SmolLM2-135M",
+        "Qwen/Qwen3-0.6B --load-parameters-path RUN --model-name qwen3-0.6b",
+    )
+    verify.add_argument("model", metavar="MODEL", help=_MODEL)
+    checkpoint_options(verify)
+    verify.add_argument("--length", type=int, default=96, help="tokens to run (default: 96)")
+    verify.add_argument(
+        "--tolerance",
+        type=float,
+        help="the largest logit gap allowed, as a share of the logits' standard deviation "
+        "(default: 0.001, or 0.1 where one side rounds to 16 bits)",
+    )
+    verify.add_argument(
+        "--no-transformers",
+        action="store_true",
+        help="skip transformers, as for a checkpoint trained on from MODEL's weights",
+    )
+
+    for each in (decode, inspect, convert, verify):
+        each.add_argument(
+            "settings",
+            nargs="*",
+            metavar="key=value",
+            help="MaxText settings, optionally after a YAML file of them (docs/settings.md)",
+        )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args, extra = parser.parse_known_args(argv)
+    # argparse leaves over the positional arguments that follow an option.
+    if unknown := [argument for argument in extra if argument.startswith("-")]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    args.settings = ["maxtext-vllm", *getattr(args, "settings", ()), *extra]
+    log = logging.getLogger("maxtext_vllm")
+    if not log.handlers:
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.INFO)
+        log.propagate = False
+    try:
+        return int(importlib.import_module(f"{__package__}.{args.command}").run(args) or 0)
+    except (ConfigError, WeightsError, OSError) as error:
+        print(f"maxtext-vllm {args.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

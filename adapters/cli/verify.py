@@ -1,0 +1,64 @@
+"""`maxtext-vllm verify`."""
+
+import argparse
+
+import jax
+import numpy as np
+
+from maxtext_vllm.adapters.cli.shared import settings_of
+from maxtext_vllm.config import Config
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.runtime.compile_cache import enable_compile_cache
+from maxtext_vllm.runtime.layout import Layout
+from maxtext_vllm.weights import tensor_files, verify
+from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.load import build_model, open_weights
+from maxtext_vllm.weights.orbax_files import open_checkpoint
+from maxtext_vllm.weights.source import Source
+
+_EXACT, _ROUNDED = 1e-3, 0.1
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.length < 2:
+        raise ConfigError("--length must be 2 or more.")
+    settings = settings_of(args)
+    settings = settings.model_copy(update={"dtype": settings.dtype or "float32"})
+    files = ModelFiles(args.model, token=settings.token)
+    source = open_weights(files.config(), files, settings)
+    enable_compile_cache()
+    vocab = source.config.vocab
+    tokens = np.random.default_rng(0).integers(0, vocab.stored or vocab.size, args.length)
+
+    dense = verify.dense_trace(build_model(source, settings, None), tokens)
+    mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("model",))
+    layout = Layout(source.config, mesh, settings.dtype, settings.weight_dtype)
+    narrow = settings.dtype != "float32"
+    pairs = {"paged against dense": (verify.paged_trace(source, layout, tokens), dense, narrow)}
+    if not args.no_transformers and any(map(files.find, (tensor_files.SINGLE, tensor_files.INDEX))):
+        reference = verify.transformers_trace(files, tokens)
+        pairs["dense against transformers"] = dense, reference, narrow or _rounds(source, settings)
+
+    mismatch = False
+    for title, (ours, theirs, rounded) in pairs.items():
+        tolerance = (_ROUNDED if rounded else _EXACT) if args.tolerance is None else args.tolerance
+        result = verify.Agreement.of(ours, theirs, tolerance)
+        verdict = (
+            f"MISMATCH, first at {result.first_departure}" if result.first_departure else "agree"
+        )
+        print(
+            f"{title}: {verdict}\n  largest logit gap {result.largest_gap:.2e} (allowed "
+            f"{result.allowed_gap:.2e}), KL {result.kl:.2e}, top-1 agreement {result.top1:.1%}"
+        )
+        mismatch |= bool(result.first_departure)
+    return int(mismatch)
+
+
+def _rounds(source: Source, settings: Config) -> bool:
+    """Whether our weights are a rounding of transformers' rather than the same numbers."""
+    if source.config.vocab.head_in_bfloat16 or settings.weight_dtype not in (None, "float32"):
+        return True
+    path = settings.load_parameters_path
+    return bool(
+        path and any(a.dtype.name != "float32" for a in open_checkpoint(path).arrays.values())
+    )

@@ -1,0 +1,46 @@
+"""Timing and reporting."""
+
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def in_turn(cases: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Alternates the cases, so that a noisy neighbour slows them all alike."""
+    results: dict[str, list[float]] = {name: [] for name in cases}
+    for _ in range(rounds):
+        for name, measure in cases.items():
+            results[name].append(measure())
+    return results
+
+
+def median_times(cases: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Seconds, after one call of each that is not counted."""
+    results = in_turn(
+        {name: lambda work=work: timed(work) for name, work in cases.items()}, rounds + 1
+    )
+    return {name: statistics.median(times[1:]) for name, times in results.items()}
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.1f} ({min(values):.1f}-{max(values):.1f})"
+
+
+def report(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    print(f"\n{next(names, platform.processor())}, {os.cpu_count()} logical cores\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")

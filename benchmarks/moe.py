@@ -1,0 +1,64 @@
+"""A step of 256 tokens should cost little more with 2 of 32 experts chosen than with 2 of 4."""
+
+import functools
+import os
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.common import median_times, report
+from maxtext_vllm.families import read_config
+from maxtext_vllm.runtime.batching import Run
+from maxtext_vllm.runtime.layout import Layout
+from maxtext_vllm.runtime.step import Limits, Runtime
+from maxtext_vllm.weights.load import served_weights
+from maxtext_vllm.weights.source import RandomWeights
+
+TOKENS, EMBED, WIDTH = 256, 512, 1024
+CONFIG = {
+    "model_type": "mixtral",
+    "vocab_size": 1024,
+    "hidden_size": EMBED,
+    "intermediate_size": WIDTH,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_experts_per_tok": 2,
+}
+
+
+def step(experts: int, *, kernels: bool) -> Callable[[], object]:
+    os.environ["MAXTEXT_VLLM_CPU_KERNELS"] = str(int(kernels))
+    config = read_config({**CONFIG, "num_local_experts": experts})
+    layout = Layout(config, jax.sharding.Mesh(np.array(jax.devices()[:1]), ("model",)), jnp.float32)
+    runtime = Runtime(layout, Limits(16, TOKENS, 1, TOKENS))
+    runtime.set_weights(served_weights(RandomWeights(config, jnp.bfloat16), layout, progress=False))
+    runtime.allocate(TOKENS // 16)
+    runs = [
+        Run(np.random.default_rng(0).permutation(1024)[:TOKENS].tolist(), 0, range(TOKENS // 16))
+    ]
+    return lambda: jax.block_until_ready(runtime.forward(runs).passes)
+
+
+def ragged_dot(experts: int) -> Callable[[], object]:
+    x, kernels = jnp.ones((2 * TOKENS, EMBED)), jnp.ones((experts, EMBED, WIDTH))
+    sizes, product = jnp.full(experts, 2 * TOKENS // experts), jax.jit(jax.lax.ragged_dot)
+    return lambda: jax.block_until_ready(product(x, kernels, sizes))
+
+
+def main() -> None:
+    cases = {
+        "a step, with the CPU kernels": functools.partial(step, kernels=True),
+        "a step, in plain XLA": functools.partial(step, kernels=False),
+        "one `jax.lax.ragged_dot`": ragged_dot,
+    }
+    rows = []
+    for name, make in cases.items():
+        few, many = median_times({"4": make(4), "32": make(32)}, 11).values()
+        rows.append([name, f"{1e3 * few:.0f}", f"{1e3 * many:.0f}", f"{many / few:.2f}x"])
+    report(["", "2 of 4, ms", "2 of 32, ms", "Ratio"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""The four workloads, with fresh random prompts each time so that no cache flatters anyone."""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.common import timed
+
+NEW_TOKENS = 64
+_seeds = itertools.count()
+
+
+class Workload(NamedTuple):
+    prompts: int
+    length: int
+    samples: int = 1
+
+    @property
+    def temperature(self) -> float:
+        return 1.0 if self.samples > 1 else 0.0
+
+
+WORKLOADS = {
+    "single": Workload(1, 128),
+    "batch": Workload(16, 128),
+    "long": Workload(1, 1024),
+    "rollout": Workload(1, 256, samples=32),
+}
+WARM_UP = Workload(1, 8)
+
+type Generate = Callable[[np.ndarray, Workload], int]
+"""Runs the prompts, and gives the number of tokens that it generated."""
+
+
+def rate(generate: Generate, workload: Workload) -> float:
+    """Output tokens a second, prefill included."""
+    prompts = np.random.default_rng(next(_seeds)).integers(100, 30_000, workload[:2])
+    counts = []
+    seconds = timed(lambda: counts.append(generate(prompts, workload)))
+    assert counts == [workload.prompts * workload.samples * NEW_TOKENS], counts
+    return counts[0] / seconds
+
+
+def through_vllm(model: str) -> Generate:
+    from vllm import LLM, SamplingParams
+
+    llm = LLM(model)
+
+    def generate(prompts: np.ndarray, workload: Workload) -> int:
+        params = SamplingParams(
+            n=workload.samples,
+            temperature=workload.temperature,
+            max_tokens=NEW_TOKENS,
+            ignore_eos=True,
+        )
+        results = llm.generate(
+            [{"prompt_token_ids": ids} for ids in prompts.tolist()], params, use_tqdm=False
+        )
+        return sum(len(output.token_ids) for result in results for output in result.outputs)
+
+    return generate
+
+
+def through_transformers(model: str) -> Generate:
+    import torch
+    import transformers
+
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+    def generate(prompts: np.ndarray, workload: Workload) -> int:
+        ids = torch.from_numpy(prompts)
+        sampling = (
+            {"top_k": 0, "num_return_sequences": workload.samples} if workload.temperature else {}
+        )
+        output = loaded.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=NEW_TOKENS,
+            min_new_tokens=NEW_TOKENS,
+            do_sample=bool(workload.temperature),
+            **sampling,
+        )
+        return int(output[:, workload.length :].numel())
+
+    return generate

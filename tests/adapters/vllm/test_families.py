@@ -1,0 +1,77 @@
+"""Every checkpoint through vLLM's paged path, in chunks of 16 and past the sliding window."""
+
+import numpy as np
+import pytest
+
+from tests import models
+from tests.engines import engine, generate
+from tests.models import TOKENS, Fixture, assert_close
+
+RAW = {"skip_tokenizer_init": True, "logprobs_mode": "raw_logits", "max_logprobs": -1}
+
+
+def as_array(rows):
+    return np.array([[row[token].logprob for token in range(len(row))] for row in rows])
+
+
+def served_logits(llm):
+    results = generate(llm, TOKENS, max_tokens=1, logprobs=-1, prompt_logprobs=-1)
+    return [
+        as_array([*result.prompt_logprobs[1:], *result.outputs[0].logprobs]) for result in results
+    ]
+
+
+def slow_unless(quick, value):
+    return pytest.param(value, marks=[] if quick else [pytest.mark.slow], id=str(value))
+
+
+@pytest.mark.parametrize(
+    "fixture",
+    [
+        slow_unless(c == Fixture(c.name) and c.name in models.FAMILIES, c)
+        for c in models.CHECKPOINTS
+    ],
+)
+def test_a_maxtext_checkpoint_gives_maxtexts_logits(fixture):
+    keys = {
+        "model_name": fixture.model_name,
+        "load_parameters_path": str(fixture.path),
+        "log_config": "false",
+    }
+    overrides = {"architectures": ["MaxTextForCausalLM"]}
+    with engine(
+        fixture.hf, additional_config={"maxtext_config": keys}, hf_overrides=overrides, **RAW
+    ) as llm:
+        assert_close(served_logits(llm), fixture.logits)
+
+
+@pytest.mark.parametrize(
+    "name", [slow_unless(n == "gemma3", n) for n in models.FAMILIES + models.TRAINED]
+)
+def test_a_hugging_face_checkpoint_gives_transformers_logits(name):
+    folder = Fixture(name).hf
+    with engine(folder, **RAW) as llm:
+        assert_close(served_logits(llm), models.reference_logits(folder))
+        (result,) = generate(llm, [TOKENS[0, :30]], max_tokens=4, logprobs=-1)
+    output = result.outputs[0]
+    assert_close(
+        as_array(output.logprobs), models.reference_rows(folder, TOKENS[0, :30], output.token_ids)
+    )
+
+
+def test_each_step_under_a_window_equals_a_full_pass(tmp_path):
+    folder = models.random_model(tmp_path, "mistral", head_dim=64, sliding_window=8)
+    with engine(folder, async_scheduling=False, **RAW) as llm:
+        results = generate(llm, [TOKENS[0, :5], TOKENS[1, :20]], max_tokens=24, logprobs=-1)
+    for result in results:
+        output = result.outputs[0]
+        assert_close(
+            as_array(output.logprobs),
+            models.reference_rows(folder, result.prompt_token_ids, output.token_ids),
+        )
+
+
+def test_mxfp4_files(tmp_path):
+    plain, packed = models.mxfp4_pair(tmp_path)
+    with engine(packed, **RAW) as llm:
+        assert_close(served_logits(llm), models.reference_logits(plain))

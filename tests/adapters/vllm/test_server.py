@@ -1,0 +1,138 @@
+"""`vllm serve` on a real model, through the official client."""
+
+import json
+import re
+import subprocess
+import sys
+
+import openai
+import pytest
+
+from tests import models, servers
+
+PROMPT = "The capital of France is"
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def server(smollm, tmp_path_factory):
+    flags = ["--max-model-len", "128", "--max-num-seqs", "4", "--max-num-batched-tokens", "32"]
+    with servers.serving(smollm, tmp_path_factory.mktemp("server"), *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+
+
+def complete(client, **options):
+    return client.completions.create(
+        **{"model": "m", "prompt": PROMPT, "temperature": 0, "max_tokens": 8, **options}
+    )
+
+
+def test_completions_chat_and_streams(client):
+    text = complete(client).choices[0].text
+    assert text.startswith(" Paris")
+    assert "".join(chunk.choices[0].text for chunk in complete(client, stream=True)) == text
+    options = {"model": "m", "messages": QUESTION, "temperature": 0, "max_tokens": 16}
+    answer = client.chat.completions.create(**options).choices[0]
+    assert "Paris" in answer.message.content and answer.finish_reason == "stop"
+    chunks = client.chat.completions.create(**options, stream=True)
+    assert (
+        "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == answer.message.content
+    )
+
+
+def test_echo_scores_the_prompt(client, smollm):
+    ids = [504, 3575, 282, 4649, 314]
+    given = (
+        complete(client, prompt=ids, echo=True, logprobs=1, max_tokens=0)
+        .choices[0]
+        .logprobs.token_logprobs
+    )
+    expected = models.log_softmax(models.reference_logits(smollm, [ids])[0])[range(4), ids[1:]]
+    models.assert_close(given[1:], expected, 1e-3)
+
+
+def test_structured_output(client):
+    def constrained(**constraint):
+        body = {"structured_outputs": constraint}
+        return [
+            c.text
+            for c in complete(
+                client, temperature=1, seed=0, n=2, max_tokens=40, extra_body=body
+            ).choices
+        ]
+
+    assert set(constrained(choice=["Lyon", "Rome"])) <= {"Lyon", "Rome"}
+    assert all(
+        re.fullmatch(r"\d{3}-[a-c]{2}", text) for text in constrained(regex=r"\d{3}-[a-c]{2}")
+    )
+    schema = {
+        "type": "object",
+        "properties": {"ok": {"type": "boolean"}},
+        "required": ["ok"],
+        "additionalProperties": False,
+    }
+    assert all(isinstance(json.loads(text)["ok"], bool) for text in constrained(json=schema))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"extra_body": {"vllm_xargs": {"a": 1}}}, "vllm_xargs"),
+        ({"extra_body": {"repetition_penalty": 1e-30}}, "repetition_penalty"),
+        ({"logit_bias": {"99999": 1}}, "logit_bias"),
+        ({"prompt": [99999]}, "vocab"),
+        ({"max_tokens": 999}, "max"),
+    ],
+)
+def test_a_bad_request_gets_a_400_and_the_server_goes_on(client, options, message):
+    with pytest.raises(openai.BadRequestError, match=message):
+        complete(client, **options)
+    assert complete(client, max_tokens=1).choices[0].text == " Paris"
+
+
+@pytest.mark.slow
+def test_vllm_bench_serve(server, smollm, tmp_path):
+    flags = "--model m --dataset-name random --random-input-len 16 --random-output-len 8 --num-prompts 8"
+    command = [
+        servers.VLLM,
+        "bench",
+        "serve",
+        "--base-url",
+        server.url,
+        "--tokenizer",
+        smollm,
+        *flags.split(),
+    ]
+    result = subprocess.run(
+        command,
+        env=servers.watched_environment(tmp_path),
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert re.search(r"Successful requests:\s+8", result.stdout)
+
+
+def test_no_process_looks_outside_the_machine_or_imports_tpu_inference(server, client):
+    complete(client)
+    assert len(set(re.findall(r"(\d+) import \S+\.platform", server.watched))) >= 2, (
+        "both processes are watched"
+    )
+    assert "outside" not in server.watched
+    assert "tpu_inference" not in server.watched
+
+
+def test_the_watch_would_notice(tmp_path):
+    """The event is raised by hand, so nothing is looked up."""
+    script = "import sys; sys.audit('socket.getaddrinfo', 'elsewhere.invalid', 80, 0, 0, 0)"
+    result = subprocess.run(
+        [sys.executable, "-c", script],
+        env=servers.watched_environment(tmp_path),
+        capture_output=True,
+    )
+    assert result.returncode and "outside elsewhere.invalid" in (tmp_path / "watch.log").read_text()

@@ -1,0 +1,185 @@
+"""Engine flags: each does what it says, or is refused."""
+
+import json
+import os
+
+import jax
+import numpy as np
+import pytest
+from vllm import EngineArgs
+
+from maxtext_vllm import decode_with_vllm, host
+from maxtext_vllm.adapters.cli.main import main
+from maxtext_vllm.adapters.vllm import plugin
+from maxtext_vllm.adapters.vllm.model import config_values
+from maxtext_vllm.errors import ConfigError, WeightsError
+from maxtext_vllm.families import read_config
+from tests import models
+from tests.engines import engine, generate, runtime_of, tokens_of
+from tests.models import TOKENS, Fixture
+
+LLAMA = Fixture("llama3.1")
+
+
+def configure(folder=LLAMA.hf, **arguments):
+    return EngineArgs(
+        model=str(folder), skip_tokenizer_init=True, **arguments
+    ).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"enable_lora": True}, "--enable-lora"),
+        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
+        ({"load_format": "pt"}, "--load-format pt"),
+        ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
+        ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
+        (
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+            "--speculative-config",
+        ),
+        ({"attention_backend": "TRITON_ATTN"}, "--attention-backend"),
+        ({"quantization": "fp8"}, "quantization"),
+        ({"worker_cls": "a.B"}, "--worker-cls"),
+        ({"runner": "pooling"}, "--runner pooling"),
+        ({"additional_config": {"maxtext": {}}}, "Did you mean 'maxtext_config'"),
+        (
+            {"additional_config": {"maxtext_config": {"modelname": "x"}}},
+            "Did you mean 'model_name'",
+        ),
+        (
+            {"additional_config": {"maxtext_config": {"model_name": "gemma3-4b"}}},
+            "gemma3-4b.*llama",
+        ),
+        ({"additional_config": {"maxtext_config": {"max_target_length": 9}}}, "--max-model-len"),
+        ({"hf_overrides": {"hidden_act": "mish"}}, "hidden_act"),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_flags_that_are_not_implemented_are_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        configure(**arguments)
+
+
+def test_another_architecture_is_refused_with_the_list(tmp_path):
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]})
+    )
+    with pytest.raises(ValueError, match=r"gpt2.*llama, mistral"):
+        configure(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["rope_scaling", "rope_parameters"])
+def test_a_rope_override_never_loses_theta_in_silence(name):
+    linear = {"rope_type": "linear", "factor": 2.0}
+    with pytest.raises(ValueError, match="rope_theta"):
+        configure(hf_overrides={name: linear})
+    config = read_config(
+        config_values(configure(hf_overrides={name: linear | {"rope_theta": 5.0}}).model_config)
+    )
+    assert (
+        config.layers[0].attention.rope.theta,
+        config.layers[0].attention.rope.linear_factor,
+    ) == (5, 2)
+
+
+def test_a_multimodal_gemma_is_served_as_text(tmp_path):
+    values = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"]}
+    (tmp_path / "config.json").write_text(
+        json.dumps(values | {"text_config": models.config_of("gemma3")})
+    )
+    model_config = configure(tmp_path).model_config
+    assert not model_config.is_multimodal_model
+    assert read_config(config_values(model_config)) == read_config(models.config_of("gemma3"))
+
+
+def test_random_weights_only_when_asked_for(tmp_path, compilations):
+    folder = models.copy_of("llama3.1", tmp_path / "m", rms_norm_eps=3e-5)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(WeightsError, match="no weights"), engine(folder, skip_tokenizer_init=True):
+        pass
+    arguments = {"load_format": "dummy", "dtype": "bfloat16", "kv_cache_memory_bytes": 20 * 6144}
+    with engine(folder, skip_tokenizer_init=True, **arguments) as llm:
+        assert "jit(run_layer)" not in compilations, "--enforce-eager still warmed up"
+        assert len(tokens_of(generate(llm, [TOKENS[0, :16]], max_tokens=1))[0]) == 1
+        assert "jit(run_layer)" in compilations
+        assert runtime_of(llm).layout.dtype == "bfloat16"
+        assert sum(array.nbytes for array in jax.tree.leaves(runtime_of(llm).pool)) == 20 * 6144
+
+
+def test_config_path_and_memory_share(tmp_path):
+    folder = models.copy_of("llama3.1", tmp_path / "m", rms_norm_eps=1.0)
+    share = 2**26 / host.memory()[0]
+    with engine(
+        folder, skip_tokenizer_init=True, hf_config_path=str(LLAMA.hf), gpu_memory_utilization=share
+    ) as llm:
+        models.assert_greedy(LLAMA.hf, TOKENS[0], tokens_of(generate(llm, TOKENS[:1]))[0])
+        assert (
+            0.9 * 2**26
+            < sum(array.nbytes for array in jax.tree.leaves(runtime_of(llm).pool))
+            < 2**26
+        )
+
+
+def test_a_second_start_compiles_nothing(tiny_llama):
+    events = []
+
+    def listen(event, **details):
+        events.append(event.rpartition("/")[2])
+
+    jax.monitoring.register_event_listener(listen)
+    for _ in range(2):
+        jax.clear_caches()
+        events.clear()
+        with engine(tiny_llama, enforce_eager=False, max_num_seqs=1, max_num_batched_tokens=1):
+            pass
+    jax.monitoring.unregister_event_listener(listen)
+    assert events.count("cache_hits") == events.count("compile_requests_use_cache") > 10
+
+
+@pytest.mark.parametrize("listed", [None, "maxtext,register_layers"])
+def test_tpu_inferences_plugin_is_kept_out(listed, monkeypatch):
+    monkeypatch.setattr(
+        os, "environ", {"JAX_PLATFORMS": "cpu"} | ({"VLLM_PLUGINS": listed} if listed else {})
+    )
+    assert plugin.platform() == plugin.PLATFORM
+    assert "maxtext" in os.environ["VLLM_PLUGINS"].split(",")
+    assert "register_layers" not in os.environ["VLLM_PLUGINS"]
+    assert all(os.environ[name] for name in ("TPU_NAME", "TPU_ACCELERATOR_TYPE", "TPU_WORKER_ID"))
+
+
+def ids(text):
+    return [int(word[1:]) for word in text.split()]
+
+
+def test_decode_with_vllm_loads_real_weights_from_either_place(tiny_llama):
+    text = decode_with_vllm(hf_model_name=tiny_llama, prompt="w7 w8", max_target_length=12)
+    assert len(ids(text)) == 9
+    models.assert_greedy(tiny_llama, [1, 7, 8], ids(text))
+    trained = Fixture("llama3.1-sft")
+    text = decode_with_vllm(
+        "llama3.1-8b",
+        tiny_llama,
+        None,
+        trained.path,
+        prompt="w7",
+        use_chat_template=True,
+        max_target_length=12,
+    )
+    models.assert_greedy(trained.hf, [1, 4, 7, 5], ids(text))
+    with pytest.raises(ConfigError, match="hf_model_name"):
+        decode_with_vllm("llama3.1-8b")
+
+
+def test_the_decode_command(tiny_llama, capsys):
+    keys = [
+        "prompt=w7 w8",
+        "max_target_length=12",
+        "decode_sampling_temperature=2",
+        "decode_sampling_top_k=2",
+    ]
+    assert main(["decode", f"hf_model_name={tiny_llama}", *keys]) == 0
+    tokens = ids(capsys.readouterr().out.splitlines()[-1])
+    rows = models.reference_rows(tiny_llama, [1, 7, 8], tokens)
+    assert set((rows > rows[np.arange(len(tokens)), tokens][:, None]).sum(-1)) == {0, 1}

@@ -1,0 +1,68 @@
+import contextlib
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import offline
+
+offline.apply()
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compile_cache():
+    from maxtext_vllm.runtime.compile_cache import enable_compile_cache
+
+    enable_compile_cache()
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The folder of a real model, downloaded on first use."""
+    from huggingface_hub import snapshot_download
+
+    name, patterns = "HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "*.safetensors", "*.txt"]
+    with contextlib.suppress(OSError):
+        folder = snapshot_download(name, allow_patterns=patterns, local_files_only=True)
+        if all(
+            os.path.exists(f"{folder}/{file}") for file in ("model.safetensors", "tokenizer.json")
+        ):
+            return folder
+    return snapshot_download(name, allow_patterns=patterns)
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """A folder with a tiny model, a tokenizer, and two end tokens."""
+    from tests import models
+
+    folder = models.copy_of("llama3.1", tmp_path_factory.mktemp("tiny") / "llama")
+    models.write_tokenizer(folder)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [2, 3]}')
+    return folder
+
+
+@pytest.fixture
+def compilations():
+    """The names of the programs that JAX compiles, or fetches from disk, during a test."""
+    import jax
+
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,105 @@
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from maxtext_vllm.architecture import AttentionConfig, Rope
+from maxtext_vllm.kernels.cpu import library
+from maxtext_vllm.kernels.cpu.attention import CpuAttention
+from maxtext_vllm.kernels.xla_attention import XlaAttention
+from maxtext_vllm.runtime.batching import Run, pack
+from tests.models import assert_close
+
+PLAIN = AttentionConfig(heads=6, kv_heads=2, head_dim=64, rope=Rope(1e4), query_scale=0.125)
+FANCY = dataclasses.replace(
+    PLAIN, heads=14, kv_heads=1, head_dim=80, window=8, soft_cap=2.0, sinks=True
+)
+ODD = dataclasses.replace(PLAIN, heads=2, head_dim=10, window=40)
+TOKENS, SEQUENCES, WIDTH = 256, 3, 6
+
+
+@functools.cache
+def compiled(kernel, config):
+    return jax.jit(functools.partial(kernel, config))
+
+
+def by_definition(config, q, k, v, sinks):
+    """One whole sequence, in float64."""
+    q, k, v = (np.repeat(x.astype(float), config.heads // x.shape[1], axis=1) for x in (q, k, v))
+    scores = np.einsum("qhd,shd->hqs", q, k) * config.query_scale
+    if config.soft_cap:
+        scores = config.soft_cap * np.tanh(scores / config.soft_cap)
+    age = np.arange(len(q))[:, None] - np.arange(len(q))
+    weights = np.exp(scores) * ((age >= 0) & (age < (config.window or len(q))))
+    total = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
+    return np.einsum("hqs,shd->qhd", weights / total, v)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "config", "dtype", "tolerance"),
+    [
+        (CpuAttention(16), PLAIN, "float32", 1e-5),
+        (CpuAttention(32), FANCY, "float32", 1e-5),
+        (CpuAttention(16), ODD, "bfloat16", 2**-6),
+        (XlaAttention(16, decode_rows=2, query_tile=16, key_tile=32), PLAIN, "float32", 1e-5),
+        (XlaAttention(14, query_tile=8, key_tile=16), FANCY, "float32", 1e-5),
+        (XlaAttention(16), ODD, "bfloat16", 2**-5),
+    ],
+)
+@settings(max_examples=15)
+@given(
+    chunks=st.lists(
+        st.tuples(st.integers(1, 40), st.integers(1, 40) | st.just(1)),
+        min_size=1,
+        max_size=SEQUENCES,
+    ),
+    seed=st.integers(0, 2**16),
+)
+def test_two_steps_over_a_pool_of_nans_equal_the_definition(
+    kernel, config, dtype, tolerance, chunks, seed
+):
+    assert library.available()
+    rng, dtype = np.random.default_rng(seed), jnp.dtype(dtype)
+    sinks = rng.normal(size=config.heads).astype(np.float32) if config.sinks else None
+    heads = config.heads, config.kv_heads, config.kv_heads
+    whole = [
+        [rng.normal(size=(sum(c), h, config.head_dim)).astype(dtype) for h in heads] for c in chunks
+    ]
+    tables = rng.permutation(SEQUENCES * WIDTH).reshape(SEQUENCES, WIDTH)
+    pool = tuple(
+        np.full((tables.size, *page.shape), np.nan, dtype).view(page.dtype)
+        for page in kernel.page(config, dtype)
+    )
+    for spans in [slice(0, a) for a, _ in chunks], [slice(a, a + b) for a, b in chunks]:
+        runs = [
+            Run([0] * (s.stop - s.start), s.start, t) for s, t in zip(spans, tables, strict=False)
+        ]
+        flat = [
+            np.concatenate([x[i][s] for x, s in zip(whole, spans, strict=True)]) for i in range(3)
+        ]
+        padded = [np.pad(x, ((0, TOKENS - len(x)), (0, 0), (0, 0))) for x in flat]
+        with jax.default_device(
+            jax.devices("cpu" if isinstance(kernel, CpuAttention) else None)[0]
+        ):
+            mixed, pool = compiled(kernel, config)(
+                *padded, sinks, pool, pack(runs, TOKENS, SEQUENCES, WIDTH)
+            )
+        expected = np.concatenate(
+            [by_definition(config, *x, sinks)[s] for x, s in zip(whole, spans, strict=True)]
+        )
+        assert_close(np.asarray(mixed, float)[: len(expected)], expected, tolerance)
+
+
+def test_the_cpu_kernel_refuses_a_page_outside_the_pool():
+    assert library.available()
+    kernel = CpuAttention(16)
+    q, k = np.zeros((TOKENS, 6, 64), np.float32), np.zeros((TOKENS, 2, 64), np.float32)
+    pool = tuple(np.zeros((18, *page.shape), np.float32) for page in kernel.page(PLAIN, q.dtype))
+    batch = pack([Run([0], 0, [18])], TOKENS, SEQUENCES, WIDTH)
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(Exception, match="outside"):
+        jax.block_until_ready(compiled(kernel, PLAIN)(q, k, k, None, pool, batch))

@@ -1,0 +1,70 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from maxtext_vllm.kernels.cpu import library, matmul
+from maxtext_vllm.kernels.products import grouped_product
+from tests.models import assert_close
+
+product = jax.jit(grouped_product)
+pack = jax.jit(matmul.pack)
+
+
+@pytest.fixture(autouse=True)
+def _on_cpu():
+    assert library.available()
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("depth", "width", "dtype", "packed"),
+    [
+        (7, 5, "bfloat16", True),
+        (2100, 97, "bfloat16", True),
+        (33, 64, "float32", True),
+        (33, 20, "float32", False),
+    ],
+)
+@settings(max_examples=25)
+@given(sizes=st.lists(st.integers(0, 60), min_size=3, max_size=3), seed=st.integers(0, 2**16))
+def test_grouped_products_equal_numpys(depth, width, dtype, packed, sizes, seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(180, depth)).astype(np.float32)
+    kernels = (rng.normal(size=(3, depth, width)) / depth**0.5).astype(jnp.dtype(dtype))
+    expected = np.zeros((180, width))
+    for kernel, end, size in zip(kernels, np.cumsum(sizes), sizes, strict=True):
+        expected[end - size : end] = x[end - size : end].astype(float) @ kernel.astype(float)
+    assert_close(
+        product(x, pack(kernels) if packed else kernels, np.array(sizes, np.int32)), expected, 3e-5
+    )
+
+
+def test_a_rows_product_does_not_depend_on_its_batch():
+    rng = np.random.default_rng(0)
+    x, weights = (
+        rng.normal(size=(64, 300)).astype(np.float32),
+        pack(rng.normal(size=(1, 300, 70)).astype(jnp.bfloat16)),
+    )
+    first_rows = [
+        np.asarray(product(x, weights, np.array([live], np.int32)))[0] for live in range(1, 65)
+    ]
+    assert all(np.array_equal(row, first_rows[0]) for row in first_rows)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_packed_head_is_also_the_embedding_table(dtype):
+    table = np.random.default_rng(0).normal(size=(70, 9)).astype(jnp.dtype(dtype))
+    rows = jax.jit(matmul.columns)(pack(table.T[None]), np.arange(70))
+    np.testing.assert_array_equal(rows, table.astype(np.float32))
+
+
+def test_with_no_compiler_the_kernels_are_reported_absent(monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    monkeypatch.setenv("MAXTEXT_VLLM_CACHE", str(tmp_path))
+    monkeypatch.setattr(library.logger, "handlers", [caplog.handler])
+    assert not library._register.__wrapped__()
+    assert "Install a C++17 compiler" in caplog.text

@@ -1,0 +1,135 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from maxtext_vllm import host
+from maxtext_vllm.config import make_config
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.runtime.batching import Run, split
+from maxtext_vllm.runtime.layout import Layout
+from maxtext_vllm.runtime.memory import pool_bytes
+from maxtext_vllm.runtime.step import Limits, Runtime
+from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.load import open_weights, served_weights
+from tests import models
+from tests.models import TOKENS, Fixture, assert_close
+
+
+def runtime_for(folder, dtype="float32", max_length=64, **keys):
+    files = ModelFiles(folder)
+    source = open_weights(files.config(), files, make_config(keys))
+    layout = Layout(source.config, models.one_device(), dtype, keys.get("weight_dtype"))
+    runtime = Runtime(
+        layout, Limits(page_size=16, max_length=max_length, max_sequences=4, max_tokens=16)
+    )
+    runtime.set_weights(served_weights(source, layout, progress=False))
+    runtime.allocate(9)
+    return runtime
+
+
+def all_logits(runtime, runs):
+    blocks = runtime.logits(runtime.forward(runs), range(sum(len(run.tokens) for run in runs)))
+    return np.concatenate([np.asarray(logits)[: rows.stop - rows.start] for rows, logits in blocks])
+
+
+def in_two_chunks(runtime):
+    parts = [
+        all_logits(runtime, [Run(TOKENS[0, a:b], a, [5, 1, 3]), Run(TOKENS[1, a:b], a, [2, 8, 4])])
+        for a, b in ((0, 24), (24, 48))
+    ]
+    return np.hstack([part.reshape(2, 24, -1) for part in parts])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt-oss"])
+def test_plain_xla_gives_maxtexts_logits(name, monkeypatch):
+    monkeypatch.setenv("MAXTEXT_VLLM_CPU_KERNELS", "0")
+    fixture = Fixture(name)
+    runtime = runtime_for(
+        fixture.hf, load_parameters_path=fixture.path, model_name=fixture.model_name
+    )
+    assert not runtime.layout.native
+    assert_close(in_two_chunks(runtime), fixture.logits)
+
+
+@pytest.mark.parametrize(("head_dim", "kernels"), [(64, "0"), (64, "1"), (80, "0"), (80, "1")])
+def test_head_sizes_on_every_back_end(head_dim, kernels, monkeypatch, tmp_path):
+    monkeypatch.setenv("MAXTEXT_VLLM_CPU_KERNELS", kernels)
+    folder = models.random_model(tmp_path, "mistral", head_dim=head_dim, sliding_window=8)
+    assert_close(in_two_chunks(runtime_for(folder)), models.reference_logits(folder))
+
+
+@pytest.mark.parametrize(("dtype", "spread"), [("bfloat16", 0.05), ("float16", 0.01)])
+def test_16_bit_dtypes_halve_the_cache_and_stay_near_float32(dtype, spread):
+    folder = Fixture("llama3.1").hf
+    runtime = runtime_for(folder, dtype)
+    assert 2 * runtime.page_bytes == runtime_for(folder).page_bytes
+    assert runtime.layout.native or runtime.token_buckets.fit(1) > 1, "XLA's slow one-row product"
+    assert 0 < (in_two_chunks(runtime) - models.reference_logits(folder)).std() < spread
+
+
+def test_weight_dtype_rounds_the_weights_and_nothing_else():
+    import torch
+
+    folder = Fixture("llama3.1").hf
+    rounded = models.reference_model.__wrapped__(folder)
+    for parameter in rounded.parameters():
+        parameter.copy_(parameter.bfloat16())
+    expected = rounded(torch.tensor(TOKENS).long()).logits.numpy()
+    assert_close(in_two_chunks(runtime_for(folder, weight_dtype="bfloat16")), expected)
+
+
+def test_a_sequence_reads_a_page_that_another_fills_in_the_same_step():
+    folder = Fixture("llama3.1").hf
+    logits = all_logits(
+        runtime_for(folder), [Run(TOKENS[0, :20], 0, [1, 2]), Run(TOKENS[0, 16:28], 16, [1, 3])]
+    )
+    assert_close(logits[20:], models.reference_logits(folder)[0, 16:28])
+
+
+def test_the_pool_is_updated_in_place():
+    runtime = runtime_for(Fixture("llama3.1").hf)
+    before = [
+        array.unsafe_buffer_pointer()
+        for array in jax.tree.leaves(jax.block_until_ready(runtime.pool))
+    ]
+    in_two_chunks(runtime)
+    assert [array.unsafe_buffer_pointer() for array in jax.tree.leaves(runtime.pool)] == before
+
+
+def test_deepseek_caches_only_the_compressed_vector():
+    values = models.config_of("deepseek3")
+    per_token = (values["kv_lora_rank"] + values["qk_rope_head_dim"]) * values["num_hidden_layers"]
+    assert runtime_for(Fixture("deepseek3").hf).page_bytes == 16 * per_token * 4
+
+
+def test_the_default_pool_leaves_most_of_a_hosts_memory():
+    with jax.default_device(jax.devices("cpu")[0]):
+        runtime = runtime_for(Fixture("llama3.1").hf, max_length=2**30)
+    total, _ = host.memory()
+    assert pool_bytes(runtime) <= total // 2 or not runtime.layout.on_cpu
+    assert pool_bytes(runtime, exactly=12345) == 12345
+    with pytest.raises(ConfigError, match="kv-cache-memory-bytes"):
+        pool_bytes(runtime, exactly=2**50)
+    with pytest.raises(ConfigError, match="gpu-memory-utilization"):
+        pool_bytes(runtime, share=1e-9)
+
+
+@settings(max_examples=100)
+@given(st.lists(st.integers(1, 40), max_size=8), st.integers(1, 32), st.integers(1, 4))
+def test_splitting_keeps_every_token_in_order_and_in_bounds(lengths, most_tokens, most_runs):
+    runs = [Run(list(range(7, 7 + length)), 7, [index]) for index, length in enumerate(lengths)]
+    pieces = list(split(runs, most_tokens, most_runs))
+    assert all(
+        len(p) <= most_runs and sum(len(run.tokens) for run in p) <= most_tokens for p in pieces
+    )
+
+    def flat(runs):
+        return [
+            (run.pages, run.start + i, token) for run in runs for i, token in enumerate(run.tokens)
+        ]
+
+    assert flat(itertools.chain(*pieces)) == flat(runs)

@@ -1,0 +1,83 @@
+"""A real `vllm serve` on loopback, with the TPU variables unset and its connections watched."""
+
+import contextlib
+import dataclasses
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+
+VLLM = str(Path(sys.executable).with_name("vllm"))
+WATCH = str(Path(__file__).parent / "watch")
+
+
+@dataclasses.dataclass
+class Server:
+    url: str
+    process: subprocess.Popen
+    folder: Path
+
+    @property
+    def log(self):
+        return (self.folder / "server.log").read_text()
+
+    @property
+    def watched(self):
+        return (self.folder / "watch.log").read_text()
+
+
+def watched_environment(folder):
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("TPU_", "VLLM_", "JAX_NUM_"))}
+    ours = {"PYTHONPATH": WATCH, "WATCH_LOG": str(folder / "watch.log"), "HF_HUB_OFFLINE": "1"}
+    return kept | ours | {"VLLM_NO_USAGE_STATS": "1"}
+
+
+@contextlib.contextmanager
+def serving(model, folder, *flags):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [
+        VLLM,
+        "serve",
+        str(model),
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--served-model-name",
+        "m",
+        *flags,
+    ]
+    with (folder / "server.log").open("w") as log:
+        process = subprocess.Popen(command, env=watched_environment(folder), stdout=log, stderr=log)
+    server = Server(f"http://127.0.0.1:{port}", process, folder)
+    try:
+        _await_health(server)
+        yield server
+    finally:
+        children = (
+            psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+        )
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(60)
+        process.kill()
+        _, left = psutil.wait_procs(children, timeout=10)
+        left = [child for child in left if child.status() != psutil.STATUS_ZOMBIE]
+        for child in left:
+            child.kill()
+    assert not left, "SIGTERM left processes behind"
+
+
+def _await_health(server):
+    deadline = time.monotonic() + 600
+    while True:
+        assert server.process.poll() is None and time.monotonic() < deadline, server.log
+        with contextlib.suppress(OSError):
+            return urllib.request.urlopen(f"{server.url}/health")
+        time.sleep(0.5)

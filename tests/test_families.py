@@ -1,0 +1,91 @@
+import pytest
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families import FAMILIES, read_config
+from maxtext_vllm.weights.tables import TABLES
+from tests import models
+
+SIZES = {
+    "vocab_size": 64,
+    "hidden_size": 256,
+    "intermediate_size": 8,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 32,
+}
+EXPERTS = {
+    "qwen3_moe": {"num_experts": 16, "moe_intermediate_size": 8},
+    "mixtral": {"num_local_experts": 16},
+    "gpt_oss": {"num_local_experts": 16},
+    "deepseek_v3": {
+        "n_routed_experts": 16,
+        "moe_intermediate_size": 8,
+        "kv_lora_rank": 8,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 8,
+    },
+}
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_absent_fields_mean_what_they_mean_to_transformers(model_type):
+    values = {"model_type": model_type, **SIZES, **EXPERTS.get(model_type, {})}
+    assert read_config(values) == read_config(transformers.AutoConfig.for_model(**values).to_dict())
+    assert model_type in TABLES
+
+
+def test_a_published_multimodal_gemma_config():
+    text = {"hidden_size": 2560, "num_hidden_layers": 34, "sliding_window": 1024}
+    text["rope_scaling"] = {"factor": 8.0, "rope_type": "linear"}
+    config = read_config({"model_type": "gemma3", "text_config": text})
+    assert config == read_config(transformers.Gemma3Config(text_config=dict(text)).to_dict())
+    local, full = config.layers[4].attention, config.layers[5].attention
+    assert (local.window, local.rope.theta, local.rope.linear_factor) == (1024, 1e4, 1)
+    assert (full.window, full.rope.theta, full.rope.linear_factor) == (None, 1e6, 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("llama3.1", {"model_type": "gpt2"}, "model_type is 'gpt2'.*llama"),
+        ("llama3.1", {"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
+        ("llama3.1", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'"),
+        ("llama3.1", {"rope_parameters": {"mrope_section": [1]}}, "mrope_section"),
+        ("llama3.1", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama3.1", {"hidden_act": "mish"}, "hidden_act"),
+        ("llama3.1", {"sliding_window": 8}, "sliding_window"),
+        ("llama3.1", {"num_key_value_heads": 3}, "num_key_value_heads"),
+        ("llama3.1", {"hidden_size": "48"}, "hidden_size"),
+        ("llama3.1", {"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ("llama3.1", {"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'"),
+        ("qwen2.5", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
+        ("qwen3", {"layer_types": ["linear_attention"] * 3}, "layer_types"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok"),
+        ("deepseek3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek3", {"quantization_config": {"quant_method": "fp8"}}, "fp8"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(name, changes, named):
+    with pytest.raises(ConfigError, match=named):
+        read_config(models.config_of(name) | changes)
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from(models.FAMILIES),
+    st.data(),
+    st.sampled_from(
+        [None, -1, 0, 3, 1.5, float("nan"), True, "", "x", [], [1], {}, {"a": 1}, 2**70]
+    ),
+)
+def test_any_wrong_value_gives_a_model_or_a_config_error(name, data, value):
+    values = models.config_of(name)
+    values[data.draw(st.sampled_from(sorted(values)))] = value
+    try:
+        assert read_config(values).layers
+    except ConfigError as error:
+        assert "config.json" in str(error)

@@ -1,0 +1,126 @@
+"""Hugging Face to MaxText, and back."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maxtext_vllm.architecture import MlpConfig, ModelConfig
+from maxtext_vllm.config import Config
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families import FAMILIES, read_config, text_config
+from maxtext_vllm.weights import conventions, writers
+from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.load import open_weights
+from maxtext_vllm.weights.overrides import maxtext_settings
+from maxtext_vllm.weights.refold import Refolded
+from maxtext_vllm.weights.source import Source, with_progress
+
+_COMPANIONS = """
+    generation_config.json tokenizer.json tokenizer_config.json tokenizer.model vocab.json
+    merges.txt special_tokens_map.json added_tokens.json chat_template.jinja
+""".split()
+
+
+def to_maxtext(
+    files: ModelFiles, settings: Config, out: Path, *, scanned: bool = True, force: bool = False
+) -> dict[str, Any]:
+    """Gives the settings with which MaxText loads what was written."""
+    values, source = _open(files, settings, out, force)
+    theirs = read_config(values)
+    _require_expressible(theirs)
+    name = settings.model_name or conventions.usual_name(theirs)
+    choices: dict[str, Any] = {}
+    if theirs.vocab.tied:
+        choices["normalize_embedding_logits"] = theirs.vocab.embedding_scale != 1
+    if name.startswith("llama3.1"):
+        choices["rope_use_scale"] = theirs.layers[0].attention.rope.scaling is not None
+    choices = {key: settings.architecture.get(key, value) for key, value in choices.items()}
+    target = conventions.maxtext_form(theirs, name, choices)
+    _require_same_maths(conventions.departures(theirs, target), f"MaxText's {name}")
+    with writers.staged(out, force=force) as folder:
+        notes = {"model_name": name, **choices}
+        item = writers.write_maxtext(
+            folder, target, _tensors(source, target, settings), scanned=scanned, notes=notes
+        )
+        _write_companions(files, values, folder)
+    return {
+        "load_parameters_path": str(out.resolve() / item),
+        "scan_layers": scanned,
+        "override_model_config": True,
+        **notes,
+        **maxtext_settings(target),
+    }
+
+
+def to_huggingface(files: ModelFiles, settings: Config, out: Path, *, force: bool = False) -> None:
+    values, source = _open(files, settings, out, force)
+    theirs = read_config(values)
+    _require_same_maths(conventions.departures(theirs, source.config), "this checkpoint")
+    with writers.staged(out, force=force) as folder:
+        writers.write_huggingface(folder, theirs, _tensors(source, theirs, settings))
+        _write_companions(
+            files, values | ({"dtype": settings.dtype} if settings.dtype else {}), folder
+        )
+
+
+def _open(
+    files: ModelFiles, settings: Config, out: Path, force: bool
+) -> tuple[dict[str, Any], Source]:
+    inputs = [
+        Path(path).expanduser() for path in (files.folder, settings.load_parameters_path) if path
+    ]
+    writers.check_destination(out, force=force, inputs=inputs)
+    values = files.config()
+    return values, open_weights(values, files, settings)
+
+
+def _tensors(source: Source, target: ModelConfig, settings: Config) -> writers.Tensors:
+    for path, tensor in with_progress(Refolded(source, target), "Converting"):
+        # The router's bias settles near-ties between experts, and both sides keep it in float32.
+        keep = not settings.dtype or path.endswith("gate/bias")
+        yield path, np.asarray(tensor, None if keep else settings.dtype)
+
+
+def _write_companions(files: ModelFiles, values: Mapping[str, Any], folder: Path) -> None:
+    """The tokenizer, and a config.json of what was written: text only, and not quantized."""
+    for name in _COMPANIONS:
+        if path := files.find(name):
+            shutil.copyfile(path, folder / name)
+    shared = {key: values[key] for key in ("eos_token_id", "dtype", "torch_dtype") if key in values}
+    text = {**text_config(values), **shared}
+    text.pop("quantization_config", None)
+    text["architectures"] = [FAMILIES[text["model_type"]].architecture]
+    writers.write_json(folder / "config.json", text)
+
+
+def _require_same_maths(departures: list[str], other: str) -> None:
+    if departures:
+        raise ConfigError(
+            f"config.json and {other} compute different models: {'; '.join(departures)}. The result "
+            "would give other logits. Choose another model_name, or change config.json to match."
+        )
+
+
+def _require_expressible(config: ModelConfig) -> None:
+    """MaxText fixes by family some things that a config.json can vary."""
+    period = {"gemma2": 2, "gpt_oss": 2, "gemma3_text": 6}.get(config.family)
+    slides = [layer.attention.window is not None for layer in config.layers]
+    usual = [(i + 1) % period != 0 if period else slides[0] for i in range(len(slides))]
+    first = config.layers[0]
+    faults = {
+        "this order of sliding and full layers": slides != usual,
+        "an odd number of layers": period == 2 and len(slides) % 2,
+        "dense layers among the experts": config.family == "qwen3_moe"
+        and any(isinstance(layer.mlp, MlpConfig) for layer in config.layers),
+        "attention biases": first.attention.out_bias and config.family != "gpt_oss",
+        "MLP biases": isinstance(first.mlp, MlpConfig) and first.mlp.bias,
+        "the exact GELU": isinstance(first.mlp, MlpConfig) and first.mlp.activation == "gelu",
+    }
+    if found := [what for what, present in faults.items() if present]:
+        raise ConfigError(
+            f"MaxText has no {config.family} model with {' or '.join(found)}. Serve it from its "
+            "Hugging Face checkpoint."
+        )

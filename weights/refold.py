@@ -1,0 +1,75 @@
+"""The same model's weights under another convention."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maxtext_vllm.architecture import LayerConfig, ModelConfig
+from maxtext_vllm.transformer import EMBEDDING, FINAL_NORM
+from maxtext_vllm.weights.source import Source, model_shapes
+
+
+class Fold(NamedTuple):
+    """`weight * scale + shift`, and whether RoPE's pairs become adjacent (True) or halves (False)."""
+
+    scale: float = 1.0
+    shift: float = 0.0
+    interleave: bool | None = None
+
+    def apply(self, weight: Any) -> Any:
+        """On a NumPy or JAX array. A 16-bit weight is widened rather than rounded again."""
+        if self.interleave is not None:
+            halves = (2, -1) if self.interleave else (-1, 2)
+            weight = (
+                weight.reshape(*weight.shape[:-1], *halves).swapaxes(-1, -2).reshape(weight.shape)
+            )
+        if self.scale == 1 and not self.shift:
+            return weight
+        folded = weight.astype(np.float32) * np.float32(self.scale) + np.float32(self.shift)
+        exact = not self.shift and math.log2(self.scale).is_integer() and weight.dtype != np.float16
+        return folded.astype(weight.dtype) if exact else folded
+
+
+def folds(old: ModelConfig, new: ModelConfig) -> dict[str, Fold]:
+    """By path, for each weight that differs between the two conventions."""
+    a, b = old.vocab, new.vocab
+    table = a.embedding_scale / b.embedding_scale
+    head = round(a.logits_scale / (b.logits_scale * table), 12) if a.tied else 1.0
+    result = {EMBEDDING: Fold(table), FINAL_NORM: Fold(head, a.norm.offset * head - b.norm.offset)}
+    for block, before, after in zip(old.blocks, old.layers, new.layers, strict=True):
+        result |= {f"decoder/{block}/{path}": fold for path, fold in _layer(before, after).items()}
+    shapes = model_shapes(old)
+    return {path: fold for path, fold in result.items() if fold != Fold() and path in shapes}
+
+
+def _layer(old: LayerConfig, new: LayerConfig) -> dict[str, Fold]:
+    names, a, b = old.names, old.attention, new.attention
+    scale = a.query_scale / b.query_scale
+    order = None if a.rope.interleaved == b.rope.interleaved else b.rope.interleaved
+
+    def norm(scale: float = 1.0, order: bool | None = None) -> Fold:
+        return Fold(scale, old.norm.offset * scale - new.norm.offset, order)
+
+    norms = names.attention_norm, names.mlp_norm, names.attention_output_norm, names.mlp_output_norm
+    # A norm after the projection would undo a scale put before it.
+    query = Fold(1.0 if a.qk_norm else scale, interleave=order)
+    return {
+        **{f"{name}/scale": norm() for name in norms if name},
+        **{f"{names.attention}/query/{leaf}": query for leaf in ("kernel", "bias")},
+        **{f"{names.attention}/key/{leaf}": Fold(interleave=order) for leaf in ("kernel", "bias")},
+        f"{names.attention}/query_norm/scale": norm(scale, order),
+        f"{names.attention}/key_norm/scale": norm(order=order),
+    }
+
+
+class Refolded:
+    """A source, rewritten for `config`."""
+
+    def __init__(self, source: Source, config: ModelConfig) -> None:
+        self.config, self._source, self._folds = config, source, folds(source.config, config)
+
+    def tensors(self) -> Iterator[tuple[str, Any]]:
+        for path, tensor in self._source.tensors():
+            yield path, self._folds.get(path, Fold()).apply(tensor)

@@ -1,0 +1,140 @@
+"""Writes weights as MaxText's converter does, or as transformers does."""
+
+import contextlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from flax import traverse_util
+
+from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.layers.parameters import MoEBiasVar, weights
+from maxtext_vllm.transformer import Transformer
+from maxtext_vllm.weights.source import model_shapes
+from maxtext_vllm.weights.stacking import SCAN_AXIS, stacks
+from maxtext_vllm.weights.tables import Form, links
+from maxtext_vllm.weights.tensor_files import INDEX, SINGLE
+
+type Tensors = Iterable[tuple[str, np.ndarray]]
+
+
+def check_destination(folder: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise ConfigError(f"{folder} is a file. Name a folder.")
+    for path in (*inputs, Path.cwd()):
+        if path.resolve().is_relative_to(folder.resolve()):
+            raise ConfigError(f"Writing {folder} would replace {path}. Name another folder.")
+    if folder.exists() and any(folder.iterdir()) and not force:
+        raise ConfigError(
+            f"{folder} is not empty. Name another folder, or replace it with --force."
+        )
+
+
+@contextlib.contextmanager
+def staged(folder: Path, *, force: bool) -> Iterator[Path]:
+    """A folder to fill, which takes `folder`'s place only once it is whole."""
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(
+        prefix=f".{folder.name}.partial-", dir=folder.parent
+    ) as scratch:
+        new, old = Path(scratch, "new"), Path(scratch, "old")
+        new.mkdir()
+        yield new
+        if force and folder.exists():
+            folder.rename(old)
+        try:
+            new.rename(
+                folder
+            )  # Fails, rather than replaces, if something has been put there since.
+        except OSError:
+            if old.exists():
+                shutil.move(old, folder)
+            raise
+
+
+def write_maxtext(
+    folder: Path, config: ModelConfig, tensors: Tensors, *, scanned: bool, notes: Mapping[str, Any]
+) -> Path:
+    """Step 0 of a training state with no optimizer. Gives its `load_parameters_path`."""
+    import orbax.checkpoint as ocp  # Slow to import, and only writing needs it.
+
+    values, declared, flat = dict(tensors), weights(Transformer(config)), {}
+    for name, stack in stacks(config, SCAN_AXIS if scanned else None).items():
+        layers = [values.pop(path) for path in stack.paths]
+        if len({layer.dtype for layer in layers}) > 1:
+            layers = [layer.astype(np.float32) for layer in layers]
+        array = np.ascontiguousarray(
+            layers[0] if stack.axis is None else np.stack(layers, stack.axis)
+        )
+        collection = "MoEBiasVar" if isinstance(declared[stack.paths[0]], MoEBiasVar) else "params"
+        flat[f"params/{collection}/{name}"] = array
+    tree = {"step": 0, "opt_state": {}, **traverse_util.unflatten_dict(flat, sep="/")}
+    chunks = traverse_util.unflatten_dict(
+        dict.fromkeys(flat, ocp.SaveArgs(chunk_byte_size=32 << 20)), sep="/"
+    )
+    item = ocp.args.PyTreeSave(tree, save_args={"step": ocp.SaveArgs(), "opt_state": {}, **chunks})
+    handlers = {"items": ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True)}
+    options = ocp.CheckpointManagerOptions(enable_async_checkpointing=False)
+    with ocp.CheckpointManager(folder, item_handlers=handlers, options=options) as manager:
+        metadata = {"scan_layers": scanned, **notes}
+        manager.save(0, args=ocp.args.Composite(items=item), custom_metadata=metadata)
+    return Path("0", "items")
+
+
+def write_huggingface(
+    folder: Path, config: ModelConfig, tensors: Tensors, shard_bytes: int = 2 << 30
+) -> None:
+    shards: list[list[str]] = []
+    shard: dict[str, np.ndarray] = {}
+    total = 0
+
+    def flush() -> None:
+        safetensors.numpy.save_file(
+            shard, folder / f"{len(shards)}.part", metadata={"format": "pt"}
+        )
+        shards.append(list(shard))
+        shard.clear()
+
+    for name, tensor in _their_tensors(config, tensors):
+        if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > shard_bytes:
+            flush()
+        shard[name], total = tensor, total + tensor.nbytes
+    flush()
+    files = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
+    for index, file in enumerate([SINGLE] if len(files) == 1 else files):
+        (folder / f"{index}.part").rename(folder / file).chmod(0o644)
+    if len(files) > 1:
+        names = {name: file for file, held in zip(files, shards, strict=True) for name in held}
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": names})
+
+
+def _their_tensors(config: ModelConfig, tensors: Tensors) -> Tensors:
+    table = links(config, model_shapes(config))
+    half_filled: dict[str, np.ndarray] = {}
+    for path, weight in tensors:
+        link = table[path]
+        for name, part in zip(
+            link.names, weight if link.form is Form.EXPERTS else [weight], strict=True
+        ):
+            waiting = link.form in (Form.EVEN, Form.ODD) and name not in half_filled
+            tensor = (
+                half_filled.pop(name)
+                if name in half_filled
+                else np.empty(link.their_shape, part.dtype)
+            )
+            link.view(tensor)[...] = part
+            if waiting:
+                half_filled[name] = tensor
+            else:
+                yield name, tensor
+
+
+def write_json(path: Path, values: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n")
