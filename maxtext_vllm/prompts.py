@@ -1,4 +1,4 @@
-"""From the decoding settings to token ids, a length and sampling options, alike in every front end."""
+"""From the decoding settings to token ids, a length and sampling options, for every front end."""
 
 from typing import Any
 
@@ -44,8 +44,8 @@ def generation_budget(config: Config, prompt_length: int) -> int:
         return DEFAULT_NEW_TOKENS
     if prompt_length >= config.max_target_length:
         raise ConfigError(
-            f"The prompt has {prompt_length} tokens, and max_target_length, which counts the prompt "
-            f"too, is {config.max_target_length}. Raise that."
+            f"The prompt has {prompt_length} tokens, and max_target_length, which counts "
+            f"them too, is {config.max_target_length}. Raise that."
         )
     return config.max_target_length - prompt_length
 

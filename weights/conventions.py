@@ -103,7 +103,7 @@ def _vocab(config: ModelConfig, settings: Mapping[str, Any]) -> VocabConfig:
     )
     if normalize is None:
         raise ConfigError(
-            f"For a {config.family} model with tied embeddings, the name does not say whether MaxText "
+            f"For a {config.family} model with a tied head, the name does not say whether MaxText "
             "divides the logits by sqrt(emb_dim). Set normalize_embedding_logits as the run did: "
             "MaxText's default is true, and weights that came from Hugging Face need false."
         )

@@ -99,7 +99,7 @@ def _write_companions(files: ModelFiles, values: Mapping[str, Any], folder: Path
 def _require_same_maths(departures: list[str], other: str) -> None:
     if departures:
         raise ConfigError(
-            f"config.json and {other} compute different models: {'; '.join(departures)}. The result "
+            f"config.json and {other} compute different models: {'; '.join(departures)}. That "
             "would give other logits. Choose another model_name, or change config.json to match."
         )
 

@@ -38,7 +38,7 @@ def describe(shapes: Shapes, scan_axis: int | None = None) -> Description:
     )
     if family is None or EMBEDDING not in shapes:
         raise WeightsError(
-            f"This is not the tree of a supported MaxText model. It holds: {', '.join(list(shapes)[:6])}."
+            f"This is no supported MaxText model. It holds: {', '.join(list(shapes)[:6])}."
         )
     vocab, embed = shapes[EMBEDDING]
     axis = _scan_axis(shapes, embed) if scan_axis is None else scan_axis

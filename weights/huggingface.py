@@ -53,9 +53,10 @@ def _decoder_tensors(config: ModelConfig, tensors: dict[str, Stored]) -> dict[st
     unread = [r".*\.rotary_emb\.inv_freq"]
     if config.family == "gemma3_text":
         unread.append(r"(model\.)?(vision_tower|multi_modal_projector)\..*")
-    if config.family == "deepseek_v3":  # Its multi-token prediction module follows the last layer.
-        if f"model.layers.{len(config.layers)}.eh_proj.weight" in tensors:
-            unread.append(rf"model\.layers\.{len(config.layers)}\..*")
+    # DeepSeek's multi-token prediction module follows the last layer.
+    after = len(config.layers)
+    if config.family == "deepseek_v3" and f"model.layers.{after}.eh_proj.weight" in tensors:
+        unread.append(rf"model\.layers\.{after}\..*")
     return {
         name.replace("language_model.", "", 1): stored
         for name, stored in tensors.items()

@@ -41,7 +41,7 @@ class MaxTextWeights:
         logger.info("Reading %s (%s, %s).", checkpoint.path, checkpoint.kind, layout)
         if rows > config.vocab.size:
             logger.warning(
-                "The checkpoint has %d token ids and config.json %d. The rest are taken for padding.",
+                "The checkpoint has %d token ids and config.json %d. The rest count as padding.",
                 rows,
                 config.vocab.size,
             )

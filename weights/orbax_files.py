@@ -65,7 +65,7 @@ class Checkpoint:
         )
 
     def read(self, name: str, axis: int | None) -> list[np.ndarray]:
-        """An array's slices along `axis` as separate buffers, so that each can be freed when used."""
+        """An array's slices along `axis` as separate buffers, each to be freed once used."""
         array = self.arrays[name]
         with _reading(self.path, name):
             if axis is None:

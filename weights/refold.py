@@ -12,7 +12,7 @@ from maxtext_vllm.weights.source import Source, model_shapes
 
 
 class Fold(NamedTuple):
-    """`weight * scale + shift`, and whether RoPE's pairs become adjacent (True) or halves (False)."""
+    """`weight * scale + shift`, and whether RoPE's pairs become adjacent (True) or halves."""
 
     scale: float = 1.0
     shift: float = 0.0

@@ -57,7 +57,7 @@ def is_scanned(paths: Iterable[str]) -> bool:
 
 
 def stacks(config: ModelConfig, axis: int | None, bias_axis: int = 0) -> dict[str, Stack]:
-    """The tree that MaxText keeps, scanned on `axis` or unscanned, with the largest arrays first."""
+    """The tree that MaxText keeps, scanned on `axis` or unscanned, largest arrays first."""
     shapes = model_shapes(config)
     if axis is None:
         return {path: Stack((path,), None) for path in shapes}

@@ -56,7 +56,7 @@ def _shards(files: ModelFiles) -> list[Path]:
             else ""
         )
         raise WeightsError(
-            f"{files} has no weights: neither {SINGLE} nor {INDEX}.{hint} Use a safetensors copy of "
+            f"{files} has no weights: no {SINGLE} or {INDEX}.{hint} Use a safetensors copy of "
             "the model, give load_parameters_path for a MaxText checkpoint, or ask for random "
             "weights with --load-format dummy."
         )

@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument(
             "--load-parameters-path",
             metavar="PATH",
-            help="a MaxText checkpoint (a run, a step or its items), read instead of MODEL's weights",
+            help="a MaxText checkpoint (a run, a step or its items), read for MODEL's weights",
         )
         parser.add_argument(
             "--model-name", metavar="NAME", help="MaxText's name, such as llama3.1-8b"
@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
         "decode",
         "Complete one prompt.",
         "hf_model_name=HuggingFaceTB/SmolLM2-135M-Instruct prompt='Paris is' max_target_length=32",
-        "hf_model_name=Qwen/Qwen3-8B model_name=qwen3-8b load_parameters_path=RUN use_chat_template=true",
+        "hf_model_name=Qwen/Qwen3-8B model_name=qwen3-8b load_parameters_path=RUN",
     )
 
     inspect = command(

@@ -86,7 +86,7 @@ def engine_arguments(config: Config, max_length: int) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def running_engine(arguments: dict[str, Any]) -> Iterator["LLM"]:
-    """An engine in this process, so that the caller needs no `__main__` guard and gets real errors."""
+    """In this process, so that the caller needs no `__main__` guard and gets real errors."""
     llm = start_engine(arguments)
     try:
         yield llm

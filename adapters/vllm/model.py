@@ -15,7 +15,7 @@ ARCHITECTURE = "MaxTextForCausalLM"
 
 
 class MaxTextForCausalLM(torch.nn.Module):
-    """vLLM reads these signatures to learn that the model generates text. The worker runs it, in JAX."""
+    """These signatures tell vLLM that the model generates text. The worker runs it, in JAX."""
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         _not_torch()

@@ -84,7 +84,7 @@ class StepOutput(AsyncModelRunnerOutput):
                 self._requests[id_].tokens.append(max(token, 0))
                 if token == FAILED:
                     logger.error(
-                        "Request %s fails: its logits are not finite, or its options allow no token.",
+                        "Request %s fails: its logits are not finite, or no token is allowed.",
                         id_,
                     )
                     failed[id_] = 1

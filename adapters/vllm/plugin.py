@@ -1,4 +1,4 @@
-"""The two entry points. vLLM calls them while it is still being imported, so this imports little."""
+"""The two entry points. vLLM calls them while it is being imported, so this imports little."""
 
 import os
 from importlib.metadata import entry_points

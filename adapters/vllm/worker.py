@@ -59,7 +59,7 @@ class MaxTextWorker(WorkerBase):
         self.model_runner = Runner(self.vllm_config, self._runtime)
 
     def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
-        """vLLM only hands out page numbers, so it is told of one layer with the bytes of them all."""
+        """vLLM only hands out page numbers, so it is told of one layer as large as them all."""
         size = self.cache_config.block_size
         per_token = self._runtime.page_bytes // size
         spec = FullAttentionSpec(

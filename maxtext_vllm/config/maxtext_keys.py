@@ -80,6 +80,6 @@ FIXED: dict[str, Any] = {
 
 @functools.cache
 def inert() -> frozenset[str]:
-    """Keys for training, data, logging, MaxText's own kernels and other families: none can matter."""
+    """Keys that cannot matter: training, data, logging, MaxText's kernels, other families."""
     text = importlib.resources.files(__package__).joinpath("inert_keys.txt").read_text()
     return frozenset(text.split())

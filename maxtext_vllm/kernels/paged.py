@@ -53,5 +53,5 @@ class PagedAttention(Protocol):
 
 
 def stored_dtype(dtype: jnp.dtype) -> jnp.dtype:
-    """16-bit floats are kept as their bits: XLA on a CPU would widen the whole pool to update it."""
+    """16-bit floats are kept as bits: XLA on a CPU would widen the whole pool to update it."""
     return jnp.dtype(jnp.uint16 if dtype.itemsize == 2 else dtype)

@@ -21,7 +21,7 @@ def einsum(spec: str, a: Array, b: Array) -> Array:
 
 
 def product(x: Array, kernel: Array | Packed, axes: int, live: Array | None = None) -> Array:
-    """Contracts the last `axes` of `x` with the first of `kernel`, whose others may be flattened."""
+    """Contracts the last `axes` of `x` with the first of `kernel`, whose others may be flat."""
     if isinstance(kernel, Packed):
         rows = x.reshape(-1, math.prod(x.shape[-axes:]))
         sizes = jnp.asarray(len(rows) if live is None else live).reshape(1)

@@ -38,7 +38,7 @@ class Buckets:
 
 
 def split(runs: Sequence[Run], most_tokens: int, most_runs: int) -> Iterator[list[Run]]:
-    """Pieces that each fit a batch. Order is kept: a run may read pages that an earlier one fills."""
+    """Pieces that each fit a batch, in order: a run may read pages that an earlier one fills."""
     piece: list[Run] = []
     room = most_tokens
     for run in runs:

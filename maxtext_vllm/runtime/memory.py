@@ -9,7 +9,7 @@ _GIB = 2**30
 
 
 def pool_bytes(runtime: Runtime, exactly: int | None = None, share: float | None = None) -> int:
-    """On each device. `share` is the part of its memory for weights, pool and activations together."""
+    """On each device. `share` is the part of its memory for weights, pool and activations."""
     stats = runtime.layout.mesh.local_devices[0].memory_stats() or {}
     if "bytes_limit" in stats:
         total, free = stats["bytes_limit"], stats["bytes_limit"] - stats["bytes_in_use"]
@@ -18,8 +18,8 @@ def pool_bytes(runtime: Runtime, exactly: int | None = None, share: float | None
     if exactly is not None:
         if exactly > free:
             raise ConfigError(
-                f"A KV pool of {exactly / _GIB:.1f} GiB was asked for, and {free / _GIB:.1f} GiB is "
-                "free. Lower --kv-cache-memory-bytes."
+                f"A KV pool of {exactly / _GIB:.1f} GiB was asked for, and {free / _GIB:.1f} GiB "
+                "is free. Lower --kv-cache-memory-bytes."
             )
         return exactly
 

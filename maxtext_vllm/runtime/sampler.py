@@ -16,7 +16,7 @@ _EDITS_PER_CALL = 2048
 
 
 class Edits(NamedTuple):
-    """Changes to distinct tokens' logits. The rows of `amounts` are those of `sampling_ops.edit`."""
+    """Changes to distinct tokens' logits. `amounts` has the rows of `sampling_ops.edit`."""
 
     tokens: np.ndarray
     amounts: np.ndarray

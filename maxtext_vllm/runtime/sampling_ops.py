@@ -34,7 +34,7 @@ def mask(logits: Logits, allowed: UInt32[Array, "rows words"]) -> Logits:
 
 @jax.jit
 def edit(logits: Logits, places: Int[Array, "2 n"], amounts: Float[Array, "3 n"]) -> Logits:
-    """At distinct (row, token) places: add a bias, apply a repetition penalty, subtract a charge."""
+    """At distinct (row, token) places: add a bias, penalise repetition, subtract a charge."""
     bias, repetition, charge = amounts
     values = logits[places[0], places[1]] + bias
     values = jnp.where(values > 0, values / repetition, values * repetition) - charge
@@ -118,7 +118,7 @@ def greedy(logits: Logits) -> Int[Array, " rows"]:
 def draw(
     logits: Logits, keys: UInt32[Array, "rows 3"], random: Bool[Array, " rows"]
 ) -> Int[Array, " rows"]:
-    """Gumbel-max twice, for a bucket and then within it: hundreds of random numbers, not a vocabulary.
+    """Gumbel-max twice, for a bucket and then within it: only hundreds of random numbers.
 
     A row's key is two words of seed and a counter. The generator is pinned, because under
     `unsafe_rbg` a `vmap` over keys uses only the first.

@@ -105,7 +105,7 @@ class Runtime:
         )
 
     def forward(self, runs: Sequence[Run], watch: Watcher = None) -> Hidden:
-        """Starts the step on the device, and does not wait. `watch` is shown each layer's output."""
+        """Starts the step on the device, and does not wait. `watch` sees each layer's output."""
         passes = []
         for piece in batching.split(runs, self.token_buckets.largest, self.limits.max_sequences):
             count = sum(len(run.tokens) for run in piece)
@@ -146,7 +146,7 @@ class Runtime:
         return self._logits(self._end_weights, picked, np.int32(len(rows)), size)
 
     def warm_up(self) -> list[Float[Array, "rows vocab"]]:
-        """Compiles every stage on empty batches. Gives logits of each size, for the sampler's turn."""
+        """Compiles every stage on empty batches. Gives logits of each size, for the sampler."""
         kinds = {
             (program, jax.tree.structure(weights), *(w.dtype for w in jax.tree.leaves(weights))): i
             for i, (program, weights) in enumerate(

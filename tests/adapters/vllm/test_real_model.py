@@ -10,7 +10,7 @@ from tests.engines import core_of, engine, generate, runtime_of, tokens_of
 TEXTS = [
     "The capital of France is",
     "def fibonacci(n):",
-    "Photosynthesis is the process by which green plants, algae and certain bacteria turn sunlight, "
+    "Photosynthesis is the process by which green plants, algae and some bacteria turn sunlight, "
     "water and carbon dioxide into sugar and oxygen. It happens in two stages. In the first,",
     "Once upon a time, in a small village by the sea, there lived an old fisherman who",
 ]

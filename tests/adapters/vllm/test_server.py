@@ -97,7 +97,8 @@ def test_a_bad_request_gets_a_400_and_the_server_goes_on(client, options, messag
 
 @pytest.mark.slow
 def test_vllm_bench_serve(server, smollm, tmp_path):
-    flags = "--model m --dataset-name random --random-input-len 16 --random-output-len 8 --num-prompts 8"
+    flags = "--model m --dataset-name random --random-input-len 16 --random-output-len 8"
+    flags += " --num-prompts 8"
     command = [
         servers.VLLM,
         "bench",

@@ -248,7 +248,7 @@ def write_json(path, value):
 
 
 def drop_local_paths(folder, prefix):
-    """Orbax puts the absolute path into each commit_success.txt. This is the only edit to its output."""
+    """Orbax puts the absolute path into each commit_success.txt. Nothing else is edited."""
     for marker in folder.rglob("commit_success.txt"):
         marker.write_text(marker.read_text().replace(f"{prefix}/", ""))
 
@@ -313,8 +313,8 @@ def stage_convert(args, name, folder):
         # The one patch to MaxText: it ignores config.json and looks up a built-in full-size config.
         to_maxtext.HF_MODEL_CONFIGS[s.model_name] = config
         for layout in s.layouts:
-            # Both forms the converter writes: its default of 16 shards, and whole numpy arrays (which it can save
-            # only without lazy loading). Gemma 3's many small tensors would pass 1 MB in 16 shards.
+            # Both forms that the converter writes: 16 shards, and whole numpy arrays (only without
+            # lazy loading). Gemma 3's many small tensors would pass 1 MB in 16 shards.
             sharded = layout == "scanned" and name != "gemma3"
             to_maxtext.main(
                 maxtext_argv(
@@ -383,8 +383,8 @@ def compare_with_transformers(name, folder, tokens, logits):
 
     check = dict(max_abs_diff_vs_transformers=distance(model, logits))
     if model.config.tie_word_embeddings:
-        # MaxText rounds a tied table to bfloat16 for the output head, whatever the dtype; and the converter
-        # scales Gemma 3's table by a bfloat16 sqrt(emb). Do the same to transformers and compare again.
+        # MaxText rounds a tied table to bfloat16 for the output head, and the converter scales
+        # Gemma 3's table by a bfloat16 sqrt(emb). Do the same to transformers and compare again.
         twin, root, scale = copy.deepcopy(model), model.config.hidden_size**0.5, 1.0
         if name.startswith("gemma"):
             scale = (
@@ -395,7 +395,7 @@ def compare_with_transformers(name, folder, tokens, logits):
         twin.lm_head.weight = torch.nn.Parameter(head / root if name.startswith("gemma") else head)
         check["max_abs_diff_vs_transformers_with_maxtext_bf16_rounding"] = distance(twin, logits)
 
-    # Does every tensor matter? Flatten each to its mean (biases to zero) and see how far the logits move.
+    # Does every tensor matter? Flatten each to its mean (biases to zero) and watch the logits.
     base, moves = model(torch.from_numpy(tokens).long(), use_cache=False).logits.numpy(), {}
     for key, tensor in model.state_dict().items():
         kept = tensor.clone()
@@ -426,7 +426,7 @@ def stage_forward(args, name, folder):
 
 
 def export_to_transformers(meta, folder, start):
-    """Writes hf/ for a trained checkpoint with MaxText's to_huggingface, which insists on a tokenizer."""
+    """Writes hf/ with MaxText's to_huggingface, which insists on a tokenizer."""
     import tokenizers
     import transformers
     from maxtext.checkpoint_conversion import to_huggingface
@@ -457,7 +457,7 @@ def export_to_transformers(meta, folder, start):
 
 
 def stage_train(args, name, folder):
-    """Three real optimiser steps on synthetic data from the llama3.1 fixture; for -rl, a save and no steps."""
+    """Three optimiser steps on synthetic data from llama3.1; for -rl, a save and no steps."""
     from maxtext.configs import pyconfig
 
     start = args.out / "llama3.1"
@@ -491,7 +491,7 @@ def stage_train(args, name, folder):
             train_sft.train(
                 pyconfig.initialize(argv)
             )  # train_sft.main fails on synthetic data: unhashable config.
-        else:  # No rollouts: the model wrapped as train_rl wraps it, saved by Tunix's manager where train_rl saves.
+        else:  # No rollouts: the model is wrapped and saved as train_rl does it.
             from maxtext.utils import model_creation_utils
             from tunix.sft import checkpoint_manager
 
