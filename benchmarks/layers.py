@@ -1,20 +1,17 @@
-"""Scanned, unrolled, or one program called for each layer: compile time and decode step time."""
+"""Scanned, unrolled, or one program called repeatedly: compile time and decode step time."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from benchmarks.common import MODEL, median_times, report, timed
 from maxtext_vllm.families import read_config
-from maxtext_vllm.layers.block import Block
-from maxtext_vllm.layers.parameters import weights
 from maxtext_vllm.runtime import batching, programs
 from maxtext_vllm.runtime.layout import Layout
 from maxtext_vllm.runtime.step import Limits, Runtime
+from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import served_weights
 from maxtext_vllm.weights.source import RandomWeights
@@ -22,27 +19,28 @@ from maxtext_vllm.weights.source import RandomWeights
 
 def main() -> None:
     config = read_config(ModelFiles(MODEL).config())
-    layout = Layout(config, jax.sharding.Mesh(np.array(jax.devices()[:1]), ("model",)), jnp.float32)
+    layout = Layout(config, serving_mesh(), jnp.float32)
     runtime = Runtime(layout, Limits(page_size=16, max_length=256, max_sequences=1, max_tokens=1))
     served = served_weights(RandomWeights(config, jnp.bfloat16), layout)
-    layer = config.layers[0]
-    each = [
-        {p: served[f"decoder/{block}/{p}"] for p in weights(Block(layer))}
-        for block in config.blocks
-    ]
-    program = programs.layer_program(layer, runtime.kernels[0])
-    x = jnp.ones((1, layer.embed_dim))
+    runtime.set_weights(served)
+    layer, each, split = config.layers[0], runtime.layer_weights, layout.split
+    program = programs.layer_function(layer, runtime.kernels[0], split, split.spec(()))
+    x = jax.device_put(jnp.ones((1, layer.embed_dim)), split.sharding("tokens"))
     batch = jax.device_put(batching.pack([batching.Run([0], 160, range(16))], 1, 1, 16))
 
     def pool() -> Any:
-        return jax.tree.map(
-            lambda page: jnp.zeros((16, *page.shape), page.dtype), runtime.page_shapes()
-        )
+        runtime.allocate(16)
+        return jax.tree.map(jnp.zeros_like, runtime.pool)
 
-    def one_by_one(layers: Any, pages: Any, x: Any, batch: Any) -> Any:
-        for index, values in enumerate(layers):
-            x, pages[index] = program(values, x, pages[index], batch)
-        return x, pages
+    def in_groups(size: int) -> Callable[..., Any]:
+        group = programs.layers_program((program,) * size, split)
+
+        def run(layers: Any, pages: Any, x: Any, batch: Any) -> Any:
+            for i in range(0, len(layers), size):
+                x, pages[i : i + size] = group(layers[i : i + size], x, pages[i : i + size], batch)
+            return x, pages
+
+        return run
 
     def scanned(layers: Any, pages: Any, x: Any, batch: Any) -> Any:
         return jax.lax.scan(lambda x, item: program(item[0], x, item[1], batch), x, (layers, pages))
@@ -57,11 +55,12 @@ def main() -> None:
 
         return step
 
-    jit = functools.partial(jax.jit, donate_argnums=1)
+    jax.eval_shape(program, each[0], x, pool()[0], batch)  # All share this trace.
     cases = {
-        "one program for each kind of layer": stepper(one_by_one, each, pool()),
-        "unrolled": stepper(jit(one_by_one), each, pool()),
-        "scanned": stepper(jit(scanned), stack(each), stack(pool())),
+        "one program, called for each layer": stepper(in_groups(1), each, pool()),
+        "one program, called for each six": stepper(in_groups(6), each, pool()),
+        "unrolled": stepper(in_groups(len(each)), each, pool()),
+        "scanned": stepper(jax.jit(scanned, donate_argnums=1), stack(each), stack(pool())),
     }
     first = {name: timed(step) for name, step in cases.items()}
     rows = [

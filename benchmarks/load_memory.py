@@ -7,12 +7,12 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from benchmarks.common import report
 from maxtext_vllm.config import make_config
 from maxtext_vllm.families import read_config
 from maxtext_vllm.runtime.layout import Layout
+from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.weights import convert, writers
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import open_weights, served_weights
@@ -44,7 +44,7 @@ def resident(field: str) -> int:
 
 
 def load(root: Path, checkpoint: Path | None) -> tuple[int, int]:
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("model",))
+    mesh = serving_mesh()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     idle = resident("VmRSS")
     source = open_weights(

@@ -13,6 +13,7 @@ from maxtext_vllm.families import read_config
 from maxtext_vllm.runtime.batching import Run
 from maxtext_vllm.runtime.layout import Layout
 from maxtext_vllm.runtime.step import Limits, Runtime
+from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.weights.load import served_weights
 from maxtext_vllm.weights.source import RandomWeights
 
@@ -31,7 +32,7 @@ CONFIG = {
 def step(experts: int, *, kernels: bool) -> Callable[[], object]:
     os.environ["MAXTEXT_VLLM_CPU_KERNELS"] = str(int(kernels))
     config = read_config({**CONFIG, "num_local_experts": experts})
-    layout = Layout(config, jax.sharding.Mesh(np.array(jax.devices()[:1]), ("model",)), jnp.float32)
+    layout = Layout(config, serving_mesh(), jnp.float32)
     runtime = Runtime(layout, Limits(16, TOKENS, 1, TOKENS))
     runtime.set_weights(served_weights(RandomWeights(config, jnp.bfloat16), layout, progress=False))
     runtime.allocate(TOKENS // 16)

@@ -1,6 +1,7 @@
 """What this machine offers, read without starting JAX."""
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import math
@@ -54,6 +55,12 @@ def memory() -> tuple[int, int]:
         return machine.total, machine.available
     usage = dict(line.split() for line in _read(_CGROUP / "memory.stat").splitlines())
     return int(limit), min(machine.available, int(limit) - int(usage.get("anon", 0)))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MiB, such as a checkpoint's chunks and layers."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def cache_dir() -> Path:

@@ -1,22 +1,31 @@
-"""From MaxText's logical axes to the axes of a mesh."""
+"""Meshes, and how a trainable weight's logical axes map to theirs."""
 
+import contextlib
 import math
+from collections.abc import Iterator, Sequence
 
+import jax
+import numpy as np
+from jax._src.config import mesh_context_manager
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.layers.parameters import Axes
 
+DATA, EXPERT, MODEL = SERVING_AXES = ("data", "expert", "model")
+
 # MaxText's trainer calls the tensor axis `tensor`, its vLLM mesh `model`, and Tunix `tp`.
-_TENSOR = ("tensor", "model", "tp")
+_TENSOR = ("tensor", MODEL, "tp")
 _RULES = {
     **dict.fromkeys(("vocab", "heads", "q_heads", "kv_heads", "mlp", "mlp_moe"), _TENSOR),
     **dict.fromkeys(("embed", "embed_attn", "embed_moe", "embed_vocab"), ("fsdp",)),
-    "exp": ("expert",),
+    "exp": (EXPERT,),
 }
 
 
 def sharding_for(mesh: Mesh, axes: Axes, shape: tuple[int, ...]) -> NamedSharding:
-    """A dimension that its mesh axes do not divide is replicated."""
+    """For training. A dimension that its mesh axes do not divide is replicated."""
     spec = []
     for axis, size in zip(axes, shape, strict=True):
         names = tuple(name for name in _RULES.get(axis or "", ()) if name in mesh.shape)
@@ -25,3 +34,45 @@ def sharding_for(mesh: Mesh, axes: Axes, shape: tuple[int, ...]) -> NamedShardin
     # The layers leave the placing of activations to the compiler.
     auto = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
     return NamedSharding(auto, PartitionSpec(*spec))
+
+
+def serving_mesh(
+    devices: Sequence[jax.Device] | None = None, *, data: int = 1, expert: int = 1, tensor: int = 1
+) -> Mesh:
+    """On the first of `devices`, by default this host's. One size may be -1, for all the rest."""
+    devices = list(jax.local_devices() if devices is None else devices)
+    sizes = [data, expert, tensor]
+    asked = f"data={data}, expert={expert} and tensor={tensor} parallelism"
+    if sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
+        raise ConfigError(f"{asked}: each must be 1 or more, and only one may be -1.")
+    needed = abs(math.prod(sizes))
+    if needed > len(devices) or (-1 in sizes and len(devices) % needed):
+        raise ConfigError(
+            f"{asked} cannot be laid out on {len(devices)} {devices[0].platform} device(s). Lower "
+            "them. On a CPU, JAX_NUM_CPU_DEVICES makes virtual devices."
+        )
+    shape = [len(devices) // needed if size == -1 else size for size in sizes]
+    if math.prod(shape) == len(devices) and devices[0].platform == "tpu":
+        return Mesh(mesh_utils.create_device_mesh(shape, devices), SERVING_AXES)
+    return Mesh(np.reshape(np.array(devices[: math.prod(shape)]), shape), SERVING_AXES)
+
+
+def parallelism_of(mesh: Mesh) -> dict[str, int]:
+    """A trainer's mesh as sizes for `serving_mesh`. Every other axis counts as data."""
+    tensor = math.prod(mesh.shape.get(name, 1) for name in _TENSOR)
+    expert = mesh.shape.get(EXPERT, 1)
+    return {"data": mesh.size // (tensor * expert), "expert": expert, "tensor": tensor}
+
+
+@contextlib.contextmanager
+def no_ambient_mesh() -> Iterator[None]:
+    """A caller's mesh is part of every program's key, and may be of other devices than ours.
+
+    JAX has no public way out of `with mesh:`. The private one can go when Tunix stops using that.
+    """
+    before = mesh_context_manager.swap_local(())
+    try:
+        with jax.set_mesh(None):
+            yield
+    finally:
+        mesh_context_manager.set_local(before)

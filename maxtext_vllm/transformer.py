@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +34,7 @@ class Convention(nnx.Variable[jax.Array]):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class WholeSequences:
-    """The `Tokens` of the dense pass."""
+    """The `Tokens` of the dense pass. The compiler shards that, so each part is the whole."""
 
     positions: Int[Array, "batch length"]
     visible: Bool[Array, "#batch length length"]
@@ -45,6 +45,14 @@ class WholeSequences:
     ) -> Array:
         assert v is not None
         return dense_attention(config, q, k, v, sinks, self.positions, self.visible)
+
+    def sum_heads(self, x: Array) -> Array:
+        return x
+
+    sum_mlp = sum_heads
+
+    def own_experts(self, experts: int) -> tuple[int, int]:
+        return 0, experts
 
 
 class Decoder(nnx.Module):
@@ -67,7 +75,7 @@ class Transformer(nnx.Module):
         self.token_embedder = Embed(config.vocab)
         self.decoder = Decoder(config)
         if config.convention == "huggingface":
-            setattr(self, HF_CONVENTION, Convention(np.ones(1, np.float32)))
+            setattr(self, HF_CONVENTION, Convention(cast(Array, np.ones(1, np.float32))))
 
     def __call__(
         self,

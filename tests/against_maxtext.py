@@ -43,7 +43,9 @@ def main(python, *names):
             source = models.Fixture(name).hf if name in models.FAMILIES else name
             for layout in "scanned", "unscanned":
                 out = Path(root, f"{Path(name).name}-{layout}")
-                keys = to_maxtext(ModelFiles(source), initialize(), out, scanned=layout == "scanned")
+                keys = to_maxtext(
+                    ModelFiles(source), initialize(), out, scanned=layout == "scanned"
+                )
                 (out / "keys.json").write_text(json.dumps(keys))
                 np.save(out / "tokens.npy", models.TOKENS)
                 model = load_model(out, load_parameters_path=out, dtype="float32")

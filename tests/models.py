@@ -6,7 +6,6 @@ import json
 import shutil
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from maxtext_vllm import load_model
@@ -76,10 +75,6 @@ def assert_close(actual, expected, tolerance=2e-4):
     )
 
 
-def one_device():
-    return jax.sharding.Mesh(np.array(jax.devices()[:1]), ("model",))
-
-
 def config_of(name):
     return json.loads((DATA / name / "hf" / "config.json").read_text())
 
@@ -142,6 +137,16 @@ def reference_logits(folder, tokens=TOKENS):
     return reference_model(folder)(
         torch.tensor(np.asarray(tokens)).long(), use_cache=False
     ).logits.numpy()
+
+
+def rounded_reference_logits(folder):
+    """With every weight rounded to bfloat16, and float32 arithmetic."""
+    import torch
+
+    rounded = reference_model.__wrapped__(folder)
+    for parameter in rounded.parameters():
+        parameter.copy_(parameter.bfloat16())
+    return rounded(torch.tensor(TOKENS).long()).logits.numpy()
 
 
 def log_softmax(logits):

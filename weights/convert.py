@@ -46,12 +46,15 @@ def to_maxtext(
             folder, target, _tensors(source, target, settings), scanned=scanned, notes=notes
         )
         _write_companions(files, values, folder)
+    keys = maxtext_settings(target)
+    # MaxText wants the two widths equal in a model with no dense layer.
+    keys.setdefault("base_mlp_dim", keys.get("base_moe_mlp_dim"))
     return {
         "load_parameters_path": str(out.resolve() / item),
         "scan_layers": scanned,
         "override_model_config": True,
         **notes,
-        **maxtext_settings(target),
+        **keys,
     }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from maxtext_vllm import host
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.transformer import EMBEDDING
@@ -56,6 +57,7 @@ class MaxTextWeights:
             layers = self._checkpoint.read(name, stack.axis)
             for path in reversed(stack.paths):
                 yield path, self._sized(path, layers.pop())
+                host.return_freed_memory()
 
     def _sized(self, path: str, tensor: np.ndarray) -> np.ndarray:
         if (axis := VOCAB_AXES.get(path)) is None:

@@ -19,6 +19,7 @@ import numpy as np
 import tensorstore as ts
 from etils import epath
 
+from maxtext_vllm import host
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.transformer import HF_CONVENTION
@@ -76,6 +77,7 @@ class Checkpoint:
                 block = np.moveaxis(array[region].read().result(), axis, 0)
                 for layer, part in zip(layers[region[axis]], block, strict=True):
                     layer[region[:axis] + region[axis + 1 :]] = part
+                host.return_freed_memory()
             return layers
 
 

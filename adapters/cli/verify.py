@@ -2,7 +2,6 @@
 
 import argparse
 
-import jax
 import numpy as np
 
 from maxtext_vllm.adapters.cli.shared import settings_of
@@ -10,6 +9,7 @@ from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime.compile_cache import enable_compile_cache
 from maxtext_vllm.runtime.layout import Layout
+from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.weights import tensor_files, verify
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import build_model, open_weights
@@ -31,8 +31,8 @@ def run(args: argparse.Namespace) -> int:
     tokens = np.random.default_rng(0).integers(0, vocab.stored or vocab.size, args.length)
 
     dense = verify.dense_trace(build_model(source, settings, None), tokens)
-    mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("model",))
-    layout = Layout(source.config, mesh, settings.dtype, settings.weight_dtype)
+    mesh = serving_mesh()
+    layout = Layout(source.config, mesh, settings.dtype or "float32", settings.weight_dtype)
     narrow = settings.dtype != "float32"
     pairs = {"paged against dense": (verify.paged_trace(source, layout, tokens), dense, narrow)}
     if not args.no_transformers and any(map(files.find, (tensor_files.SINGLE, tensor_files.INDEX))):

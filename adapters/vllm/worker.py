@@ -5,7 +5,6 @@ import time
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 from vllm.config import CacheConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -21,6 +20,7 @@ from maxtext_vllm.runtime.compile_cache import enable_compile_cache
 from maxtext_vllm.runtime.layout import Layout
 from maxtext_vllm.runtime.memory import pool_bytes
 from maxtext_vllm.runtime.step import Limits, Runtime
+from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import open_weights, served_weights
 
@@ -33,7 +33,7 @@ class MaxTextWorker(WorkerBase):
     def init_device(self) -> None:
         share_log()
         enable_compile_cache()
-        self._mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("model",))
+        self._mesh = serving_mesh()
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         model, scheduler = self.model_config, self.scheduler_config
@@ -106,4 +106,4 @@ class MaxTextWorker(WorkerBase):
 
     def shutdown(self) -> None:
         for name in ("model_runner", "_runtime"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)

@@ -1,5 +1,6 @@
 """What every paged-attention back end is given, and must do."""
 
+from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 import jax
@@ -26,7 +27,7 @@ class RaggedBatch(NamedTuple):
     page_table: Int[Array, "sequences pages"]
 
 
-class PagedAttention(Protocol):
+class PagedAttention(Hashable, Protocol):
     """Implementations are hashable: they are part of a compiled program's key."""
 
     @property

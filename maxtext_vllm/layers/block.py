@@ -31,9 +31,9 @@ class Block(nnx.Module):
 
         names = layer.names
         attended = getattr(self, names.attention)(norm(names.attention_norm, x), tokens)
-        x += norm(names.attention_output_norm, attended)
-        fed = getattr(self, names.mlp)(norm(names.mlp_norm, x), tokens.live)
-        return x + norm(names.mlp_output_norm, fed)
+        x += norm(names.attention_output_norm, tokens.sum_heads(attended))
+        fed = getattr(self, names.mlp)(norm(names.mlp_norm, x), tokens)
+        return x + norm(names.mlp_output_norm, tokens.sum_mlp(fed))
 
 
 def _attention(layer: LayerConfig) -> nnx.Module:

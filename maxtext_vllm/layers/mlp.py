@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 
 from maxtext_vllm.architecture import Activation, ClampedSwiglu, MlpConfig
 from maxtext_vllm.layers.linear import Dense
+from maxtext_vllm.layers.tokens import Tokens
 
 
 def gated(activation: Activation, gate: Array, up: Array) -> Array:
@@ -31,7 +32,8 @@ class Mlp(nnx.Module):
         self.wo = Dense(width, embed, ("mlp", "embed"), bias=config.bias)
 
     def __call__(
-        self, x: Float[Array, "*tokens embed"], live: Array | None
+        self, x: Float[Array, "*tokens embed"], tokens: Tokens
     ) -> Float[Array, "*tokens embed"]:
+        live = tokens.live
         gate, up = self.wi_0(x, live, in_float32=True), self.wi_1(x, live, in_float32=True)
         return self.wo(gated(self.activation, gate, up).astype(x.dtype), live)

@@ -9,6 +9,7 @@ from maxtext_vllm.architecture import MlpConfig, MoeConfig
 from maxtext_vllm.kernels.products import grouped_product, product
 from maxtext_vllm.layers.mlp import Mlp, gated
 from maxtext_vllm.layers.parameters import MoEBiasVar, declare
+from maxtext_vllm.layers.tokens import Tokens
 
 
 class Router(nnx.Module):
@@ -61,15 +62,19 @@ class Moe(nnx.Module):
             self.wo_bias = declare((experts, embed_dim), ("exp", "embed_moe"))
 
     def __call__(
-        self, x: Float[Array, "*tokens embed"], live: Array | None
+        self, x: Float[Array, "*tokens embed"], tokens: Tokens
     ) -> Float[Array, "*tokens embed"]:
         config, flat = self.config, x.reshape(-1, x.shape[-1])
         shares, experts = self.gate(flat)
-        if live is not None:  # Padding sorts last, outside every group.
-            experts = jnp.where(jnp.arange(len(flat))[:, None] < live, experts, config.experts)
+        first, count = tokens.own_experts(config.experts)
+        ours = (experts >= first) & (experts < first + count)
+        if tokens.live is not None:
+            ours &= jnp.arange(len(flat))[:, None] < tokens.live
+        # Padding and other devices' experts sort last, outside every group.
+        experts, shares = jnp.where(ours, experts - first, count), jnp.where(ours, shares, 0)
         order = jnp.argsort(experts.ravel())
         owners = experts.ravel()[order]
-        sizes = jnp.bincount(owners, length=config.experts + 1)[:-1]
+        sizes = jnp.bincount(owners, length=count + 1)[:-1]
 
         def project(name: str, rows: Array) -> Array:
             y = grouped_product(rows, getattr(self, name).get_value(), sizes)
@@ -88,6 +93,6 @@ class MoeWithShared(nnx.Module):
         self.shared_experts = Mlp(embed_dim, shared)
 
     def __call__(
-        self, x: Float[Array, "*tokens embed"], live: Array | None
+        self, x: Float[Array, "*tokens embed"], tokens: Tokens
     ) -> Float[Array, "*tokens embed"]:
-        return self.MoeBlock_0(x, live) + self.shared_experts(x, live)
+        return self.MoeBlock_0(x, tokens) + self.shared_experts(x, tokens)

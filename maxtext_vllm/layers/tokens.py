@@ -29,3 +29,12 @@ class Tokens(Protocol):
         sinks: Float[Array, " heads"] | None,
     ) -> Float[Array, "*tokens heads value_dim"]:
         """With no `v`, the values are the latent part of the keys."""
+
+    def sum_heads(self, x: Array) -> Array:
+        """The whole of attention's output, from the part that this device's heads gave."""
+
+    def sum_mlp(self, x: Array) -> Array:
+        """Likewise for its columns of the MLP, or its experts."""
+
+    def own_experts(self, experts: int) -> tuple[Array | int, int]:
+        """The first expert that this device holds, and how many."""

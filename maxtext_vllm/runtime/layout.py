@@ -9,16 +9,18 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 from maxtext_vllm.architecture import ModelConfig, VocabConfig
 from maxtext_vllm.kernels.cpu import library, matmul
 from maxtext_vllm.layers.linear import Dense, TiedTable, tied_head
 from maxtext_vllm.layers.moe import Moe
-from maxtext_vllm.layers.parameters import MoEBiasVar, weights
-from maxtext_vllm.sharding import sharding_for
+from maxtext_vllm.layers.parameters import Axes, MoEBiasVar, weights
+from maxtext_vllm.runtime.split import WIDE, Split
+from maxtext_vllm.sharding import MODEL
 from maxtext_vllm.transformer import EMBEDDING, Transformer
 
 type Served = jax.Array | matmul.Packed | TiedTable
@@ -28,11 +30,14 @@ type Served = jax.Array | matmul.Packed | TiedTable
 class _Recipe:
     """Weights with equal recipes and shapes share one compiled conversion."""
 
+    split: Split
+    axes: Axes
     rounding: jnp.dtype
     storage: jnp.dtype
-    form: Literal["plain", "table", "packed", "packed table"]
+    form: Literal["plain", "table", "packed", "packed table"] = "plain"
     matrices: tuple[int, ...] = ()
     vocab: VocabConfig | None = None
+    shares: int = 1  # Of a bias that each shard adds before their results are summed.
 
 
 class Layout:
@@ -46,8 +51,10 @@ class Layout:
         weight_dtype: DTypeLike | None = None,
     ) -> None:
         self.config, self.mesh, self.dtype = config, mesh, jnp.dtype(dtype)
+        self.split = Split.of(config, mesh)
         self.weight_dtype = jnp.dtype(weight_dtype or dtype)
-        self.on_cpu = mesh.devices.flat[0].platform == "cpu"
+        self.platform = mesh.devices.flat[0].platform
+        self.on_cpu = self.platform == "cpu"
         self.native = (
             self.on_cpu and mesh.size == 1 and self.dtype in matmul.DTYPES and library.available()
         )
@@ -55,32 +62,45 @@ class Layout:
         self.declared = weights(model)
         self._matrices = _matrices(model)
 
+    def for_config(self, config: ModelConfig) -> "Layout":
+        return Layout(config, self.mesh, self.dtype, self.weight_dtype)
+
     def prepare(self, path: str, value: Any) -> Served:
-        """A new buffer on the mesh, which never aliases `value`."""
-        declared = self.declared[path]
-        placed = jax.device_put(
-            value, sharding_for(self.mesh, declared.logical_axes, declared.shape)
-        )
+        """A new buffer on the mesh, which never aliases `value`. A device gets only its shard."""
+        axes = self.declared[path].logical_axes
+        if isinstance(value, np.ndarray):
+            value = _resized(value, axes, self.split.shape(axes, value.shape), np)
+        placed = jax.device_put(value, self._placement(axes, value.shape))
         return jax.block_until_ready(_convert(self._recipe(path, placed.dtype), placed))
 
+    def abstract(self, path: str, source: DTypeLike) -> Served:
+        """The shapes and shardings that `prepare` gives for a weight stored as `source`."""
+        axes, shape = self.declared[path].logical_axes, self.declared[path].shape
+        value = jax.ShapeDtypeStruct(shape, source, sharding=self._placement(axes, shape))
+        return _compiled_shapes(self._recipe(path, value.dtype), value)
+
+    def _placement(self, axes: Axes, shape: tuple[int, ...]) -> NamedSharding:
+        sizes = zip(axes, shape, self.split.shape(axes, shape), strict=True)
+        return self.split.sharding(*(axis if now == then else None for axis, now, then in sizes))
+
     def _recipe(self, path: str, source: jnp.dtype) -> _Recipe:
-        float32, vocab = jnp.dtype(jnp.float32), self.config.vocab
-        if isinstance(self.declared[path], MoEBiasVar):
-            return _Recipe(float32, float32, "plain")
+        float32, vocab, declared = jnp.dtype(jnp.float32), self.config.vocab, self.declared[path]
+        recipe = functools.partial(_Recipe, self.split, declared.logical_axes, self.weight_dtype)
+        if isinstance(declared, MoEBiasVar):
+            return dataclasses.replace(recipe(float32), rounding=float32)
         if path not in self._matrices and path != EMBEDDING:
+            summed = {"/out/bias": self.split.head_axes, "/wo/bias": WIDE, "/wo_bias": (MODEL,)}
+            over = next((axes for end, axes in summed.items() if path.endswith(end)), ())
             large = path.endswith("wkv_b/kernel")
-            return _Recipe(self.weight_dtype, self.dtype if large else float32, "plain")
+            return recipe(self.dtype if large else float32, shares=self.split.size(*over))
         # The CPU kernel widens bfloat16 exactly as it reads, so float32 arithmetic needs no more.
         narrow = self.native and jnp.bfloat16 in (source, self.weight_dtype)
         storage = jnp.dtype(jnp.bfloat16) if narrow else self.dtype
         if path != EMBEDDING:
-            form: Literal["packed", "plain"] = "packed" if self.native else "plain"
-            return _Recipe(self.weight_dtype, storage, form, self._matrices[path])
+            return recipe(storage, "packed" if self.native else "plain", self._matrices[path])
         if not vocab.tied:
-            return _Recipe(self.weight_dtype, storage, "plain")
-        return _Recipe(
-            self.weight_dtype, storage, "packed table" if self.native else "table", vocab=vocab
-        )
+            return recipe(storage)
+        return recipe(storage, "packed table" if self.native else "table", vocab=vocab)
 
 
 def _matrices(model: Transformer) -> dict[str, tuple[int, ...]]:
@@ -97,8 +117,20 @@ def _matrices(model: Transformer) -> dict[str, tuple[int, ...]]:
     return found
 
 
+def _resized(value: Any, axes: Axes, shape: tuple[int, ...], xp: Any) -> Any:
+    for index, (axis, now, then) in enumerate(zip(axes, value.shape, shape, strict=True)):
+        if now != then and axis == "kv_heads":
+            value = xp.repeat(value, then // now, axis=index)
+    padding = [(0, then - now) for now, then in zip(value.shape, shape, strict=True)]
+    return value if value.shape == shape else xp.pad(value, padding)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _convert(recipe: _Recipe, value: jax.Array) -> Served:
+    def placed(array: jax.Array, axes: Axes = recipe.axes) -> jax.Array:
+        return jax.lax.with_sharding_constraint(jnp.copy(array), recipe.split.sharding(*axes))
+
+    value = _resized(value, recipe.axes, recipe.split.shape(recipe.axes, value.shape), jnp)
     if recipe.rounding not in (value.dtype, recipe.storage):
         bits = jnp.finfo(recipe.rounding)
         value = jax.lax.reduce_precision(value.astype(jnp.float32), bits.nexp, bits.nmant)
@@ -106,11 +138,18 @@ def _convert(recipe: _Recipe, value: jax.Array) -> Served:
     if recipe.form == "packed":
         return matmul.pack(value.reshape(recipe.matrices))
     if recipe.vocab is None:
-        return jnp.copy(value)
+        return placed(value / recipe.shares if recipe.shares > 1 else value)
     rounds = recipe.vocab.head_in_bfloat16 and value.dtype != jnp.bfloat16
     head = tied_head(value, recipe.vocab)
     if recipe.form == "table":
-        return TiedTable(jnp.copy(value), head) if rounds else jnp.copy(value)
+        return (
+            TiedTable(placed(value), placed(head, recipe.axes[::-1])) if rounds else placed(value)
+        )
     if rounds:
-        return TiedTable(jnp.copy(value), matmul.pack(head.astype(jnp.bfloat16)[None]))
+        return TiedTable(placed(value), matmul.pack(head.astype(jnp.bfloat16)[None]))
     return TiedTable(None, matmul.pack(head[None]))
+
+
+@functools.cache
+def _compiled_shapes(recipe: _Recipe, value: jax.ShapeDtypeStruct) -> Served:
+    return _convert.lower(recipe, value).compile().out_info

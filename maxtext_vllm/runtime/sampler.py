@@ -101,4 +101,5 @@ class Scorer:
         sample(logits, [Draw(0.5, top_p=0.5, allowed=everything, edits=edits)])
         tokens, _ = sample(logits, [Draw()])
         for width in self._widths.sizes:
-            jax.block_until_ready(self.score(self.values(logits), tokens, width))
+            for given in tokens, np.zeros(len(logits), np.int32):  # Sampled, or from a prompt.
+                jax.block_until_ready(self.score(self.values(logits), given, width))

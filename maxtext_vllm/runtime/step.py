@@ -2,32 +2,37 @@
 
 import bisect
 import dataclasses
-import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Sharding
 from jaxtyping import Array, Float
 
-from maxtext_vllm.architecture import LayerConfig
-from maxtext_vllm.kernels.cpu.attention import CpuAttention
-from maxtext_vllm.kernels.paged import PagedAttention, Pages
-from maxtext_vllm.kernels.xla_attention import XlaAttention
+from maxtext_vllm.architecture import AttentionConfig
+from maxtext_vllm.kernels.choice import attention_kernel
+from maxtext_vllm.kernels.paged import PagedAttention, Pages, RaggedBatch
 from maxtext_vllm.layers.block import Block
 from maxtext_vllm.layers.parameters import weights as weights_of
-from maxtext_vllm.runtime import batching, programs
+from maxtext_vllm.runtime import batching, pool, programs
 from maxtext_vllm.runtime.batching import Buckets, Run
 from maxtext_vllm.runtime.layout import Layout, Served
-from maxtext_vllm.sharding import sharding_for
+from maxtext_vllm.sharding import DATA
 from maxtext_vllm.transformer import Transformer
 
 logger = logging.getLogger(__name__)
 
 type Watcher = Callable[[Array], None] | None
+type Stage = tuple[slice, jax.stages.Wrapped]
+type KernelOffer = Callable[[AttentionConfig, jnp.dtype, int], PagedAttention | None]
+"""A front end's own attention for a layer, a dtype and a page size, if it can serve them."""
+
+# In a short step, calling a program costs a good part of running one layer. Six layers are a whole
+# number of every family's repeating pattern.
+_SHORT_STEP, _LAYERS_TOGETHER = 16, 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,20 +55,12 @@ class Hidden:
 class Runtime:
     """Owns a model's served weights and KV pool. The front end decides who holds which page."""
 
-    def __init__(self, layout: Layout, limits: Limits) -> None:
-        self.layout, self.limits, self.config = layout, limits, layout.config
+    def __init__(self, layout: Layout, limits: Limits, offer: KernelOffer | None = None) -> None:
+        self.limits, self._offer = limits, offer
         self.token_buckets, self.row_buckets = _buckets(layout, limits)
-        self.kernels = [_attention_kernel(layout, layer, limits) for layer in self.config.layers]
-        self._layers = list(map(programs.layer_program, self.config.layers, self.kernels))
-        ends = programs.without_layers(self.config)
-        self._embed, self._logits = programs.end_programs(ends, layout.dtype)
-        self._end_paths = list(weights_of(Transformer(ends)))
-        self._layer_paths = {
-            layer: list(weights_of(Block(layer))) for layer in set(self.config.layers)
-        }
-        self._table_width = -(-limits.max_length // limits.page_size)
-        self.weights: Mapping[str, Served] = {}
+        self.pages = 0
         self.pool: list[Pages] = []
+        self.set_layout(layout)
         logger.info(
             "Computing in %s on %d %s device(s): products by %s, attention by %s.",
             layout.dtype,
@@ -73,23 +70,63 @@ class Runtime:
             " and ".join(sorted({kernel.name for kernel in self.kernels})),
         )
 
-    def set_weights(self, weights: Mapping[str, Served]) -> None:
-        """`weights` holds `layout.prepare` of every path."""
-        self._end_weights = {path: weights[path] for path in self._end_paths}
-        self._layer_weights = [
-            {path: weights[f"decoder/{block}/{path}"] for path in self._layer_paths[layer]}
-            for block, layer in zip(self.config.blocks, self.config.layers, strict=True)
+    def set_layout(self, layout: Layout) -> None:
+        """Drops the weights. A later layout may differ from the first only in its convention."""
+        self.layout, self.config, split = layout, layout.config, layout.split
+        config, size = layout.config, self.limits.page_size
+        self._attention = [split.local(layer).attention for layer in config.layers]
+        self.kernels = [
+            (self._offer and self._offer(attention, layout.dtype, size))
+            or attention_kernel(
+                attention, layout.dtype, size, layout.platform, native=layout.native
+            )
+            for attention in self._attention
         ]
-        self.weights = weights
+        functions = [
+            programs.layer_function(layer, kernel, split, split.spec(("devices",)))
+            for layer, kernel in zip(config.layers, self.kernels, strict=True)
+        ]
+        self._singly = _stages(functions, layout, 1)
+        self._grouped = _stages(functions, layout, _LAYERS_TOGETHER)
+        ends = programs.without_layers(config)
+        self.embed, self._pick, self.head = programs.end_programs(ends, layout.dtype, split)
+        self.end_weights: dict[str, Served] = {}
+        self.layer_weights: list[dict[str, Served]] = [{} for _ in config.layers]
+        self._homes = {path: (self.end_weights, path) for path in weights_of(Transformer(ends))}
+        names = {layer: list(weights_of(Block(layer))) for layer in set(config.layers)}
+        for block, layer, home in zip(
+            config.blocks, config.layers, self.layer_weights, strict=True
+        ):
+            self._homes |= {f"decoder/{block}/{name}": (home, name) for name in names[layer]}
+
+    @property
+    def weights(self) -> dict[str, Served]:
+        return {path: home[name] for path, (home, name) in self._homes.items() if name in home}
+
+    def set_weights(self, weights: Mapping[str, Served | None]) -> None:
+        """Each is `layout.prepare` of its path, or None to free it. Others stay as they are."""
+        for path, value in weights.items():
+            home, name = self._homes[path]
+            if value is None:
+                home.pop(name, None)
+            else:
+                home[name] = value
+
+    @property
+    def has_weights(self) -> bool:
+        return len(self.end_weights) + sum(map(len, self.layer_weights)) == len(self._homes)
 
     @property
     def weight_bytes(self) -> int:
         """On each device."""
-        return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(self.weights))
+        return sum(
+            math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+            for leaf in jax.tree.leaves(self.weights)
+        )
 
-    def page_shapes(self) -> list[tuple[jax.ShapeDtypeStruct, ...]]:
-        pairs = zip(self.config.layers, self.kernels, strict=True)
-        return [kernel.page(layer.attention, self.layout.dtype) for layer, kernel in pairs]
+    def page_shapes(self) -> pool.PageShapes:
+        pairs = zip(self._attention, self.kernels, strict=True)
+        return [kernel.page(attention, self.layout.dtype) for attention, kernel in pairs]
 
     @property
     def page_bytes(self) -> int:
@@ -98,11 +135,16 @@ class Runtime:
         return sum(math.prod(page.shape) * page.dtype.itemsize for page in shapes)
 
     def allocate(self, pages: int) -> None:
-        self.pool = []  # Frees the old pool first.
-        where = sharding_for(self.layout.mesh, (), ())
-        self.pool = jax.tree.map(
-            lambda page: _allocator((pages, *page.shape), page.dtype, where)(), self.page_shapes()
-        )
+        self.free_pool()
+        self.pages, self.pool = pages, pool.allocate(self.layout, self.page_shapes(), pages)
+
+    def free_pool(self) -> None:
+        """The next step allocates it again."""
+        self.pool = []
+
+    def copy_page(self, source: int, target: int) -> None:
+        ends = np.array([source, target], np.int32)
+        self.pool = pool.page_copier(self.layout.split)(self.pool, ends)
 
     def forward(self, runs: Sequence[Run], watch: Watcher = None) -> Hidden:
         """Starts the step on the device, and does not wait. `watch` sees each layer's output."""
@@ -110,16 +152,34 @@ class Runtime:
         for piece in batching.split(runs, self.token_buckets.largest, self.limits.max_sequences):
             count = sum(len(run.tokens) for run in piece)
             size = self.token_buckets.fit(count)
-            passes.append((self._pass(piece, size, range(len(self._layers)), watch), count))
+            stages = self._singly if watch else self.stages(size)
+            passes.append((self._pass(self.pack(piece, size), stages, watch), count))
         return Hidden(passes)
 
-    def _pass(
-        self, runs: Sequence[Run], size: int, layers: Sequence[int], watch: Watcher = None
-    ) -> Array:
-        batch = batching.pack(runs, size, self.limits.max_sequences, self._table_width)
-        x, batch = self._embed(self._end_weights, batch)
-        for i in layers:
-            x, self.pool[i] = self._layers[i](self._layer_weights[i], x, self.pool[i], batch)
+    def pack(self, runs: Sequence[Run], size: int) -> RaggedBatch:
+        width = -(-self.limits.max_length // self.limits.page_size)
+        return batching.pack(runs, size, self.limits.max_sequences, width)
+
+    def stages(self, size: int) -> list[Stage]:
+        return self._grouped if size <= _SHORT_STEP else self._singly
+
+    def distinct_stages(self, size: int) -> list[Stage]:
+        """One stage for each program that a pass of this size compiles."""
+
+        def key(stage: Stage) -> object:
+            leaves, tree = jax.tree.flatten(self.layer_weights[stage[0]])
+            return stage[1], tree, *(leaf.dtype for leaf in leaves)
+
+        return list({key(stage): stage for stage in self.stages(size)}.values())
+
+    def _pass(self, batch: RaggedBatch, stages: Sequence[Stage], watch: Watcher = None) -> Array:
+        if not self.has_weights:
+            raise RuntimeError("The weights have been freed, or a sync was cut short. Sync again.")
+        if not self.pool:
+            self.allocate(self.pages)
+        x, batch = self.embed(self.end_weights, batch)
+        for layers, program in stages:
+            x, self.pool[layers] = program(self.layer_weights[layers], x, self.pool[layers], batch)
             if watch:
                 watch(x)
         return x
@@ -136,27 +196,29 @@ class Runtime:
             end = bisect.bisect_left(tokens, offset + count)
             for first in range(done, end, most):
                 block = slice(first, min(first + most, end))
-                yield block, self._block(x, [token - offset for token in tokens[block]])
+                yield block, self.logits_of(x, [token - offset for token in tokens[block]])
             done, offset = end, offset + count
 
-    def _block(self, x: Array, rows: Sequence[int]) -> Array:
+    def logits_of(self, x: Array, rows: Sequence[int]) -> Float[Array, "rows vocab"]:
+        """For up to `row_buckets.largest` rows of one pass."""
         padded = np.zeros(self.row_buckets.largest, np.int32)
         padded[: len(rows)] = rows
-        picked, size = programs.pick(x, padded), self.row_buckets.fit(len(rows))
-        return self._logits(self._end_weights, picked, np.int32(len(rows)), size)
+        picked, size = self._pick(x, padded), self.row_buckets.fit(len(rows))
+        return self.head(self.end_weights, picked, np.int32(len(rows)), size)
 
     def warm_up(self) -> list[Float[Array, "rows vocab"]]:
         """Compiles every stage on empty batches. Gives logits of each size, for the sampler."""
-        kinds = {
-            (program, jax.tree.structure(weights), *(w.dtype for w in jax.tree.leaves(weights))): i
-            for i, (program, weights) in enumerate(
-                zip(self._layers, self._layer_weights, strict=True)
-            )
-        }
         for size in self.token_buckets.sizes:
-            x = self._pass([], size, list(kinds.values()))
-            self._block(x, [0])
-        return [self._block(x, [0] * rows) for rows in self.row_buckets.sizes]
+            x = self._pass(self.pack([], size), self.distinct_stages(size))
+            self.logits_of(x, [0])
+        return [self.logits_of(x, [0] * rows) for rows in self.row_buckets.sizes]
+
+
+def _stages(functions: list[Any], layout: Layout, together: int) -> list[Stage]:
+    whole = len(functions) // together * together if len(functions) >= 2 * together else 0
+    parts = [slice(i, i + together) for i in range(0, whole, together)]
+    parts += [slice(i, i + 1) for i in range(whole, len(functions))]
+    return [(part, programs.layers_program(tuple(functions[part]), layout.split)) for part in parts]
 
 
 def _buckets(layout: Layout, limits: Limits) -> tuple[Buckets, Buckets]:
@@ -169,19 +231,5 @@ def _buckets(layout: Layout, limits: Limits) -> tuple[Buckets, Buckets]:
         tokens, rows = powers[least:10], [powers[least], 4, 16, 32]
     else:
         tokens, rows = powers[3:], [8, 32, 128]
+    tokens = [size * layout.split.size(DATA) for size in tokens]
     return Buckets.covering(tokens, limits.max_tokens), Buckets.covering(rows, limits.max_tokens)
-
-
-def _attention_kernel(layout: Layout, layer: LayerConfig, limits: Limits) -> PagedAttention:
-    native = CpuAttention(limits.page_size)
-    if layout.native and native.serves(layer.attention, layout.dtype):
-        return native
-    if layout.on_cpu:
-        return XlaAttention(limits.page_size)
-    return XlaAttention(limits.page_size, decode_rows=64, query_tile=512, key_tile=512)
-
-
-@functools.cache
-def _allocator(shape: tuple[int, ...], dtype: jnp.dtype, where: Sharding) -> jax.stages.Wrapped:
-    """Uninitialised, so that a host commits memory only as pages are used."""
-    return jax.jit(lambda: jax.lax.empty(shape, dtype), out_shardings=where)

@@ -13,6 +13,7 @@ from maxtext_vllm.runtime.batching import Run, split
 from maxtext_vllm.runtime.layout import Layout
 from maxtext_vllm.runtime.memory import pool_bytes
 from maxtext_vllm.runtime.step import Limits, Runtime
+from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import open_weights, served_weights
 from tests import models
@@ -22,7 +23,7 @@ from tests.models import TOKENS, Fixture, assert_close
 def runtime_for(folder, dtype="float32", max_length=64, **keys):
     files = ModelFiles(folder)
     source = open_weights(files.config(), files, make_config(keys))
-    layout = Layout(source.config, models.one_device(), dtype, keys.get("weight_dtype"))
+    layout = Layout(source.config, serving_mesh(), dtype, keys.get("weight_dtype"))
     runtime = Runtime(
         layout, Limits(page_size=16, max_length=max_length, max_sequences=4, max_tokens=16)
     )
@@ -72,13 +73,8 @@ def test_16_bit_dtypes_halve_the_cache_and_stay_near_float32(dtype, spread):
 
 
 def test_weight_dtype_rounds_the_weights_and_nothing_else():
-    import torch
-
     folder = Fixture("llama3.1").hf
-    rounded = models.reference_model.__wrapped__(folder)
-    for parameter in rounded.parameters():
-        parameter.copy_(parameter.bfloat16())
-    expected = rounded(torch.tensor(TOKENS).long()).logits.numpy()
+    expected = models.rounded_reference_logits(folder)
     assert_close(in_two_chunks(runtime_for(folder, weight_dtype="bfloat16")), expected)
 
 

@@ -46,7 +46,12 @@ ffi::Error Attention(F32 q, F32 k, F32 v, F32 sinks, S32 starts, S32 lengths, S3
   return ffi::Error::InvalidArgument("KV pages must be uint16 or float32");
 }
 
+// Leaves its result as it was allocated. `jax.lax.empty` would fill it, and so commit its memory.
+ffi::Error Reserve(ffi::Result<Any>) { return ffi::Error::Success(); }
+
 }  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtext_reserve, Reserve, ffi::Ffi::Bind().Ret<Any>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtext_matmul, Matmul,
                               ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<S32>().Ret<F32>());

@@ -70,7 +70,7 @@ def test_what_convert_chose_is_remembered(tmp_path):
         "bfloat16"
     }
     logits = load_model(folder, load_parameters_path=tmp_path / "mt", dtype="float32")(TOKENS)
-    assert (logits - models.reference_logits(folder)).std() < 0.02
+    models.assert_close(logits, models.rounded_reference_logits(folder))
     with pytest.raises(WeightsError, match=r"written for model_name=llama3\.1-8b"):
         load_model(folder, load_parameters_path=tmp_path / "mt", model_name="llama2-7b")
 

@@ -56,9 +56,21 @@ def test_options_have_their_documented_effect(llm):
     assert pair[0] == plain[0] and pair[1] != plain[1]
     assert len(one(llm, ignore_eos=False, logit_bias={2: 100}, min_tokens=4)) == 5
     assert one(llm, stop=[f"w{plain[2]}"], max_tokens=12) == plain[:3]
-    biased = {"logit_bias": {9: 8}, "max_tokens": 30}
-    for penalty in {"frequency_penalty": 2}, {"presence_penalty": 2}, {"repetition_penalty": 3}:
-        assert one(llm, **biased, **penalty).count(9) < one(llm, **biased).count(9)
+
+
+@pytest.mark.parametrize("name", ["frequency", "presence", "repetition"])
+def test_each_penalty_follows_its_formula(llm, tiny_llama, name):
+    tokens = one(llm, max_tokens=40, **{f"{name}_penalty": 1.9})
+    assert tokens != one(llm, max_tokens=40)
+    for step, row in enumerate(models.reference_rows(tiny_llama, PROMPT, tokens)):
+        counts = np.bincount(tokens[:step], minlength=len(row))
+        seen = np.isin(np.arange(len(row)), PROMPT + tokens[:step])
+        penalised = {
+            "frequency": row - 1.9 * counts,
+            "presence": row - 1.9 * (counts > 0),
+            "repetition": np.where(seen, np.where(row > 0, row / 1.9, row * 1.9), row),
+        }
+        assert tokens[step] == penalised[name].argmax()
 
 
 @pytest.mark.parametrize("generator", ["threefry2x32", "unsafe_rbg"])

@@ -101,9 +101,9 @@ def test_random_weights_only_when_asked_for(tmp_path, compilations):
         pass
     arguments = {"load_format": "dummy", "dtype": "bfloat16", "kv_cache_memory_bytes": 20 * 6144}
     with engine(folder, skip_tokenizer_init=True, **arguments) as llm:
-        assert "jit(run_layer)" not in compilations, "--enforce-eager still warmed up"
+        assert "jit(run_layers)" not in compilations, "--enforce-eager still warmed up"
         assert len(tokens_of(generate(llm, [TOKENS[0, :16]], max_tokens=1))[0]) == 1
-        assert "jit(run_layer)" in compilations
+        assert "jit(run_layers)" in compilations
         assert runtime_of(llm).layout.dtype == "bfloat16"
         assert sum(array.nbytes for array in jax.tree.leaves(runtime_of(llm).pool)) == 20 * 6144
 

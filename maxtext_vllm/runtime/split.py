@@ -1,0 +1,98 @@
+"""How a served model is split over a mesh.
+
+Heads, MLP columns and the vocabulary are split over the expert and model axes together, and the
+experts themselves over the first. So a layer sums its shards' results twice, and moves nothing
+else. The data axis splits a step's tokens.
+"""
+
+import dataclasses
+import math
+from dataclasses import replace
+
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from maxtext_vllm.architecture import AttentionConfig, LayerConfig, ModelConfig, MoeConfig
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.layers.parameters import Axes
+from maxtext_vllm.sharding import DATA, EXPERT, MODEL
+
+WIDE = (EXPERT, MODEL)
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """`head_axes` leaves the expert axis out where there are too few heads for both."""
+
+    mesh: Mesh
+    head_axes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, config: ModelConfig, mesh: Mesh) -> "Split":
+        expert, tensor = mesh.shape[EXPERT], mesh.shape[MODEL]
+        if fault := _fault(config, expert, tensor):
+            tensors = [n for n in range(1, 257) if not _fault(config, 1, n)]
+            experts = [n for n in range(1, 1025) if not _fault(config, n, 1)]
+            raise ConfigError(
+                f"Tensor parallelism {tensor} with expert parallelism {expert} cannot split "
+                f"{fault}. Alone, these sizes work: tensor {tensors}, expert {experts}."
+            )
+        wide = all(_splits(layer.attention, expert * tensor) for layer in config.layers)
+        return cls(mesh, WIDE if wide else (MODEL,))
+
+    def size(self, *axes: str) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in axes)
+
+    def spec(self, axes: Axes) -> PartitionSpec:
+        rules = {
+            **dict.fromkeys(("heads", "q_heads", "kv_heads"), self.head_axes),
+            **dict.fromkeys(("mlp", "vocab"), WIDE),
+            "exp": EXPERT,
+            "mlp_moe": MODEL,
+            "tokens": DATA,
+            "devices": self.mesh.axis_names,
+        }
+        return PartitionSpec(*(rules.get(axis or "") for axis in axes))
+
+    def sharding(self, *axes: str | None) -> NamedSharding:
+        return NamedSharding(self.mesh, self.spec(axes))
+
+    def shape(self, axes: Axes, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """A weight's shape as served: KV heads repeat, and the vocabulary is padded, to divide."""
+        shards = {"kv_heads": self.size(*self.head_axes), "vocab": self.size(*WIDE)}
+        return tuple(
+            n + -n % shards.get(axis or "", 1) for axis, n in zip(axes, shape, strict=True)
+        )
+
+    def local(self, layer: LayerConfig) -> LayerConfig:
+        """What one device computes. Its router still chooses among all the experts."""
+        shards, wide, mlp = self.size(*self.head_axes), self.size(*WIDE), layer.mlp
+        heads, kv_heads = layer.attention.heads // shards, -(-layer.attention.kv_heads // shards)
+        if isinstance(mlp, MoeConfig):
+            expert = replace(mlp.expert, width=mlp.expert.width // self.size(MODEL))
+            shared = mlp.shared and replace(mlp.shared, width=mlp.shared.width // wide)
+            mlp = replace(mlp, expert=expert, shared=shared)
+        else:
+            mlp = replace(mlp, width=mlp.width // wide)
+        attention = replace(layer.attention, heads=heads, kv_heads=kv_heads)
+        return replace(layer, attention=attention, mlp=mlp)
+
+
+def _splits(attention: AttentionConfig, shards: int) -> bool:
+    repeats = shards % attention.kv_heads == 0
+    return attention.heads % shards == 0 and (repeats or attention.kv_heads % shards == 0)
+
+
+def _fault(config: ModelConfig, expert: int, tensor: int) -> str | None:
+    layers = dict.fromkeys(config.layers)
+    if expert > 1 and not any(isinstance(layer.mlp, MoeConfig) for layer in layers):
+        return "a model that has no experts"
+    for layer in layers:
+        attention, mlp = layer.attention, layer.mlp
+        if not _splits(attention, tensor):
+            return f"{attention.heads} heads with {attention.kv_heads} KV heads"
+        if isinstance(mlp, MoeConfig) and (mlp.experts % expert or mlp.expert.width % tensor):
+            return f"{mlp.experts} experts of width {mlp.expert.width}"
+        dense = mlp.shared if isinstance(mlp, MoeConfig) else mlp
+        if dense and dense.width % (expert * tensor):
+            return f"an MLP of width {dense.width}"
+    return None
