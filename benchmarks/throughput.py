@@ -7,7 +7,11 @@ import statistics
 from benchmarks import workloads
 from benchmarks.common import MODEL, in_turn, report, spread
 
-ENGINES = {"vllm": workloads.through_vllm, "transformers": workloads.through_transformers}
+ENGINES = {
+    "vllm": workloads.through_vllm,
+    "transformers": workloads.through_transformers,
+    "maxengine": workloads.through_maxengine,
+}
 
 
 def main() -> None:

@@ -63,6 +63,30 @@ def through_vllm(model: str) -> Generate:
     return generate
 
 
+def through_maxengine(model: str) -> Generate:
+    from maxtext_vllm import MaxEngine, initialize
+
+    engine = MaxEngine(initialize(hf_model_name=model, per_device_batch_size=32))
+    _, params, _ = engine.aot_compile(engine.load_params())
+
+    def generate(prompts: np.ndarray, workload: Workload) -> int:
+        state, count = engine.init_decode_state(), 0
+        sampling = {"algorithm": "weighted"} if workload.temperature else {}
+        for prompt in prompts:
+            given = {"params": params, "padded_tokens": prompt, "true_length": len(prompt)}
+            prefix, _ = engine.prefill_multisampling(
+                num_samples=workload.samples, **given, **sampling
+            )
+            state = engine.bulk_insert(prefix, state, range(count, count + workload.samples))
+            count += workload.samples
+        for _ in range(NEW_TOKENS - 1):
+            state, result = engine.generate(params, state, **sampling)
+            count += int(result.data[:, 1].sum())
+        return count
+
+    return generate
+
+
 def through_transformers(model: str) -> Generate:
     import torch
     import transformers

@@ -1,20 +1,42 @@
 """Serve a MaxText transformer with vLLM, and do RL with it."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
+from maxtext_vllm.errors import optional_import
+
 if TYPE_CHECKING:
+    from maxtext_vllm.adapters.jetstream.engine_api import ExistingPrefix
+    from maxtext_vllm.adapters.jetstream.maxengine import MaxEngine
+    from maxtext_vllm.adapters.tunix.decode import decode_with_tunix
+    from maxtext_vllm.adapters.tunix.model import TunixMaxTextAdapter
+    from maxtext_vllm.adapters.tunix.rollout import MaxTextRollout
     from maxtext_vllm.adapters.vllm.decode import decode_with_vllm
     from maxtext_vllm.config import Config, initialize
     from maxtext_vllm.transformer import Transformer
     from maxtext_vllm.weights.load import load_model
 
-__all__ = ["Config", "Transformer", "decode_with_vllm", "initialize", "load_model"]
+__all__ = [
+    "Config",
+    "ExistingPrefix",
+    "MaxEngine",
+    "MaxTextRollout",
+    "Transformer",
+    "TunixMaxTextAdapter",
+    "decode_with_tunix",
+    "decode_with_vllm",
+    "initialize",
+    "load_model",
+]
 
 # Imported on first use: vLLM loads this package in every process, and most need no JAX.
 _HOMES = {
     "Config": "config",
+    "ExistingPrefix": "adapters.jetstream.engine_api",
+    "MaxEngine": "adapters.jetstream.maxengine",
+    "MaxTextRollout": "adapters.tunix.rollout",
     "Transformer": "transformer",
+    "TunixMaxTextAdapter": "adapters.tunix.model",
+    "decode_with_tunix": "adapters.tunix.decode",
     "decode_with_vllm": "adapters.vllm.decode",
     "initialize": "config",
     "load_model": "weights.load",
@@ -24,7 +46,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(optional_import(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -1,7 +1,9 @@
 """The errors that bad input gets. Each names the cause and the remedy."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class ConfigError(ValueError):
@@ -16,3 +18,17 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest spelling, or nothing."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def optional_import(name: str) -> Any:
+    """A module of this package, with the remedy if it needs Tunix and that is missing."""
+    try:
+        return importlib.import_module(f"{__package__}.{name}")
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "tunix":
+            raise
+        raise ModuleNotFoundError(
+            'This needs Tunix. Install the extra, with `pip install ".[tunix]"` in a clone. Its '
+            "package is google-tunix, not tunix.",
+            name=error.name,
+        ) from None

@@ -1,8 +1,10 @@
 """Meshes, and how a trainable weight's logical axes map to theirs."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +12,7 @@ from jax._src.config import mesh_context_manager
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.layers.parameters import Axes
 
@@ -57,11 +60,43 @@ def serving_mesh(
     return Mesh(np.reshape(np.array(devices[: math.prod(shape)]), shape), SERVING_AXES)
 
 
+def configured_mesh(config: Config, devices: Sequence[jax.Device] | None = None) -> Mesh:
+    """From the `ici_*` settings. `enable_expert_parallel` is vLLM's flag."""
+    # MaxText's autoregressive axis splits heads and columns, as its tensor axis does.
+    splits = config.ici_tensor_parallelism, config.ici_autoregressive_parallelism
+    expert, tensor = config.ici_expert_parallelism, -1 if -1 in splits else math.prod(splits)
+    if config.enable_expert_parallel and expert == 1:
+        expert, tensor = tensor, 1
+    return serving_mesh(devices, data=config.ici_data_parallelism, expert=expert, tensor=tensor)
+
+
 def parallelism_of(mesh: Mesh) -> dict[str, int]:
     """A trainer's mesh as sizes for `serving_mesh`. Every other axis counts as data."""
     tensor = math.prod(mesh.shape.get(name, 1) for name in _TENSOR)
     expert = mesh.shape.get(EXPERT, 1)
     return {"data": mesh.size // (tensor * expert), "expert": expert, "tensor": tensor}
+
+
+def moved(array: Any, target: NamedSharding) -> jax.Array:
+    """`jax.device_put`, but a device array never goes by way of the host.
+
+    JAX sends it there unless each new shard is one of the old. So it is regrouped by a program.
+    """
+    if not isinstance(array, jax.Array):
+        return jax.device_put(array, target)
+    source, shape = array.sharding, array.shape
+    if target.shard_shape(shape) == source.shard_shape(shape):
+        return jax.device_put(array, target)
+    if isinstance(source, NamedSharding):
+        if np.array_equal(source.mesh.devices.ravel(), target.mesh.devices.ravel()):
+            return _regrouped(target)(array)
+        array = _regrouped(NamedSharding(source.mesh, PartitionSpec()))(array)
+    return _regrouped(target)(jax.device_put(array, NamedSharding(target.mesh, PartitionSpec())))
+
+
+@functools.cache
+def _regrouped(target: NamedSharding) -> Callable[[jax.Array], jax.Array]:
+    return jax.jit(lambda array: array, out_shardings=target)
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ EMBEDDING = "token_embedder/embedding"
 FINAL_NORM = "decoder/decoder_norm/scale"
 HEAD = "decoder/logits_dense/kernel"
 HF_CONVENTION = "huggingface_convention"
+MODEL_CONFIG = "model_config"
 
 
 class Convention(nnx.Variable[jax.Array]):
@@ -74,6 +75,9 @@ class Transformer(nnx.Module):
         self.dtype = jnp.dtype(dtype)
         self.token_embedder = Embed(config.vocab)
         self.decoder = Decoder(config)
+        self.end_tokens: tuple[int, ...] = ()
+        # So that any state taken from this model says what its weights mean.
+        self.token_embedder.embedding.set_metadata(MODEL_CONFIG, config)
         if config.convention == "huggingface":
             setattr(self, HF_CONVENTION, Convention(cast(Array, np.ones(1, np.float32))))
 
@@ -82,16 +86,29 @@ class Transformer(nnx.Module):
         tokens: ArrayLike,
         positions: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        hidden: bool = False,
+        remat: bool = False,
     ) -> Float[Array, "batch length vocab"]:
         """Float32 logits for `[batch, length]` tokens.
 
         A token sees the tokens before it that have its segment id, so sequences can be packed or
         padded. Positions count from 0 along each row unless they are given.
+
+        Args:
+            mask: `[batch, length, length]`; hides a key from a query where it is false.
+            hidden: Gives the last hidden states, normed, instead of logits.
+            remat: Recomputes each layer in the backward pass, and keeps only its input.
         """
         x, sequences = self.embed(tokens, positions, segment_ids)
+        if mask is not None:
+            visible = sequences.visible & jnp.asarray(mask, bool)
+            sequences = dataclasses.replace(sequences, visible=visible)
         for block, layer in self.layers():
-            x = run_block(block, layer, x, sequences)
-        return self.logits(self.decoder.decoder_norm(x))
+            x = run_block(block, layer, x, sequences, remat=remat)
+        x = self.decoder.decoder_norm(x)
+        return x if hidden else self.logits(x)
 
     def embed(
         self, tokens: Any, positions: Any = None, segment_ids: Any = None
@@ -125,13 +142,19 @@ class Transformer(nnx.Module):
 
 
 _compiled = jax.jit(Block.__call__, static_argnums=1)
+_rematerialised = jax.jit(jax.checkpoint(Block.__call__, static_argnums=(1,)), static_argnums=1)
 
 
-def run_block(block: Block, layer: LayerConfig, x: Array, sequences: WholeSequences) -> Array:
+def run_block(
+    block: Block, layer: LayerConfig, x: Array, sequences: WholeSequences, *, remat: bool = False
+) -> Array:
     """Equal layers share one trace and one program, inside a caller's `jit` or not."""
-    if hasattr(block, "qwix_path"):  # Qwix adapts a layer by watching the calls that tracing makes.
-        return block(layer, x, sequences)
-    return _compiled(block, layer, x, sequences)
+    if not hasattr(block, "qwix_path"):
+        return (_rematerialised if remat else _compiled)(block, layer, x, sequences)
+    # Qwix adapts a layer by watching the calls that tracing makes, and its first adds parameters.
+    if remat and getattr(block, "qwix_rngs", None) is None:
+        return jax.checkpoint(lambda x: block(layer, x, sequences))(x)
+    return block(layer, x, sequences)
 
 
 def _checked_ids(tokens: Any, vocab_size: int) -> Int[Array, "batch length"]:

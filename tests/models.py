@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from maxtext_vllm import load_model
 
@@ -67,6 +68,10 @@ CHECKPOINTS = [
     for name in FAMILIES + TRAINED
     for layout in Fixture(name).meta["checkpoints"]
 ]
+
+
+def slow_unless(quick, value):
+    return pytest.param(value, marks=[] if quick else [pytest.mark.slow], id=str(value))
 
 
 def assert_close(actual, expected, tolerance=2e-4):

@@ -60,6 +60,13 @@ class ModelFiles:
             )
         return read_json(path)
 
+    def end_tokens(self) -> tuple[int, ...]:
+        """Every id that config.json or generation_config.json says ends a text."""
+        paths = filter(None, map(self.find, ("config.json", "generation_config.json")))
+        found = [read_json(path).get("eos_token_id") for path in paths]
+        ids = [id_ for each in found for id_ in (each if isinstance(each, list) else [each])]
+        return tuple(dict.fromkeys(id_ for id_ in ids if isinstance(id_, int)))
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:

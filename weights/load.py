@@ -16,7 +16,7 @@ from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.layers.parameters import MoEBiasVar, fill, weights
 from maxtext_vllm.runtime.layout import Layout, Served
 from maxtext_vllm.sharding import sharding_for
-from maxtext_vllm.transformer import Transformer
+from maxtext_vllm.transformer import HF_CONVENTION, Transformer
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface import HuggingFaceWeights
 from maxtext_vllm.weights.maxtext import MaxTextWeights
@@ -48,8 +48,22 @@ def load_model(
     settings = make_config(
         {**(maxtext_config or {}), **{k: v for k, v in given.items() if v is not None}}
     )
-    files = ModelFiles(source, token=settings.token)
-    return build_model(open_weights(files.config(), files, settings), settings, mesh)
+    return configured_model(ModelFiles(source, token=settings.token), settings, mesh)
+
+
+def configured_model(files: ModelFiles, settings: Config, mesh: Mesh | None) -> Transformer:
+    model = build_model(configured_weights(files, settings), settings, mesh)
+    model.end_tokens = files.end_tokens()
+    return model
+
+
+def configured_weights(files: ModelFiles, settings: Config) -> Source:
+    return open_weights(config_values(files, settings), files, settings)
+
+
+def config_values(files: ModelFiles, settings: Config) -> dict[str, Any]:
+    elsewhere = settings.hf_config_path and ModelFiles(settings.hf_config_path, token=files.token)
+    return (elsewhere or files).config()
 
 
 def open_weights(values: Mapping[str, Any], files: ModelFiles, settings: Config) -> Source:
@@ -68,6 +82,11 @@ def default_dtype(device: jax.Device) -> jnp.dtype:
     return jnp.dtype(jnp.float32 if device.platform == "cpu" else jnp.bfloat16)
 
 
+def layout_for(config: ModelConfig, mesh: Mesh, settings: Config) -> Layout:
+    dtype = settings.dtype or default_dtype(mesh.devices.flat[0])
+    return Layout(config, mesh, dtype, settings.weight_dtype)
+
+
 def build_model(source: Source, settings: Config, mesh: Mesh | None) -> Transformer:
     devices = list(mesh.devices.flat) if mesh else jax.devices()[:1]
     model = Transformer(source.config, settings.dtype or default_dtype(devices[0]))
@@ -80,6 +99,11 @@ def build_model(source: Source, settings: Config, mesh: Mesh | None) -> Transfor
         dtype = jnp.float32 if isinstance(variable, MoEBiasVar) else stored
         values[path] = jax.block_until_ready(jax.device_put(tensor, where).astype(dtype))
         del tensor
+        if where:  # Tunix shards the optimizer's state, and Qwix its adapters, by this.
+            variable.set_metadata(out_sharding=tuple(where.spec), eager_sharding=False)
+    if (marker := getattr(model, HF_CONVENTION, None)) is not None:
+        everywhere = sharding_for(mesh, (), ()) if mesh else None
+        marker.set_value(jax.device_put(marker.get_value(), everywhere))
     return fill(model, values)
 
 

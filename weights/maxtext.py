@@ -14,6 +14,7 @@ from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.transformer import EMBEDDING
 from maxtext_vllm.weights import conventions
 from maxtext_vllm.weights.orbax_files import Checkpoint
+from maxtext_vllm.weights.source import Shapes
 from maxtext_vllm.weights.stacking import VOCAB_AXES, is_scanned
 
 logger = logging.getLogger(__name__)
@@ -32,22 +33,12 @@ class MaxTextWeights:
     ) -> None:
         self._checkpoint = checkpoint
         _refuse_unservable(checkpoint)
-        rows = (checkpoint.shapes.get(EMBEDDING) or (0,))[0]
-        if config.family == "gemma3_text" and rows == config.vocab.size - _GEMMA3_IMAGE_IDS:
-            config = dataclasses.replace(
-                config, vocab=dataclasses.replace(config.vocab, stored=rows)
-            )
+        config = with_stored_vocab(config, checkpoint.shapes)
         self._stacks = checkpoint.match(config, settings.get("param_scan_axis"))
         layout = "scanned" if is_scanned(checkpoint.arrays) else "unscanned"
         logger.info("Reading %s (%s, %s).", checkpoint.path, checkpoint.kind, layout)
-        if rows > config.vocab.size:
-            logger.warning(
-                "The checkpoint has %d token ids and config.json %d. The rest count as padding.",
-                rows,
-                config.vocab.size,
-            )
         if not checkpoint.hf_convention:
-            config = _as_maxtext_runs_it(config, checkpoint.notes, model_name, settings)
+            config = as_maxtext_runs_it(config, checkpoint.notes, model_name, settings)
         self.config = config
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
@@ -56,16 +47,30 @@ class MaxTextWeights:
             stack = self._stacks[name]
             layers = self._checkpoint.read(name, stack.axis)
             for path in reversed(stack.paths):
-                yield path, self._sized(path, layers.pop())
+                yield path, sized(path, layers.pop(), self.config.vocab.size)
                 host.return_freed_memory()
 
-    def _sized(self, path: str, tensor: np.ndarray) -> np.ndarray:
-        if (axis := VOCAB_AXES.get(path)) is None:
-            return tensor
-        size = self.config.vocab.size
-        if tensor.shape[axis] < size:
-            return np.pad(tensor, ((0, size - len(tensor)), (0, 0)))
-        return tensor[:, :size] if axis else tensor[:size]
+
+def with_stored_vocab(config: ModelConfig, shapes: Shapes) -> ModelConfig:
+    rows = (shapes.get(EMBEDDING) or (0,))[0]
+    if config.family == "gemma3_text" and rows == config.vocab.size - _GEMMA3_IMAGE_IDS:
+        return dataclasses.replace(config, vocab=dataclasses.replace(config.vocab, stored=rows))
+    if rows > config.vocab.size:
+        logger.warning(
+            "The weights have %d token ids and config.json %d. The rest count as padding.",
+            rows,
+            config.vocab.size,
+        )
+    return config
+
+
+def sized(path: str, tensor: Any, vocab_size: int) -> Any:
+    """A NumPy or JAX table or head, cut or padded to the vocabulary."""
+    if (axis := VOCAB_AXES.get(path)) is None or tensor.shape[axis] == vocab_size:
+        return tensor
+    if tensor.shape[axis] < vocab_size:
+        return tensor.__array_namespace__().pad(tensor, ((0, vocab_size - len(tensor)), (0, 0)))
+    return tensor[:, :vocab_size] if axis else tensor[:vocab_size]
 
 
 def _refuse_unservable(checkpoint: Checkpoint) -> None:
@@ -82,7 +87,7 @@ def _refuse_unservable(checkpoint: Checkpoint) -> None:
             )
 
 
-def _as_maxtext_runs_it(
+def as_maxtext_runs_it(
     config: ModelConfig, notes: Mapping[str, Any], name: str | None, settings: Mapping[str, Any]
 ) -> ModelConfig:
     """`convert` leaves the name and settings that it wrote for among the checkpoint's notes."""

@@ -1,5 +1,6 @@
 """Where weights come from, whatever their format."""
 
+import functools
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -31,7 +32,8 @@ class Source(Protocol):
         """
 
 
-def model_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+@functools.lru_cache(maxsize=8)
+def model_shapes(config: ModelConfig) -> Shapes:
     """Every weight's shape, largest first."""
     shapes = {path: variable.shape for path, variable in weights(Transformer(config)).items()}
     return dict(sorted(shapes.items(), key=lambda item: -math.prod(item[1])))

@@ -19,7 +19,7 @@ PERIODS = {"gemma3_text": 6, "gpt_oss": 2}
 _ROOTS = ("decoder", "token_embedder")
 _LAYER = re.compile(r"decoder/(\w*layers)_(\d+)/(.*)")
 _STACK = re.compile(r"decoder/(\w*layers|layers_remainder)/")
-_ROUTER_BIAS = "DeepSeekMoeBlock_0/MoeBlock_0/gate/bias"
+ROUTER_BIAS = "DeepSeekMoeBlock_0/MoeBlock_0/gate/bias"
 
 
 class Stack(NamedTuple):
@@ -77,7 +77,7 @@ def stacks(config: ModelConfig, axis: int | None, bias_axis: int = 0) -> dict[st
     return {
         name: Stack(
             tuple(paths[index] for index in sorted(paths, key=lambda index: index or 0)),
-            None if None in paths else bias_axis if name.endswith(_ROUTER_BIAS) else axis,
+            None if None in paths else bias_axis if name.endswith(ROUTER_BIAS) else axis,
         )
         for name, paths in members.items()
     }
@@ -107,9 +107,9 @@ def match_tree(
     if is_scanned(found):
         axes = [SCAN_AXIS, 0] if scan_axis is None else [scan_axis]
     layouts = [stacks(config, axis, (axis or 0) if bias_is_param else 0) for axis in axes]
-    if bias_optional and not any(name.endswith(_ROUTER_BIAS) for name in found):
+    if bias_optional and not any(name.endswith(ROUTER_BIAS) for name in found):
         layouts = [
-            {k: v for k, v in each.items() if not k.endswith(_ROUTER_BIAS)} for each in layouts
+            {k: v for k, v in each.items() if not k.endswith(ROUTER_BIAS)} for each in layouts
         ]
     expected = [{name: stack.shape(shapes) for name, stack in each.items()} for each in layouts]
     if len(layouts) == 2 and layouts[0] != layouts[1] and expected[0] == expected[1] == found:

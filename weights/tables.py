@@ -7,6 +7,7 @@ lacks is a bug, and fails on first use.
 import dataclasses
 import enum
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -164,7 +165,7 @@ class Link:
                 return tensor[..., int(self.form is Form.ODD) :: 2]
 
 
-def links(config: ModelConfig, shapes: dict[str, tuple[int, ...]]) -> dict[str, Link]:
+def links(config: ModelConfig, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Link]:
     table = dict(_ENDS)
     for index, (block, layer) in enumerate(zip(config.blocks, config.layers, strict=True)):
         names = dataclasses.asdict(layer.names)

@@ -39,6 +39,8 @@ def _parser() -> argparse.ArgumentParser:
         "Complete one prompt.",
         "hf_model_name=HuggingFaceTB/SmolLM2-135M-Instruct prompt='Paris is' max_target_length=32",
         "hf_model_name=Qwen/Qwen3-8B model_name=qwen3-8b load_parameters_path=RUN",
+        "hf_model_name=HuggingFaceTB/SmolLM2-135M-Instruct use_tunix=true use_chat_template=true",
+        "hf_model_name=HuggingFaceTB/SmolLM2-135M-Instruct engine=maxengine num_streams=3",
     )
 
     inspect = command(
@@ -97,6 +99,12 @@ def _parser() -> argparse.ArgumentParser:
         "(default: 0.001, or 0.1 where one side rounds to 16 bits)",
     )
     verify.add_argument(
+        "--rollout",
+        action="store_true",
+        help="instead, sample through vLLM and score the samples with the Tunix trainer; the "
+        "tolerance is then in nats (default: 0.001, or 0.5 with a 16-bit dtype=)",
+    )
+    verify.add_argument(
         "--no-transformers",
         action="store_true",
         help="skip transformers, as for a checkpoint trained on from MODEL's weights",
@@ -126,7 +134,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         log.propagate = False
     try:
         return int(importlib.import_module(f"{__package__}.{args.command}").run(args) or 0)
-    except (ConfigError, WeightsError, OSError) as error:
+    except (ConfigError, WeightsError, OSError, ModuleNotFoundError) as error:
         print(f"maxtext-vllm {args.command}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

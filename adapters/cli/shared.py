@@ -1,6 +1,7 @@
 """What several commands do alike."""
 
 import argparse
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,3 +20,8 @@ def print_table(rows: Mapping[str, Any]) -> None:
     width = max(map(len, rows))
     for name, value in rows.items():
         print(f"{name:{width}}  {value}")
+
+
+def log_to_stderr() -> None:
+    """vLLM logs to stdout, which is for a command's result. Call this before importing it."""
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")

@@ -4,19 +4,19 @@ import argparse
 
 import numpy as np
 
-from maxtext_vllm.adapters.cli.shared import settings_of
+from maxtext_vllm.adapters.cli.shared import log_to_stderr, settings_of
 from maxtext_vllm.config import Config
-from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.errors import ConfigError, optional_import
 from maxtext_vllm.runtime.compile_cache import enable_compile_cache
-from maxtext_vllm.runtime.layout import Layout
-from maxtext_vllm.sharding import serving_mesh
+from maxtext_vllm.sharding import configured_mesh
+from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights import tensor_files, verify
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.load import build_model, open_weights
+from maxtext_vllm.weights.load import build_model, configured_weights, layout_for
 from maxtext_vllm.weights.orbax_files import open_checkpoint
 from maxtext_vllm.weights.source import Source
 
-_EXACT, _ROUNDED = 1e-3, 0.1
+_EXACT, _ROUNDED, _ROUNDED_LOGPROB = 1e-3, 0.1, 0.5
 
 
 def run(args: argparse.Namespace) -> int:
@@ -25,14 +25,17 @@ def run(args: argparse.Namespace) -> int:
     settings = settings_of(args)
     settings = settings.model_copy(update={"dtype": settings.dtype or "float32"})
     files = ModelFiles(args.model, token=settings.token)
-    source = open_weights(files.config(), files, settings)
+    source = configured_weights(files, settings)
     enable_compile_cache()
     vocab = source.config.vocab
     tokens = np.random.default_rng(0).integers(0, vocab.stored or vocab.size, args.length)
 
+    if args.rollout:
+        return _rollout(build_model(source, settings, None), tokens, args.tolerance)
+
     dense = verify.dense_trace(build_model(source, settings, None), tokens)
-    mesh = serving_mesh()
-    layout = Layout(source.config, mesh, settings.dtype or "float32", settings.weight_dtype)
+    mesh = configured_mesh(settings)
+    layout = layout_for(source.config, mesh, settings)
     narrow = settings.dtype != "float32"
     pairs = {"paged against dense": (verify.paged_trace(source, layout, tokens), dense, narrow)}
     if not args.no_transformers and any(map(files.find, (tensor_files.SINGLE, tensor_files.INDEX))):
@@ -52,6 +55,23 @@ def run(args: argparse.Namespace) -> int:
         )
         mismatch |= bool(result.first_departure)
     return int(mismatch)
+
+
+def _rollout(model: Transformer, tokens: np.ndarray, tolerance: float | None) -> int:
+    log_to_stderr()
+    ratios = optional_import("adapters.tunix.verify").sample_and_score(model, tokens)
+    if tolerance is None:
+        tolerance = _EXACT if model.dtype == "float32" else _ROUNDED_LOGPROB
+    gaps, weights = np.abs(ratios), np.exp(ratios)
+    agree = gaps.max() <= tolerance
+    print(
+        f"sampler against trainer: {'agree' if agree else 'MISMATCH'}\n"
+        f"  log-probability gap over {len(gaps)} tokens: largest {gaps.max():.2e} (allowed "
+        f"{tolerance:.2e}), mean {gaps.mean():.2e}\n"
+        f"  importance ratio: mean {weights.mean():.5f}, from {weights.min():.5f} to "
+        f"{weights.max():.5f}"
+    )
+    return int(not agree)
 
 
 def _rounds(source: Source, settings: Config) -> bool:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from maxtext_vllm.adapters.vllm.plugin import prepare_environment
 from maxtext_vllm.config import Config, make_config
-from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.prompts import generation_budget, sampling_options, templated
 
 if TYPE_CHECKING:
@@ -63,9 +62,10 @@ def decode(config: Config) -> str:
 
 
 def engine_arguments(config: Config, max_length: int) -> dict[str, Any]:
-    for name in ("ici_data_parallelism", "ici_tensor_parallelism", "ici_expert_parallelism"):
-        if getattr(config, name) not in (1, -1):
-            raise ConfigError(f"{name}={getattr(config, name)} is not implemented. Leave it at 1.")
+    from maxtext_vllm.sharding import configured_mesh, parallelism_of
+
+    sizes = parallelism_of(configured_mesh(config))
+    strategy = {"data_parallelism": sizes["data"], "expert_parallelism": sizes["expert"]}
     maxtext = config.model_dump(include={"model_name", "load_parameters_path", "weight_dtype"})
     arguments = {
         "model": os.path.expanduser(config.source),
@@ -77,9 +77,12 @@ def engine_arguments(config: Config, max_length: int) -> dict[str, Any]:
         "max_model_len": max_length,
         "max_num_seqs": 1,
         "gpu_memory_utilization": config.hbm_utilization_vllm,
-        "enable_expert_parallel": config.enable_expert_parallel,
+        "tensor_parallel_size": sizes["tensor"],
         "enforce_eager": True,  # One prompt needs few of the shapes that warm-up would compile.
-        "additional_config": {"maxtext_config": maxtext | config.architecture},
+        "additional_config": {
+            "maxtext_config": maxtext | config.architecture,
+            "sharding": {"sharding_strategy": strategy},
+        },
     }
     return {name: value for name, value in arguments.items() if value is not None}
 

@@ -8,6 +8,7 @@ from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 from vllm.platforms import current_platform
 
+from maxtext_vllm.adapters.vllm.parallel import mesh_sizes
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import read_config, text_config
 
@@ -47,6 +48,12 @@ class _ConfigHooks(VerifyAndUpdateConfig):
 
     @staticmethod
     def verify_and_update_config(vllm_config: VllmConfig) -> None:
+        sizes = mesh_sizes(vllm_config)
+        if sizes["expert"] * sizes["tensor"] > 1:
+            from maxtext_vllm.runtime.split import check_split  # Imports JAX, which takes a while.
+
+            config = read_config(config_values(vllm_config.model_config))
+            check_split(config, sizes["expert"], sizes["tensor"])
         outputs = vllm_config.structured_outputs_config
         if vllm_config.model_config.hf_config.model_type == "gpt_oss":
             outputs.reasoning_parser = outputs.reasoning_parser or "openai_gptoss"

@@ -52,8 +52,6 @@ FLAGS = [
     _Flag("--prefix-match-unit", "cache_config.prefix_match_unit", remedy="Use --block-size"),
     _Flag("--cpu-offload-gb", "offload_config.uva.cpu_offload_gb"),
     _Flag("--offload-group-size", "offload_config.prefetch.offload_group_size"),
-    _Flag("--tensor-parallel-size", "parallel_config.tensor_parallel_size", (1,)),
-    _Flag("--enable-expert-parallel", "parallel_config.enable_expert_parallel"),
     _Flag("--data-parallel-size", "parallel_config.data_parallel_size", (1,)),
     _Flag(
         "--distributed-executor-backend",

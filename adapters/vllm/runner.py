@@ -12,6 +12,7 @@ from maxtext_vllm.runtime.batching import Run
 from maxtext_vllm.runtime.sampler import Scorer, mask_words, sample
 from maxtext_vllm.runtime.sampling_ops import Logits
 from maxtext_vllm.runtime.step import Hidden, Runtime
+from maxtext_vllm.sharding import no_ambient_mesh
 
 
 class Runner:
@@ -30,10 +31,12 @@ class Runner:
         self._started: tuple[dict[str, Run], Hidden] | None = None
         self._last: StepOutput | None = None
 
+    @no_ambient_mesh()
     def warm_up(self) -> None:
         for logits in self.runtime.warm_up():
             self._scorer.warm_up(logits)
 
+    @no_ambient_mesh()
     def execute(self, scheduled: SchedulerOutput) -> bool:
         """Starts the step, if it has any tokens."""
         if self._last:  # Under async scheduling vLLM has not asked for it yet.
@@ -74,6 +77,7 @@ class Runner:
             request.pages += pages[0] if pages else ()
         return starts
 
+    @no_ambient_mesh()
     def sample(self, grammar: GrammarOutput | None) -> StepOutput:
         assert self._started is not None
         (runs, hidden), self._started = self._started, None

@@ -12,6 +12,13 @@ _SECTIONS = ("maxtext_config", "sharding")
 
 # What the engine takes from `maxtext_config`. Our other settings have a flag or a request field.
 ENGINE_SETTINGS = {"architecture", "dtype", "load_parameters_path", "model_name", "weight_dtype"}
+# A trainer's or MaxEngine's, which MaxText's users leave in. They cannot matter to vLLM.
+_HARMLESS = {
+    "per_device_batch_size",
+    "prefill_chunk_size",
+    "return_log_prob",
+    "use_chunked_prefill",
+}
 _ELSEWHERE = {
     "hbm_utilization_vllm": "--gpu-memory-utilization",
     "hf_access_token": "--hf-token",
@@ -33,10 +40,15 @@ def section(values: Any, name: str, known: tuple[str, ...]) -> Mapping[str, Any]
     return values
 
 
+def additional(vllm_config: VllmConfig) -> Mapping[str, Any]:
+    return section(vllm_config.additional_config, "additional_config", _SECTIONS)
+
+
 def engine_settings(vllm_config: VllmConfig) -> Config:
-    additional = section(vllm_config.additional_config, "additional_config", _SECTIONS)
-    settings = make_config(additional.get("maxtext_config") or {})
-    for name in sorted(settings.model_dump(exclude_defaults=True).keys() - ENGINE_SETTINGS):
+    settings = make_config(additional(vllm_config).get("maxtext_config") or {})
+    for name in sorted(
+        settings.model_dump(exclude_defaults=True).keys() - ENGINE_SETTINGS - _HARMLESS
+    ):
         raise ConfigError(
             f"{name} in maxtext_config would have no effect on a vLLM engine. "
             f"Use {_ELSEWHERE.get(name, 'the matching vLLM flag or request field')}."

@@ -13,14 +13,15 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput, M
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from maxtext_vllm.adapters.vllm.model import config_values
+from maxtext_vllm.adapters.vllm.parallel import engine_mesh
 from maxtext_vllm.adapters.vllm.platform import share_log
-from maxtext_vllm.adapters.vllm.runner import Runner
 from maxtext_vllm.adapters.vllm.settings import engine_settings
+from maxtext_vllm.adapters.vllm.sync import GIVEN, SyncingRunner
 from maxtext_vllm.runtime.compile_cache import enable_compile_cache
 from maxtext_vllm.runtime.layout import Layout
 from maxtext_vllm.runtime.memory import pool_bytes
 from maxtext_vllm.runtime.step import Limits, Runtime
-from maxtext_vllm.sharding import serving_mesh
+from maxtext_vllm.sharding import no_ambient_mesh
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import open_weights, served_weights
 
@@ -28,20 +29,23 @@ logger = logging.getLogger(__name__)
 
 
 class MaxTextWorker(WorkerBase):
-    model_runner: Runner
+    model_runner: SyncingRunner
 
     def init_device(self) -> None:
         share_log()
         enable_compile_cache()
-        self._mesh = serving_mesh()
+        self._given = GIVEN.get()
+        self._mesh = self._given.mesh if self._given else engine_mesh(self.vllm_config)
 
+    @no_ambient_mesh()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         model, scheduler = self.model_config, self.scheduler_config
         settings = engine_settings(self.vllm_config)
         files = ModelFiles(
             model.model, model.revision, model.hf_token, self.load_config.download_dir
         )
-        source = open_weights(config_values(model), files, settings)
+        given, self._given = self._given, None
+        source = given.source if given else open_weights(config_values(model), files, settings)
         if settings.load_format == "dummy":
             logger.warning("The weights are random, as --load-format dummy asks.")
         dtype = jnp.dtype(str(model.dtype).removeprefix("torch."))
@@ -56,7 +60,7 @@ class MaxTextWorker(WorkerBase):
         self._runtime.set_weights(
             served_weights(source, layout, progress=self.load_config.use_tqdm_on_load)
         )
-        self.model_runner = Runner(self.vllm_config, self._runtime)
+        self.model_runner = SyncingRunner(self.vllm_config, self._runtime)
 
     def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
         """vLLM only hands out page numbers, so it is told of one layer as large as them all."""
@@ -80,6 +84,7 @@ class MaxTextWorker(WorkerBase):
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
 
+    @no_ambient_mesh()
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         self._runtime.allocate(kv_cache_config.num_blocks)
 
@@ -97,6 +102,13 @@ class MaxTextWorker(WorkerBase):
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncModelRunnerOutput:
         return self.model_runner.sample(grammar_output)
+
+    def delete_kv_cache(self) -> None:
+        """Tunix calls this, once it has dropped the prefix cache."""
+        self._runtime.free_pool()
+
+    def reinitialize_kv_cache(self) -> None:
+        """The next step does that, so that it also happens after a refused sync."""
 
     def synchronize_device(self) -> None:
         jax.block_until_ready(self._runtime.pool)

@@ -64,7 +64,7 @@ FIXED: dict[str, Any] = {
         """
         global_parameter_scale mhc_expansion_rate mscale partial_rotary_factor rope_min_timescale
         local_rope_proportion
-        ici_autoregressive_parallelism ici_context_parallelism ici_pipeline_parallelism
+        ici_context_parallelism ici_pipeline_parallelism
         ici_sequence_parallelism ici_tensor_sequence_parallelism
         """.split(),
         1,

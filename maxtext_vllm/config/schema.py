@@ -58,9 +58,21 @@ class Config(
     ici_data_parallelism: MeshSize = 1
     ici_tensor_parallelism: MeshSize = 1
     ici_expert_parallelism: MeshSize = 1
+    ici_autoregressive_parallelism: MeshSize = 1
     enable_expert_parallel: bool = False
     hbm_utilization_vllm: Annotated[float | None, Field(gt=0, le=1)] = None
 
+    per_device_batch_size: Annotated[float, Field(gt=0, le=2**16)] = 12
+    use_chunked_prefill: bool = False
+    prefill_chunk_size: Count = 256
+    pagedattn_tokens_per_page: Count = 16
+    pagedattn_num_pages: Count | None = None
+    return_log_prob: bool = False
+    num_streams: Count | None = None
+    initial_prefill_streams: Count | None = None
+
+    use_tunix: bool = False
+    engine: Literal["vllm", "maxengine"] = "vllm"
     prompt: str = "I love to"
     system_prompt: str = ""
     use_chat_template: bool = False

@@ -66,11 +66,9 @@ class Embed(nnx.Module):
         table = self.embedding.get_value()
         if isinstance(table, TiedTable):
             table = table.head if table.rows is None else table.rows
-        if isinstance(table, Packed):
-            x = columns(table, tokens)
-        else:
-            # An id outside the table gives NaN rather than some other token's row.
-            x = table.at[tokens].get(mode="fill", wrap_negative_indices=False)
+        x = columns(table, tokens) if isinstance(table, Packed) else table[tokens]
+        # An id outside the table gives NaN rather than some other token's row.
+        x = jnp.where(((tokens >= 0) & (tokens < self.config.size))[..., None], x, jnp.nan)
         return x.astype(dtype) * jnp.asarray(self.config.embedding_scale, dtype)
 
     def attend(

@@ -20,7 +20,7 @@ from maxtext_vllm.layers.linear import Dense, TiedTable, tied_head
 from maxtext_vllm.layers.moe import Moe
 from maxtext_vllm.layers.parameters import Axes, MoEBiasVar, weights
 from maxtext_vllm.runtime.split import WIDE, Split
-from maxtext_vllm.sharding import MODEL
+from maxtext_vllm.sharding import MODEL, moved
 from maxtext_vllm.transformer import EMBEDDING, Transformer
 
 type Served = jax.Array | matmul.Packed | TiedTable
@@ -70,7 +70,7 @@ class Layout:
         axes = self.declared[path].logical_axes
         if isinstance(value, np.ndarray):
             value = _resized(value, axes, self.split.shape(axes, value.shape), np)
-        placed = jax.device_put(value, self._placement(axes, value.shape))
+        placed = moved(value, self._placement(axes, value.shape))
         return jax.block_until_ready(_convert(self._recipe(path, placed.dtype), placed))
 
     def abstract(self, path: str, source: DTypeLike) -> Served:

@@ -19,7 +19,7 @@ def pool_bytes(runtime: Runtime, exactly: int | None = None, share: float | None
         if exactly > free:
             raise ConfigError(
                 f"A KV pool of {exactly / _GIB:.1f} GiB was asked for, and {free / _GIB:.1f} GiB "
-                "is free. Lower --kv-cache-memory-bytes."
+                "is free. Lower --kv-cache-memory-bytes (in MaxEngine, pagedattn_num_pages)."
             )
         return exactly
 

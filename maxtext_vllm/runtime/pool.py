@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jaxtyping import Array, Int
@@ -40,7 +41,7 @@ def _allocator(array: jax.ShapeDtypeStruct, *, native: bool) -> jax.stages.Wrapp
 
 
 @functools.cache
-def page_copier(split: Split) -> jax.stages.Wrapped:
+def page_copier(split: Split, formats: tuple[Any, ...]) -> jax.stages.Wrapped:
     def copy_page(pool: list[Pages], ends: Int[Array, "2"]) -> list[Pages]:
         return jax.tree.map(lambda array: array.at[ends[1]].set(array[ends[0]]), pool)
 
@@ -48,4 +49,5 @@ def page_copier(split: Split) -> jax.stages.Wrapped:
     sharded = jax.shard_map(
         copy_page, mesh=split.mesh, in_specs=(spec, split.spec(())), out_specs=spec
     )
-    return jax.jit(sharded, donate_argnums=0, out_shardings=split.sharding("devices"))
+    where = list(formats) or split.sharding("devices")
+    return jax.jit(sharded, donate_argnums=0, out_shardings=where)

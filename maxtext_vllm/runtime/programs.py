@@ -8,6 +8,7 @@ time grow with depth; docs/architecture.md has the measurements.
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -105,7 +106,14 @@ def layer_function(
 
 
 @functools.cache
-def layers_program(functions: tuple[jax.stages.Wrapped, ...], split: Split) -> jax.stages.Wrapped:
+def layers_program(
+    functions: tuple[jax.stages.Wrapped, ...],
+    split: Split,
+    formats: tuple[Any, ...] = (),
+    options: tuple[tuple[str, Any], ...] = (),
+) -> jax.stages.Wrapped:
+    """`formats` are those of the layers' pages, if not the default; `options` are XLA's."""
+
     def run_layers(
         weights: Sequence[Weights], x: Activations, pool: Sequence[Pages], batch: RaggedBatch
     ) -> tuple[Activations, list[Pages]]:
@@ -115,8 +123,10 @@ def layers_program(functions: tuple[jax.stages.Wrapped, ...], split: Split) -> j
             written.append(pages)
         return x, written
 
-    where = split.sharding("tokens"), split.sharding("devices")
-    return jax.jit(run_layers, donate_argnames="pool", out_shardings=where)
+    where = split.sharding("tokens"), list(formats) or split.sharding("devices")
+    return jax.jit(
+        run_layers, donate_argnames="pool", out_shardings=where, compiler_options=dict(options)
+    )
 
 
 def without_layers(config: ModelConfig) -> ModelConfig:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -38,6 +38,13 @@ class Draw:
     @property
     def truncates(self) -> bool:
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+
+def key_words(seed: Any) -> list[int]:
+    """The numbers in a seed: an integer, or a JAX key of any generator, typed or raw."""
+    if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        seed = jax.random.key_data(seed)
+    return [int(word) % 2**64 for word in np.asarray(seed).flat]
 
 
 def mask_words(vocab_size: int) -> int:

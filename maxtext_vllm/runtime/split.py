@@ -29,13 +29,7 @@ class Split:
     @classmethod
     def of(cls, config: ModelConfig, mesh: Mesh) -> "Split":
         expert, tensor = mesh.shape[EXPERT], mesh.shape[MODEL]
-        if fault := _fault(config, expert, tensor):
-            tensors = [n for n in range(1, 257) if not _fault(config, 1, n)]
-            experts = [n for n in range(1, 1025) if not _fault(config, n, 1)]
-            raise ConfigError(
-                f"Tensor parallelism {tensor} with expert parallelism {expert} cannot split "
-                f"{fault}. Alone, these sizes work: tensor {tensors}, expert {experts}."
-            )
+        check_split(config, expert, tensor)
         wide = all(_splits(layer.attention, expert * tensor) for layer in config.layers)
         return cls(mesh, WIDE if wide else (MODEL,))
 
@@ -75,6 +69,16 @@ class Split:
             mlp = replace(mlp, width=mlp.width // wide)
         attention = replace(layer.attention, heads=heads, kv_heads=kv_heads)
         return replace(layer, attention=attention, mlp=mlp)
+
+
+def check_split(config: ModelConfig, expert: int, tensor: int) -> None:
+    if fault := _fault(config, expert, tensor):
+        tensors = [n for n in range(1, 257) if not _fault(config, 1, n)]
+        experts = [n for n in range(1, 1025) if not _fault(config, n, 1)]
+        raise ConfigError(
+            f"Tensor parallelism {tensor} with expert parallelism {expert} cannot split {fault}. "
+            f"Alone, these sizes work: tensor {tensors}, expert {experts}."
+        )
 
 
 def _splits(attention: AttentionConfig, shards: int) -> bool:

@@ -82,12 +82,11 @@ class Runtime:
             )
             for attention in self._attention
         ]
-        functions = [
+        self.functions: list[Any] = [
             programs.layer_function(layer, kernel, split, split.spec(("devices",)))
             for layer, kernel in zip(config.layers, self.kernels, strict=True)
         ]
-        self._singly = _stages(functions, layout, 1)
-        self._grouped = _stages(functions, layout, _LAYERS_TOGETHER)
+        self.set_programs()
         ends = programs.without_layers(config)
         self.embed, self._pick, self.head = programs.end_programs(ends, layout.dtype, split)
         self.end_weights: dict[str, Served] = {}
@@ -98,6 +97,17 @@ class Runtime:
             config.blocks, config.layers, self.layer_weights, strict=True
         ):
             self._homes |= {f"decoder/{block}/{name}": (home, name) for name in names[layer]}
+
+    def set_programs(self, formats: tuple[Any, ...] = (), options: tuple[Any, ...] = ()) -> None:
+        """`formats` says how each layer's pages lie in memory, if not as by default."""
+
+        def stage(part: slice) -> Stage:
+            functions, split = tuple(self.functions[part]), self.layout.split
+            return part, programs.layers_program(functions, split, formats[part], options)
+
+        self._formats, count = formats, len(self.functions)
+        self._singly = list(map(stage, _parts(count, 1)))
+        self._grouped = list(map(stage, _parts(count, _LAYERS_TOGETHER)))
 
     @property
     def weights(self) -> dict[str, Served]:
@@ -144,7 +154,7 @@ class Runtime:
 
     def copy_page(self, source: int, target: int) -> None:
         ends = np.array([source, target], np.int32)
-        self.pool = pool.page_copier(self.layout.split)(self.pool, ends)
+        self.pool = pool.page_copier(self.layout.split, self._formats)(self.pool, ends)
 
     def forward(self, runs: Sequence[Run], watch: Watcher = None) -> Hidden:
         """Starts the step on the device, and does not wait. `watch` sees each layer's output."""
@@ -214,11 +224,10 @@ class Runtime:
         return [self.logits_of(x, [0] * rows) for rows in self.row_buckets.sizes]
 
 
-def _stages(functions: list[Any], layout: Layout, together: int) -> list[Stage]:
-    whole = len(functions) // together * together if len(functions) >= 2 * together else 0
-    parts = [slice(i, i + together) for i in range(0, whole, together)]
-    parts += [slice(i, i + 1) for i in range(whole, len(functions))]
-    return [(part, programs.layers_program(tuple(functions[part]), layout.split)) for part in parts]
+def _parts(count: int, together: int) -> list[slice]:
+    whole = count // together * together if count >= 2 * together else 0
+    grouped = [slice(i, i + together) for i in range(0, whole, together)]
+    return grouped + [slice(i, i + 1) for i in range(whole, count)]
 
 
 def _buckets(layout: Layout, limits: Limits) -> tuple[Buckets, Buckets]:

@@ -5,7 +5,7 @@ import pytest
 
 from tests import models
 from tests.engines import engine, generate
-from tests.models import TOKENS, Fixture, assert_close
+from tests.models import TOKENS, Fixture, assert_close, slow_unless
 
 RAW = {"skip_tokenizer_init": True, "logprobs_mode": "raw_logits", "max_logprobs": -1}
 
@@ -19,10 +19,6 @@ def served_logits(llm):
     return [
         as_array([*result.prompt_logprobs[1:], *result.outputs[0].logprobs]) for result in results
     ]
-
-
-def slow_unless(quick, value):
-    return pytest.param(value, marks=[] if quick else [pytest.mark.slow], id=str(value))
 
 
 @pytest.mark.parametrize(
@@ -75,3 +71,11 @@ def test_mxfp4_files(tmp_path):
     plain, packed = models.mxfp4_pair(tmp_path)
     with engine(packed, **RAW) as llm:
         assert_close(served_logits(llm), models.reference_logits(plain))
+
+
+def test_an_id_beyond_the_table_fails_alone_though_no_tokenizer_checks_it():
+    folder = Fixture("qwen3").hf
+    with engine(folder, **RAW) as llm:
+        bad, good = (result.outputs[0] for result in generate(llm, [[5, 256], [5, 6]]))
+    assert (bad.finish_reason, list(bad.token_ids)) == ("error", [])
+    models.assert_greedy(folder, [5, 6], good.token_ids)

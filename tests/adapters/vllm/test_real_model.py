@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
+from maxtext_vllm import ExistingPrefix
 from maxtext_vllm.adapters.cli.main import main
+from maxtext_vllm.adapters.jetstream.chunked_prefill import gen_chunked_padded_tokens
 from tests import models
 from tests.engines import core_of, engine, generate, runtime_of, tokens_of
+from tests.maxengines import Driver
 
 TEXTS = [
     "The capital of France is",
@@ -73,3 +76,35 @@ def test_converted_to_maxtext_it_gives_the_same_text(llm, smollm, prompts, tmp_p
         assert runtime_of(converted).config.convention == "maxtext"
         tokens = tokens_of(generate(converted, prompts, max_tokens=NEW))
     np.testing.assert_array_equal(tokens, tokens_of(generate(llm, prompts, max_tokens=NEW)))
+
+
+def test_maxengines_interleaved_streams_equal_vllms_and_transformers(llm, smollm, prompts):
+    """The long prompt arrives in chunks, between the others' decode steps."""
+    driver, outputs, existing = Driver(smollm), {}, None
+
+    def start(slot, prefix):
+        driver.insert(prefix, slot)
+        outputs[slot] = [prefix["tokens"].item()]
+
+    def step():
+        for slot, token in driver.step().items():
+            outputs[slot].append(token)
+
+    start(3, driver.prefill(prompts[3]))
+    waiting = driver.prefill(prompts[0])
+    for chunk in gen_chunked_padded_tokens(prompts[2], 16, driver):
+        step()
+        length = chunk.input_true_lengths
+        prefix = driver.prefill(
+            chunk.padded_input_tokens, true_length=length, existing_prefix=existing
+        )
+        existing = ExistingPrefix(prefix["cache"], chunk.common_prefix_tokens_after_prefill)
+    start(0, waiting)
+    step()
+    start(2, prefix)
+    start(1, driver.prefill(prompts[1]))
+    for _ in range(NEW):
+        step()
+    for slot, expected in enumerate(tokens_of(generate(llm, prompts, max_tokens=NEW))):
+        assert outputs[slot][:NEW] == expected
+        models.assert_greedy(smollm, prompts[slot], outputs[slot])

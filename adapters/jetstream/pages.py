@@ -1,0 +1,96 @@
+"""Who holds which page of the KV pool. A page is free again once no sequence holds it."""
+
+import collections
+import weakref
+from collections.abc import Callable, Sequence
+
+from maxtext_vllm.runtime.batching import Run
+
+
+class OutOfPagesError(RuntimeError):
+    """Nothing was changed: release a slot or drop a prefix, and call again."""
+
+
+class PageManager:
+    def __init__(self, count: int, page_size: int, copy: Callable[[int, int], None]) -> None:
+        self.count, self.page_size, self._copy = count, page_size, copy
+        self._free = list(reversed(range(count)))
+        self._holders = [0] * count
+        # The collector may drop a sequence in the middle of any method, so it only leaves a note.
+        self._dropped: collections.deque[list[int]] = collections.deque()
+
+    @property
+    def free(self) -> int:
+        while self._dropped:
+            for page in self._dropped.popleft():
+                self._release(page)
+        return len(self._free)
+
+    def _release(self, page: int) -> None:
+        self._holders[page] -= 1
+        if not self._holders[page]:
+            self._free.append(page)
+
+    def _take(self) -> int:
+        self._holders[page := self._free.pop()] = 1
+        return page
+
+    def pages_for(self, length: int) -> int:
+        return -(-length // self.page_size)
+
+    def sequence(self, source: "Cached | None" = None, length: int = 0) -> "Cached":
+        """A new sequence that shares the first `length` tokens of another."""
+        cached = Cached(self)
+        if source:
+            cached.tokens += source.tokens[:length]
+            cached.pages += source.pages[: self.pages_for(length)]
+        for page in cached.pages:
+            self._holders[page] += 1
+        cached.release = weakref.finalize(cached, self._dropped.append, cached.pages)
+        return cached
+
+    def extend(self, growth: Sequence[tuple["Cached", Sequence[int]]], spare: int = 0) -> list[Run]:
+        """Gives each sequence pages for more tokens: all of them, or none.
+
+        A part-filled page that others hold too is copied before it is written to.
+        """
+        free = self.free - spare
+        partial = collections.Counter(c.pages[-1] for c, _ in growth if c.ends_mid_page)
+        needed = sum(min(writers, self._holders[page] - 1) for page, writers in partial.items())
+        needed += sum(self.pages_for(len(c.tokens) + len(new)) - len(c.pages) for c, new in growth)
+        if needed > max(free, 0):
+            raise OutOfPagesError(
+                f"No KV pages are left: this needs {needed}, and {max(free, 0)} of {self.count} "
+                "are free. Release a slot, drop a prefix, or raise pagedattn_num_pages."
+            )
+        runs = []
+        for cached, new in growth:
+            pages = cached.pages
+            if cached.ends_mid_page and self._holders[shared := pages[-1]] > 1:
+                pages[-1] = self._take()
+                self._copy(shared, pages[-1])
+                self._release(shared)
+            runs.append(Run(new, len(cached.tokens), pages))
+            cached.tokens += new
+            pages += [self._take() for _ in range(self.pages_for(len(cached.tokens)) - len(pages))]
+        return runs
+
+
+class Cached:
+    """Tokens whose keys and values are in the pool. Dropping this gives its pages back."""
+
+    release: Callable[[], object]
+
+    def __init__(self, manager: PageManager) -> None:
+        self.manager = manager
+        self.tokens: list[int] = []
+        self.pages: list[int] = []
+
+    @property
+    def ends_mid_page(self) -> bool:
+        return len(self.tokens) % self.manager.page_size > 0
+
+    def __reduce__(self) -> str:
+        raise TypeError(
+            "A cache lives in its engine's pool. Share it rather than copy or pickle it."
+        )

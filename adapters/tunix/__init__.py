@@ -1,0 +1,1 @@
+"""The model as Tunix's trainer, and vLLM as its rollout."""

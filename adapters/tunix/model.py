@@ -1,0 +1,121 @@
+"""Tunix's model interface over the transformer. It imports nothing of Tunix's until a sync."""
+
+import importlib.metadata
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.transformer import Transformer
+from maxtext_vllm.weights.parcel import PARCEL, Parcel
+
+NO_TOKEN = -1
+"""Padding that no sampler can produce."""
+
+
+class TunixMaxTextAdapter(nnx.Module):
+    """Trains under Tunix's trainers and learners, in full or with Qwix's LoRA.
+
+    Args:
+        base_model: From `load_model`.
+        remat: Recomputes each layer in the backward pass, to save memory.
+    """
+
+    def __init__(self, base_model: Transformer, *, remat: bool = False) -> None:
+        if not isinstance(base_model, Transformer):
+            raise TypeError(f"base_model must come from load_model, not be a {type(base_model)}.")
+        self.base, self.remat = base_model, remat
+
+    def __call__(
+        self,
+        input_tokens: ArrayLike,
+        positions: ArrayLike | None = None,
+        cache: None = None,
+        attention_mask: ArrayLike | None = None,
+        decoder_segment_ids: ArrayLike | None = None,
+        output_hidden_states: bool = False,
+        *,
+        segment_ids: ArrayLike | None = None,
+        skip_lm_head: bool = False,
+    ) -> tuple[Array, None]:
+        """Float32 logits, or hidden states with `skip_lm_head`; and no cache.
+
+        Only `attention_mask` (`[batch, length, length]` or `[batch, length]`) and the segment ids
+        say what is padding. A token's id never does, since a pad id is often the end token too.
+        """
+        if cache is not None:
+            raise ConfigError(
+                "This model keeps no cache for Tunix's own sampler. Set rollout_engine to "
+                'MaxTextRollout or "vllm".'
+            )
+        if segment_ids is not None and decoder_segment_ids is not None:
+            raise ValueError("segment_ids and decoder_segment_ids are one thing. Give only one.")
+        xp = jnp if isinstance(input_tokens, Array) else np
+        tokens = xp.asarray(input_tokens)
+        mask = None if attention_mask is None else _square(attention_mask, tokens.shape)
+        if positions is None and mask is not None:
+            positions = jnp.maximum(jnp.cumsum(jnp.diagonal(mask, axis1=1, axis2=2), axis=1) - 1, 0)
+        hidden = skip_lm_head or output_hidden_states
+        result = self.base(
+            xp.where(tokens == NO_TOKEN, 0, tokens),
+            positions,
+            decoder_segment_ids if segment_ids is None else segment_ids,
+            mask=mask,
+            hidden=hidden,
+            remat=self.remat,
+        )
+        if output_hidden_states:
+            self.sow(nnx.Intermediate, "all_hidden_states", result)
+        return self.compute_final_logits(result) if hidden and not skip_lm_head else result, None
+
+    def compute_final_logits(self, hidden: Float[Array, "... embed"]) -> Float[Array, "... vocab"]:
+        if hasattr(getattr(self.base.decoder, "logits_dense", None), "kernel_lora_a"):
+            raise ConfigError(
+                "Qwix would leave out the LoRA on logits_dense here. Do not adapt that module, or "
+                "set compute_logps_chunk_size to 0."
+            )
+        return self.base.logits(hidden)
+
+    @property
+    def num_embed(self) -> int:
+        return self.base.config.vocab.embed_dim
+
+    def get_model_input(self) -> dict[str, Any]:
+        """For `qwix.apply_lora_to_model`."""
+        return {"input_tokens": jnp.zeros((1, 2), jnp.int32)}
+
+    def to_hf_mappings(self, backend: str | None = None) -> dict[str, tuple[str, None]]:
+        """With `preprocess_src_state`, this takes the state to the sampler, which checks it."""
+        from tunix.generate.vllm_sampler import VllmSampler
+
+        if backend not in (None, "vllm_jax"):
+            raise ConfigError(f'There is no mapping for {backend}. Use rollout_engine="vllm".')
+        if not hasattr(VllmSampler, "_update_params_torchax"):
+            raise ConfigError(
+                f'rollout_engine="vllm" needs google-tunix 0.1.8, and this is '
+                f"{importlib.metadata.version('google-tunix')}. Upgrade, or use MaxTextRollout."
+            )
+        return {PARCEL: (PARCEL, None)}
+
+    def preprocess_src_state(self, backend: str | None = None) -> Callable[..., dict[str, Parcel]]:
+        return lambda state, tp_size=1: {PARCEL: Parcel(state, self)}
+
+    def lora_to_hf_mappings(self, backend: str | None = None) -> None:
+        """LoRA is merged into the weights."""
+
+    def to_hf_transpose_keys(self, backend: str | None = None) -> None:
+        """The sampler has the same tree."""
+
+    to_hf_hook_fns = to_hf_transpose_keys
+
+
+def _square(attention_mask: ArrayLike, shape: tuple[int, ...]) -> Array:
+    mask, square = jnp.asarray(attention_mask, bool), (*shape, *shape[1:])
+    if mask.shape not in (shape, square, (1, *square[1:])):
+        raise ValueError(f"attention_mask is {mask.shape}, and must be {square} or {shape}.")
+    return jnp.broadcast_to(mask[:, None] if mask.ndim == 2 else mask, square)

@@ -1,0 +1,207 @@
+"""A Tunix rollout on vLLM that takes everything it needs from the actor."""
+
+import dataclasses
+import itertools
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from tunix.rl.rollout.base_rollout import BaseRollout, RolloutOutput
+
+from maxtext_vllm.adapters.tunix import settings
+from maxtext_vllm.adapters.tunix.tokens import RolloutTokens
+from maxtext_vllm.adapters.vllm.from_memory import engine_for
+from maxtext_vllm.config import Config
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.transformer import Transformer
+from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.live import LiveWeights
+from maxtext_vllm.weights.load import config_values, default_dtype
+from maxtext_vllm.weights.overrides import checked_config
+
+
+class MaxTextRollout(BaseRollout):
+    """Give the class to `ClusterConfig(rollout_engine=...)`, or make one and call `generate`.
+
+    Args:
+        rollout_actor: A `TunixMaxTextAdapter` or a `Transformer`, with LoRA or not.
+        tokenizer: Any that Tunix takes. With None, prompts are token ids.
+        mesh: The devices to sample on.
+        rollout_config: Tunix's `RolloutConfig`.
+        config: Only for an actor that is MaxText's own model: `hf_model_name` and `model_name`.
+        pad_id: Instead of the tokenizer's. -1 can never be sampled.
+    """
+
+    def __init__(
+        self,
+        rollout_actor: nnx.Module,
+        tokenizer: Any,
+        mesh: Mesh | None,
+        rollout_config: Any,
+        *,
+        config: Config | None = None,
+        pad_id: int | None = None,
+    ) -> None:
+        settings.check(rollout_config)
+        self._actor, self._rollout_config = rollout_actor, rollout_config
+        self._settings = config or Config()
+        self._calls, self._lock = itertools.count(), threading.Lock()
+        devices = settings.rollout_mesh(mesh, rollout_config)
+        base = getattr(rollout_actor, "base", rollout_actor)
+        if isinstance(base, Transformer):
+            model, dtype, ends = base.config, base.dtype, base.end_tokens
+        elif config:
+            files = ModelFiles(config.source, token=config.token)
+            model, ends = checked_config(config_values(files, config), config), files.end_tokens()
+            dtype = jnp.dtype(config.dtype or default_dtype(devices.devices.flat[0]))
+        else:
+            raise ConfigError(
+                f"A {type(base).__name__} is not from load_model. For MaxText's own model, pass "
+                "config=initialize(hf_model_name=..., model_name=...)."
+            )
+        self._tokens = RolloutTokens(tokenizer, ends, pad_id)
+        source = LiveWeights(rollout_actor, model, rollout_actor, self._settings)
+        arguments = settings.engine_arguments(rollout_config, devices, dtype, model.max_positions)
+        self._llm = engine_for(source, devices, arguments)
+        engine = self._llm.llm_engine
+        self._runner = engine.model_executor.driver_worker.model_runner
+        weakref.finalize(self, engine.engine_core.shutdown).atexit = False
+
+    def generate(
+        self,
+        prompts: Sequence[str] | None,
+        rollout_config: Any,
+        *,
+        prompt_token_ids: Sequence[Sequence[int]] | None = None,
+    ) -> RolloutOutput:
+        """One completion a row, with its end token. Equal prompts share their prefill."""
+        settings.check(rollout_config)
+        if prompt_token_ids is not None and prompts is None:
+            rows = [np.asarray(row).tolist() for row in prompt_token_ids]
+        elif prompt_token_ids is None and prompts is not None:
+            texts = [prompts] if isinstance(prompts, str) else prompts
+            rows = [self._tokens.encode(str(text)) for text in texts]
+        else:
+            raise ValueError("Give exactly one of prompts and prompt_token_ids.")
+        options = settings.sampling_options(rollout_config, self._tokens.ends)
+        seeds = settings.row_seeds(rollout_config.seed, next(self._calls), len(rows))
+        results = self._run(rows, [{**options, "seed": seed} for seed in seeds])
+        outputs = [result.outputs[0] for result in results]
+        self._tokens.watch_for_pad([*rows, *(output.token_ids for output in outputs)])
+        width = rollout_config.max_prompt_length
+        fields = {
+            "text": [self._tokens.decode(list(output.token_ids)) for output in outputs],
+            "tokens": [np.array(output.token_ids, np.int32) for output in outputs],
+            "left_padded_prompt_tokens": self._tokens.left_padded(rows, width),
+            "prompt_lengths": np.array(list(map(len, rows)), np.int32),
+            **_scores(outputs, options["logprobs"]),
+        }
+        return RolloutOutput(
+            **{f.name: fields.get(f.name) for f in dataclasses.fields(RolloutOutput)}
+        )
+
+    def get_per_token_logps(
+        self, prompt_tokens: jax.Array, completion_tokens: jax.Array, completion_mask: Any = None
+    ) -> jax.Array:
+        """The sampler's log-probabilities at temperature 1, and 0 for padding."""
+        prompts, completions = np.asarray(prompt_tokens), np.asarray(completion_tokens)
+        real = completions != self.pad_id() if completion_mask is None else completion_mask
+        real = np.asarray(real, bool)
+        rows = [
+            [*prompt[prompt != self.pad_id()].tolist(), *completion[kept].tolist()]
+            for prompt, completion, kept in zip(prompts, completions, real, strict=True)
+        ]
+        scoring = {"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False}
+        logps = np.zeros(completions.shape, np.float32)
+        for index, result in enumerate(self._run(rows, [scoring] * len(rows))):
+            first = len(rows[index]) - real[index].sum()
+            logps[index, real[index]] = _chosen(rows[index][first:], result.prompt_logprobs[first:])
+        return jnp.asarray(logps)
+
+    def _run(self, rows: list[list[int]], options: list[dict[str, Any]]) -> list[Any]:
+        from vllm import SamplingParams
+
+        if not rows or not all(rows):
+            raise ValueError("There is no prompt, or one is empty.")
+        vocab = self._runner.runtime.config.vocab.size
+        if not 0 <= min(map(min, rows)) <= max(map(max, rows)) < vocab:
+            raise ValueError(f"A token id is outside the vocabulary of {vocab}. Is it padding?")
+        needed = max(map(len, rows)) + options[0]["max_tokens"]
+        if needed > (room := self._llm.llm_engine.model_config.max_model_len):
+            raise ValueError(
+                f"A prompt and its completion need {needed} tokens, and there is room for {room}. "
+                "Raise kv_cache_size, or shorten them."
+            )
+        params = [SamplingParams(**each) for each in options]
+        if params[0].n != 1:
+            raise ConfigError("A rollout gives one sample a row. Repeat the prompt, and drop n.")
+        with self._lock:
+            if not self._runner.runtime.has_weights:
+                raise RuntimeError("The sampler's weights were freed. Call update_params first.")
+            prompts = [{"prompt_token_ids": row} for row in rows]
+            results = self._llm.generate(prompts, params, use_tqdm=False)
+        if any(result.outputs[0].finish_reason == "error" for result in results):
+            raise FloatingPointError("The logits are not finite. Has the training diverged?")
+        return list(results)
+
+    def update_params(self, params: Any, filter_types: Any = None) -> None:
+        """Checks the whole state, whichever filter made it, then replaces the weights."""
+        with self._lock:
+            self._forget_prefixes()
+            self._runner.sync(params, self._actor, self._settings)
+
+    def _forget_prefixes(self) -> None:
+        if not self._llm.reset_prefix_cache(reset_running_requests=True):
+            raise RuntimeError("vLLM could not drop its prefix cache. Make a new rollout.")
+
+    def release_for_training(self, free_weights: bool = True, src_state: Any = None) -> None:
+        """Tunix calls this where the trainer shares the devices, and syncs before it samples."""
+        if getattr(self._rollout_config, "rollout_vllm_free_kv_cache_during_weight_sync", True):
+            self.close()
+        if free_weights and getattr(self._rollout_config, "rollout_vllm_delete_dst_buffers", True):
+            runtime = self._runner.runtime
+            trained = [p for p, v in runtime.layout.declared.items() if isinstance(v, nnx.Param)]
+            with self._lock:
+                runtime.set_weights(dict.fromkeys(trained))
+
+    def close(self) -> None:
+        """Frees the KV pool. A learner calls this when it ends, and the rollout stays usable."""
+        with self._lock:
+            self._forget_prefixes()
+            self._runner.runtime.free_pool()
+
+    def pad_id(self) -> int:
+        return self._tokens.pad
+
+    def eos_id(self) -> int:
+        return next(iter(self._tokens.ends), self._tokens.pad)
+
+    def model(self) -> None:
+        """Not the actor: Tunix would take the weights for shared, and never sync them."""
+
+
+def _chosen(tokens: Sequence[int], logprobs: Sequence[Any]) -> np.ndarray:
+    pairs = zip(tokens, logprobs, strict=True)
+    return np.array([given[token].logprob for token, given in pairs], np.float32)
+
+
+def _scores(outputs: list[Any], best: int | None) -> dict[str, list[np.ndarray]]:
+    if best is None:
+        return {}
+    scores = {"logprobs": [_chosen(output.token_ids, output.logprobs) for output in outputs]}
+    if best > 1:
+        ranked = [
+            np.array(
+                [sorted((-v.logprob, t) for t, v in step.items())[:best] for step in o.logprobs]
+            )
+            for o in outputs
+        ]
+        scores["topk_token_ids"] = [each[..., 1].astype(np.int32) for each in ranked]
+        scores["topk_logprobs"] = [-each[..., 0].astype(np.float32) for each in ranked]
+    return scores

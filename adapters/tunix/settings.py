@@ -1,0 +1,90 @@
+"""Tunix's `RolloutConfig`, as vLLM's arguments. Older versions of Tunix lack some fields."""
+
+import secrets
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.runtime.sampler import key_words
+from maxtext_vllm.sharding import parallelism_of, serving_mesh
+
+_NOT_IMPLEMENTED = (
+    "beam_size",
+    "partial_rollout",
+    "return_logits",
+    "return_routed_experts",
+    "rollout_mapping_config",
+    "rollout_vllm_enable_dp_attention",
+    "rollout_vllm_lora_config",
+    "rollout_vllm_server_mode",
+)
+_ARGUMENTS = {
+    "additional_config": "rollout_vllm_additional_config",
+    "async_scheduling": "rollout_vllm_async_scheduling",
+    "gpu_memory_utilization": "rollout_vllm_hbm_utilization",
+    "logprobs_mode": "rollout_vllm_logprobs_mode",
+    "max_num_batched_tokens": "rollout_vllm_max_num_batched_tokens",
+    "max_num_seqs": "rollout_vllm_max_num_seqs",
+}
+
+
+def check(rollout_config: Any) -> None:
+    for name in _NOT_IMPLEMENTED:
+        if getattr(rollout_config, name, None):
+            raise ConfigError(f"MaxTextRollout does not implement {name}. Leave it unset.")
+
+
+def rollout_mesh(mesh: Mesh | None, rollout_config: Any) -> Mesh:
+    """The sizes that the config gives, or else those of the mesh's own axes."""
+    if mesh is None or mesh.empty:
+        mesh = serving_mesh()
+    sizes = {
+        "data": getattr(rollout_config, "data_parallel_size", -1),
+        "expert": getattr(rollout_config, "expert_parallel_size", 1),
+        "tensor": getattr(rollout_config, "tensor_parallel_size", -1),
+    }
+    if sizes["data"] == sizes["tensor"] == -1:
+        sizes = parallelism_of(mesh) if sizes["expert"] == 1 else sizes | {"data": 1}
+    return serving_mesh(list(mesh.devices.flat), **sizes)
+
+
+def engine_arguments(rollout_config: Any, mesh: Mesh, dtype: Any, longest: int) -> dict[str, Any]:
+    # Scoring a whole sequence takes a token more.
+    needed = rollout_config.max_prompt_length + rollout_config.max_tokens_to_generate + 1
+    arguments = {
+        "dtype": jnp.dtype(rollout_config.data_type or dtype).name,
+        "max_model_len": min(max(rollout_config.kv_cache_size, needed), longest),
+        "max_logprobs": max(getattr(rollout_config, "num_logprobs", 1), 20),
+        "logprobs_mode": "processed_logprobs",
+    }
+    for name, field in _ARGUMENTS.items():
+        if (value := getattr(rollout_config, field, None)) is not None:
+            arguments[name] = value
+    if "gpu_memory_utilization" not in arguments and mesh.devices.flat[0].platform != "cpu":
+        arguments["gpu_memory_utilization"] = 0.2  # As in Tunix: the trainer needs the rest.
+    return arguments | getattr(rollout_config, "rollout_vllm_kwargs", {})
+
+
+def sampling_options(rollout_config: Any, ends: list[int]) -> dict[str, Any]:
+    best = getattr(rollout_config, "num_logprobs", 1)
+    wanted = getattr(rollout_config, "return_logprobs", True)
+    options = {
+        "max_tokens": rollout_config.max_tokens_to_generate,
+        "temperature": rollout_config.temperature,
+        "top_p": rollout_config.top_p or 1.0,
+        "top_k": rollout_config.top_k or 0,
+        "stop_token_ids": [*ends, *(rollout_config.eos_tokens or ())],
+        "logprobs": best if best > 1 else 0 if wanted else None,
+        "detokenize": False,
+    }
+    return options | getattr(rollout_config, "rollout_vllm_sampling_kwargs", {})
+
+
+def row_seeds(seed: Any, call: int, rows: int) -> list[int]:
+    """One seed for all the rows would make a group's samples equal, and its advantages zero."""
+    words = [secrets.randbits(64)] if seed is None else key_words(seed)
+    rng = np.random.default_rng([call, *words])
+    return list(rng.integers(2**63, size=rows).tolist())

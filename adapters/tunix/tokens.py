@@ -1,0 +1,59 @@
+"""Token ids between Tunix's trainer and the sampler, so that both see the same sequence."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from tunix.generate.tokenizer_adapter import TokenizerAdapter
+
+from maxtext_vllm.adapters.tunix.model import NO_TOKEN
+from maxtext_vllm.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+
+class RolloutTokens:
+    """Tunix's trainer takes every token that equals the pad id for padding.
+
+    A tokenizer that pads with its end token would so hide each turn's end from the trainer, but not
+    from the sampler. Then the unknown token pads instead, or else an id outside the vocabulary.
+    """
+
+    def __init__(self, tokenizer: Any, ends: Iterable[int], pad_id: int | None) -> None:
+        plain = tokenizer is not None and not isinstance(tokenizer, TokenizerAdapter)
+        self._tokenizer = tokenizer = TokenizerAdapter(tokenizer) if plain else tokenizer
+        eos, self._bos, pads = None, None, []
+        if tokenizer is not None:
+            eos, self._bos = tokenizer.eos_id(), tokenizer.bos_id()
+            pads = [tokenizer.pad_id(), getattr(tokenizer, "unk_token_id", None)]
+        self.ends = list(dict.fromkeys(id_ for id_ in (eos, *ends) if id_ is not None))
+        spare = (id_ for id_ in pads if id_ not in (None, self._bos, *self.ends))
+        self.pad = next(spare, NO_TOKEN) if pad_id is None else pad_id
+        self._warned = False
+
+    def encode(self, text: str) -> list[int]:
+        """With exactly one BOS if the tokenizer has one, as in Tunix's own rollouts."""
+        if self._tokenizer is None:
+            raise ConfigError("This rollout has no tokenizer. Give it one, or prompt_token_ids.")
+        ids = list(self._tokenizer.encode(text))
+        while ids[:2] == [self._bos] * 2:
+            del ids[0]
+        return [self._bos, *ids] if (self._bos or 0) > 0 and ids[:1] != [self._bos] else ids
+
+    def decode(self, ids: list[int]) -> str:
+        return "" if self._tokenizer is None else str(self._tokenizer.decode(ids))
+
+    def left_padded(self, rows: Sequence[Sequence[int]], least: int) -> np.ndarray:
+        longest = max(map(len, rows))
+        width = least if longest <= least else 1 << (longest - 1).bit_length()
+        return np.array([[self.pad] * (width - len(row)) + list(row) for row in rows], np.int32)
+
+    def watch_for_pad(self, rows: Iterable[Sequence[int]]) -> None:
+        if not self._warned and any(self.pad in row for row in rows):
+            self._warned = True
+            logger.warning(
+                "A sequence holds the pad id %d, which Tunix will hide from the trainer. Give "
+                "MaxTextRollout pad_id=-1 to rule that out.",
+                self.pad,
+            )

@@ -1,0 +1,50 @@
+"""Samples with the rollout, and scores the same tokens with the trainer."""
+
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from tunix.rl import common
+from tunix.rl.rollout.base_rollout import RolloutConfig
+
+from maxtext_vllm.adapters.tunix.model import NO_TOKEN, TunixMaxTextAdapter
+from maxtext_vllm.adapters.tunix.rollout import MaxTextRollout
+from maxtext_vllm.transformer import Transformer
+
+_PROMPTS, _SAMPLES = 2, 2
+
+
+def log_ratios(actor: nnx.Module, output: Any, pad_id: int, config: Any) -> np.ndarray:
+    """The trainer's log-probability less the sampler's, for every token, as Tunix computes it."""
+    completions = np.full((len(output.tokens), config.max_tokens_to_generate), pad_id, np.int32)
+    for row, tokens in zip(completions, output.tokens, strict=True):
+        row[: len(tokens)] = tokens
+    trainer = common.compute_per_token_logps(
+        *nnx.split(actor),
+        prompt_tokens=output.left_padded_prompt_tokens,
+        completion_tokens=completions,
+        pad_id=pad_id,
+        eos_id=pad_id,
+        temperature=config.temperature,
+    )
+    pairs = zip(np.asarray(trainer), output.logprobs, strict=True)
+    return np.concatenate([ours[: len(theirs)] - theirs for ours, theirs in pairs])
+
+
+def sample_and_score(model: Transformer, tokens: np.ndarray) -> np.ndarray:
+    """`log_ratios` at temperature 1. Half of the tokens are prompts, and as many are sampled."""
+    half = len(tokens) // 2
+    config = RolloutConfig(
+        max_tokens_to_generate=half,
+        max_prompt_length=half,
+        kv_cache_size=len(tokens),
+        temperature=1.0,
+        seed=0,
+        return_logprobs=True,
+        rollout_vllm_kwargs={"enforce_eager": True},
+    )
+    actor = TunixMaxTextAdapter(model)
+    rollout = MaxTextRollout(actor, None, None, config, pad_id=NO_TOKEN)
+    prompts = [tokens[: -(-half // n)].tolist() for n in range(1, _PROMPTS + 1)] * _SAMPLES
+    output = rollout.generate(None, config, prompt_token_ids=prompts)
+    return log_ratios(actor, output, NO_TOKEN, config)

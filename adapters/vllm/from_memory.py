@@ -1,0 +1,40 @@
+"""A vLLM engine for weights that are already in this process, with no model folder."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jax.sharding import Mesh
+
+from maxtext_vllm.adapters.vllm.decode import start_engine
+from maxtext_vllm.adapters.vllm.plugin import prepare_environment
+from maxtext_vllm.weights.source import Source
+
+if TYPE_CHECKING:
+    from vllm import LLM
+
+
+def engine_for(source: Source, mesh: Mesh, arguments: dict[str, Any]) -> "LLM":
+    """It takes and gives token ids. vLLM needs a config.json, for the vocabulary and the length."""
+    prepare_environment()
+    from maxtext_vllm.adapters.vllm.model import ARCHITECTURE
+    from maxtext_vllm.adapters.vllm.sync import GIVEN, Given
+
+    values = {
+        "model_type": "llama",
+        "architectures": [ARCHITECTURE],
+        "vocab_size": source.config.vocab.size,
+        "max_position_embeddings": source.config.max_positions,
+        **dict.fromkeys(("hidden_size", "intermediate_size"), 64),
+        **dict.fromkeys(("num_hidden_layers", "num_attention_heads"), 1),
+        **dict.fromkeys(("bos_token_id", "eos_token_id")),
+    }
+    fixed = {"skip_tokenizer_init": True, "generation_config": "vllm", "use_tqdm_on_load": False}
+    token = GIVEN.set(Given(source, mesh))
+    try:
+        with tempfile.TemporaryDirectory(prefix="maxtext-vllm-") as folder:
+            Path(folder, "config.json").write_text(json.dumps(values))
+            return start_engine({**arguments, **fixed, "model": folder})
+    finally:
+        GIVEN.reset(token)

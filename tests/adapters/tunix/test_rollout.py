@@ -1,0 +1,287 @@
+"""`MaxTextRollout`, and the weight sync behind both kinds of rollout."""
+
+import gc
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from maxtext_vllm import MaxTextRollout, decode_with_tunix, initialize, load_model
+from maxtext_vllm.adapters.cli.main import main
+from maxtext_vllm.errors import ConfigError, WeightsError
+from maxtext_vllm.weights.orbax_files import open_checkpoint
+from tests import models, rl
+from tests.models import TOKENS, Fixture, assert_close
+from tests.rl import PROMPTS, gap, rollout_config
+
+GREEDY = rollout_config(temperature=0.0)
+
+
+def rollout_of(actor, tokenizer=None, mesh=None, **options):
+    return MaxTextRollout(actor, tokenizer, mesh, rollout_config(), **options)
+
+
+@pytest.fixture(scope="module")
+def shared(tiny_llama):
+    config = rollout_config(rollout_vllm_kwargs={})
+    return MaxTextRollout(rl.actor_of(tiny_llama), rl.tokenizer_of(tiny_llama), None, config)
+
+
+@pytest.fixture
+def actor(tiny_llama):
+    return rl.actor_of(tiny_llama)
+
+
+@pytest.fixture
+def rollout(shared, actor):
+    shared.update_params(nnx.state(actor))
+    return shared
+
+
+def sampled(rollout, config, prompts=PROMPTS):
+    return [row.tolist() for row in rollout.generate(None, config, prompt_token_ids=prompts).tokens]
+
+
+def test_text_gets_one_bos_and_the_trainer_sees_the_same_ids(rollout, tiny_llama):
+    output = rollout.generate(["w7 w8", "<s> w4 w7 w5"], GREEDY)
+    assert output.left_padded_prompt_tokens.tolist() == [
+        [0] * 21 + [1, 7, 8],
+        [0] * 20 + [1, 4, 7, 5],
+    ]
+    models.assert_greedy(tiny_llama, [1, 7, 8], output.tokens[0])
+    assert output.text[0] == " ".join(f"w{token}" for token in output.tokens[0])
+
+
+def test_a_tokenizer_with_no_bos_that_pads_with_its_end_token(actor, tmp_path):
+    tokenizer = models.write_tokenizer(tmp_path, bos=False)
+    tokenizer.pad_token = tokenizer.eos_token
+    rollout, config = rollout_of(actor, tokenizer), rollout_config()
+    output = rollout.generate(["w7 </s> w8"], config)
+    prompt = output.left_padded_prompt_tokens[0]
+    assert prompt[prompt != rollout.pad_id()].tolist() == [7, 2, 8]
+    assert np.abs(rl.log_ratios(actor, output, rollout.pad_id(), config)).max() < 1e-4
+
+
+@pytest.mark.parametrize("end", [2, 3])
+def test_either_of_the_models_end_tokens_stops_a_row(rollout, end):
+    config = rollout_config(rollout_vllm_sampling_kwargs={"logit_bias": {end: 100}})
+    assert sampled(rollout, config) == [[end]] * 2
+
+
+@pytest.mark.parametrize("seed", [3, jax.random.key(3, impl="unsafe_rbg")], ids=["int", "key"])
+def test_a_seed_repeats_a_run_but_no_row_and_no_call(actor, seed):
+    config = rollout_config(seed=seed, temperature=1.5)
+    first, second = (
+        [row for _ in range(2) for row in sampled(rollout, config, PROMPTS[:1] * 4)]
+        for rollout in (rollout_of(actor), rollout_of(actor))
+    )
+    assert first == second and len(set(map(tuple, first))) == 8
+
+
+def test_samples_share_their_prompts_prefill(rollout):
+    results = rollout._run([TOKENS[0, :40].tolist()] * 4, [{"max_tokens": 1}] * 4)
+    assert [result.num_cached_tokens for result in results] == [0, 32, 32, 32]
+
+
+def test_scores_of_given_tokens_and_of_the_likeliest(rollout, tiny_llama):
+    config = rollout_config(temperature=1.0, num_logprobs=3, seed=0)
+    output = rollout.generate(None, config, prompt_token_ids=[[7, 8, 9]])
+    (tokens,) = output.tokens
+    rows = models.log_softmax(models.reference_rows(tiny_llama, [7, 8, 9], tokens))
+    assert_close(output.logprobs[0], rows[np.arange(len(tokens)), tokens])
+    assert output.topk_token_ids[0].tolist() == np.argsort(-rows)[:, :3].tolist()
+    assert_close(output.topk_logprobs[0], -np.sort(-rows)[:, :3])
+    scores = rollout.get_per_token_logps(output.left_padded_prompt_tokens, [[*tokens, 0, 0]])
+    assert_close(scores[0], [*output.logprobs[0], 0, 0])
+
+
+def test_a_sync_leaves_no_stale_prefix_keeps_the_pool_and_compiles_nothing(
+    rollout, actor, compilations
+):
+    assert gap(rollout, actor) < 1e-4
+    rl.perturb(actor)
+    assert gap(rollout, actor) > 1e-2
+    pool = jax.tree.leaves(rollout._runner.runtime.pool)[0].unsafe_buffer_pointer()
+    compilations.clear()
+    with rl.mesh_of([0]):
+        with jax.transfer_guard_host_to_device("disallow_explicit"):
+            rollout.update_params(nnx.state(actor, nnx.Param))
+        sampled(rollout, rollout_config(top_k=5), [TOKENS[0, :n] for n in range(1, 48)])
+    assert compilations == []
+    assert jax.tree.leaves(rollout._runner.runtime.pool)[0].unsafe_buffer_pointer() == pool
+    assert gap(rollout, actor) < 1e-4
+
+
+NORM = ("base", "decoder", "layers_2", "pre_self_attention_layer_norm", "scale")
+TABLE = ("base", "token_embedder", "embedding")
+
+
+def deleted(array):
+    array.delete()
+    return array
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda s: s.update({(*NORM[:-1], "gain"): s.pop(NORM)}), r"(?s)Missing.*scale.*gain"),
+        (lambda s: s.update({NORM: np.ones(47, np.float32)}), r"scale is \[47\]"),
+        (lambda s: s.update({TABLE: np.ones((264, 48), np.float32)}), r"embedding is \[264"),
+        (lambda s: s.update({NORM: np.ones(48, np.int8)}), "quantized"),
+        (lambda s: s.update({NORM: deleted(s[NORM].get_value())}), "donated"),
+        (lambda s: s.update({(*NORM[:-1], "kernel_lora_a"): np.ones((2, 2))}), "LoRA"),
+        (dict.clear, "Missing"),
+    ],
+    ids=["renamed", "misshapen", "longer table", "int8", "donated", "stray LoRA", "empty"],
+)
+def test_a_refused_sync_leaves_the_old_weights_whole(rollout, actor, tiny_llama, damage, message):
+    other = rl.actor_of(tiny_llama)
+    rl.perturb(other)
+    state = dict(nnx.to_flat_state(nnx.state(other)))
+    damage(state)
+    with pytest.raises(WeightsError, match=message):
+        rollout.update_params(state)
+    assert gap(rollout, actor) < 1e-4
+
+
+def test_freed_weights_are_an_error_until_a_good_sync(rollout, actor):
+    rollout.release_for_training(free_weights=True)
+    assert not rollout._runner.runtime.weights and not rollout._runner.runtime.pool
+    with pytest.raises(WeightsError):
+        rollout.update_params({})
+    rollout.restore_after_training()
+    with pytest.raises(RuntimeError, match="update_params"):
+        sampled(rollout, GREEDY)
+    rollout.update_params(nnx.state(actor, nnx.Param))
+    assert gap(rollout, actor) < 1e-4
+
+
+def test_bad_requests_name_the_remedy_and_harm_nothing(rollout, actor):
+    with pytest.raises(ValueError, match="kv_cache_size"):
+        sampled(rollout, GREEDY, [[5] * 125])
+    with pytest.raises(ValueError, match="empty"):
+        sampled(rollout, GREEDY, [[]])
+    with pytest.raises(ValueError, match="vocab"):
+        sampled(rollout, GREEDY, [[5], [256]])
+    with pytest.raises(ConfigError, match="beam_size"):
+        sampled(rollout, rollout_config(beam_size=2))
+    assert gap(rollout, actor) < 1e-4
+
+
+def test_lora_synced_twice_does_not_accumulate(actor):
+    actor = rl.with_lora(actor)
+    rollout = rollout_of(actor)
+    rl.perturb(actor, nnx.LoRAParam)
+    assert gap(rollout, actor) > 1e-2
+    for kind in nnx.LoRAParam, nnx.LoRAParam, nnx.Param, ...:
+        rollout.update_params(nnx.state(actor, kind))
+        assert gap(rollout, actor) < 1e-4
+    partial = dict(nnx.to_flat_state(nnx.state(actor, nnx.LoRAParam)))
+    partial.popitem()
+    with pytest.raises(WeightsError, match=r"Missing.*lora_b"):
+        rollout.update_params(partial)
+
+
+def live_state(fixture):
+    """What `nnx.state` gives for MaxText's own model: the listed tree, with the stored values."""
+    checkpoint = open_checkpoint(fixture.path)
+    kinds = {"Param": nnx.Param, "MoEBiasVar": nnx.Variable, "RngCount": nnx.RngCount}
+    state = {}
+    for path, (kind, shape) in fixture.live_state.items():
+        if kind == "RngKey":
+            leaf = nnx.RngKey(jax.random.key(0))
+        elif path in checkpoint.arrays:
+            leaf = kinds[kind](jax.device_put(checkpoint.read(path, None)[0]))
+        else:
+            leaf = kinds[kind](np.zeros(shape, np.uint32))
+        state[tuple(path.split("/"))] = leaf
+    return nnx.from_flat_state(state)
+
+
+def assert_serves(rollout, logits):
+    expected = np.take_along_axis(models.log_softmax(logits)[:, :-1], TOKENS[:, 1:, None], 2)
+    assert_close(rollout.get_per_token_logps(TOKENS[:, :1], TOKENS[:, 1:]), expected[..., 0])
+
+
+QUICK = [Fixture("llama3.1"), Fixture("qwen3", "unscanned"), Fixture("deepseek3")]
+
+
+@pytest.mark.parametrize("fixture", [models.slow_unless(c in QUICK, c) for c in models.CHECKPOINTS])
+def test_the_live_state_of_maxtexts_own_model_gives_maxtexts_logits(fixture):
+    actor = rl.actor_of(fixture.hf)
+    rl.perturb(actor, ...)
+    rollout = rollout_of(actor, config=initialize(model_name=fixture.model_name))
+    state = live_state(fixture)
+    rollout.update_params(state)
+    assert_serves(rollout, fixture.logits)
+    rollout.release_for_training()
+    rollout.update_params(nnx.filter_state(state, nnx.Param))  # Which loses a router's bias.
+    assert_serves(rollout, fixture.logits)
+
+
+def test_an_actor_that_is_not_ours_needs_its_config():
+    class Foreign(nnx.Module):
+        def __init__(self, state):
+            for name, node in state.items():
+                setattr(self, name, node if isinstance(node, nnx.Variable) else Foreign(node))
+
+    fixture = Fixture("llama3.1")
+    actor = Foreign({"base": live_state(fixture)})
+    with pytest.raises(ConfigError, match="hf_model_name"):
+        rollout_of(actor)
+    config = initialize(hf_model_name=fixture.hf, model_name=fixture.model_name)
+    assert_serves(rollout_of(actor, config=config), fixture.logits)
+
+
+@pytest.mark.parametrize(("head_dim", "kernels"), [(64, "0"), (80, "1")])
+def test_head_sizes_after_a_sync(head_dim, kernels, monkeypatch, tmp_path):
+    monkeypatch.setenv("MAXTEXT_VLLM_CPU_KERNELS", kernels)
+    folder = models.random_model(tmp_path, "mistral", head_dim=head_dim, sliding_window=8)
+    actor = rl.actor_of(folder)
+    rl.perturb(actor)
+    rollout = rollout_of(actor)
+    rollout.update_params(nnx.state(load_model(folder)))
+    assert_serves(rollout, models.reference_logits(folder))
+
+
+@pytest.mark.parametrize(
+    ("trainer", "sampler"),
+    [([0], [0]), ([0, 1], [2, 3]), ([3, 2], [0, 1, 2, 3])],
+    ids=["one device", "apart", "2 KV heads on 4 shards"],
+)
+def test_twenty_syncs_hold_no_more_memory_and_survive_donation(trainer, sampler, tiny_llama):
+    actor = rl.actor_of(tiny_llama, mesh=rl.mesh_of(trainer, (len(trainer), 1)))
+    rollout = rollout_of(actor, mesh=rl.mesh_of(sampler))
+    step = jax.jit(lambda state: jax.tree.map(lambda x: x * 1.001, state), donate_argnums=0)
+    live = []
+    for index in range(20):
+        nnx.update(actor, step(nnx.state(actor)))
+        with jax.transfer_guard("disallow_explicit"), jax.transfer_guard_device_to_device("allow"):
+            rollout.update_params(nnx.state(actor, nnx.Param))
+        if index in (1, 19):
+            gc.collect()
+            live.append(sum(array.nbytes for array in jax.live_arrays()))
+    assert live[1] <= live[0]
+    assert gap(rollout, actor) < 1e-4
+    before = sampled(rollout, GREEDY)
+    step(nnx.state(actor))
+    assert sampled(rollout, GREEDY) == before
+
+
+def test_decode_with_tunix_and_its_command(tiny_llama, capsys):
+    keys = ["prompt=w7", "use_chat_template=true", "max_target_length=12"]
+    config = initialize(["x", f"tokenizer_path={tiny_llama}", *keys])
+    text = decode_with_tunix(config, load_model(tiny_llama), rl.mesh_of([0]))
+    tokens = [int(word[1:]) for word in text.split()]
+    assert len(tokens) == 8
+    models.assert_greedy(tiny_llama, [1, 4, 7, 5], tokens)
+    assert main(["decode", f"hf_model_name={tiny_llama}", "use_tunix=true", *keys]) == 0
+    assert capsys.readouterr().out.splitlines()[-1] == text
+
+
+def test_verify_rollout_passes_and_can_fail(tiny_llama, capsys):
+    command = ["verify", str(tiny_llama), "--rollout", "--length", "16"]
+    assert main(command) == 0
+    assert "importance ratio: mean 1.0000" in capsys.readouterr().out.replace("0.9999", "1.0000")
+    assert main([*command, "--tolerance", "1e-9"]) == 1

@@ -1,0 +1,65 @@
+"""Tunix's parts, small."""
+
+import jax
+import numpy as np
+import qwix
+import transformers
+from flax import nnx
+from tunix.rl.rollout.base_rollout import RolloutConfig
+
+from maxtext_vllm import TunixMaxTextAdapter, load_model
+from maxtext_vllm.adapters.tunix.verify import log_ratios
+from tests.models import TOKENS
+
+PROMPTS = [TOKENS[0, :20].tolist(), TOKENS[1, :7].tolist()]
+
+
+def mesh_of(devices, shape=None):
+    chosen = np.array([jax.devices()[index] for index in devices])
+    return jax.sharding.Mesh(chosen.reshape(shape or (1, len(chosen))), ("fsdp", "tp"))
+
+
+def actor_of(folder, *, remat=False, **options):
+    return TunixMaxTextAdapter(load_model(folder, dtype="float32", **options), remat=remat)
+
+
+def with_lora(actor, modules=".*(query|value|out|wi_0)"):
+    provider = qwix.LoraProvider(module_path=modules, rank=4, alpha=6.0)
+    return qwix.apply_lora_to_model(actor, provider, **actor.get_model_input(), rngs=nnx.Rngs(0))
+
+
+def tokenizer_of(folder):
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def rollout_config(**changes):
+    values = {
+        "max_tokens_to_generate": 6,
+        "max_prompt_length": 24,
+        "kv_cache_size": 128,
+        "temperature": 0.8,
+        "return_logprobs": True,
+        "rollout_vllm_max_num_seqs": 4,
+        "rollout_vllm_max_num_batched_tokens": 16,
+        "rollout_vllm_kwargs": {"enforce_eager": True},
+    }
+    return RolloutConfig(**values | changes)
+
+
+def perturb(model, kind=nnx.Param, seed=0):
+    rng = np.random.default_rng(seed)
+
+    def move(x):
+        moved = np.asarray(x) + 0.05 * rng.standard_normal(x.shape, np.float32)
+        return jax.device_put(moved, x.sharding)
+
+    nnx.update(model, jax.tree.map(move, nnx.state(model, kind)))
+
+
+def gap(rollout, actor, config=None):
+    """The largest difference between the sampler's log-probabilities and the trainer's."""
+    config = config or rollout_config()
+    output = rollout.generate(None, config, prompt_token_ids=PROMPTS)
+    # The prompts are random ids, so pad with one that cannot be among them.
+    output.left_padded_prompt_tokens = np.array([[-1] * (24 - len(p)) + p for p in PROMPTS])
+    return np.abs(log_ratios(actor, output, -1, config)).max()

@@ -1,0 +1,141 @@
+"""Weights from a trainer's live state: this package's model, with LoRA or not, or MaxText's own.
+
+Tunix sends a whole state, only the `nnx.Param`s, or only the LoRA parameters. Which it is follows
+from what the state holds, and the whole of it is checked as that kind before a tensor is read.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.config import Config
+from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.transformer import EMBEDDING, HF_CONVENTION, MODEL_CONFIG
+from maxtext_vllm.weights import lora
+from maxtext_vllm.weights.maxtext import as_maxtext_runs_it, sized, with_stored_vocab
+from maxtext_vllm.weights.source import model_shapes, require_match
+from maxtext_vllm.weights.stacking import ROUTER_BIAS, VOCAB_AXES, is_scanned, match_tree, tree_path
+
+_WHAT = "The trainer's state"
+
+
+@dataclasses.dataclass
+class _Leaves:
+    """A state's arrays by path, and what it says about itself."""
+
+    weights: dict[str, Any] = dataclasses.field(default_factory=dict)
+    adapters: dict[str, Any] = dataclasses.field(default_factory=dict)
+    config: ModelConfig | None = None
+    marked: bool = False
+    has_rngs: bool = False
+    bias_is_param: bool = False
+
+    @classmethod
+    def of(cls, state: Any) -> "_Leaves":
+        state = nnx.state(state) if isinstance(state, nnx.Module) else state
+        if not isinstance(state, Mapping):
+            raise WeightsError(f"{_WHAT} must be an nnx.State or a dict, not {type(state)}.")
+        leaves = cls()
+        for keys, leaf in _walk(state, ()):
+            if isinstance(leaf, nnx.RngState) or "rngs" in keys:
+                leaves.has_rngs = True
+            elif not isinstance(leaf, nnx.Intermediate | nnx.Cache) and (path := tree_path(keys)):
+                leaves._add(path, leaf)
+        return leaves
+
+    def _add(self, path: str, leaf: Any) -> None:
+        if path == HF_CONVENTION:
+            self.marked = True
+            return
+        self.bias_is_param |= path.endswith(ROUTER_BIAS) and isinstance(leaf, nnx.Param)
+        if isinstance(leaf, nnx.Variable):
+            if path == EMBEDDING:
+                self.config = leaf.get_metadata().get(MODEL_CONFIG)
+            leaf = leaf.get_value()
+        if not isinstance(leaf, jax.Array | np.ndarray):
+            raise WeightsError(f"{path} in the trainer's state is a {type(leaf)}, not an array.")
+        if not jnp.issubdtype(leaf.dtype, jnp.floating) or leaf.dtype.itemsize < 2:
+            raise WeightsError(f"{path} is {leaf.dtype}: a quantized state cannot be synced.")
+        if isinstance(leaf, jax.Array) and leaf.is_deleted():
+            raise WeightsError(f"{path} has been donated or deleted. Sync the current state.")
+        home = self.adapters if lora.is_adapter(path) else self.weights
+        if path in home:
+            raise WeightsError(f"{_WHAT} holds {path} twice. Sync one model's state.")
+        home[path] = leaf
+
+
+def _walk(node: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if not isinstance(node, Mapping):
+        yield from [(keys, node)] if node is not None else []
+        return
+    for key, child in node.items():
+        parts = map(str, key) if isinstance(key, tuple) else str(key).split("/")
+        yield from _walk(child, (*keys, *parts))
+
+
+class LiveWeights:
+    """A `Source`. With only `nnx.Param`s it leaves out the router bias, which keeps its value.
+
+    Args:
+        state: What the trainer sent.
+        served: The model as it is now. The state may turn out to be in another convention.
+        actor: The trainer's model, which has LoRA's scale and base weights.
+        settings: `model_name` and the like, for a state of MaxText's own model.
+    """
+
+    def __init__(
+        self, state: Any, served: ModelConfig, actor: nnx.Module | None, settings: Config
+    ) -> None:
+        leaves = _Leaves.of(state)
+        if leaves.adapters and not leaves.weights and actor is not None:
+            leaves = dataclasses.replace(_Leaves.of(actor), adapters=leaves.adapters)
+        self._weights, self._adapters = leaves.weights, leaves.adapters
+        self._scales = lora.scales(actor, self._adapters)
+        shapes = {path: array.shape for path, array in self._weights.items()}
+        from_maxtext = not leaves.config and (leaves.has_rngs or is_scanned(shapes))
+        self.config = leaves.config or served
+        if leaves.marked and self.config.convention != "huggingface":
+            raise WeightsError(
+                f"{_WHAT} has transformers' form of the weights, and the sampler MaxText's. Send "
+                "`nnx.state(model)` itself, whose variables say what the model is."
+            )
+        if from_maxtext and not leaves.marked and served.convention != "maxtext":
+            known = with_stored_vocab(served, shapes)
+            self.config = as_maxtext_runs_it(known, {}, settings.model_name, settings.architecture)
+        vocab = dataclasses.replace(served.vocab, stored=self.config.vocab.stored)
+        self._stacks = match_tree(
+            dataclasses.replace(served, vocab=vocab),
+            shapes,
+            _WHAT,
+            scan_axis=settings.architecture.get("param_scan_axis"),
+            bias_is_param=leaves.bias_is_param,
+            bias_optional=not (leaves.marked or leaves.has_rngs),
+        )
+        if self.config.convention != "maxtext" or leaves.config:  # Only MaxText pads.
+            tables = {path: shapes[path] for path in VOCAB_AXES if path in shapes}
+            require_match(tables, {path: model_shapes(served)[path] for path in tables}, _WHAT)
+        self.paths = {path for stack in self._stacks.values() for path in stack.paths}
+
+    def tensors(self) -> Iterator[tuple[str, Any]]:
+        """On the trainer's devices, one stored array at a time."""
+        for name in sorted(self._stacks, key=lambda name: -math.prod(self._weights[name].shape)):
+            stack, array = self._stacks[name], self._weights[name]
+            if name in self._scales:
+                a, b = (self._adapters[name + suffix] for suffix in lora.SUFFIXES)
+                array = lora.merged(array, a, b, self._scales[name])
+            if name in VOCAB_AXES and array.shape[VOCAB_AXES[name]] != self.config.vocab.size:
+                array = _sized(name, array, self.config.vocab.size)
+            layers = [array] if stack.axis is None else list(_unstack(array, axis=stack.axis))
+            for path in reversed(stack.paths):
+                yield path, layers.pop()
+
+
+_sized = jax.jit(sized, static_argnums=(0, 2))
+_unstack = jax.jit(jnp.unstack, static_argnames="axis")
