@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from maxtext_vllm import host
 from maxtext_vllm.errors import optional_import
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ _HOMES = {
     "initialize": "config",
     "load_model": "weights.load",
 }
+
+host.stay_off_the_network()
 
 
 def __getattr__(name: str) -> Any:

@@ -15,6 +15,7 @@ import psutil
 from maxtext_vllm.errors import ConfigError
 
 _CGROUP = Path("/sys/fs/cgroup")
+_TPU_PCI_IDS = "0x0027 0x0056 0x005e 0x0062 0x0063 0x006f 0x0076 0x007c 0x0083".split()
 
 
 def _read(path: Path) -> str:
@@ -24,12 +25,36 @@ def _read(path: Path) -> str:
         return ""
 
 
-def switch(name: str, *, default: bool) -> bool:
-    """An environment variable that is 0 or 1."""
-    value = os.environ.get(name) or str(int(default))
-    if value not in ("0", "1"):
-        raise ConfigError(f"{name} must be 0 or 1, not {value!r}.")
-    return value == "1"
+def on_tpu() -> bool:
+    """From the PCI bus, since starting JAX here would claim the chips."""
+    platforms = os.environ.get("JAX_PLATFORMS", "").lower()
+    if "proxy" in platforms:
+        return True
+    if platforms and "tpu" not in platforms:
+        return False
+    return any(
+        vendor.read_text().strip() == "0x1ae0"
+        and vendor.with_name("device").read_text().strip() in _TPU_PCI_IDS
+        for vendor in Path("/sys/bus/pci/devices").glob("*/vendor")
+    )
+
+
+def stay_off_the_network() -> None:
+    """With no TPU: answers what libtpu and tpu-inference would ask a cloud metadata server.
+
+    JAX starts libtpu wherever it is installed, and tpu-inference asks with no time-out.
+    """
+    answers = {"TPU_NAME": "none", "TPU_ACCELERATOR_TYPE": "none", "TPU_WORKER_ID": "0"}
+    if not on_tpu():
+        for name, value in (answers | {"TPU_SKIP_MDS_QUERY": "1"}).items():
+            os.environ[name] = os.environ.get(name) or value
+
+
+def choice(name: str, *options: str) -> str:
+    """An environment variable that is one of `options`, by default the first."""
+    if (value := os.environ.get(name) or options[0]) not in options:
+        raise ConfigError(f"{name} must be {' or '.join(options)}, not {value!r}.")
+    return value
 
 
 def cpu_threads() -> int:

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from tests import offline
 
 offline.apply()
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
 settings.register_profile(
     "seeded",

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from maxtext_vllm import host
+
 VLLM = str(Path(sys.executable).with_name("vllm"))
 WATCH = str(Path(__file__).parent / "watch")
 
@@ -34,11 +36,11 @@ class Server:
 def watched_environment(folder):
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("TPU_", "VLLM_", "JAX_NUM_"))}
     ours = {"PYTHONPATH": WATCH, "WATCH_LOG": str(folder / "watch.log"), "HF_HUB_OFFLINE": "1"}
-    return kept | ours | {"VLLM_NO_USAGE_STATS": "1"}
+    return kept | ours | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 
 @contextlib.contextmanager
-def serving(model, folder, *flags):
+def serving(model, folder, *flags, environment=None):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [
@@ -54,7 +56,9 @@ def serving(model, folder, *flags):
         *flags,
     ]
     with (folder / "server.log").open("w") as log:
-        process = subprocess.Popen(command, env=watched_environment(folder), stdout=log, stderr=log)
+        process = subprocess.Popen(
+            command, env=watched_environment(folder) | (environment or {}), stdout=log, stderr=log
+        )
     server = Server(f"http://127.0.0.1:{port}", process, folder)
     try:
         _await_health(server)
@@ -81,3 +85,29 @@ def _await_health(server):
         with contextlib.suppress(OSError):
             return urllib.request.urlopen(f"{server.url}/health")
         time.sleep(0.5)
+
+
+_RAY = """
+import sys, ray
+context = ray.init(num_cpus=4, include_dashboard=False, _node_ip_address="127.0.0.1")
+print(context.address_info["gcs_address"], flush=True)
+sys.stdin.read()
+ray.shutdown()
+"""
+
+
+@contextlib.contextmanager
+def local_ray(folder):
+    """A one-node Ray on loopback. Gives the variables with which a process joins it."""
+    # Without this file Ray asks cloud metadata servers; without the switch, it probes for its IP.
+    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    variables = {
+        "HOME": str(folder),
+        "MAXTEXT_VLLM_CACHE": str(host.cache_dir().parent),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    environment = watched_environment(folder) | variables
+    with subprocess.Popen([sys.executable, "-c", _RAY], env=environment, **pipes) as process:
+        yield variables | {"RAY_ADDRESS": process.stdout.readline().strip()}

@@ -43,7 +43,8 @@ class MaxTextWeights:
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         arrays = self._checkpoint.arrays
-        for name in sorted(self._stacks, key=lambda name: -math.prod(arrays[name].shape)):
+        sizes = {n: math.prod(arrays[n].shape) / len(s.paths) for n, s in self._stacks.items()}
+        for name in sorted(sizes, key=lambda name: -sizes[name]):
             stack = self._stacks[name]
             layers = self._checkpoint.read(name, stack.axis)
             for path in reversed(stack.paths):

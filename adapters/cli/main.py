@@ -110,7 +110,22 @@ def _parser() -> argparse.ArgumentParser:
         help="skip transformers, as for a checkpoint trained on from MODEL's weights",
     )
 
-    for each in (decode, inspect, convert, verify):
+    compile_ = command(
+        "compile",
+        "Compile a model's steps for a TPU slice, on any machine; exit 1 if it does not fit.",
+        "meta-llama/Llama-3.1-8B --topology v6e-4",
+        "Qwen/Qwen3-30B-A3B --topology v6e-8 --json ici_expert_parallelism=8",
+    )
+    compile_.add_argument("model", metavar="MODEL", help=_MODEL + "; no weights are read")
+    compile_.add_argument("--topology", required=True, help="such as v5e-1, v6e-4 or v5p-8")
+    compile_.add_argument(
+        "--max-model-len", type=int, help="the longest sequence that must fit (default: up to 8192)"
+    )
+    compile_.add_argument("--max-num-seqs", type=int, default=256, help="default: 256")
+    compile_.add_argument("--max-num-batched-tokens", type=int, default=2048, help="default: 2048")
+    compile_.add_argument("--json", action="store_true", help="print one JSON object")
+
+    for each in (decode, inspect, convert, verify, compile_):
         each.add_argument(
             "settings",
             nargs="*",

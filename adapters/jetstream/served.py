@@ -9,6 +9,7 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
+from maxtext_vllm.adapters import tpu
 from maxtext_vllm.adapters.jetstream.pages import PageManager
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.config import Config
@@ -58,8 +59,12 @@ class ServedModel:
                 f"max_target_length={length} is over the model's {model.max_positions} positions."
             )
         enable_compile_cache()
-        limits = Limits(config.pagedattn_tokens_per_page, length, slots, max(length, slots))
-        self.runtime = Runtime(layout_for(model, mesh, config), limits)
+        layout = layout_for(model, mesh, config)
+        usual = tpu.page_size(length, slots) if layout.platform == "tpu" else 16
+        limits = Limits(
+            config.pagedattn_tokens_per_page or usual, length, slots, max(length, slots)
+        )
+        self.runtime = Runtime(layout, limits, tpu.kernel_offer(layout.platform))
         self._current: Params | None = None
 
     def load(self, given: Any) -> Params:

@@ -10,6 +10,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from maxtext_vllm.adapters.vllm.plugin import uses_tpu_inference
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights.parcel import PARCEL, Parcel
@@ -95,6 +96,8 @@ class TunixMaxTextAdapter(nnx.Module):
 
         if backend not in (None, "vllm_jax"):
             raise ConfigError(f'There is no mapping for {backend}. Use rollout_engine="vllm".')
+        if uses_tpu_inference():
+            return {"served.*": ("served.*", None)}
         if not hasattr(VllmSampler, "_update_params_torchax"):
             raise ConfigError(
                 f'rollout_engine="vllm" needs google-tunix 0.1.8, and this is '
@@ -102,7 +105,11 @@ class TunixMaxTextAdapter(nnx.Module):
             )
         return {PARCEL: (PARCEL, None)}
 
-    def preprocess_src_state(self, backend: str | None = None) -> Callable[..., dict[str, Parcel]]:
+    def preprocess_src_state(self, backend: str | None = None) -> Callable[..., dict[str, Any]]:
+        if uses_tpu_inference():
+            from maxtext_vllm.adapters.tpu.model import served_state
+
+            return lambda state, tp_size=1: served_state(state, self)
         return lambda state, tp_size=1: {PARCEL: Parcel(state, self)}
 
     def lora_to_hf_mappings(self, backend: str | None = None) -> None:

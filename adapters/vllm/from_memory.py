@@ -1,6 +1,7 @@
 """A vLLM engine for weights that are already in this process, with no model folder."""
 
 import json
+import os
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from jax.sharding import Mesh
 
 from maxtext_vllm.adapters.vllm.decode import start_engine
-from maxtext_vllm.adapters.vllm.plugin import prepare_environment
+from maxtext_vllm.adapters.vllm.plugin import TPU_WORKER, prepare_environment
+from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.weights.source import Source
 
 if TYPE_CHECKING:
@@ -17,7 +19,12 @@ if TYPE_CHECKING:
 
 def engine_for(source: Source, mesh: Mesh, arguments: dict[str, Any]) -> "LLM":
     """It takes and gives token ids. vLLM needs a config.json, for the vocabulary and the length."""
+    os.environ.setdefault(TPU_WORKER, "maxtext")
     prepare_environment()
+    from vllm.platforms import current_platform
+
+    if current_platform.is_tpu():
+        raise ConfigError(f"This needs maxtext-vllm's own worker. Set {TPU_WORKER}=maxtext.")
     from maxtext_vllm.adapters.vllm.model import ARCHITECTURE
     from maxtext_vllm.adapters.vllm.sync import GIVEN, Given
 

@@ -8,7 +8,7 @@ from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 from vllm.platforms import current_platform
 
-from maxtext_vllm.adapters.vllm.parallel import mesh_sizes
+from maxtext_vllm.adapters.vllm.parallel import fold_expert_flag
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import read_config, text_config
 
@@ -45,10 +45,12 @@ class _ConfigHooks(VerifyAndUpdateConfig):
             # MXFP4 is decoded as it is loaded, so vLLM must not set up its own quantization.
             del model_config.hf_config.quantization_config
             model_config.model_arch_config = model_config.get_model_arch_config()
+        # vLLM would keep the replicas of a model with experts in lock step, to share those.
+        model_config.model_arch_config.num_experts = 0
 
     @staticmethod
     def verify_and_update_config(vllm_config: VllmConfig) -> None:
-        sizes = mesh_sizes(vllm_config)
+        sizes = fold_expert_flag(vllm_config)
         if sizes["expert"] * sizes["tensor"] > 1:
             from maxtext_vllm.runtime.split import check_split  # Imports JAX, which takes a while.
 
@@ -64,10 +66,10 @@ def register() -> None:
 
     A model is then served, or refused, without a slow import of its torch twin.
     """
-    if not current_platform.is_out_of_tree():
+    if not hasattr(type(current_platform), "serves_maxtext"):
         raise ConfigError(
-            "vLLM did not pick maxtext-vllm's platform, and this machine has no TPU. Unset "
-            "VLLM_TARGET_DEVICE, which makes vLLM skip platform plugins."
+            "vLLM did not pick maxtext-vllm's platform. Unset VLLM_TARGET_DEVICE, "
+            "which makes vLLM skip platform plugins."
         )
     ModelRegistry.register_model(ARCHITECTURE, MaxTextForCausalLM)
     for name in list(ModelRegistry.get_supported_archs()):

@@ -1,10 +1,12 @@
 """From vLLM's parallelism flags, and the `sharding_strategy` that Tunix sends, to a mesh."""
 
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from vllm.config import VllmConfig
 
+from maxtext_vllm.adapters.vllm.platform import expects_gpu
 from maxtext_vllm.adapters.vllm.settings import additional, section
 from maxtext_vllm.errors import ConfigError
 
@@ -12,7 +14,13 @@ if TYPE_CHECKING:
     from jax.sharding import Mesh
 
 _AXES = ("data", "expert", "tensor")
-_KEYS = (*(f"{axis}_parallelism" for axis in _AXES), "device_indexes", "enable_dp_attention")
+_WHOLE_EXPERTS = "enable_expert_parallel"
+_KEYS = (
+    *(f"{axis}_parallelism" for axis in _AXES),
+    "device_indexes",
+    "enable_dp_attention",
+    _WHOLE_EXPERTS,
+)
 
 
 def _strategy(vllm_config: VllmConfig) -> Mapping[str, Any]:
@@ -23,10 +31,10 @@ def _strategy(vllm_config: VllmConfig) -> Mapping[str, Any]:
 
 def mesh_sizes(vllm_config: VllmConfig) -> dict[str, int]:
     """Of one engine. vLLM's `--data-parallel-size` counts engines."""
-    strategy, parallel = _strategy(vllm_config), vllm_config.parallel_config
+    strategy = _strategy(vllm_config)
     if strategy.get("enable_dp_attention"):
         raise ConfigError("maxtext-vllm does not implement enable_dp_attention. Drop it.")
-    flag = parallel.tensor_parallel_size
+    flag = vllm_config.parallel_config.tensor_parallel_size
     sizes = {axis: strategy.get(f"{axis}_parallelism", 1) for axis in _AXES}
     for axis, size in sizes.items():
         if type(size) is not int or size < 1:
@@ -34,10 +42,19 @@ def mesh_sizes(vllm_config: VllmConfig) -> dict[str, int]:
     if flag > 1 and strategy.get("tensor_parallelism", flag) != flag:
         raise ConfigError("--tensor-parallel-size and tensor_parallelism differ. Drop one.")
     sizes["tensor"] = max(flag, sizes["tensor"])
-    if parallel.enable_expert_parallel and sizes["expert"] == 1:
+    if strategy.get(_WHOLE_EXPERTS) and sizes["expert"] == 1:
         # As in vLLM: the same devices hold whole experts, and still share the heads.
         sizes["expert"], sizes["tensor"] = sizes["tensor"], 1
     return sizes
+
+
+def fold_expert_flag(vllm_config: VllmConfig) -> dict[str, int]:
+    """Moves `--enable-expert-parallel` out of vLLM's sight, which is told of no experts."""
+    if vllm_config.parallel_config.enable_expert_parallel:
+        vllm_config.parallel_config.enable_expert_parallel = False
+        sharding = {"sharding_strategy": {**_strategy(vllm_config), _WHOLE_EXPERTS: True}}
+        vllm_config.additional_config = {**additional(vllm_config), "sharding": sharding}
+    return mesh_sizes(vllm_config)
 
 
 def engine_mesh(vllm_config: VllmConfig) -> "Mesh":
@@ -45,21 +62,15 @@ def engine_mesh(vllm_config: VllmConfig) -> "Mesh":
 
     from maxtext_vllm.sharding import serving_mesh
 
+    # JAX reads these when it starts, unless a trainer in this process has started it.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+    if expects_gpu() and (gpus := vllm_config.parallel_config.assigned_physical_gpu_ids):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
     sizes, devices = mesh_sizes(vllm_config), jax.local_devices()
-    if (ids := _strategy(vllm_config).get("device_indexes")) is not None:
-        by_id = {device.id: device for device in devices}
-        if not ids or len(set(ids)) != len(ids) or not set(ids) <= by_id.keys():
-            raise ConfigError(f"device_indexes {ids} must be distinct ids among {sorted(by_id)}.")
-        # Devices beyond the sizes share the tokens.
-        data = -1 if sizes["data"] == 1 else sizes["data"]
-        return serving_mesh([by_id[id_] for id_ in ids], **sizes | {"data": data})
-    count = sizes["data"] * sizes["expert"] * sizes["tensor"]
-    first = count * (vllm_config.parallel_config.data_parallel_rank_local or 0)
-    if devices[0].platform == "cpu" or len(devices) == count:  # Each replica sees only its own.
-        first = 0
-    if first and first + count > len(devices):
-        raise ConfigError(
-            f"This host's {len(devices)} devices are too few for its replicas of {count} each. "
-            "Lower --data-parallel-size-local."
-        )
-    return serving_mesh(devices[first:], **sizes)
+    if (ids := _strategy(vllm_config).get("device_indexes")) is None:
+        return serving_mesh(devices, **sizes)
+    by_id = {device.id: device for device in devices}
+    if not ids or len(set(ids)) != len(ids) or not set(ids) <= by_id.keys():
+        raise ConfigError(f"device_indexes {ids} must be distinct ids among {sorted(by_id)}.")
+    data = -1 if sizes["data"] == 1 else sizes["data"]  # Devices left over share the tokens.
+    return serving_mesh([by_id[id_] for id_ in ids], **sizes | {"data": data})

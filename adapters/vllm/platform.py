@@ -1,4 +1,4 @@
-"""The vLLM platform for JAX on a CPU or GPU."""
+"""The vLLM platform for our own worker: on a CPU, a GPU, or one TPU host."""
 
 import importlib.util
 import logging
@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from maxtext_vllm import host
+from maxtext_vllm.adapters import tpu
 from maxtext_vllm.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -20,7 +22,7 @@ _PACKAGE = "maxtext_vllm.adapters.vllm"
 def expects_gpu() -> bool:
     """Whether JAX will find one. Asking JAX would take the GPU's memory in the front end."""
     if platforms := os.environ.get("JAX_PLATFORMS"):
-        return not platforms.startswith("cpu")
+        return platforms.startswith(("cuda", "gpu", "rocm"))
     plugins = (importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
     return (
@@ -34,15 +36,20 @@ class MaxTextPlatform(Platform):
     device_name = "cpu"
     device_type = "cpu"
     simple_compile_backend = "eager"
+    ray_device_key = "GPU" if expects_gpu() else "CPU"
+    device_control_env_var = "CUDA_VISIBLE_DEVICES" if expects_gpu() else "MAXTEXT_VLLM_NO_DEVICES"
+    serves_maxtext = True
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
         """What `--dtype auto` may choose. On a CPU 16-bit arithmetic is slower, and less exact."""
+        if host.on_tpu():
+            return [torch.bfloat16, torch.float32]
         return [torch.bfloat16, torch.float16, torch.float32] if expects_gpu() else [torch.float32]
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
-        return "JAX GPU" if expects_gpu() else "JAX CPU"
+        return "JAX TPU" if host.on_tpu() else "JAX GPU" if expects_gpu() else "JAX CPU"
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:
@@ -62,22 +69,22 @@ class MaxTextPlatform(Platform):
         # Not at the top: vLLM resolves its platform before its config module is whole.
         from vllm.config import CompilationMode
 
-        from maxtext_vllm.adapters.vllm import model, refusals, settings
-        from maxtext_vllm.weights.overrides import checked_config
-
         if (model_config := vllm_config.model_config) is None:
             return
-        share_log()
-        refusals.check_flags(vllm_config)
-        engine = settings.engine_settings(vllm_config)
-        checked_config(model.config_values(model_config), engine)
-        if engine.dtype:
-            model_config.dtype = getattr(torch, engine.dtype)
+        check_model(vllm_config)
         if model_config.original_max_model_len is None:
             # As with `--max-model-len auto`: a context too long for this machine is cut to fit.
             model_config.original_max_model_len = -1
 
         parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
+        backend = parallel.distributed_executor_backend
+        if backend not in ("uni", "mp") and parallel.data_parallel_backend != "ray":
+            raise ConfigError(
+                f"maxtext-vllm does not implement --distributed-executor-backend {backend}. For "
+                "replicas under Ray, use --data-parallel-backend ray."
+            )
+        if host.on_tpu():
+            _fit_to_one_tpu_host(vllm_config)
         parallel.distributed_executor_backend = "uni"  # One process drives all of a host's devices.
         parallel.worker_cls = _ours("--worker-cls", parallel.worker_cls, "worker.MaxTextWorker")
         kind = "AsyncScheduler" if scheduler.async_scheduling else "Scheduler"
@@ -91,6 +98,30 @@ class MaxTextPlatform(Platform):
         from maxtext_vllm.adapters.vllm import refusals
 
         refusals.check_request(params)
+
+
+def check_model(vllm_config: "VllmConfig") -> None:
+    """The flags, the model and the MaxText settings, whichever worker is to run them."""
+    from maxtext_vllm.adapters.vllm import model, refusals, settings
+    from maxtext_vllm.weights.overrides import checked_config
+
+    share_log()
+    refusals.check_flags(vllm_config)
+    engine = settings.engine_settings(vllm_config)
+    checked_config(model.config_values(vllm_config.model_config), engine)
+    if engine.dtype:
+        vllm_config.model_config.dtype = getattr(torch, engine.dtype)
+
+
+def _fit_to_one_tpu_host(vllm_config: "VllmConfig") -> None:
+    if vllm_config.parallel_config.data_parallel_size > 1:
+        raise ConfigError("Replicas on a TPU need tpu-inference. Unset MAXTEXT_VLLM_TPU_WORKER.")
+    if not vllm_config.cache_config.user_specified_block_size:
+        longest, most = (
+            vllm_config.model_config.max_model_len,
+            vllm_config.scheduler_config.max_num_seqs,
+        )
+        vllm_config.cache_config.block_size = tpu.page_size(longest, most)
 
 
 def _ours(flag: str, given: object, name: str) -> str:

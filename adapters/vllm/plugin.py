@@ -2,42 +2,27 @@
 
 import os
 from importlib.metadata import entry_points
-from pathlib import Path
+
+from maxtext_vllm import host
 
 PLATFORM = "maxtext_vllm.adapters.vllm.platform.MaxTextPlatform"
+TPU_PLATFORM = "maxtext_vllm.adapters.tpu.platform.MaxTextTpuPlatform"
+TPU_WORKER = "MAXTEXT_VLLM_TPU_WORKER"
 
 # VLLM_PLUGINS filters all of these. Endpoint plugins are left out, since naming one turns it on.
 _GROUPS = ("general", "platform", "io_processor", "stat_logger")
-_TPU_PCI_IDS = {
-    "0x0027",
-    "0x0056",
-    "0x005e",
-    "0x0062",
-    "0x0063",
-    "0x006f",
-    "0x0076",
-    "0x007c",
-    "0x0083",
-}
 
 
-def on_tpu() -> bool:
-    """From the PCI bus, since starting JAX here would claim the chips."""
-    platforms = os.environ.get("JAX_PLATFORMS", "").lower()
-    if "proxy" in platforms:
-        return True
-    if platforms and "tpu" not in platforms:
-        return False
-    return any(
-        vendor.read_text().strip() == "0x1ae0"
-        and vendor.with_name("device").read_text().strip() in _TPU_PCI_IDS
-        for vendor in Path("/sys/bus/pci/devices").glob("*/vendor")
-    )
+def uses_tpu_inference() -> bool:
+    """Whether tpu-inference's worker runs the model, rather than ours."""
+    return host.on_tpu() and os.environ.get(TPU_WORKER) != "maxtext"
 
 
 def prepare_environment() -> None:
-    """Off TPU: keeps tpu-inference out, and settles how vLLM talks to our worker."""
-    if on_tpu():
+    """For our worker: keeps tpu-inference's plugin out, and settles how vLLM talks to us."""
+    host.stay_off_the_network()
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    if uses_tpu_inference():
         return
     plugins = [point for group in _GROUPS for point in entry_points(group=f"vllm.{group}_plugins")]
     listed = os.environ.get("VLLM_PLUGINS")
@@ -45,30 +30,26 @@ def prepare_environment() -> None:
     names -= {point.name for point in plugins if point.module.startswith("tpu_inference")}
     os.environ["VLLM_PLUGINS"] = ",".join(sorted(filter(None, names)))
     for name, value in {
-        # Should tpu-inference be imported anyway, it asks a cloud metadata server for each of
-        # these that is unset, with no time-out.
-        "TPU_NAME": "none",
-        "TPU_ACCELERATOR_TYPE": "none",
-        "TPU_WORKER_ID": "0",
-        "TPU_SKIP_MDS_QUERY": "1",
-        "VLLM_NO_USAGE_STATS": "1",
         "VLLM_USE_V2_MODEL_RUNNER": "0",
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A fork hangs if the parent has used JAX.
     }.items():
-        if not os.environ.get(name):
-            os.environ[name] = value
+        os.environ[name] = os.environ.get(name) or value
 
 
-def platform() -> str | None:
-    """Claims every machine that has no TPU."""
+def platform() -> str:
+    """Must not raise: vLLM would take that for a no, and fall back to the TPU."""
     prepare_environment()
-    return None if on_tpu() else PLATFORM
+    return TPU_PLATFORM if uses_tpu_inference() else PLATFORM
 
 
 def register() -> None:
-    """Makes `MaxTextForCausalLM` known to vLLM."""
+    """Makes `MaxTextForCausalLM` known to vLLM, and on a TPU to tpu-inference."""
+    host.choice(TPU_WORKER, "tpu-inference", "maxtext")
     prepare_environment()
-    if not on_tpu():
-        from maxtext_vllm.adapters.vllm import model
+    if uses_tpu_inference():
+        from maxtext_vllm.adapters.tpu import model as tpu_model
 
-        model.register()
+        tpu_model.register()
+    from maxtext_vllm.adapters.vllm import model
+
+    model.register()

@@ -52,21 +52,10 @@ FLAGS = [
     _Flag("--prefix-match-unit", "cache_config.prefix_match_unit", remedy="Use --block-size"),
     _Flag("--cpu-offload-gb", "offload_config.uva.cpu_offload_gb"),
     _Flag("--offload-group-size", "offload_config.prefetch.offload_group_size"),
-    _Flag("--data-parallel-size", "parallel_config.data_parallel_size", (1,)),
-    _Flag(
-        "--distributed-executor-backend",
-        "parallel_config.distributed_executor_backend",
-        ("uni", "mp"),
-    ),
     _Flag("--pipeline-parallel-size", "parallel_config.pipeline_parallel_size", (1,)),
     _Flag("--prefill-context-parallel-size", "parallel_config.prefill_context_parallel_size", (1,)),
     _Flag("--decode-context-parallel-size", "parallel_config.decode_context_parallel_size", (1,)),
-    _Flag("--nnodes", "parallel_config.nnodes", (1,)),
-    _Flag(
-        "--device-ids",
-        "parallel_config.assigned_physical_gpu_ids",
-        remedy="Set CUDA_VISIBLE_DEVICES",
-    ),
+    _Flag("--nnodes", "parallel_config.nnodes", (1,), "Use --data-parallel-size-local"),
     _Flag("--numa-bind", "parallel_config.numa_bind", remedy="Start the server under numactl"),
     _Flag("--enable-eplb", "parallel_config.enable_eplb"),
     _Flag("--enable-elastic-ep", "parallel_config.enable_elastic_ep"),
@@ -103,26 +92,26 @@ def check_flags(vllm_config: VllmConfig) -> None:
 def check_request(params: SamplingParams) -> None:
     """Runs in the front end, where an error is one request's HTTP 400."""
     if params.thinking_token_budget is not None:
-        _refuse("thinking_token_budget", "is not implemented. Limit the answer with max_tokens")
+        refuse("thinking_token_budget", "is not implemented. Limit the answer with max_tokens")
     if params.extra_args:
-        _refuse("extra_args", "(vllm_xargs, kv_transfer_params) has no effect here. Leave it out")
+        refuse("extra_args", "(vllm_xargs, kv_transfer_params) has no effect here. Leave it out")
     if params.watermarking:
-        _refuse("watermarking", "is not implemented. Leave it out")
+        refuse("watermarking", "is not implemented. Leave it out")
     if params.routed_experts_prompt_start:
-        _refuse("routed_experts_prompt_start", "is not implemented. Leave it out")
+        refuse("routed_experts_prompt_start", "is not implemented. Leave it out")
     if params.prompt_logprobs is not None and not params.skip_reading_prefix_cache:
-        _refuse(
+        refuse(
             "skip_reading_prefix_cache", "must be true with prompt_logprobs: a hit has no logits"
         )
     if not 1e-6 <= params.repetition_penalty <= 1e6:
-        _refuse("repetition_penalty", "would overflow the logits. Keep it from 1e-6 to 1e6")
+        refuse("repetition_penalty", "would overflow the logits. Keep it from 1e-6 to 1e6")
     if any(math.isnan(bias) or bias > 1e30 for bias in (params.logit_bias or {}).values()):
-        _refuse("logit_bias", "holds a NaN or an overflowing value. Keep each from -100 to 100")
+        refuse("logit_bias", "holds a NaN or an overflowing value. Keep each from -100 to 100")
     for name in ("seed", "top_k", "max_tokens", "min_tokens"):
         # vLLM could not send it to the engine's process.
         if not -(2**63) <= (getattr(params, name) or 0) < 2**63:
-            _refuse(name, "does not fit in 64 bits. Use a smaller number")
+            refuse(name, "does not fit in 64 bits. Use a smaller number")
 
 
-def _refuse(name: str, reason: str) -> NoReturn:
+def refuse(name: str, reason: str) -> NoReturn:
     raise VLLMValidationError(f"{name} {reason}.", parameter=name)

@@ -1,10 +1,8 @@
 """The vLLM worker: one process that loads the model onto JAX's devices and runs its steps."""
 
-import logging
 import time
 
 import jax
-import jax.numpy as jnp
 import torch
 from vllm.config import CacheConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -12,20 +10,16 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCache
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from maxtext_vllm.adapters.vllm.model import config_values
+from maxtext_vllm.adapters import tpu
+from maxtext_vllm.adapters.vllm.loading import engine_layout, engine_weights
 from maxtext_vllm.adapters.vllm.parallel import engine_mesh
 from maxtext_vllm.adapters.vllm.platform import share_log
-from maxtext_vllm.adapters.vllm.settings import engine_settings
 from maxtext_vllm.adapters.vllm.sync import GIVEN, SyncingRunner
 from maxtext_vllm.runtime.compile_cache import enable_compile_cache
-from maxtext_vllm.runtime.layout import Layout
 from maxtext_vllm.runtime.memory import pool_bytes
 from maxtext_vllm.runtime.step import Limits, Runtime
 from maxtext_vllm.sharding import no_ambient_mesh
-from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.load import open_weights, served_weights
-
-logger = logging.getLogger(__name__)
+from maxtext_vllm.weights.load import served_weights
 
 
 class MaxTextWorker(WorkerBase):
@@ -40,23 +34,16 @@ class MaxTextWorker(WorkerBase):
     @no_ambient_mesh()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         model, scheduler = self.model_config, self.scheduler_config
-        settings = engine_settings(self.vllm_config)
-        files = ModelFiles(
-            model.model, model.revision, model.hf_token, self.load_config.download_dir
-        )
         given, self._given = self._given, None
-        source = given.source if given else open_weights(config_values(model), files, settings)
-        if settings.load_format == "dummy":
-            logger.warning("The weights are random, as --load-format dummy asks.")
-        dtype = jnp.dtype(str(model.dtype).removeprefix("torch."))
-        layout = Layout(source.config, self._mesh, dtype, settings.weight_dtype)
+        source = given.source if given else engine_weights(self.vllm_config)
+        layout = engine_layout(self.vllm_config, source.config, self._mesh)
         limits = Limits(
             page_size=self.cache_config.block_size,
             max_length=model.max_model_len,
             max_sequences=scheduler.max_num_seqs,
             max_tokens=scheduler.max_num_batched_tokens,
         )
-        self._runtime = Runtime(layout, limits)
+        self._runtime = Runtime(layout, limits, tpu.kernel_offer(layout.platform))
         self._runtime.set_weights(
             served_weights(source, layout, progress=self.load_config.use_tqdm_on_load)
         )

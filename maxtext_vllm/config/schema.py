@@ -65,7 +65,7 @@ class Config(
     per_device_batch_size: Annotated[float, Field(gt=0, le=2**16)] = 12
     use_chunked_prefill: bool = False
     prefill_chunk_size: Count = 256
-    pagedattn_tokens_per_page: Count = 16
+    pagedattn_tokens_per_page: Count | None = None
     pagedattn_num_pages: Count | None = None
     return_log_prob: bool = False
     num_streams: Count | None = None

@@ -2,7 +2,9 @@
 
 import jax.numpy as jnp
 
+from maxtext_vllm import host
 from maxtext_vllm.architecture import AttentionConfig
+from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.kernels.cpu.attention import CpuAttention
 from maxtext_vllm.kernels.paged import PagedAttention
 from maxtext_vllm.kernels.xla_attention import XlaAttention
@@ -15,4 +17,13 @@ def attention_kernel(
         return CpuAttention(page_size)
     if platform == "cpu":
         return XlaAttention(page_size)
+    if platform == "gpu" and host.choice("MAXTEXT_VLLM_GPU_ATTENTION", "xla", "pallas") == "pallas":
+        from maxtext_vllm.kernels.gpu_attention import GpuAttention  # Pallas is slow to import.
+
+        if not GpuAttention(page_size).serves(config):
+            raise ConfigError(
+                "The Pallas kernel needs head and page sizes that are powers of two, and has no "
+                "latent attention. Unset MAXTEXT_VLLM_GPU_ATTENTION."
+            )
+        return GpuAttention(page_size)
     return XlaAttention(page_size, decode_rows=64, query_tile=512, key_tile=512)

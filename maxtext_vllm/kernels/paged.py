@@ -33,6 +33,10 @@ class PagedAttention(Hashable, Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def writes_first(self) -> bool:
+        """Whether a sequence may read a page that another fills in the same call."""
+
     def page(self, config: AttentionConfig, dtype: jnp.dtype) -> tuple[jax.ShapeDtypeStruct, ...]:
         """One page of each of a layer's arrays."""
 
@@ -46,9 +50,8 @@ class PagedAttention(Hashable, Protocol):
         pages: Pages,
         batch: RaggedBatch,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Pages]:
-        """Writes all the new keys and values, then attends.
+        """Writes the new keys and values, and attends.
 
-        In that order, since one sequence may read a page that another fills in the same step.
         Slots past a sequence's length may hold anything, NaN included.
         """
 

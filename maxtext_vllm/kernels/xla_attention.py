@@ -25,6 +25,7 @@ class XlaAttention:
     query_tile: int = 128
     key_tile: int = 128
     name = "XLA"
+    writes_first = True
 
     def page(self, config: AttentionConfig, dtype: jnp.dtype) -> tuple[jax.ShapeDtypeStruct, ...]:
         if latent := config.latent:
@@ -32,6 +33,15 @@ class XlaAttention:
         else:
             shapes = [(self.page_size, config.kv_heads, config.head_dim)] * 2
         return tuple(jax.ShapeDtypeStruct(shape, stored_dtype(dtype)) for shape in shapes)
+
+    def encode(self, k: Array, v: Array | None, pages: Pages) -> Pages:
+        """Each token's slot in each of the pool's arrays."""
+        parts = (k,) if v is None else (k, v)
+        return tuple(jax.lax.bitcast_convert_type(part, pages[0].dtype) for part in parts)
+
+    def decode(self, config: AttentionConfig, stored: Pages, dtype: jnp.dtype) -> Pages:
+        """Keys, and values if there are any, from slots `[rows, tile, ...]`."""
+        return tuple(jax.lax.bitcast_convert_type(part, dtype) for part in stored)
 
     def __call__(
         self,
@@ -43,7 +53,7 @@ class XlaAttention:
         pages: Pages,
         batch: RaggedBatch,
     ) -> tuple[Array, Pages]:
-        pages = self._write(pages, (k,) if v is None else (k, v), batch)
+        pages = self.write(pages, k, v, batch)
         counts = jnp.diff(batch.starts)
         value_dim = config.latent.kv_rank if config.latent else config.head_dim
         mixed = jnp.zeros((*q.shape[:2], value_dim), q.dtype)
@@ -79,15 +89,15 @@ class XlaAttention:
 
         return jax.lax.fori_loop(0, ends[-1], prefill, mixed), pages
 
-    def _write(self, pages: Pages, new: tuple[Array, ...], batch: RaggedBatch) -> Pages:
+    def write(self, pages: Pages, k: Array, v: Array | None, batch: RaggedBatch) -> Pages:
         tokens = jnp.arange(len(batch.positions))
         sequences = (tokens[:, None] >= batch.starts[1:-1]).sum(axis=1)
         page = batch.page_table[sequences, batch.positions // self.page_size]
         page = jnp.where(tokens < batch.starts[-1], page, len(pages[0]))
         slots = page, batch.positions % self.page_size
         return tuple(
-            pool.at[slots].set(jax.lax.bitcast_convert_type(rows, pool.dtype), mode="drop")
-            for pool, rows in zip(pages, new, strict=True)
+            pool.at[slots].set(rows, mode="drop")
+            for pool, rows in zip(pages, self.encode(k, v, pages), strict=True)
         )
 
     def _attend(
@@ -101,7 +111,7 @@ class XlaAttention:
         tokens: Int[Array, "rows queries"],
     ) -> Array:
         """A running softmax over tiles of keys. A token index of `len(q)` is padding."""
-        (rows, queries), kv_heads = tokens.shape, pages[0].shape[2]
+        (rows, queries), kv_heads = tokens.shape, 1 if config.latent else config.kv_heads
         positions = jnp.where(tokens < len(q), batch.positions[tokens], -1)
         grouped = q[tokens].reshape(rows, queries, kv_heads, -1, q.shape[-1])
         pages_per_tile = max(1, self.key_tile // self.page_size)
@@ -117,10 +127,8 @@ class XlaAttention:
             ids = batch.page_table[
                 sequences[:, None], index * pages_per_tile + jnp.arange(pages_per_tile)
             ]
-            keys, *others = (
-                jax.lax.bitcast_convert_type(pool[ids], q.dtype).reshape(rows, tile, kv_heads, -1)
-                for pool in pages
-            )
+            stored = tuple(pool[ids].reshape(rows, tile, *pool.shape[2:]) for pool in pages)
+            keys, *others = self.decode(config, stored, q.dtype)
             values = others[0] if others else keys[..., : mixed.shape[-1]]
             slots = index * tile + jnp.arange(tile)
             values = jnp.where((slots <= last[:, None])[..., None, None], values, 0)

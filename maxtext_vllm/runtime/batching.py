@@ -54,6 +54,20 @@ def split(runs: Sequence[Run], most_tokens: int, most_runs: int) -> Iterator[lis
         yield piece
 
 
+def independent(runs: Sequence[Run], page_size: int) -> Iterator[list[Run]]:
+    """Groups, in order, in which no run reads a page that another writes."""
+    group: list[Run] = []
+    written: set[int] = set()
+    for run in runs:
+        first, last = run.start // page_size, (run.start + len(run.tokens) - 1) // page_size
+        if not written.isdisjoint(run.pages[:first]):
+            yield group
+            group, written = [], set()
+        group.append(run)
+        written.update(run.pages[first : last + 1])
+    yield group
+
+
 def pack(runs: Sequence[Run], size: int, most_runs: int, table_width: int) -> RaggedBatch:
     """Fresh arrays every time: on a CPU the device may still be reading the last ones."""
     rows = min(size, most_runs)

@@ -77,7 +77,13 @@ class Layout:
         """The shapes and shardings that `prepare` gives for a weight stored as `source`."""
         axes, shape = self.declared[path].logical_axes, self.declared[path].shape
         value = jax.ShapeDtypeStruct(shape, source, sharding=self._placement(axes, shape))
-        return _compiled_shapes(self._recipe(path, value.dtype), value)
+        served = jax.eval_shape(functools.partial(_convert, self._recipe(path, value.dtype)), value)
+
+        def placed(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            own = axes if leaf.shape == self.split.shape(axes, shape) else ()
+            return leaf.update(sharding=self.split.sharding(*own))
+
+        return jax.tree.map(placed, served)
 
     def _placement(self, axes: Axes, shape: tuple[int, ...]) -> NamedSharding:
         sizes = zip(axes, shape, self.split.shape(axes, shape), strict=True)
@@ -148,8 +154,3 @@ def _convert(recipe: _Recipe, value: jax.Array) -> Served:
     if rounds:
         return TiedTable(placed(value), matmul.pack(head.astype(jnp.bfloat16)[None]))
     return TiedTable(None, matmul.pack(head[None]))
-
-
-@functools.cache
-def _compiled_shapes(recipe: _Recipe, value: jax.ShapeDtypeStruct) -> Served:
-    return _convert.lower(recipe, value).compile().out_info

@@ -82,6 +82,7 @@ class Runtime:
             )
             for attention in self._attention
         ]
+        self._writes_first = all(kernel.writes_first for kernel in self.kernels)
         self.functions: list[Any] = [
             programs.layer_function(layer, kernel, split, split.spec(("devices",)))
             for layer, kernel in zip(config.layers, self.kernels, strict=True)
@@ -158,8 +159,9 @@ class Runtime:
 
     def forward(self, runs: Sequence[Run], watch: Watcher = None) -> Hidden:
         """Starts the step on the device, and does not wait. `watch` sees each layer's output."""
-        passes = []
-        for piece in batching.split(runs, self.token_buckets.largest, self.limits.max_sequences):
+        passes, most = [], (self.token_buckets.largest, self.limits.max_sequences)
+        groups = [runs] if self._writes_first else batching.independent(runs, self.limits.page_size)
+        for piece in (piece for group in groups for piece in batching.split(group, *most)):
             count = sum(len(run.tokens) for run in piece)
             size = self.token_buckets.fit(count)
             stages = self._singly if watch else self.stages(size)

@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 from maxtext_vllm.architecture import AttentionConfig, Rope
 from maxtext_vllm.kernels.cpu import library
 from maxtext_vllm.kernels.cpu.attention import CpuAttention
+from maxtext_vllm.kernels.gpu_attention import GpuAttention
 from maxtext_vllm.kernels.xla_attention import XlaAttention
 from maxtext_vllm.runtime.batching import Run, pack
+from tests.attention import by_definition
 from tests.models import assert_close
 
 PLAIN = AttentionConfig(heads=6, kv_heads=2, head_dim=64, rope=Rope(1e4), query_scale=0.125)
@@ -20,24 +22,14 @@ FANCY = dataclasses.replace(
     PLAIN, heads=14, kv_heads=1, head_dim=80, window=8, soft_cap=2.0, sinks=True
 )
 ODD = dataclasses.replace(PLAIN, heads=2, head_dim=10, window=40)
+FANCY_128 = dataclasses.replace(FANCY, head_dim=128)
+ON_GPU = jax.default_backend() == "gpu"
 TOKENS, SEQUENCES, WIDTH = 256, 3, 6
 
 
 @functools.cache
 def compiled(kernel, config):
     return jax.jit(functools.partial(kernel, config))
-
-
-def by_definition(config, q, k, v, sinks):
-    """One whole sequence, in float64."""
-    q, k, v = (np.repeat(x.astype(float), config.heads // x.shape[1], axis=1) for x in (q, k, v))
-    scores = np.einsum("qhd,shd->hqs", q, k) * config.query_scale
-    if config.soft_cap:
-        scores = config.soft_cap * np.tanh(scores / config.soft_cap)
-    age = np.arange(len(q))[:, None] - np.arange(len(q))
-    weights = np.exp(scores) * ((age >= 0) & (age < (config.window or len(q))))
-    total = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
-    return np.einsum("hqs,shd->qhd", weights / total, v)
 
 
 @pytest.mark.parametrize(
@@ -49,6 +41,8 @@ def by_definition(config, q, k, v, sinks):
         (XlaAttention(16, decode_rows=2, query_tile=16, key_tile=32), PLAIN, "float32", 1e-5),
         (XlaAttention(14, query_tile=8, key_tile=16), FANCY, "float32", 1e-5),
         (XlaAttention(16), ODD, "bfloat16", 2**-5),
+        (GpuAttention(16, interpret=not ON_GPU), PLAIN, "float32", 1e-5),
+        (GpuAttention(32, interpret=not ON_GPU), FANCY_128, "bfloat16", 2**-5),
     ],
 )
 @settings(max_examples=15)
@@ -103,3 +97,19 @@ def test_the_cpu_kernel_refuses_a_page_outside_the_pool():
     batch = pack([Run([0], 0, [18])], TOKENS, SEQUENCES, WIDTH)
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(Exception, match="outside"):
         jax.block_until_ready(compiled(kernel, PLAIN)(q, k, k, None, pool, batch))
+
+
+@pytest.mark.parametrize(("config", "dtype"), [(PLAIN, "float32"), (FANCY_128, "bfloat16")])
+def test_the_pallas_kernel_lowers_for_cuda(config, dtype):
+    kernel, dtype = GpuAttention(16), jnp.dtype(dtype)
+    q, k = (np.zeros((TOKENS, h, config.head_dim), dtype) for h in (config.heads, config.kv_heads))
+    pool = tuple(np.zeros((18, *page.shape), page.dtype) for page in kernel.page(config, dtype))
+    sinks = np.zeros(config.heads, np.float32) if config.sinks else None
+    device = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
+    with jax.sharding.use_abstract_mesh(
+        jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device)
+    ):
+        traced = compiled(kernel, config).trace(
+            q, k, k, sinks, pool, pack([], TOKENS, SEQUENCES, WIDTH)
+        )
+        assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -1,48 +1,17 @@
 import itertools
 
 import jax
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from maxtext_vllm import host
-from maxtext_vllm.config import make_config
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.runtime.batching import Run, split
-from maxtext_vllm.runtime.layout import Layout
+from maxtext_vllm.runtime.batching import Run, independent, split
 from maxtext_vllm.runtime.memory import pool_bytes
-from maxtext_vllm.runtime.step import Limits, Runtime
-from maxtext_vllm.sharding import serving_mesh
-from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.load import open_weights, served_weights
 from tests import models
 from tests.models import TOKENS, Fixture, assert_close
-
-
-def runtime_for(folder, dtype="float32", max_length=64, **keys):
-    files = ModelFiles(folder)
-    source = open_weights(files.config(), files, make_config(keys))
-    layout = Layout(source.config, serving_mesh(), dtype, keys.get("weight_dtype"))
-    runtime = Runtime(
-        layout, Limits(page_size=16, max_length=max_length, max_sequences=4, max_tokens=16)
-    )
-    runtime.set_weights(served_weights(source, layout, progress=False))
-    runtime.allocate(9)
-    return runtime
-
-
-def all_logits(runtime, runs):
-    blocks = runtime.logits(runtime.forward(runs), range(sum(len(run.tokens) for run in runs)))
-    return np.concatenate([np.asarray(logits)[: rows.stop - rows.start] for rows, logits in blocks])
-
-
-def in_two_chunks(runtime):
-    parts = [
-        all_logits(runtime, [Run(TOKENS[0, a:b], a, [5, 1, 3]), Run(TOKENS[1, a:b], a, [2, 8, 4])])
-        for a, b in ((0, 24), (24, 48))
-    ]
-    return np.hstack([part.reshape(2, 24, -1) for part in parts])
+from tests.runtimes import all_logits, in_two_chunks, runtime_for
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gpt-oss"])
@@ -129,3 +98,9 @@ def test_splitting_keeps_every_token_in_order_and_in_bounds(lengths, most_tokens
         ]
 
     assert flat(itertools.chain(*pieces)) == flat(runs)
+
+
+def test_a_kernel_that_writes_late_gets_a_shared_page_from_an_earlier_pass():
+    filler, other = Run([0] * 20, 0, [1, 2]), Run([0], 17, [5, 6])
+    reader = Run([0] * 4, 16, [1, 3])
+    assert list(independent([filler, other, reader, reader], 16)) == [[filler, other], [reader] * 2]

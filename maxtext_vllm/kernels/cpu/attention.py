@@ -22,6 +22,7 @@ _LANES = 16  # Of the widest vector that the kernel may be built for.
 class CpuAttention:
     page_size: int
     name = "the CPU kernel"
+    writes_first = True
 
     def serves(self, config: AttentionConfig, dtype: jnp.dtype) -> bool:
         return self.page_size % _LANES == 0 and dtype in DTYPES and config.latent is None

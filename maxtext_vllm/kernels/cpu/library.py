@@ -27,7 +27,7 @@ _SOURCES = Path(__file__).parent
 
 def available() -> bool:
     """Whether the kernels can be called. `MAXTEXT_VLLM_CPU_KERNELS=0` turns them off."""
-    return host.switch("MAXTEXT_VLLM_CPU_KERNELS", default=True) and _register()
+    return host.choice("MAXTEXT_VLLM_CPU_KERNELS", "1", "0") == "1" and _register()
 
 
 @functools.cache

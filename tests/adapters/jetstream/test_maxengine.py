@@ -246,13 +246,14 @@ def test_the_command_interleaves_streams_and_checks_their_number(tiny_llama, cap
         "attention=paged",
     ]
     assert (
-        main(["decode", "engine=maxengine", "num_streams=3", "per_device_batch_size=1", *keys]) == 0
+        main(["decode", "engine=maxengine", "num_streams=3", "per_device_batch_size=0.5", *keys])
+        == 0
     )
     texts = capsys.readouterr().out.splitlines()
     assert texts == texts[:1] * 3 and len(texts[0].split()) == 9
     models.assert_greedy(tiny_llama, [1, 7, 8], [int(word[1:]) for word in texts[0].split()])
     with pytest.raises(ConfigError, match=r"num_streams.*slots"):
-        decode_multi(initialize(["x", *keys], num_streams=99))
+        decode_multi(initialize(["x", *keys], num_streams=999))
 
 
 def test_neither_vllm_nor_torch_is_imported(tiny_llama):

@@ -1,0 +1,141 @@
+"""Checks that import tpu-inference, which changes a process for good. test_tpu.py runs them.
+
+Its real worker and runner are put on a CPU by two substitutions: no TPU compiler options, and a
+memory figure. Naming the devices gives a plain mesh.
+"""
+
+import os
+import sys
+
+from tests import offline
+
+offline.apply()
+os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2", SKIP_JAX_PRECOMPILE="1")
+for name in "VLLM_PLUGINS", "VLLM_USE_V2_MODEL_RUNNER":
+    os.environ.pop(name, None)
+
+from maxtext_vllm import host  # noqa: E402
+
+host.on_tpu = lambda: True
+
+
+def kernel():
+    """Our back end, with tpu-inference's references in place of its kernels, on their caches."""
+    import jax.numpy as jnp
+    import numpy as np
+    from tpu_inference.kernels.ragged_paged_attention.v3 import kernel, kernel_hd64
+
+    from maxtext_vllm.adapters.tpu.attention import TpuAttention, offer
+    from maxtext_vllm.architecture import AttentionConfig, Rope
+    from maxtext_vllm.runtime.batching import Run, pack
+    from tests.attention import by_definition
+
+    references = kernel.ref_ragged_paged_attention, kernel_hd64.ref_ragged_paged_attention_hd64
+    attend, rng, tables = TpuAttention(16, *references), np.random.default_rng(0), [[3, 1], [0, 2]]
+    for dim, fancy in (64, False), (64, True), (128, False), (128, True), (80, True):
+        extras = {"window": 8, "soft_cap": 2.0, "sinks": dim == 64} if fancy else {}
+        config = AttentionConfig(4, 2, dim, Rope(1e4), dim**-0.5, **extras)
+        sinks = rng.standard_normal(4, np.float32) if config.sinks else None
+        whole = [[rng.standard_normal((24, h, dim), np.float32) for h in (4, 2, 2)] for _ in tables]
+        pool = tuple(
+            jnp.zeros((4, *page.shape)) for page in attend.page(config, jnp.dtype("float32"))
+        )
+        for spans in (slice(0, 23), slice(0, 5)), (slice(23, 24), slice(5, 24)):
+            pairs = list(zip(whole, spans, strict=True))
+            runs = [
+                Run([0] * (s.stop - s.start), s.start, t)
+                for s, t in zip(spans, tables, strict=True)
+            ]
+            flat = [jnp.concatenate([x[i][span] for x, span in pairs]) for i in range(3)]
+            mixed, pool = attend(config, *flat, sinks, pool, pack(runs, len(flat[0]), 3, 2))
+            expected = np.concatenate([by_definition(config, *x, sinks)[s] for x, s in pairs])
+            np.testing.assert_allclose(mixed, expected, atol=1e-5)
+    assert (
+        offer(AttentionConfig(4, 2, 128, Rope(1e4), 1, sinks=True), jnp.dtype("float32"), 16)
+        is None
+    )
+
+
+def substitute():
+    import vllm  # noqa: F401  Resolves the platform.
+    from tpu_inference import utils
+    from tpu_inference.models.common import compiler_options
+
+    for module in list(sys.modules.values()):
+        if getattr(module, "__name__", "").startswith("tpu_inference"):
+            for name in {"get_step_fn_compiler_options", "get_sampling_compiler_options"} & set(
+                vars(module)
+            ):
+                setattr(module, name, dict)
+    assert compiler_options.get_step_fn_compiler_options() == {}
+    utils.hbm_usage_bytes = lambda devices: [(0, 2**24)] * len(devices)
+
+
+def serve(name, chips, *, orbax=False, **flags):
+    import pytest
+    from vllm.exceptions import VLLMValidationError
+
+    from tests import models
+    from tests.engines import core_of, engine, generate, tokens_of
+
+    fixture, prompts = models.Fixture(name), [models.TOKENS[0, :30], models.TOKENS[1, :5]]
+    keys = {"load_parameters_path": str(fixture.path), "model_name": fixture.model_name}
+    additional = {
+        "sharding": {"sharding_strategy": {"device_indexes": list(range(chips))}},
+        "maxtext_config": keys if orbax else {},
+    }
+    flags |= {"async_scheduling": False, "skip_tokenizer_init": True, "tensor_parallel_size": chips}
+    with engine(fixture.hf, additional_config=additional, **flags) as llm:
+        worker = core_of(llm).model_executor.driver_worker.worker
+        assert type(worker).__name__ == "TPUWorker" and "served" in worker.model_runner.state
+        for prompt, tokens in zip(
+            prompts, tokens_of(generate(llm, prompts, max_tokens=6)), strict=True
+        ):
+            models.assert_greedy(fixture.hf, prompt, tokens)
+        for options in {"min_p": 0.1}, {"presence_penalty": 1}, {"logit_bias": {5: 1}}, {"seed": 1}:
+            with pytest.raises(VLLMValidationError, match=next(iter(options))):
+                generate(llm, prompts, temperature=1, **options)
+
+
+def worker():
+    substitute()
+    serve("llama3.1", 2, orbax=True)
+
+
+def experts():
+    substitute()
+    serve("deepseek3", 2, enable_expert_parallel=True)
+    serve("gpt-oss", 1)
+
+
+def tunix():
+    """A dummy load, then a sync from a model in MaxText's form."""
+    substitute()
+    import tempfile
+
+    import pytest
+    from flax import nnx
+    from tunix.rl.rollout.vllm_rollout import VllmRollout
+
+    from maxtext_vllm import TunixMaxTextAdapter
+    from tests import models, rl
+
+    with tempfile.TemporaryDirectory() as root:
+        folder = models.copy_of("llama3.1", models.Path(root, "m"))
+        actor = TunixMaxTextAdapter(models.Fixture("llama3.1-sft").load())
+        config = rl.rollout_config(rollout_vllm_model_version=str(folder))
+        config.rollout_vllm_kwargs |= {"dtype": "float32"}
+        rollout = VllmRollout(
+            actor, models.write_tokenizer(folder), 128, rl.mesh_of([0, 1]), config
+        )
+        assert rl.gap(rollout, actor) < 1e-4
+        rl.perturb(actor)
+        rollout.update_params(nnx.state(actor, nnx.Param))
+        assert rl.gap(rollout, actor) < 1e-4
+        with pytest.raises(ValueError, match="Missing"):
+            rollout.update_params({})
+
+
+if __name__ == "__main__":
+    for check in sys.argv[1:]:
+        globals()[check]()

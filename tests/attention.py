@@ -1,0 +1,15 @@
+"""Attention as it is defined."""
+
+import numpy as np
+
+
+def by_definition(config, q, k, v, sinks):
+    """One whole sequence, in float64."""
+    q, k, v = (np.repeat(x.astype(float), config.heads // x.shape[1], axis=1) for x in (q, k, v))
+    scores = np.einsum("qhd,shd->hqs", q, k) * config.query_scale
+    if config.soft_cap:
+        scores = config.soft_cap * np.tanh(scores / config.soft_cap)
+    age = np.arange(len(q))[:, None] - np.arange(len(q))
+    weights = np.exp(scores) * ((age >= 0) & (age < (config.window or len(q))))
+    total = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
+    return np.einsum("hqs,shd->qhd", weights / total, v)
