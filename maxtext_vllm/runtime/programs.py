@@ -2,7 +2,7 @@
 
 Layers are neither scanned nor all unrolled. A few are compiled together, and called once for each
 set of weights. A scan copies every layer's weights out of their stack, and unrolling makes compile
-time grow with depth; docs/architecture.md has the measurements.
+time grow with depth; docs/performance.md has the measurements.
 """
 
 import dataclasses
