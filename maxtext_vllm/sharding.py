@@ -82,8 +82,8 @@ def moved(array: Any, target: NamedSharding) -> jax.Array:
 
     JAX sends it there unless each new shard is one of the old. So it is regrouped by a program.
     """
-    if not isinstance(array, jax.Array):
-        return jax.device_put(array, target)
+    if not isinstance(array, jax.Array):  # Across hosts, `device_put` would gather it to compare.
+        return jax.make_array_from_callback(array.shape, target, array.__getitem__)
     source, shape = array.sharding, array.shape
     if target.shard_shape(shape) == source.shard_shape(shape):
         return jax.device_put(array, target)

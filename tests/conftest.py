@@ -8,6 +8,8 @@ from tests import offline
 
 offline.apply()
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# Tiny models spend their time compiling. The servers that tests start are optimised as usual.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 settings.register_profile(
     "seeded",

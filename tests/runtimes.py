@@ -1,6 +1,5 @@
 """The paged step, driven directly."""
 
-
 import numpy as np
 
 from maxtext_vllm.config import make_config

@@ -72,3 +72,15 @@ def test_each_key_has_one_meaning():
         maxtext_keys.inert(),
     ]
     assert sum(map(len, groups)) == len(set().union(*groups))
+
+
+def test_a_maxtext_program_can_read_back_keys_that_are_not_ours():
+    config = initialize(["x", "add_bos=False", "steps=3", "run_name=Run", "base_emb_dim=8"])
+    assert (config.add_bos, config.steps, config.run_name, config.base_emb_dim) == (
+        False,
+        3,
+        "Run",
+        8,
+    )
+    assert (config.load_full_state_path, config.use_multimodal) == ("", False)
+    assert not hasattr(config, "profiler_steps")

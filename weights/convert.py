@@ -13,7 +13,7 @@ from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import FAMILIES, read_config, text_config
 from maxtext_vllm.weights import conventions, writers
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.load import open_weights
+from maxtext_vllm.weights.load import config_values, open_weights
 from maxtext_vllm.weights.overrides import maxtext_settings
 from maxtext_vllm.weights.refold import Refolded
 from maxtext_vllm.weights.source import Source, with_progress
@@ -45,7 +45,7 @@ def to_maxtext(
         item = writers.write_maxtext(
             folder, target, _tensors(source, target, settings), scanned=scanned, notes=notes
         )
-        _write_companions(files, values, folder)
+        _write_companions(files, settings, values, folder)
     keys = maxtext_settings(target)
     # MaxText wants the two widths equal in a model with no dense layer.
     keys.setdefault("base_mlp_dim", keys.get("base_moe_mlp_dim"))
@@ -65,7 +65,7 @@ def to_huggingface(files: ModelFiles, settings: Config, out: Path, *, force: boo
     with writers.staged(out, force=force) as folder:
         writers.write_huggingface(folder, theirs, _tensors(source, theirs, settings))
         _write_companions(
-            files, values | ({"dtype": settings.dtype} if settings.dtype else {}), folder
+            files, settings, values | ({"dtype": settings.dtype} if settings.dtype else {}), folder
         )
 
 
@@ -73,10 +73,18 @@ def _open(
     files: ModelFiles, settings: Config, out: Path, force: bool
 ) -> tuple[dict[str, Any], Source]:
     inputs = [
-        Path(path).expanduser() for path in (files.folder, settings.load_parameters_path) if path
+        Path(path).expanduser()
+        for path in (
+            files.folder,
+            settings.load_parameters_path,
+            settings.hf_config_path,
+            settings.tokenizer_path,
+        )
+        if path
     ]
+    settings.require_unquantized("A checkpoint")
     writers.check_destination(out, force=force, inputs=inputs)
-    values = files.config()
+    values = config_values(files, settings)
     return values, open_weights(values, files, settings)
 
 
@@ -87,10 +95,13 @@ def _tensors(source: Source, target: ModelConfig, settings: Config) -> writers.T
         yield path, np.asarray(tensor, None if keep else settings.dtype)
 
 
-def _write_companions(files: ModelFiles, values: Mapping[str, Any], folder: Path) -> None:
+def _write_companions(
+    files: ModelFiles, settings: Config, values: Mapping[str, Any], folder: Path
+) -> None:
     """The tokenizer, and a config.json of what was written: text only, and not quantized."""
+    tokenizer = ModelFiles(settings.tokenizer_path or files.source, token=files.token)
     for name in _COMPANIONS:
-        if path := files.find(name):
+        if path := (files if name == "generation_config.json" else tokenizer).find(name):
             shutil.copyfile(path, folder / name)
     shared = {key: values[key] for key in ("eos_token_id", "dtype", "torch_dtype") if key in values}
     text = {**text_config(values), **shared}

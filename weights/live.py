@@ -35,6 +35,7 @@ class _Leaves:
     config: ModelConfig | None = None
     marked: bool = False
     has_rngs: bool = False
+    foreign: bool = False  # Its variables are not ours.
     bias_is_param: bool = False
 
     @classmethod
@@ -58,6 +59,7 @@ class _Leaves:
         if isinstance(leaf, nnx.Variable):
             if path == EMBEDDING:
                 self.config = leaf.get_metadata().get(MODEL_CONFIG)
+                self.foreign = self.config is None
             leaf = leaf.get_value()
         if not isinstance(leaf, jax.Array | np.ndarray):
             raise WeightsError(f"{path} in the trainer's state is a {type(leaf)}, not an array.")
@@ -99,7 +101,14 @@ class LiveWeights:
         self._weights, self._adapters = leaves.weights, leaves.adapters
         self._scales = lora.scales(actor, self._adapters)
         shapes = {path: array.shape for path, array in self._weights.items()}
-        from_maxtext = not leaves.config and (leaves.has_rngs or is_scanned(shapes))
+        if not shapes and not self._adapters:
+            raise WeightsError(
+                f"{_WHAT} is empty. Missing: every weight. Tunix sends that with offload_to_cpu, "
+                "which vLLM rollouts do not support."
+            )
+        signs = leaves.foreign, leaves.has_rngs, is_scanned(shapes), settings.model_name
+        from_maxtext = not leaves.config and any(signs)
+        self.says_its_form = bool(leaves.config or leaves.marked or from_maxtext)
         self.config = leaves.config or served
         if leaves.marked and self.config.convention != "huggingface":
             raise WeightsError(

@@ -40,7 +40,8 @@ def load_model(
         source: A Hugging Face model's name, or a folder with a config.json.
         load_parameters_path: A MaxText checkpoint, read instead of the weights in `source`.
         model_name: MaxText's name for the model, which settles how its checkpoint is read.
-        dtype: Of weights and activations. By default float32 on a CPU and bfloat16 elsewhere.
+        dtype: Of weights and activations. By default, as in MaxText, weights are float32, so that
+            small updates are not rounded away; activations are bfloat16, except on a CPU.
         mesh: Shards the weights by their logical axes.
         maxtext_config: Further MaxText settings that the checkpoint was trained with.
     """
@@ -48,6 +49,7 @@ def load_model(
     settings = make_config(
         {**(maxtext_config or {}), **{k: v for k, v in given.items() if v is not None}}
     )
+    settings.require_unquantized("A trainable model")
     return configured_model(ModelFiles(source, token=settings.token), settings, mesh)
 
 
@@ -84,13 +86,14 @@ def default_dtype(device: jax.Device) -> jnp.dtype:
 
 def layout_for(config: ModelConfig, mesh: Mesh, settings: Config) -> Layout:
     dtype = settings.dtype or default_dtype(mesh.devices.flat[0])
-    return Layout(config, mesh, dtype, settings.weight_dtype)
+    bits = {"int8_weights": bool(settings.quantization), "int8_cache": settings.quantize_kvcache}
+    return Layout(config, mesh, dtype, settings.weight_dtype, **bits)
 
 
 def build_model(source: Source, settings: Config, mesh: Mesh | None) -> Transformer:
     devices = list(mesh.devices.flat) if mesh else jax.devices()[:1]
     model = Transformer(source.config, settings.dtype or default_dtype(devices[0]))
-    stored = jnp.dtype(settings.weight_dtype or model.dtype)
+    stored = jnp.dtype(settings.weight_dtype or settings.dtype or jnp.float32)
     _require_room(source.config, stored.itemsize, devices)
     declared, values = weights(model), {}
     for path, tensor in with_progress(source, "Loading weights"):
@@ -108,7 +111,7 @@ def build_model(source: Source, settings: Config, mesh: Mesh | None) -> Transfor
 
 
 def served_weights(source: Source, layout: Layout, *, progress: bool = True) -> dict[str, Served]:
-    least = 2 if layout.native else layout.dtype.itemsize
+    least = 1 if layout.int8_weights else 2 if layout.native else layout.dtype.itemsize
     _require_room(source.config, least, list(layout.mesh.devices.flat))
     served = {}
     for path, tensor in with_progress(source, "Loading weights", shown=progress):

@@ -1,6 +1,7 @@
 """Runs one model in several ways on the same tokens, and measures how far they agree."""
 
 import dataclasses
+import os
 from typing import Any, NamedTuple
 
 import jax
@@ -83,12 +84,13 @@ def paged_trace(source: Source, layout: Layout, tokens: np.ndarray) -> Trace:
     return Trace(list(np.concatenate(layers, axis=1)), np.concatenate(logits))
 
 
-def transformers_trace(files: ModelFiles, tokens: np.ndarray) -> Trace:
+def transformers_trace(files: ModelFiles, config_path: str | None, tokens: np.ndarray) -> Trace:
     import torch
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(
         files.folder or str(files),
+        config=config_path and os.path.expanduser(config_path),
         token=files.token,
         dtype=torch.float32,
         use_safetensors=True,

@@ -15,7 +15,7 @@ from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime import ahead
-from maxtext_vllm.runtime.split import check_split
+from maxtext_vllm.runtime.split import WIDE, check_split
 from maxtext_vllm.runtime.step import Limits, Runtime
 from maxtext_vllm.sharding import configured_mesh, parallelism_of, serving_mesh
 from maxtext_vllm.weights.hub import ModelFiles
@@ -40,13 +40,20 @@ def run(args: argparse.Namespace) -> int:
     most = args.max_num_seqs, args.max_num_batched_tokens
     limits = Limits(tpu.page_size(length, args.max_num_seqs), length, *most)
     runtime = Runtime(layout_for(config, mesh, settings), limits, tpu.kernel_offer("tpu"))
+    sizes, hosts = parallelism_of(mesh), len({device.process_index for device in mesh.devices.flat})
+    one_axis = mesh.size in (sizes["tensor"], sizes["expert"])
+    if hosts > 1 and not (one_axis and runtime.layout.split.head_axes == WIDE):
+        raise ConfigError(
+            f"{target.name} has {hosts} hosts, over which a model is split only by tensor or by "
+            f"expert parallelism, with heads that divide. {sizes} is not that. Use a smaller slice."
+        )
     with as_if_on(mesh):
         ahead.describe_weights(runtime, runtime.layout.dtype)
         room = int(target.bytes_per_chip * (settings.hbm_utilization_vllm or _SHARE))
         report = {
             "topology": target.name,
             "chips": mesh.size,
-            **{f"{axis}_parallelism": size for axis, size in parallelism_of(mesh).items()},
+            **{f"{axis}_parallelism": size for axis, size in sizes.items()},
             "max_model_len": length,
             "memory_bytes_per_chip": target.bytes_per_chip,
             "weight_bytes_per_chip": runtime.weight_bytes,

@@ -31,15 +31,16 @@ def run(args: argparse.Namespace) -> int:
     tokens = np.random.default_rng(0).integers(0, vocab.stored or vocab.size, args.length)
 
     if args.rollout:
-        return _rollout(build_model(source, settings, None), tokens, args.tolerance)
+        return _rollout(build_model(source, settings, None), settings, tokens, args.tolerance)
 
     dense = verify.dense_trace(build_model(source, settings, None), tokens)
     mesh = configured_mesh(settings)
     layout = layout_for(source.config, mesh, settings)
     narrow = settings.dtype != "float32"
-    pairs = {"paged against dense": (verify.paged_trace(source, layout, tokens), dense, narrow)}
+    coarse = narrow or layout.int8_weights or layout.int8_cache
+    pairs = {"paged against dense": (verify.paged_trace(source, layout, tokens), dense, coarse)}
     if not args.no_transformers and any(map(files.find, (tensor_files.SINGLE, tensor_files.INDEX))):
-        reference = verify.transformers_trace(files, tokens)
+        reference = verify.transformers_trace(files, settings.hf_config_path, tokens)
         pairs["dense against transformers"] = dense, reference, narrow or _rounds(source, settings)
 
     mismatch = False
@@ -57,9 +58,11 @@ def run(args: argparse.Namespace) -> int:
     return int(mismatch)
 
 
-def _rollout(model: Transformer, tokens: np.ndarray, tolerance: float | None) -> int:
+def _rollout(
+    model: Transformer, settings: Config, tokens: np.ndarray, tolerance: float | None
+) -> int:
     log_to_stderr()
-    ratios = optional_import("adapters.tunix.verify").sample_and_score(model, tokens)
+    ratios = optional_import("adapters.tunix.verify").sample_and_score(model, settings, tokens)
     if tolerance is None:
         tolerance = _EXACT if model.dtype == "float32" else _ROUNDED_LOGPROB
     gaps, weights = np.abs(ratios), np.exp(ratios)

@@ -19,6 +19,10 @@ _SETTINGS = {
     "temperature": "decode_sampling_temperature",
     "topk": "decode_sampling_top_k",
 }
+_NOT_IMPLEMENTED = """
+    audio_masks audio_values image_masks images mrope_deltas positions sampler video_grid_thw
+    video_masks videos
+""".split()
 
 
 class Chooser:
@@ -33,8 +37,9 @@ class Chooser:
 
     def draws(self, rng: Any, overrides: dict[str, Any]) -> "functools.partial[Draw]":
         """Called with a row and a position, so that a key used twice still draws afresh."""
-        if overrides.pop("sampler", None) is not None:
-            raise ValueError("sampler is not implemented. Use algorithm, topk and nucleus_topp.")
+        for name in _NOT_IMPLEMENTED:
+            if overrides.pop(name, None) is not None:
+                raise ValueError(f"{name} is not implemented. Leave it out, or None.")
         for name in overrides.keys() - _SETTINGS.keys():
             raise TypeError(f"{name} is not an argument here. The options are {list(_SETTINGS)}.")
         changes = {

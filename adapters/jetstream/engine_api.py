@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 from flax import struct
 
+# JetStream's names for what it leaves opaque.
+DecodeState = Params = Prefix = PRNGKeyType = Any
+
 
 @struct.dataclass
 class ExistingPrefix:

@@ -277,6 +277,13 @@ class MaxEngine:
 
     free_resource = release_pages
 
+    def prefill_aot(
+        self, params: Params, padded_tokens: Any, true_length: int, rng: Any = None
+    ) -> tuple[Prefix, ResultTokens]:
+        return self.prefill(
+            params=params, padded_tokens=padded_tokens, true_length=true_length, rng=rng
+        )
+
     def generate_aot(
         self, params: Params, decode_state: DecodeState, rng: Any = None
     ) -> tuple[DecodeState, ResultTokens]:

@@ -76,6 +76,11 @@ class ServedModel:
         else:
             actor = given if isinstance(given, nnx.Module) else None
             source = LiveWeights(given, self._described, actor, self._settings)
+            if not source.says_its_form:
+                raise WeightsError(
+                    "These bare arrays could be in MaxText's form or in transformers'. For "
+                    "MaxText's, set model_name. For a model from load_model, give the model itself."
+                )
             for path in self.runtime.layout.declared.keys() - source.paths:
                 raise WeightsError(f"params has no {path}. Give the model's whole state.")
         layout: Layout = self.runtime.layout.for_config(source.config)

@@ -1,11 +1,13 @@
 """tpu-inference's platform, serving our model and refusing what its runner would ignore."""
 
+import json
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tpu_inference import envs
 from tpu_inference.platforms.tpu_platform import TpuPlatform
 
-from maxtext_vllm.adapters.vllm.platform import check_model
+from maxtext_vllm.adapters.vllm.platform import check_model, use_scheduler
 from maxtext_vllm.adapters.vllm.plugin import TPU_WORKER
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import read_config
@@ -31,6 +33,7 @@ _IGNORED_BY_THE_SAMPLER = {
 
 class MaxTextTpuPlatform(TpuPlatform):
     serves_maxtext = True
+    scores_prompts = True
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
@@ -38,6 +41,11 @@ class MaxTextTpuPlatform(TpuPlatform):
             check_model(vllm_config)
             _check_runner(vllm_config)
             _name_our_model(vllm_config.model_config)
+            use_scheduler(vllm_config, "tpu.scheduler")
+            # For prompt_logprobs the runner makes logits for a whole step at once.
+            size = vllm_config.model_config.get_vocab_size() * 4
+            size *= vllm_config.scheduler_config.max_num_batched_tokens
+            cls.scores_prompts = size / vllm_config.parallel_config.tensor_parallel_size < 2**30
         super().check_and_update_config(vllm_config)
         sharding = vllm_config.sharding_config
         if sharding.total_devices != sharding.tp_size:
@@ -51,27 +59,43 @@ class MaxTextTpuPlatform(TpuPlatform):
         from maxtext_vllm.adapters.vllm import refusals
 
         refusals.check_request(params)
-        given = {n: getattr(params, n) for n in _IGNORED_BY_THE_SAMPLER}
-        ignored = [n for n, v in given.items() if v and v != _IGNORED_BY_THE_SAMPLER[n]]
+        for name in _ignored(lambda name: getattr(params, name)):
+            refusals.refuse(name, f"is not implemented by tpu-inference's sampler. {_REMEDY}")
         if params.seed is not None and params.temperature:
-            ignored.append("seed")
-        for name in ignored:
-            refusals.refuse(
-                name,
-                f"is not implemented by tpu-inference's sampler. {_REMEDY}. If it is the model's "
-                "own default, start with --generation-config vllm",
-            )
+            refusals.refuse("seed", f"is not implemented by tpu-inference's sampler. {_REMEDY}")
+        if params.prompt_logprobs is not None and not cls.scores_prompts:
+            refusals.refuse("prompt_logprobs", "would not fit. Lower --max-num-batched-tokens")
+        if params.logprobs == 0:  # The runner would give none, not even the sampled token's.
+            params.logprobs = 1
+
+
+def _ignored(value_of: Callable[[str], Any]) -> list[str]:
+    neutral = _IGNORED_BY_THE_SAMPLER
+    return [name for name in neutral if value_of(name) and value_of(name) != neutral[name]]
 
 
 def _check_runner(vllm_config: "VllmConfig") -> None:
     from maxtext_vllm.adapters.vllm.parallel import mesh_sizes
+    from maxtext_vllm.adapters.vllm.settings import engine_settings
 
     if envs.MODEL_IMPL_TYPE not in ("auto", "flax_nnx"):
         raise ConfigError("MODEL_IMPL_TYPE would serve another model than MaxText's. Unset it.")
     if envs.USE_BATCHED_RPA_KERNEL:
         raise ConfigError("USE_BATCHED_RPA_KERNEL has another cache layout. Unset it.")
+    if engine_settings(vllm_config).quantize_kvcache:
+        raise ConfigError(f"tpu-inference's worker has no quantize_kvcache. {_REMEDY}.")
     if mesh_sizes(vllm_config)["data"] > 1:
         raise ConfigError(f"tpu-inference's worker has no data_parallelism. {_REMEDY}.")
+    if vllm_config.cache_config.kv_cache_memory_bytes is not None:
+        raise ConfigError(f"tpu-inference's worker has no --kv-cache-memory-bytes. {_REMEDY}.")
+    if vllm_config.model_config.max_logprobs < 1:
+        raise ConfigError("tpu-inference's worker needs --max-logprobs of 1 or more.")
+    for name in _ignored(vllm_config.model_config.get_diff_sampling_param().get):
+        neutral = json.dumps({name: _IGNORED_BY_THE_SAMPLER[name]})
+        raise ConfigError(
+            f"The model's default {name} is not implemented by tpu-inference's sampler. Add "
+            f"--override-generation-config '{neutral}'. {_REMEDY}."
+        )
     if not (mode := vllm_config.model_config.logprobs_mode).endswith("logprobs"):
         raise ConfigError(f"tpu-inference's worker has no --logprobs-mode {mode}. {_REMEDY}.")
 

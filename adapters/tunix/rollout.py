@@ -18,6 +18,7 @@ from maxtext_vllm.adapters.tunix import settings
 from maxtext_vllm.adapters.tunix.tokens import RolloutTokens
 from maxtext_vllm.adapters.vllm.from_memory import engine_for
 from maxtext_vllm.config import Config
+from maxtext_vllm.config.schema import STORAGE_SETTINGS
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights.hub import ModelFiles
@@ -34,7 +35,8 @@ class MaxTextRollout(BaseRollout):
         tokenizer: Any that Tunix takes. With None, prompts are token ids.
         mesh: The devices to sample on.
         rollout_config: Tunix's `RolloutConfig`.
-        config: Only for an actor that is MaxText's own model: `hf_model_name` and `model_name`.
+        config: For `quantization` and the like; or, where the actor is MaxText's own model, for
+            `hf_model_name` and `model_name`.
         pad_id: Instead of the tokenizer's. -1 can never be sampled.
     """
 
@@ -68,6 +70,12 @@ class MaxTextRollout(BaseRollout):
         self._tokens = RolloutTokens(tokenizer, ends, pad_id)
         source = LiveWeights(rollout_actor, model, rollout_actor, self._settings)
         arguments = settings.engine_arguments(rollout_config, devices, dtype, model.max_positions)
+        if storage := self._settings.model_dump(
+            include=set(STORAGE_SETTINGS), exclude_defaults=True
+        ):
+            given = arguments.get("additional_config", {})
+            keys = storage | given.get("maxtext_config", {})
+            arguments["additional_config"] = given | {"maxtext_config": keys}
         self._llm = engine_for(source, devices, arguments)
         engine = self._llm.llm_engine
         self._runner = engine.model_executor.driver_worker.model_runner
@@ -136,7 +144,8 @@ class MaxTextRollout(BaseRollout):
         if needed > (room := self._llm.llm_engine.model_config.max_model_len):
             raise ValueError(
                 f"A prompt and its completion need {needed} tokens, and there is room for {room}. "
-                "Raise kv_cache_size, or shorten them."
+                "Shorten them, or raise kv_cache_size in the config that the rollout was made "
+                "with: in a cluster, the one for training."
             )
         params = [SamplingParams(**each) for each in options]
         if params[0].n != 1:

@@ -35,6 +35,12 @@ def check(rollout_config: Any) -> None:
     for name in _NOT_IMPLEMENTED:
         if getattr(rollout_config, name, None):
             raise ConfigError(f"MaxTextRollout does not implement {name}. Leave it unset.")
+    for name in "stop", "bad_words":
+        if getattr(rollout_config, "rollout_vllm_sampling_kwargs", {}).get(name):
+            raise ConfigError(
+                f"MaxTextRollout samples token ids, and does not implement {name}. Use eos_tokens, "
+                'or rollout_engine="vllm".'
+            )
 
 
 def rollout_mesh(mesh: Mesh | None, rollout_config: Any) -> Mesh:

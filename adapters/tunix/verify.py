@@ -9,6 +9,8 @@ from tunix.rl.rollout.base_rollout import RolloutConfig
 
 from maxtext_vllm.adapters.tunix.model import NO_TOKEN, TunixMaxTextAdapter
 from maxtext_vllm.adapters.tunix.rollout import MaxTextRollout
+from maxtext_vllm.config import Config
+from maxtext_vllm.sharding import configured_mesh
 from maxtext_vllm.transformer import Transformer
 
 _PROMPTS, _SAMPLES = 2, 2
@@ -31,7 +33,7 @@ def log_ratios(actor: nnx.Module, output: Any, pad_id: int, config: Any) -> np.n
     return np.concatenate([ours[: len(theirs)] - theirs for ours, theirs in pairs])
 
 
-def sample_and_score(model: Transformer, tokens: np.ndarray) -> np.ndarray:
+def sample_and_score(model: Transformer, settings: Config, tokens: np.ndarray) -> np.ndarray:
     """`log_ratios` at temperature 1. Half of the tokens are prompts, and as many are sampled."""
     half = len(tokens) // 2
     config = RolloutConfig(
@@ -44,7 +46,9 @@ def sample_and_score(model: Transformer, tokens: np.ndarray) -> np.ndarray:
         rollout_vllm_kwargs={"enforce_eager": True},
     )
     actor = TunixMaxTextAdapter(model)
-    rollout = MaxTextRollout(actor, None, None, config, pad_id=NO_TOKEN)
+    rollout = MaxTextRollout(
+        actor, None, configured_mesh(settings), config, config=settings, pad_id=NO_TOKEN
+    )
     prompts = [tokens[: -(-half // n)].tolist() for n in range(1, _PROMPTS + 1)] * _SAMPLES
     output = rollout.generate(None, config, prompt_token_ids=prompts)
     return log_ratios(actor, output, NO_TOKEN, config)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from maxtext_vllm.adapters.vllm.plugin import prepare_environment
 from maxtext_vllm.config import Config, make_config
+from maxtext_vllm.config.schema import STORAGE_SETTINGS
 from maxtext_vllm.prompts import generation_budget, sampling_options, templated
 
 if TYPE_CHECKING:
@@ -65,8 +66,11 @@ def engine_arguments(config: Config, max_length: int) -> dict[str, Any]:
     from maxtext_vllm.sharding import configured_mesh, parallelism_of
 
     sizes = parallelism_of(configured_mesh(config))
+    whole_experts = sizes["tensor"] == 1 < sizes["expert"]  # As vLLM's own flags can say it.
+    if whole_experts:
+        sizes |= {"tensor": sizes["expert"], "expert": 1}
     strategy = {"data_parallelism": sizes["data"], "expert_parallelism": sizes["expert"]}
-    maxtext = config.model_dump(include={"model_name", "load_parameters_path", "weight_dtype"})
+    maxtext = config.model_dump(include={"model_name", "load_parameters_path", *STORAGE_SETTINGS})
     arguments = {
         "model": os.path.expanduser(config.source),
         "tokenizer": config.tokenizer_path and os.path.expanduser(config.tokenizer_path),
@@ -78,6 +82,7 @@ def engine_arguments(config: Config, max_length: int) -> dict[str, Any]:
         "max_num_seqs": 1,
         "gpu_memory_utilization": config.hbm_utilization_vllm,
         "tensor_parallel_size": sizes["tensor"],
+        "enable_expert_parallel": whole_experts,
         "enforce_eager": True,  # One prompt needs few of the shapes that warm-up would compile.
         "additional_config": {
             "maxtext_config": maxtext | config.architecture,

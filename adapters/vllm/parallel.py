@@ -1,5 +1,6 @@
 """From vLLM's parallelism flags, and the `sharding_strategy` that Tunix sends, to a mesh."""
 
+import math
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -54,7 +55,14 @@ def fold_expert_flag(vllm_config: VllmConfig) -> dict[str, int]:
         vllm_config.parallel_config.enable_expert_parallel = False
         sharding = {"sharding_strategy": {**_strategy(vllm_config), _WHOLE_EXPERTS: True}}
         vllm_config.additional_config = {**additional(vllm_config), "sharding": sharding}
-    return mesh_sizes(vllm_config)
+    sizes, parallel = mesh_sizes(vllm_config), vllm_config.parallel_config
+    uncounted = math.prod(sizes.values()) > parallel.tensor_parallel_size
+    if uncounted and parallel.data_parallel_size > 1 and expects_gpu():
+        raise ConfigError(
+            "vLLM gives each replica --tensor-parallel-size GPUs. Use that flag, with "
+            "--enable-expert-parallel for experts, in place of the sharding_strategy."
+        )
+    return sizes
 
 
 def engine_mesh(vllm_config: VllmConfig) -> "Mesh":

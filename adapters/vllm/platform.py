@@ -16,7 +16,7 @@ from maxtext_vllm.errors import ConfigError
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-_PACKAGE = "maxtext_vllm.adapters.vllm"
+_PACKAGE = "maxtext_vllm.adapters"
 
 
 def expects_gpu() -> bool:
@@ -76,7 +76,7 @@ class MaxTextPlatform(Platform):
             # As with `--max-model-len auto`: a context too long for this machine is cut to fit.
             model_config.original_max_model_len = -1
 
-        parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
+        parallel = vllm_config.parallel_config
         backend = parallel.distributed_executor_backend
         if backend not in ("uni", "mp") and parallel.data_parallel_backend != "ray":
             raise ConfigError(
@@ -86,11 +86,10 @@ class MaxTextPlatform(Platform):
         if host.on_tpu():
             _fit_to_one_tpu_host(vllm_config)
         parallel.distributed_executor_backend = "uni"  # One process drives all of a host's devices.
-        parallel.worker_cls = _ours("--worker-cls", parallel.worker_cls, "worker.MaxTextWorker")
-        kind = "AsyncScheduler" if scheduler.async_scheduling else "Scheduler"
-        scheduler.scheduler_cls = _ours(
-            "--scheduler-cls", scheduler.scheduler_cls, f"scheduler.{kind}"
+        parallel.worker_cls = _ours(
+            "--worker-cls", parallel.worker_cls, "vllm.worker.MaxTextWorker"
         )
+        use_scheduler(vllm_config, "vllm.scheduler")
         vllm_config.compilation_config.mode = CompilationMode.NONE
 
     @classmethod
@@ -111,6 +110,12 @@ def check_model(vllm_config: "VllmConfig") -> None:
     checked_config(model.config_values(vllm_config.model_config), engine)
     if engine.dtype:
         vllm_config.model_config.dtype = getattr(torch, engine.dtype)
+
+
+def use_scheduler(vllm_config: "VllmConfig", module: str) -> None:
+    config = vllm_config.scheduler_config
+    kind = "AsyncScheduler" if config.async_scheduling else "Scheduler"
+    config.scheduler_cls = _ours("--scheduler-cls", config.scheduler_cls, f"{module}.{kind}")
 
 
 def _fit_to_one_tpu_host(vllm_config: "VllmConfig") -> None:

@@ -11,7 +11,15 @@ from maxtext_vllm.errors import ConfigError, suggest
 _SECTIONS = ("maxtext_config", "sharding")
 
 # What the engine takes from `maxtext_config`. Our other settings have a flag or a request field.
-ENGINE_SETTINGS = {"architecture", "dtype", "load_parameters_path", "model_name", "weight_dtype"}
+ENGINE_SETTINGS = {
+    "architecture",
+    "dtype",
+    "load_parameters_path",
+    "model_name",
+    "quantization",
+    "quantize_kvcache",
+    "weight_dtype",
+}
 # A trainer's or MaxEngine's, which MaxText's users leave in. They cannot matter to vLLM.
 _HARMLESS = {
     "per_device_batch_size",

@@ -96,7 +96,25 @@ class SyncingRunner(Runner):
     def load_canonical_weights(self, weights: dict[str, Any], state: Any) -> None:
         if PARCEL not in weights:
             raise _unmapped()
+        if not self._synced:
+            self._warn_of_differences(weights[PARCEL].actor)
         self.sync(weights[PARCEL].state, weights[PARCEL].actor)
+
+    def _warn_of_differences(self, actor: Any) -> None:
+        """Tunix's own rollout takes these from the model's folder, and not from the trainer."""
+        if (dtype := actor.base.dtype) != self.runtime.layout.dtype:
+            logger.warning(
+                "The sampler is in %s and the trainer in %s. Set dtype in rollout_vllm_kwargs.",
+                self.runtime.layout.dtype,
+                dtype,
+            )
+        defaults = self.model_config.get_diff_sampling_param()
+        if kept := sorted(defaults.keys() & {"min_p", "repetition_penalty", "top_k"}):
+            logger.warning(
+                "The model's default %s will shape the samples, unknown to the trainer. Set "
+                'generation_config to "vllm" in rollout_vllm_kwargs.',
+                " and ".join(kept),
+            )
 
     def refresh_state_leaves(self) -> None:
         """Tunix ends each sync with this, also one in which it matched no weight at all."""

@@ -45,7 +45,7 @@ FIXED: dict[str, Any] = {
     **dict.fromkeys(
         """
         checkpoint_is_quantized enable_lora fp8_moe fused_mlp fused_qkv load_from_prefill_dir moba
-        quantize_kvcache rope_pairwise share_kv_projections temperature_tuning
+        rope_pairwise share_kv_projections temperature_tuning
         tokenizer_trust_remote_code use_audio use_indexer use_mrope use_multimodal
         use_random_routing use_untrainable_positional_embedding
         """.split(),
@@ -55,7 +55,7 @@ FIXED: dict[str, Any] = {
         """
         audio_path autoregressive_decode_assert chat_template chat_template_path
         hf_lora_adapter_path image_path load_full_state_path lora_input_adapters_path
-        lora_restore_path quantization stop_strings video_path vllm_additional_config
+        lora_restore_path stop_strings video_path vllm_additional_config
         vllm_hf_overrides engram_layers
         """.split(),
         None,

@@ -1,5 +1,6 @@
 """Every setting, its type and its default."""
 
+import json
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -32,6 +33,7 @@ type Dtype = Annotated[
 type Count = Annotated[int, Field(ge=1, lt=2**31)]
 type MeshSize = Annotated[int, Field(ge=-1)]
 
+STORAGE_SETTINGS = frozenset({"quantization", "quantize_kvcache", "weight_dtype"})
 _ALIASES = {
     "gpu_memory_utilization": "hbm_utilization_vllm",
     "max_prefill_length": "max_prefill_predict_length",
@@ -53,7 +55,11 @@ class Config(
     load_format: Literal["auto", "dummy"] = "auto"
     dtype: Dtype = None
     weight_dtype: Dtype = None
+    quantization: Annotated[Literal["int8"] | None, BeforeValidator(_unset)] = None
+    quantize_kvcache: bool = False
+    kv_quant_dtype: Literal["int8"] = "int8"
     architecture: dict[str, Any] = {}
+    unused: dict[str, Any] = Field({}, exclude=True, repr=False)
 
     ici_data_parallelism: MeshSize = 1
     ici_tensor_parallelism: MeshSize = 1
@@ -85,6 +91,21 @@ class Config(
         Literal["greedy", "weighted", "nucleus", "topk", "composite"] | None
     ) = None
 
+    def __getattr__(self, name: str) -> Any:
+        """MaxText's programs read keys that are no setting of ours."""
+        fields = vars(self)
+        for values in fields.get("architecture", {}), fields.get("unused", {}), FIXED:
+            if name in values:
+                return "" if values[name] is None else values[name]
+        raise AttributeError(f"{name} is not a setting here, and was not given to initialize.")
+
+    def require_unquantized(self, what: str) -> None:
+        if self.quantization or self.quantize_kvcache:
+            raise ConfigError(
+                f"{what} is never quantized. Give quantization and quantize_kvcache to the server, "
+                "the rollout or the engine, which apply them as they load."
+            )
+
     @property
     def token(self) -> str | None:
         return self.hf_access_token.get_secret_value() if self.hf_access_token else None
@@ -102,21 +123,23 @@ class Config(
 def make_config(values: Mapping[str, Any]) -> Config:
     """Sorts MaxText's keys into those we honour, check, refuse, and have no use for."""
     own: dict[str, Any] = {}
-    architecture = {}
+    architecture, unused = {}, {}
     for key, value in _flattened(values).items():
         name = _ALIASES.get(key, key)
         if name in ARCHITECTURE:
             architecture[name] = _typed(name, ARCHITECTURE[name], value)
-        elif name in Config.model_fields and name != "architecture":
+        elif name in Config.model_fields and name not in ("architecture", "unused"):
             if value is not None:
                 own[name] = value
         elif name in FIXED:
             _require_default(name, value)
-        elif name not in inert():
+        elif name in inert():
+            unused[name] = _scalar(value)
+        else:
             known = [*Config.model_fields, *_ALIASES, *ARCHITECTURE, *FIXED, *inert()]
             raise ConfigError(f"Unknown setting {key!r}.{suggest(str(key), known)}")
     try:
-        return Config(**own, architecture=architecture)
+        return Config(**own, architecture=architecture, unused=unused)
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
         name = str(fault["loc"][0])
@@ -132,6 +155,14 @@ def _flattened(values: Mapping[str, Any]) -> dict[str, Any]:
         )
     flat = {str(key).removeprefix("lora."): value for key, value in values.items()}
     return {**_flattened(flat.pop("lora", None) or {}), **flat} if "lora" in flat else flat
+
+
+def _scalar(value: Any) -> Any:
+    """`key=value` gives text, which must not make "false" true."""
+    try:
+        return json.loads(value.lower()) if isinstance(value, str) else value
+    except ValueError:
+        return value
 
 
 def _typed(name: str, kind: Any, value: Any) -> Any:

@@ -7,23 +7,30 @@ from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.kernels.cpu.attention import CpuAttention
 from maxtext_vllm.kernels.paged import PagedAttention
-from maxtext_vllm.kernels.xla_attention import XlaAttention
+from maxtext_vllm.kernels.xla_attention import Int8XlaAttention, XlaAttention
 
 
 def attention_kernel(
-    config: AttentionConfig, dtype: jnp.dtype, page_size: int, platform: str, *, native: bool
+    config: AttentionConfig,
+    dtype: jnp.dtype,
+    page_size: int,
+    platform: str,
+    *,
+    native: bool,
+    int8: bool,
 ) -> PagedAttention:
     if native and CpuAttention(page_size).serves(config, dtype):
-        return CpuAttention(page_size)
+        return CpuAttention(page_size, int8)
+    xla = Int8XlaAttention if int8 else XlaAttention
     if platform == "cpu":
-        return XlaAttention(page_size)
+        return xla(page_size)
     if platform == "gpu" and host.choice("MAXTEXT_VLLM_GPU_ATTENTION", "xla", "pallas") == "pallas":
         from maxtext_vllm.kernels.gpu_attention import GpuAttention  # Pallas is slow to import.
 
-        if not GpuAttention(page_size).serves(config):
+        if int8 or not GpuAttention(page_size).serves(config):
             raise ConfigError(
                 "The Pallas kernel needs head and page sizes that are powers of two, and has no "
-                "latent attention. Unset MAXTEXT_VLLM_GPU_ATTENTION."
+                "latent attention or 8-bit cache. Unset MAXTEXT_VLLM_GPU_ATTENTION."
             )
         return GpuAttention(page_size)
-    return XlaAttention(page_size, decode_rows=64, query_tile=512, key_tile=512)
+    return xla(page_size, decode_rows=64, query_tile=512, key_tile=512)

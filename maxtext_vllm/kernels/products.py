@@ -1,5 +1,6 @@
-"""Matrix products over plain or packed weights. All of them accumulate in float32."""
+"""Matrix products over plain, packed or 8-bit weights. All of them accumulate in float32."""
 
+import functools
 import math
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.kernels.cpu.matmul import Packed, matmul
+from maxtext_vllm.kernels.int8 import Quantized
 
 
 def precision(dtype: jnp.dtype) -> jax.lax.Precision | None:
@@ -20,12 +22,16 @@ def einsum(spec: str, a: Array, b: Array) -> Array:
     )
 
 
-def product(x: Array, kernel: Array | Packed, axes: int, live: Array | None = None) -> Array:
+def product(
+    x: Array, kernel: Array | Packed | Quantized, axes: int, live: Array | None = None
+) -> Array:
     """Contracts the last `axes` of `x` with the first of `kernel`, whose others may be flat."""
     if isinstance(kernel, Packed):
         rows = x.reshape(-1, math.prod(x.shape[-axes:]))
         sizes = jnp.asarray(len(rows) if live is None else live).reshape(1)
         return matmul(rows, kernel, sizes).reshape(*x.shape[:-axes], -1)
+    if isinstance(kernel, Quantized):
+        return product(x, kernel.values, axes) * kernel.scales[(0,) * axes]
     contracted = tuple(range(x.ndim - axes, x.ndim)), tuple(range(axes))
     return jax.lax.dot_general(
         x,
@@ -38,13 +44,17 @@ def product(x: Array, kernel: Array | Packed, axes: int, live: Array | None = No
 
 def grouped_product(
     x: Float[Array, "rows depth"],
-    kernels: Float[Array, "groups depth width"] | Packed,
+    kernels: Float[Array, "groups depth width"] | Packed | Quantized,
     sizes: Int[Array, " groups"],
 ) -> Float[Array, "rows width"]:
     """The first `sizes[0]` rows times `kernels[0]`, and so on. Rows past the last group give 0."""
     if isinstance(kernels, Packed):
         return matmul(x, kernels, sizes)
-    return jax.lax.platform_dependent(x, kernels, sizes, cpu=_tile_by_tile, default=_ragged_dot)
+    if isinstance(kernels, Quantized):
+        groups = (jnp.arange(len(x))[:, None] >= jnp.cumsum(sizes)[:-1]).sum(axis=1)
+        return grouped_product(x, kernels.values, sizes) * kernels.scales[groups, 0]
+    cpu, gpu = (functools.partial(_tile_by_tile, most=most) for most in (64, 256))
+    return jax.lax.platform_dependent(x, kernels, sizes, cpu=cpu, tpu=_ragged_dot, default=gpu)
 
 
 def _ragged_dot(x: Array, kernels: Array, sizes: Array) -> Array:
@@ -58,10 +68,10 @@ def _ragged_dot(x: Array, kernels: Array, sizes: Array) -> Array:
     return jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), y, 0)
 
 
-def _tile_by_tile(x: Array, kernels: Array, sizes: Array) -> Array:
-    """On a CPU `ragged_dot` multiplies every row by every group's kernel, under a mask."""
+def _tile_by_tile(x: Array, kernels: Array, sizes: Array, most: int) -> Array:
+    """Off TPU, `ragged_dot` multiplies every row by every group's kernel, under a mask."""
     rows, groups = len(x), len(sizes)
-    tile = min(max(-(-rows // groups), 2), 64)
+    tile = min(max(-(-rows // groups), 2), most)
     count = rows // tile + min(groups, rows)
     tiles = -(-sizes // tile)
     row_ends, tile_ends = jnp.cumsum(sizes), jnp.cumsum(tiles)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Int
 
 from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.kernels.dense_attention import MASKED, scale_scores
+from maxtext_vllm.kernels.int8 import Quantized
 from maxtext_vllm.kernels.paged import Pages, RaggedBatch, stored_dtype
 from maxtext_vllm.kernels.products import einsum
 
@@ -157,3 +158,23 @@ class XlaAttention:
         _, total, mixed = jax.lax.fori_loop(0, (last // tile - first).max() + 1, absorb, state)
         mixed = jnp.moveaxis(mixed / total, 3, 1)
         return mixed.reshape(rows, queries, -1, value_dim).astype(q.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Int8XlaAttention(XlaAttention):
+    """A token has a scale for each KV head. The pool's arrays alternate: bytes, then scales."""
+
+    def page(self, config: AttentionConfig, dtype: jnp.dtype) -> tuple[jax.ShapeDtypeStruct, ...]:
+        return tuple(
+            jax.ShapeDtypeStruct(*array)
+            for page in super().page(config, dtype)
+            for array in ((page.shape, jnp.int8), (page.shape[:-1], jnp.float32))
+        )
+
+    def encode(self, k: Array, v: Array | None, pages: Pages) -> Pages:
+        parts = (Quantized.of(part, (2,)) for part in ((k,) if v is None else (k, v)))
+        return tuple(array for part in parts for array in (part.values, part.scales[..., 0]))
+
+    def decode(self, config: AttentionConfig, stored: Pages, dtype: jnp.dtype) -> Pages:
+        pairs = zip(stored[0::2], stored[1::2], strict=True)
+        return tuple((values * scales[..., None]).astype(dtype) for values, scales in pairs)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.architecture import VocabConfig
 from maxtext_vllm.kernels.cpu.matmul import Packed, columns
+from maxtext_vllm.kernels.int8 import Quantized
 from maxtext_vllm.kernels.products import product
 from maxtext_vllm.layers.parameters import Axes, declare
 
@@ -75,5 +76,7 @@ class Embed(nnx.Module):
         self, x: Float[Array, "*tokens embed"], live: Array | None
     ) -> Float[Array, "*tokens vocab"]:
         table = self.embedding.get_value()
-        head = table.head if isinstance(table, TiedTable) else tied_head(table, self.config)
+        if isinstance(table, TiedTable):
+            return product(x, table.head, 1, live)
+        head = table.T if isinstance(table, Quantized) else tied_head(table, self.config)
         return product(x, head, 1, live)

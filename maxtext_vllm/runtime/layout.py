@@ -5,6 +5,7 @@ Loading and weight sync both go through `Layout.prepare`, so they cannot drift a
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -16,6 +17,7 @@ from jax.typing import DTypeLike
 
 from maxtext_vllm.architecture import ModelConfig, VocabConfig
 from maxtext_vllm.kernels.cpu import library, matmul
+from maxtext_vllm.kernels.int8 import Quantized
 from maxtext_vllm.layers.linear import Dense, TiedTable, tied_head
 from maxtext_vllm.layers.moe import Moe
 from maxtext_vllm.layers.parameters import Axes, MoEBiasVar, weights
@@ -23,7 +25,7 @@ from maxtext_vllm.runtime.split import WIDE, Split
 from maxtext_vllm.sharding import MODEL, moved
 from maxtext_vllm.transformer import EMBEDDING, Transformer
 
-type Served = jax.Array | matmul.Packed | TiedTable
+type Served = jax.Array | matmul.Packed | Quantized | TiedTable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,7 @@ class _Recipe:
     form: Literal["plain", "table", "packed", "packed table"] = "plain"
     matrices: tuple[int, ...] = ()
     vocab: VocabConfig | None = None
+    summed: tuple[int, ...] = ()  # For 8 bits: the axes that share a scale.
     shares: int = 1  # Of a bias that each shard adds before their results are summed.
 
 
@@ -49,7 +52,11 @@ class Layout:
         mesh: Mesh,
         dtype: DTypeLike,
         weight_dtype: DTypeLike | None = None,
+        *,
+        int8_weights: bool = False,
+        int8_cache: bool = False,
     ) -> None:
+        self.int8_weights, self.int8_cache = int8_weights, int8_cache
         self.config, self.mesh, self.dtype = config, mesh, jnp.dtype(dtype)
         self.split = Split.of(config, mesh)
         self.weight_dtype = jnp.dtype(weight_dtype or dtype)
@@ -63,7 +70,8 @@ class Layout:
         self._matrices = _matrices(model)
 
     def for_config(self, config: ModelConfig) -> "Layout":
-        return Layout(config, self.mesh, self.dtype, self.weight_dtype)
+        bits = {"int8_weights": self.int8_weights, "int8_cache": self.int8_cache}
+        return Layout(config, self.mesh, self.dtype, self.weight_dtype, **bits)
 
     def prepare(self, path: str, value: Any) -> Served:
         """A new buffer on the mesh, which never aliases `value`. A device gets only its shard."""
@@ -80,8 +88,7 @@ class Layout:
         served = jax.eval_shape(functools.partial(_convert, self._recipe(path, value.dtype)), value)
 
         def placed(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            own = axes if leaf.shape == self.split.shape(axes, shape) else ()
-            return leaf.update(sharding=self.split.sharding(*own))
+            return leaf.update(sharding=self.split.sharding(*(() if self.native else axes)))
 
         return jax.tree.map(placed, served)
 
@@ -102,24 +109,26 @@ class Layout:
         # The CPU kernel widens bfloat16 exactly as it reads, so float32 arithmetic needs no more.
         narrow = self.native and jnp.bfloat16 in (source, self.weight_dtype)
         storage = jnp.dtype(jnp.bfloat16) if narrow else self.dtype
-        if path != EMBEDDING:
-            return recipe(storage, "packed" if self.native else "plain", self._matrices[path])
-        if not vocab.tied:
+        if path == EMBEDDING and not vocab.tied:
             return recipe(storage)
+        matrices, summed = self._matrices.get(path, ((), (1,)))
+        if self.int8_weights:
+            recipe, storage = functools.partial(recipe, summed=summed), float32
+        if path != EMBEDDING:
+            return recipe(storage, "packed" if self.native else "plain", matrices)
         return recipe(storage, "packed table" if self.native else "table", vocab=vocab)
 
 
-def _matrices(model: Transformer) -> dict[str, tuple[int, ...]]:
-    """The weights that are only ever multiplied by, each as (groups, depth, width)."""
-    found: dict[str, tuple[int, ...]] = {}
+def _matrices(model: Transformer) -> dict[str, tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Each weight that is only multiplied by: (groups, depth, width), and the depth's axes."""
+    found: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {}
     for parts, module in nnx.iter_modules(model):
         path = "/".join(map(str, parts))
         if isinstance(module, Dense) and parts[-1] != "wkv_b":  # That one is used in two halves.
-            found[f"{path}/kernel"] = (1, *module.matrix_shape)
+            found[f"{path}/kernel"] = (1, *module.matrix_shape), tuple(range(len(module.inputs)))
         elif isinstance(module, Moe):
-            found |= {
-                f"{path}/{name}": getattr(module, name).shape for name in ("wi_0", "wi_1", "wo")
-            }
+            for name in "wi_0", "wi_1", "wo":
+                found[f"{path}/{name}"] = getattr(module, name).shape, (1,)
     return found
 
 
@@ -141,6 +150,8 @@ def _convert(recipe: _Recipe, value: jax.Array) -> Served:
         bits = jnp.finfo(recipe.rounding)
         value = jax.lax.reduce_precision(value.astype(jnp.float32), bits.nexp, bits.nmant)
     value = value.astype(recipe.storage)
+    if recipe.summed:
+        return _quantized(recipe, Quantized.of(value, recipe.summed), placed)
     if recipe.form == "packed":
         return matmul.pack(value.reshape(recipe.matrices))
     if recipe.vocab is None:
@@ -154,3 +165,16 @@ def _convert(recipe: _Recipe, value: jax.Array) -> Served:
     if rounds:
         return TiedTable(placed(value), matmul.pack(head.astype(jnp.bfloat16)[None]))
     return TiedTable(None, matmul.pack(head[None]))
+
+
+def _quantized(recipe: _Recipe, weight: Quantized, placed: Callable[..., jax.Array]) -> Served:
+    if recipe.form == "packed table":
+        return TiedTable(None, matmul.pack(jax.tree.map(lambda array: array.T[None], weight)))
+    if recipe.form == "packed":
+        groups, _, width = recipe.matrices
+        return matmul.pack(jax.tree.map(lambda array: array.reshape(groups, -1, width), weight))
+    # Each shard of a summed axis gets a copy of the scales, so both arrays are split alike.
+    shape = weight.values.shape
+    local = recipe.split.sharding(*recipe.axes).shard_shape(shape)
+    spread = [n // local[i] if i in recipe.summed else n for i, n in enumerate(shape)]
+    return Quantized(placed(weight.values), placed(jnp.broadcast_to(weight.scales, spread)))

@@ -73,15 +73,9 @@ class Runtime:
     def set_layout(self, layout: Layout) -> None:
         """Drops the weights. A later layout may differ from the first only in its convention."""
         self.layout, self.config, split = layout, layout.config, layout.split
-        config, size = layout.config, self.limits.page_size
+        config = layout.config
         self._attention = [split.local(layer).attention for layer in config.layers]
-        self.kernels = [
-            (self._offer and self._offer(attention, layout.dtype, size))
-            or attention_kernel(
-                attention, layout.dtype, size, layout.platform, native=layout.native
-            )
-            for attention in self._attention
-        ]
+        self.kernels = list(map(self._kernel, self._attention))
         self._writes_first = all(kernel.writes_first for kernel in self.kernels)
         self.functions: list[Any] = [
             programs.layer_function(layer, kernel, split, split.spec(("devices",)))
@@ -98,6 +92,13 @@ class Runtime:
             config.blocks, config.layers, self.layer_weights, strict=True
         ):
             self._homes |= {f"decoder/{block}/{name}": (home, name) for name in names[layer]}
+
+    def _kernel(self, config: AttentionConfig) -> PagedAttention:
+        layout, shape = self.layout, (config, self.layout.dtype, self.limits.page_size)
+        offered = self._offer and not layout.int8_cache and self._offer(*shape)
+        return offered or attention_kernel(
+            *shape, layout.platform, native=layout.native, int8=layout.int8_cache
+        )
 
     def set_programs(self, formats: tuple[Any, ...] = (), options: tuple[Any, ...] = ()) -> None:
         """`formats` says how each layer's pages lie in memory, if not as by default."""

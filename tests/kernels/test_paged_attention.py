@@ -12,7 +12,7 @@ from maxtext_vllm.architecture import AttentionConfig, Rope
 from maxtext_vllm.kernels.cpu import library
 from maxtext_vllm.kernels.cpu.attention import CpuAttention
 from maxtext_vllm.kernels.gpu_attention import GpuAttention
-from maxtext_vllm.kernels.xla_attention import XlaAttention
+from maxtext_vllm.kernels.xla_attention import Int8XlaAttention, XlaAttention
 from maxtext_vllm.runtime.batching import Run, pack
 from tests.attention import by_definition
 from tests.models import assert_close
@@ -41,6 +41,8 @@ def compiled(kernel, config):
         (XlaAttention(16, decode_rows=2, query_tile=16, key_tile=32), PLAIN, "float32", 1e-5),
         (XlaAttention(14, query_tile=8, key_tile=16), FANCY, "float32", 1e-5),
         (XlaAttention(16), ODD, "bfloat16", 2**-5),
+        (CpuAttention(16, int8=True), FANCY, "float32", 0.03),
+        (Int8XlaAttention(16), PLAIN, "float32", 0.03),
         (GpuAttention(16, interpret=not ON_GPU), PLAIN, "float32", 1e-5),
         (GpuAttention(32, interpret=not ON_GPU), FANCY_128, "bfloat16", 2**-5),
     ],
@@ -66,7 +68,7 @@ def test_two_steps_over_a_pool_of_nans_equal_the_definition(
     ]
     tables = rng.permutation(SEQUENCES * WIDTH).reshape(SEQUENCES, WIDTH)
     pool = tuple(
-        np.full((tables.size, *page.shape), np.nan, dtype).view(page.dtype)
+        np.full((tables.size, *page.shape), -1, f"i{page.dtype.itemsize}").view(page.dtype)  # NaNs.
         for page in kernel.page(config, dtype)
     )
     for spans in [slice(0, a) for a, _ in chunks], [slice(a, a + b) for a, b in chunks]:

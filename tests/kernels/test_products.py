@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from maxtext_vllm.kernels.cpu import library, matmul
+from maxtext_vllm.kernels.int8 import Quantized
 from maxtext_vllm.kernels.products import grouped_product
 from tests.models import assert_close
 
@@ -27,6 +28,8 @@ def _on_cpu():
         (2100, 97, "bfloat16", True),
         (33, 64, "float32", True),
         (33, 20, "float32", False),
+        (33, 45, "int8", True),
+        (33, 20, "int8", False),
     ],
 )
 @settings(max_examples=25)
@@ -34,9 +37,14 @@ def _on_cpu():
 def test_grouped_products_equal_numpys(depth, width, dtype, packed, sizes, seed):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(180, depth)).astype(np.float32)
-    kernels = (rng.normal(size=(3, depth, width)) / depth**0.5).astype(jnp.dtype(dtype))
+    kernels = (rng.normal(size=(3, depth, width)) / depth**0.5).astype(np.float32)
+    if dtype == "int8":
+        kernels = Quantized.of(kernels, (1,))
+        meant = np.asarray(kernels.values) * np.asarray(kernels.scales)
+    else:
+        meant = kernels = kernels.astype(jnp.dtype(dtype))
     expected = np.zeros((180, width))
-    for kernel, end, size in zip(kernels, np.cumsum(sizes), sizes, strict=True):
+    for kernel, end, size in zip(meant, np.cumsum(sizes), sizes, strict=True):
         expected[end - size : end] = x[end - size : end].astype(float) @ kernel.astype(float)
     assert_close(
         product(x, pack(kernels) if packed else kernels, np.array(sizes, np.int32)), expected, 3e-5

@@ -13,8 +13,10 @@ namespace maxtext {
 
 template <class C>
 struct PagedAttention {
-  const float *q, *k, *v, *sinks;
+  static constexpr bool kScaled = std::is_same_v<C, int8_t>;
+  const float *q, *k, *v, *new_scales, *sinks;
   C *keys, *values;
+  float* scales;
   const int32_t *starts, *lengths, *table;
   float* out;
   int64_t tokens, sequences, table_width, heads, kv_heads, dim, padded_dim, page_size, window;
@@ -32,6 +34,10 @@ struct PagedAttention {
   }
   C* Value(int64_t seq, int64_t head, int64_t position) const {
     return values + (Page(seq, head, position) * page_size + position % page_size) * padded_dim;
+  }
+  // A key's scale. Its value's lies a page further on.
+  float* Scale(int64_t seq, int64_t head, int64_t position) const {
+    return scales + Page(seq, head, position) * 2 * page_size + position % page_size;
   }
   int64_t Oldest(int64_t position) const {
     return window ? std::max<int64_t>(0, position - window + 1) : 0;
@@ -57,6 +63,10 @@ struct PagedAttention {
       C *key = Key(seq, head, position), *value = Value(seq, head, position);
       for (int64_t d = 0; d < dim; ++d) Store(key + d * page_size, k[from + d]);
       for (int64_t d = 0; d < dim; ++d) Store(value + d, v[from + d]);
+      if constexpr (kScaled) {
+        Scale(seq, head, position)[0] = new_scales[from / dim * 2];
+        Scale(seq, head, position)[page_size] = new_scales[from / dim * 2 + 1];
+      }
     }
   }
 
@@ -121,6 +131,10 @@ struct PagedAttention {
         }
       }
       UNROLL for (int r = 0; r < R; ++r) {
+        if constexpr (kScaled) {
+          a[r] *= Load(Scale(seq, head, at));
+          b[r] *= Load(Scale(seq, head, at + kLanes < end ? at + kLanes : at));
+        }
         Write(scores + r * width + at - begin, a[r]);
         Write(scores + r * width + at - begin + kLanes, b[r]);
       }
@@ -138,6 +152,12 @@ struct PagedAttention {
     for (int64_t at = oldest, stop; at < end; at = stop) {
       stop = std::min(end, (at / page_size + 1) * page_size);
       const C *page = Value(seq, head, at), *next = Value(seq, head, stop < end ? stop : at);
+      if constexpr (kScaled) {
+        const float* factors = Scale(seq, head, at) + page_size;
+        for (int r = 0; r < R; ++r) {
+          for (int64_t t = 0; t < stop - at; ++t) scores[r * width + at - begin + t] *= factors[t];
+        }
+      }
       for (int64_t d = 0; d < padded_dim; d += 2 * kLanes) {
         const int64_t e = d + kLanes < padded_dim ? d + kLanes : d;
         Floats a[R], b[R];

@@ -1,7 +1,8 @@
 """Paged attention that reads the pages where they lie.
 
 A page holds keys as `[kv_heads, dim, slots]`, so that scores vectorise over slots, and values as
-`[kv_heads, slots, dim]`, so that their sum vectorises over the head.
+`[kv_heads, slots, dim]`, so that their sum vectorises over the head. Bytes have their scales in a
+third array, `[kv_heads, 2, slots]`.
 """
 
 import dataclasses
@@ -13,6 +14,7 @@ from jaxtyping import Array
 
 from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.kernels.cpu.matmul import DTYPES
+from maxtext_vllm.kernels.int8 import Quantized
 from maxtext_vllm.kernels.paged import Pages, RaggedBatch, stored_dtype
 
 _LANES = 16  # Of the widest vector that the kernel may be built for.
@@ -21,6 +23,7 @@ _LANES = 16  # Of the widest vector that the kernel may be built for.
 @dataclasses.dataclass(frozen=True)
 class CpuAttention:
     page_size: int
+    int8: bool = False
     name = "the CPU kernel"
     writes_first = True
 
@@ -28,11 +31,11 @@ class CpuAttention:
         return self.page_size % _LANES == 0 and dtype in DTYPES and config.latent is None
 
     def page(self, config: AttentionConfig, dtype: jnp.dtype) -> tuple[jax.ShapeDtypeStruct, ...]:
-        heads, dim, stored = config.kv_heads, config.head_dim, stored_dtype(dtype)
-        return (
-            jax.ShapeDtypeStruct((heads, dim, self.page_size), stored),
-            jax.ShapeDtypeStruct((heads, self.page_size, dim + -dim % _LANES), stored),
-        )
+        heads, dim, size = config.kv_heads, config.head_dim, self.page_size
+        shapes = (heads, dim, size), (heads, size, dim + -dim % _LANES)
+        stored = jnp.int8 if self.int8 else stored_dtype(dtype)
+        scales = [jax.ShapeDtypeStruct((heads, 2, size), jnp.float32)] * self.int8
+        return (*(jax.ShapeDtypeStruct(shape, stored) for shape in shapes), *scales)
 
     def __call__(
         self,
@@ -46,17 +49,23 @@ class CpuAttention:
     ) -> tuple[Array, Pages]:
         assert v is not None
         sinks = jnp.full(config.heads, -jnp.inf) if sinks is None else sinks
+        scales, arrays = jnp.zeros(0), (*pages, jnp.zeros(0))[:3]
+        if self.int8:
+            both = Quantized.of(jnp.stack([k, v], axis=2), (3,))
+            k, v, scales = both.values[:, :, 0], both.values[:, :, 1], both.scales
         results = [jax.ShapeDtypeStruct(q.shape, jnp.float32)]
-        results += [jax.ShapeDtypeStruct(pool.shape, pool.dtype) for pool in pages]
-        call = jax.ffi.ffi_call("maxtext_attention", results, input_output_aliases={7: 1, 8: 2})
-        mixed, keys, values = call(
-            *(x.astype(jnp.float32) for x in (q, k, v, sinks)),
+        results += [jax.ShapeDtypeStruct(pool.shape, pool.dtype) for pool in arrays]
+        aliases = {8 + index: 1 + index for index in range(len(pages))}
+        mixed, *written = jax.ffi.ffi_call(
+            "maxtext_attention", results, input_output_aliases=aliases
+        )(
+            *(x.astype(jnp.float32) for x in (q, k, v, scales, sinks)),
             batch.starts,
             batch.lengths,
             batch.page_table,
-            *pages,
+            *arrays,
             window=np.int64(config.window or 0),
             scale=np.float32(config.query_scale),
             soft_cap=np.float32(config.soft_cap or 0),
         )
-        return mixed.astype(q.dtype), (keys, values)
+        return mixed.astype(q.dtype), tuple(written[: len(pages)])

@@ -11,30 +11,35 @@ using F32 = ffi::Buffer<ffi::F32>;
 using S32 = ffi::Buffer<ffi::S32>;
 using Any = ffi::AnyBuffer;
 
-ffi::Error Matmul(F32 x, Any weights, S32 sizes, ffi::Result<F32> out) {
-  const auto run = [&](const auto* data) {
-    GroupedMatmul(x.typed_data(), data, sizes.typed_data(), sizes.element_count(),
+ffi::Error Matmul(F32 x, Any weights, F32 scales, S32 sizes, ffi::Result<F32> out) {
+  const auto run = [&](const auto* data, const float* factors) {
+    GroupedMatmul(x.typed_data(), data, factors, sizes.typed_data(), sizes.element_count(),
                   x.dimensions()[0], x.dimensions()[1], out->dimensions()[1], out->typed_data());
     return ffi::Error::Success();
   };
-  if (weights.element_type() == ffi::U32) return run(weights.typed_data<uint32_t>());
-  if (weights.element_type() == ffi::F32) return run(weights.typed_data<float>());
-  return ffi::Error::InvalidArgument("packed weights must be uint32 or float32");
+  if (weights.element_type() == ffi::U32) return run(weights.typed_data<uint32_t>(), nullptr);
+  if (weights.element_type() == ffi::F32) return run(weights.typed_data<float>(), nullptr);
+  if (weights.element_type() == ffi::S8 &&
+      scales.element_count() * x.dimensions()[1] == weights.element_count()) {
+    return run(weights.typed_data<int8_t>(), scales.typed_data());
+  }
+  return ffi::Error::InvalidArgument("packed weights must be uint32, float32, or int8 with scales");
 }
 
-// The two pools are aliased to the last two results, and are changed through those.
-ffi::Error Attention(F32 q, F32 k, F32 v, F32 sinks, S32 starts, S32 lengths, S32 table, Any, Any,
-                     ffi::Result<F32> out, ffi::Result<Any> keys, ffi::Result<Any> values,
-                     int64_t window, float scale, float soft_cap) {
+// The pool's three arrays are aliased to the last three results, and are changed through those.
+ffi::Error Attention(F32 q, F32 k, F32 v, F32 new_scales, F32 sinks, S32 starts, S32 lengths,
+                     S32 table, Any, Any, F32, ffi::Result<F32> out, ffi::Result<Any> keys,
+                     ffi::Result<Any> values, ffi::Result<F32> scales, int64_t window, float scale,
+                     float soft_cap) {
   const auto run = [&](auto element) {
     using C = decltype(element);
     const PagedAttention<C> attention{
-        q.typed_data(), k.typed_data(), v.typed_data(), sinks.typed_data(),
+        q.typed_data(), k.typed_data(), v.typed_data(), new_scales.typed_data(), sinks.typed_data(),
         static_cast<C*>(keys->untyped_data()), static_cast<C*>(values->untyped_data()),
-        starts.typed_data(), lengths.typed_data(), table.typed_data(), out->typed_data(),
-        q.dimensions()[0], table.dimensions()[0], table.dimensions()[1], q.dimensions()[1],
-        k.dimensions()[1], q.dimensions()[2], values->dimensions()[3], values->dimensions()[2],
-        window, scale, soft_cap};
+        scales->typed_data(), starts.typed_data(), lengths.typed_data(), table.typed_data(),
+        out->typed_data(), q.dimensions()[0], table.dimensions()[0], table.dimensions()[1],
+        q.dimensions()[1], k.dimensions()[1], q.dimensions()[2], values->dimensions()[3],
+        values->dimensions()[2], window, scale, soft_cap};
     if (!attention.InBounds(keys->dimensions()[0])) {
       return ffi::Error::InvalidArgument("the batch points outside its tokens or the KV pool");
     }
@@ -43,7 +48,8 @@ ffi::Error Attention(F32 q, F32 k, F32 v, F32 sinks, S32 starts, S32 lengths, S3
   };
   if (keys->element_type() == ffi::U16) return run(uint16_t{});
   if (keys->element_type() == ffi::F32) return run(float{});
-  return ffi::Error::InvalidArgument("KV pages must be uint16 or float32");
+  if (keys->element_type() == ffi::S8) return run(int8_t{});
+  return ffi::Error::InvalidArgument("KV pages must be uint16, float32 or int8");
 }
 
 // Leaves its result as it was allocated. `jax.lax.empty` would fill it, and so commit its memory.
@@ -54,14 +60,14 @@ ffi::Error Reserve(ffi::Result<Any>) { return ffi::Error::Success(); }
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtext_reserve, Reserve, ffi::Ffi::Bind().Ret<Any>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtext_matmul, Matmul,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<S32>().Ret<F32>());
+                              ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<F32>().Arg<S32>().Ret<F32>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     maxtext_attention, Attention,
     ffi::Ffi::Bind()
-        .Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
-        .Arg<S32>().Arg<S32>().Arg<S32>().Arg<Any>().Arg<Any>()
-        .Ret<F32>().Ret<Any>().Ret<Any>()
+        .Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
+        .Arg<S32>().Arg<S32>().Arg<S32>().Arg<Any>().Arg<Any>().Arg<F32>()
+        .Ret<F32>().Ret<Any>().Ret<Any>().Ret<F32>()
         .Attr<int64_t>("window").Attr<float>("scale").Attr<float>("soft_cap"));
 
 extern "C" void maxtext_start_threads(int threads) { Pool::Get().Start(threads); }

@@ -16,7 +16,8 @@ constexpr int kPanel = 32;
 constexpr int kStrips = kPanel / (2 * kLanes);
 
 // A strip is one vector from each half of a panel's row.
-INLINE void LoadStrip(const float* row, int strip, Floats& low, Floats& high) {
+template <class W>
+INLINE void LoadStrip(const W* row, int strip, Floats& low, Floats& high) {
   low = Load(row + strip * kLanes);
   high = Load(row + strip * kLanes + kPanel / 2);
 }
@@ -34,10 +35,10 @@ struct Prefetch {
   uintptr_t address, stride;
 };
 
-// out[R, columns] = x[depth, R]^T panel[depth, kPanel]
+// out[R, columns] = x[depth, R]^T panel[depth, kPanel], times each column's scale if of bytes.
 template <int R, class W>
-void PanelTile(const float* x, const W* panel, int64_t depth, Prefetch ahead, float* out,
-               int64_t out_stride, int columns) {
+void PanelTile(const float* x, const W* panel, const float* scales, int64_t depth, Prefetch ahead,
+               float* out, int64_t out_stride, int columns) {
   constexpr int S = R * kStrips < kRows ? kStrips : 1;
   float edge[R * kPanel];
   float* to = columns == kPanel ? out : edge;
@@ -58,6 +59,12 @@ void PanelTile(const float* x, const W* panel, int64_t depth, Prefetch ahead, fl
     }
     UNROLL for (int r = 0; r < R; ++r) {
       UNROLL for (int s = 0; s < S; ++s) {
+        if constexpr (std::is_same_v<W, int8_t>) {
+          Floats a, b;
+          LoadStrip(scales, first + s, a, b);
+          low[r][s] *= a;
+          high[r][s] *= b;
+        }
         Write(to + r * stride + (first + s) * kLanes, low[r][s]);
         Write(to + r * stride + (first + s) * kLanes + kPanel / 2, high[r][s]);
       }
@@ -77,8 +84,8 @@ struct RowBlock {
 
 // out[rows, width]: the first sizes[0] rows of x times weights[0], and so on; the rest are zero.
 template <class W>
-void GroupedMatmul(const float* x, const W* weights, const int32_t* sizes, int64_t groups,
-                   int64_t rows, int64_t depth, int64_t width, float* out) {
+void GroupedMatmul(const float* x, const W* weights, const float* scales, const int32_t* sizes,
+                   int64_t groups, int64_t rows, int64_t depth, int64_t width, float* out) {
   Pool& pool = Pool::Get();
   const int64_t most = std::max<int64_t>(4, (256 << 10) / (4 * depth * kRows)) * kRows;
   std::vector<RowBlock> blocks;
@@ -119,6 +126,7 @@ void GroupedMatmul(const float* x, const W* weights, const int32_t* sizes, int64
     const int64_t part = task % parts, tiles = block.tiles();
     for (int64_t p = panels * part / parts; p < panels * (part + 1) / parts; ++p) {
       const W* panel = weights + (block.group * panels + p) * panel_length;
+      const float* own = scales ? scales + (block.group * panels + p) * kPanel : nullptr;
       const int columns = std::min<int64_t>(kPanel, width - p * kPanel);
       for (int64_t tile = 0; tile < tiles; ++tile) {
         // A lone tile reads just ahead of itself. Several share the fetching of the next panel.
@@ -126,7 +134,7 @@ void GroupedMatmul(const float* x, const W* weights, const int32_t* sizes, int64
         const Prefetch ahead{reinterpret_cast<uintptr_t>(panel) + skip, kRowBytes / tiles};
         const int64_t start = block.start(tile);
         WithRows(block.start(tile + 1) - start, [&](auto R) {
-          PanelTile<R>(tiled + start * depth, panel, depth, ahead,
+          PanelTile<R>(tiled + start * depth, panel, own, depth, ahead,
                        out + start * width + p * kPanel, width, columns);
         });
       }

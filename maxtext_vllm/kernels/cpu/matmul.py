@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from maxtext_vllm.kernels.int8 import Quantized
+
 PANEL = 32
 DTYPES = (jnp.bfloat16, jnp.float32)
 
@@ -18,13 +20,16 @@ DTYPES = (jnp.bfloat16, jnp.float32)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """One matrix for each group, as `[groups, panels, depth, 16 words or 32 floats]`."""
+    """One matrix for each group, as `[groups, panels, depth, 16 words or 32 floats or bytes]`."""
 
     panels: Array
     width: int = dataclasses.field(metadata={"static": True})
+    scales: Float[Array, "groups panels 1 columns"] | None = None  # Of bytes.
 
 
-def pack(matrices: Float[Array, "groups depth width"]) -> Packed:
+def pack(matrices: Float[Array, "groups depth width"] | Quantized) -> Packed:
+    if isinstance(matrices, Quantized):
+        return dataclasses.replace(pack(matrices.values), scales=pack(matrices.scales).panels)
     groups, depth, width = matrices.shape
     if matrices.dtype == jnp.bfloat16:
         matrices = jax.lax.bitcast_convert_type(matrices, jnp.uint16)
@@ -39,6 +44,8 @@ def pack(matrices: Float[Array, "groups depth width"]) -> Packed:
 def columns(weights: Packed, ids: Int[Array, " n"]) -> Float[Array, "n depth"]:
     """Columns of the first matrix, so that a tied output head is also the embedding table."""
     picked = weights.panels[0, ids // PANEL, :, ids % weights.panels.shape[-1]]
+    if weights.scales is not None:
+        return picked * weights.scales[0, ids // PANEL, :, ids % PANEL]
     if picked.dtype == jnp.float32:
         return picked
     high = (ids % PANEL >= PANEL // 2)[:, None]
@@ -54,4 +61,5 @@ def matmul(
         raise ValueError(f"{x.shape} in {sizes.shape} groups does not fit {groups} x {depth} rows")
     result = jax.ShapeDtypeStruct((x.shape[0], weights.width), jnp.float32)
     call = jax.ffi.ffi_call("maxtext_matmul", result)
-    return call(x.astype(jnp.float32), weights.panels, sizes.astype(jnp.int32))
+    scales = jnp.zeros(0) if weights.scales is None else weights.scales
+    return call(x.astype(jnp.float32), weights.panels, scales, sizes.astype(jnp.int32))

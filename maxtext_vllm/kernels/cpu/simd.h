@@ -5,6 +5,10 @@
 #include <cstring>
 #include <type_traits>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 namespace maxtext {
 
 // A tile keeps kRows rows of two vectors in registers, with a few to spare for its operands.
@@ -41,9 +45,22 @@ INLINE Floats Load(const uint16_t* from) {
   return (Floats)(__builtin_convertvector(Read<Halves>(from), Words) << 16);
 }
 
-// The value came from a bfloat16, so cutting it loses nothing.
+// GCC widens a vector of bytes in several steps, where these processors need one.
+INLINE Floats Load(const int8_t* from) {
+#if defined(__AVX512F__)
+  const Ints wide = (Ints)_mm512_cvtepi8_epi32(Read<__m128i>(from));
+#elif defined(__AVX2__)
+  const Ints wide = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(Read<int64_t>(from)));
+#else
+  const Ints wide = {from[0], from[1], from[2], from[3]};
+#endif
+  return __builtin_convertvector(wide, Floats);
+}
+
+// The value came from the narrower type, so cutting it loses nothing.
 INLINE void Store(uint16_t* to, float value) { *to = Read<uint32_t>(&value) >> 16; }
 INLINE void Store(float* to, float value) { *to = value; }
+INLINE void Store(int8_t* to, float value) { *to = static_cast<int8_t>(value); }
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

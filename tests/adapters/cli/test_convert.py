@@ -114,3 +114,11 @@ def test_a_model_that_maxtext_would_compute_differently_is_refused(tmp_path, cap
     )
     assert "order of sliding and full layers" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_config_and_a_tokenizer_from_elsewhere_are_the_ones_written(tiny_llama, tmp_path):
+    own = models.copy_of("llama3.1", tmp_path / "own", rms_norm_eps=0.5)
+    keys = f"hf_config_path={own}", f"tokenizer_path={tiny_llama}"
+    assert convert(Fixture("llama3.1").hf, tmp_path / "out", "--to", "huggingface", *keys) == 0
+    assert load_model(tmp_path / "out").config == load_model(own).config
+    assert (tmp_path / "out/tokenizer.json").exists()

@@ -191,7 +191,17 @@ def test_params_from_a_model_and_from_a_maxtext_checkpoint():
         assert_close(driver.prefill(PROMPT, params=params)["logits"][0, 0], logits[0, 19])
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+def test_unscanned_params_of_maxtexts_own_model_are_not_taken_for_transformers():
+    fixture, driver = Fixture("llama3.1", "unscanned"), Driver(LLAMA)
+    arrays = nnx.to_pure_dict(nnx.state(fixture.load(), nnx.Param))
+    params = driver.engine.load_params(params=jax.tree.map(nnx.Param, arrays))
+    logits = driver.prefill(PROMPT, params=params, images=None, positions=None)["logits"]
+    assert_close(logits[0, 0], fixture.logits[0, 19])
+    with pytest.raises(ValueError, match="model_name"):
+        driver.engine.load_params(params=arrays)
+
+
+@pytest.mark.parametrize("devices", [1, models.slow_unless(False, 2)])
 def test_nothing_compiles_after_aot_compile(devices, compilations):
     driver = Driver(LLAMA, devices, ici_tensor_parallelism=devices, max_target_length=30)
     generate, driver.params, init = driver.engine.aot_compile(driver.params, pass_rng_shape=True)

@@ -102,6 +102,37 @@ def worker():
     serve("llama3.1", 2, orbax=True)
 
 
+def scheduling():
+    """Siblings that get one token each, grammars out of id order, and `logprobs=0`."""
+    substitute()
+    import tempfile
+
+    from vllm import SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
+
+    from tests import models
+    from tests.engines import engine, generate, tokens_of
+
+    with tempfile.TemporaryDirectory() as root:
+        folder, prompt = models.copy_of("llama3.1", models.Path(root, "m")), models.TOKENS[0, :17]
+        models.write_tokenizer(folder)
+        flags = {"async_scheduling": False, "max_num_batched_tokens": 64, "block_size": 16}
+        strategy = {"sharding": {"sharding_strategy": {"device_indexes": [0]}}}
+        with engine(folder, additional_config=strategy, **flags) as llm:
+            for hits in [0, 0], [16, 16]:
+                results = generate(llm, [prompt] * 2, max_tokens=3, logprobs=0)
+                assert [result.num_cached_tokens for result in results] == hits
+                assert len(results[0].outputs[0].logprobs) == 3
+                models.assert_greedy(folder, prompt, tokens_of(results)[1])
+            steps, chosen = llm.llm_engine, {}
+            for word in "w9", "w8":
+                only = StructuredOutputsParams(choice=[word])
+                steps.add_request(word, "w5", SamplingParams(max_tokens=1, structured_outputs=only))
+            while steps.has_unfinished_requests():
+                chosen |= {out.request_id: list(out.outputs[0].token_ids) for out in steps.step()}
+            assert chosen == {"w9": [9], "w8": [8]}
+
+
 def experts():
     substitute()
     serve("deepseek3", 2, enable_expert_parallel=True)

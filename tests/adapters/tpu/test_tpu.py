@@ -75,7 +75,9 @@ def test_an_unknown_topology_gets_the_list(capsys):
     assert "v6e-N for N in [1, 4, 8" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("checks", ["kernel worker", slow_unless(False, "experts tunix")])
+@pytest.mark.parametrize(
+    "checks", ["kernel worker", slow_unless(False, "experts tunix scheduling")]
+)
 def test_against_tpu_inference(checks):
     command = [sys.executable, "-m", "tests.adapters.tpu.on_cpu", *checks.split()]
     result = subprocess.run(command, capture_output=True, text=True)

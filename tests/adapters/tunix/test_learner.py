@@ -29,7 +29,7 @@ def reward(prompts, completions, **_):
     ("engine", "lora", "family"),
     [
         (MaxTextRollout, False, "mixtral"),
-        (MaxTextRollout, True, "llama3.1"),
+        (MaxTextRollout, True, "qwen3"),
         ("vllm", False, "llama3.1"),
         ("vllm", True, "llama3.1"),
     ],
@@ -37,6 +37,8 @@ def reward(prompts, completions, **_):
 )
 def test_the_sampler_follows_the_trainer_through_grpo(engine, lora, family, tmp_path):
     folder, mesh = models.copy_of(family, tmp_path / "m"), rl.mesh_of([0])
+    if family == "qwen3":  # `make_mesh` gives explicit axes, unless told otherwise.
+        mesh = jax.make_mesh((2, 1), ("fsdp", "tp"))
     tokenizer = models.write_tokenizer(folder)
     actor = rl.actor_of(folder, mesh=mesh)
     config = stock_config(folder) if engine == "vllm" else rollout_config(seed=0)

@@ -164,6 +164,8 @@ def test_bad_requests_name_the_remedy_and_harm_nothing(rollout, actor):
         sampled(rollout, GREEDY, [[]])
     with pytest.raises(ValueError, match="vocab"):
         sampled(rollout, GREEDY, [[5], [256]])
+    with pytest.raises(ConfigError, match="implement stop"):
+        sampled(rollout, rollout_config(rollout_vllm_sampling_kwargs={"stop": ["w5"]}))
     with pytest.raises(ConfigError, match="beam_size"):
         sampled(rollout, rollout_config(beam_size=2))
     assert gap(rollout, actor) < 1e-4

@@ -8,7 +8,8 @@ import urllib.request
 import openai
 import pytest
 
-from maxtext_vllm import decode_with_vllm
+from maxtext_vllm import decode_with_vllm, initialize
+from maxtext_vllm.adapters.vllm.decode import engine_arguments
 from tests import models, servers
 from tests.engines import engine, generate, runtime_of, tokens_of
 from tests.models import TOKENS, Fixture, slow_unless
@@ -48,6 +49,12 @@ def test_a_sharded_engine_gives_transformers_tokens(case):
             prompts, tokens_of(generate(llm, prompts, max_tokens=6)), strict=True
         ):
             models.assert_greedy(fixture.hf, prompt, tokens)
+
+
+def test_expert_parallelism_alone_travels_as_vllms_own_flags(tiny_llama):
+    arguments = engine_arguments(initialize(hf_model_name=tiny_llama, ici_expert_parallelism=4), 8)
+    assert (arguments["tensor_parallel_size"], arguments["enable_expert_parallel"]) == (4, True)
+    assert set(arguments["additional_config"]["sharding"]["sharding_strategy"].values()) == {1}
 
 
 def test_the_ici_keywords(tiny_llama):

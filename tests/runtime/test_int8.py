@@ -1,0 +1,70 @@
+"""8-bit weights and cache, on every back end that runs here."""
+
+import numpy as np
+import pytest
+from flax import nnx
+
+from maxtext_vllm import MaxTextRollout, initialize, load_model
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.sharding import serving_mesh
+from tests import models, rl
+from tests.models import TOKENS, Fixture, assert_close
+from tests.runtimes import in_two_chunks, runtime_for
+
+
+def logits_with_rounded_weights(folder):
+    """transformers, with each row of each matrix that is multiplied by rounded to 255 levels."""
+    import torch
+
+    model = models.reference_model.__wrapped__(folder)
+    for name, weight in model.named_parameters():
+        table = "embed_tokens" in name and not model.config.tie_word_embeddings
+        if weight.ndim > 1 and not table and not name.endswith("gate.weight"):
+            scales = weight.abs().amax(-1, keepdim=True) / 127
+            weight.copy_((weight / scales).round() * scales)
+    return model(torch.tensor(TOKENS).long()).logits.numpy()
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mixtral"])
+@pytest.mark.parametrize("tensor", [1, 4], ids=["CPU kernel", "XLA on 4 shards"])
+def test_weights_are_rounded_to_a_scale_for_each_output(name, tensor):
+    folder, mesh = Fixture(name).hf, serving_mesh(tensor=tensor)
+    runtime = runtime_for(folder, mesh=mesh, quantization="int8")
+    assert_close(in_two_chunks(runtime), logits_with_rounded_weights(folder))
+    assert runtime.weight_bytes < 0.5 * runtime_for(folder, mesh=mesh).weight_bytes
+
+
+def test_the_cache_is_a_third_the_size_and_alike_on_both_back_ends(monkeypatch):
+    folder, results = Fixture("llama3.1").hf, []
+    for kernels in "10":
+        monkeypatch.setenv("MAXTEXT_VLLM_CPU_KERNELS", kernels)
+        runtime = runtime_for(folder, quantize_kvcache=True)
+        assert runtime.page_bytes * 16 == runtime_for(folder).page_bytes * 5
+        results.append(in_two_chunks(runtime) - models.reference_logits(folder))
+    native, xla = results
+    assert 0 < native.std() < 0.03
+    assert np.median(np.abs(native - xla)) < 1e-5  # A value at a tie may round either way.
+
+
+def test_a_sync_quantizes_as_a_load_does():
+    folder = Fixture("qwen3").hf
+    actor = rl.actor_of(folder)
+    rl.perturb(actor)
+    config = initialize(quantization="int8")
+    rollout = MaxTextRollout(actor, None, None, rl.rollout_config(), config=config)
+    rollout.update_params(nnx.state(load_model(folder)))
+    logps = models.log_softmax(logits_with_rounded_weights(folder))[0, range(47), TOKENS[0, 1:]]
+    assert_close(rollout.get_per_token_logps(TOKENS[:1, :1], TOKENS[:1, 1:])[0], logps)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"quantization": "int8"}, "never quantized"),
+        ({"quantization": "fp8"}, "quantization='fp8'.*int8"),
+        ({"kv_quant_dtype": "int4"}, "kv_quant_dtype='int4'.*int8"),
+    ],
+)
+def test_what_cannot_be_quantized_is_refused(keys, message):
+    with pytest.raises(ConfigError, match=message):
+        load_model(Fixture("qwen3").hf, maxtext_config=keys)
