@@ -25,6 +25,7 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "single": Workload(1, 128),
     "batch": Workload(16, 128),
+    "batch-x10": Workload(160, 128),
     "long": Workload(1, 1024),
     "rollout": Workload(1, 256, samples=32),
 }
@@ -43,10 +44,10 @@ def rate(generate: Generate, workload: Workload) -> float:
     return counts[0] / seconds
 
 
-def through_vllm(model: str) -> Generate:
+def through_vllm(model: str, **maxtext_config: str) -> Generate:
     from vllm import LLM, SamplingParams
 
-    llm = LLM(model)
+    llm = LLM(model, additional_config={"maxtext_config": maxtext_config})
 
     def generate(prompts: np.ndarray, workload: Workload) -> int:
         params = SamplingParams(

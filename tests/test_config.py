@@ -36,7 +36,8 @@ def test_keys_that_cannot_matter_are_accepted():
         "quantization=",
         "capacity_factor=-1.0",
     ]
-    assert initialize(["prog", *keys], lora={"enable_lora": False, "lora_rank": 0}) == Config()
+    config = initialize(["prog", *keys], lora={"enable_lora": False, "lora_rank": 0})
+    assert config.model_dump() == Config().model_dump()
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import importlib.metadata
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -62,14 +63,15 @@ class TunixMaxTextAdapter(nnx.Module):
         if positions is None and mask is not None:
             positions = jnp.maximum(jnp.cumsum(jnp.diagonal(mask, axis1=1, axis2=2), axis=1) - 1, 0)
         hidden = skip_lm_head or output_hidden_states
-        result = self.base(
-            xp.where(tokens == NO_TOKEN, 0, tokens),
-            positions,
-            decoder_segment_ids if segment_ids is None else segment_ids,
-            mask=mask,
-            hidden=hidden,
-            remat=self.remat,
-        )
+
+        def forward(
+            base: Transformer, tokens: Any, positions: Any, segments: Any, mask: Any
+        ) -> Array:
+            return base(tokens, positions, segments, mask=mask, hidden=hidden, remat=self.remat)
+
+        segments = decoder_segment_ids if segment_ids is None else segment_ids
+        tokens = xp.where(tokens == NO_TOKEN, 0, tokens)
+        result = _automatically_sharded(forward, self.base, tokens, positions, segments, mask)
         if output_hidden_states:
             self.sow(nnx.Intermediate, "all_hidden_states", result)
         return self.compute_final_logits(result) if hidden and not skip_lm_head else result, None
@@ -80,7 +82,7 @@ class TunixMaxTextAdapter(nnx.Module):
                 "Qwix would leave out the LoRA on logits_dense here. Do not adapt that module, or "
                 "set compute_logps_chunk_size to 0."
             )
-        return self.base.logits(hidden)
+        return _automatically_sharded(Transformer.logits, self.base, hidden)
 
     @property
     def num_embed(self) -> int:
@@ -119,6 +121,16 @@ class TunixMaxTextAdapter(nnx.Module):
         """The sampler has the same tree."""
 
     to_hf_hook_fns = to_hf_transpose_keys
+
+
+def _automatically_sharded(function: Callable[..., Array], base: Transformer, *rest: Any) -> Array:
+    """The layers leave sharding to the compiler, and `jax.make_mesh` gives explicit axes."""
+    mesh = jax.typeof(base.decoder.decoder_norm.scale.get_value()).sharding.mesh
+    if not mesh.explicit_axes:
+        return function(base, *rest)
+    batch = tuple(jax.typeof(rest[0]).sharding.spec)[:1]
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, out_sharding=jax.P(*batch))(base, *rest)
 
 
 def _square(attention_mask: ArrayLike, shape: tuple[int, ...]) -> Array:

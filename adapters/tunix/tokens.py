@@ -23,13 +23,14 @@ class RolloutTokens:
     def __init__(self, tokenizer: Any, ends: Iterable[int], pad_id: int | None) -> None:
         plain = tokenizer is not None and not isinstance(tokenizer, TokenizerAdapter)
         self._tokenizer = tokenizer = TokenizerAdapter(tokenizer) if plain else tokenizer
-        eos, self._bos, pads = None, None, []
+        self._bos: Any = None
+        eos, pads = None, []
         if tokenizer is not None:
             eos, self._bos = tokenizer.eos_id(), tokenizer.bos_id()
             pads = [tokenizer.pad_id(), getattr(tokenizer, "unk_token_id", None)]
-        self.ends = list(dict.fromkeys(id_ for id_ in (eos, *ends) if id_ is not None))
-        spare = (id_ for id_ in pads if id_ not in (None, self._bos, *self.ends))
-        self.pad = next(spare, NO_TOKEN) if pad_id is None else pad_id
+        self.ends: list[int] = list(dict.fromkeys(id_ for id_ in (eos, *ends) if id_ is not None))
+        spare = (id_ for id_ in pads if id_ is not None and id_ not in (self._bos, *self.ends))
+        self.pad: int = next(spare, NO_TOKEN) if pad_id is None else pad_id
         self._warned = False
 
     def encode(self, text: str) -> list[int]:

@@ -59,7 +59,7 @@ class Config(
     quantize_kvcache: bool = False
     kv_quant_dtype: Literal["int8"] = "int8"
     architecture: dict[str, Any] = {}
-    unused: dict[str, Any] = Field({}, exclude=True, repr=False)
+    unused: dict[str, Any] = Field(default={}, exclude=True, repr=False)
 
     ici_data_parallelism: MeshSize = 1
     ici_tensor_parallelism: MeshSize = 1

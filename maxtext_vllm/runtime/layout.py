@@ -102,8 +102,8 @@ class Layout:
         if isinstance(declared, MoEBiasVar):
             return dataclasses.replace(recipe(float32), rounding=float32)
         if path not in self._matrices and path != EMBEDDING:
-            summed = {"/out/bias": self.split.head_axes, "/wo/bias": WIDE, "/wo_bias": (MODEL,)}
-            over = next((axes for end, axes in summed.items() if path.endswith(end)), ())
+            biases = {"/out/bias": self.split.head_axes, "/wo/bias": WIDE, "/wo_bias": (MODEL,)}
+            over = next((axes for end, axes in biases.items() if path.endswith(end)), ())
             large = path.endswith("wkv_b/kernel")
             return recipe(self.dtype if large else float32, shares=self.split.size(*over))
         # The CPU kernel widens bfloat16 exactly as it reads, so float32 arithmetic needs no more.

@@ -41,10 +41,10 @@ def choose_layouts(runtime: Runtime, tokens: int, options: Mapping[str, Any]) ->
             _move, arrays, formats_for(function, tree, shapes)
         )
         runtime.layer_weights[index].update(weights)
-    formats = tuple(tuple(array.format for array in pages) for pages in runtime.pool)
+    formats = tuple(jax.tree.map(lambda array: array.format, runtime.pool))
     runtime.set_programs(formats, tuple(options.items()))
 
 
-def _move(array: jax.Array, chosen: Format) -> jax.Array:
+def _move(array: Any, chosen: Format) -> Any:
     same = chosen.layout in (None, array.format.layout)
     return array if same else jax.device_put(array, Format(chosen.layout, array.sharding))

@@ -41,8 +41,8 @@ def compiled(kernel, config):
         (XlaAttention(16, decode_rows=2, query_tile=16, key_tile=32), PLAIN, "float32", 1e-5),
         (XlaAttention(14, query_tile=8, key_tile=16), FANCY, "float32", 1e-5),
         (XlaAttention(16), ODD, "bfloat16", 2**-5),
-        (CpuAttention(16, int8=True), FANCY, "float32", 0.03),
-        (Int8XlaAttention(16), PLAIN, "float32", 0.03),
+        (CpuAttention(16, int8=True), FANCY, "float32", 1e-5),
+        (Int8XlaAttention(16), PLAIN, "float32", 1e-5),
         (GpuAttention(16, interpret=not ON_GPU), PLAIN, "float32", 1e-5),
         (GpuAttention(32, interpret=not ON_GPU), FANCY_128, "bfloat16", 2**-5),
     ],
@@ -66,6 +66,10 @@ def test_two_steps_over_a_pool_of_nans_equal_the_definition(
     whole = [
         [rng.normal(size=(sum(c), h, config.head_dim)).astype(dtype) for h in heads] for c in chunks
     ]
+    if kernel.page(config, dtype)[0].dtype == np.int8:  # Values that 8 bits hold exactly.
+        for x in (x for _, *stored in whole for x in stored):
+            step = np.abs(x).max(-1, keepdims=True) / 127
+            x[...] = np.round(x / step) * step
     tables = rng.permutation(SEQUENCES * WIDTH).reshape(SEQUENCES, WIDTH)
     pool = tuple(
         np.full((tables.size, *page.shape), -1, f"i{page.dtype.itemsize}").view(page.dtype)  # NaNs.

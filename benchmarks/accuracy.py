@@ -1,0 +1,61 @@
+"""The paged step against float32 transformers, on 2,048 positions of English: the licence."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from scipy.special import log_softmax
+
+from benchmarks.common import MODEL, report
+from maxtext_vllm import initialize
+from maxtext_vllm.runtime.batching import Run
+from maxtext_vllm.runtime.step import Limits, Runtime
+from maxtext_vllm.sharding import serving_mesh
+from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.load import configured_weights, layout_for, served_weights
+
+LENGTH, TEXTS = 512, 4
+CASES = {
+    "default": [],
+    "8-bit weights": ["quantization=int8"],
+    "8-bit cache": ["quantize_kvcache=1"],
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    name = parser.parse_args().model
+    text = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
+    ids = transformers.AutoTokenizer.from_pretrained(name).encode(text)
+    starts = np.linspace(0, len(ids) - LENGTH - 1, TEXTS).astype(int)
+    windows = np.array([ids[start : start + LENGTH + 1] for start in starts])
+
+    def scores(logits: np.ndarray) -> tuple[np.ndarray, float]:
+        logps = np.take_along_axis(log_softmax(logits, axis=-1), windows[:, 1:, None], axis=-1)
+        return logits.argmax(-1), float(np.exp(-logps.mean()))
+
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    with torch.no_grad():
+        best, perplexity = scores(reference(torch.tensor(windows[:, :-1])).logits.numpy())
+    rows = [["transformers", "", f"{perplexity:.3f}", ""]]
+    for title, keys in CASES.items():
+        settings = initialize(["", *keys])
+        source = configured_weights(ModelFiles(name), settings)
+        layout, pages = layout_for(source.config, serving_mesh(), settings), range(LENGTH // 16)
+        runtime = Runtime(layout, Limits(16, LENGTH, 1, LENGTH))
+        runtime.set_weights(served_weights(source, layout, progress=False))
+        runtime.allocate(len(pages))
+        passes = (runtime.forward([Run(window[:-1], 0, pages)]) for window in windows)
+        logits = [np.vstack([x for _, x in runtime.logits(p, range(LENGTH))]) for p in passes]
+        top, ours = scores(np.array(logits))
+        rows.append(
+            [title, f"{(top == best).mean():.2%}", f"{ours:.3f}", f"{ours / perplexity - 1:+.2%}"]
+        )
+    report(["", "Top-1 agreement", "Perplexity", "Change"], rows)
+
+
+if __name__ == "__main__":
+    main()
