@@ -1,6 +1,7 @@
 """A vLLM engine for weights that are already in this process, with no model folder."""
 
 import json
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from jax.sharding import Mesh
 
+from maxtext_vllm import host
 from maxtext_vllm.adapters.vllm.decode import start_engine
 from maxtext_vllm.adapters.vllm.plugin import TPU_WORKER, prepare_environment
 from maxtext_vllm.errors import ConfigError
@@ -19,7 +21,8 @@ if TYPE_CHECKING:
 
 def engine_for(source: Source, mesh: Mesh, arguments: dict[str, Any]) -> "LLM":
     """It takes and gives token ids. vLLM needs a config.json, for the vocabulary and the length."""
-    os.environ.setdefault(TPU_WORKER, "maxtext")
+    if host.on_tpu():
+        os.environ.setdefault(TPU_WORKER, "maxtext")
     prepare_environment()
     from vllm.platforms import current_platform
 
@@ -38,10 +41,14 @@ def engine_for(source: Source, mesh: Mesh, arguments: dict[str, Any]) -> "LLM":
         **dict.fromkeys(("bos_token_id", "eos_token_id")),
     }
     fixed = {"skip_tokenizer_init": True, "generation_config": "vllm", "use_tqdm_on_load": False}
-    token = GIVEN.set(Given(source, mesh))
+    # With no tokenizer, vLLM logs a traceback when it tries out the chat template.
+    renderer = logging.getLogger("vllm.renderers.base")
+    token, level = GIVEN.set(Given(source, mesh)), renderer.level
+    renderer.setLevel(logging.ERROR)
     try:
         with tempfile.TemporaryDirectory(prefix="maxtext-vllm-") as folder:
             Path(folder, "config.json").write_text(json.dumps(values))
             return start_engine({**arguments, **fixed, "model": folder})
     finally:
         GIVEN.reset(token)
+        renderer.setLevel(level)
