@@ -1,7 +1,6 @@
 """Weight sync beside a plain copy, and `MaxTextRollout` beside Tunix's own sampler. In float32."""
 
 import functools
-import statistics
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from tunix.models.llama3 import model as llama
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
 from benchmarks import workloads
-from benchmarks.common import MODEL, in_turn, median_times, report, spread
+from benchmarks.common import MODEL, in_turn, median_times, report
 from benchmarks.workloads import NEW_TOKENS, Generate, Workload
 from maxtext_vllm import MaxTextRollout, TunixMaxTextAdapter, load_model
 from maxtext_vllm.weights.hub import ModelFiles
@@ -84,8 +83,7 @@ def main() -> None:
 
     engines = {"ours": ours, "theirs": through_tunix(MODEL)}
     rates = {name: functools.partial(workloads.rate, run, ROLLOUT) for name, run in engines.items()}
-    fast, slow = (values[1:] for values in in_turn(rates, 3).values())  # The first compiles.
-    ratio = statistics.median(fast) / statistics.median(slow)
+    fast, slow = (values[-1] for values in in_turn(rates, 2).values())  # The first compiles.
     rows = [
         [
             "sync, ms; a plain copy",
@@ -93,7 +91,7 @@ def main() -> None:
             f"{1e3 * plain:.0f}",
             f"{sync / plain:.2f}x",
         ],
-        ["rollout, tokens/s; Tunix's sampler", spread(fast), spread(slow), f"{ratio:.2f}x"],
+        ["rollout, tokens/s; Tunix's sampler", f"{fast:.1f}", f"{slow:.1f}", f"{fast / slow:.2f}x"],
     ]
     report(["", "Ours", "Reference", "Ratio"], rows)
 

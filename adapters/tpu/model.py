@@ -62,6 +62,10 @@ class MaxTextForCausalLM(nnx.Module):
         leaves, self.plan.tree = jax.tree.flatten(served)
         self.served = nnx.List(map(nnx.Param, leaves))
 
+    def modules(self) -> tuple[()]:
+        """vLLM looks for torch modules in a runner's model when its engine is collected."""
+        return ()
+
     def _weights(self) -> dict[str, Served]:
         return dict(jax.tree.unflatten(self.plan.tree, [leaf.get_value() for leaf in self.served]))
 
