@@ -43,12 +43,16 @@ def engine_for(source: Source, mesh: Mesh, arguments: dict[str, Any]) -> "LLM":
     fixed = {"skip_tokenizer_init": True, "generation_config": "vllm", "use_tqdm_on_load": False}
     # With no tokenizer, vLLM logs a traceback when it tries out the chat template.
     renderer = logging.getLogger("vllm.renderers.base")
-    token, level = GIVEN.set(Given(source, mesh)), renderer.level
-    renderer.setLevel(logging.ERROR)
+    renderer.addFilter(_is_error)
+    token = GIVEN.set(Given(source, mesh))
     try:
         with tempfile.TemporaryDirectory(prefix="maxtext-vllm-") as folder:
             Path(folder, "config.json").write_text(json.dumps(values))
             return start_engine({**arguments, **fixed, "model": folder})
     finally:
         GIVEN.reset(token)
-        renderer.setLevel(level)
+        renderer.removeFilter(_is_error)
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
