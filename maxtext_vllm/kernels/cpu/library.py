@@ -36,8 +36,8 @@ def _register() -> bool:
         library = _load()
     except (OSError, subprocess.CalledProcessError) as error:
         logger.warning(
-            "The CPU kernels could not be built, so plain XLA serves instead, at about half the "
-            "speed. Install a C++17 compiler (g++ or clang++), or name one in CXX. Cause: %s",
+            "The CPU kernels could not be built, so plain XLA serves instead, more slowly. "
+            "Install a C++17 compiler (g++ or clang++), or name one in CXX. Cause: %s",
             getattr(error, "stderr", None) or error,
         )
         return False
