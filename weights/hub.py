@@ -45,7 +45,7 @@ class ModelFiles:
             return None
         except (hub_errors.HFValidationError, hub_errors.HfHubHTTPError) as error:
             raise ConfigError(
-                f"{str(self)!r} is no folder, and the Hugging Face hub did not give it: {error}\n"
+                f"{str(self)!r} is not a folder, and the hub did not give it: {error}\n"
                 "Check the spelling. A gated or private model needs HF_TOKEN."
             ) from None
 
