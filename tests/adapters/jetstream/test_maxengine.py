@@ -274,3 +274,15 @@ def test_neither_vllm_nor_torch_is_imported(tiny_llama):
     keys = ["engine=maxengine", "num_streams=1", "max_target_length=6", "use_chat_template=true"]
     command = [sys.executable, "-c", script, "decode", f"hf_model_name={tiny_llama}", "prompt=w7"]
     subprocess.run([*command, *keys], check=True)
+
+
+def test_prefill_aot_and_the_count_of_pages_in_use(capsys):
+    driver = Driver(LLAMA, pagedattn_num_pages=8)
+    prefix, result = driver.engine.prefill_aot(driver.params, PROMPT, len(PROMPT))
+    result.copy_to_host_async()
+    models.assert_greedy(LLAMA, PROMPT, result.get_result_at_slot(0).tokens[0])
+    driver.engine.print_stats("held")
+    del prefix
+    driver.engine.print_stats("dropped")
+    held, dropped = capsys.readouterr().out.splitlines()[-2:]
+    assert held.startswith("held: 2 of 8") and dropped.startswith("dropped: 0 of 8")
