@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = [MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct"]
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -37,10 +38,14 @@ def spread(values: Sequence[float]) -> str:
     return f"{statistics.median(values):.1f} ({min(values):.1f}-{max(values):.1f})"
 
 
-def report(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def machine() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
-    print(f"\n{next(names, platform.processor())}, {os.cpu_count()} logical cores\n")
+    return f"{next(names, platform.processor())}, {os.cpu_count()} logical cores"
+
+
+def report(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
+    print(f"\n{title or machine()}\n")
     for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

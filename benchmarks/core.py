@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.common import median_times, report
+from benchmarks.limits import measure_hardware
 from maxtext_vllm import initialize
 from maxtext_vllm.adapters import tpu
 from maxtext_vllm.families import read_config
@@ -31,20 +32,6 @@ CONFIG = {
 }
 
 
-def limits_of(dtype: jnp.dtype, side: int) -> tuple[float, float]:
-    """Bytes and FLOP a second: the best that XLA does on one large read, and one large product."""
-    wide, square = jnp.ones((2**15, 2**13), jnp.float32), jnp.ones((side, side), dtype)
-    cases = {
-        "sum": functools.partial(jax.jit(lambda x: x.sum(axis=1)), wide),
-        "matvec": functools.partial(jax.jit(lambda x: x @ x[0]), wide),
-        "product": functools.partial(jax.jit(lambda x: x @ x), square),
-    }
-    *reads, product = median_times(
-        {k: lambda f=f: f().block_until_ready() for k, f in cases.items()}, 5
-    ).values()
-    return wide.nbytes / min(reads), 2 * side**3 / product
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32, help="fewer suit a small machine")
@@ -52,7 +39,7 @@ def main() -> None:
     args = parser.parse_args()
     config = read_config({**CONFIG, "num_hidden_layers": args.layers})
     layout = layout_for(config, serving_mesh(), initialize())
-    bandwidth, peak = limits_of(layout.dtype, 2048 if layout.on_cpu else 8192)
+    bandwidth, peak = measure_hardware(layout.dtype, 2048 if layout.on_cpu else 8192)
     size = 16 if layout.on_cpu else 64
     limits = Limits(size, args.prompt + 1, 1, args.prompt)
     runtime = Runtime(layout, limits, tpu.kernel_offer(layout.platform))

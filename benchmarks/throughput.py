@@ -2,52 +2,91 @@
 
 import argparse
 import functools
+import json
+import multiprocessing
 import statistics
+import sys
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks import llama_cpp, workloads
-from benchmarks.common import MODEL, in_turn, report, spread
+from benchmarks.chart import Rates, draw
+from benchmarks.common import MODELS, machine, report, spread
+from benchmarks.limits import Hardware, best_rate, measure_hardware
+from maxtext_vllm.families import read_config
+from maxtext_vllm.weights.hub import ModelFiles
 
-IN_PROCESS = {
+ENGINES = {
     "vllm": workloads.through_vllm,
+    "llama.cpp-f16": functools.partial(llama_cpp.at_its_best, precision="f16"),
     "vllm-int8": functools.partial(workloads.through_vllm, quantization="int8"),
+    "llama.cpp-q8_0": functools.partial(llama_cpp.at_its_best, precision="q8_0"),
     "maxengine": workloads.through_maxengine,
     "transformers": workloads.through_transformers,
+    "tunix": workloads.through_tunix,
 }
-LLAMA_CPP = {"llama.cpp-f16": "f16", "llama.cpp-q8_0": "q8_0"}
+SLOW = ("transformers", "tunix")
 
 
-def started(name: str, args: argparse.Namespace) -> Callable[[workloads.Workload], float]:
-    if name in LLAMA_CPP:
-        return llama_cpp.at_its_best(args.llama_cpp, args.model, LLAMA_CPP[name])
-    measure = functools.partial(workloads.rate, IN_PROCESS[name](args.model))
+def started(name: str, model: str, source: Path) -> Callable[[workloads.Workload], float]:
+    if name.startswith("llama.cpp"):
+        return ENGINES[name](source, model)
+    measure = functools.partial(workloads.rate, ENGINES[name](model))
     measure(workloads.WARM_UP)
     return measure
 
 
+def race(model: str, args: argparse.Namespace) -> Rates:
+    """Engines take turns, so that a noisy neighbour slows them all alike."""
+    engines = {name: started(name, model, args.llama_cpp) for name in args.engines}
+    rates: Rates = {name: {} for name in args.workloads}
+    for round_ in range(args.rounds):
+        for name, results in rates.items():
+            for engine, measure in engines.items():
+                if engine not in SLOW or round_ < (args.slow_rounds or args.rounds):
+                    results.setdefault(engine, []).append(measure(workloads.WORKLOADS[name]))
+            print(model, name, results, file=sys.stderr)
+    return rates
+
+
+def table(model: str, rates: Rates, hardware: Hardware) -> None:
+    config, rows = read_config(ModelFiles(model).config()), []
+    for name, results in rates.items():
+        ours, *others = results.values()
+        rate = statistics.median(ours)
+        limit = best_rate(hardware, config, workloads.WORKLOADS[name])
+        cells = (f"{spread(each)}, {rate / statistics.median(each):.2f}x" for each in others)
+        rows.append([name, spread(ours), *cells, f"{limit:.0f}, {rate / limit:.0%}"])
+    report(["Workload", *results, "Limit"], rows, model)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--slow-rounds", type=int, help=f"fewer, for {' and '.join(SLOW)}")
     usual = ["single", "batch", "long", "rollout"]
     parser.add_argument("--workloads", nargs="+", choices=workloads.WORKLOADS, default=usual)
-    names = [*IN_PROCESS, *LLAMA_CPP]
-    parser.add_argument("--engines", nargs="+", choices=names, default=["vllm", "transformers"])
+    peers = [name for name in ENGINES if name != "maxengine"]
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=peers)
     parser.add_argument("--llama-cpp", type=Path, help="its source, built in its folder `build`")
+    parser.add_argument("--out", type=Path, help="a folder for throughput.json and throughput.png")
     args = parser.parse_args()
-    if LLAMA_CPP.keys() & set(args.engines) and not args.llama_cpp:
-        parser.error("Give --llama-cpp.")
-    engines, rows = {name: started(name, args) for name in args.engines}, []
-    for name in args.workloads:
-        workload = workloads.WORKLOADS[name]
-        cases = {engine: functools.partial(run, workload) for engine, run in engines.items()}
-        ours, *others = in_turn(cases, args.rounds).values()
-        ratios = (statistics.median(ours) / statistics.median(rates) for rates in others)
-        cells = (f"{spread(rates)}, {x:.2f}x" for rates, x in zip(others, ratios, strict=True))
-        rows.append([name, spread(ours), *cells])
-        print(*rows[-1], sep=" | ", flush=True)
-    report(["Workload", *engines], rows)
+    if any(name.startswith("llama.cpp") for name in args.engines) and not args.llama_cpp:
+        parser.error("Give --llama-cpp, or --engines without it.")
+    results, hardware = {}, measure_hardware("float32", 2048)
+    title = "{}: {:.1f} GB/s, {:.0f} GFLOP/s".format(machine(), *(x / 1e9 for x in hardware))
+    for model in args.models:  # Each in a process of its own, whose end stops its engines.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            results[model] = pool.submit(race, model, args).result()
+    print(f"\n{title}")
+    for model, rates in results.items():
+        table(model, rates, hardware)
+    if args.out:
+        args.out.mkdir(parents=True, exist_ok=True)
+        (args.out / "throughput.json").write_text(json.dumps({"machine": title, **results}))
+        draw(results, title, args.out / "throughput.png")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """The four workloads, with fresh random prompts each time so that no cache flatters anyone."""
 
+import functools
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from benchmarks.common import timed
+from maxtext_vllm.weights.hub import ModelFiles
 
 NEW_TOKENS = 64
 _seeds = itertools.count()
@@ -108,5 +110,49 @@ def through_transformers(model: str) -> Generate:
             **sampling,
         )
         return int(output[:, workload.length :].numel())
+
+    return generate
+
+
+def through_tunix(model: str) -> Generate:
+    """Tunix's Llama with random weights of the model's shapes, and an end token it never gives."""
+    import jax
+    from flax import nnx
+    from transformers import AutoTokenizer
+    from tunix.generate import sampler
+    from tunix.models.llama3 import model as llama
+
+    values = ModelFiles(model).config()
+    config = llama.ModelConfig(
+        num_layers=values["num_hidden_layers"],
+        vocab_size=values["vocab_size"],
+        embed_dim=values["hidden_size"],
+        hidden_dim=values["intermediate_size"],
+        num_heads=values["num_attention_heads"],
+        head_dim=values["hidden_size"] // values["num_attention_heads"],
+        num_kv_heads=values["num_key_value_heads"],
+        rope_theta=values["rope_theta"],
+        norm_eps=values["rms_norm_eps"],
+        weight_tying=True,
+    )
+    with jax.set_mesh(jax.sharding.Mesh(np.array([jax.devices()[:1]]), ("fsdp", "tp"))):
+        transformer = llama.Llama3(config, rngs=nnx.Rngs(0))
+    tokenizer = AutoTokenizer.from_pretrained(model)
+
+    @functools.cache
+    def for_length(length: int) -> Any:
+        sizes = config.num_layers, config.num_kv_heads, config.head_dim
+        cache = sampler.CacheConfig(length + NEW_TOKENS, *sizes)
+        return sampler.Sampler(transformer, tokenizer, cache)
+
+    def generate(prompts: np.ndarray, workload: Workload) -> int:
+        output = for_length(workload.length)(
+            prompt_token_ids=np.repeat(prompts, workload.samples, axis=0),
+            max_generation_steps=NEW_TOKENS,
+            max_prompt_length=workload.length,
+            eos_tokens=[-1],
+            **({"temperature": 1.0, "top_p": 1.0, "seed": 0} if workload.temperature else {}),
+        )
+        return sum(map(len, output.tokens))
 
     return generate

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import socket
 import subprocess
@@ -27,6 +28,13 @@ class Server:
     @property
     def log(self):
         return (self.folder / "server.log").read_text()
+
+    def complete(self, **fields):
+        body = json.dumps({"model": "m", "temperature": 0, **fields}).encode()
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"{self.url}/v1/completions", body, headers)
+        with urllib.request.urlopen(request) as response:
+            return json.load(response)["choices"][0]
 
     @property
     def watched(self):
@@ -88,7 +96,7 @@ def _await_health(server):
         assert server.process.poll() is None and time.monotonic() < deadline, server.log
         with contextlib.suppress(OSError):
             return urllib.request.urlopen(f"{server.url}/health")
-        time.sleep(0.5)
+        time.sleep(0.1)
 
 
 _RAY = """

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -27,9 +28,7 @@ def product(
 ) -> Array:
     """Contracts the last `axes` of `x` with the first of `kernel`, whose others may be flat."""
     if isinstance(kernel, Packed):
-        rows = x.reshape(-1, math.prod(x.shape[-axes:]))
-        sizes = jnp.asarray(len(rows) if live is None else live).reshape(1)
-        return matmul(rows, kernel, sizes).reshape(*x.shape[:-axes], -1)
+        return packed_products(x, [kernel], axes, live)[0]
     if isinstance(kernel, Quantized):
         return product(x, kernel.values, axes) * kernel.scales[(0,) * axes]
     contracted = tuple(range(x.ndim - axes, x.ndim)), tuple(range(axes))
@@ -42,6 +41,15 @@ def product(
     )
 
 
+def packed_products(
+    x: Array, kernels: Sequence[Packed], axes: int, live: Array | None
+) -> list[Array]:
+    """`product` with each kernel, fused."""
+    rows = x.reshape(-1, math.prod(x.shape[-axes:]))
+    sizes = jnp.asarray(len(rows) if live is None else live).reshape(1)
+    return [y.reshape(*x.shape[:-axes], -1) for y in matmul(rows, kernels, sizes)]
+
+
 def grouped_product(
     x: Float[Array, "rows depth"],
     kernels: Float[Array, "groups depth width"] | Packed | Quantized,
@@ -49,7 +57,7 @@ def grouped_product(
 ) -> Float[Array, "rows width"]:
     """The first `sizes[0]` rows times `kernels[0]`, and so on. Rows past the last group give 0."""
     if isinstance(kernels, Packed):
-        return matmul(x, kernels, sizes)
+        return matmul(x, [kernels], sizes)[0]
     if isinstance(kernels, Quantized):
         groups = (jnp.arange(len(x))[:, None] >= jnp.cumsum(sizes)[:-1]).sum(axis=1)
         return grouped_product(x, kernels.values, sizes) * kernels.scales[groups, 0]

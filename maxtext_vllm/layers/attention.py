@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from maxtext_vllm.architecture import Latent, LayerConfig
 from maxtext_vllm.kernels.products import einsum
-from maxtext_vllm.layers.linear import Dense
+from maxtext_vllm.layers.linear import Dense, project
 from maxtext_vllm.layers.norm import RMSNorm
 from maxtext_vllm.layers.parameters import declare
 from maxtext_vllm.layers.rope import rotate
@@ -35,7 +35,7 @@ class Attention(nnx.Module):
         self, x: Float[Array, "*tokens embed"], tokens: Tokens
     ) -> Float[Array, "*tokens embed"]:
         config = self.config
-        q, k, v = (project(x, tokens.live) for project in (self.query, self.key, self.value))
+        q, k, v = project(x, (self.query, self.key, self.value), tokens.live)
         if config.qk_norm:
             q, k = self.query_norm(q), self.key_norm(k)
         q, k = rotate(q, tokens.positions, config.rope), rotate(k, tokens.positions, config.rope)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from maxtext_vllm.architecture import VocabConfig
 from maxtext_vllm.kernels.cpu.matmul import Packed, columns
 from maxtext_vllm.kernels.int8 import Quantized
-from maxtext_vllm.kernels.products import product
+from maxtext_vllm.kernels.products import packed_products, product
 from maxtext_vllm.layers.parameters import Axes, declare
 
 
@@ -27,6 +28,9 @@ class Dense(nnx.Module):
 
     def __call__(self, x: Array, live: Array | None = None, *, in_float32: bool = False) -> Array:
         y = product(x, self.kernel.get_value(), len(self.inputs), live)
+        return self.finish(x, y, in_float32)
+
+    def finish(self, x: Array, y: Array, in_float32: bool) -> Array:
         y = y.reshape(*x.shape[: -len(self.inputs)], *self.outputs)
         if self.bias is not None:
             y += self.bias[...]
@@ -35,6 +39,17 @@ class Dense(nnx.Module):
     @property
     def matrix_shape(self) -> tuple[int, int]:
         return math.prod(self.inputs), math.prod(self.outputs)
+
+
+def project(
+    x: Array, layers: Sequence[Dense], live: Array | None, *, in_float32: bool = False
+) -> list[Array]:
+    """Several layers on one input. Their weights stay apart, so that each can be synced alone."""
+    kernels = [layer.kernel.get_value() for layer in layers]
+    if not all(isinstance(kernel, Packed) for kernel in kernels):
+        return [layer(x, live, in_float32=in_float32) for layer in layers]
+    products = packed_products(x, kernels, len(layers[0].inputs), live)
+    return [layer.finish(x, y, in_float32) for layer, y in zip(layers, products, strict=True)]
 
 
 @jax.tree_util.register_dataclass

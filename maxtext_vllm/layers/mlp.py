@@ -6,7 +6,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from maxtext_vllm.architecture import Activation, ClampedSwiglu, MlpConfig
-from maxtext_vllm.layers.linear import Dense
+from maxtext_vllm.layers.linear import Dense, project
 from maxtext_vllm.layers.tokens import Tokens
 
 
@@ -34,6 +34,5 @@ class Mlp(nnx.Module):
     def __call__(
         self, x: Float[Array, "*tokens embed"], tokens: Tokens
     ) -> Float[Array, "*tokens embed"]:
-        live = tokens.live
-        gate, up = self.wi_0(x, live, in_float32=True), self.wi_1(x, live, in_float32=True)
-        return self.wo(gated(self.activation, gate, up).astype(x.dtype), live)
+        gate, up = project(x, (self.wi_0, self.wi_1), tokens.live, in_float32=True)
+        return self.wo(gated(self.activation, gate, up).astype(x.dtype), tokens.live)

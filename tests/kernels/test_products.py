@@ -11,7 +11,7 @@ from maxtext_vllm.kernels.products import grouped_product
 from tests.models import assert_close
 
 product = jax.jit(grouped_product)
-pack = jax.jit(matmul.pack)
+pack, fuse = jax.jit(matmul.pack), jax.jit(matmul.matmul)
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +49,17 @@ def test_grouped_products_equal_numpys(depth, width, dtype, packed, sizes, seed)
     assert_close(
         product(x, pack(kernels) if packed else kernels, np.array(sizes, np.int32)), expected, 3e-5
     )
+
+
+@settings(max_examples=10)
+@given(live=st.integers(0, 40), seed=st.integers(0, 2**16))
+def test_fused_products_of_any_kinds_equal_separate_ones(live, seed):
+    rng, sizes = np.random.default_rng(seed), np.array([live], np.int32)
+    x = rng.normal(size=(40, 33)).astype(np.float32)
+    a, b, c = (rng.normal(size=(1, 33, width)).astype(np.float32) for width in (200, 5, 97))
+    weights = [pack(a.astype(jnp.bfloat16)), pack(b), pack(Quantized.of(c, (1,)))]
+    for fused, each in zip(fuse(x, weights, sizes), weights, strict=True):
+        np.testing.assert_array_equal(fused, product(x, each, sizes))
 
 
 def test_a_rows_product_does_not_depend_on_its_batch():

@@ -11,19 +11,29 @@ using F32 = ffi::Buffer<ffi::F32>;
 using S32 = ffi::Buffer<ffi::S32>;
 using Any = ffi::AnyBuffer;
 
-ffi::Error Matmul(F32 x, Any weights, F32 scales, S32 sizes, ffi::Result<F32> out) {
-  const auto run = [&](const auto* data, const float* factors) {
-    GroupedMatmul(x.typed_data(), data, factors, sizes.typed_data(), sizes.element_count(),
-                  x.dimensions()[0], x.dimensions()[1], out->dimensions()[1], out->typed_data());
-    return ffi::Error::Success();
-  };
-  if (weights.element_type() == ffi::U32) return run(weights.typed_data<uint32_t>(), nullptr);
-  if (weights.element_type() == ffi::F32) return run(weights.typed_data<float>(), nullptr);
-  if (weights.element_type() == ffi::S8 &&
-      scales.element_count() * x.dimensions()[1] == weights.element_count()) {
-    return run(weights.typed_data<int8_t>(), scales.typed_data());
+// Each result has two operands: packed weights, and their scales if they are bytes.
+ffi::Error Matmul(F32 x, S32 sizes, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  const int64_t rows = x.dimensions()[0], depth = x.dimensions()[1];
+  std::vector<Product> products;
+  for (size_t i = 0; i < results.size(); ++i) {
+    const Any weights = *operands.get<Any>(2 * i);
+    const F32 scales = *operands.get<F32>(2 * i + 1), out = **results.get<F32>(i);
+    Product product{{}, nullptr, out.dimensions()[1], out.typed_data()};
+    if (weights.element_type() == ffi::U32) {
+      product.weights = weights.typed_data<uint32_t>();
+    } else if (weights.element_type() == ffi::F32) {
+      product.weights = weights.typed_data<float>();
+    } else if (weights.element_type() == ffi::S8 &&
+               scales.element_count() * depth == weights.element_count()) {
+      product.weights = weights.typed_data<int8_t>();
+      product.scales = scales.typed_data();
+    } else {
+      return ffi::Error::InvalidArgument("weights must be uint32, float32, or int8 with scales");
+    }
+    products.push_back(product);
   }
-  return ffi::Error::InvalidArgument("packed weights must be uint32, float32, or int8 with scales");
+  GroupedMatmul(x.typed_data(), products, sizes.typed_data(), sizes.element_count(), rows, depth);
+  return ffi::Error::Success();
 }
 
 // The pool's three arrays are aliased to the last three results, and are changed through those.
@@ -60,7 +70,7 @@ ffi::Error Reserve(ffi::Result<Any>) { return ffi::Error::Success(); }
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtext_reserve, Reserve, ffi::Ffi::Bind().Ret<Any>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtext_matmul, Matmul,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<F32>().Arg<S32>().Ret<F32>());
+                              ffi::Ffi::Bind().Arg<F32>().Arg<S32>().RemainingArgs().RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     maxtext_attention, Attention,

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <variant>
 #include <vector>
 
 #include "pool.h"
@@ -82,14 +83,42 @@ struct RowBlock {
   int64_t start(int64_t tile) const { return first + rows * tile / tiles(); }
 };
 
-// out[rows, width]: the first sizes[0] rows of x times weights[0], and so on; the rest are zero.
+// One of the matrices that the same rows are multiplied by, and its result.
+struct Product {
+  std::variant<const uint32_t*, const float*, const int8_t*> weights;
+  const float* scales;
+  int64_t width;
+  float* out;
+  int64_t panels() const { return CeilDiv(width, kPanel); }
+};
+
 template <class W>
-void GroupedMatmul(const float* x, const W* weights, const float* scales, const int32_t* sizes,
-                   int64_t groups, int64_t rows, int64_t depth, int64_t width, float* out) {
+void BlockTimesPanel(const RowBlock& block, const float* tiled, int64_t depth, const W* weights,
+                     const Product& product, int64_t p) {
+  constexpr uintptr_t kRowBytes = kRowLength<W> * sizeof(W);
+  const int64_t index = block.group * product.panels() + p, tiles = block.tiles();
+  const W* panel = weights + index * depth * kRowLength<W>;
+  const float* scales = product.scales ? product.scales + index * kPanel : nullptr;
+  const int columns = std::min<int64_t>(kPanel, product.width - p * kPanel);
+  for (int64_t tile = 0; tile < tiles; ++tile) {
+    // A lone tile reads just ahead of itself. Several share the fetching of the next panel.
+    const uintptr_t skip = tiles == 1 ? 4096 : depth * kRowBytes * (tiles + tile) / tiles;
+    const Prefetch ahead{reinterpret_cast<uintptr_t>(panel) + skip, kRowBytes / tiles};
+    const int64_t start = block.start(tile);
+    WithRows(block.start(tile + 1) - start, [&](auto R) {
+      PanelTile<R>(tiled + start * depth, panel, scales, depth, ahead,
+                   product.out + start * product.width + p * kPanel, product.width, columns);
+    });
+  }
+}
+
+// Each out[rows, width]: the first sizes[0] rows of x times weights[0], and so on; then zeros.
+inline void GroupedMatmul(const float* x, const std::vector<Product>& products,
+                          const int32_t* sizes, int64_t groups, int64_t rows, int64_t depth) {
   Pool& pool = Pool::Get();
   const int64_t most = std::max<int64_t>(4, (256 << 10) / (4 * depth * kRows)) * kRows;
   std::vector<RowBlock> blocks;
-  int64_t live = 0;
+  int64_t live = 0, panels = 0;
   for (int64_t group = 0; group < groups; ++group) {
     const int64_t size = std::clamp<int64_t>(sizes[group], 0, rows - live);
     for (int64_t n = CeilDiv(size, most), i = 0; i < n; ++i) {
@@ -97,7 +126,10 @@ void GroupedMatmul(const float* x, const W* weights, const float* scales, const 
     }
     live += size;
   }
-  std::fill(out + live * width, out + rows * width, 0.0f);
+  for (const Product& product : products) {
+    std::fill(product.out + live * product.width, product.out + rows * product.width, 0.0f);
+    panels += product.panels();
+  }
   if (blocks.empty()) return;
   const int64_t count = blocks.size();
 
@@ -118,26 +150,19 @@ void GroupedMatmul(const float* x, const W* weights, const float* scales, const 
     }
   });
 
-  const int64_t panels = CeilDiv(width, kPanel), panel_length = depth * kRowLength<W>;
   const int64_t parts = std::min(panels, CeilDiv(pool.threads() * (live > kRows ? 8 : 3), count));
-  constexpr uintptr_t kRowBytes = kRowLength<W> * sizeof(W);
   pool.For(count * parts, [&](int64_t task) {
-    const RowBlock& block = blocks[task / parts];
-    const int64_t part = task % parts, tiles = block.tiles();
-    for (int64_t p = panels * part / parts; p < panels * (part + 1) / parts; ++p) {
-      const W* panel = weights + (block.group * panels + p) * panel_length;
-      const float* own = scales ? scales + (block.group * panels + p) * kPanel : nullptr;
-      const int columns = std::min<int64_t>(kPanel, width - p * kPanel);
-      for (int64_t tile = 0; tile < tiles; ++tile) {
-        // A lone tile reads just ahead of itself. Several share the fetching of the next panel.
-        const uintptr_t skip = tiles == 1 ? 4096 : depth * kRowBytes * (tiles + tile) / tiles;
-        const Prefetch ahead{reinterpret_cast<uintptr_t>(panel) + skip, kRowBytes / tiles};
-        const int64_t start = block.start(tile);
-        WithRows(block.start(tile + 1) - start, [&](auto R) {
-          PanelTile<R>(tiled + start * depth, panel, own, depth, ahead,
-                       out + start * width + p * kPanel, width, columns);
-        });
+    const int64_t part = task % parts;
+    int64_t first = panels * part / parts, end = panels * (part + 1) / parts;
+    for (const Product& product : products) {
+      for (int64_t p = std::max<int64_t>(first, 0); p < std::min(end, product.panels()); ++p) {
+        const auto multiply = [&](const auto* weights) {
+          BlockTimesPanel(blocks[task / parts], tiled, depth, weights, product, p);
+        };
+        std::visit(multiply, product.weights);
       }
+      first -= product.panels();
+      end -= product.panels();
     }
   });
 }

@@ -6,6 +6,7 @@ j + 16 in its high half, and a shift or a mask widens either to float32, exactly
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -53,13 +54,18 @@ def columns(weights: Packed, ids: Int[Array, " n"]) -> Float[Array, "n depth"]:
 
 
 def matmul(
-    x: Float[Array, "rows depth"], weights: Packed, sizes: Int[Array, " groups"]
-) -> Float[Array, "rows width"]:
-    """`jax.lax.ragged_dot`, in float32. Rows past the last group cost nothing and give zeros."""
-    groups, _, depth, _ = weights.panels.shape
-    if x.shape[1] != depth or sizes.shape != (groups,):
-        raise ValueError(f"{x.shape} in {sizes.shape} groups does not fit {groups} x {depth} rows")
-    result = jax.ShapeDtypeStruct((x.shape[0], weights.width), jnp.float32)
-    call = jax.ffi.ffi_call("maxtext_matmul", result)
-    scales = jnp.zeros(0) if weights.scales is None else weights.scales
-    return call(x.astype(jnp.float32), weights.panels, scales, sizes.astype(jnp.int32))
+    x: Float[Array, "rows depth"], weights: Sequence[Packed], sizes: Int[Array, " groups"]
+) -> Sequence[Float[Array, "rows width"]]:
+    """`jax.lax.ragged_dot` with each of `weights`, in float32 and in one parallel loop.
+
+    Rows past the last group cost nothing and give zeros.
+    """
+    operands = []
+    for each in weights:
+        groups, _, depth, _ = each.panels.shape
+        if x.shape[1] != depth or sizes.shape != (groups,):
+            raise ValueError(f"{x.shape} in {sizes.shape} groups does not fit {groups} x {depth}")
+        operands += [each.panels, jnp.zeros(0) if each.scales is None else each.scales]
+    results = [jax.ShapeDtypeStruct((len(x), each.width), jnp.float32) for each in weights]
+    call = jax.ffi.ffi_call("maxtext_matmul", results)
+    return call(x.astype(jnp.float32), sizes.astype(jnp.int32), *operands)
