@@ -24,7 +24,7 @@ def main() -> None:
         max_prompt_length=ROLLOUT.length,
         temperature=1.0,
         return_logprobs=True,
-        rollout_vllm_sampling_kwargs={"stop_token_ids": []},
+        rollout_vllm_sampling_kwargs={"ignore_eos": True},
     )
     rollout = MaxTextRollout(actor, AutoTokenizer.from_pretrained(MODEL), None, config, pad_id=-1)
     state = nnx.state(actor, nnx.Param)

@@ -47,6 +47,8 @@ def race(model: str, args: argparse.Namespace) -> Rates:
                 if engine not in SLOW or round_ < (args.slow_rounds or args.rounds):
                     results.setdefault(engine, []).append(measure(workloads.WORKLOADS[name]))
             print(model, name, results, file=sys.stderr)
+    for process in multiprocessing.active_children():  # vLLM's, which this one's end would await.
+        process.terminate()
     return rates
 
 
@@ -77,7 +79,7 @@ def main() -> None:
         parser.error("Give --llama-cpp, or --engines without it.")
     results, hardware = {}, measure_hardware("float32", 2048)
     title = "{}: {:.1f} GB/s, {:.0f} GFLOP/s".format(machine(), *(x / 1e9 for x in hardware))
-    for model in args.models:  # Each in a process of its own, whose end stops its engines.
+    for model in args.models:  # Each in a process of its own, which frees its memory.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             results[model] = pool.submit(race, model, args).result()
     print(f"\n{title}")

@@ -95,6 +95,36 @@ def test_two_steps_over_a_pool_of_nans_equal_the_definition(
         assert_close(np.asarray(mixed, float)[: len(expected)], expected, tolerance)
 
 
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("heads", [2, 6])
+@settings(max_examples=15)
+@given(
+    samples=st.lists(st.tuples(st.integers(0, 4), st.integers(1, 30)), min_size=2, max_size=7),
+    seed=st.integers(0, 2**16),
+)
+def test_sharing_pages_changes_no_bit_of_a_decode_step(heads, int8, samples, seed):
+    """Each sample has so many of the prompt's pages, then so many tokens of its own."""
+    assert library.available()
+    rng, kernel = np.random.default_rng(seed), CpuAttention(16, int8)
+    config = dataclasses.replace(PLAIN, heads=heads)
+    pages = kernel.page(config, jnp.dtype("float32"))
+    pool = tuple(rng.uniform(-2, 2, (18, *page.shape)).astype(page.dtype) for page in pages)
+    qkv = [rng.normal(size=(8, h, 64)).astype(np.float32) for h in (heads, 2, 2)]
+    runs = [
+        Run([0], 16 * shared + own, [*range(shared), 4 + 2 * i, 5 + 2 * i])
+        for i, (shared, own) in enumerate(samples)
+    ]
+
+    def attend(runs, first):
+        with jax.default_device(jax.devices("cpu")[0]):
+            rows = [np.roll(x, -first, axis=0) for x in qkv]
+            mixed, _ = compiled(kernel, config)(*rows, None, pool, pack(runs, 8, 8, WIDTH))
+        return np.asarray(mixed)[: len(runs)]
+
+    alone = [attend([run], index)[0] for index, run in enumerate(runs)]
+    np.testing.assert_array_equal(attend(runs, 0), alone)
+
+
 def test_the_cpu_kernel_refuses_a_page_outside_the_pool():
     assert library.available()
     kernel = CpuAttention(16)

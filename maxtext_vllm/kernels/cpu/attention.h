@@ -95,121 +95,164 @@ struct PagedAttention {
     return total;
   }
 
-  // R rows that read one KV head. A sequence's rows count its tokens, then the head's queries.
+  // Rows that read one KV head. A sequence's rows count its tokens, then the head's queries.
+  // With `together` above 1, they are the rows of that many sequences in turn, one token each,
+  // whose first `shared` positions lie in the same pages: samples of one prompt.
+  struct Tile {
+    int64_t seq, first_row, rows, together, shared;
+  };
+
+  // A tile's numbers. `scores` starts at position `begin`.
+  struct Rows {
+    float *query, *scores, *mixed;
+    int64_t begin, width;
+  };
+
   template <int R>
-  void Attend(int64_t seq, int64_t head, int64_t first_row) const {
-    int64_t position[R], row[R];
-    for (int r = 0; r < R; ++r) {
-      const int64_t token = starts[seq] + (first_row + r) / group();
-      position[r] = Position(seq, token);
-      row[r] = token * heads + head * group() + (first_row + r) % group();
-    }
-    const int64_t oldest = Oldest(position[0]), end = position[R - 1] + 1;
-    const int64_t begin = oldest / (2 * kLanes) * (2 * kLanes);
-    const int64_t width = CeilDiv(end - begin, 2 * kLanes) * (2 * kLanes);
-
-    static thread_local std::vector<float> scratch;
-    scratch.resize(std::max<size_t>(scratch.size(), R * (dim + width + padded_dim)));
-    float *query = scratch.data(), *scores = query + R * dim, *mixed = scores + R * width;
-    for (int r = 0; r < R; ++r) {
-      for (int64_t d = 0; d < dim; ++d) query[d * R + r] = q[row[r] * dim + d] * scale;
-    }
-
-    for (int64_t at = begin; at < end; at += 2 * kLanes) {
-      const C* left = Key(seq, head, at);
-      const C* right = at + kLanes < end ? Key(seq, head, at + kLanes) : left;
+  void Score(int64_t seq, int64_t head, int64_t from, int64_t end, const Rows& rows) const {
+    for (int64_t at = from; at < end; at += 2 * kLanes) {
+      const int64_t beside = at + kLanes < end ? at + kLanes : at;
+      const C *left = Key(seq, head, at), *right = Key(seq, head, beside);
       const C* next = Key(seq, head, std::min(at + 2 * kLanes, end - 1));
       const C* after = Key(seq, head, std::min(at + 3 * kLanes, end - 1));
       Floats a[R] = {}, b[R] = {};
       for (int64_t d = 0; d < dim; ++d) {
         __builtin_prefetch(next + d * page_size, 0, 2);
-        __builtin_prefetch(after + d * page_size, 0, 2);
+        if (kLanes == 16) __builtin_prefetch(after + d * page_size, 0, 2);
         const Floats x = Load(left + d * page_size), y = Load(right + d * page_size);
         UNROLL for (int r = 0; r < R; ++r) {
-          a[r] += x * query[d * R + r];
-          b[r] += y * query[d * R + r];
+          a[r] += x * rows.query[d * kRows + r];
+          b[r] += y * rows.query[d * kRows + r];
         }
       }
       UNROLL for (int r = 0; r < R; ++r) {
         if constexpr (kScaled) {
           a[r] *= Load(Scale(seq, head, at));
-          b[r] *= Load(Scale(seq, head, at + kLanes < end ? at + kLanes : at));
+          b[r] *= Load(Scale(seq, head, beside));
         }
-        Write(scores + r * width + at - begin, a[r]);
-        Write(scores + r * width + at - begin + kLanes, b[r]);
+        Write(rows.scores + r * rows.width + at - rows.begin, a[r]);
+        Write(rows.scores + r * rows.width + at - rows.begin + kLanes, b[r]);
       }
     }
+  }
 
-    float total[R];
-    for (int r = 0; r < R; ++r) {
-      total[r] = Softmax(scores + r * width, width, Oldest(position[r]) - begin,
-                         position[r] + 1 - begin, sinks[row[r] % heads]);
-    }
-
-    // Page by page, so that each is fetched once. Only written slots are read: a zero weight
-    // would not cancel a NaN that the page's last owner left behind.
-    std::fill_n(mixed, R * padded_dim, 0.0f);
-    for (int64_t at = oldest, stop; at < end; at = stop) {
+  // Page by page, so that each is fetched once. Only written slots are read: a zero weight
+  // would not cancel a NaN that the page's last owner left behind.
+  template <int R>
+  void Mix(int64_t seq, int64_t head, int64_t from, int64_t end, const Rows& rows) const {
+    for (int64_t at = from, stop; at < end; at = stop) {
       stop = std::min(end, (at / page_size + 1) * page_size);
       const C *page = Value(seq, head, at), *next = Value(seq, head, stop < end ? stop : at);
+      float* weights = rows.scores + (at - rows.begin);
       if constexpr (kScaled) {
         const float* factors = Scale(seq, head, at) + page_size;
         for (int r = 0; r < R; ++r) {
-          for (int64_t t = 0; t < stop - at; ++t) scores[r * width + at - begin + t] *= factors[t];
+          for (int64_t t = 0; t < stop - at; ++t) weights[r * rows.width + t] *= factors[t];
         }
       }
       for (int64_t d = 0; d < padded_dim; d += 2 * kLanes) {
         const int64_t e = d + kLanes < padded_dim ? d + kLanes : d;
         Floats a[R], b[R];
         UNROLL for (int r = 0; r < R; ++r) {
-          a[r] = Load(mixed + r * padded_dim + d);
-          b[r] = Load(mixed + r * padded_dim + e);
+          a[r] = Load(rows.mixed + r * padded_dim + d);
+          b[r] = Load(rows.mixed + r * padded_dim + e);
         }
-        const float* weights = scores + (at - begin);
         for (int64_t t = 0; t < stop - at; ++t) {
           __builtin_prefetch(next + t * padded_dim + d, 0, 2);
-          __builtin_prefetch(next + t * padded_dim + e, 0, 2);
+          if (kLanes == 16) __builtin_prefetch(next + t * padded_dim + e, 0, 2);
           const Floats x = Load(page + t * padded_dim + d), y = Load(page + t * padded_dim + e);
           UNROLL for (int r = 0; r < R; ++r) {
-            a[r] += x * weights[r * width + t];
-            b[r] += y * weights[r * width + t];
+            a[r] += x * weights[r * rows.width + t];
+            b[r] += y * weights[r * rows.width + t];
           }
         }
         UNROLL for (int r = 0; r < R; ++r) {
-          Write(mixed + r * padded_dim + d, a[r]);
-          Write(mixed + r * padded_dim + e, b[r]);
+          Write(rows.mixed + r * padded_dim + d, a[r]);
+          Write(rows.mixed + r * padded_dim + e, b[r]);
         }
       }
     }
-    for (int r = 0; r < R; ++r) {
+  }
+
+  void Attend(const Tile& tile, int64_t head) const {
+    const int64_t each = tile.rows / tile.together;
+    int64_t position[kRows], row[kRows], end = 0;
+    for (int r = 0; r < tile.rows; ++r) {
+      const int64_t seq = tile.seq + r / each, index = tile.first_row + r % each;
+      const int64_t token = starts[seq] + index / group();
+      position[r] = Position(seq, token);
+      row[r] = token * heads + head * group() + index % group();
+      end = std::max(end, position[r] + 1);
+    }
+    const int64_t oldest = Oldest(position[0]), begin = oldest / (2 * kLanes) * (2 * kLanes);
+    const int64_t width = CeilDiv(end - begin, 2 * kLanes) * (2 * kLanes);
+
+    static thread_local std::vector<float> scratch;
+    scratch.resize(std::max<size_t>(scratch.size(), kRows * (dim + width + padded_dim)));
+    float *query = scratch.data(), *scores = query + kRows * dim, *mixed = scores + kRows * width;
+    for (int r = 0; r < tile.rows; ++r) {
+      for (int64_t d = 0; d < dim; ++d) query[d * kRows + r] = q[row[r] * dim + d] * scale;
+    }
+
+    // All the rows over the shared positions, then each sequence's over its own.
+    const auto over_positions = [&](int64_t from, auto work) {
+      const auto part = [&](int64_t r, int count, int64_t first, int64_t last) {
+        const Rows rows{query + r, scores + r * width, mixed + r * padded_dim, begin, width};
+        WithRows(count, [&](auto R) { work(R, tile.seq + r / each, first, last, rows); });
+      };
+      if (tile.shared) part(0, tile.rows, from, tile.shared);
+      for (int64_t r = 0; r < tile.rows; r += each) {
+        part(r, each, std::max(from, tile.shared), position[r + each - 1] + 1);
+      }
+    };
+    over_positions(begin, [&](auto R, int64_t seq, auto... rest) { Score<R>(seq, head, rest...); });
+    float total[kRows];
+    for (int r = 0; r < tile.rows; ++r) {
+      total[r] = Softmax(scores + r * width, width, Oldest(position[r]) - begin,
+                         position[r] + 1 - begin, sinks[row[r] % heads]);
+    }
+    std::fill_n(mixed, tile.rows * padded_dim, 0.0f);
+    over_positions(oldest, [&](auto R, int64_t seq, auto... rest) { Mix<R>(seq, head, rest...); });
+    for (int r = 0; r < tile.rows; ++r) {
       const float share = 1.0f / total[r];
       for (int64_t d = 0; d < dim; ++d) out[row[r] * dim + d] = mixed[r * padded_dim + d] * share;
     }
   }
 
+  // How many positions two one-token sequences read from the same pages, in whole vector pairs.
+  int64_t Shared(int64_t a, int64_t b) const {
+    if (window || starts[a + 1] - starts[a] != 1 || starts[b + 1] - starts[b] != 1) return 0;
+    const int32_t *ours = table + a * table_width, *theirs = table + b * table_width;
+    const int64_t full = std::min(lengths[a], lengths[b]) / page_size;
+    const int64_t pages = std::mismatch(ours, ours + full, theirs).first - ours;
+    return pages * page_size / (2 * kLanes) * (2 * kLanes);
+  }
+
   void Run() const {
-    struct Tile {
-      int64_t seq, head, first_row;
-      int rows;
-    };
     std::vector<Tile> tiles;
     int64_t used = 0;
     for (int64_t seq = 0; seq < sequences; ++seq) {
       const int64_t rows = (starts[seq + 1] - starts[seq]) * group();
-      if (rows) used = seq + 1;
-      for (int64_t head = 0; head < kv_heads; ++head) {
-        for (int64_t row = 0; row < rows; row += kRows) {
-          tiles.push_back({seq, head, row, static_cast<int>(std::min<int64_t>(kRows, rows - row))});
-        }
+      if (!rows) continue;
+      used = seq + 1;
+      Tile* last = tiles.empty() ? nullptr : &tiles.back();
+      const bool fits = last && last->seq + last->together == seq && !last->first_row &&
+                        last->rows + rows <= kRows;
+      if (const int64_t shared = fits ? Shared(last->seq, seq) : 0) {
+        last->shared = last->together++ > 1 ? std::min(last->shared, shared) : shared;
+        last->rows += rows;
+        continue;
+      }
+      for (int64_t row = 0; row < rows; row += kRows) {
+        tiles.push_back({seq, row, std::min<int64_t>(kRows, rows - row), 1, 0});
       }
     }
     std::fill(out + starts[sequences] * heads * dim, out + tokens * heads * dim, 0.0f);
     // All writes come first: a sequence may read a prefix that another fills in this same step.
     Pool::Get().For(used * kv_heads, [&](int64_t i) { WriteHead(i / kv_heads, i % kv_heads); });
-    Pool::Get().For(tiles.size(), [&](int64_t i) {
-      const Tile& tile = tiles[i];
-      WithRows(tile.rows, [&](auto R) { Attend<R>(tile.seq, tile.head, tile.first_row); });
-    });
+    // Head by head, so that the pages that tiles share stay in the cache.
+    const int64_t count = tiles.size();
+    Pool::Get().For(count * kv_heads, [&](int64_t i) { Attend(tiles[i % count], i / count); });
   }
 };
 

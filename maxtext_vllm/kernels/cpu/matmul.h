@@ -31,48 +31,104 @@ INLINE void LoadStrip(const uint32_t* row, int strip, Floats& low, Floats& high)
 template <class W>
 constexpr int kRowLength = std::is_same_v<W, uint32_t> ? kPanel / 2 : kPanel;
 
-// Memory to pull towards the cache while a tile computes. It may lie past the weights' end.
-struct Prefetch {
-  uintptr_t address, stride;
+// One of the matrices that the same rows are multiplied by, and its result.
+struct Product {
+  std::variant<const uint32_t*, const float*, const int8_t*> weights;
+  const float* scales;
+  int64_t width;
+  float* out;
+  int64_t panels() const { return CeilDiv(width, kPanel); }
 };
 
-// out[R, columns] = x[depth, R]^T panel[depth, kPanel], times each column's scale if of bytes.
-template <int R, class W>
-void PanelTile(const float* x, const W* panel, const float* scales, int64_t depth, Prefetch ahead,
-               float* out, int64_t out_stride, int columns) {
-  constexpr int S = R * kStrips < kRows ? kStrips : 1;
-  float edge[R * kPanel];
-  float* to = columns == kPanel ? out : edge;
-  const int64_t stride = columns == kPanel ? out_stride : kPanel;
-  ahead.stride /= kStrips / S;
-  for (int first = 0; first < kStrips; first += S) {
-    Floats low[R][S] = {}, high[R][S] = {};
-    for (int64_t k = 0; k < depth; ++k, ahead.address += ahead.stride) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
-      UNROLL for (int s = 0; s < S; ++s) {
-        Floats a, b;
-        LoadStrip(panel + k * kRowLength<W>, first + s, a, b);
-        UNROLL for (int r = 0; r < R; ++r) {
-          low[r][s] += a * x[k * R + r];
-          high[r][s] += b * x[k * R + r];
-        }
-      }
+// Writes one row of a strip of panel p. Bytes have a scale for each column.
+INLINE void Finish(const Product& product, int64_t group, int64_t p, int strip, int64_t row,
+                   Floats low, Floats high) {
+  if (product.scales) {
+    Floats a, b;
+    LoadStrip(product.scales + (group * product.panels() + p) * kPanel, strip, a, b);
+    low *= a;
+    high *= b;
+  }
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int64_t column = p * kPanel + half * kPanel / 2 + strip * kLanes;
+    const Floats sums = half ? high : low;
+    float* to = product.out + row * product.width + column;
+    if (column + kLanes <= product.width) {
+      Write(to, sums);
+    } else if (column < product.width) {
+      std::memcpy(to, &sums, (product.width - column) * sizeof(float));
     }
-    UNROLL for (int r = 0; r < R; ++r) {
-      UNROLL for (int s = 0; s < S; ++s) {
-        if constexpr (std::is_same_v<W, int8_t>) {
-          Floats a, b;
-          LoadStrip(scales, first + s, a, b);
-          low[r][s] *= a;
-          high[r][s] *= b;
+  }
+}
+
+// The address may lie past the weights' end.
+template <int kLocality>
+INLINE void Prefetch(const void* base, int64_t bytes) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + bytes;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
+}
+
+// A few rows wait on memory, and one core reads several distant streams faster than one.
+template <int R>
+constexpr int kStreams = std::min(3, kRows / (R * kStrips));
+
+// x[depth, R] times N panels, from p and `apart` from each other.
+template <int R, int N, class W>
+void StreamTile(const float* x, int64_t depth, const W* weights, const Product& product,
+                int64_t group, int64_t row, int64_t p, int64_t apart) {
+  const int64_t length = depth * kRowLength<W>;
+  const W* panel = weights + (group * product.panels() + p) * length;
+  Floats low[N][R][kStrips] = {}, high[N][R][kStrips] = {};
+  for (int64_t k = 0; k < depth; ++k) {
+    UNROLL for (int n = 0; n < N; ++n) {
+      const W* from = panel + n * apart * length + k * kRowLength<W>;
+      Prefetch<3>(from, 2048 / (N + 1));
+      UNROLL for (int s = 0; s < kStrips; ++s) {
+        Floats a, b;
+        LoadStrip(from, s, a, b);
+        UNROLL for (int r = 0; r < R; ++r) {
+          low[n][r][s] += a * x[k * R + r];
+          high[n][r][s] += b * x[k * R + r];
         }
-        Write(to + r * stride + (first + s) * kLanes, low[r][s]);
-        Write(to + r * stride + (first + s) * kLanes + kPanel / 2, high[r][s]);
       }
     }
   }
-  if (to == edge) {
-    for (int r = 0; r < R; ++r) std::copy_n(edge + r * kPanel, columns, out + r * out_stride);
+  UNROLL for (int n = 0; n < N; ++n) {
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int s = 0; s < kStrips; ++s) {
+        Finish(product, group, p + n * apart, s, row + r, low[n][r][s], high[n][r][s]);
+      }
+    }
+  }
+}
+
+// x[depth, R] times panel p, a strip at a time. Meanwhile it fetches its share of the next panel.
+template <int R, class W>
+void PanelTile(const float* x, int64_t depth, const W* weights, const Product& product,
+               int64_t group, int64_t row, int64_t p, int64_t tile, int64_t tiles) {
+  constexpr int kUnroll = 4;
+  const int64_t length = depth * kRowLength<W>, bytes = length * sizeof(W);
+  const W* panel = weights + (group * product.panels() + p) * length;
+  const int64_t stride = kUnroll * kRowLength<W> * sizeof(W) / (tiles * kStrips);
+  int64_t ahead = bytes + bytes * tile / tiles;
+  for (int strip = 0; strip < kStrips; ++strip) {
+    Floats low[R] = {}, high[R] = {};
+    const auto add = [&](int64_t k) __attribute__((always_inline)) {
+      Floats a, b;
+      LoadStrip(panel + k * kRowLength<W>, strip, a, b);
+      UNROLL for (int r = 0; r < R; ++r) {
+        low[r] += a * x[k * R + r];
+        high[r] += b * x[k * R + r];
+      }
+    };
+    int64_t k = 0;
+    for (; k + kUnroll <= depth; k += kUnroll, ahead += stride) {
+      Prefetch<2>(panel, ahead);
+      Prefetch<2>(panel, ahead + stride / 2);
+      UNROLL for (int i = 0; i < kUnroll; ++i) add(k + i);
+    }
+    for (; k < depth; ++k) add(k);
+    UNROLL for (int r = 0; r < R; ++r) Finish(product, group, p, strip, row + r, low[r], high[r]);
   }
 }
 
@@ -83,32 +139,33 @@ struct RowBlock {
   int64_t start(int64_t tile) const { return first + rows * tile / tiles(); }
 };
 
-// One of the matrices that the same rows are multiplied by, and its result.
-struct Product {
-  std::variant<const uint32_t*, const float*, const int8_t*> weights;
-  const float* scales;
-  int64_t width;
-  float* out;
-  int64_t panels() const { return CeilDiv(width, kPanel); }
-};
-
+// The block's rows times panels [first, end).
 template <class W>
-void BlockTimesPanel(const RowBlock& block, const float* tiled, int64_t depth, const W* weights,
-                     const Product& product, int64_t p) {
-  constexpr uintptr_t kRowBytes = kRowLength<W> * sizeof(W);
-  const int64_t index = block.group * product.panels() + p, tiles = block.tiles();
-  const W* panel = weights + index * depth * kRowLength<W>;
-  const float* scales = product.scales ? product.scales + index * kPanel : nullptr;
-  const int columns = std::min<int64_t>(kPanel, product.width - p * kPanel);
-  for (int64_t tile = 0; tile < tiles; ++tile) {
-    // A lone tile reads just ahead of itself. Several share the fetching of the next panel.
-    const uintptr_t skip = tiles == 1 ? 4096 : depth * kRowBytes * (tiles + tile) / tiles;
-    const Prefetch ahead{reinterpret_cast<uintptr_t>(panel) + skip, kRowBytes / tiles};
-    const int64_t start = block.start(tile);
-    WithRows(block.start(tile + 1) - start, [&](auto R) {
-      PanelTile<R>(tiled + start * depth, panel, scales, depth, ahead,
-                   product.out + start * product.width + p * kPanel, product.width, columns);
+void Multiply(const RowBlock& block, const float* tiled, int64_t depth, const W* weights,
+              const Product& product, int64_t first, int64_t end) {
+  if (block.rows * kStrips <= kRows) {
+    return WithRows<kRows / kStrips>(block.rows, [&](auto R) {
+      while (first < end) {
+        const int64_t streams = std::min<int64_t>(kStreams<R>, end - first);
+        const int64_t apart = (end - first) / streams;
+        WithRows<kStreams<R>>(streams, [&](auto N) {
+          for (int64_t p = first; p < first + apart; ++p) {
+            StreamTile<R, N>(tiled + block.first * depth, depth, weights, product, block.group,
+                             block.first, p, apart);
+          }
+        });
+        first += streams * apart;
+      }
     });
+  }
+  for (int64_t p = first; p < end; ++p) {
+    for (int64_t tile = 0; tile < block.tiles(); ++tile) {
+      const int64_t row = block.start(tile);
+      WithRows(block.start(tile + 1) - row, [&](auto R) {
+        PanelTile<R>(tiled + row * depth, depth, weights, product, block.group, row, p, tile,
+                     block.tiles());
+      });
+    }
   }
 }
 
@@ -136,31 +193,31 @@ inline void GroupedMatmul(const float* x, const std::vector<Product>& products,
   static thread_local std::vector<float> scratch;
   scratch.resize(std::max<size_t>(scratch.size(), live * depth));
   float* tiled = scratch.data();
-  pool.For(count, [&](int64_t index) {
-    const RowBlock& block = blocks[index];
-    for (int64_t tile = 0; tile < block.tiles(); ++tile) {
+  const int64_t ways = std::min<int64_t>(pool.threads(), blocks[0].tiles());
+  pool.For(count * ways, [&](int64_t task) {
+    const RowBlock& block = blocks[task / ways];
+    for (int64_t tile = task % ways; tile < block.tiles(); tile += ways) {
       const int64_t start = block.start(tile);
       WithRows(block.start(tile + 1) - start, [&](auto R) {
         const float* __restrict from = x + start * depth;
         float* __restrict to = tiled + start * depth;
         for (int64_t k = 0; k < depth; ++k) {
-          for (int r = 0; r < R; ++r) to[k * R + r] = from[r * depth + k];
+          UNROLL for (int r = 0; r < R; ++r) to[k * R + r] = from[r * depth + k];
         }
       });
     }
   });
 
-  const int64_t parts = std::min(panels, CeilDiv(pool.threads() * (live > kRows ? 8 : 3), count));
+  const int64_t parts = std::min(panels, CeilDiv(pool.threads() * (live > kRows ? 8 : 1), count));
   pool.For(count * parts, [&](int64_t task) {
     const int64_t part = task % parts;
     int64_t first = panels * part / parts, end = panels * (part + 1) / parts;
     for (const Product& product : products) {
-      for (int64_t p = std::max<int64_t>(first, 0); p < std::min(end, product.panels()); ++p) {
-        const auto multiply = [&](const auto* weights) {
-          BlockTimesPanel(blocks[task / parts], tiled, depth, weights, product, p);
-        };
-        std::visit(multiply, product.weights);
-      }
+      const auto multiply = [&](const auto* weights) {
+        Multiply(blocks[task / parts], tiled, depth, weights, product, std::max<int64_t>(first, 0),
+                 std::min(end, product.panels()));
+      };
+      std::visit(multiply, product.weights);
       first -= product.panels();
       end -= product.panels();
     }
