@@ -13,6 +13,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from maxtext_vllm.config import Config
+from maxtext_vllm.config.schema import whole_experts
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.layers.parameters import Axes
 
@@ -65,8 +66,8 @@ def configured_mesh(config: Config, devices: Sequence[jax.Device] | None = None)
     # MaxText's autoregressive axis splits heads and columns, as its tensor axis does.
     splits = config.ici_tensor_parallelism, config.ici_autoregressive_parallelism
     expert, tensor = config.ici_expert_parallelism, -1 if -1 in splits else math.prod(splits)
-    if config.enable_expert_parallel and expert == 1:
-        expert, tensor = tensor, 1
+    if config.enable_expert_parallel:
+        expert, tensor = whole_experts(expert, tensor)
     return serving_mesh(devices, data=config.ici_data_parallelism, expert=expert, tensor=tensor)
 
 

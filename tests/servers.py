@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 from pathlib import Path
 
@@ -29,12 +30,31 @@ class Server:
     def log(self):
         return (self.folder / "server.log").read_text()
 
-    def complete(self, **fields):
-        body = json.dumps({"model": "m", "temperature": 0, **fields}).encode()
+    def post(self, body):
+        """The status and the text that these bytes get from /v1/completions."""
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(f"{self.url}/v1/completions", body, headers)
-        with urllib.request.urlopen(request) as response:
-            return json.load(response)["choices"][0]
+        try:
+            with urllib.request.urlopen(request, timeout=600) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def complete(self, **fields):
+        status, text = self.post(json.dumps({"model": "m", "temperature": 0, **fields}).encode())
+        assert status == 200, text
+        return json.loads(text)["choices"][0]
+
+    def metric(self, name):
+        with urllib.request.urlopen(f"{self.url}/metrics") as response:
+            lines = response.read().decode().splitlines()
+        (line,) = (line for line in lines if line.startswith(f"vllm:{name}{{"))
+        return float(line.rpartition(" ")[2])
+
+    @property
+    def processes(self):
+        parent = psutil.Process(self.process.pid)
+        return [parent, *parent.children(recursive=True)]
 
     @property
     def watched(self):
@@ -52,11 +72,11 @@ def watched_environment(folder):
 
 
 @contextlib.contextmanager
-def serving(model, folder, *flags, environment=None):
+def serving(model, folder, *flags, environment=None, vllm=VLLM, ready=True):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [
-        VLLM,
+        vllm,
         "serve",
         str(model),
         "--host",
@@ -68,26 +88,32 @@ def serving(model, folder, *flags, environment=None):
         *flags,
     ]
     with (folder / "server.log").open("w") as log:
+        variables = watched_environment(folder) | (environment or {})
+        # In a process group of its own, as a shell would start it.
         process = subprocess.Popen(
-            command, env=watched_environment(folder) | (environment or {}), stdout=log, stderr=log
+            command, env=variables, cwd=folder, stdout=log, stderr=log, process_group=0
         )
     server = Server(f"http://127.0.0.1:{port}", process, folder)
     try:
-        _await_health(server)
+        if ready:
+            _await_health(server)
         yield server
     finally:
-        children = (
-            psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
-        )
+        children = server.processes[1:] if process.poll() is None else []
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(60)
         process.kill()
-        _, left = psutil.wait_procs(children, timeout=10)
-        left = [child for child in left if child.status() != psutil.STATUS_ZOMBIE]
-        for child in left:
-            child.kill()
+        left = kill_survivors(children)
     assert not left, "SIGTERM left processes behind"
+
+
+def kill_survivors(processes, patience=10):
+    _, left = psutil.wait_procs(processes, timeout=patience)
+    left = [each for each in left if each.status() != psutil.STATUS_ZOMBIE]
+    for each in left:
+        each.kill()
+    return left
 
 
 def _await_health(server):

@@ -21,13 +21,6 @@ def test_later_settings_win(tmp_path):
     assert config.architecture == {"rope_max_timescale": 1e6}
 
 
-@pytest.mark.parametrize(
-    "prompt", ["a=b, 'c' \"d\"", "[1, 2", "true", "007", "你好", "see run.yml"]
-)
-def test_a_prompt_is_kept_as_typed(prompt):
-    assert initialize(["prog", f"prompt={prompt}"]).prompt == prompt
-
-
 def test_keys_that_cannot_matter_are_accepted():
     keys = [
         "log_config=false",

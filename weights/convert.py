@@ -11,7 +11,7 @@ from maxtext_vllm.architecture import MlpConfig, ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import FAMILIES, read_config, text_config
-from maxtext_vllm.weights import conventions, writers
+from maxtext_vllm.weights import conventions, staging, writers
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import config_values, open_weights
 from maxtext_vllm.weights.overrides import maxtext_settings
@@ -40,7 +40,7 @@ def to_maxtext(
     choices = {key: settings.architecture.get(key, value) for key, value in choices.items()}
     target = conventions.maxtext_form(theirs, name, choices)
     _require_same_maths(conventions.departures(theirs, target), f"MaxText's {name}")
-    with writers.staged(out, force=force) as folder:
+    with staging.staged(out, force=force) as folder:
         notes = {"model_name": name, **choices}
         item = writers.write_maxtext(
             folder, target, _tensors(source, target, settings), scanned=scanned, notes=notes
@@ -62,7 +62,7 @@ def to_huggingface(files: ModelFiles, settings: Config, out: Path, *, force: boo
     values, source = _open(files, settings, out, force)
     theirs = read_config(values)
     _require_same_maths(conventions.departures(theirs, source.config), "this checkpoint")
-    with writers.staged(out, force=force) as folder:
+    with staging.staged(out, force=force) as folder:
         writers.write_huggingface(folder, theirs, _tensors(source, theirs, settings))
         _write_companions(
             files, settings, values | ({"dtype": settings.dtype} if settings.dtype else {}), folder
@@ -83,7 +83,7 @@ def _open(
         if path
     ]
     settings.require_unquantized("A checkpoint")
-    writers.check_destination(out, force=force, inputs=inputs)
+    staging.check_destination(out, force=force, inputs=inputs)
     values = config_values(files, settings)
     return values, open_weights(values, files, settings)
 

@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
+import codecs
 import dataclasses
 import json
 import os
@@ -59,6 +60,19 @@ class ModelFiles:
                 "`maxtext-vllm inspect --write-config` makes a config.json for it."
             )
         return read_json(path)
+
+    def for_transformers(self) -> str:
+        """The name to give it, and so vLLM. It expands no `~`, and takes a BOM for bad JSON."""
+        if not self.folder:
+            return str(self)
+        for path in self.folder.glob("*config.json"):
+            with path.open("rb") as file:
+                if file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE)):
+                    raise ConfigError(
+                        f"{path} starts with a byte-order mark, which transformers and vLLM cannot "
+                        "read. Save it as UTF-8 without one."
+                    )
+        return os.path.expanduser(self.source)
 
     def end_tokens(self) -> tuple[int, ...]:
         """Every id that config.json or generation_config.json says ends a text."""

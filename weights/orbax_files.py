@@ -23,6 +23,7 @@ from maxtext_vllm import host
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.transformer import HF_CONVENTION
+from maxtext_vllm.versions import warn_if_untested
 from maxtext_vllm.weights.stacking import Stack, match_tree, tree_path
 from maxtext_vllm.weights.tensor_files import refuse_lfs_pointer
 
@@ -96,6 +97,7 @@ def _regions(array: ts.TensorStore) -> Iterator[tuple[slice, ...]]:
 
 def open_checkpoint(location: str | os.PathLike[str]) -> Checkpoint:
     """From metadata alone. `location` is an item's folder, a step's, or a run's."""
+    warn_if_untested("orbax-checkpoint")
     text = os.fspath(location)
     path = _find_item(epath.Path(text if "://" in text else Path(text).expanduser().absolute()))
     with _reading(path, "_METADATA"):

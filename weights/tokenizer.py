@@ -19,5 +19,5 @@ def load_tokenizer(config: Config) -> Any:
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(
-        files.folder or str(files), token=config.token, trust_remote_code=False
+        files.for_transformers(), token=config.token, trust_remote_code=False
     )

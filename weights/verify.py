@@ -1,7 +1,6 @@
 """Runs one model in several ways on the same tokens, and measures how far they agree."""
 
 import dataclasses
-import os
 from typing import Any, NamedTuple
 
 import jax
@@ -89,8 +88,8 @@ def transformers_trace(files: ModelFiles, config_path: str | None, tokens: np.nd
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        files.folder or str(files),
-        config=config_path and os.path.expanduser(config_path),
+        files.for_transformers(),
+        config=config_path and ModelFiles(config_path).for_transformers(),
         token=files.token,
         dtype=torch.float32,
         use_safetensors=True,

@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,9 +11,9 @@ import safetensors.numpy
 from flax import traverse_util
 
 from maxtext_vllm.architecture import ModelConfig
-from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.layers.parameters import MoEBiasVar, weights
 from maxtext_vllm.transformer import Transformer
+from maxtext_vllm.versions import warn_if_untested
 from maxtext_vllm.weights.source import model_shapes
 from maxtext_vllm.weights.stacking import SCAN_AXIS, stacks
 from maxtext_vllm.weights.tables import Form, links
@@ -24,39 +22,14 @@ from maxtext_vllm.weights.tensor_files import INDEX, SINGLE
 type Tensors = Iterable[tuple[str, np.ndarray]]
 
 
-def check_destination(folder: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise ConfigError(f"{folder} is a file. Name a folder.")
-    for path in (*inputs, Path.cwd()):
-        if path.resolve().is_relative_to(folder.resolve()):
-            raise ConfigError(f"Writing {folder} would replace {path}. Name another folder.")
-    if folder.exists() and any(folder.iterdir()) and not force:
-        raise ConfigError(
-            f"{folder} is not empty. Name another folder, or replace it with --force."
-        )
-
-
 @contextlib.contextmanager
-def staged(folder: Path, *, force: bool) -> Iterator[Path]:
-    """A folder to fill, which takes `folder`'s place only once it is whole."""
-    folder = folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(
-        prefix=f".{folder.name}.partial-", dir=folder.parent
-    ) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        new.mkdir()
-        yield new
-        if force and folder.exists():
-            folder.rename(old)
-        try:
-            new.rename(
-                folder
-            )  # Fails, rather than replaces, if something has been put there since.
-        except OSError:
-            if old.exists():
-                shutil.move(old, folder)
-            raise
+def _writing() -> Iterator[None]:
+    """TensorStore and safetensors each report a full disk with an error of their own kind."""
+    try:
+        yield
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        cause = str(error).partition(" [")[0]
+        raise OSError(f"Could not write the weights. Is the disk full? Cause: {cause}") from error
 
 
 def write_maxtext(
@@ -65,6 +38,7 @@ def write_maxtext(
     """Step 0 of a training state with no optimizer. Gives its `load_parameters_path`."""
     import orbax.checkpoint as ocp  # Slow to import, and only writing needs it.
 
+    warn_if_untested("orbax-checkpoint")
     values, declared, flat = dict(tensors), weights(Transformer(config)), {}
     for name, stack in stacks(config, SCAN_AXIS if scanned else None).items():
         layers = [values.pop(path) for path in stack.paths]
@@ -82,7 +56,10 @@ def write_maxtext(
     item = ocp.args.PyTreeSave(tree, save_args={"step": ocp.SaveArgs(), "opt_state": {}, **chunks})
     handlers = {"items": ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True)}
     options = ocp.CheckpointManagerOptions(enable_async_checkpointing=False)
-    with ocp.CheckpointManager(folder, item_handlers=handlers, options=options) as manager:
+    with (
+        _writing(),
+        ocp.CheckpointManager(folder, item_handlers=handlers, options=options) as manager,
+    ):
         metadata = {"scan_layers": scanned, **notes}
         manager.save(0, args=ocp.args.Composite(items=item), custom_metadata=metadata)
     return Path("0", "items")
@@ -96,9 +73,8 @@ def write_huggingface(
     total = 0
 
     def flush() -> None:
-        safetensors.numpy.save_file(
-            shard, folder / f"{len(shards)}.part", metadata={"format": "pt"}
-        )
+        with _writing():
+            safetensors.numpy.save_file(shard, folder / f"{len(shards)}.part", {"format": "pt"})
         shards.append(list(shard))
         shard.clear()
 

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import logging
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -125,6 +126,8 @@ def _parser() -> argparse.ArgumentParser:
     compile_.add_argument("--max-num-batched-tokens", type=int, default=2048, help="default: 2048")
     compile_.add_argument("--json", action="store_true", help="print one JSON object")
 
+    command("doctor", "Show versions, devices, worker and kernels; exit 1 on a fault.", "")
+
     for each in (decode, inspect, convert, verify, compile_):
         each.add_argument(
             "settings",
@@ -139,14 +142,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args, extra = parser.parse_known_args(argv)
     # argparse leaves over the positional arguments that follow an option.
-    if unknown := [argument for argument in extra if argument.startswith("-")]:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    for argument in extra:
+        if argument.startswith("-") or "settings" not in args:
+            parser.error(f"unrecognized argument: {argument.partition('=')[0]}")  # Never a token.
     args.settings = ["maxtext-vllm", *getattr(args, "settings", ()), *extra]
     log = logging.getLogger("maxtext_vllm")
     if not log.handlers:
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.INFO)
         log.propagate = False
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that clean-up runs.
     try:
         return int(importlib.import_module(f"{__package__}.{args.command}").run(args) or 0)
     except (ConfigError, WeightsError, OSError, ModuleNotFoundError) as error:
@@ -154,3 +159,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    finally:
+        signal.signal(signal.SIGTERM, before)

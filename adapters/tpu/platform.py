@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tpu_inference import envs
 from tpu_inference.platforms.tpu_platform import TpuPlatform
 
+from maxtext_vllm.adapters.vllm import command_line
 from maxtext_vllm.adapters.vllm.platform import check_model, use_scheduler
 from maxtext_vllm.adapters.vllm.plugin import TPU_WORKER
 from maxtext_vllm.errors import ConfigError
@@ -36,6 +37,12 @@ class MaxTextTpuPlatform(TpuPlatform):
     scores_prompts = True
 
     @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        super().pre_register_and_update(parser)
+        if parser:
+            command_line.adapt(parser)
+
+    @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         if vllm_config.model_config is not None:
             check_model(vllm_config)
@@ -58,13 +65,15 @@ class MaxTextTpuPlatform(TpuPlatform):
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         from maxtext_vllm.adapters.vllm import refusals
 
-        refusals.check_request(params)
+        refusals.check_request(processed_inputs, params)
         for name in _ignored(lambda name: getattr(params, name)):
             refusals.refuse(name, f"is not implemented by tpu-inference's sampler. {_REMEDY}")
         if params.seed is not None and params.temperature:
             refusals.refuse("seed", f"is not implemented by tpu-inference's sampler. {_REMEDY}")
         if params.prompt_logprobs is not None and not cls.scores_prompts:
             refusals.refuse("prompt_logprobs", "would not fit. Lower --max-num-batched-tokens")
+        if params.logprobs == -1:
+            refusals.refuse("logprobs", "of -1 gives none in tpu-inference's runner. Give a count")
         if params.logprobs == 0:  # The runner would give none, not even the sampled token's.
             params.logprobs = 1
 

@@ -79,6 +79,7 @@ class MaxTextRollout(BaseRollout):
         self._llm = engine_for(source, devices, arguments)
         engine = self._llm.llm_engine
         self._runner = engine.model_executor.driver_worker.model_runner
+        self._runner.prompt_temperature = rollout_config.temperature or 1.0
         weakref.finalize(self, engine.engine_core.shutdown).atexit = False
 
     def generate(
@@ -90,6 +91,7 @@ class MaxTextRollout(BaseRollout):
     ) -> RolloutOutput:
         """One completion a row, with its end token. Equal prompts share their prefill."""
         settings.check(rollout_config)
+        settings.check_same_engine(rollout_config, self._rollout_config)
         if prompt_token_ids is not None and prompts is None:
             rows = [np.asarray(row).tolist() for row in prompt_token_ids]
         elif prompt_token_ids is None and prompts is not None:
@@ -117,7 +119,7 @@ class MaxTextRollout(BaseRollout):
     def get_per_token_logps(
         self, prompt_tokens: jax.Array, completion_tokens: jax.Array, completion_mask: Any = None
     ) -> jax.Array:
-        """The sampler's log-probabilities at temperature 1, and 0 for padding."""
+        """At the rollout's temperature, as PPO's loss scores them; 0 for padding."""
         prompts, completions = np.asarray(prompt_tokens), np.asarray(completion_tokens)
         real = completions != self.pad_id() if completion_mask is None else completion_mask
         real = np.asarray(real, bool)

@@ -29,6 +29,20 @@ _ARGUMENTS = {
     "max_num_batched_tokens": "rollout_vllm_max_num_batched_tokens",
     "max_num_seqs": "rollout_vllm_max_num_seqs",
 }
+_OF_THE_ENGINE = (
+    *_ARGUMENTS.values(),
+    *(f"{axis}_parallel_size" for axis in ("data", "expert", "tensor")),
+    "data_type",
+    "rollout_vllm_kwargs",
+)
+# vLLM's arguments that could have no effect, each with the value that is used.
+_FIXED: dict[str, object] = {
+    "generation_config": "vllm",
+    "model": None,
+    "override_generation_config": {},
+    "seed": None,
+    "skip_tokenizer_init": True,
+}
 
 
 def check(rollout_config: Any) -> None:
@@ -40,6 +54,26 @@ def check(rollout_config: Any) -> None:
             raise ConfigError(
                 f"MaxTextRollout samples token ids, and does not implement {name}. Use eos_tokens, "
                 'or rollout_engine="vllm".'
+            )
+    if "seed" in getattr(rollout_config, "rollout_vllm_sampling_kwargs", {}):
+        raise ConfigError("One seed would make a group's samples equal. Set RolloutConfig.seed.")
+    for name, used in _FIXED.items():
+        if getattr(rollout_config, "rollout_vllm_kwargs", {}).get(name, used) != used:
+            raise ConfigError(
+                f"{name} in rollout_vllm_kwargs would have no effect: MaxTextRollout takes its "
+                "model from the actor, and its sampling from RolloutConfig. Drop it."
+            )
+
+
+def check_same_engine(given: Any, first: Any) -> None:
+    """One call's config may leave the engine's fields at their defaults, but not change them."""
+    for name in _OF_THE_ENGINE:
+        if getattr(given, name, None) not in (
+            getattr(c, name, None) for c in (first, type(first)())
+        ):
+            raise ConfigError(
+                f"{name} differs from the config that the rollout was made with, and cannot "
+                "change. Set it there: in a cluster, in the config for training."
             )
 
 
@@ -82,11 +116,13 @@ def sampling_options(rollout_config: Any, ends: list[int]) -> dict[str, Any]:
         "temperature": rollout_config.temperature,
         "top_p": rollout_config.top_p or 1.0,
         "top_k": rollout_config.top_k or 0,
-        "stop_token_ids": [*ends, *(rollout_config.eos_tokens or ())],
         "logprobs": best if best > 1 else 0 if wanted else None,
         "detokenize": False,
     }
-    return options | getattr(rollout_config, "rollout_vllm_sampling_kwargs", {})
+    options |= getattr(rollout_config, "rollout_vllm_sampling_kwargs", {})
+    stops = [*(options.get("stop_token_ids") or ()), *(rollout_config.eos_tokens or ())]
+    # The engine has no tokenizer, and so no end token of its own.
+    return options | {"stop_token_ids": stops + ([] if options.get("ignore_eos") else ends)}
 
 
 def row_seeds(seed: Any, call: int, rows: int) -> list[int]:

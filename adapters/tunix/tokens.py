@@ -1,5 +1,6 @@
 """Token ids between Tunix's trainer and the sampler, so that both see the same sequence."""
 
+import contextlib
 import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -27,7 +28,9 @@ class RolloutTokens:
         eos, pads = None, []
         if tokenizer is not None:
             eos, self._bos = tokenizer.eos_id(), tokenizer.bos_id()
-            pads = [tokenizer.pad_id(), getattr(tokenizer, "unk_token_id", None)]
+            with contextlib.suppress(ValueError):  # SentencePiece, with no pad token.
+                pads.append(tokenizer.pad_id())
+            pads.append(getattr(tokenizer, "unk_token_id", None))
         self.ends: list[int] = list(dict.fromkeys(id_ for id_ in (eos, *ends) if id_ is not None))
         spare = (id_ for id_ in pads if id_ is not None and id_ not in (self._bos, *self.ends))
         self.pad: int = next(spare, NO_TOKEN) if pad_id is None else pad_id

@@ -9,6 +9,7 @@ from maxtext_vllm.adapters.vllm.plugin import prepare_environment
 from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.config.schema import STORAGE_SETTINGS
 from maxtext_vllm.prompts import generation_budget, sampling_options, templated
+from maxtext_vllm.weights.hub import ModelFiles
 
 if TYPE_CHECKING:
     from vllm import LLM
@@ -71,10 +72,13 @@ def engine_arguments(config: Config, max_length: int) -> dict[str, Any]:
         sizes |= {"tensor": sizes["expert"], "expert": 1}
     strategy = {"data_parallelism": sizes["data"], "expert_parallelism": sizes["expert"]}
     maxtext = config.model_dump(include={"model_name", "load_parameters_path", *STORAGE_SETTINGS})
+    paths = {
+        "model": config.source,
+        "tokenizer": config.tokenizer_path,
+        "hf_config_path": config.hf_config_path,
+    }
     arguments = {
-        "model": os.path.expanduser(config.source),
-        "tokenizer": config.tokenizer_path and os.path.expanduser(config.tokenizer_path),
-        "hf_config_path": config.hf_config_path and os.path.expanduser(config.hf_config_path),
+        **{name: path and ModelFiles(path).for_transformers() for name, path in paths.items()},
         "hf_token": config.token,
         "dtype": config.dtype,
         "load_format": config.load_format,

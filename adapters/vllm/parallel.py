@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 
 from maxtext_vllm.adapters.vllm.platform import expects_gpu
 from maxtext_vllm.adapters.vllm.settings import additional, section
+from maxtext_vllm.config.schema import whole_experts
 from maxtext_vllm.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -43,9 +44,8 @@ def mesh_sizes(vllm_config: VllmConfig) -> dict[str, int]:
     if flag > 1 and strategy.get("tensor_parallelism", flag) != flag:
         raise ConfigError("--tensor-parallel-size and tensor_parallelism differ. Drop one.")
     sizes["tensor"] = max(flag, sizes["tensor"])
-    if strategy.get(_WHOLE_EXPERTS) and sizes["expert"] == 1:
-        # As in vLLM: the same devices hold whole experts, and still share the heads.
-        sizes["expert"], sizes["tensor"] = sizes["tensor"], 1
+    if strategy.get(_WHOLE_EXPERTS):
+        sizes["expert"], sizes["tensor"] = whole_experts(sizes["expert"], sizes["tensor"])
     return sizes
 
 

@@ -11,6 +11,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from maxtext_vllm import host
 from maxtext_vllm.adapters import tpu
+from maxtext_vllm.adapters.vllm import command_line
 from maxtext_vllm.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -64,6 +65,11 @@ class MaxTextPlatform(Platform):
         """Any block size is served."""
 
     @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        if parser:
+            command_line.adapt(parser)
+
+    @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         """vLLM calls this again in the engine's process, on what it returned the first time."""
         # Not at the top: vLLM resolves its platform before its config module is whole.
@@ -96,7 +102,7 @@ class MaxTextPlatform(Platform):
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         from maxtext_vllm.adapters.vllm import refusals
 
-        refusals.check_request(params)
+        refusals.check_request(processed_inputs, params)
 
 
 def check_model(vllm_config: "VllmConfig") -> None:
@@ -108,6 +114,10 @@ def check_model(vllm_config: "VllmConfig") -> None:
     refusals.check_flags(vllm_config)
     engine = settings.engine_settings(vllm_config)
     checked_config(model.config_values(vllm_config.model_config), engine)
+    if (outputs := vllm_config.structured_outputs_config).backend == "auto":
+        # vLLM would choose one for each request, but give them all to the first that it chose,
+        # which drops the keywords that it does not know.
+        outputs.backend = "xgrammar"
     if engine.dtype:
         vllm_config.model_config.dtype = getattr(torch, engine.dtype)
 

@@ -1,9 +1,13 @@
 """The two entry points. vLLM calls them while it is being imported, so this imports little."""
 
+import logging
 import os
+import re
 from importlib.metadata import entry_points
 
 from maxtext_vllm import host
+from maxtext_vllm.adapters.vllm.forking import choose_start_method
+from maxtext_vllm.versions import warn_if_untested
 
 PLATFORM = "maxtext_vllm.adapters.vllm.platform.MaxTextPlatform"
 TPU_PLATFORM = "maxtext_vllm.adapters.tpu.platform.MaxTextTpuPlatform"
@@ -22,6 +26,7 @@ def prepare_environment() -> None:
     """For our worker: keeps tpu-inference's plugin out, and settles how vLLM talks to us."""
     host.stay_off_the_network()
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_MAX_N_SEQUENCES", "1024")  # Each is made before any is scheduled.
     if uses_tpu_inference():
         return
     plugins = [point for group in _GROUPS for point in entry_points(group=f"vllm.{group}_plugins")]
@@ -29,11 +34,8 @@ def prepare_environment() -> None:
     names = {point.name for point in plugins} if listed is None else {*listed.split(","), "maxtext"}
     names -= {point.name for point in plugins if point.module.startswith("tpu_inference")}
     os.environ["VLLM_PLUGINS"] = ",".join(sorted(filter(None, names)))
-    for name, value in {
-        "VLLM_USE_V2_MODEL_RUNNER": "0",
-        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A fork hangs if the parent has used JAX.
-    }.items():
-        os.environ[name] = os.environ.get(name) or value
+    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = os.environ.get("VLLM_USE_V2_MODEL_RUNNER") or "0"
+    choose_start_method()
 
 
 def platform() -> str:
@@ -46,10 +48,20 @@ def register() -> None:
     """Makes `MaxTextForCausalLM` known to vLLM, and on a TPU to tpu-inference."""
     host.choice(TPU_WORKER, "tpu-inference", "maxtext")
     prepare_environment()
+    warn_if_untested("vllm-tpu", "jax", "flax")
+    logging.getLogger("vllm.entrypoints.serve.utils.api_utils").addFilter(_hide_token)
     if uses_tpu_inference():
+        warn_if_untested("tpu-inference")
         from maxtext_vllm.adapters.tpu import model as tpu_model
 
         tpu_model.register()
     from maxtext_vllm.adapters.vllm import model
 
     model.register()
+
+
+def _hide_token(record: logging.LogRecord) -> bool:
+    """vLLM logs its arguments, and does not know of MaxText's key among them."""
+    record.msg = re.sub(r"(?<='hf_access_token': ')[^']+", "***", record.getMessage())
+    record.args = ()
+    return True

@@ -2,8 +2,10 @@
 
 import math
 import operator
+from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
+import msgspec
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
@@ -98,8 +100,17 @@ def check_flags(vllm_config: VllmConfig) -> None:
             raise ConfigError(f"maxtext-vllm does not implement {flag.name}{shown}. {flag.remedy}.")
 
 
-def check_request(params: SamplingParams) -> None:
+def check_request(prompt: Mapping[str, Any], params: SamplingParams) -> None:
     """Runs in the front end, where an error is one request's HTTP 400."""
+    # One route changes them after vLLM's check, and a failure in the engine's would hang it.
+    params._verify_args()
+    if not all(0 <= token < 2**31 for token in prompt.get("prompt_token_ids") or ()):
+        refuse("prompt", "holds a token id outside the vocabulary")
+    if params.seed is not None and params.seed < -1 < params.seed + params.n:
+        refuse("seed", "would count up to -1, which means none, for one of n. Use 0 or more")
+    for name in "whitespace_pattern", "disable_any_whitespace", "disable_additional_properties":
+        if getattr(params.structured_outputs, name, None):
+            refuse(name, "has no effect in a request. See --structured-outputs-config")
     if params.thinking_token_budget is not None:
         refuse("thinking_token_budget", "is not implemented. Limit the answer with max_tokens")
     if params.extra_args:
@@ -116,10 +127,14 @@ def check_request(params: SamplingParams) -> None:
         refuse("repetition_penalty", "would overflow the logits. Keep it from 1e-6 to 1e6")
     if any(math.isnan(bias) or bias > 1e30 for bias in (params.logit_bias or {}).values()):
         refuse("logit_bias", "holds a NaN or an overflowing value. Keep each from -100 to 100")
-    for name in ("seed", "top_k", "max_tokens", "min_tokens"):
-        # vLLM could not send it to the engine's process.
-        if not -(2**63) <= (getattr(params, name) or 0) < 2**63:
-            refuse(name, "does not fit in 64 bits. Use a smaller number")
+    for name in params.__struct_fields__:
+        value = getattr(params, name)
+        if name == "seed" and value is not None:
+            value = [value, value + params.n]
+        try:  # As vLLM will, to send it to the engine's process.
+            msgspec.msgpack.encode(value)
+        except (OverflowError, UnicodeError):
+            refuse(name, "holds a number over 64 bits, or half of a surrogate pair. Correct it")
 
 
 def refuse(name: str, reason: str) -> NoReturn:

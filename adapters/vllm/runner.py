@@ -10,7 +10,7 @@ from maxtext_vllm.adapters.vllm.outputs import PromptScores, SampledBlock, StepO
 from maxtext_vllm.adapters.vllm.request import Request
 from maxtext_vllm.runtime.batching import Run
 from maxtext_vllm.runtime.sampler import Scorer, mask_words, sample
-from maxtext_vllm.runtime.sampling_ops import Logits
+from maxtext_vllm.runtime.sampling_ops import Logits, heat
 from maxtext_vllm.runtime.step import Hidden, Runtime
 from maxtext_vllm.sharding import no_ambient_mesh
 
@@ -26,6 +26,7 @@ class Runner:
         # Replicas are all given one seed.
         replica = vllm_config.parallel_config.data_parallel_index
         self._seeds = np.random.default_rng([self.model_config.seed % 2**64, replica])
+        self.prompt_temperature = 1.0  # vLLM scores a prompt at 1; a trainer may not.
         self._requests: dict[str, Request] = {}
         self._prompts: dict[str, PromptScores] = {}
         self._started: tuple[dict[str, Run], Hidden] | None = None
@@ -134,5 +135,7 @@ class Runner:
         for rows, logits in self.runtime.logits(hidden, range(offset, offset + len(following))):
             targets = np.zeros(len(logits), np.int32)
             targets[: rows.stop - rows.start] = following[rows]
+            if self.prompt_temperature != 1:
+                logits = heat(logits, np.full(len(logits), self.prompt_temperature, np.float32))
             block = self._scorer.score(self._scorer.values(logits), targets, scores.best)
             scores.add(slice(run.start + rows.start, run.start + rows.stop), block)

@@ -1,5 +1,6 @@
 """The vLLM worker: one process that loads the model onto JAX's devices and runs its steps."""
 
+import dataclasses
 import time
 
 import jax
@@ -69,7 +70,9 @@ class MaxTextWorker(WorkerBase):
         return pool_bytes(self._runtime, cache.kv_cache_memory_bytes, None if unset else share)
 
     def update_max_model_len(self, max_model_len: int) -> None:
+        """vLLM has cut it to fit the pool. It sets the width of every step's page table."""
         self.model_config.max_model_len = max_model_len
+        self._runtime.limits = dataclasses.replace(self._runtime.limits, max_length=max_model_len)
 
     @no_ambient_mesh()
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:

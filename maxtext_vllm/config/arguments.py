@@ -52,7 +52,8 @@ def _read_yaml(path: Path, parents: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in parents:
         raise ConfigError(f"{path} is its own base_config. Break the loop.")
     try:
-        values = yaml.safe_load(path.read_bytes()) or {}
+        with path.open("rb") as file:  # Given text, an error would quote a line, token and all.
+            values = yaml.safe_load(file) or {}
     except (OSError, yaml.YAMLError) as error:
         raise ConfigError(f"Cannot read the settings in {path}: {error}") from None
     if not isinstance(values, dict):

@@ -120,6 +120,11 @@ class Config(
         )
 
 
+def whole_experts(expert: int, tensor: int) -> tuple[int, int]:
+    """`enable_expert_parallel`, as in vLLM: the tensor devices hold whole experts instead."""
+    return (tensor, 1) if expert == 1 else (expert, tensor)
+
+
 def make_config(values: Mapping[str, Any]) -> Config:
     """Sorts MaxText's keys into those we honour, check, refuse, and have no use for."""
     own: dict[str, Any] = {}

@@ -91,7 +91,7 @@ class Scorer:
     """Log-probabilities, or logits, of given tokens and of up to `most` likeliest ones."""
 
     def __init__(self, most: int, *, normalize: bool = True) -> None:
-        self._widths = Buckets(tuple(sorted({0, min(most, 32), most})))
+        self._widths = Buckets(tuple(sorted({min(most, n) for n in (0, 32, 256, 2048, most)})))
         self._normalize = normalize
 
     def values(self, logits: Logits) -> Logits:

@@ -51,7 +51,7 @@ def test_a_sync_quantizes_as_a_load_does():
     actor = rl.actor_of(folder)
     rl.perturb(actor)
     config = initialize(quantization="int8")
-    rollout = MaxTextRollout(actor, None, None, rl.rollout_config(), config=config)
+    rollout = MaxTextRollout(actor, None, None, rl.rollout_config(temperature=1.0), config=config)
     rollout.update_params(nnx.state(load_model(folder)))
     logps = models.log_softmax(logits_with_rounded_weights(folder))[0, range(47), TOKENS[0, 1:]]
     assert_close(rollout.get_per_token_logps(TOKENS[:1, :1], TOKENS[:1, 1:])[0], logps)

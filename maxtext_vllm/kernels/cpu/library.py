@@ -4,6 +4,7 @@ Building here rather than at install time gives each machine its own instruction
 headers of the jaxlib that will call it, and lets the package install with no compiler.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -25,9 +26,13 @@ logger = logging.getLogger(__name__)
 _SOURCES = Path(__file__).parent
 
 
+def wanted() -> bool:
+    return host.choice("MAXTEXT_VLLM_CPU_KERNELS", "1", "0") == "1"
+
+
 def available() -> bool:
-    """Whether the kernels can be called. `MAXTEXT_VLLM_CPU_KERNELS=0` turns them off."""
-    return host.choice("MAXTEXT_VLLM_CPU_KERNELS", "1", "0") == "1" and _register()
+    """Whether the kernels can be called."""
+    return wanted() and _register()
 
 
 @functools.cache
@@ -55,14 +60,17 @@ def _load() -> ctypes.CDLL:
     for source in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cc")]):
         digest.update(source.read_bytes())
     path = host.cache_dir() / f"kernels-{digest.hexdigest()[:16]}.so"
-    try:
-        return ctypes.CDLL(str(path))
-    except OSError:
-        logger.info("Building the CPU kernels for this processor, once.")
+    # The file ends with its own digest: loading a damaged one can kill the process.
+    with contextlib.suppress(OSError):
+        if (stored := path.read_bytes())[-32:] == hashlib.sha256(stored[:-32]).digest():
+            return ctypes.CDLL(str(path))
+    logger.info("Building the CPU kernels for this processor, once.")
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         built = Path(folder, path.name)
         command = [*shlex.split(os.environ.get("CXX", "c++")), *flags]
         command += ["-isystem", jax.ffi.include_dir(), str(_SOURCES / "handlers.cc")]
         subprocess.run([*command, "-o", str(built)], check=True, capture_output=True, text=True)
+        code = built.read_bytes()
+        built.write_bytes(code + hashlib.sha256(code).digest())
         built.replace(path)
     return ctypes.CDLL(str(path))

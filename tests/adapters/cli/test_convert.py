@@ -1,5 +1,3 @@
-import errno
-
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -87,18 +85,6 @@ def test_existing_data_is_replaced_only_by_force_and_never_if_it_is_the_input(tm
         == 2
     )
     assert open_checkpoint(tmp_path / "out").step == 0
-
-
-def test_a_failed_write_leaves_the_old_folder_whole(tmp_path):
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out/notes").write_text("mine")
-    with (
-        pytest.raises(OSError, match="full"),
-        writers.staged(tmp_path / "out", force=True) as folder,
-    ):
-        (folder / "half").write_text("")
-        raise OSError(errno.ENOSPC, "full")
-    assert [path.name for path in tmp_path.rglob("*")] == ["out", "notes"]
 
 
 def test_a_model_that_maxtext_would_compute_differently_is_refused(tmp_path, capsys):

@@ -93,7 +93,30 @@ def test_scores_of_given_tokens_and_of_the_likeliest(rollout, tiny_llama):
     assert output.topk_token_ids[0].tolist() == np.argsort(-rows)[:, :3].tolist()
     assert_close(output.topk_logprobs[0], -np.sort(-rows)[:, :3])
     scores = rollout.get_per_token_logps(output.left_padded_prompt_tokens, [[*tokens, 0, 0]])
-    assert_close(scores[0], [*output.logprobs[0], 0, 0])
+    heated = models.log_softmax(rows / rollout_config().temperature)  # As PPO's loss scores them.
+    assert_close(scores[0], [*heated[np.arange(len(tokens)), tokens], 0, 0])
+
+
+def test_stop_tokens_add_to_the_end_tokens_unless_those_are_ignored(rollout):
+    def length(token, **options):
+        config = rollout_config(rollout_vllm_sampling_kwargs={"logit_bias": {token: 99}, **options})
+        return len(rollout.generate(None, config, prompt_token_ids=[[7]]).tokens[0])
+
+    assert length(2, stop_token_ids=[9]) == length(9, stop_token_ids=[9], ignore_eos=True) == 1
+    assert length(2, ignore_eos=True) == length(9) == 6
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rollout_vllm_sampling_kwargs": {"seed": 1}}, "RolloutConfig.seed"),
+        ({"rollout_vllm_kwargs": {"override_generation_config": {"top_k": 1}}}, "no effect"),
+        ({"data_type": "bfloat16"}, "data_type differs"),
+    ],
+)
+def test_an_option_that_could_have_no_effect_is_refused(rollout, change, message):
+    with pytest.raises(ConfigError, match=message):
+        rollout.generate(["w7"], rollout_config(**change))
 
 
 def test_a_sync_leaves_no_stale_prefix_keeps_the_pool_and_compiles_nothing(
@@ -202,7 +225,8 @@ def live_state(fixture):
 
 
 def assert_serves(rollout, logits):
-    expected = np.take_along_axis(models.log_softmax(logits)[:, :-1], TOKENS[:, 1:, None], 2)
+    logps = models.log_softmax(logits / rollout_config().temperature)
+    expected = np.take_along_axis(logps[:, :-1], TOKENS[:, 1:, None], 2)
     assert_close(rollout.get_per_token_logps(TOKENS[:, :1], TOKENS[:, 1:]), expected[..., 0])
 
 

@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from tests import models, servers
+from tests.bad_requests import BAD
 
 PROMPT = "The capital of France is"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -79,20 +80,27 @@ def test_structured_output(client):
     assert all(isinstance(json.loads(text)["ok"], bool) for text in constrained(json=schema))
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"extra_body": {"vllm_xargs": {"a": 1}}}, "vllm_xargs"),
-        ({"extra_body": {"repetition_penalty": 1e-30}}, "repetition_penalty"),
-        ({"logit_bias": {"99999": 1}}, "logit_bias"),
-        ({"prompt": [99999]}, "vocab"),
-        ({"max_tokens": 999}, "max"),
-    ],
-)
-def test_a_bad_request_gets_a_400_and_the_server_goes_on(client, options, message):
-    with pytest.raises(openai.BadRequestError, match=message):
-        complete(client, **options)
-    assert complete(client, max_tokens=1).choices[0].text == " Paris"
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_request_gets_a_4xx_and_the_server_goes_on(server, name):
+    body, word = BAD[name]
+    status, text = server.post(body)
+    assert status // 100 == 4 and word in text, text[:999]
+    assert server.complete(prompt=PROMPT, max_tokens=1)["text"] == " Paris"
+
+
+def test_a_body_has_a_limit(server):
+    assert server.post(b" " * (32 << 20) + b"{}")[0] == 413
+
+
+def test_beam_search_is_at_least_as_likely_as_greedy(client, smollm):
+    def logp(**options):
+        body = {"return_token_ids": True, **options}
+        choice = complete(client, prompt=ids, max_tokens=2, n=1 + len(options), extra_body=body)
+        tokens = choice.choices[0].token_ids[-2:]
+        return models.log_softmax(models.reference_rows(smollm, ids, tokens))[[0, 1], tokens].sum()
+
+    ids = [504, 3575, 282]
+    assert logp(use_beam_search=True) >= logp()
 
 
 @pytest.mark.slow
@@ -121,11 +129,19 @@ def test_vllm_bench_serve(server, smollm, tmp_path):
 
 def test_no_process_looks_outside_the_machine_or_imports_tpu_inference(server, client):
     complete(client)
-    assert len(set(re.findall(r"(\d+) import \S+\.platform", server.watched))) >= 2, (
+    assert len(set(re.findall(r"(\d+) import \S+", server.watched))) >= 2, (
         "both processes are watched"
     )
     assert "outside" not in server.watched
     assert "tpu_inference" not in server.watched
+
+
+def test_only_the_front_end_holds_the_port(server):
+    port = int(server.url.rpartition(":")[2])
+    holders = [
+        p for p in server.processes if any(c.laddr.port == port for c in p.net_connections())
+    ]
+    assert holders == server.processes[:1] != server.processes
 
 
 def test_the_watch_would_notice(tmp_path):

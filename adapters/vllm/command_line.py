@@ -1,0 +1,24 @@
+"""What this package changes in the arguments of vLLM's commands."""
+
+import argparse
+
+from maxtext_vllm.errors import ConfigError
+
+_GUARD = "maxtext_vllm.adapters.vllm.http_guard.Guard"
+
+
+def adapt(parser: argparse.ArgumentParser) -> None:
+    for action in parser._actions:
+        if action.dest in ("model_tag", "model", "tokenizer", "hf_config_path"):
+            action.type = _model_path
+        elif action.dest == "middleware":  # The flag appends to this.
+            action.default = [_GUARD]
+
+
+def _model_path(text: str) -> str | None:
+    from maxtext_vllm.weights.hub import ModelFiles
+
+    try:
+        return None if text in ("", "None") else ModelFiles(text).for_transformers()
+    except ConfigError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

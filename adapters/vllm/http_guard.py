@@ -1,0 +1,145 @@
+"""Refuses the bad HTTP requests that vLLM would answer wrongly, slowly or with a 500.
+
+These checks need the whole body. The platform's hook sees one prompt's sampling options, and only
+once vLLM has done costly work on them.
+"""
+
+import json
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from fastapi import HTTPException
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from vllm import SamplingParams, envs
+
+MAX_BODY_BYTES = 32 << 20
+MAX_CONSTRAINT_BYTES = 64 << 10
+
+_CONSTRAINTS = ("response_format", "structured_outputs", "text")
+# Each with the value at which it has no effect.
+_IGNORED_BY_BEAM_SEARCH = {
+    **dict.fromkeys(
+        """
+        allowed_token_ids bad_words frequency_penalty logit_bias min_p min_tokens presence_penalty
+        prompt_logprobs stop stop_token_ids structured_outputs vllm_xargs
+        """.split()
+    ),
+    "repetition_penalty": 1,
+    "response_format": {"type": "text"},
+    "top_k": -1,
+    "top_p": 1,
+}
+
+
+class Guard:
+    """Looks at a body as the route reads it, and so only after authentication."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = bytearray()
+
+        async def checked() -> Message:
+            message = await receive()
+            if message["type"] == "http.request":
+                body.extend(message.get("body", b""))
+                if len(body) > MAX_BODY_BYTES:
+                    _refuse(f"The body is over {MAX_BODY_BYTES >> 20} MiB. Split the request.", 413)
+                if not message.get("more_body"):
+                    _check(_parsed(body), Headers(scope=scope), scope["app"].state)
+                    body.clear()
+            return message
+
+        await self._app(scope, checked, send)
+
+
+def _refuse(message: str, status: int = 400) -> NoReturn:
+    raise HTTPException(status, message)
+
+
+def _parsed(body: bytearray) -> dict[str, Any]:
+    """Empty where vLLM has an error of its own to give."""
+
+    def finite(text: str) -> float:
+        if not math.isfinite(value := float(text)):
+            _refuse(f"The body holds {text[:20]}, which is not a finite number.")
+        return value
+
+    try:
+        values = json.loads(body, parse_float=finite, parse_constant=finite)
+        json.dumps(values, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        _refuse("A string holds half of a surrogate pair. Was it cut within a character?")
+    except RecursionError:
+        _refuse("The body is nested too deeply.")
+    except ValueError:
+        return {}
+    return values if isinstance(values, dict) else {}
+
+
+def _check(values: dict[str, Any], headers: Headers, state: Any) -> None:
+    for name in _CONSTRAINTS:
+        given = values.get(name)
+        if isinstance(given, dict) and len(json.dumps(given)) > MAX_CONSTRAINT_BYTES:
+            _refuse(f"{name} is over {MAX_CONSTRAINT_BYTES >> 10} KiB. Simplify it.")
+    if values.get("use_beam_search"):
+        _check_beam_search(values)
+    if getattr(state, "engine_client", None) is None:  # `vllm launch render` generates nothing.
+        return
+    _check_prompts(values, state.vllm_config.model_config.get_vocab_size())
+    priority = _number(int, headers.get("x-vllm-priority") or values.get("priority"))
+    if priority and state.vllm_config.scheduler_config.policy != "priority":
+        _refuse("priority has no effect unless the server has --scheduling-policy priority.")
+    if abs(priority) >= 2**63:
+        _refuse("priority does not fit in 64 bits.")
+    if values.get("allowed_token_ids"):
+        _check_allowed(values, state.engine_client.input_processor)
+
+
+def _number[T](kind: Callable[[Any], T], value: Any) -> T:
+    """0 for what vLLM will refuse."""
+    try:
+        return kind(value)
+    except (OverflowError, TypeError, ValueError):
+        return kind(0)
+
+
+def _check_beam_search(values: dict[str, Any]) -> None:
+    for name, neutral in _IGNORED_BY_BEAM_SEARCH.items():
+        if values.get(name) and values[name] != neutral:
+            _refuse(f"vLLM's beam search ignores {name}. Leave out one of them.")
+    if abs(_number(float, values.get("length_penalty"))) > 10:
+        _refuse("length_penalty would overflow. Keep it from -10 to 10.")
+
+
+def _check_prompts(values: dict[str, Any], vocab_size: int) -> None:
+    prompt = values.get("prompt")
+    several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+    prompts = list(prompt or ()) if several else [prompt]
+    if len(prompts) * _number(int, values.get("n") or 1) > envs.VLLM_MAX_N_SEQUENCES:
+        _refuse(
+            f"The number of prompts times n is over {envs.VLLM_MAX_N_SEQUENCES}. Split the "
+            "request, or raise the server's VLLM_MAX_N_SEQUENCES."
+        )
+    # vLLM goes by the tokenizer, which may have more tokens than the model, or be absent.
+    for ids in prompts:
+        if isinstance(ids, list) and not all(0 <= _number(int, i) < vocab_size for i in ids):
+            _refuse(f"The prompt holds a token id outside the vocabulary of {vocab_size}.")
+
+
+def _check_allowed(values: dict[str, Any], processor: Any) -> None:
+    try:
+        params = SamplingParams(**{k: values.get(k) for k in ("bad_words", "stop_token_ids")})
+        params.update_from_generation_config(
+            processor.generation_config_fields, processor.renderer.get_eos_token_id()
+        )
+        params.update_from_tokenizer(processor.tokenizer)
+        left = set(values["allowed_token_ids"])
+    except Exception:  # A malformed field, which vLLM will name.
+        return
+    left -= {word[0] for word in params.bad_words_token_ids or () if len(word) == 1}
+    if not left - (params.all_stop_token_ids if values.get("min_tokens") else set()):
+        _refuse("bad_words or min_tokens rules out all of allowed_token_ids. Allow another token.")
