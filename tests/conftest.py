@@ -1,6 +1,8 @@
 import contextlib
 import os
+import sys
 
+import absl.logging
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -10,6 +12,8 @@ offline.apply()
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # Tiny models spend their time compiling. The servers that tests start are optimised as usual.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# An engine's start closes every log handler, and this one would close pytest's own stderr.
+absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
 
 settings.register_profile(
     "seeded",
