@@ -4,7 +4,7 @@ import argparse
 
 from maxtext_vllm.errors import ConfigError
 
-_GUARD = "maxtext_vllm.adapters.vllm.http_guard.Guard"
+_MIDDLEWARE = "http_guard.Guard", "stopping.FailWhatIsLeft"
 
 
 def adapt(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,7 @@ def adapt(parser: argparse.ArgumentParser) -> None:
         if action.dest in ("model_tag", "model", "tokenizer", "hf_config_path"):
             action.type = _model_path
         elif action.dest == "middleware":  # The flag appends to this.
-            action.default = [_GUARD]
+            action.default = [f"{__package__}.{name}" for name in _MIDDLEWARE]
 
 
 def _model_path(text: str) -> str | None:

@@ -36,7 +36,7 @@ def tasks(folder):
 @pytest.mark.slow
 def test_likelihoods_and_texts_equal_those_of_transformers(smollm, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
-    import lm_eval
+    import lm_eval.tasks
 
     def evaluate(back_end, **arguments):
         manager = lm_eval.tasks.TaskManager(include_defaults=False)
