@@ -77,11 +77,13 @@ def main() -> None:
     args = parser.parse_args()
     if any(name.startswith("llama.cpp") for name in args.engines) and not args.llama_cpp:
         parser.error("Give --llama-cpp, or --engines without it.")
-    results, hardware = {}, measure_hardware("float32", 2048)
-    title = "{}: {:.1f} GB/s, {:.0f} GFLOP/s".format(machine(), *(x / 1e9 for x in hardware))
+    results, samples = {}, [measure_hardware("float32", 2048)]
     for model in args.models:  # Each in a process of its own, which frees its memory.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             results[model] = pool.submit(race, model, args).result()
+        samples.append(measure_hardware("float32", 2048))
+    hardware = Hardware(*map(max, zip(*samples, strict=True)))
+    title = "{}: {:.1f} GB/s, {:.0f} GFLOP/s".format(machine(), *(x / 1e9 for x in hardware))
     print(f"\n{title}")
     for model, rates in results.items():
         table(model, rates, hardware)

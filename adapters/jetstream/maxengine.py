@@ -256,8 +256,9 @@ class MaxEngine:
         for rows, logits in runtime.logits(hidden, range(len(live))):
             block = live[rows]
             draws = [draw(slot, len(streams[slot].tokens)) for slot in block]
-            kept = _keep(kept, logits, _padded(block, len(logits), len(tokens)))
             tokens[block, 0], logps[block, 0] = self._chooser.choose(logits, draws)
+            # Last, so that the copy runs while the host prepares the next step.
+            kept = _keep(kept, logits, _padded(block, len(logits), len(tokens)))
             valid[block] = 1
         for slot in np.flatnonzero(tokens == FAILED).tolist():
             logger.error("Slot %d ends: its logits are not finite.", slot)

@@ -1,4 +1,4 @@
-"""What this package changes in the arguments of vLLM's commands."""
+"""What this package changes in vLLM's commands."""
 
 import argparse
 
@@ -8,6 +8,9 @@ _MIDDLEWARE = "http_guard.Guard", "stopping.FailWhatIsLeft"
 
 
 def adapt(parser: argparse.ArgumentParser) -> None:
+    from maxtext_vllm.adapters.vllm.stopping import heed_signals_while_starting
+
+    heed_signals_while_starting()
     for action in parser._actions:
         if action.dest in ("model_tag", "model", "tokenizer", "hf_config_path"):
             action.type = _model_path

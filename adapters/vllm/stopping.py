@@ -1,7 +1,24 @@
-"""Lets `vllm serve` exit while requests are running."""
+"""Lets a signal end `vllm serve` while it starts, and while requests are running."""
+
+from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
+from vllm.v1.engine import utils
 from vllm.v1.engine.exceptions import EngineDeadError
+
+_wait = utils.wait_for_engine_startup
+
+
+def heed_signals_while_starting() -> None:
+    """This can go when vLLM's `zmq_socket_ctx` stops swallowing `KeyboardInterrupt`."""
+
+    def wait(*arguments: Any, **options: Any) -> None:
+        try:
+            _wait(*arguments, **options)
+        except KeyboardInterrupt:  # vLLM raises it for SIGTERM too.
+            raise SystemExit("Stopped before the engine had started.") from None
+
+    utils.wait_for_engine_startup = wait
 
 
 class FailWhatIsLeft:
