@@ -17,6 +17,25 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def timed_less_compiling(work: Callable[[], object]) -> float:
+    """For a peer that compiles each new shape, and is too slow to run twice."""
+    import jax.monitoring
+
+    spans: list[tuple[float, float]] = []
+
+    def note(event: str, start: float, end: float, **_: object) -> None:
+        if event.startswith("/jax/core/compile/"):
+            spans.append((start, end))
+
+    jax.monitoring.register_event_time_span_listener(note)
+    seconds, counted = timed(work), 0.0
+    jax.monitoring.unregister_event_time_span_listener(note)
+    for start, end in sorted(spans):  # They nest.
+        seconds -= max(0, end - max(start, counted))
+        counted = max(counted, end)
+    return seconds
+
+
 def in_turn(cases: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
     """Alternates the cases, so that a noisy neighbour slows them all alike."""
     results: dict[str, list[float]] = {name: [] for name in cases}

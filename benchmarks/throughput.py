@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import json
 import multiprocessing
 import statistics
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from benchmarks import llama_cpp, workloads
 from benchmarks.chart import Rates, draw
-from benchmarks.common import MODELS, machine, report, spread
+from benchmarks.common import MODELS, machine, report, spread, timed, timed_less_compiling
 from benchmarks.limits import Hardware, best_rate, measure_hardware
 from maxtext_vllm.families import read_config
 from maxtext_vllm.weights.hub import ModelFiles
@@ -27,12 +28,14 @@ ENGINES = {
     "tunix": workloads.through_tunix,
 }
 SLOW = ("transformers", "tunix")
+TURNS = {"single": 4}  # In a round. It takes a second or two, and so is the noisiest.
 
 
 def started(name: str, model: str, source: Path) -> Callable[[workloads.Workload], float]:
     if name.startswith("llama.cpp"):
         return ENGINES[name](source, model)
-    measure = functools.partial(workloads.rate, ENGINES[name](model))
+    clock = timed_less_compiling if name == "tunix" else timed
+    measure = functools.partial(workloads.rate, ENGINES[name](model), clock=clock)
     measure(workloads.WARM_UP)
     return measure
 
@@ -43,9 +46,10 @@ def race(model: str, args: argparse.Namespace) -> Rates:
     rates: Rates = {name: {} for name in args.workloads}
     for round_ in range(args.rounds):
         for name, results in rates.items():
-            for engine, measure in engines.items():
-                if engine not in SLOW or round_ < (args.slow_rounds or args.rounds):
-                    results.setdefault(engine, []).append(measure(workloads.WORKLOADS[name]))
+            for turn, engine in itertools.product(range(TURNS.get(name, 1)), engines):
+                if engine not in SLOW or (not turn and round_ < (args.slow_rounds or args.rounds)):
+                    rate = engines[engine](workloads.WORKLOADS[name])
+                    results.setdefault(engine, []).append(rate)
             print(model, name, results, file=sys.stderr)
     for process in multiprocessing.active_children():  # vLLM's, which this one's end would await.
         process.terminate()

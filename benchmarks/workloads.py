@@ -37,11 +37,11 @@ type Generate = Callable[[np.ndarray, Workload], int]
 """Runs the prompts, and gives the number of tokens that it generated."""
 
 
-def rate(generate: Generate, workload: Workload) -> float:
+def rate(generate: Generate, workload: Workload, clock: Callable[..., float] = timed) -> float:
     """Output tokens a second, prefill included."""
     prompts = np.random.default_rng(next(_seeds)).integers(100, 30_000, workload[:2])
     counts = []
-    seconds = timed(lambda: counts.append(generate(prompts, workload)))
+    seconds = clock(lambda: counts.append(generate(prompts, workload)))
     assert counts == [workload.prompts * workload.samples * NEW_TOKENS], counts
     return counts[0] / seconds
 
