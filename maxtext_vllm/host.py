@@ -7,7 +7,10 @@ import hashlib
 import math
 import os
 import platform
+import sys
 import tempfile
+import threading
+from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
@@ -15,6 +18,7 @@ import psutil
 from maxtext_vllm.errors import ConfigError
 
 _CGROUP = Path("/sys/fs/cgroup")
+_HUGE_PAGE, _MADV_COLLAPSE = 2 << 20, 25
 _TPU_PCI_IDS = "0x0027 0x0056 0x005e 0x0062 0x0063 0x006f 0x0076 0x007c 0x0083".split()
 
 
@@ -86,6 +90,26 @@ def return_freed_memory() -> None:
     """glibc keeps freed blocks of up to 32 MiB, such as a checkpoint's chunks and layers."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def use_huge_pages(spans: Iterable[tuple[int, int]]) -> None:
+    """Asks Linux, in the background, to back each (address, bytes) with huge pages.
+
+    A stream of reads then seldom waits for an address's translation. The contents stay as they are,
+    so it does no harm if the memory is freed meanwhile, or if the kernel is too old to know how.
+    """
+    pages = {
+        p for at, size in spans for p in range(at // _HUGE_PAGE, -(-(at + size) // _HUGE_PAGE))
+    }
+
+    def collapse() -> None:
+        madvise = ctypes.CDLL(None).madvise
+        for page in sorted(pages):
+            start, size = ctypes.c_void_p(page * _HUGE_PAGE), ctypes.c_size_t(_HUGE_PAGE)
+            madvise(start, size, _MADV_COLLAPSE)
+
+    if sys.platform == "linux":
+        threading.Thread(target=collapse, daemon=True).start()
 
 
 def cache_dir() -> Path:

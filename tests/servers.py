@@ -30,10 +30,10 @@ class Server:
     def log(self):
         return (self.folder / "server.log").read_text()
 
-    def post(self, body):
-        """The status and the text that these bytes get from /v1/completions."""
+    def post(self, body, route="v1/completions"):
+        """The status and the text that these bytes get."""
         headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{self.url}/v1/completions", body, headers)
+        request = urllib.request.Request(f"{self.url}/{route}", body, headers)
         try:
             with urllib.request.urlopen(request, timeout=600) as response:
                 return response.status, response.read().decode()

@@ -71,5 +71,7 @@ def test_the_commands_and_then_each_server(smollm, tmp_path):
     ((_, url, *request),) = commands("curl")
     for _, _, _, model, *flags in commands("./run", "vllm", "serve"):
         with servers.serving(model, tmp_path, *flags) as server:
-            answer = run("curl", url.replace("http://127.0.0.1:8000", server.url), *request, cwd=tmp_path)
+            answer = run(
+                "curl", url.replace("http://127.0.0.1:8000", server.url), *request, cwd=tmp_path
+            )
         assert "Paris" in json.loads(answer)["choices"][0]["message"]["content"]

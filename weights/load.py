@@ -117,6 +117,9 @@ def served_weights(source: Source, layout: Layout, *, progress: bool = True) -> 
     for path, tensor in with_progress(source, "Loading weights", shown=progress):
         served[path] = layout.prepare(path, tensor)
         del tensor
+    if layout.native:
+        large = (array for array in jax.tree.leaves(served) if array.nbytes >= 2**16)
+        host.use_huge_pages((array.unsafe_buffer_pointer(), array.nbytes) for array in large)
     return served
 
 

@@ -48,6 +48,8 @@ class Guard:
                 body.extend(message.get("body", b""))
                 if len(body) > MAX_BODY_BYTES:
                     _refuse(f"The body is over {MAX_BODY_BYTES >> 20} MiB. Split the request.", 413)
+                if scope["path"].endswith("/scale_elastic_ep"):
+                    _refuse("Scaling is not implemented. Restart with --data-parallel-size.")
                 if not message.get("more_body"):
                     _check(_parsed(body), Headers(scope=scope), scope["app"].state)
                     body.clear()

@@ -68,9 +68,15 @@ INLINE void Prefetch(const void* base, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
 }
 
-// A few rows wait on memory, and one core reads several distant streams faster than one.
+// A few rows wait on memory. Up to Zen 3, one core reads several distant streams faster than one.
+// Zen 4 does best with one, fetched far ahead and marked as read once, which spares the caches.
+#if defined(__AVX512F__) && defined(__SSE4A__)
+constexpr bool kOneStream = true;
+#else
+constexpr bool kOneStream = false;
+#endif
 template <int R>
-constexpr int kStreams = std::min(3, kRows / (R * kStrips));
+constexpr int kStreams = kOneStream ? 1 : std::min(3, kRows / (R * kStrips));
 
 // x[depth, R] times N panels, from p and `apart` from each other.
 template <int R, int N, class W>
@@ -82,7 +88,7 @@ void StreamTile(const float* x, int64_t depth, const W* weights, const Product& 
   for (int64_t k = 0; k < depth; ++k) {
     UNROLL for (int n = 0; n < N; ++n) {
       const W* from = panel + n * apart * length + k * kRowLength<W>;
-      Prefetch<3>(from, 2048 / (N + 1));
+      Prefetch<kOneStream ? 0 : 3>(from, kOneStream ? 4096 : 2048 / (N + 1));
       UNROLL for (int s = 0; s < kStrips; ++s) {
         Floats a, b;
         LoadStrip(from, s, a, b);
@@ -208,7 +214,8 @@ inline void GroupedMatmul(const float* x, const std::vector<Product>& products,
     }
   });
 
-  const int64_t parts = std::min(panels, CeilDiv(pool.threads() * (live > kRows ? 8 : 1), count));
+  const int64_t each = live > kRows ? 8 : kOneStream ? 4 : 1;  // Several streams need a long part.
+  const int64_t parts = std::min(panels, CeilDiv(pool.threads() * each, count));
   pool.For(count * parts, [&](int64_t task) {
     const int64_t part = task % parts;
     int64_t first = panels * part / parts, end = panels * (part + 1) / parts;

@@ -92,6 +92,11 @@ def test_a_body_has_a_limit(server):
     assert server.post(b" " * (32 << 20) + b"{}")[0] == 413
 
 
+def test_scaling_is_refused(server):
+    status, text = server.post(b'{"new_data_parallel_size": 2}', "scale_elastic_ep")
+    assert status == 400 and "--data-parallel-size" in text
+
+
 def test_beam_search_is_at_least_as_likely_as_greedy(client, smollm):
     def logp(**options):
         body = {"return_token_ids": True, **options}
