@@ -4,6 +4,11 @@ import json
 
 NAN, INF = float("nan"), float("inf")
 _WIDE = {"type": "object", "properties": {f"field{n}": {"type": "string"} for n in range(5000)}}
+_CROWDED = {
+    "type": "object",
+    "properties": {f"p{n}": {} for n in range(1000)},
+    "minProperties": 400,
+}
 _DEEP = {"type": "string"}
 for _ in range(300):
     _DEEP = {"type": "array", "items": _DEEP}
@@ -46,6 +51,8 @@ _FIELDS = {
     "logprobs enormous": ({"logprobs": 10**6}, "logprobs"),
     "prompt_logprobs of all": ({"prompt_logprobs": -1}, "logprobs"),
     "schema enormous": (_schema(_WIDE), "KiB"),
+    "schema crowded": (_schema(_CROWDED), "properties"),
+    "schema crowded, as text": (_schema(json.dumps(_CROWDED)), "properties"),
     "schema deep": (_schema(_DEEP), "nest"),
     "schema malformed": (_schema("{"), "JSON"),
     "schema not enforced": (_schema({"type": "integer", "multipleOf": 7}), "not supported"),

@@ -4,6 +4,7 @@ These checks need the whole body. The platform's hook sees one prompt's sampling
 once vLLM has done costly work on them.
 """
 
+import contextlib
 import json
 import math
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from vllm import SamplingParams, envs
 
 MAX_BODY_BYTES = 32 << 20
 MAX_CONSTRAINT_BYTES = 64 << 10
+MAX_PROPERTIES = 400
 
 _CONSTRAINTS = ("response_format", "structured_outputs", "text")
 # Each with the value at which it has no effect.
@@ -87,6 +89,14 @@ def _check(values: dict[str, Any], headers: Headers, state: Any) -> None:
         given = values.get(name)
         if isinstance(given, dict) and len(json.dumps(given)) > MAX_CONSTRAINT_BYTES:
             _refuse(f"{name} is over {MAX_CONSTRAINT_BYTES >> 10} KiB. Simplify it.")
+    constraints = [values.get(name) for name in _CONSTRAINTS]
+    if values.get("tool_choice") not in (None, "auto", "none"):
+        constraints.append(values.get("tools"))
+    if _property_pairs(constraints) > MAX_PROPERTIES**2:
+        _refuse(
+            f"The schema has too many properties: one object may have {MAX_PROPERTIES}, and "
+            "several fewer. Nest them in smaller objects."
+        )
     if values.get("use_beam_search"):
         _check_beam_search(values)
     if getattr(state, "engine_client", None) is None:  # `vllm launch render` generates nothing.
@@ -99,6 +109,23 @@ def _check(values: dict[str, Any], headers: Headers, state: Any) -> None:
         _refuse("priority does not fit in 64 bits.")
     if values.get("allowed_token_ids"):
         _check_allowed(values, state.engine_client.input_processor)
+
+
+def _property_pairs(left: list[Any]) -> int:
+    """xgrammar's time and memory grow with the square of each object's properties."""
+    pairs = 0
+    while left:
+        match value := left.pop():
+            case dict():
+                if isinstance(properties := value.get("properties"), dict):
+                    pairs += len(properties) ** 2
+                left += value.values()
+            case list():
+                left += value
+            case str() if value.lstrip().startswith("{"):  # A schema may be sent as text.
+                with contextlib.suppress(RecursionError, ValueError):
+                    left.append(json.loads(value))
+    return pairs
 
 
 def _number[T](kind: Callable[[Any], T], value: Any) -> T:
