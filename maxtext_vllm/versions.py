@@ -28,6 +28,8 @@ def installed(name: str) -> str | None:
 def mismatch(name: str) -> str | None:
     """What is wrong with the installed release, if there is one, and the remedy."""
     remedy = f"pip install --no-deps --force-reinstall {name}=={TESTED[name]}"
+    if name == "google-tunix":  # What the release that pip resolves does not bring.
+        remedy += " qwix==0.1.10 && pip install importlib-resources perfetto sqlalchemy tenacity"
     if (rival := _RIVALS.get(name)) and installed(rival):
         return (
             f"The package {rival} is installed, where maxtext-vllm needs {name}, which has the "
