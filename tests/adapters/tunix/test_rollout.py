@@ -24,8 +24,10 @@ def rollout_of(actor, tokenizer=None, mesh=None, **options):
 
 @pytest.fixture(scope="module")
 def shared(tiny_llama):
-    config = rollout_config(rollout_vllm_kwargs={})
-    return MaxTextRollout(rl.actor_of(tiny_llama), rl.tokenizer_of(tiny_llama), None, config)
+    actor, tokenizer = rl.actor_of(tiny_llama), rl.tokenizer_of(tiny_llama)
+    rollout = MaxTextRollout(actor, tokenizer, None, rollout_config())
+    rollout._runner.warm_up()  # The config, which each call repeats, says enforce_eager.
+    return rollout
 
 
 @pytest.fixture
