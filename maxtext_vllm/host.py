@@ -30,12 +30,17 @@ def _read(path: Path) -> str:
 
 
 def on_tpu() -> bool:
-    """From the PCI bus, since starting JAX here would claim the chips."""
+    """Whether JAX will run on one."""
     platforms = os.environ.get("JAX_PLATFORMS", "").lower()
     if "proxy" in platforms:
         return True
     if platforms and "tpu" not in platforms:
         return False
+    return has_tpu_chips()
+
+
+def has_tpu_chips() -> bool:
+    """From the PCI bus, since starting JAX here would claim the chips."""
     return any(
         vendor.read_text().strip() == "0x1ae0"
         and vendor.with_name("device").read_text().strip() in _TPU_PCI_IDS
