@@ -12,7 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from maxtext_vllm.architecture import AttentionConfig, LayerConfig, ModelConfig
-from maxtext_vllm.kernels.dense_attention import dense_attention
+from maxtext_vllm.backends.xla.dense_attention import dense_attention
+from maxtext_vllm.batch import DenseBatch
 from maxtext_vllm.layers.block import Block
 from maxtext_vllm.layers.linear import Dense, Embed
 from maxtext_vllm.layers.norm import RMSNorm
@@ -45,7 +46,9 @@ class WholeSequences:
         self, config: AttentionConfig, q: Array, k: Array, v: Array | None, sinks: Array | None
     ) -> Array:
         assert v is not None
-        return dense_attention(config, q, k, v, sinks, self.positions, self.visible)
+        return dense_attention(
+            config, q, k, v, sinks, DenseBatch(self.positions, mask=self.visible)
+        )
 
     def sum_heads(self, x: Array) -> Array:
         return x

@@ -10,8 +10,8 @@ import pytest
 
 from maxtext_vllm import host, load_model
 from maxtext_vllm.adapters.cli.main import main
+from maxtext_vllm.backends.cpu import library
 from maxtext_vllm.errors import ConfigError, WeightsError
-from maxtext_vllm.kernels.cpu import library
 from tests.models import Fixture
 
 LLAMA = Fixture("llama3.1").hf
@@ -81,7 +81,7 @@ def test_what_a_kill_leaves_does_not_load_and_is_swept_away(tmp_path, to, source
 
 _COMPUTE = """
 import jax, numpy as np
-from maxtext_vllm.kernels.cpu import library, matmul
+from maxtext_vllm.backends.cpu import library, matmul
 from maxtext_vllm.runtime.compile_cache import enable_compile_cache
 enable_compile_cache()
 assert library.available()

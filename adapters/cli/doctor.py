@@ -50,7 +50,7 @@ def _plugin_faults() -> list[str]:
 def _hardware(faults: list[str]) -> dict[str, str]:
     import jax
 
-    from maxtext_vllm.kernels.cpu import library
+    from maxtext_vllm.backends.cpu import library
 
     host.choice(plugin.TPU_WORKER, "tpu-inference", "maxtext")
     devices, (total, free) = jax.local_devices(), host.memory()

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 def kernel_offer(platform: str) -> "KernelOffer | None":
     if platform != "tpu":
         return None
-    from maxtext_vllm.adapters.tpu.attention import offer
+    from maxtext_vllm.backends.tpu.attention import offer
 
     return offer
 

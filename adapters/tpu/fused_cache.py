@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from maxtext_vllm.architecture import AttentionConfig
-from maxtext_vllm.kernels.paged import Pages
-from maxtext_vllm.kernels.xla_attention import XlaAttention
+from maxtext_vllm.backends.paged import Pages
+from maxtext_vllm.backends.xla.attention import XlaAttention
 
 
 @dataclasses.dataclass(frozen=True)

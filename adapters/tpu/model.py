@@ -17,8 +17,8 @@ from maxtext_vllm.adapters.vllm.loading import engine_layout, engine_weights
 from maxtext_vllm.adapters.vllm.model import ARCHITECTURE
 from maxtext_vllm.adapters.vllm.parallel import mesh_sizes
 from maxtext_vllm.adapters.vllm.settings import engine_settings
+from maxtext_vllm.backends.paged import RaggedBatch
 from maxtext_vllm.errors import ConfigError, WeightsError
-from maxtext_vllm.kernels.paged import RaggedBatch
 from maxtext_vllm.layers.block import Block
 from maxtext_vllm.layers.parameters import weights as weights_of
 from maxtext_vllm.runtime import programs

@@ -5,7 +5,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from maxtext_vllm.architecture import Latent, LayerConfig
-from maxtext_vllm.kernels.products import einsum
+from maxtext_vllm.backends.xla.matmul import einsum
 from maxtext_vllm.layers.linear import Dense, project
 from maxtext_vllm.layers.norm import RMSNorm
 from maxtext_vllm.layers.parameters import declare

@@ -10,10 +10,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.architecture import VocabConfig
-from maxtext_vllm.kernels.cpu.matmul import Packed, columns
-from maxtext_vllm.kernels.int8 import Quantized
-from maxtext_vllm.kernels.products import packed_products, product
+from maxtext_vllm.backends.cpu.matmul import Packed, columns
+from maxtext_vllm.backends.xla.matmul import packed_products, product
 from maxtext_vllm.layers.parameters import Axes, declare
+from maxtext_vllm.quant.int8 import Quantized
 
 
 class Dense(nnx.Module):

@@ -6,7 +6,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.architecture import MlpConfig, MoeConfig
-from maxtext_vllm.kernels.products import grouped_product, product
+from maxtext_vllm.backends.xla.matmul import grouped_product, product
 from maxtext_vllm.layers.mlp import Mlp, gated
 from maxtext_vllm.layers.parameters import MoEBiasVar, declare
 from maxtext_vllm.layers.tokens import Tokens

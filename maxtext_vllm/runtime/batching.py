@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from maxtext_vllm.kernels.paged import RaggedBatch
+from maxtext_vllm.backends.paged import RaggedBatch
 
 
 class Run(NamedTuple):

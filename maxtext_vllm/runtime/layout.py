@@ -16,11 +16,11 @@ from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 from maxtext_vllm.architecture import ModelConfig, VocabConfig
-from maxtext_vllm.kernels.cpu import library, matmul
-from maxtext_vllm.kernels.int8 import Quantized
+from maxtext_vllm.backends.cpu import library, matmul
 from maxtext_vllm.layers.linear import Dense, TiedTable, tied_head
 from maxtext_vllm.layers.moe import Moe
 from maxtext_vllm.layers.parameters import Axes, MoEBiasVar, weights
+from maxtext_vllm.quant.int8 import Quantized
 from maxtext_vllm.runtime.split import WIDE, Split
 from maxtext_vllm.sharding import MODEL, moved
 from maxtext_vllm.transformer import EMBEDDING, Transformer

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jaxtyping import Array, Int
 
-from maxtext_vllm.kernels.paged import Pages
+from maxtext_vllm.backends.paged import Pages
 from maxtext_vllm.runtime.layout import Layout
 from maxtext_vllm.runtime.split import Split
 

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.architecture import AttentionConfig, LayerConfig, ModelConfig
-from maxtext_vllm.kernels.paged import PagedAttention, Pages, RaggedBatch
+from maxtext_vllm.backends.paged import PagedAttention, Pages, RaggedBatch
 from maxtext_vllm.layers.block import Block
 from maxtext_vllm.layers.parameters import fill
 from maxtext_vllm.layers.parameters import weights as weights_of

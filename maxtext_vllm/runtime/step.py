@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from maxtext_vllm.architecture import AttentionConfig
-from maxtext_vllm.kernels.choice import attention_kernel
-from maxtext_vllm.kernels.paged import PagedAttention, Pages, RaggedBatch
+from maxtext_vllm.backends.choice import attention_kernel
+from maxtext_vllm.backends.paged import PagedAttention, Pages, RaggedBatch
 from maxtext_vllm.layers.block import Block
 from maxtext_vllm.layers.parameters import weights as weights_of
 from maxtext_vllm.runtime import batching, pool, programs

@@ -25,8 +25,8 @@ def kernel():
     import numpy as np
     from tpu_inference.kernels.ragged_paged_attention.v3 import kernel, kernel_hd64
 
-    from maxtext_vllm.adapters.tpu.attention import TpuAttention, offer
     from maxtext_vllm.architecture import AttentionConfig, Rope
+    from maxtext_vllm.backends.tpu.attention import TpuAttention, offer
     from maxtext_vllm.runtime.batching import Run, pack
     from tests.attention import by_definition
 

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from maxtext_vllm.architecture import AttentionConfig, Rope
-from maxtext_vllm.kernels.cpu import library
-from maxtext_vllm.kernels.cpu.attention import CpuAttention
-from maxtext_vllm.kernels.gpu_attention import GpuAttention
-from maxtext_vllm.kernels.xla_attention import Int8XlaAttention, XlaAttention
+from maxtext_vllm.backends.cpu import library
+from maxtext_vllm.backends.cpu.attention import CpuAttention
+from maxtext_vllm.backends.gpu.attention import GpuAttention
+from maxtext_vllm.backends.xla.attention import Int8XlaAttention, XlaAttention
 from maxtext_vllm.runtime.batching import Run, pack
 from tests.attention import by_definition
 from tests.models import assert_close

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from maxtext_vllm.kernels.cpu.matmul import Packed, matmul
-from maxtext_vllm.kernels.int8 import Quantized
+from maxtext_vllm.backends.cpu.matmul import Packed, matmul
+from maxtext_vllm.quant.int8 import Quantized
 
 
 def precision(dtype: jnp.dtype) -> jax.lax.Precision | None:

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from maxtext_vllm.kernels.cpu import library, matmul
-from maxtext_vllm.kernels.int8 import Quantized
-from maxtext_vllm.kernels.products import grouped_product
+from maxtext_vllm.backends.cpu import library, matmul
+from maxtext_vllm.backends.xla.matmul import grouped_product
+from maxtext_vllm.quant.int8 import Quantized
 from tests.models import assert_close
 
 product = jax.jit(grouped_product)

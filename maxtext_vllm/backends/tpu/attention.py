@@ -12,7 +12,7 @@ from jaxtyping import Array
 from tpu_inference.kernels.ragged_paged_attention.v3 import kernel, kernel_hd64
 
 from maxtext_vllm.architecture import AttentionConfig
-from maxtext_vllm.kernels.paged import Pages, RaggedBatch
+from maxtext_vllm.backends.paged import Pages, RaggedBatch
 
 logger = logging.getLogger(__name__)
 

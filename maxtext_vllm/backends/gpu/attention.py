@@ -15,10 +15,10 @@ from jax.experimental.pallas import triton
 from jaxtyping import Array
 
 from maxtext_vllm.architecture import AttentionConfig
-from maxtext_vllm.kernels.dense_attention import MASKED, scale_scores
-from maxtext_vllm.kernels.paged import Pages, RaggedBatch
-from maxtext_vllm.kernels.products import precision
-from maxtext_vllm.kernels.xla_attention import XlaAttention
+from maxtext_vllm.backends.paged import Pages, RaggedBatch
+from maxtext_vllm.backends.xla.attention import XlaAttention
+from maxtext_vllm.backends.xla.dense_attention import MASKED, scale_scores
+from maxtext_vllm.backends.xla.matmul import precision
 
 _LEAST = 16  # Triton's products take no shorter side.
 

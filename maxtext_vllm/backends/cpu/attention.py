@@ -13,9 +13,9 @@ import numpy as np
 from jaxtyping import Array
 
 from maxtext_vllm.architecture import AttentionConfig
-from maxtext_vllm.kernels.cpu.matmul import DTYPES
-from maxtext_vllm.kernels.int8 import Quantized
-from maxtext_vllm.kernels.paged import Pages, RaggedBatch, stored_dtype
+from maxtext_vllm.backends.cpu.matmul import DTYPES
+from maxtext_vllm.backends.paged import Pages, RaggedBatch, stored_dtype
+from maxtext_vllm.quant.int8 import Quantized
 
 _LANES = 16  # Of the widest vector that the kernel may be built for.
 

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 
 from maxtext_vllm import host
 from maxtext_vllm.architecture import AttentionConfig
+from maxtext_vllm.backends.cpu.attention import CpuAttention
+from maxtext_vllm.backends.paged import PagedAttention
+from maxtext_vllm.backends.xla.attention import Int8XlaAttention, XlaAttention
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.kernels.cpu.attention import CpuAttention
-from maxtext_vllm.kernels.paged import PagedAttention
-from maxtext_vllm.kernels.xla_attention import Int8XlaAttention, XlaAttention
 
 
 def attention_kernel(
@@ -25,7 +25,7 @@ def attention_kernel(
     if platform == "cpu":
         return xla(page_size)
     if platform == "gpu" and host.choice("MAXTEXT_VLLM_GPU_ATTENTION", "xla", "pallas") == "pallas":
-        from maxtext_vllm.kernels.gpu_attention import GpuAttention  # Pallas is slow to import.
+        from maxtext_vllm.backends.gpu.attention import GpuAttention  # Pallas is slow to import.
 
         if int8 or not GpuAttention(page_size).serves(config):
             raise ConfigError(

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from maxtext_vllm.architecture import AttentionConfig
-from maxtext_vllm.kernels.dense_attention import MASKED, scale_scores
-from maxtext_vllm.kernels.int8 import Quantized
-from maxtext_vllm.kernels.paged import Pages, RaggedBatch, stored_dtype
-from maxtext_vllm.kernels.products import einsum
+from maxtext_vllm.backends.paged import Pages, RaggedBatch, stored_dtype
+from maxtext_vllm.backends.xla.dense_attention import MASKED, scale_scores
+from maxtext_vllm.backends.xla.matmul import einsum
+from maxtext_vllm.quant.int8 import Quantized
 
 
 @dataclasses.dataclass(frozen=True)

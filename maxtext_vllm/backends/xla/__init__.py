@@ -1,0 +1,1 @@
+"""Every kernel's plain twin, in JAX alone. They run on any device."""

@@ -1,0 +1,31 @@
+"""The tokens of one forward pass: ragged for serving, or in whole sequences for training."""
+
+from typing import NamedTuple
+
+from jaxtyping import Array, Bool, Int
+
+
+class ForwardBatch(NamedTuple):
+    """Chunks of new tokens from several sequences, end to end and then padded.
+
+    Sequence s owns tokens `query_start_loc[s]:query_start_loc[s + 1]`, which are the last of its
+    `seq_lens[s]` so far. Prefill, chunks, prefix hits and decode differ only in those numbers.
+    Unused sequences come last, and are empty.
+    """
+
+    token_ids: Int[Array, " tokens"]
+    positions: Int[Array, " tokens"]
+    query_start_loc: Int[Array, " sequences_and_end"]
+    seq_lens: Int[Array, " sequences"]
+    block_tables: Int[Array, "sequences pages"]
+
+
+class DenseBatch(NamedTuple):
+    """A token sees itself and the tokens before it in its row, if they have its segment id.
+
+    A sliding window counts `positions`. `mask[b, query, key]` hides a key where it is false.
+    """
+
+    positions: Int[Array, "batch length"]
+    segment_ids: Int[Array, "batch length"] | None = None
+    mask: Bool[Array, "#batch length length"] | None = None

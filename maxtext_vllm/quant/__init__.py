@@ -1,0 +1,1 @@
+"""The formats that a matrix is served in, each a `LinearMethod`."""
