@@ -8,8 +8,7 @@ in adapters/jetstream/decode.py, and is a good start for one of your own.
 
 import sys
 
-from maxtext_vllm import initialize
-from maxtext_vllm.adapters.jetstream.decode import decode_multi
+from maxtext_vllm import decode_multi, initialize
 
 DEFAULTS = ["hf_model_name=HuggingFaceTB/SmolLM2-135M-Instruct", "max_target_length=32"]
 

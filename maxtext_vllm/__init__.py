@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 from maxtext_vllm import host
-from maxtext_vllm.errors import optional_import
+from maxtext_vllm.errors import ConfigError, OutOfPagesError, WeightsError, optional_import
 
 if TYPE_CHECKING:
+    from maxtext_vllm.adapters.jetstream.decode import decode_multi
     from maxtext_vllm.adapters.jetstream.engine_api import ExistingPrefix
     from maxtext_vllm.adapters.jetstream.maxengine import MaxEngine
     from maxtext_vllm.adapters.tunix.decode import decode_with_tunix
@@ -18,11 +19,15 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Config",
+    "ConfigError",
     "ExistingPrefix",
     "MaxEngine",
     "MaxTextRollout",
+    "OutOfPagesError",
     "Transformer",
     "TunixMaxTextAdapter",
+    "WeightsError",
+    "decode_multi",
     "decode_with_tunix",
     "decode_with_vllm",
     "initialize",
@@ -37,6 +42,7 @@ _HOMES = {
     "MaxTextRollout": "adapters.tunix.rollout",
     "Transformer": "transformer",
     "TunixMaxTextAdapter": "adapters.tunix.model",
+    "decode_multi": "adapters.jetstream.decode",
     "decode_with_tunix": "adapters.tunix.decode",
     "decode_with_vllm": "adapters.vllm.decode",
     "initialize": "config",

@@ -14,6 +14,10 @@ class WeightsError(ValueError):
     """A checkpoint or a trainer's state is damaged, or does not fit the model."""
 
 
+class OutOfPagesError(RuntimeError):
+    """MaxEngine's KV cache is full. Nothing changed: free a slot or a prefix, and call again."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest spelling, or nothing."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)

@@ -4,11 +4,8 @@ import collections
 import weakref
 from collections.abc import Callable, Sequence
 
+from maxtext_vllm.errors import OutOfPagesError
 from maxtext_vllm.runtime.batching import Run
-
-
-class OutOfPagesError(RuntimeError):
-    """Nothing was changed: release a slot or drop a prefix, and call again."""
 
 
 class PageManager:

@@ -4,6 +4,7 @@ import argparse
 import functools
 import importlib
 import json
+import subprocess
 import sys
 
 import pytest
@@ -22,6 +23,19 @@ def current():
 def test_the_releases_interface_still_holds(part):
     assert RELEASE[part]
     assert interface.breaks(RELEASE[part], current()[part]) == []
+
+
+def test_the_errors_and_decode_multi_are_exported_without_importing_jax():
+    program = """
+import sys
+from maxtext_vllm import ConfigError, OutOfPagesError, WeightsError, errors
+assert not {"jax", "torch", "vllm"} & sys.modules.keys()
+assert (ConfigError, WeightsError) == (errors.ConfigError, errors.WeightsError)
+from maxtext_vllm import decode_multi
+from maxtext_vllm.adapters.jetstream import decode, pages
+assert (decode_multi, OutOfPagesError) == (decode.decode_multi, pages.OutOfPagesError)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 MODULE = """
