@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from maxtext_vllm.architecture import AttentionConfig, LayerConfig, ModelConfig
 from maxtext_vllm.backends.xla.dense_attention import dense_attention
 from maxtext_vllm.batch import DenseBatch
+from maxtext_vllm.format_version import FORMAT_VERSION, check_marker
 from maxtext_vllm.layers.block import Block
 from maxtext_vllm.layers.linear import Dense, Embed
 from maxtext_vllm.layers.norm import RMSNorm
@@ -29,8 +30,15 @@ class Convention(nnx.Variable[jax.Array]):
     """Marks a state as holding transformers' form of the weights.
 
     Paths and shapes are MaxText's either way, so without this a checkpoint of the state would be
-    read with MaxText's folded scales, and give wrong logits.
+    read with MaxText's folded scales, and give wrong logits. Its value is the format version.
     """
+
+    def update_from_state(self, variable_state: nnx.Variable[jax.Array]) -> None:
+        """Tunix restores a checkpoint through this, and through none of our readers."""
+        marker = variable_state.get_raw_value()
+        if isinstance(marker, jax.Array | np.ndarray) and not isinstance(marker, jax.core.Tracer):
+            check_marker(marker, "The restored state")
+        super().update_from_state(variable_state)
 
 
 @jax.tree_util.register_dataclass
@@ -82,7 +90,7 @@ class Transformer(nnx.Module):
         # So that any state taken from this model says what its weights mean.
         self.token_embedder.embedding.set_metadata(MODEL_CONFIG, config)
         if config.convention == "huggingface":
-            setattr(self, HF_CONVENTION, Convention(cast(Array, np.ones(1, np.float32))))
+            setattr(self, HF_CONVENTION, Convention(cast(Array, np.float32([FORMAT_VERSION]))))
 
     def __call__(
         self,

@@ -107,7 +107,7 @@ def _write_companions(
     text = {**text_config(values), **shared}
     text.pop("quantization_config", None)
     text["architectures"] = [FAMILIES[text["model_type"]].architecture]
-    writers.write_json(folder / "config.json", text)
+    writers.write_config(folder / "config.json", text)
 
 
 def _require_same_maths(departures: list[str], other: str) -> None:

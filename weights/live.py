@@ -17,6 +17,7 @@ from flax import nnx
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.format_version import check_marker
 from maxtext_vllm.transformer import EMBEDDING, HF_CONVENTION, MODEL_CONFIG
 from maxtext_vllm.weights import lora
 from maxtext_vllm.weights.maxtext import as_maxtext_runs_it, sized, with_stored_vocab
@@ -52,9 +53,6 @@ class _Leaves:
         return leaves
 
     def _add(self, path: str, leaf: Any) -> None:
-        if path == HF_CONVENTION:
-            self.marked = True
-            return
         self.bias_is_param |= path.endswith(ROUTER_BIAS) and isinstance(leaf, nnx.Param)
         if isinstance(leaf, nnx.Variable):
             if path == EMBEDDING:
@@ -67,6 +65,10 @@ class _Leaves:
             raise WeightsError(f"{path} is {leaf.dtype}: a quantized state cannot be synced.")
         if isinstance(leaf, jax.Array) and leaf.is_deleted():
             raise WeightsError(f"{path} has been donated or deleted. Sync the current state.")
+        if path == HF_CONVENTION:
+            check_marker(leaf, _WHAT)
+            self.marked = True
+            return
         home = self.adapters if lora.is_adapter(path) else self.weights
         if path in home:
             raise WeightsError(f"{_WHAT} holds {path} twice. Sync one model's state.")

@@ -22,6 +22,7 @@ from etils import epath
 from maxtext_vllm import host
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.format_version import check_marker, check_version
 from maxtext_vllm.transformer import HF_CONVENTION
 from maxtext_vllm.versions import warn_if_untested
 from maxtext_vllm.weights.stacking import Stack, match_tree, tree_path
@@ -100,8 +101,12 @@ def open_checkpoint(location: str | os.PathLike[str]) -> Checkpoint:
     warn_if_untested("orbax-checkpoint")
     text = os.fspath(location)
     path = _find_item(epath.Path(text if "://" in text else Path(text).expanduser().absolute()))
+    notes = _notes(path.parent)
+    check_version(notes, str(path))
     with _reading(path, "_METADATA"):
         metadata = json.loads((path / "_METADATA").read_text())
+    check_version(_custom_metadata(metadata), str(path))
+    with _reading(path, "_METADATA"):
         leaves = [
             [str(key["key"]) for key in leaf["key_metadata"]]
             for leaf in metadata["tree_metadata"].values()
@@ -117,7 +122,11 @@ def open_checkpoint(location: str | os.PathLike[str]) -> Checkpoint:
     for name, future in opening.items():
         with _reading(path, name):
             arrays[name] = future.result()
-    return Checkpoint(path, _kind(leaves), _notes(path.parent), arrays, keys)
+    checkpoint = Checkpoint(path, _kind(leaves), notes, arrays, keys)
+    if checkpoint.hf_convention:
+        (marker,) = checkpoint.read(HF_CONVENTION, None)
+        check_marker(marker, str(path))
+    return checkpoint
 
 
 def _spec(path: epath.Path, keys: Sequence[str], metadata: dict[str, Any]) -> dict[str, Any]:
@@ -157,7 +166,13 @@ def _kind(leaves: list[list[str]]) -> str:
 
 
 def _notes(step: epath.Path) -> dict[str, Any]:
-    return _step_metadata(step).get("custom_metadata") or {}
+    return _custom_metadata(_step_metadata(step))
+
+
+def _custom_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Another writer may have put any JSON value there."""
+    custom = metadata.get("custom_metadata")
+    return custom if isinstance(custom, dict) else {}
 
 
 def _step_metadata(step: epath.Path) -> dict[str, Any]:

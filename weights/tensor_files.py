@@ -10,6 +10,7 @@ import numpy as np
 import safetensors
 
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.format_version import check_version
 from maxtext_vllm.weights.hub import ModelFiles, read_json
 
 SINGLE = "model.safetensors"
@@ -76,6 +77,7 @@ def _shards(files: ModelFiles) -> list[Path]:
 def _header(path: Path) -> dict[str, Stored]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
+            check_version(file.metadata() or {}, str(path))
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
             return {
                 name: Stored(

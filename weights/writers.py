@@ -11,6 +11,7 @@ import safetensors.numpy
 from flax import traverse_util
 
 from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.format_version import FORMAT_VERSION, VERSION_KEY
 from maxtext_vllm.layers.parameters import MoEBiasVar, weights
 from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.versions import warn_if_untested
@@ -53,14 +54,17 @@ def write_maxtext(
     chunks = traverse_util.unflatten_dict(
         dict.fromkeys(flat, ocp.SaveArgs(chunk_byte_size=32 << 20)), sep="/"
     )
-    item = ocp.args.PyTreeSave(tree, save_args={"step": ocp.SaveArgs(), "opt_state": {}, **chunks})
+    save_args = {"step": ocp.SaveArgs(), "opt_state": {}, **chunks}
+    # On the item as well as the step, since the item's folder is often copied alone.
+    version = {VERSION_KEY: FORMAT_VERSION}
+    item = ocp.args.PyTreeSave(tree, save_args=save_args, custom_metadata=version)
     handlers = {"items": ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True)}
     options = ocp.CheckpointManagerOptions(enable_async_checkpointing=False)
     with (
         _writing(),
         ocp.CheckpointManager(folder, item_handlers=handlers, options=options) as manager,
     ):
-        metadata = {"scan_layers": scanned, **notes}
+        metadata = {"scan_layers": scanned, **notes, **version}
         manager.save(0, args=ocp.args.Composite(items=item), custom_metadata=metadata)
     return Path("0", "items")
 
@@ -71,10 +75,11 @@ def write_huggingface(
     shards: list[list[str]] = []
     shard: dict[str, np.ndarray] = {}
     total = 0
+    metadata = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)}
 
     def flush() -> None:
         with _writing():
-            safetensors.numpy.save_file(shard, folder / f"{len(shards)}.part", {"format": "pt"})
+            safetensors.numpy.save_file(shard, folder / f"{len(shards)}.part", metadata)
         shards.append(list(shard))
         shard.clear()
 
@@ -110,6 +115,10 @@ def _their_tensors(config: ModelConfig, tensors: Tensors) -> Tensors:
                 half_filled[name] = tensor
             else:
                 yield name, tensor
+
+
+def write_config(path: Path, values: Mapping[str, Any]) -> None:
+    write_json(path, {**values, VERSION_KEY: FORMAT_VERSION})
 
 
 def write_json(path: Path, values: Mapping[str, Any]) -> None:

@@ -16,7 +16,7 @@ from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.orbax_files import Checkpoint, open_checkpoint
 from maxtext_vllm.weights.overrides import checked_config, maxtext_settings
 from maxtext_vllm.weights.synthesize import synthesize
-from maxtext_vllm.weights.writers import write_json
+from maxtext_vllm.weights.writers import write_config
 
 
 def run(args: argparse.Namespace) -> None:
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     )
     if args.write_config:
         path = Path(args.write_config).expanduser() / "config.json"
-        _write_config(path, synthesize(found, settings), checkpoint, settings, force=args.force)
+        _check_and_write(path, synthesize(found, settings), checkpoint, settings, force=args.force)
 
 
 def _huggingface(files: ModelFiles) -> dict[str, Any]:
@@ -72,12 +72,12 @@ def _memory(shapes: Iterable[tuple[int, ...]], dtypes: Iterable[str]) -> dict[st
     }
 
 
-def _write_config(
+def _check_and_write(
     path: Path, values: dict[str, Any], checkpoint: Checkpoint, settings: Config, *, force: bool
 ) -> None:
     if path.exists() and not force:
         raise ConfigError(f"{path} exists. Name another folder, or replace it with --force.")
     checkpoint.match(checked_config(values, settings), settings.architecture.get("param_scan_axis"))
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_json(path, values)
+    write_config(path, values)
     print(f"Wrote {path}. Load the checkpoint with it, and with the same model_name and settings.")

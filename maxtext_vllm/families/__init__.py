@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import deepseek, gemma, gpt_oss, llama, mixtral, qwen, qwen3_moe
 from maxtext_vllm.families.fields import Fields
+from maxtext_vllm.format_version import check_version
 
 FAMILIES = {
     family.model_type: family
@@ -48,6 +50,7 @@ def text_config(values: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def read_config(values: Mapping[str, Any]) -> ModelConfig:
     """The model that transformers would build from this config.json."""
+    check_version(values, "config.json", ConfigError)
     quantization = Fields(values).mapping("quantization_config")
     values = text_config(values)
     family = Fields(values).choice("model_type", FAMILIES)
