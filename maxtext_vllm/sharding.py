@@ -1,17 +1,16 @@
 """Meshes, and how a trainable weight's logical axes map to theirs."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src.config import mesh_context_manager
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh as no_ambient_mesh
 from maxtext_vllm.config import Config
 from maxtext_vllm.config.schema import whole_experts
 from maxtext_vllm.errors import ConfigError
@@ -98,17 +97,3 @@ def moved(array: Any, target: NamedSharding) -> jax.Array:
 @functools.cache
 def _regrouped(target: NamedSharding) -> Callable[[jax.Array], jax.Array]:
     return jax.jit(lambda array: array, out_shardings=target)
-
-
-@contextlib.contextmanager
-def no_ambient_mesh() -> Iterator[None]:
-    """A caller's mesh is part of every program's key, and may be of other devices than ours.
-
-    JAX has no public way out of `with mesh:`. The private one can go when Tunix stops using that.
-    """
-    before = mesh_context_manager.swap_local(())
-    try:
-        with jax.set_mesh(None):
-            yield
-    finally:
-        mesh_context_manager.set_local(before)

@@ -1,7 +1,6 @@
 """Qwix's LoRA, merged into a kernel: W + (alpha / rank) A B."""
 
 import functools
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from maxtext_vllm.compat import qwix_rules
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.weights.source import require_match
 from maxtext_vllm.weights.stacking import tree_path
@@ -28,13 +28,14 @@ def scales(actor: nnx.Module | None, adapters: Mapping[str, Any]) -> dict[str, f
     if not adapters:
         return {}
     modules = [] if actor is None else list(nnx.iter_modules(actor))
-    providers = [m._qwix_provider for _, m in modules if hasattr(m, "_qwix_provider")]
+    providers = qwix_rules.providers(module for _, module in modules)
     if len(providers) != 1:
         raise WeightsError(
             f"The state holds LoRA weights ({next(iter(adapters))}), whose scale only the model "
             "knows. Make the rollout from the model that `qwix.apply_lora_to_model` returned."
         )
-    found, expected = {}, {}
+    found = {}
+    expected = {}
     for parts, module in modules:
         for name, variable in vars(module).items():
             if isinstance(variable, nnx.LoRAParam):
@@ -47,14 +48,7 @@ def scales(actor: nnx.Module | None, adapters: Mapping[str, Any]) -> dict[str, f
 
 
 def _rule(provider: Any, module: Any, path: str, name: str) -> Any:
-    where = "/".join(map(str, getattr(module, "qwix_path", ())))
-    rules = (
-        rule
-        for rule in provider._rules
-        if re.fullmatch(rule.module_path, where)
-        and "dot_general" in (rule.op_names or "dot_general")
-    )
-    rule = next(rules, None)
+    rule = qwix_rules.matmul_rule(provider, module)
     if not name.startswith("kernel_") or getattr(module, name).ndim != 2 or rule is None:
         raise WeightsError(f"{path} cannot be merged. Adapt only an unscanned model's projections.")
     return rule

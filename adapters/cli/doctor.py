@@ -8,7 +8,7 @@ from pathlib import Path
 
 from maxtext_vllm import host, versions
 from maxtext_vllm.adapters.cli.shared import print_table
-from maxtext_vllm.adapters.vllm import plugin
+from maxtext_vllm.adapters.vllm import environment
 from maxtext_vllm.errors import ConfigError
 
 
@@ -52,7 +52,7 @@ def _hardware(faults: list[str]) -> dict[str, str]:
 
     from maxtext_vllm.backends.cpu import library
 
-    host.choice(plugin.TPU_WORKER, "tpu-inference", "maxtext")
+    host.choice(environment.TPU_WORKER, "tpu-inference", "maxtext")
     devices, (total, free) = jax.local_devices(), host.memory()
     if devices[0].platform == "tpu":
         kernels = "XLA, with tpu-inference's ragged paged attention"
@@ -70,7 +70,7 @@ def _hardware(faults: list[str]) -> dict[str, str]:
     return {
         "Devices": f"{len(devices)} x {devices[0].device_kind}",
         "Host memory": f"{free / 2**30:.1f} of {total / 2**30:.1f} GiB free",
-        "Worker": "tpu-inference's" if plugin.uses_tpu_inference() else "maxtext-vllm's",
+        "Worker": "tpu-inference's" if environment.uses_tpu_inference() else "maxtext-vllm's",
         "Kernels": kernels,
         "Cache": str(host.cache_dir()),
     }

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from maxtext_vllm.backends.tpu import page_size as page_size
+
 if TYPE_CHECKING:
     from maxtext_vllm.runtime.step import KernelOffer
 
@@ -12,9 +14,3 @@ def kernel_offer(platform: str) -> "KernelOffer | None":
     from maxtext_vllm.backends.tpu.attention import offer
 
     return offer
-
-
-def page_size(max_length: int, max_sequences: int) -> int:
-    """The kernel keeps every sequence's page numbers in 512 KiB of scalar memory."""
-    least = -(-max_length * max_sequences * 4 // (512 << 10))
-    return max(64, 1 << (least - 1).bit_length())

@@ -8,8 +8,8 @@ from tpu_inference import envs
 from tpu_inference.platforms.tpu_platform import TpuPlatform
 
 from maxtext_vllm.adapters.vllm import command_line
+from maxtext_vllm.adapters.vllm.environment import TPU_WORKER
 from maxtext_vllm.adapters.vllm.platform import check_model, use_scheduler
-from maxtext_vllm.adapters.vllm.plugin import TPU_WORKER
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import read_config
 

@@ -11,7 +11,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from maxtext_vllm.adapters.vllm.plugin import uses_tpu_inference
+from maxtext_vllm.adapters.vllm.environment import uses_tpu_inference
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights.parcel import PARCEL, Parcel

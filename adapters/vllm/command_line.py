@@ -2,20 +2,22 @@
 
 import argparse
 
+from maxtext_vllm.compat import vllm_parser
 from maxtext_vllm.errors import ConfigError
 
-_MIDDLEWARE = "http_guard.Guard", "stopping.FailWhatIsLeft"
+_PATH_ARGUMENTS = ("model_tag", "model", "tokenizer", "hf_config_path")
+_MIDDLEWARE = (
+    "maxtext_vllm.adapters.vllm.http_guard.Guard",
+    "maxtext_vllm.compat.stopping.FailWhatIsLeft",
+)
 
 
 def adapt(parser: argparse.ArgumentParser) -> None:
-    from maxtext_vllm.adapters.vllm.stopping import heed_signals_while_starting
+    from maxtext_vllm.compat.stopping import heed_signals_while_starting
 
     heed_signals_while_starting()
-    for action in parser._actions:
-        if action.dest in ("model_tag", "model", "tokenizer", "hf_config_path"):
-            action.type = _model_path
-        elif action.dest == "middleware":  # The flag appends to this.
-            action.default = [f"{__package__}.{name}" for name in _MIDDLEWARE]
+    vllm_parser.set_type(parser, _PATH_ARGUMENTS, _model_path)
+    vllm_parser.add_middleware(parser, _MIDDLEWARE)
 
 
 def _model_path(text: str) -> str | None:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from maxtext_vllm.adapters.vllm.plugin import prepare_environment
+from maxtext_vllm.adapters.vllm.environment import prepare_environment
 from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.config.schema import STORAGE_SETTINGS
 from maxtext_vllm.prompts import generation_budget, sampling_options, templated

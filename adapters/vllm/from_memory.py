@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from maxtext_vllm import host
 from maxtext_vllm.adapters.vllm.decode import start_engine
-from maxtext_vllm.adapters.vllm.plugin import TPU_WORKER, prepare_environment
+from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, prepare_environment
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.weights.source import Source
 

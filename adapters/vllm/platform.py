@@ -10,8 +10,8 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from maxtext_vllm import host
-from maxtext_vllm.adapters import tpu
 from maxtext_vllm.adapters.vllm import command_line
+from maxtext_vllm.backends import tpu
 from maxtext_vllm.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -132,11 +132,9 @@ def _fit_to_one_tpu_host(vllm_config: "VllmConfig") -> None:
     if vllm_config.parallel_config.data_parallel_size > 1:
         raise ConfigError("Replicas on a TPU need tpu-inference. Unset MAXTEXT_VLLM_TPU_WORKER.")
     if not vllm_config.cache_config.user_specified_block_size:
-        longest, most = (
-            vllm_config.model_config.max_model_len,
-            vllm_config.scheduler_config.max_num_seqs,
+        vllm_config.cache_config.block_size = tpu.page_size(
+            vllm_config.model_config.max_model_len, vllm_config.scheduler_config.max_num_seqs
         )
-        vllm_config.cache_config.block_size = tpu.page_size(longest, most)
 
 
 def _ours(flag: str, given: object, name: str) -> str:
@@ -147,7 +145,9 @@ def _ours(flag: str, given: object, name: str) -> str:
 
 def share_log() -> None:
     """Sends this package's messages to vLLM's log, unless the program has sent them elsewhere."""
-    ours, theirs = logging.getLogger("maxtext_vllm"), logging.getLogger("vllm")
+    ours = logging.getLogger("maxtext_vllm")
+    theirs = logging.getLogger("vllm")
     if not ours.handlers and theirs.handlers:
-        ours.handlers, ours.propagate = list(theirs.handlers), False
+        ours.handlers = list(theirs.handlers)
+        ours.propagate = False
         ours.setLevel(theirs.level)

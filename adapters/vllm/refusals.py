@@ -10,6 +10,7 @@ from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
+from maxtext_vllm.compat.sampling_params import verify_fields
 from maxtext_vllm.errors import ConfigError
 
 
@@ -102,8 +103,7 @@ def check_flags(vllm_config: VllmConfig) -> None:
 
 def check_request(prompt: Mapping[str, Any], params: SamplingParams) -> None:
     """Runs in the front end, where an error is one request's HTTP 400."""
-    # One route changes them after vLLM's check, and a failure in the engine's would hang it.
-    params._verify_args()
+    verify_fields(params)
     if not all(0 <= token < 2**31 for token in prompt.get("prompt_token_ids") or ()):
         refuse("prompt", "holds a token id outside the vocabulary")
     if params.seed is not None and params.seed < -1 < params.seed + params.n:

@@ -1,22 +1,13 @@
-"""vLLM's schedulers, with one addition: a request whose logits are unusable fails, alone.
+"""vLLM's schedulers, with the additions that our worker needs."""
 
-vLLM gives a worker no way to end one request with an error. This file can go when it does.
-"""
+from vllm.v1.core.sched import async_scheduler
 
-from typing import Any
-
-from vllm.v1.core.sched import async_scheduler, scheduler
-from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.outputs import ModelRunnerOutput
+from maxtext_vllm.compat.engine_threads import GuardsThreads
+from maxtext_vllm.compat.failed_requests import FailsRequestsAlone
 
 
-class Scheduler(scheduler.Scheduler):
-    def update_from_output(
-        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
-    ) -> Any:
-        # The requests in this set are finished with an error at the end of the update.
-        self.grammar_compile_error_reqs.update(model_runner_output.num_nans_in_logits or ())
-        return super().update_from_output(scheduler_output, model_runner_output)
+class Scheduler(GuardsThreads, FailsRequestsAlone):
+    pass
 
 
 class AsyncScheduler(Scheduler, async_scheduler.AsyncScheduler):

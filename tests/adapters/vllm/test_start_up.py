@@ -9,8 +9,8 @@ import pytest
 from vllm import EngineArgs
 
 from maxtext_vllm import decode_with_vllm, host
+from maxtext_vllm.adapters import plugin
 from maxtext_vllm.adapters.cli.main import main
-from maxtext_vllm.adapters.vllm import plugin
 from maxtext_vllm.adapters.vllm.model import config_values
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import read_config

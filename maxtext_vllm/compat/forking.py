@@ -1,4 +1,7 @@
-"""How the engine's process starts. A spawned one imports vLLM again, which is most of a start."""
+"""Forks the engine of `vllm serve`. A spawned one imports vLLM again, which is most of a start.
+
+This can go when an engine starts without importing torch and transformers.
+"""
 
 import contextlib
 import gc

@@ -1,0 +1,44 @@
+"""vLLM's two entry points. It calls them while it is being imported, so this imports little."""
+
+import logging
+import re
+
+from maxtext_vllm import host
+from maxtext_vllm.adapters.vllm.environment import (
+    TPU_WORKER,
+    prepare_environment,
+    uses_tpu_inference,
+)
+from maxtext_vllm.versions import warn_if_untested
+
+PLATFORM = "maxtext_vllm.adapters.vllm.platform.MaxTextPlatform"
+TPU_PLATFORM = "maxtext_vllm.adapters.tpu.platform.MaxTextTpuPlatform"
+
+
+def platform() -> str:
+    """Must not raise: vLLM would take that for a no, and fall back to the TPU."""
+    prepare_environment()
+    return TPU_PLATFORM if uses_tpu_inference() else PLATFORM
+
+
+def register() -> None:
+    """Makes `MaxTextForCausalLM` known to vLLM, and on a TPU to tpu-inference."""
+    host.choice(TPU_WORKER, "tpu-inference", "maxtext")
+    prepare_environment()
+    warn_if_untested("vllm-tpu", "jax", "flax")
+    logging.getLogger("vllm.entrypoints.serve.utils.api_utils").addFilter(_hide_token)
+    if uses_tpu_inference():
+        warn_if_untested("tpu-inference")
+        from maxtext_vllm.adapters.tpu import model as tpu_model
+
+        tpu_model.register()
+    from maxtext_vllm.adapters.vllm import model
+
+    model.register()
+
+
+def _hide_token(record: logging.LogRecord) -> bool:
+    """vLLM logs its arguments, and does not know of MaxText's key among them."""
+    record.msg = re.sub(r"(?<='hf_access_token': ')[^']+", "***", record.getMessage())
+    record.args = ()
+    return True

@@ -1,0 +1,33 @@
+"""The variables that vLLM must find set before it is imported."""
+
+import os
+from importlib.metadata import entry_points
+
+from maxtext_vllm import host
+from maxtext_vllm.compat.forking import choose_start_method
+
+TPU_WORKER = "MAXTEXT_VLLM_TPU_WORKER"
+
+# VLLM_PLUGINS filters all of these. Endpoint plugins are left out, since naming one turns it on.
+_GROUPS = ("general", "platform", "io_processor", "stat_logger")
+
+
+def uses_tpu_inference() -> bool:
+    """Whether tpu-inference's worker runs the model, rather than ours."""
+    return host.on_tpu() and os.environ.get(TPU_WORKER) != "maxtext"
+
+
+def prepare_environment() -> None:
+    """For our worker: keeps tpu-inference's plugin out, and settles how vLLM talks to us."""
+    host.stay_off_the_network()
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_MAX_N_SEQUENCES", "1024")  # Each is made before any is scheduled.
+    if uses_tpu_inference():
+        return
+    plugins = [point for group in _GROUPS for point in entry_points(group=f"vllm.{group}_plugins")]
+    listed = os.environ.get("VLLM_PLUGINS")
+    names = {point.name for point in plugins} if listed is None else {*listed.split(","), "maxtext"}
+    names -= {point.name for point in plugins if point.module.startswith("tpu_inference")}
+    os.environ["VLLM_PLUGINS"] = ",".join(sorted(filter(None, names)))
+    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = os.environ.get("VLLM_USE_V2_MODEL_RUNNER") or "0"
+    choose_start_method()

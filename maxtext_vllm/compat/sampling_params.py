@@ -1,0 +1,11 @@
+"""Repeats the checks that vLLM makes only when it constructs a `SamplingParams`.
+
+One route changes the fields afterwards, and the request then hangs when the engine's process
+refuses to decode it. This can go when `SamplingParams.verify` makes those checks.
+"""
+
+from vllm.sampling_params import SamplingParams
+
+
+def verify_fields(params: SamplingParams) -> None:
+    params._verify_args()

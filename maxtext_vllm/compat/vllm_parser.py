@@ -1,0 +1,23 @@
+"""Changes arguments that vLLM has already added to its parser.
+
+This can go when plugins get hooks to check a model's path and to add middleware.
+"""
+
+import argparse
+from collections.abc import Callable, Collection
+from typing import Any
+
+
+def set_type(
+    parser: argparse.ArgumentParser, names: Collection[str], parse: Callable[[str], Any]
+) -> None:
+    for action in parser._actions:
+        if action.dest in names:
+            action.type = parse
+
+
+def add_middleware(parser: argparse.ArgumentParser, classes: Collection[str]) -> None:
+    """Does nothing to the parser of a command that serves no HTTP."""
+    for action in parser._actions:
+        if action.dest == "middleware":
+            action.default = list(classes)  # The flag appends to this.
