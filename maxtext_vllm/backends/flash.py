@@ -1,0 +1,186 @@
+"""Puts whole sequences in the form that flash kernels take, on a GPU or a TPU.
+
+A kernel is causal, and hides further keys either by a mask or by each query's first key. It knows
+nothing of segments, positions, meshes, or queries that see no key.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Bool, Float, Int
+
+from maxtext_vllm.architecture import AttentionConfig
+from maxtext_vllm.backends.xla.blockwise_attention import blockwise_attention
+from maxtext_vllm.backends.xla.dense_attention import visible_keys
+from maxtext_vllm.batch import DenseBatch
+
+_TENSOR_AXES = ("tensor", "model", "tp")
+
+
+class Visibility(NamedTuple):
+    """What narrows causal attention: one of these, or neither. Every query sees some key."""
+
+    mask: Bool[Array, "batch length length"] | None = None
+    first_key: Int[Array, "batch length"] | None = None
+
+
+class FlashKernel(NamedTuple):
+    attend: Callable[[AttentionConfig, Array, Array, Array, Array | None, Visibility], Array]
+    length_multiple: int
+    head_dim_multiple: int
+
+
+def needs_first_keys(config: AttentionConfig, batch: DenseBatch) -> bool:
+    return batch.mask is None and (batch.segment_ids is not None or bool(config.window))
+
+
+def attend_with(
+    kernel: FlashKernel | None,
+    config: AttentionConfig,
+    q: Float[Array, "batch length heads dim"],
+    k: Float[Array, "batch length kv_heads dim"],
+    v: Float[Array, "batch length kv_heads value_dim"],
+    sinks: Float[Array, " heads"] | None,
+    batch: DenseBatch,
+) -> Float[Array, "batch length heads value_dim"]:
+    """`dense_attention` through `kernel`, or a block of queries at a time if there is none."""
+    local = blockwise_attention if kernel is None else functools.partial(_on_one_device, kernel)
+    attend = functools.partial(local, config)
+    k = k.astype(q.dtype)
+    v = v.astype(q.dtype)
+    mesh = jax.typeof(q).sharding.mesh
+    if mesh.empty:
+        mesh = jax.sharding.get_abstract_mesh()
+    sizes = {name: size for name, size in mesh.shape.items() if name not in mesh.manual_axes}
+    if math.prod(sizes.values()) == 1:
+        return attend(q, k, v, sinks, batch)
+
+    rows, _, heads, _ = q.shape
+    row_axes = _dividing(rows, {name: sizes[name] for name in sizes if name not in _TENSOR_AXES})
+    head_axes = _dividing(heads, {name: sizes[name] for name in sizes if name in _TENSOR_AXES})
+    kv_heads = k.shape[2]
+    copies = math.lcm(kv_heads, math.prod(sizes[name] for name in head_axes)) // kv_heads
+    by_head = PartitionSpec(row_axes, None, head_axes)
+    by_row = jax.tree.map(lambda x: PartitionSpec(row_axes if len(x) == rows else None), batch)
+    return jax.shard_map(
+        attend,
+        mesh=mesh,
+        in_specs=(by_head, by_head, by_head, PartitionSpec(head_axes), by_row),
+        out_specs=by_head,
+        axis_names=set(sizes),
+        check_vma=False,
+    )(q, jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2), sinks, batch)
+
+
+def _dividing(count: int, sizes: dict[str, int]) -> tuple[str, ...]:
+    """The mesh axes that can split `count`. Along the others the work is repeated."""
+    names = []
+    for name, size in sizes.items():
+        if count % size == 0:
+            names.append(name)
+            count //= size
+    return tuple(names)
+
+
+def _on_one_device(
+    kernel: FlashKernel,
+    config: AttentionConfig,
+    q: Array,
+    k: Array,
+    v: Array,
+    sinks: Array | None,
+    batch: DenseBatch,
+) -> Array:
+    attend = functools.partial(_padded, kernel, config)
+    rows, length, heads, _ = q.shape
+    if batch.mask is not None:
+        visible = jnp.broadcast_to(visible_keys(batch, config.window), (rows, length, length))
+        out = attend(q, k, v, sinks, Visibility(mask=visible))
+        # The twin weighs all keys alike for a query that sees none, unless a sink takes it all.
+        mean = jnp.repeat(v.mean(axis=1, keepdims=True), heads // v.shape[2], axis=2)
+        return jnp.where(visible.any(axis=2)[..., None, None], out, mean if sinks is None else 0)
+    if not needs_first_keys(config, batch):
+        return attend(q, k, v, sinks, Visibility())
+
+    positions = jnp.broadcast_to(batch.positions, (rows, length))
+    if batch.segment_ids is None:
+        order = None
+        segment_ids = jnp.zeros_like(positions)
+    else:
+        # A stable sort makes each segment contiguous, and keeps its tokens in order.
+        segment_ids = jnp.broadcast_to(batch.segment_ids, (rows, length))
+        order = jnp.argsort(segment_ids, axis=1, stable=True)
+    first_key, exact = _first_keys(
+        _permute(segment_ids, order), _permute(positions, order), config.window
+    )
+
+    def by_first_key() -> Array:
+        queries, keys, values = (_permute(x, order) for x in (q, k, v))
+        out = attend(queries, keys, values, sinks, Visibility(first_key=first_key))
+        return out if order is None else _permute(out, jnp.argsort(order, axis=1))
+
+    if exact is None:
+        return by_first_key()
+    return jax.lax.cond(
+        exact, by_first_key, lambda: blockwise_attention(config, q, k, v, sinks, batch)
+    )
+
+
+def _permute(x: Array, order: Int[Array, "batch length"] | None) -> Array:
+    def permute_row(row: Array, indices: Array) -> Array:
+        return row.at[indices].get(unique_indices=True, mode="promise_in_bounds")
+
+    return x if order is None else jax.vmap(permute_row)(x, order)
+
+
+def _first_keys(
+    segment_ids: Int[Array, "batch length"],
+    positions: Int[Array, "batch length"],
+    window: int | None,
+) -> tuple[Int[Array, "batch length"], Bool[Array, ""] | None]:
+    """The first key that each query sees, and with a window, whether it sees all from there on.
+
+    It may not where positions fall within a segment.
+    """
+    indices = jnp.arange(positions.shape[1])
+    starts = (segment_ids != jnp.roll(segment_ids, 1, axis=1)) | (indices == 0)
+    first_key = jax.lax.cummax(jnp.where(starts, indices, 0), axis=1)
+    if not window:
+        return first_key, None
+    positions = positions.astype(jnp.int32)
+    steps = jnp.where(starts, 0, positions - jnp.roll(positions, 1, axis=1))
+    distance = jnp.cumsum(steps, axis=1)
+    search = functools.partial(jnp.searchsorted, side="right", method="scan_unrolled")
+    in_window = jax.vmap(search)(distance, distance - window)
+    return jnp.maximum(first_key, in_window), (distance[:, 1:] >= distance[:, :-1]).all()
+
+
+def _padded(
+    kernel: FlashKernel,
+    config: AttentionConfig,
+    q: Array,
+    k: Array,
+    v: Array,
+    sinks: Array | None,
+    visibility: Visibility,
+) -> Array:
+    """Padding comes last, where causality hides it from every real query."""
+    _, length, _, value_dim = v.shape
+    padding = (0, -length % kernel.length_multiple)
+
+    def pad(x: Array) -> Array:
+        return jnp.pad(x, ((0, 0), padding, (0, 0), (0, -x.shape[3] % kernel.head_dim_multiple)))
+
+    mask, first_key = visibility
+    if mask is not None:
+        mask = jnp.pad(mask, ((0, 0), padding, padding))
+        mask |= jnp.eye(mask.shape[1], dtype=bool) & ~mask.any(axis=2, keepdims=True)
+    if first_key is not None:
+        first_key = jnp.pad(first_key, ((0, 0), padding), mode="edge")
+    out = kernel.attend(config, pad(q), pad(k), pad(v), sinks, Visibility(mask, first_key))
+    return out[:, :length, :, :value_dim]

@@ -1,0 +1,370 @@
+"""The training path's attention against its plain twin: values, gradients and memory."""
+
+import dataclasses
+import functools
+import logging
+import re
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from maxtext_vllm.architecture import AttentionConfig
+from maxtext_vllm.backends.flash import attend_with
+from maxtext_vllm.backends.gpu import flash_attention as gpu
+from maxtext_vllm.backends.tpu import flash_attention as tpu
+from maxtext_vllm.backends.xla.dense_attention import dense_attention
+from maxtext_vllm.batch import DenseBatch
+from maxtext_vllm.compat.gpu_topology import GpuHost
+from tests.deviceless import compile_for
+
+ON_GPU = jax.default_backend() == "gpu"
+on_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+off_gpu = pytest.mark.skipif(ON_GPU, reason="needs no GPU, and would spend its time")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    layout: str = "plain"
+    length: int = 150
+    rows: int = 2
+    heads: int = 4
+    kv_heads: int = 2
+    dim: int = 64
+    value_dim: int | None = None
+    window: int | None = None
+    soft_cap: float | None = None
+    sinks: bool = False
+
+    @property
+    def config(self):
+        return AttentionConfig(
+            self.heads, self.kv_heads, self.dim, None, self.dim**-0.5, self.window, self.soft_cap
+        )
+
+    def shapes(self, dtype):
+        """Of q, k, v, the sinks, the batch and the result's cotangent."""
+        tokens = self.rows, self.length
+        value_dim = self.value_dim or self.dim
+        shape = jax.ShapeDtypeStruct
+        has_segments = self.layout in ("packed", "padded", "scattered", "masked and packed")
+        return (
+            shape((*tokens, self.heads, self.dim), dtype),
+            shape((*tokens, self.kv_heads, self.dim), dtype),
+            shape((*tokens, self.kv_heads, value_dim), dtype),
+            shape((self.heads,), dtype) if self.sinks else None,
+            DenseBatch(
+                shape(tokens, jnp.int32),
+                shape(tokens, jnp.int32) if has_segments else None,
+                shape((*tokens, self.length), bool) if "masked" in self.layout else None,
+            ),
+            shape((*tokens, self.heads, value_dim), dtype),
+        )
+
+    def inputs(self, dtype):
+        random = np.random.default_rng(0)
+        *arrays, _, cotangent = self.shapes(dtype)
+        arrays, cotangent = jax.tree.map(
+            lambda x: random.normal(size=x.shape).astype(dtype), (arrays, cotangent)
+        )
+        return *arrays, self.batch(random), cotangent
+
+    def batch(self, random):
+        index = np.tile(np.arange(self.length, dtype=np.int32), (self.rows, 1))
+        row = np.arange(self.rows, dtype=np.int32)[:, None]
+        real = (index >= self.length // 3 + row) & (index < self.length - 9)
+        padded = np.maximum(real.cumsum(axis=1, dtype=np.int32) - 1, 0)
+        packed, restarting = np.divmod(index, self.length // 2 - 7 + row)
+        square = (self.length, self.length)
+        return {
+            "plain": DenseBatch(index),
+            "packed": DenseBatch(restarting, 5 - packed),
+            "padded": DenseBatch(padded, real.astype(np.int32)),
+            "scattered": DenseBatch(2 * index, random.integers(-1, 2, index.shape, np.int32)),
+            "restarting": DenseBatch(restarting),
+            "masked": DenseBatch(padded, mask=np.repeat(real[:, None], self.length, axis=1)),
+            "masked and packed": DenseBatch(restarting, packed, random.random((1, *square)) < 0.5),
+        }[self.layout]
+
+
+CASES = {
+    "llama": Case(dim=128),
+    "gpt-oss, padded": Case("padded", window=20, sinks=True),
+    "gemma 2, masked": Case("masked", dim=256, window=40, soft_cap=2.0),
+    "deepseek, packed": Case("packed", length=300, heads=2, dim=192, value_dim=128),
+    "falling positions": Case("restarting", dim=16, kv_heads=1, window=20),
+    "random mask": Case("masked and packed", dim=80, window=30, sinks=True),
+    "scattered segments": Case("scattered", dim=16, window=31),
+    "gemma 3": Case(length=700, rows=1, dim=256, window=200),
+    "large soft cap": Case("packed", soft_cap=50.0),
+    "masked": Case("masked", length=530, rows=1),
+    "one token": Case("plain", length=1, dim=8, window=4, sinks=True),
+}
+
+
+def cases(*by_default):
+    return [
+        pytest.param(name, marks=() if name in by_default else pytest.mark.slow) for name in CASES
+    ]
+
+
+def with_gradients(attention, config):
+    def run(q, k, v, sinks, batch, cotangent):
+        attend = jax.checkpoint(functools.partial(attention, config))
+        out, pull_back = jax.vjp(lambda *arrays: attend(*arrays, batch), q, k, v, sinks)
+        return out, *pull_back(cotangent)
+
+    return run
+
+
+def assert_equals_twin(attention, case, dtype, place=lambda inputs: inputs):
+    """The twin runs in float32. A 16-bit result may be off by a few roundings of its type."""
+    inputs = case.inputs(dtype)
+    exact = jax.tree.map(lambda x: x.astype(np.float32) if x.dtype == dtype else x, inputs)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.jit(with_gradients(dense_attention, case.config))(*exact)
+    got = jax.jit(with_gradients(attention, case.config))(*place(inputs))
+    tolerance = 1e-5 if dtype == jnp.float32 else 4 * float(jnp.finfo(dtype).eps)
+    for name, ours, theirs in zip(("out", "q", "k", "v", "sinks"), got, expected, strict=True):
+        if theirs is not None:
+            assert ours.dtype == dtype, name
+            bound = tolerance * float(np.abs(theirs).max())
+            np.testing.assert_allclose(np.float32(ours), theirs, rtol=0, atol=bound, err_msg=name)
+
+
+def with_program_ids_read_first(kernel, axes):
+    """The interpreter cannot read them inside a loop or a branch, as tokamax does."""
+
+    def run(*refs):
+        ids = [pl.program_id(axis) for axis in range(axes)]
+
+        def program_id(axis):
+            if axis >= axes:
+                raise ValueError(axis)
+            return ids[axis]
+
+        with mock.patch.object(pl, "program_id", program_id):
+            kernel(*refs)
+
+    return run
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Runs the Triton and splash kernels on the CPU. Mosaic GPU's has no interpreter."""
+    from tokamax._src import config
+
+    pallas_call = pl.pallas_call
+
+    def interpret(kernel, *arguments, **options):
+        if isinstance(options.get("compiler_params"), triton.CompilerParams):
+            kernel = with_program_ids_read_first(kernel, len(options["grid_spec"].grid))
+        return pallas_call(kernel, *arguments, **options | {"interpret": True})
+
+    monkeypatch.setattr(pl, "pallas_call", interpret)
+    with config.cross_compile(True):
+        yield
+    jax.clear_caches()  # Splash attention is jitted, and would stay interpreted.
+
+
+TRITON = functools.partial(attend_with, gpu.tokamax_kernel("triton"))
+SPLASH = functools.partial(attend_with, tpu.splash_kernel(128))
+
+
+@pytest.mark.parametrize("name", cases("gemma 2, masked", "deepseek, packed", "random mask"))
+def test_float32_equals_the_twin(name):
+    assert_equals_twin(gpu.flash_attention, CASES[name], jnp.float32)
+
+
+@on_gpu
+@pytest.mark.parametrize("name", CASES)
+def test_bfloat16_equals_the_twin_on_a_gpu(name):
+    assert_equals_twin(gpu.flash_attention, CASES[name], jnp.bfloat16)
+
+
+@on_gpu
+def test_large_scores_under_a_soft_cap_do_not_overflow_float16():
+    def sharpen(attention):
+        return lambda config, *rest: attention(dataclasses.replace(config, query_scale=1.0), *rest)
+
+    case = CASES["large soft cap"]
+    run = jax.jit(with_gradients(sharpen(gpu.flash_attention), case.config))
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(run(*case.inputs(jnp.float16))))
+
+
+@on_gpu
+@pytest.mark.parametrize("name", ["llama", "random mask"])
+@pytest.mark.parametrize(
+    ("attention", "dtype"),
+    [(gpu.flash_attention, jnp.float16), (TRITON, jnp.bfloat16)],
+    ids=["float16", "Ampere's kernel"],
+)
+def test_the_other_kernels_equal_the_twin_on_a_gpu(name, attention, dtype):
+    assert_equals_twin(attention, CASES[name], dtype)
+
+
+@off_gpu
+@pytest.mark.parametrize("name", cases("gpt-oss, padded", "falling positions", "gemma 2, masked"))
+def test_the_gpu_path_equals_the_twin_interpreted(name, interpreted):
+    assert_equals_twin(TRITON, dataclasses.replace(CASES[name], soft_cap=None), jnp.float32)
+
+
+@off_gpu
+@pytest.mark.parametrize("name", cases("deepseek, packed", "random mask", "scattered segments"))
+def test_the_tpu_path_equals_the_twin_interpreted(name, interpreted):
+    assert_equals_twin(SPLASH, CASES[name], jnp.float32)
+
+
+@off_gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt-oss, padded", "random mask", "masked"])
+@pytest.mark.parametrize(
+    ("attention", "dtype"),
+    [
+        (tpu.flash_attention, jnp.bfloat16),
+        (tpu.flash_attention, jnp.float16),
+        (TRITON, jnp.bfloat16),
+        (TRITON, jnp.float16),
+    ],
+    ids=["tpu bfloat16", "tpu float16", "gpu bfloat16", "gpu float16"],
+)
+def test_16_bits_equal_the_twin_interpreted(name, attention, dtype, interpreted):
+    assert_equals_twin(attention, CASES[name], dtype)
+
+
+def shardings(mesh, inputs):
+    """As a trainer has them: rows over one axis, and the rest left to the compiler."""
+
+    def sharding(x):
+        divides = x.ndim > 1 and x.shape[0] % mesh.shape["fsdp"] == 0
+        return NamedSharding(mesh, PartitionSpec("fsdp" if divides else None))
+
+    return jax.tree.map(sharding, inputs)
+
+
+def placed(mesh, shapes):
+    return jax.tree.map(lambda x, s: x.update(sharding=s), shapes, shardings(mesh, shapes))
+
+
+@off_gpu
+@pytest.mark.parametrize(
+    ("case", "attention"),
+    [
+        pytest.param(CASES["random mask"], TRITON, id="more shards than KV heads"),
+        pytest.param(Case("packed", rows=3, heads=6, sinks=True), TRITON, id="nothing divides"),
+        pytest.param(CASES["gpt-oss, padded"], SPLASH, id="splash", marks=pytest.mark.slow),
+        pytest.param(CASES["gpt-oss, padded"], gpu.flash_attention, id="blockwise"),
+    ],
+)
+def test_sharding_changes_nothing(case, attention, interpreted):
+    mesh = Mesh(np.reshape(jax.devices()[:8], (2, 4)), ("fsdp", "tp"))
+    assert_equals_twin(
+        attention, case, jnp.float32, lambda xs: jax.device_put(xs, shardings(mesh, xs))
+    )
+
+
+def compiled(topology, attention, case, dtype=jnp.bfloat16):
+    return compile_for(topology, with_gradients(attention, case.config), *case.shapes(dtype))
+
+
+def growth(topology, attention, case):
+    """Of the temporaries, from 4,096 tokens to 8,192."""
+    short, long = (
+        compiled(topology, attention, dataclasses.replace(case, length=length, rows=1))
+        .memory_analysis()
+        .temp_size_in_bytes
+        for length in (4096, 8192)
+    )
+    return long / short
+
+
+@off_gpu
+@pytest.mark.parametrize(
+    ("topology", "name"),
+    [
+        ("h100-1", "deepseek, packed"),
+        ("a100-1", "llama"),
+        ("a100-1", "gpt-oss, padded"),
+        pytest.param("h100-1", "gpt-oss, padded", marks=pytest.mark.slow),
+        pytest.param("h100-1", "llama", marks=pytest.mark.slow),
+    ],
+)
+def test_temporaries_grow_with_the_length(topology, name):
+    assert growth(topology, gpu.flash_attention, CASES[name]) < 2.2
+
+
+@off_gpu
+def test_the_twins_temporaries_grow_with_its_square():
+    assert growth("h100-1", dense_attention, CASES["llama"]) > 3.5
+
+
+@off_gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_every_case_takes_mosaic_on_hopper(name):
+    assert "mosaic_gpu" in compiled("h100-1", gpu.flash_attention, CASES[name]).as_text()
+
+
+@off_gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_every_case_compiles_for_ampere(name):
+    text = compiled("a100-1", gpu.flash_attention, CASES[name], jnp.float16).as_text()
+    assert ("xla.gpu.triton" in text) == (name in ("llama", "random mask", "masked"))
+
+
+@off_gpu
+def test_eight_gpus_each_attend_to_their_own_share_and_log_nothing(caplog):
+    case = Case("masked", length=256, heads=8, kv_heads=4)
+    mesh = Mesh(np.reshape(GpuHost.named("h100-8").devices(), (2, 4)), ("fsdp", "tp"))
+    shapes = placed(mesh, case.shapes(jnp.bfloat16))
+    with caplog.at_level(logging.WARNING):
+        text = compile_for(
+            "h100-8", with_gradients(gpu.flash_attention, case.config), *shapes
+        ).as_text()
+    calls = [line for line in text.splitlines() if 'custom_call_target="mosaic_gpu' in line]
+    assert calls
+    assert all("bf16[256,2,64]" in call for call in calls)  # One row, and two heads.
+    assert "Autotuning" not in caplog.text
+
+
+def lowered_for_tpu(case, dtype, shape=(1, 1)):
+    device = AbstractDevice("TPU v6 lite", 1, "tpu")
+    mesh = AbstractMesh(shape, ("fsdp", "tensor"), (AxisType.Auto,) * 2, abstract_device=device)
+    run = jax.jit(with_gradients(tpu.flash_attention, case.config))
+    with jax.sharding.use_abstract_mesh(mesh):
+        traced = run.trace(*placed(mesh, case.shapes(dtype)))
+        return traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+@off_gpu
+@pytest.mark.parametrize("shape", [(1, 1), (2, 4)])
+@pytest.mark.parametrize("name", cases("gpt-oss, padded", "gemma 2, masked"))
+def test_it_lowers_for_a_tpu(name, shape):
+    assert "tpu_custom_call" in lowered_for_tpu(CASES[name], jnp.bfloat16, shape)
+
+
+@off_gpu
+def test_the_largest_array_on_a_tpu_grows_with_the_length():
+    def largest(length):
+        text = lowered_for_tpu(Case("packed", length=length), jnp.bfloat16)
+        shapes = set(re.findall(r"tensor<((?:\d+x)+)", text))
+        return max(np.prod([int(size) for size in shape.split("x")[:-1]]) for shape in shapes)
+
+    assert largest(8192) == 2 * largest(4096)
+
+
+@off_gpu
+def test_float32_keeps_its_precision_on_accelerators():
+    case = CASES["llama"]
+    products = re.findall(r"dot_general.*", lowered_for_tpu(case, jnp.float32))
+    assert products
+    assert all("[HIGHEST, HIGHEST]" in product for product in products)
+    text = compiled("h100-1", gpu.flash_attention, case, jnp.float32).as_text()
+    assert "mosaic_gpu" not in text
+    assert "xla.gpu.triton" not in text
