@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
 from maxtext_vllm.architecture import AttentionConfig
@@ -39,6 +39,7 @@ def needs_first_keys(config: AttentionConfig, batch: DenseBatch) -> bool:
     return batch.mask is None and (batch.segment_ids is not None or bool(config.window))
 
 
+@functools.partial(jax.jit, static_argnames=("kernel", "config"))
 def attend_with(
     kernel: FlashKernel | None,
     config: AttentionConfig,
@@ -48,14 +49,39 @@ def attend_with(
     sinks: Float[Array, " heads"] | None,
     batch: DenseBatch,
 ) -> Float[Array, "batch length heads value_dim"]:
-    """`dense_attention` through `kernel`, or a block of queries at a time if there is none."""
+    """`dense_attention` through `kernel`, or a block of queries at a time if there is none.
+
+    It is jitted so that layers of one kind share a trace: a kernel takes a second to trace.
+    """
     local = blockwise_attention if kernel is None else functools.partial(_on_one_device, kernel)
-    attend = functools.partial(local, config)
-    k = k.astype(q.dtype)
-    v = v.astype(q.dtype)
-    mesh = jax.typeof(q).sharding.mesh
-    if mesh.empty:
-        mesh = jax.sharding.get_abstract_mesh()
+    attend = functools.partial(_on_each_device, functools.partial(local, config))
+    arguments = q, k.astype(q.dtype), v.astype(q.dtype), sinks, batch
+    mesh = _mesh_of(q)
+    if not mesh.explicit_axes:
+        return attend(*arguments)
+    like_q = NamedSharding(mesh, PartitionSpec(*jax.typeof(q).sharding.spec[:3]))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(attend, axes=mesh.explicit_axes, out_sharding=like_q)(
+            *arguments
+        )
+
+
+def _mesh_of(x: Array) -> AbstractMesh:
+    """An activation has the mesh of the weights that made it, even if no mesh was entered."""
+    mesh = jax.typeof(x).sharding.mesh
+    return jax.sharding.get_abstract_mesh() if mesh.empty else mesh
+
+
+def _on_each_device(
+    attend: Callable[..., Array],
+    q: Array,
+    k: Array,
+    v: Array,
+    sinks: Array | None,
+    batch: DenseBatch,
+) -> Array:
+    """The compiler cannot partition a kernel. Heads go over the tensor axes, rows over the rest."""
+    mesh = _mesh_of(q)
     sizes = {name: size for name, size in mesh.shape.items() if name not in mesh.manual_axes}
     if math.prod(sizes.values()) == 1:
         return attend(q, k, v, sinks, batch)

@@ -1,7 +1,7 @@
 """The forward and backward halves of tokamax's GPU flash attention. Slow to import.
 
-Its public function has no sinks, no first key for each query, and no softmax statistics, and it
-logs a warning for each shape that it was not tuned for. This can go when it takes the first two.
+Its public function has no sinks, no first key for each query and no softmax statistics.
+This module can go when it takes sinks and first keys.
 """
 
 from typing import Any, Literal
@@ -12,6 +12,7 @@ from tokamax._src.ops.attention import base, pallas_mosaic_gpu, pallas_triton
 type Implementation = Literal["mosaic", "triton"]
 
 # Under a soft cap it would otherwise not subtract the largest score, and overflow float16.
+# The option can go when its default looks at the type of the values.
 _OPS = {
     "mosaic": pallas_mosaic_gpu.PallasMosaicGpuFlashAttention(use_stable_softmax=True),
     "triton": pallas_triton.PallasTritonFlashAttention(use_stable_softmax=True),
@@ -52,6 +53,9 @@ def backward(
 
 
 def _call(op: Any, *arguments: Any, **options: Any) -> Any:
-    """An op that is given its block sizes does not look them up, so it logs no miss."""
+    """An op that is given its block sizes does not look them up, so it logs no miss.
+
+    This can go when a miss is silent.
+    """
     config = op.bind(*arguments, **options).heuristics_config
     return op.replace(config=config)(*arguments, **options)

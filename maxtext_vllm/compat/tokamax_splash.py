@@ -1,7 +1,7 @@
 """tokamax's splash attention, for one sequence on a TPU. Slow to import.
 
-Its public function has no sinks and no first key for each query, and on a TPU the temporaries of
-its gradient grow with the square of the length. This can go when it takes the first two.
+Its public function has no sinks and no first key for each query. This module can go when it takes
+both. `_from_first_keys` can go sooner, when the splash kernel itself takes a range of keys.
 """
 
 import jax.numpy as jnp

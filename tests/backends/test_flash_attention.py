@@ -103,7 +103,8 @@ CASES = {
     "gemma 3": Case(length=700, rows=1, dim=256, window=200),
     "large soft cap": Case("packed", soft_cap=50.0),
     "masked": Case("masked", length=530, rows=1),
-    "one token": Case("plain", length=1, dim=8, window=4, sinks=True),
+    "long": Case("packed", length=2100, rows=1, heads=4, kv_heads=1, dim=128, window=600),
+    "one token": Case("plain", length=1, dim=7, value_dim=5, window=4, sinks=True),
 }
 
 
@@ -169,7 +170,7 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(pl, "pallas_call", interpret)
     with config.cross_compile(True):
         yield
-    jax.clear_caches()  # Splash attention is jitted, and would stay interpreted.
+    jax.clear_caches()  # The kernels are jitted, and would stay interpreted.
 
 
 TRITON = functools.partial(attend_with, gpu.tokamax_kernel("triton"))
@@ -185,6 +186,15 @@ def test_float32_equals_the_twin(name):
 @pytest.mark.parametrize("name", CASES)
 def test_bfloat16_equals_the_twin_on_a_gpu(name):
     assert_equals_twin(gpu.flash_attention, CASES[name], jnp.bfloat16)
+
+
+@on_gpu
+def test_a_real_gpu_takes_a_kernel():
+    case = CASES["llama"]
+    run = jax.jit(with_gradients(gpu.flash_attention, case.config))
+    text = run.lower(*case.shapes(jnp.bfloat16)).as_text()
+    is_hopper = jax.devices()[0].compute_capability.startswith("9.")
+    assert ("mosaic_gpu" if is_hopper else "xla.gpu.triton") in text
 
 
 @on_gpu
@@ -266,6 +276,25 @@ def test_sharding_changes_nothing(case, attention, interpreted):
     assert_equals_twin(
         attention, case, jnp.float32, lambda xs: jax.device_put(xs, shardings(mesh, xs))
     )
+
+
+@off_gpu
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("entered", [False, True])
+def test_the_mesh_is_found_from_the_weights_alone(axis_type, entered):
+    case = Case("packed", length=24, dim=8, window=5, sinks=True)
+    q, k, v, sinks, batch, _ = case.inputs(jnp.float32)
+    mesh = jax.make_mesh((2, 4), ("fsdp", "tp"), (axis_type,) * 2)
+    weight = jax.device_put(np.ones((4, 8), np.float32), NamedSharding(mesh, PartitionSpec("tp")))
+
+    def layer(weight):
+        return gpu.flash_attention(case.config, q * weight, k, v, sinks, batch)
+
+    expected = jax.jit(dense_attention, static_argnums=0)(case.config, q, k, v, sinks, batch)
+    with jax.set_mesh(mesh if entered else None):
+        assert "shard_map" in str(jax.make_jaxpr(layer)(weight))
+        np.testing.assert_allclose(jax.jit(layer)(weight), expected, atol=1e-5)
+        np.testing.assert_allclose(layer(weight), expected, atol=1e-5)
 
 
 def compiled(topology, attention, case, dtype=jnp.bfloat16):

@@ -46,6 +46,7 @@ def _choose_kernel(
     return None
 
 
+@functools.cache
 def tokamax_kernel(implementation: Literal["mosaic", "triton"]) -> FlashKernel:
     return FlashKernel(
         functools.partial(_attend, implementation), length_multiple=128, head_dim_multiple=64

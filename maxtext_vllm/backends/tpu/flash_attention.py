@@ -36,6 +36,7 @@ def _choose_kernel(config: AttentionConfig, q: Array, batch: DenseBatch) -> Flas
     return splash_kernel(_LANES if length < _LARGEST_BLOCK else _LARGEST_BLOCK)
 
 
+@functools.cache
 def splash_kernel(block: int) -> FlashKernel:
     return FlashKernel(
         functools.partial(_attend, block), length_multiple=block, head_dim_multiple=_LANES
