@@ -5,7 +5,6 @@ import logging
 
 import jax
 import numpy as np
-import torch
 from vllm.v1.outputs import (
     AsyncModelRunnerOutput,
     LogprobsLists,
@@ -14,6 +13,7 @@ from vllm.v1.outputs import (
 )
 
 from maxtext_vllm.adapters.vllm.request import Request
+from maxtext_vllm.compat.empty_tensors import sendable_tensor
 from maxtext_vllm.runtime.sampling_ops import FAILED, Scores
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class PromptScores:
             tokens[rows] = scores.tokens[:count, : shape[1]]
             values[rows] = scores.values[:count, : shape[1]]
             ranks[rows] = scores.ranks[:count]
-        return LogprobsTensors(*map(torch.from_numpy, (tokens, values, ranks)))
+        return LogprobsTensors(*map(sendable_tensor, (tokens, values, ranks)))
 
 
 class StepOutput(AsyncModelRunnerOutput):

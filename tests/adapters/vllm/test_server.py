@@ -57,6 +57,16 @@ def test_echo_scores_the_prompt(client, smollm):
     models.assert_close(given[1:], expected, 1e-3)
 
 
+@pytest.mark.parametrize("max_tokens", [0, 1])
+@pytest.mark.parametrize("logprobs", [0, 1])
+def test_echo_of_a_prompt_of_one_token(client, max_tokens, logprobs):
+    options = {"echo": True, "logprobs": logprobs, "max_tokens": max_tokens, "timeout": 60}
+    choice = complete(client, prompt="Hello", **options).choices[0]
+    assert choice.text.startswith("Hello")
+    assert choice.logprobs.token_logprobs[0] is None
+    assert len(choice.logprobs.token_logprobs) == 1 + max_tokens
+
+
 def test_structured_output(client):
     def constrained(**constraint):
         body = {"structured_outputs": constraint}

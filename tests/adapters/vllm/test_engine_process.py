@@ -1,0 +1,63 @@
+"""An engine in a process of its own: what crosses to it, and what happens when part of it dies."""
+
+import contextlib
+import subprocess
+import sys
+import threading
+import urllib.request
+
+import pytest
+
+from tests import servers
+from tests.engines import engine
+from tests.models import slow_unless
+
+FLAGS = ["--max-model-len", "64", "--max-num-seqs", "2", "--enforce-eager"]
+
+
+@pytest.mark.parametrize(
+    "thread", ["process_output_sockets", slow_unless(False, "process_input_sockets")]
+)
+def test_the_death_of_a_thread_ends_the_server(thread, tiny_llama, tmp_path):
+    fault = {"WATCH_KILL_THREAD": thread}
+    with servers.serving(tiny_llama, tmp_path, *FLAGS, environment=fault) as server:
+        assert server.complete(prompt="w7", max_tokens=1)
+        (tmp_path / "kill").touch()
+        request = urllib.request.Request(
+            f"{server.url}/v1/completions",
+            b'{"prompt": "w7", "max_tokens": 40, "ignore_eos": true}',
+            {"Content-Type": "application/json"},
+        )
+        with contextlib.suppress(OSError):
+            urllib.request.urlopen(request, timeout=30)
+        server.process.wait(60)
+        assert "The engine stops" in server.log
+        assert "injected by the test" in server.log
+
+
+def test_an_engine_in_the_users_process_leaves_its_threads_alone(tiny_llama):
+    hook = threading.excepthook
+    with engine(tiny_llama):
+        assert threading.excepthook is hook
+
+
+_SCORE = """
+import sys
+from vllm import LLM, SamplingParams
+
+if __name__ == "__main__":
+    llm = LLM(sys.argv[1], max_model_len=64, max_num_seqs=2, enforce_eager=True)
+    prompts = [{"prompt_token_ids": ids} for ids in ([7], [7, 8])]
+    for best in 0, 2:
+        params = SamplingParams(max_tokens=1, prompt_logprobs=best, logprobs=best)
+        one, two = llm.generate(prompts, params)
+        assert one.prompt_logprobs == [None]
+        assert 8 in two.prompt_logprobs[1]
+"""
+
+
+@pytest.mark.slow
+def test_llm_scores_a_prompt_of_one_token(tiny_llama, tmp_path):
+    (tmp_path / "score.py").write_text(_SCORE)
+    command = [sys.executable, tmp_path / "score.py", tiny_llama]
+    subprocess.run(command, env=servers.watched_environment(tmp_path), check=True, timeout=300)
