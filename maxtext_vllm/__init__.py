@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from maxtext_vllm import host
+from maxtext_vllm.compat import idle_cuda_plugin
 from maxtext_vllm.errors import ConfigError, OutOfPagesError, WeightsError, optional_import
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ _HOMES = {
 }
 
 host.stay_off_the_network()
+idle_cuda_plugin.silence_without_gpu()
 
 
 def __getattr__(name: str) -> Any:

@@ -72,3 +72,32 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def simulate_gpus(tmp_path, monkeypatch):
+    """Gives a function that puts GPUs in this process's sight, though not in JAX's."""
+    import ctypes
+
+    import jax
+    import pynvml
+
+    from maxtext_vllm import nvidia
+    from tests import gpus
+
+    jax.devices()
+    platforms = jax.config.jax_platforms
+    jax.config.update("jax_platforms", None)
+    hidden = ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+    kept = {k: v for k, v in os.environ.items() if k not in hidden and "MEM_FRACTION" not in k}
+    monkeypatch.setattr(os, "environ", kept)
+
+    def simulate(**driver):
+        library = ctypes.CDLL(gpus.build_driver(tmp_path, **driver))
+        monkeypatch.setattr(pynvml, "nvmlLib", library)
+        monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+        monkeypatch.setattr(nvidia, "_DRIVER_NODES", (tmp_path,))
+        return library
+
+    yield simulate
+    jax.config.update("jax_platforms", platforms)

@@ -4,9 +4,8 @@ import argparse
 import os
 import platform
 from importlib.metadata import entry_points
-from pathlib import Path
 
-from maxtext_vllm import host, versions
+from maxtext_vllm import host, nvidia, versions
 from maxtext_vllm.adapters.cli.shared import print_table
 from maxtext_vllm.adapters.vllm import environment
 from maxtext_vllm.errors import ConfigError
@@ -53,7 +52,10 @@ def _hardware(faults: list[str]) -> dict[str, str]:
     from maxtext_vllm.backends.cpu import library
 
     host.choice(environment.TPU_WORKER, "tpu-inference", "maxtext")
-    devices, (total, free) = jax.local_devices(), host.memory()
+    with nvidia.explain_failed_start():
+        devices = jax.local_devices()
+    nvidia.require_plugin_started(devices[0].platform)
+    total, free = host.memory()
     if devices[0].platform == "tpu":
         kernels = "XLA, with tpu-inference's ragged paged attention"
     elif devices[0].platform == "gpu":
@@ -64,9 +66,6 @@ def _hardware(faults: list[str]) -> dict[str, str]:
         kernels = "plain XLA"
         if library.wanted():
             faults.append("The CPU kernels could not be built. Install g++, or name one in CXX.")
-    unused_gpu = devices[0].platform == "cpu" and Path("/dev/nvidiactl").exists()
-    if unused_gpu and not os.environ.get("JAX_PLATFORMS"):
-        faults.append('JAX does not see the NVIDIA GPU. In a clone, run `pip install ".[cuda]"`.')
     return {
         "Devices": f"{len(devices)} x {devices[0].device_kind}",
         "Host memory": f"{free / 2**30:.1f} of {total / 2**30:.1f} GiB free",

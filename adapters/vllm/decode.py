@@ -1,10 +1,12 @@
 """One prompt through vLLM, with the keywords of MaxText's function of the same name."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from maxtext_vllm.adapters.vllm import gpus
 from maxtext_vllm.adapters.vllm.environment import prepare_environment
 from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.config.schema import STORAGE_SETTINGS
@@ -13,6 +15,8 @@ from maxtext_vllm.weights.hub import ModelFiles
 
 if TYPE_CHECKING:
     from vllm import LLM
+
+_ICI_AXES = ("autoregressive", "data", "expert", "tensor")
 
 
 def decode_with_vllm(
@@ -66,6 +70,9 @@ def decode(config: Config) -> str:
 def engine_arguments(config: Config, max_length: int) -> dict[str, Any]:
     from maxtext_vllm.sharding import configured_mesh, parallelism_of
 
+    asked = math.prod(getattr(config, f"ici_{axis}_parallelism") for axis in _ICI_AXES)
+    gpu_count = asked if asked > 0 else 2  # A size of -1 may stand for several.
+    gpus.start_jax(config.hbm_utilization_vllm, gpu_count)
     sizes = parallelism_of(configured_mesh(config))
     whole_experts = sizes["tensor"] == 1 < sizes["expert"]  # As vLLM's own flags can say it.
     if whole_experts:
@@ -111,7 +118,8 @@ def start_engine(arguments: dict[str, Any]) -> "LLM":
     from vllm import LLM
 
     name = "VLLM_ENABLE_V1_MULTIPROCESSING"
-    before, os.environ[name] = os.environ.get(name), "0"
+    before = os.environ.get(name)
+    os.environ[name] = "0"
     try:
         return LLM(**arguments)
     finally:

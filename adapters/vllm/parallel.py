@@ -1,13 +1,12 @@
 """From vLLM's parallelism flags, and the `sharding_strategy` that Tunix sends, to a mesh."""
 
 import math
-import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from vllm.config import VllmConfig
 
-from maxtext_vllm.adapters.vllm.platform import expects_gpu
+from maxtext_vllm.adapters.vllm import gpus
 from maxtext_vllm.adapters.vllm.settings import additional, section
 from maxtext_vllm.config.schema import whole_experts
 from maxtext_vllm.errors import ConfigError
@@ -55,9 +54,10 @@ def fold_expert_flag(vllm_config: VllmConfig) -> dict[str, int]:
         vllm_config.parallel_config.enable_expert_parallel = False
         sharding = {"sharding_strategy": {**_strategy(vllm_config), _WHOLE_EXPERTS: True}}
         vllm_config.additional_config = {**additional(vllm_config), "sharding": sharding}
-    sizes, parallel = mesh_sizes(vllm_config), vllm_config.parallel_config
+    sizes = mesh_sizes(vllm_config)
+    parallel = vllm_config.parallel_config
     uncounted = math.prod(sizes.values()) > parallel.tensor_parallel_size
-    if uncounted and parallel.data_parallel_size > 1 and expects_gpu():
+    if uncounted and parallel.data_parallel_size > 1 and gpus.expects_gpu():
         raise ConfigError(
             "vLLM gives each replica --tensor-parallel-size GPUs. Use that flag, with "
             "--enable-expert-parallel for experts, in place of the sharding_strategy."
@@ -70,15 +70,15 @@ def engine_mesh(vllm_config: VllmConfig) -> "Mesh":
 
     from maxtext_vllm.sharding import serving_mesh
 
-    # JAX reads these when it starts, unless a trainer in this process has started it.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
-    if expects_gpu() and (gpus := vllm_config.parallel_config.assigned_physical_gpu_ids):
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
-    sizes, devices = mesh_sizes(vllm_config), jax.local_devices()
-    if (ids := _strategy(vllm_config).get("device_indexes")) is None:
-        return serving_mesh(devices, **sizes)
-    by_id = {device.id: device for device in devices}
-    if not ids or len(set(ids)) != len(ids) or not set(ids) <= by_id.keys():
-        raise ConfigError(f"device_indexes {ids} must be distinct ids among {sorted(by_id)}.")
+    sizes = mesh_sizes(vllm_config)
+    count = math.prod(sizes.values())
+    ids = _strategy(vllm_config).get("device_indexes")
+    if gpus.select_gpus(vllm_config.parallel_config.assigned_physical_gpu_ids, count, ids):
+        ids = list(range(len(ids or ())))
+    gpus.start_jax(vllm_config.cache_config.gpu_memory_utilization, len(ids) if ids else count)
+    if ids is None:
+        return serving_mesh(jax.local_devices(), **sizes)
+    by_id = {device.id: device for device in jax.local_devices()}
+    gpus.check_indexes(ids, list(by_id))
     data = -1 if sizes["data"] == 1 else sizes["data"]  # Devices left over share the tokens.
     return serving_mesh([by_id[id_] for id_ in ids], **sizes | {"data": data})

@@ -1,34 +1,22 @@
 """The vLLM platform for our own worker: on a CPU, a GPU, or one TPU host."""
 
-import importlib.util
 import logging
-import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from maxtext_vllm import host
+from maxtext_vllm import host, nvidia
 from maxtext_vllm.adapters.vllm import command_line
+from maxtext_vllm.adapters.vllm.gpus import expects_gpu
 from maxtext_vllm.backends import tpu
+from maxtext_vllm.compat import gpu_ids
 from maxtext_vllm.errors import ConfigError
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 _PACKAGE = "maxtext_vllm.adapters"
-
-
-def expects_gpu() -> bool:
-    """Whether JAX will find one. Asking JAX would take the GPU's memory in the front end."""
-    if platforms := os.environ.get("JAX_PLATFORMS"):
-        return platforms.startswith(("cuda", "gpu", "rocm"))
-    plugins = (importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
-    return (
-        visible and any(plugins) and any(Path(p).exists() for p in ("/dev/nvidiactl", "/dev/dxg"))
-    )
 
 
 class MaxTextPlatform(Platform):
@@ -50,7 +38,22 @@ class MaxTextPlatform(Platform):
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
-        return "JAX TPU" if host.on_tpu() else "JAX GPU" if expects_gpu() else "JAX CPU"
+        if nvidia.expected():
+            return nvidia.device_name(device_id)
+        if host.on_tpu():
+            return "JAX TPU"
+        return "JAX GPU" if expects_gpu() else "JAX CPU"
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        """vLLM chooses its batch sizes by this. With no answer it takes its smallest."""
+        if not nvidia.expected():
+            raise NotImplementedError
+        return nvidia.total_memory(device_id)
+
+    @classmethod
+    def device_control_id_to_physical_device_id(cls, device_id: str) -> int:
+        return gpu_ids.to_id(device_id)
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:
@@ -77,6 +80,7 @@ class MaxTextPlatform(Platform):
 
         if (model_config := vllm_config.model_config) is None:
             return
+        nvidia.require_plugin_installed()
         check_model(vllm_config)
         if model_config.original_max_model_len is None:
             # As with `--max-model-len auto`: a context too long for this machine is cut to fit.

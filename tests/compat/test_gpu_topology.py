@@ -89,11 +89,12 @@ def test_the_plugin_still_gives_up_without_a_driver_and_is_started_anyway():
     program = """
 import jax
 from jax._src import xla_bridge
-from tests.deviceless import compile_for
-jax.devices()
+jax.devices()  # Before importing our package, which would have the check skipped.
 assert "cuda" not in xla_bridge._topology_factories, "the patch can go"
+from tests.deviceless import compile_for
 compile_for("h100-1", jax.numpy.sin, jax.ShapeDtypeStruct((8,), "float32"))
 assert jax.numpy.ones(2).sum().device.platform == "cpu"
 """
-    environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    skips_check = ("JAX_PLATFORMS", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK")
+    environment = {name: value for name, value in os.environ.items() if name not in skips_check}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
