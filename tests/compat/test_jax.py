@@ -1,0 +1,93 @@
+"""Each test shows the fault that a patch of JAX or Qwix is for. When one fails, drop the patch."""
+
+import inspect
+import subprocess
+import sys
+
+import jax
+import jax.extend.backend
+import numpy as np
+import pytest
+import qwix
+from flax import nnx
+from jax._src import lru_cache
+from jax._src.mesh import thread_resources
+from jax.sharding import Mesh
+
+from maxtext_vllm import nvidia
+from maxtext_vllm.compat import qwix_rules
+from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
+from maxtext_vllm.compat.jax_start import jax_has_started
+from tests import gpus, servers
+
+
+def test_ambient_mesh():
+    from tunix.rl import rl_cluster
+
+    assert "enter_context(self.r2m[role])" in inspect.getsource(rl_cluster)
+    traces = []
+    program = jax.jit(lambda: traces.append(1))
+    program()
+    with Mesh(np.array(jax.devices()[:1]), ("x",)):
+        with no_ambient_mesh():
+            program()
+        assert len(traces) == 1
+        with jax.set_mesh(None):
+            program()
+        assert len(traces) == 2
+        assert not thread_resources.env.physical_mesh.empty
+
+
+def test_damaged_cache(tmp_path):
+    cache = lru_cache.LRUCache(str(tmp_path), max_size=-1)
+    cache.put("key", b"damaged")
+    cache.put("key", b"sound")
+    assert (tmp_path / "key-cache").read_bytes() == b"damaged"
+
+
+def test_jax_start():
+    assert not [name for name in dir(jax.extend.backend) if "initialized" in name]
+    jax.devices()
+    assert jax_has_started()
+
+
+def test_qwix_rules():
+    provider = qwix.LoraProvider(module_path=".*", rank=2, alpha=6.5)
+    layer = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    adapted = qwix.apply_lora_to_model(layer, provider, np.ones((1, 4), "f"), rngs=nnx.Rngs(0))
+    state = nnx.state(adapted)
+    assert "kernel_lora_a" in state
+    assert not [v for _, v in nnx.to_flat_state(state) if "alpha" in str(v.get_metadata())]
+    (found,) = qwix_rules.providers([adapted])
+    assert qwix_rules.matmul_rule(found, adapted).alpha == 6.5
+
+
+def start_jax(folder, first="", **variables):
+    """Gives whether the CUDA plugin registered, and what was logged."""
+    script = f"""{first}
+import jax
+assert jax.default_backend() == "cpu"
+print("cuda" in jax._src.xla_bridge._backend_factories)"""
+    variables = servers.watched_environment(folder) | {"JAX_PLATFORMS": ""} | variables
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=variables, capture_output=True, text=True, check=True
+    )
+    return result.stdout.strip() == "True", result.stderr
+
+
+@pytest.mark.skipif(nvidia.has_device_node(), reason="CUDA would start")
+def test_idle_cuda_plugin(tmp_path):
+    registered, log = start_jax(tmp_path)
+    assert not registered
+    assert "Traceback" in log
+    registered, log = start_jax(tmp_path, "import jax, maxtext_vllm")
+    assert registered
+    assert "cuda" not in log.lower()
+
+
+@pytest.mark.skipif(nvidia.has_device_node(), reason="CUDA would start")
+@pytest.mark.parametrize("visible", ["", "0"])
+def test_the_plugins_failure_is_logged_only_for_a_visible_gpu(visible, tmp_path):
+    machine = gpus.machine_variables(tmp_path)
+    _, log = start_jax(tmp_path, "import maxtext_vllm", CUDA_VISIBLE_DEVICES=visible, **machine)
+    assert ("Traceback" in log) == ("NVIDIA GPU" in log) == bool(visible)

@@ -1,0 +1,165 @@
+"""Each test shows the fault that a patch of vLLM is for. When one fails, drop the patch."""
+
+import dataclasses
+import importlib.metadata
+import inspect
+import re
+
+import numpy as np
+import pytest
+import torch
+import transformers
+import zmq
+from vllm import EngineArgs, SamplingParams
+from vllm.config import ParallelConfig, VllmConfig
+from vllm.platforms.interface import Platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.utils.hashing import sha256
+from vllm.utils.network_utils import zmq_socket_ctx
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import core, utils
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+from vllm.v1.structured_output import StructuredOutputManager
+
+from maxtext_vllm.compat import gpu_ids, stopping, vllm_parser
+from maxtext_vllm.compat.empty_tensors import sendable_tensor
+from maxtext_vllm.compat.engine_process import engine_owns_process
+from maxtext_vllm.compat.failed_requests import FailsRequestsAlone
+from maxtext_vllm.compat.sampling_params import verify_fields
+from maxtext_vllm.compat.tpu_prefix_sharing import SharesPagesNextStep
+from tests.models import Fixture
+
+PAGE = 16
+
+
+@pytest.fixture(scope="module")
+def config():
+    arguments = {"skip_tokenizer_init": True, "max_model_len": 64, "async_scheduling": False}
+    config = EngineArgs(model=str(Fixture("llama3.1").hf), **arguments).create_engine_config()
+    config.cache_config.num_gpu_blocks = 32
+    return config
+
+
+def with_two_equal_requests(kind, config):
+    spec = FullAttentionSpec(block_size=PAGE, num_kv_heads=1, head_size=8, dtype=torch.uint8)
+    cache = KVCacheConfig(32, [], [KVCacheGroupSpec(["layer"], spec)])
+    scheduler = kind(config, cache, StructuredOutputManager(config), PAGE)
+    kv_cache_utils.init_none_hash(sha256)
+    hasher = kv_cache_utils.get_request_block_hasher(PAGE, sha256)
+    for name in "ab":
+        prompt = list(range(PAGE + 1))
+        scheduler.add_request(Request(name, prompt, SamplingParams(), None, block_hasher=hasher))
+    return scheduler
+
+
+@pytest.mark.parametrize(
+    ("kind", "status"),
+    [(Scheduler, RequestStatus.RUNNING), (FailsRequestsAlone, RequestStatus.FINISHED_ERROR)],
+)
+def test_failed_requests(kind, status, config):
+    scheduler = with_two_equal_requests(kind, config)
+    failed, healthy = scheduler.requests.values()
+    output = ModelRunnerOutput(["a", "b"], {"a": 0, "b": 1}, [[], [5]], num_nans_in_logits={"a": 1})
+    scheduler.update_from_output(scheduler.schedule(), output)
+    assert (failed.status, healthy.status) == (status, RequestStatus.RUNNING)
+    assert not [f.name for f in dataclasses.fields(output) if re.search("error|fail", f.name)]
+
+
+@pytest.mark.parametrize(("kind", "computed"), [(Scheduler, 1), (SharesPagesNextStep, PAGE + 1)])
+def test_tpu_prefix_sharing(kind, computed, config):
+    assert with_two_equal_requests(kind, config).schedule().num_scheduled_tokens["b"] == computed
+
+
+def test_tpu_grammar_order():
+    """Read, not imported: the import would change vLLM for the other tests."""
+    path = "tpu_inference/runner/structured_decoding_manager.py"
+    source = importlib.metadata.distribution("tpu-inference").locate_file(path).read_text()
+    assert re.search(r"sorted\(\s*grammar_output.structured_output_request_ids", source)
+    assert "sorted(" not in inspect.getsource(Scheduler.get_grammar_bitmask)
+
+
+def sent(value):
+    return MsgpackDecoder(type(value)).decode(MsgpackEncoder().encode(value))
+
+
+@pytest.mark.parametrize("shape", [(0,), (0, 1), (0, 3), (2, 0)])
+def test_empty_tensors(shape):
+    assert sent(sendable_tensor(np.zeros(shape, np.int32))).shape == shape
+    with pytest.raises(RuntimeError, match="stride"):
+        sent(torch.from_numpy(np.zeros(0, np.int32)))
+
+
+def test_a_failed_requests_empty_logprobs_need_no_patch():
+    lists = LogprobsLists(np.zeros((2, 3), np.int32), np.zeros((2, 3), "f"), np.zeros(2, np.int32))
+    assert sent(lists.slice_request(1, 0)).logprobs.shape == (0, 3)
+
+
+def test_engine_threads():
+    source = inspect.getsource(core)
+    assert "excepthook" not in source
+    assert "input_thread.is_alive" not in inspect.getsource(core.EngineCoreProc.run_busy_loop)
+    askers = {
+        name
+        for name, method in inspect.getmembers(core.DPEngineCoreProc, inspect.isfunction)
+        if "output_thread.is_alive" in inspect.getsource(method)
+    }
+    assert askers == {"_send_engine_dead", "_eep_send_engine_core_notification"}
+
+
+def test_engine_process():
+    names = [f.name for kind in (VllmConfig, ParallelConfig) for f in dataclasses.fields(kind)]
+    assert not [name for name in names if re.search("inproc|in_process|multiprocess", name)]
+    constructor = inspect.unwrap(core.EngineCoreProc.__init__)
+    assert constructor.__code__.co_qualname == "EngineCoreProc.__init__"
+    assert not engine_owns_process()
+
+
+def test_forking():
+    from vllm import env_override
+    from vllm.transformers_utils import config
+
+    assert env_override.torch is torch
+    assert config.GenerationConfig is transformers.GenerationConfig
+    assert core.maybe_register_config_serialize_by_value.__module__ == config.__name__
+
+
+@pytest.mark.parametrize("name", ["0", "12", "GPU-8932f937", "MIG-GPU-8932f937-d72c/1/0"])
+def test_gpu_ids(name):
+    assert gpu_ids.to_name(gpu_ids.to_id(name)) == name
+    with pytest.raises(ValueError, match="integer"):
+        ParallelConfig(assigned_physical_gpu_ids=["GPU-8932f937"])
+
+
+def test_sampling_params(config):
+    params = SamplingParams()
+    params.top_p = 7.0
+    params.verify(config.model_config, None, None, None)
+    with pytest.raises(Exception, match="top_p"):
+        verify_fields(params)
+
+
+def test_stopping(monkeypatch):
+    def interrupted():
+        raise KeyboardInterrupt
+
+    with zmq_socket_ctx("inproc://test", zmq.PULL):
+        interrupted()
+    monkeypatch.setattr(stopping, "_wait", interrupted)
+    monkeypatch.setattr(utils, "wait_for_engine_startup", interrupted)
+    stopping.heed_signals_while_starting()
+    with pytest.raises(SystemExit), zmq_socket_ctx("inproc://test", zmq.PULL):
+        utils.wait_for_engine_startup()
+    assert "propagate_error" not in inspect.getsource(AsyncLLM.shutdown)
+
+
+def test_vllm_parser():
+    assert not [name for name in dir(Platform) if re.search("middleware|model_path", name)]
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    assert parser.parse_args(["--model=~/a"]).model == "~/a"
+    vllm_parser.set_type(parser, ["model"], str.upper)
+    assert parser.parse_args(["--model=~/a"]).model == "~/A"
