@@ -10,11 +10,11 @@ from scipy.special import log_softmax
 
 from benchmarks.common import MODEL, report
 from maxtext_vllm import initialize
-from maxtext_vllm.runtime.batching import Run
-from maxtext_vllm.runtime.step import Limits, Runtime
+from maxtext_vllm.runtime.batching import SequenceChunk
+from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.load import configured_weights, layout_for, served_weights
+from maxtext_vllm.weights.load import configured_weights
 
 LENGTH, TEXTS = 512, 4
 CASES = {
@@ -44,12 +44,12 @@ def main() -> None:
     for title, keys in CASES.items():
         settings = initialize(["", *keys])
         source = configured_weights(ModelFiles(name), settings)
-        layout, pages = layout_for(source.config, serving_mesh(), settings), range(LENGTH // 16)
-        runtime = Runtime(layout, Limits(16, LENGTH, 1, LENGTH))
-        runtime.set_weights(served_weights(source, layout, progress=False))
-        runtime.allocate(len(pages))
-        passes = (runtime.forward([Run(window[:-1], 0, pages)]) for window in windows)
-        logits = [np.vstack([x for _, x in runtime.logits(p, range(LENGTH))]) for p in passes]
+        limits = Limits(max_length=LENGTH, max_sequences=1, max_tokens=LENGTH)
+        runner = ModelRunner.build(source, serving_mesh(), limits, settings, progress=False)
+        pages = list(range(LENGTH // runner.page_size))
+        runner.kv_cache.allocate(len(pages))
+        passes = (runner.forward([SequenceChunk(window[:-1], 0, pages)]) for window in windows)
+        logits = [np.vstack([x for _, x in runner.logits(p, range(LENGTH))]) for p in passes]
         top, ours = scores(np.array(logits))
         rows.append(
             [title, f"{(top == best).mean():.2%}", f"{ours:.3f}", f"{ours / perplexity - 1:+.2%}"]

@@ -13,14 +13,13 @@ import jax.numpy as jnp
 from benchmarks.common import median_times, report
 from benchmarks.limits import measure_hardware
 from maxtext_vllm import initialize
-from maxtext_vllm.adapters import tpu
 from maxtext_vllm.families import read_config
-from maxtext_vllm.runtime.batching import Run
-from maxtext_vllm.runtime.step import Limits, Runtime
+from maxtext_vllm.runtime.batching import SequenceChunk
+from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.sharding import serving_mesh
+from maxtext_vllm.source import model_shapes
 from maxtext_vllm.transformer import EMBEDDING
-from maxtext_vllm.weights.load import layout_for, served_weights
-from maxtext_vllm.weights.source import RandomWeights, model_shapes
+from maxtext_vllm.weights.random_weights import RandomWeights
 
 CONFIG = {
     "model_type": "llama",
@@ -38,23 +37,22 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=2048)
     args = parser.parse_args()
     config = read_config({**CONFIG, "num_hidden_layers": args.layers})
-    layout = layout_for(config, serving_mesh(), initialize())
-    bandwidth, peak = measure_hardware(layout.dtype, 2048 if layout.on_cpu else 8192)
-    size = 16 if layout.on_cpu else 64
-    limits = Limits(size, args.prompt + 1, 1, args.prompt)
-    runtime = Runtime(layout, limits, tpu.kernel_offer(layout.platform))
-    runtime.set_weights(served_weights(RandomWeights(config, jnp.bfloat16), layout))
-    pages = range(args.prompt // size + 1)
-    runtime.allocate(len(pages))
+    limits = Limits(max_length=args.prompt + 1, max_sequences=1, max_tokens=args.prompt)
+    source = RandomWeights(config, jnp.bfloat16)
+    runner = ModelRunner.build(source, serving_mesh(), limits, initialize())
+    on_cpu = runner.backend.platform == "cpu"
+    bandwidth, peak = measure_hardware(runner.dtype, 2048 if on_cpu else 8192)
+    pages = list(range(args.prompt // runner.page_size + 1))
+    runner.kv_cache.allocate(len(pages))
 
     def step(start: int, count: int) -> None:
-        hidden = runtime.forward([Run([0] * count, start, pages)])
-        jax.block_until_ready(list(runtime.logits(hidden, [count - 1])))
+        outputs = runner.forward([SequenceChunk([0] * count, start, pages)], [count - 1])
+        jax.block_until_ready([logits for _, logits in runner.logits(outputs, [count - 1])])
 
     prefill = median_times({"": functools.partial(step, 0, args.prompt)}, 3)[""]
     decode = median_times({"": functools.partial(step, args.prompt, 1)}, 15)[""]
-    read = runtime.weight_bytes - sum(x.nbytes for x in jax.tree.leaves(runtime.weights[EMBEDDING]))
-    read += len(pages) * runtime.page_bytes
+    read = runner.weights.nbytes - runner.weights.outer[EMBEDDING].nbytes
+    read += len(pages) * runner.kv_cache.page_bytes
     in_layers = sum(math.prod(s) for p, s in model_shapes(config).items() if "/layers_" in p)
     flop = 2 * args.prompt * (in_layers + args.layers * args.prompt * CONFIG["hidden_size"])
     rows = [

@@ -1,5 +1,6 @@
 """Scanned, unrolled, or one program called repeatedly: compile time and decode step time."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,33 +8,33 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.common import MODEL, median_times, report, timed
+from maxtext_vllm import initialize
 from maxtext_vllm.families import read_config
-from maxtext_vllm.runtime import batching, programs
-from maxtext_vllm.runtime.layout import Layout
-from maxtext_vllm.runtime.step import Limits, Runtime
+from maxtext_vllm.runtime.batching import SequenceChunk
+from maxtext_vllm.runtime.forward import run_layers
+from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.load import served_weights
-from maxtext_vllm.weights.source import RandomWeights
+from maxtext_vllm.weights.random_weights import RandomWeights
 
 
 def main() -> None:
     config = read_config(ModelFiles(MODEL).config())
-    layout = Layout(config, serving_mesh(), jnp.float32)
-    runtime = Runtime(layout, Limits(page_size=16, max_length=256, max_sequences=1, max_tokens=1))
-    served = served_weights(RandomWeights(config, jnp.bfloat16), layout)
-    runtime.set_weights(served)
-    layer, each, split = config.layers[0], runtime.layer_weights, layout.split
-    program = programs.layer_function(layer, runtime.kernels[0], split, split.spec(()))
-    x = jax.device_put(jnp.ones((1, layer.embed_dim)), split.sharding("tokens"))
-    batch = jax.device_put(batching.pack([batching.Run([0], 160, range(16))], 1, 1, 16))
+    limits = Limits(max_length=256, max_sequences=1, max_tokens=1)
+    source = RandomWeights(config, jnp.bfloat16)
+    runner = ModelRunner.build(source, serving_mesh(), limits, initialize(dtype="float32"))
+    each = runner.weights.layers
+    program = runner.programs.layers[0]
+    inputs = runner.step_inputs(1, [SequenceChunk([0], 160, list(range(16)))])
+    arguments = runner.block_tables.take(), runner.sampler.last_tokens, inputs
+    x, batch, _ = runner.programs.embed(runner.weights.outer, *arguments)
 
     def pool() -> Any:
-        runtime.allocate(16)
-        return jax.tree.map(jnp.zeros_like, runtime.pool)
+        runner.kv_cache.allocate(16)
+        return jax.tree.map(jnp.zeros_like, runner.kv_cache.layers)
 
     def in_groups(size: int) -> Callable[..., Any]:
-        group = programs.layers_program((program,) * size, split)
+        group = jax.jit(functools.partial(run_layers, (program,) * size), donate_argnums=2)
 
         def run(layers: Any, pages: Any, x: Any, batch: Any) -> Any:
             for i in range(0, len(layers), size):

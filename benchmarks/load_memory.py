@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from benchmarks.common import report
 from maxtext_vllm.config import make_config
 from maxtext_vllm.families import read_config
-from maxtext_vllm.runtime.layout import Layout
+from maxtext_vllm.runtime.serving_weights import prepare_weights
+from maxtext_vllm.runtime.weight_preparer import WeightPreparer
 from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.weights import convert, writers
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.load import open_weights, served_weights
-from maxtext_vllm.weights.source import RandomWeights
+from maxtext_vllm.weights.load import open_weights
+from maxtext_vllm.weights.random_weights import RandomWeights
 
 CONFIG = {
     "model_type": "llama",
@@ -50,7 +51,7 @@ def load(root: Path, checkpoint: Path | None) -> tuple[int, int]:
     source = open_weights(
         CONFIG, ModelFiles(root / "hf"), make_config({"load_parameters_path": checkpoint})
     )
-    served = served_weights(source, Layout(source.config, mesh, jnp.float32))
+    served = prepare_weights(source, WeightPreparer(source.config, mesh, make_config({})))
     return sum(leaf.nbytes for leaf in jax.tree.leaves(served)), resident("VmHWM") - idle
 
 

@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.common import median_times, report
+from maxtext_vllm import initialize
 from maxtext_vllm.families import read_config
-from maxtext_vllm.runtime.batching import Run
-from maxtext_vllm.runtime.layout import Layout
-from maxtext_vllm.runtime.step import Limits, Runtime
+from maxtext_vllm.runtime.batching import SequenceChunk
+from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.sharding import serving_mesh
-from maxtext_vllm.weights.load import served_weights
-from maxtext_vllm.weights.source import RandomWeights
+from maxtext_vllm.weights.random_weights import RandomWeights
 
 TOKENS, EMBED, WIDTH = 256, 512, 1024
 CONFIG = {
@@ -32,14 +31,14 @@ CONFIG = {
 def step(experts: int, *, kernels: bool) -> Callable[[], object]:
     os.environ["MAXTEXT_VLLM_CPU_KERNELS"] = str(int(kernels))
     config = read_config({**CONFIG, "num_local_experts": experts})
-    layout = Layout(config, serving_mesh(), jnp.float32)
-    runtime = Runtime(layout, Limits(16, TOKENS, 1, TOKENS))
-    runtime.set_weights(served_weights(RandomWeights(config, jnp.bfloat16), layout, progress=False))
-    runtime.allocate(TOKENS // 16)
-    runs = [
-        Run(np.random.default_rng(0).permutation(1024)[:TOKENS].tolist(), 0, range(TOKENS // 16))
-    ]
-    return lambda: jax.block_until_ready(runtime.forward(runs).passes)
+    source = RandomWeights(config, jnp.bfloat16)
+    limits = Limits(max_length=TOKENS, max_sequences=1, max_tokens=TOKENS)
+    settings = initialize(dtype="float32")
+    runner = ModelRunner.build(source, serving_mesh(), limits, settings, progress=False)
+    pages = list(range(TOKENS // runner.page_size))
+    runner.kv_cache.allocate(len(pages))
+    chunk = SequenceChunk(np.random.default_rng(0).permutation(1024)[:TOKENS].tolist(), 0, pages)
+    return lambda: jax.block_until_ready(runner.forward([chunk]))
 
 
 def ragged_dot(experts: int) -> Callable[[], object]:

@@ -10,7 +10,6 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh as no_ambient_mesh
 from maxtext_vllm.config import Config
 from maxtext_vllm.config.schema import whole_experts
 from maxtext_vllm.errors import ConfigError

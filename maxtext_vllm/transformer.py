@@ -1,6 +1,7 @@
 """The transformer, with MaxText's unscanned parameter tree, and its dense forward pass."""
 
 import dataclasses
+import functools
 import itertools
 from typing import Any, cast
 
@@ -9,14 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.architecture import AttentionConfig, LayerConfig, ModelConfig
-from maxtext_vllm.backends.xla.dense_attention import dense_attention
+from maxtext_vllm.backends.base import Backend
+from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.batch import DenseBatch
 from maxtext_vllm.format_version import FORMAT_VERSION, check_marker
-from maxtext_vllm.layers.block import Block
-from maxtext_vllm.layers.linear import Dense, Embed
+from maxtext_vllm.layers.block import Block, apply_layers
+from maxtext_vllm.layers.embedding import Embed
+from maxtext_vllm.layers.linear import Dense, Matrices, kernels_of
 from maxtext_vllm.layers.norm import RMSNorm
 
 EMBEDDING = "token_embedder/embedding"
@@ -24,6 +27,11 @@ FINAL_NORM = "decoder/decoder_norm/scale"
 HEAD = "decoder/logits_dense/kernel"
 HF_CONVENTION = "huggingface_convention"
 MODEL_CONFIG = "model_config"
+
+
+def default_dtype(device: jax.Device) -> jnp.dtype:
+    """Of activations. On a CPU 16-bit arithmetic is slower, and less exact."""
+    return jnp.dtype(jnp.float32 if device.platform == "cpu" else jnp.bfloat16)
 
 
 class Convention(nnx.Variable[jax.Array]):
@@ -43,27 +51,36 @@ class Convention(nnx.Variable[jax.Array]):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class WholeSequences:
-    """The `Tokens` of the dense pass. The compiler shards that, so each part is the whole."""
+class DenseContext:
+    """The `ForwardContext` of the dense pass. The compiler shards that, so a part is the whole."""
 
-    positions: Int[Array, "batch length"]
-    visible: Bool[Array, "#batch length length"]
-    live: None = None
+    batch: DenseBatch
+    backend: Backend = dataclasses.field(metadata={"static": True})
+    num_tokens: None = None
+
+    @property
+    def positions(self) -> Array:
+        return self.batch.positions
 
     def attend(
-        self, config: AttentionConfig, q: Array, k: Array, v: Array | None, sinks: Array | None
-    ) -> Array:
+        self,
+        config: AttentionConfig,
+        q: Array,
+        k: Array,
+        v: Array | None,
+        sinks: Array | None,
+        cache: KVPages | None,
+    ) -> tuple[Array, None]:
         assert v is not None
-        return dense_attention(
-            config, q, k, v, sinks, DenseBatch(self.positions, mask=self.visible)
-        )
+        return self.backend.dense_attention(config, q, k, v, sinks, self.batch), None
 
-    def sum_heads(self, x: Array) -> Array:
+    def all_reduce_heads(self, x: Array) -> Array:
         return x
 
-    sum_mlp = sum_heads
+    def all_reduce_mlp(self, x: Array) -> Array:
+        return x
 
-    def own_experts(self, experts: int) -> tuple[int, int]:
+    def local_experts(self, experts: int) -> tuple[int, int]:
         return 0, experts
 
 
@@ -77,6 +94,10 @@ class Decoder(nnx.Module):
         if not vocab.tied:
             self.logits_dense = Dense((vocab.embed_dim,), (vocab.size,), ("embed_vocab", "vocab"))
 
+    @property
+    def matrices(self) -> tuple[Matrices, ...]:
+        return (kernels_of("logits_dense"),) if hasattr(self, "logits_dense") else ()
+
 
 class Transformer(nnx.Module):
     """A decoder-only language model. `load_model` makes one and gives it weights."""
@@ -87,6 +108,7 @@ class Transformer(nnx.Module):
         self.token_embedder = Embed(config.vocab)
         self.decoder = Decoder(config)
         self.end_tokens: tuple[int, ...] = ()
+        self.backend = Backend()  # `load_model` puts in the one for the weights' devices.
         # So that any state taken from this model says what its weights mean.
         self.token_embedder.embedding.set_metadata(MODEL_CONFIG, config)
         if config.convention == "huggingface":
@@ -112,39 +134,48 @@ class Transformer(nnx.Module):
             hidden: Gives the last hidden states, normed, instead of logits.
             remat: Recomputes each layer in the backward pass, and keeps only its input.
         """
-        x, sequences = self.embed(tokens, positions, segment_ids)
-        if mask is not None:
-            visible = sequences.visible & jnp.asarray(mask, bool)
-            sequences = dataclasses.replace(sequences, visible=visible)
-        for block, layer in self.layers():
-            x = run_block(block, layer, x, sequences, remat=remat)
-        x = self.decoder.decoder_norm(x)
+        x, context = self.embed(tokens, positions, segment_ids, mask)
+        x = self.decoder.decoder_norm(self.decode(x, context, remat=remat))
         return x if hidden else self.logits(x)
 
     def embed(
-        self, tokens: Any, positions: Any = None, segment_ids: Any = None
-    ) -> tuple[Float[Array, "batch length embed"], WholeSequences]:
+        self, tokens: Any, positions: Any = None, segment_ids: Any = None, mask: Any = None
+    ) -> tuple[Float[Array, "batch length embed"], DenseContext]:
         tokens = _checked_ids(tokens, self.config.vocab.size)
-        order = jnp.arange(tokens.shape[1])
-        visible = (order[:, None] >= order)[None]
+        if positions is None:
+            positions = jnp.arange(tokens.shape[1])[None]
         if segment_ids is not None:
-            segments = _like(tokens, "segment_ids", segment_ids)
-            visible &= segments[:, :, None] == segments[:, None, :]
-        positions = _like(tokens, "positions", order[None] if positions is None else positions)
-        return self.token_embedder(tokens, self.dtype), WholeSequences(positions, visible)
+            segment_ids = _like(tokens, "segment_ids", segment_ids)
+        if mask is not None:
+            mask = jnp.asarray(mask, bool)
+            square = (1, tokens.shape[1], tokens.shape[1])
+            mask = jnp.broadcast_to(mask, jnp.broadcast_shapes(mask.shape, square))
+        batch = DenseBatch(_like(tokens, "positions", positions), segment_ids, mask)
+        return self.token_embedder(tokens, self.dtype), DenseContext(batch, self.backend)
+
+    def decode(
+        self,
+        x: Float[Array, "batch length embed"],
+        context: DenseContext,
+        *,
+        remat: bool = False,
+        hidden_states: list[Array] | None = None,
+    ) -> Float[Array, "batch length embed"]:
+        layers = [functools.partial(_run_block, *pair, remat=remat) for pair in self.layers()]
+        return apply_layers(layers, x, [None] * len(layers), context, hidden_states)[0]
 
     def layers(self) -> list[tuple[Block, LayerConfig]]:
         pairs = zip(self.config.blocks, self.config.layers, strict=True)
         return [(getattr(self.decoder, name), layer) for name, layer in pairs]
 
     def logits(
-        self, normed: Float[Array, "*tokens embed"], live: Array | None = None
+        self, normed: Float[Array, "*tokens embed"], num_tokens: Array | None = None
     ) -> Float[Array, "*tokens vocab"]:
         vocab = self.config.vocab
         if vocab.tied:
-            logits = self.token_embedder.attend(normed, live) * vocab.logits_scale
+            logits = self.token_embedder.attend(normed, num_tokens) * vocab.logits_scale
         else:
-            logits = self.decoder.logits_dense(normed, live, in_float32=True)
+            logits = self.decoder.logits_dense(normed, num_tokens, in_float32=True)
         if vocab.soft_cap:
             logits = vocab.soft_cap * jnp.tanh(logits / vocab.soft_cap)
         if vocab.stored:
@@ -156,16 +187,16 @@ _compiled = jax.jit(Block.__call__, static_argnums=1)
 _rematerialised = jax.jit(jax.checkpoint(Block.__call__, static_argnums=(1,)), static_argnums=1)
 
 
-def run_block(
-    block: Block, layer: LayerConfig, x: Array, sequences: WholeSequences, *, remat: bool = False
-) -> Array:
+def _run_block(
+    block: Block, layer: LayerConfig, x: Array, cache: None, context: DenseContext, *, remat: bool
+) -> tuple[Array, Any]:
     """Equal layers share one trace and one program, inside a caller's `jit` or not."""
     if not hasattr(block, "qwix_path"):
-        return (_rematerialised if remat else _compiled)(block, layer, x, sequences)
+        return (_rematerialised if remat else _compiled)(block, layer, x, cache, context)
     # Qwix adapts a layer by watching the calls that tracing makes, and its first adds parameters.
     if remat and getattr(block, "qwix_rngs", None) is None:
-        return jax.checkpoint(lambda x: block(layer, x, sequences))(x)
-    return block(layer, x, sequences)
+        return jax.checkpoint(lambda x: block(layer, x, cache, context))(x)
+    return block(layer, x, cache, context)
 
 
 def _checked_ids(tokens: Any, vocab_size: int) -> Int[Array, "batch length"]:

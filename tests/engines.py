@@ -34,5 +34,5 @@ def core_of(llm):
     return llm.llm_engine.engine_core.engine_core
 
 
-def runtime_of(llm):
-    return core_of(llm).model_executor.driver_worker.worker.model_runner.runtime
+def runner_of(llm):
+    return core_of(llm).model_executor.driver_worker.worker.model_runner.core

@@ -19,7 +19,7 @@ from maxtext_vllm.families import read_config
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.tokenizer import load_tokenizer
 from tests import models
-from tests.engines import engine, generate, runtime_of, tokens_of
+from tests.engines import engine, generate, runner_of, tokens_of
 from tests.models import TOKENS, Fixture
 
 LLAMA = Fixture("llama3.1")
@@ -119,7 +119,7 @@ def test_an_absurd_context_is_cut_to_the_pool(tmp_path):
     pool = {"kv_cache_memory_bytes": 1 << 20, "max_model_len": None}
     with engine(folder, skip_tokenizer_init=True, **pool) as llm:
         models.assert_greedy(LLAMA.hf, TOKENS[0], tokens_of(generate(llm, TOKENS[:1]))[0])
-        assert runtime_of(llm).limits.max_length < 2000
+        assert runner_of(llm).limits.max_length < 2000
 
 
 def test_no_error_shows_a_token(tmp_path, capsys):

@@ -11,12 +11,12 @@ from maxtext_vllm.architecture import MlpConfig, ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import FAMILIES, read_config, text_config
+from maxtext_vllm.source import Source, with_progress
 from maxtext_vllm.weights import conventions, staging, writers
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import config_values, open_weights
 from maxtext_vllm.weights.overrides import maxtext_settings
 from maxtext_vllm.weights.refold import Refolded
-from maxtext_vllm.weights.source import Source, with_progress
 
 _COMPANIONS = """
     generation_config.json tokenizer.json tokenizer_config.json tokenizer.model vocab.json

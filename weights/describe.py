@@ -4,8 +4,8 @@ import dataclasses
 import re
 
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.source import Shapes
 from maxtext_vllm.transformer import EMBEDDING, HEAD
-from maxtext_vllm.weights.source import Shapes
 from maxtext_vllm.weights.stacking import SCAN_AXIS, is_scanned
 
 # The first mark that a tree has names its family. Mistral's tree is Llama's.

@@ -7,8 +7,9 @@ import numpy as np
 
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.source import model_shapes
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.source import model_shapes, require_match
+from maxtext_vllm.weights.matching import require_match
 from maxtext_vllm.weights.tables import Form, Link, links
 from maxtext_vllm.weights.tensor_files import Stored, list_tensors
 

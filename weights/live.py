@@ -18,10 +18,11 @@ from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.format_version import check_marker
+from maxtext_vllm.source import model_shapes
 from maxtext_vllm.transformer import EMBEDDING, HF_CONVENTION, MODEL_CONFIG
 from maxtext_vllm.weights import lora
+from maxtext_vllm.weights.matching import require_match
 from maxtext_vllm.weights.maxtext import as_maxtext_runs_it, sized, with_stored_vocab
-from maxtext_vllm.weights.source import model_shapes, require_match
 from maxtext_vllm.weights.stacking import ROUTER_BIAS, VOCAB_AXES, is_scanned, match_tree, tree_path
 
 _WHAT = "The trainer's state"

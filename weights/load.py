@@ -1,4 +1,4 @@
-"""From a model's name or folder to its weights: for training, or for serving."""
+"""From a model's name or folder to its weights, and to a trainable model."""
 
 import os
 from collections.abc import Mapping
@@ -9,20 +9,19 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from maxtext_vllm import host
-from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm import nvidia
+from maxtext_vllm.backends.select import training_backend
 from maxtext_vllm.config import Config, make_config
-from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.layers.parameters import MoEBiasVar, fill, weights
-from maxtext_vllm.runtime.layout import Layout, Served
 from maxtext_vllm.sharding import sharding_for
-from maxtext_vllm.transformer import HF_CONVENTION, Transformer
+from maxtext_vllm.source import Source, require_room, with_progress
+from maxtext_vllm.transformer import HF_CONVENTION, Transformer, default_dtype
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface import HuggingFaceWeights
 from maxtext_vllm.weights.maxtext import MaxTextWeights
 from maxtext_vllm.weights.orbax_files import open_checkpoint
 from maxtext_vllm.weights.overrides import checked_config
-from maxtext_vllm.weights.source import RandomWeights, Source, parameter_count, with_progress
+from maxtext_vllm.weights.random_weights import RandomWeights
 
 
 def load_model(
@@ -80,22 +79,18 @@ def open_weights(values: Mapping[str, Any], files: ModelFiles, settings: Config)
     return HuggingFaceWeights(config, files)
 
 
-def default_dtype(device: jax.Device) -> jnp.dtype:
-    return jnp.dtype(jnp.float32 if device.platform == "cpu" else jnp.bfloat16)
-
-
-def layout_for(config: ModelConfig, mesh: Mesh, settings: Config) -> Layout:
-    dtype = settings.dtype or default_dtype(mesh.devices.flat[0])
-    bits = {"int8_weights": bool(settings.quantization), "int8_cache": settings.quantize_kvcache}
-    return Layout(config, mesh, dtype, settings.weight_dtype, **bits)
-
-
 def build_model(source: Source, settings: Config, mesh: Mesh | None) -> Transformer:
     devices = list(mesh.devices.flat) if mesh else jax.devices()[:1]
     model = Transformer(source.config, settings.dtype or default_dtype(devices[0]))
+    nvidia.require_plugin_started(jax.default_backend())
+    device = next(d for d in devices if d.process_index == jax.process_index())
+    model.backend = training_backend(device)
+    for layer in dict.fromkeys(source.config.layers):
+        model.backend.check_training(layer, model.dtype, device)
     stored = jnp.dtype(settings.weight_dtype or settings.dtype or jnp.float32)
-    _require_room(source.config, stored.itemsize, devices)
-    declared, values = weights(model), {}
+    require_room(source.config, stored.itemsize, devices)
+    declared = weights(model)
+    values = {}
     for path, tensor in with_progress(source, "Loading weights"):
         variable = declared[path]
         where = sharding_for(mesh, variable.logical_axes, variable.shape) if mesh else None
@@ -108,31 +103,3 @@ def build_model(source: Source, settings: Config, mesh: Mesh | None) -> Transfor
         everywhere = sharding_for(mesh, (), ()) if mesh else None
         marker.set_value(jax.device_put(marker.get_value(), everywhere))
     return fill(model, values)
-
-
-def served_weights(source: Source, layout: Layout, *, progress: bool = True) -> dict[str, Served]:
-    least = 1 if layout.int8_weights else 2 if layout.native else layout.dtype.itemsize
-    _require_room(source.config, least, list(layout.mesh.devices.flat))
-    served = {}
-    for path, tensor in with_progress(source, "Loading weights", shown=progress):
-        served[path] = layout.prepare(path, tensor)
-        del tensor
-    if layout.native:
-        large = (array for array in jax.tree.leaves(served) if array.nbytes >= 2**16)
-        host.use_huge_pages((array.unsafe_buffer_pointer(), array.nbytes) for array in large)
-    return served
-
-
-def _require_room(config: ModelConfig, itemsize: int, devices: list[jax.Device]) -> None:
-    needed = parameter_count(config) * itemsize
-    limits = [
-        (device.memory_stats() or {}).get("bytes_limit")
-        for device in devices
-        if device.process_index == jax.process_index()
-    ]
-    room = limits[0] * len(devices) if limits[0] else host.memory()[0]
-    if needed > room:
-        raise ConfigError(
-            f"The weights need {needed / 2**30:,.1f} GiB, and there is {room / 2**30:,.1f} GiB of "
-            "memory in all. Check the sizes in config.json, or use a 16-bit dtype or more devices."
-        )

@@ -10,7 +10,7 @@ from flax import nnx
 
 from maxtext_vllm.compat import qwix_rules
 from maxtext_vllm.errors import WeightsError
-from maxtext_vllm.weights.source import require_match
+from maxtext_vllm.weights.matching import require_match
 from maxtext_vllm.weights.stacking import tree_path
 
 SUFFIXES = ("_lora_a", "_lora_b")

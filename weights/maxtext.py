@@ -11,10 +11,10 @@ import numpy as np
 from maxtext_vllm import host
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.source import Shapes
 from maxtext_vllm.transformer import EMBEDDING
 from maxtext_vllm.weights import conventions
 from maxtext_vllm.weights.orbax_files import Checkpoint
-from maxtext_vllm.weights.source import Shapes
 from maxtext_vllm.weights.stacking import VOCAB_AXES, is_scanned
 
 logger = logging.getLogger(__name__)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.source import Shapes, model_shapes
 from maxtext_vllm.transformer import EMBEDDING, HEAD
-from maxtext_vllm.weights.source import Shapes, model_shapes, require_match
+from maxtext_vllm.weights.matching import require_match
 
 SCAN_AXIS = 1
 VOCAB_AXES = {EMBEDDING: 0, HEAD: 1}

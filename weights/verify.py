@@ -1,20 +1,23 @@
 """Runs one model in several ways on the same tokens, and measures how far they agree."""
 
 import dataclasses
+import itertools
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from maxtext_vllm.runtime.batching import Run
-from maxtext_vllm.runtime.layout import Layout
-from maxtext_vllm.runtime.step import Limits, Runtime
-from maxtext_vllm.transformer import Transformer, run_block
+from maxtext_vllm.config import Config
+from maxtext_vllm.integers import cdiv
+from maxtext_vllm.runtime.batching import SequenceChunk
+from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
+from maxtext_vllm.source import Source
+from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.load import served_weights
-from maxtext_vllm.weights.source import Source
 
-_PAGE, _CHUNK, _DECODED = 16, 29, 8
+_CHUNK = 29
+_DECODED = 8
 
 
 class Trace(NamedTuple):
@@ -57,28 +60,28 @@ class Agreement:
 
 
 def dense_trace(model: Transformer, tokens: np.ndarray) -> Trace:
-    x, sequences = model.embed(tokens[None])
-    layers = []
-    for block, layer in model.layers():
-        x = run_block(block, layer, x, sequences)
-        layers.append(np.asarray(x[0], np.float32))
+    outputs: list[jax.Array] = []
+    x = model.decode(*model.embed(tokens[None]), hidden_states=outputs)
+    layers = [np.asarray(output[0], np.float32) for output in outputs]
     return Trace(layers, np.asarray(model.logits(model.decoder.decoder_norm(x))[0]))
 
 
-def paged_trace(source: Source, layout: Layout, tokens: np.ndarray) -> Trace:
-    """As a server would: chunks that straddle pages, then a token at a time."""
-    runtime = Runtime(layout, Limits(_PAGE, len(tokens), max_sequences=1, max_tokens=_CHUNK))
-    runtime.set_weights(served_weights(source, layout))
-    pages = list(reversed(range(-(-len(tokens) // _PAGE))))
-    runtime.allocate(len(pages))
+def paged_trace(source: Source, mesh: Mesh, settings: Config, tokens: np.ndarray) -> Trace:
+    """As a server would, with its kernels: chunks that straddle pages, then a token at a time."""
+    limits = Limits(max_length=len(tokens), max_sequences=1, max_tokens=_CHUNK)
+    runner = ModelRunner.build(source, mesh, limits, settings)
+    pages = list(reversed(range(cdiv(len(tokens), runner.page_size))))
+    runner.kv_cache.allocate(len(pages))
     prefilled = max(len(tokens) - _DECODED, 1)
-    starts = [*range(0, prefilled, _CHUNK), *range(prefilled, len(tokens))]
-    layers, logits = [], []
-    for start, end in zip(starts, [*starts[1:], len(tokens)], strict=True):
-        outputs: list[jax.Array] = []
-        hidden = runtime.forward([Run(tokens[start:end].tolist(), start, pages)], outputs.append)
-        layers.append(np.asarray(outputs, np.float32)[:, : end - start])
-        for rows, block in runtime.logits(hidden, range(end - start)):
+    starts = [*range(0, prefilled, _CHUNK), *range(prefilled, len(tokens)), len(tokens)]
+    layers = []
+    logits = []
+    for start, end in itertools.pairwise(starts):
+        hidden_states: list[jax.Array] = []
+        chunk = SequenceChunk(tokens[start:end].tolist(), start, pages)
+        outputs = runner.forward([chunk], hidden_states=hidden_states)
+        layers.append(np.asarray(hidden_states, np.float32)[:, : end - start])
+        for rows, block in runner.logits(outputs, range(end - start)):
             logits.append(np.asarray(block)[: rows.stop - rows.start])
     return Trace(list(np.concatenate(layers, axis=1)), np.concatenate(logits))
 

@@ -113,12 +113,14 @@ def _parser() -> argparse.ArgumentParser:
 
     compile_ = command(
         "compile",
-        "Compile a model's steps for a TPU slice, on any machine; exit 1 if it does not fit.",
-        "meta-llama/Llama-3.1-8B --topology v6e-4",
+        "Compile a model's steps for GPUs or TPUs, on any machine; exit 1 if it does not fit.",
+        "meta-llama/Llama-3.1-8B --topology h100-1",
         "Qwen/Qwen3-30B-A3B --topology v6e-8 --json ici_expert_parallelism=8",
     )
     compile_.add_argument("model", metavar="MODEL", help=_MODEL + "; no weights are read")
-    compile_.add_argument("--topology", required=True, help="such as v5e-1, v6e-4 or v5p-8")
+    compile_.add_argument(
+        "--topology", required=True, help="such as h100-8, a100-1, v6e-4 or v5p-8"
+    )
     compile_.add_argument(
         "--max-model-len", type=int, help="the longest sequence that must fit (default: up to 8192)"
     )

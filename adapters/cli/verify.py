@@ -9,14 +9,16 @@ from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError, optional_import
 from maxtext_vllm.runtime.compile_cache import enable_compile_cache
 from maxtext_vllm.sharding import configured_mesh
+from maxtext_vllm.source import Source
 from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights import tensor_files, verify
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.load import build_model, configured_weights, layout_for
+from maxtext_vllm.weights.load import build_model, configured_weights
 from maxtext_vllm.weights.orbax_files import open_checkpoint
-from maxtext_vllm.weights.source import Source
 
-_EXACT, _ROUNDED, _ROUNDED_LOGPROB = 1e-3, 0.1, 0.5
+_EXACT = 1e-3
+_ROUNDED = 0.1
+_ROUNDED_LOGPROB = 0.5
 
 
 def run(args: argparse.Namespace) -> int:
@@ -35,10 +37,10 @@ def run(args: argparse.Namespace) -> int:
 
     dense = verify.dense_trace(build_model(source, settings, None), tokens)
     mesh = configured_mesh(settings)
-    layout = layout_for(source.config, mesh, settings)
+    paged = verify.paged_trace(source, mesh, settings, tokens)
     narrow = settings.dtype != "float32"
-    coarse = narrow or layout.int8_weights or layout.int8_cache
-    pairs = {"paged against dense": (verify.paged_trace(source, layout, tokens), dense, coarse)}
+    coarse = narrow or bool(settings.quantization) or settings.quantize_kvcache
+    pairs = {"paged against dense": (paged, dense, coarse)}
     if not args.no_transformers and any(map(files.find, (tensor_files.SINGLE, tensor_files.INDEX))):
         reference = verify.transformers_trace(files, settings.hf_config_path, tokens)
         pairs["dense against transformers"] = dense, reference, narrow or _rounds(source, settings)

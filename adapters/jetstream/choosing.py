@@ -2,15 +2,14 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.prompts import sampling_options
-from maxtext_vllm.runtime.sampler import Draw, Scorer, key_words, sample
+from maxtext_vllm.runtime.sampler import Sampler, SamplingParameters, key_words
 from maxtext_vllm.runtime.sampling_ops import Logits
 
 _SETTINGS = {
@@ -28,39 +27,44 @@ _NOT_IMPLEMENTED = """
 class Chooser:
     def __init__(self, config: Config) -> None:
         self._given = {name: getattr(config, name) for name in _SETTINGS.values()}
-        self._options, self._scores = sampling_options(config), config.return_log_prob
+        self._options = sampling_options(config)
+        self._num_logprobs = 0 if config.return_log_prob else None
         self._seeds = np.random.default_rng(0)
-        self.scorer = Scorer(0)
 
     def reseed(self, rng: Any) -> None:
         self._seeds = np.random.default_rng(key_words(rng))
 
-    def draws(self, rng: Any, overrides: dict[str, Any]) -> "functools.partial[Draw]":
+    def parameters(
+        self, rng: Any, overrides: dict[str, Any]
+    ) -> Callable[[int, int], SamplingParameters]:
         """Called with a row and a position, so that a key used twice still draws afresh."""
         for name in _NOT_IMPLEMENTED:
             if overrides.pop(name, None) is not None:
                 raise ValueError(f"{name} is not implemented. Leave it out, or None.")
-        for name in overrides.keys() - _SETTINGS.keys():
-            raise TypeError(f"{name} is not an argument here. The options are {list(_SETTINGS)}.")
+        if unknown := overrides.keys() - _SETTINGS.keys():
+            raise TypeError(
+                f"{min(unknown)} is not an argument here. The options are {list(_SETTINGS)}."
+            )
         changes = {
             _SETTINGS[k]: np.asarray(v).item() for k, v in overrides.items() if v is not None
         }
         options = sampling_options(make_config(self._given | changes)) if changes else self._options
         words = [int(self._seeds.integers(2**63))] if rng is None else key_words(rng)
-        return functools.partial(_draw, options, words)
+        return functools.partial(_parameters, options, words)
 
-    def choose(self, logits: Logits, draws: Sequence[Draw]) -> tuple[np.ndarray, np.ndarray]:
+    def choose(
+        self, sampler: Sampler, logits: Logits, parameters: Sequence[SamplingParameters]
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Tokens, and with `return_log_prob` their log-probabilities before any temperature."""
-        tokens, _ = sample(logits, draws)
-        logps = (
-            self.log_probs(logits, tokens) if self._scores else np.zeros(len(logits), np.float32)
-        )
-        return np.asarray(tokens)[: len(draws)], logps[: len(draws)]
-
-    def log_probs(self, logits: Logits, tokens: jax.Array | np.ndarray) -> np.ndarray:
-        return np.asarray(self.scorer.score(self.scorer.values(logits), tokens, 0).values)[:, 0]
+        output = sampler.sample(logits, parameters, num_logprobs=self._num_logprobs)
+        logps = np.zeros(len(logits), np.float32)
+        if self._num_logprobs is not None and output.scores is not None:
+            logps = np.asarray(output.scores.values)[:, 0]
+        return np.asarray(output.tokens)[: len(parameters)], logps[: len(parameters)]
 
 
-def _draw(options: dict[str, Any], words: list[int], row: int, position: int) -> Draw:
+def _parameters(
+    options: dict[str, Any], words: list[int], row: int, position: int
+) -> SamplingParameters:
     digest = hashlib.blake2b(repr((words, row)).encode(), digest_size=8).digest()
-    return Draw(**options, seed=int.from_bytes(digest), counter=position)
+    return SamplingParameters(**options, seed=int.from_bytes(digest), counter=position)

@@ -18,12 +18,13 @@ from maxtext_vllm.adapters.jetstream.pages import Cached
 from maxtext_vllm.adapters.jetstream.served import Params, ServedModel, engine_mesh
 from maxtext_vllm.adapters.jetstream.state import DecodeState, Slots, checked_slot, slots_of
 from maxtext_vllm.adapters.jetstream.token_utils import HuggingFaceTokenizer, TokenizerParameters
+from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.runtime import tuning
+from maxtext_vllm.runtime import aot, tuning
+from maxtext_vllm.runtime.batching import padded
+from maxtext_vllm.runtime.model_runner import PassOutput
 from maxtext_vllm.runtime.sampling_ops import FAILED
-from maxtext_vllm.runtime.step import Hidden
-from maxtext_vllm.sharding import no_ambient_mesh
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +51,8 @@ class MaxEngine:
             raise ConfigError(f"per_device_batch_size gives no slot on {self.mesh.size} devices.")
         self._chooser = Chooser(config)
         self._model = ServedModel(config, self.mesh, self.max_concurrent_decodes)
-        self._runtime = self._model.runtime
-        self._max_length = self._runtime.limits.max_length
+        self._runner = self._model.runner
+        self._max_length = self._runner.limits.max_length
         self.max_prefill_length = config.max_prefill_predict_length or self._max_length
         self.use_chunked_prefill = config.use_chunked_prefill
         self.prefill_chunk_size = config.prefill_chunk_size
@@ -76,13 +77,14 @@ class MaxEngine:
 
     def get_prefix_destination_sharding(self) -> NamedSharding:
         """Of a prefix's arrays. Its cache stays in this engine's pool."""
-        return self._runtime.layout.split.sharding()
+        return self._runner.plan.sharding()
 
     @no_ambient_mesh()
     def init_decode_state(self, rng: Any = None) -> DecodeState:
         """Every slot empty. No randomness is needed."""
-        count, vocab = self.max_concurrent_decodes, self._runtime.config.vocab.size
-        slots, logits = Slots(count, self), np.zeros((count, 1, vocab), np.float32)
+        count = self.max_concurrent_decodes
+        slots = Slots(count, self)
+        logits = np.zeros((count, 1, self._runner.config.vocab.size), np.float32)
         self._latest = weakref.ref(slots)
         return slots.next_state(
             {name: np.zeros((count, 1), np.int32) for name in ("tokens", "generated_tokens")},
@@ -115,19 +117,23 @@ class MaxEngine:
         if num_samples < 1:
             raise ValueError(f"num_samples must be 1 or more, not {num_samples}.")
         self._model.use(params)
-        runtime, draw = self._runtime, self._chooser.draws(rng, sampling)
+        runner = self._runner
+        parameters_at = self._chooser.parameters(rng, sampling)
         cached = self._continued(existing_prefix)
         try:
             tokens = self._prompt(padded_tokens, operator.index(true_length), len(cached.tokens))
-            hidden = runtime.forward(cached.manager.extend([(cached, tokens)], self._promised()))
+            chunks = cached.manager.extend([(cached, tokens)], self._promised())
+            outputs = runner.forward(chunks, [len(tokens) - 1])
         except BaseException:  # A traceback would keep the pages.
             cached.release()
             raise
-        (x, count), most, parts = hidden.passes[-1], runtime.row_buckets.largest, []
+        most = runner.row_buckets.largest
+        parts = []
         for first in range(0, num_samples, most):
             rows = range(first, min(first + most, num_samples))
-            logits = runtime.logits_of(x, [count - 1] * len(rows))
-            parts.append(self._chooser.choose(logits, [draw(r, len(cached.tokens)) for r in rows]))
+            logits = runner.logits_at(outputs[-1], [outputs[-1].num_tokens - 1] * len(rows))
+            parameters = [parameters_at(row, len(cached.tokens)) for row in rows]
+            parts.append(self._chooser.choose(runner.sampler, logits, parameters))
         chosen, logps = (np.concatenate(each)[:, None] for each in zip(*parts, strict=True))
         if (chosen == FAILED).any():
             cached.release()
@@ -142,7 +148,7 @@ class MaxEngine:
             "prompt_logp": None,
         }
         if return_prompt_logp:
-            prefix["prompt_logp"] = self._prompt_logp(hidden, tokens, len(padded_tokens))
+            prefix["prompt_logp"] = self._prompt_logp(outputs, tokens, len(padded_tokens))
         data = np.hstack([chosen, np.ones_like(chosen), np.zeros_like(chosen)])
         return prefix, ResultTokens(data, samples_per_slot=num_samples, log_prob=logps)
 
@@ -165,12 +171,12 @@ class MaxEngine:
         return cache
 
     def _prompt(self, padded_tokens: Any, length: int, before: int) -> list[int]:
-        padded = np.asarray(padded_tokens)
+        tokens = np.asarray(padded_tokens)
         if length < 1:
             raise ValueError(f"The prompt is empty: true_length is {length}.")
-        if padded.ndim != 1 or length > len(padded):
+        if tokens.ndim != 1 or length > len(tokens):
             raise ValueError(
-                f"true_length {length} is beyond padded_tokens, of shape {padded.shape}."
+                f"true_length {length} is beyond padded_tokens, of shape {tokens.shape}."
             )
         most = max(self.max_prefill_length, self.use_chunked_prefill * self.prefill_chunk_size)
         if length > most or before + length >= self._max_length:
@@ -178,10 +184,10 @@ class MaxEngine:
                 f"The prompt is too long: {before + length} tokens. One prefill takes {most} "
                 f"(max_prefill_predict_length), and max_target_length is {self._max_length}."
             )
-        return self._ids(padded[:length])
+        return self._ids(tokens[:length])
 
     def _ids(self, tokens: np.ndarray) -> list[int]:
-        vocab = self._runtime.config.vocab.size
+        vocab = self._runner.config.vocab.size
         if tokens.dtype.kind not in "iu" or ((tokens < 0) | (tokens >= vocab)).any():
             raise ValueError(f"Tokens must be integers within the vocabulary of {vocab}.")
         return list(tokens.tolist())
@@ -195,12 +201,12 @@ class MaxEngine:
             return len(running)
         return sum(full - len(stream.pages) + stream.ends_mid_page for stream in running)
 
-    def _prompt_logp(self, hidden: Hidden, tokens: list[int], width: int) -> np.ndarray:
+    def _prompt_logp(self, outputs: list[PassOutput], tokens: list[int], width: int) -> np.ndarray:
         """NaN for the first token and for padding."""
         logps = np.full((1, width), np.nan, np.float32)
-        for rows, logits in self._runtime.logits(hidden, range(len(tokens) - 1)):
-            targets = np.resize(np.array(tokens[1:][rows], np.int32), len(logits))
-            logps[0, 1:][rows] = self._chooser.log_probs(logits, targets)[: rows.stop - rows.start]
+        for rows, logits in self._runner.logits(outputs, range(len(tokens) - 1)):
+            scores = self._runner.sampler.score(logits, padded(tokens[1:][rows], len(logits)), 0)
+            logps[0, 1:][rows] = np.asarray(scores.values)[: rows.stop - rows.start, 0]
         return logps
 
     def insert(
@@ -241,24 +247,28 @@ class MaxEngine:
         """A token for each slot. One that is empty, or at `max_target_length`, is not `valid`."""
         held = slots_of(decode_state, self)
         self._model.use(params)
-        runtime, draw = self._runtime, self._chooser.draws(rng, {**sampling, "sampler": sampler})
+        runner = self._runner
+        parameters_at = self._chooser.parameters(rng, {**sampling, "sampler": sampler})
         streams = {
             i: s for i, s in enumerate(held.streams) if s and len(s.tokens) < self._max_length
         }
         live = list(streams)
         last = self._ids(np.asarray(decode_state["tokens"])[live, 0])
         growth = [(stream, [token]) for stream, token in zip(streams.values(), last, strict=True)]
-        hidden = runtime.forward(self._model.pages.extend(growth))
+        outputs = runner.forward(self._model.pages.extend(growth), range(len(live)))
         self._latest = weakref.ref(held)
 
         tokens, valid = np.zeros((2, len(held.streams), 1), np.int32)
-        logps, kept = np.zeros(tokens.shape, np.float32), decode_state["logits"]
-        for rows, logits in runtime.logits(hidden, range(len(live))):
+        logps = np.zeros(tokens.shape, np.float32)
+        kept = decode_state["logits"]
+        for rows, logits in runner.logits(outputs, range(len(live))):
             block = live[rows]
-            draws = [draw(slot, len(streams[slot].tokens)) for slot in block]
-            tokens[block, 0], logps[block, 0] = self._chooser.choose(logits, draws)
+            parameters = [parameters_at(slot, len(streams[slot].tokens)) for slot in block]
+            tokens[block, 0], logps[block, 0] = self._chooser.choose(
+                runner.sampler, logits, parameters
+            )
             # Last, so that the copy runs while the host prepares the next step.
-            kept = _keep(kept, logits, _padded(block, len(logits), len(tokens)))
+            kept = _keep(kept, logits, padded(block, len(logits), fill=len(tokens)))
             valid[block] = 1
         for slot in np.flatnonzero(tokens == FAILED).tolist():
             logger.error("Slot %d ends: its logits are not finite.", slot)
@@ -302,30 +312,28 @@ class MaxEngine:
         Gives `generate_aot`, the parameters in those layouts, and `init_decode_state`. Both
         functions take a key or None, whatever `pass_rng_shape` is.
         """
-        config, runtime = self._model.use(params).config, self._runtime
+        config = self._model.use(params).config
+        runner = self._runner
         last = self._model.pages.count - 1
-        tuning.choose_layouts(runtime, self.max_concurrent_decodes, xla_flags or {})
-        runtime.copy_page(last, last)
-        latest, kept = self._latest, self.init_decode_state()["logits"]
-        for logits in runtime.warm_up():
-            self._chooser.scorer.warm_up(logits)
-            kept = _keep(kept, logits, _padded([], len(logits), len(kept)))
+        tuning.choose_layouts(runner, self.max_concurrent_decodes, xla_flags or {})
+        runner.kv_cache.copy_page(last, last)
+        latest = self._latest
+        kept = self.init_decode_state()["logits"]
+        for logits in aot.warm_up(runner):
+            kept = _keep(kept, logits, padded([], len(logits), fill=len(kept)))
         self._latest = latest
-        placed = self._model.use(Params(runtime.weights, config))
+        placed = self._model.use(Params(runner.weights.by_name(), config))
         return self.generate_aot, placed, self.init_decode_state
 
     def print_stats(self, label: str = "") -> None:
-        pages, (total, available) = self._model.pages, host.memory()
+        pages = self._model.pages
+        total, available = host.memory()
         print(
             f"{label}: {pages.count - pages.free} of {pages.count} KV pages in use; on each device "
-            f"{self._runtime.weight_bytes / 2**20:,.0f} MiB of weights and "
-            f"{pages.count * self._runtime.page_bytes / 2**20:,.0f} MiB of pool; "
+            f"{self._runner.weights.nbytes / 2**20:,.0f} MiB of weights and "
+            f"{pages.count * self._runner.kv_cache.page_bytes / 2**20:,.0f} MiB of pool; "
             f"{available / 2**30:.1f} of {total / 2**30:.1f} GiB of host memory free"
         )
-
-
-def _padded(slots: list[int], size: int, beyond: int) -> np.ndarray:
-    return np.array(slots + [beyond] * (size - len(slots)), np.int32)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -1,16 +1,19 @@
-"""Who holds which page of the KV pool. A page is free again once no sequence holds it."""
+"""Who holds which page of the KV cache. A page is free again once no sequence holds it."""
 
 import collections
 import weakref
 from collections.abc import Callable, Sequence
 
 from maxtext_vllm.errors import OutOfPagesError
-from maxtext_vllm.runtime.batching import Run
+from maxtext_vllm.integers import cdiv
+from maxtext_vllm.runtime.batching import SequenceChunk
 
 
 class PageManager:
     def __init__(self, count: int, page_size: int, copy: Callable[[int, int], None]) -> None:
-        self.count, self.page_size, self._copy = count, page_size, copy
+        self.count = count
+        self.page_size = page_size
+        self._copy = copy
         self._free = list(reversed(range(count)))
         self._holders = [0] * count
         # The collector may drop a sequence in the middle of any method, so it only leaves a note.
@@ -33,7 +36,7 @@ class PageManager:
         return page
 
     def pages_for(self, length: int) -> int:
-        return -(-length // self.page_size)
+        return cdiv(length, self.page_size)
 
     def sequence(self, source: "Cached | None" = None, length: int = 0) -> "Cached":
         """A new sequence that shares the first `length` tokens of another."""
@@ -46,7 +49,9 @@ class PageManager:
         cached.release = weakref.finalize(cached, self._dropped.append, cached.pages)
         return cached
 
-    def extend(self, growth: Sequence[tuple["Cached", Sequence[int]]], spare: int = 0) -> list[Run]:
+    def extend(
+        self, growth: Sequence[tuple["Cached", Sequence[int]]], spare: int = 0
+    ) -> list[SequenceChunk]:
         """Gives each sequence pages for more tokens: all of them, or none.
 
         A part-filled page that others hold too is copied before it is written to.
@@ -60,17 +65,17 @@ class PageManager:
                 f"No KV pages are left: this needs {needed}, and {max(free, 0)} of {self.count} "
                 "are free. Release a slot, drop a prefix, or raise pagedattn_num_pages."
             )
-        runs = []
+        chunks = []
         for cached, new in growth:
             pages = cached.pages
             if cached.ends_mid_page and self._holders[shared := pages[-1]] > 1:
                 pages[-1] = self._take()
                 self._copy(shared, pages[-1])
                 self._release(shared)
-            runs.append(Run(new, len(cached.tokens), pages))
+            chunks.append(SequenceChunk(new, len(cached.tokens), pages))
             cached.tokens += new
             pages += [self._take() for _ in range(self.pages_for(len(cached.tokens)) - len(pages))]
-        return runs
+        return chunks
 
 
 class Cached:

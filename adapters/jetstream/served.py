@@ -1,4 +1,4 @@
-"""The model behind a `MaxEngine`: its mesh, its parameters, and the pool that it owns."""
+"""The model behind a `MaxEngine`: its mesh, its parameters, and the KV cache that it owns."""
 
 import dataclasses
 import functools
@@ -9,23 +9,24 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from maxtext_vllm.adapters import tpu
 from maxtext_vllm.adapters.jetstream.pages import PageManager
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError, WeightsError
+from maxtext_vllm.integers import cdiv
 from maxtext_vllm.runtime.compile_cache import enable_compile_cache
-from maxtext_vllm.runtime.layout import Layout, Served
-from maxtext_vllm.runtime.memory import pool_bytes
-from maxtext_vllm.runtime.step import Limits, Runtime
+from maxtext_vllm.runtime.memory import kv_cache_bytes
+from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
+from maxtext_vllm.runtime.serving_weights import Weights
 from maxtext_vllm.sharding import configured_mesh
+from maxtext_vllm.source import Source
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.live import LiveWeights
-from maxtext_vllm.weights.load import config_values, configured_weights, layout_for, served_weights
+from maxtext_vllm.weights.load import config_values, configured_weights
 from maxtext_vllm.weights.overrides import checked_config
-from maxtext_vllm.weights.source import Source
 
-_DEFAULT_LENGTH, _SPARE_PREFIXES = 2048, 32
+_DEFAULT_LENGTH = 2048
+_SPARE_PREFIXES = 32
 
 
 @jax.tree_util.register_dataclass
@@ -33,16 +34,14 @@ _DEFAULT_LENGTH, _SPARE_PREFIXES = 2048, 32
 class Params:
     """Weights as they are served."""
 
-    weights: dict[str, Served]
+    weights: Weights
     config: ModelConfig = dataclasses.field(metadata={"static": True})
 
 
 def engine_mesh(config: Config, devices: Sequence[jax.Device] | None) -> Mesh:
     """As in MaxText, devices that the settings leave over share the batch."""
-    mesh, count = (
-        configured_mesh(config, devices),
-        len(jax.local_devices() if devices is None else devices),
-    )
+    mesh = configured_mesh(config, devices)
+    count = len(jax.local_devices() if devices is None else devices)
     if config.ici_data_parallelism == 1 and count > mesh.size and count % mesh.size == 0:
         return configured_mesh(config.model_copy(update={"ici_data_parallelism": -1}), devices)
     return mesh
@@ -50,7 +49,8 @@ def engine_mesh(config: Config, devices: Sequence[jax.Device] | None) -> Mesh:
 
 class ServedModel:
     def __init__(self, config: Config, mesh: Mesh, slots: int) -> None:
-        self._settings, self._slots = config, slots
+        self._settings = config
+        self._slots = slots
         self.files = ModelFiles(config.source, token=config.token)
         self._described = model = checked_config(config_values(self.files, config), config)
         length = config.max_target_length or min(_DEFAULT_LENGTH, model.max_positions)
@@ -59,12 +59,13 @@ class ServedModel:
                 f"max_target_length={length} is over the model's {model.max_positions} positions."
             )
         enable_compile_cache()
-        layout = layout_for(model, mesh, config)
-        usual = tpu.page_size(length, slots) if layout.platform == "tpu" else 16
         limits = Limits(
-            config.pagedattn_tokens_per_page or usual, length, slots, max(length, slots)
+            max_length=length,
+            max_sequences=slots,
+            max_tokens=max(length, slots),
+            page_size=config.pagedattn_tokens_per_page or None,
         )
-        self.runtime = Runtime(layout, limits, tpu.kernel_offer(layout.platform))
+        self.runner = ModelRunner.build(model, mesh, limits, config)
         self._current: Params | None = None
 
     def load(self, given: Any) -> Params:
@@ -81,37 +82,34 @@ class ServedModel:
                     "These bare arrays could be in MaxText's form or in transformers'. For "
                     "MaxText's, set model_name. For a model from load_model, give the model itself."
                 )
-            for path in self.runtime.layout.declared.keys() - source.paths:
-                raise WeightsError(f"params has no {path}. Give the model's whole state.")
-        layout: Layout = self.runtime.layout.for_config(source.config)
-        return self.use(Params(served_weights(source, layout), source.config))
+            if missing := self.runner.preparer.declared.keys() - source.paths:
+                raise WeightsError(f"params has no {min(missing)}. Give the model's whole state.")
+        return self.use(Params(self.runner.prepare(source), source.config))
 
     def use(self, params: Any) -> Params:
-        runtime = self.runtime
+        runner = self.runner
         if params is self._current and params is not None:
             return params
-        if (
-            not isinstance(params, Params)
-            or params.weights.keys() != runtime.layout.declared.keys()
-        ):
+        if not isinstance(params, Params) or params.weights.keys() != runner.weights.names:
             raise TypeError("params must be what this engine's load_params returned.")
-        if params.config != runtime.config:
-            runtime.set_layout(runtime.layout.for_config(params.config))
-        runtime.set_weights(params.weights)
+        if params.config != runner.config:
+            runner.set_config(params.config)
+        runner.weights.update(params.weights)
         self._current = params
         return params
 
     @functools.cached_property
     def pages(self) -> PageManager:
         """By default, room for every slot at full length and for prefixes that wait for one."""
-        runtime, settings = self.runtime, self._settings
-        size = runtime.limits.page_size
-        if count := settings.pagedattn_num_pages:
-            pool_bytes(runtime, exactly=count * runtime.page_bytes)
+        runner = self.runner
+        cache = runner.kv_cache
+        if count := self._settings.pagedattn_num_pages:
+            kv_cache_bytes(runner, exactly=count * cache.page_bytes)
         else:
-            share = settings.hbm_utilization_vllm or (0.5 if runtime.layout.on_cpu else None)
-            wanted = self._slots + max(self._slots, _SPARE_PREFIXES)
-            wanted *= -(-runtime.limits.max_length // size)
-            count = min(wanted, pool_bytes(runtime, share=share) // runtime.page_bytes)
-        runtime.allocate(count)
-        return PageManager(count, size, runtime.copy_page)
+            on_cpu = runner.backend.platform == "cpu"
+            share = self._settings.hbm_utilization_vllm or (0.5 if on_cpu else None)
+            sequences = self._slots + max(self._slots, _SPARE_PREFIXES)
+            wanted = sequences * cdiv(runner.limits.max_length, runner.page_size)
+            count = min(wanted, kv_cache_bytes(runner, share=share) // cache.page_bytes)
+        cache.allocate(count)
+        return PageManager(count, runner.page_size, cache.copy_page)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from maxtext_vllm.architecture import AttentionConfig
-from maxtext_vllm.backends.paged import Pages
+from maxtext_vllm.backends.paged import KVPages, stack_parts, token_shape
 from maxtext_vllm.backends.xla.attention import XlaAttention
 
 
@@ -15,14 +15,14 @@ from maxtext_vllm.backends.xla.attention import XlaAttention
 class FusedCacheAttention(XlaAttention):
     """A token's keys and then its values fill the start of its slot in one array."""
 
-    def encode(self, k: Array, v: Array | None, pages: Pages) -> Pages:
-        slot = pages[0].shape[2:]
-        flat = (k if v is None else jnp.stack([k, v], axis=1)).reshape(len(k), -1)
-        return (jnp.pad(flat, ((0, 0), (0, math.prod(slot) - flat.shape[1]))).reshape(-1, *slot),)
+    def encode(self, k: Array, v: Array | None, cache: KVPages) -> KVPages:
+        slot = cache.keys.shape[2:]
+        flat = stack_parts(k, v).reshape(len(k), -1)
+        padding = math.prod(slot) - flat.shape[1]
+        return KVPages(jnp.pad(flat, ((0, 0), (0, padding))).reshape(-1, *slot))
 
-    def decode(self, config: AttentionConfig, stored: Pages, dtype: jnp.dtype) -> Pages:
-        shapes = [page.shape[1:] for page in self.page(config, dtype)]
-        flat = stored[0].reshape(*stored[0].shape[:2], -1)[
-            ..., : len(shapes) * math.prod(shapes[0])
-        ]
-        return tuple(jnp.unstack(flat.reshape(*flat.shape[:2], len(shapes), *shapes[0]), axis=2))
+    def decode(self, config: AttentionConfig, stored: KVPages, dtype: jnp.dtype) -> KVPages:
+        shape = token_shape(config)
+        slots = stored.keys.shape[:2]
+        flat = stored.keys.reshape(*slots, -1)[..., : math.prod(shape)]
+        return KVPages(*jnp.unstack(flat.reshape(*slots, *shape), axis=2))

@@ -11,24 +11,26 @@ from jaxtyping import Array
 from tpu_inference.models.common.model_loader import register_model
 from vllm.config import VllmConfig
 
-from maxtext_vllm.adapters import tpu
 from maxtext_vllm.adapters.tpu.fused_cache import FusedCacheAttention
-from maxtext_vllm.adapters.vllm.loading import engine_layout, engine_weights
+from maxtext_vllm.adapters.vllm.loading import engine_weights, runner_settings
 from maxtext_vllm.adapters.vllm.model import ARCHITECTURE
 from maxtext_vllm.adapters.vllm.parallel import mesh_sizes
 from maxtext_vllm.adapters.vllm.settings import engine_settings
-from maxtext_vllm.backends.paged import RaggedBatch
+from maxtext_vllm.architecture import LayerConfig
+from maxtext_vllm.backends.paged import KVPages
+from maxtext_vllm.backends.tpu.attention import TpuAttention
+from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.errors import ConfigError, WeightsError
-from maxtext_vllm.layers.block import Block
-from maxtext_vllm.layers.parameters import weights as weights_of
-from maxtext_vllm.runtime import programs
-from maxtext_vllm.runtime.layout import Served
-from maxtext_vllm.runtime.split import WIDE
-from maxtext_vllm.sharding import SERVING_AXES, no_ambient_mesh
+from maxtext_vllm.runtime.forward import Program, embedding_and_head, run_layers
+from maxtext_vllm.runtime.paged_layer import paged_layer
+from maxtext_vllm.runtime.serving_weights import ServingWeights, prepare_weights
+from maxtext_vllm.runtime.sharding_plan import WIDE
+from maxtext_vllm.runtime.weight_preparer import WeightPreparer
+from maxtext_vllm.sharding import SERVING_AXES
 from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights.conventions import departures
 from maxtext_vllm.weights.live import LiveWeights
-from maxtext_vllm.weights.load import served_weights
 from maxtext_vllm.weights.refold import Refolded
 
 
@@ -39,10 +41,11 @@ class _Plan:
 
     def __init__(self, vllm_config: VllmConfig, mesh: Mesh) -> None:
         sizes = mesh_sizes(vllm_config)
-        devices = mesh.devices.reshape(1, sizes["expert"], sizes["tensor"])
-        self.source, self.settings = engine_weights(vllm_config), engine_settings(vllm_config)
-        self.layout = engine_layout(vllm_config, self.source.config, Mesh(devices, SERVING_AXES))
-        if self.layout.split.head_axes != WIDE:
+        ours = Mesh(mesh.devices.reshape(1, sizes["expert"], sizes["tensor"]), SERVING_AXES)
+        self.source = engine_weights(vllm_config)
+        self.settings = engine_settings(vllm_config)
+        self.preparer = WeightPreparer(self.source.config, ours, runner_settings(vllm_config))
+        if self.preparer.plan.head_axes != WIDE:
             raise ConfigError(f"The heads do not divide among {mesh.size} chips. Use fewer.")
         self.tree: Any = None
         _Plan.latest = weakref.ref(self)
@@ -58,7 +61,7 @@ class MaxTextForCausalLM(nnx.Module):
 
     def load_weights(self, rng: Any) -> None:
         with no_ambient_mesh():
-            served = served_weights(self.plan.source, self.plan.layout)
+            served = prepare_weights(self.plan.source, self.plan.preparer)
         leaves, self.plan.tree = jax.tree.flatten(served)
         self.served = nnx.List(map(nnx.Param, leaves))
 
@@ -66,55 +69,68 @@ class MaxTextForCausalLM(nnx.Module):
         """vLLM looks for torch modules in a runner's model when its engine is collected."""
         return ()
 
-    def _weights(self) -> dict[str, Served]:
-        return dict(jax.tree.unflatten(self.plan.tree, [leaf.get_value() for leaf in self.served]))
+    def _weights(self) -> ServingWeights:
+        weights = ServingWeights(self.plan.preparer)
+        weights.update(self.plan.tree.unflatten(leaf.get_value() for leaf in self.served))
+        return weights
 
-    def _ends(self) -> Transformer:
-        return programs.ends_of(self.plan.layout.config, self.plan.layout.split, self._weights())
+    def _outer(self, weights: ServingWeights) -> Transformer:
+        return embedding_and_head(self.plan.preparer.config, self.plan.preparer.plan, weights.outer)
+
+    def _layer(self, layer: LayerConfig, page_size: int) -> Program:
+        preparer = self.plan.preparer
+        attention = preparer.plan.local(layer).attention
+        kernel = preparer.backend.paged_attention(attention, preparer.dtype, page_size, int8=False)
+        if not isinstance(kernel, TpuAttention):  # Only that one knows the runner's cache.
+            kernel = FusedCacheAttention(page_size)
+        cache_spec = PartitionSpec(None, None, WIDE)
+        return paged_layer(layer, preparer.backend, kernel, preparer.plan, cache_spec)
 
     def __call__(
         self, kv_caches: list[Array], input_ids: Array, attention_metadata: Any, *unused: Any
     ) -> tuple[list[Array], Array, list[Array], None]:
         """The new caches, and hidden states. The last two are for speculation and expert replay."""
-        layout, given, weights = self.plan.layout, attention_metadata, self._weights()
-        config, split, page_size = layout.config, layout.split, kv_caches[0].shape[1]
-        table = given.block_tables.reshape(len(given.seq_lens), -1)
-        # Past the live sequences the runner's offsets are filler, where ours repeat the last.
-        offsets, live = given.query_start_loc, given.request_distribution[2]
-        starts = offsets[jnp.minimum(jnp.arange(len(offsets)), live)]
-        batch = RaggedBatch(input_ids, given.input_positions, starts, given.seq_lens, table)
-        offer, caches = tpu.kernel_offer(layout.platform), []
-        with jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
-            x = self._ends().token_embedder(input_ids, layout.dtype)
-            for block, layer, cache in zip(config.blocks, config.layers, kv_caches, strict=True):
-                kernel = offer and offer(split.local(layer).attention, layout.dtype, page_size)
-                kernel = kernel or FusedCacheAttention(page_size)
-                run = programs.layer_function(layer, kernel, split, PartitionSpec(None, None, WIDE))
-                own = {
-                    name: weights[f"decoder/{block}/{name}"] for name in weights_of(Block(layer))
-                }
-                x, (written,) = run(own, x, (cache,), batch)
-                caches.append(written)
-        return caches, x, [], None
+        preparer = self.plan.preparer
+        weights = self._weights()
+        batch = _forward_batch(input_ids, attention_metadata)
+        page_size = kv_caches[0].shape[1]
+        layers = [self._layer(layer, page_size) for layer in preparer.config.layers]
+        with jax.sharding.use_abstract_mesh(preparer.plan.mesh.abstract_mesh):
+            x = self._outer(weights).token_embedder(input_ids, preparer.dtype)
+            x, caches = run_layers(layers, weights.layers, x, [*map(KVPages, kv_caches)], batch)
+        return [cache.keys for cache in caches], x, [], None
 
     def compute_logits(self, hidden_states: Array) -> Array:
-        with jax.sharding.use_abstract_mesh(self.plan.layout.mesh.abstract_mesh):
-            ends = self._ends()
-            return ends.logits(ends.decoder.decoder_norm(hidden_states))
+        with jax.sharding.use_abstract_mesh(self.plan.preparer.plan.mesh.abstract_mesh):
+            outer = self._outer(self._weights())
+            return outer.logits(outer.decoder.decoder_norm(hidden_states))
+
+
+def _forward_batch(input_ids: Array, metadata: Any) -> ForwardBatch:
+    # Past the live sequences the runner's offsets are filler, where ours repeat the last.
+    offsets = metadata.query_start_loc
+    num_sequences = metadata.request_distribution[2]
+    return ForwardBatch(
+        token_ids=input_ids,
+        positions=metadata.input_positions,
+        query_start_loc=offsets[jnp.minimum(jnp.arange(len(offsets)), num_sequences)],
+        seq_lens=metadata.seq_lens,
+        block_tables=metadata.block_tables.reshape(len(metadata.seq_lens), -1),
+    )
 
 
 def served_state(state: Any, actor: nnx.Module) -> dict[str, Array]:
     """A trainer's state, checked, as the leaves of the model that this process built last."""
     plan = _Plan.latest()
-    config = plan.layout.config
+    config = plan.preparer.config
     source = LiveWeights(state, config, actor, plan.settings)
-    for departure in departures(config, source.config):
+    if departure := next(iter(departures(config, source.config)), None):
         raise WeightsError(
             f"The sampler would not compute the trainer's model: {departure}. Use MaxTextRollout, "
             "which follows the trainer."
         )
     with no_ambient_mesh():
-        served = served_weights(Refolded(source, config), plan.layout, progress=False)
+        served = prepare_weights(Refolded(source, config), plan.preparer, progress=False)
     places = jax.tree.unflatten(plan.tree, range(plan.tree.num_leaves))
     return {
         f"served.{place}": leaf

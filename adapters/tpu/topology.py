@@ -1,12 +1,10 @@
 """A TPU slice that is not there: libtpu's compiler runs on any machine."""
 
-import contextlib
+import importlib.util
 import math
 import os
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
-from unittest import mock
 
 import jax
 from jax.experimental import topologies
@@ -32,7 +30,7 @@ class Slice(NamedTuple):
             known = "; ".join(
                 f"{g}-N for N in {list(sizes)}" for g, (sizes, _) in _GENERATIONS.items()
             )
-            raise ConfigError(f"Unknown topology {name!r}. These are known: {known}.")
+            raise ConfigError(f"Unknown topology {name!r}. These TPUs are known: {known}.")
         return cls(name, match[1], _GENERATIONS[match[1]][0][int(match[2])])
 
     @property
@@ -43,8 +41,17 @@ class Slice(NamedTuple):
     def bytes_per_chip(self) -> int:
         return int((_GENERATIONS[self.generation][1] - _RESERVED_GIB[self.generation]) * 2**30)
 
+    @property
+    def compiler_options(self) -> dict[str, str | int]:
+        return {}
+
     def devices(self) -> list[jax.Device]:
         """libtpu reads the environment once, so a process can describe one generation."""
+        if not importlib.util.find_spec("libtpu"):
+            raise ConfigError(
+                "Compiling for a TPU needs the package libtpu, which is not installed. In a clone, "
+                "run `./run --libtpu`. It needs no TPU."
+            )
         os.environ.update(
             TPU_ACCELERATOR_TYPE=self.name.replace("v5e", "v5litepod"),
             TPU_NAME="none",
@@ -56,16 +63,3 @@ class Slice(NamedTuple):
         host = {"chips_per_host_bounds": (1, 1, 1)} if self.chips == 1 else {}
         described = topologies.get_topology_desc(f"{self.generation}:{self.shape}", "tpu", **host)
         return list(described.devices)
-
-
-@contextlib.contextmanager
-def as_if_on(mesh: jax.sharding.Mesh) -> Iterator[None]:
-    """tpu-inference's kernels choose their block sizes by `jax.devices()`.
-
-    This patch can go when they read the abstract mesh, as Pallas does.
-    """
-    with (
-        mock.patch.object(jax, "devices", lambda *_: list(mesh.devices.flat)),
-        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
-    ):
-        yield

@@ -20,10 +20,10 @@ from maxtext_vllm.adapters.vllm.from_memory import engine_for
 from maxtext_vllm.config import Config
 from maxtext_vllm.config.schema import STORAGE_SETTINGS
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.transformer import Transformer
+from maxtext_vllm.transformer import Transformer, default_dtype
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.live import LiveWeights
-from maxtext_vllm.weights.load import config_values, default_dtype
+from maxtext_vllm.weights.load import config_values
 from maxtext_vllm.weights.overrides import checked_config
 
 
@@ -139,7 +139,7 @@ class MaxTextRollout(BaseRollout):
 
         if not rows or not all(rows):
             raise ValueError("There is no prompt, or one is empty.")
-        vocab = self._runner.runtime.config.vocab.size
+        vocab = self._runner.core.config.vocab.size
         if not 0 <= min(map(min, rows)) <= max(map(max, rows)) < vocab:
             raise ValueError(f"A token id is outside the vocabulary of {vocab}. Is it padding?")
         needed = max(map(len, rows)) + options[0]["max_tokens"]
@@ -153,7 +153,7 @@ class MaxTextRollout(BaseRollout):
         if params[0].n != 1:
             raise ConfigError("A rollout gives one sample a row. Repeat the prompt, and drop n.")
         with self._lock:
-            if not self._runner.runtime.has_weights:
+            if not self._runner.core.weights.complete:
                 raise RuntimeError("The sampler's weights were freed. Call update_params first.")
             prompts = [{"prompt_token_ids": row} for row in rows]
             results = self._llm.generate(prompts, params, use_tqdm=False)
@@ -176,16 +176,16 @@ class MaxTextRollout(BaseRollout):
         if getattr(self._rollout_config, "rollout_vllm_free_kv_cache_during_weight_sync", True):
             self.close()
         if free_weights and getattr(self._rollout_config, "rollout_vllm_delete_dst_buffers", True):
-            runtime = self._runner.runtime
-            trained = [p for p, v in runtime.layout.declared.items() if isinstance(v, nnx.Param)]
+            core = self._runner.core
+            trained = [p for p, v in core.preparer.declared.items() if isinstance(v, nnx.Param)]
             with self._lock:
-                runtime.set_weights(dict.fromkeys(trained))
+                core.weights.free(trained)
 
     def close(self) -> None:
-        """Frees the KV pool. A learner calls this when it ends, and the rollout stays usable."""
+        """Frees the KV cache. A learner calls this when it ends, and the rollout stays usable."""
         with self._lock:
             self._forget_prefixes()
-            self._runner.runtime.free_pool()
+            self._runner.core.kv_cache.free()
 
     def pad_id(self) -> int:
         return self._tokens.pad

@@ -13,7 +13,7 @@ from maxtext_vllm import host
 from maxtext_vllm.adapters.vllm.decode import start_engine
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, prepare_environment
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.weights.source import Source
+from maxtext_vllm.source import Source
 
 if TYPE_CHECKING:
     from vllm import LLM

@@ -1,24 +1,23 @@
-"""The weights and the layout that a vLLM config asks for, in either worker."""
+"""The weights and the settings that a vLLM config asks for, in either worker."""
 
 import logging
 
 import jax.numpy as jnp
-from jax.sharding import Mesh
 from vllm.config import VllmConfig
 
 from maxtext_vllm.adapters.vllm.model import config_values
 from maxtext_vllm.adapters.vllm.settings import engine_settings
-from maxtext_vllm.architecture import ModelConfig
-from maxtext_vllm.runtime.layout import Layout
+from maxtext_vllm.config import Config
+from maxtext_vllm.source import Source
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.load import layout_for, open_weights
-from maxtext_vllm.weights.source import Source
+from maxtext_vllm.weights.load import open_weights
 
 logger = logging.getLogger(__name__)
 
 
 def engine_weights(vllm_config: VllmConfig) -> Source:
-    model, settings = vllm_config.model_config, engine_settings(vllm_config)
+    model = vllm_config.model_config
+    settings = engine_settings(vllm_config)
     folder = vllm_config.load_config.download_dir
     if settings.load_format == "dummy":
         logger.warning("The weights are random, as --load-format dummy asks.")
@@ -26,7 +25,8 @@ def engine_weights(vllm_config: VllmConfig) -> Source:
     return open_weights(config_values(model), files, settings)
 
 
-def engine_layout(vllm_config: VllmConfig, config: ModelConfig, mesh: Mesh) -> Layout:
+def runner_settings(vllm_config: VllmConfig) -> Config:
+    """`maxtext_config`, with the dtype that vLLM has settled on."""
     dtype = vllm_config.model_config.dtype  # tpu-inference swaps torch's for JAX's while it loads.
     name = str(dtype)[6:] if str(dtype).startswith("torch.") else jnp.dtype(dtype).name
-    return layout_for(config, mesh, engine_settings(vllm_config).model_copy(update={"dtype": name}))
+    return engine_settings(vllm_config).model_copy(update={"dtype": name})

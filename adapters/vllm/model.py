@@ -52,10 +52,11 @@ class _ConfigHooks(VerifyAndUpdateConfig):
     def verify_and_update_config(vllm_config: VllmConfig) -> None:
         sizes = fold_expert_flag(vllm_config)
         if sizes["expert"] * sizes["tensor"] > 1:
-            from maxtext_vllm.runtime.split import check_split  # Imports JAX, which takes a while.
+            # Not at the top: it imports JAX, which takes a while.
+            from maxtext_vllm.runtime.sharding_plan import check_sharding
 
             config = read_config(config_values(vllm_config.model_config))
-            check_split(config, sizes["expert"], sizes["tensor"])
+            check_sharding(config, sizes["expert"], sizes["tensor"])
         outputs = vllm_config.structured_outputs_config
         if vllm_config.model_config.hf_config.model_type == "gpt_oss":
             outputs.reasoning_parser = outputs.reasoning_parser or "openai_gptoss"

@@ -26,12 +26,13 @@ def columns(count: int | None, vocab_size: int) -> int:
 
 @dataclasses.dataclass
 class SampledBlock:
-    """`values` is kept only for requests that name the tokens they want scored."""
+    """`positions` are the tokens' in their requests. `values` scores the whole vocabulary."""
 
     ids: list[str]
+    positions: list[int]
     tokens: jax.Array
-    scores: Scores | None = None
-    values: jax.Array | None = None
+    scores: Scores | None
+    values: jax.Array | None
 
 
 class PromptScores:
@@ -47,10 +48,12 @@ class PromptScores:
 
     def tensors(self) -> LogprobsTensors:
         shape = self._rows, self.best + 1
-        tokens, values = np.zeros(shape, np.int32), np.full(shape, np.nan, np.float32)
+        tokens = np.zeros(shape, np.int32)
+        values = np.full(shape, np.nan, np.float32)
         ranks = np.zeros(self._rows, np.int32)
         for rows, on_device in self._blocks:
-            scores, count = jax.device_get(on_device), rows.stop - rows.start
+            scores = jax.device_get(on_device)
+            count = rows.stop - rows.start
             tokens[rows] = scores.tokens[:count, : shape[1]]
             values[rows] = scores.values[:count, : shape[1]]
             ranks[rows] = scores.ranks[:count]
@@ -64,24 +67,31 @@ class StepOutput(AsyncModelRunnerOutput):
         blocks: list[SampledBlock],
         prompts: dict[str, PromptScores],
     ) -> None:
-        self._requests, self._blocks, self._prompts = requests, blocks, prompts
+        self._requests = requests
+        self._blocks = blocks
+        self._prompts = prompts
+        self._scored = any(request.params.num_logprobs is not None for request in requests.values())
+        wanted = [(block.tokens, block.scores if self._scored else None) for block in blocks]
+        jax.copy_to_host_async(wanted)
         self._index = {id_: index for index, id_ in enumerate(requests)}
         self._output: ModelRunnerOutput | None = None
 
     def get_output(self) -> ModelRunnerOutput:
-        """Waits for the device. The first call also appends each token to its request."""
+        """Waits for the device. The first call also puts each token in its placeholder's place."""
         if self._output is None:
             self._output = self._collect()
-            self._blocks, self._prompts = [], {}
+            self._blocks = []
+            self._prompts = {}
         return self._output
 
     def _collect(self) -> ModelRunnerOutput:
         sampled: list[list[int]] = [[] for _ in self._requests]
         failed = {}
         for block in self._blocks:
-            for id_, token in zip(block.ids, np.asarray(block.tokens).tolist(), strict=False):
+            tokens = np.asarray(block.tokens).tolist()
+            for id_, position, token in zip(block.ids, block.positions, tokens, strict=False):
                 # A failed request needs some token too: its next step may be scheduled already.
-                self._requests[id_].tokens.append(max(token, 0))
+                self._requests[id_].tokens[position] = max(token, 0)
                 if token == FAILED:
                     logger.error(
                         "Request %s fails: its logits are not finite, or no token is allowed.",
@@ -102,7 +112,7 @@ class StepOutput(AsyncModelRunnerOutput):
         )
 
     def _logprobs(self) -> LogprobsLists | None:
-        if all(block.scores is None for block in self._blocks):
+        if not self._scored or all(block.scores is None for block in self._blocks):
             return None
         requests = self._requests.values()
         width = 1 + max(columns(r.params.num_logprobs, r.vocab_size) for r in requests)
@@ -112,7 +122,8 @@ class StepOutput(AsyncModelRunnerOutput):
         for block in self._blocks:
             if block.scores is None:
                 continue
-            scores, rows = jax.device_get(block.scores), [self._index[id_] for id_ in block.ids]
+            scores = jax.device_get(block.scores)
+            rows = [self._index[id_] for id_ in block.ids]
             shared = min(width, scores.tokens.shape[1])
             tokens[rows, :shared] = scores.tokens[: len(rows), :shared]
             values[rows, :shared] = scores.values[: len(rows), :shared]

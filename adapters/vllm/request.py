@@ -6,7 +6,8 @@ from collections.abc import Collection
 import numpy as np
 from vllm.sampling_params import SamplingParams
 
-from maxtext_vllm.runtime.sampler import Draw, Edits, mask_words
+from maxtext_vllm.runtime.batching import placeholder
+from maxtext_vllm.runtime.sampler import LogitAdjustments, SamplingParameters, mask_words
 
 _GREEDY_BELOW = 1e-5
 
@@ -21,17 +22,27 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
-        ids = self.params.allowed_token_ids
+        params = self.params
+        ids = params.allowed_token_ids
         self._listed = None if ids is None else _bits(ids, self.vocab_size)
+        self._penalised = bool(
+            params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        )
+        self.reads_its_output = self._penalised or bool(params.bad_words_token_ids)
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
-    def draw(self, grammar: np.ndarray | None = None) -> Draw:
+    def expect_token(self, row: int) -> int:
+        """Appends a placeholder for the token that is being sampled. Gives its position."""
+        self.tokens.append(placeholder(row))
+        return len(self.tokens) - 1
+
+    def sampling_parameters(self, grammar: np.ndarray | None = None) -> SamplingParameters:
         """`grammar` is this step's mask of tokens, for a structured output."""
         params = self.params
-        return Draw(
+        return SamplingParameters(
             temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
             top_k=max(params.top_k, 0),
             top_p=params.top_p,
@@ -39,7 +50,7 @@ class Request:
             seed=self.seed,
             counter=self.generated,
             allowed=self._allowed(grammar),
-            edits=self._edits(),
+            adjustments=self._adjustments(),
         )
 
     def _allowed(self, grammar: np.ndarray | None) -> np.ndarray | None:
@@ -61,21 +72,20 @@ class Request:
             and self.tokens[len(self.tokens) - len(start) :] == start
         ]
 
-    def _edits(self) -> Edits | None:
-        params, biases = self.params, self.params.logit_bias or {}
-        repeats = params.repetition_penalty != 1
-        charges = params.frequency_penalty or params.presence_penalty
-        if not (biases or repeats or charges):
+    def _adjustments(self) -> LogitAdjustments | None:
+        params = self.params
+        if not (params.logit_bias or self._penalised):
             return None
-        output = np.array(self.tokens[self.prompt_length :], np.int64)
-        seen = np.array(self.tokens, np.int64) if repeats else output
+        biases = params.logit_bias or {}
+        output = np.array(self.tokens[self.prompt_length :] if self._penalised else [], np.int64)
+        seen = np.array(self.tokens, np.int64) if params.repetition_penalty != 1 else output
         tokens = np.union1d(seen, np.array(list(biases), np.int64))
         bias = np.zeros(len(tokens))
         bias[tokens.searchsorted(list(biases))] = list(biases.values())
         counts = np.bincount(tokens.searchsorted(output), minlength=len(tokens))
         repetition = np.where(np.isin(tokens, seen), params.repetition_penalty, 1.0)
         charge = counts * params.frequency_penalty + (counts > 0) * params.presence_penalty
-        return Edits(tokens, np.stack([bias, repetition, charge]))
+        return LogitAdjustments(tokens, np.stack([bias, repetition, charge]))
 
 
 def _bits(tokens: Collection[int], vocab_size: int) -> np.ndarray:

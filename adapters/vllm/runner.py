@@ -1,5 +1,6 @@
 """Carries out what vLLM's scheduler decides: update, run, sample."""
 
+import collections
 import itertools
 
 import numpy as np
@@ -8,49 +9,65 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 
 from maxtext_vllm.adapters.vllm.outputs import PromptScores, SampledBlock, StepOutput, columns
 from maxtext_vllm.adapters.vllm.request import Request
-from maxtext_vllm.runtime.batching import Run
-from maxtext_vllm.runtime.sampler import Scorer, mask_words, sample
-from maxtext_vllm.runtime.sampling_ops import Logits, heat
-from maxtext_vllm.runtime.step import Hidden, Runtime
-from maxtext_vllm.sharding import no_ambient_mesh
+from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
+from maxtext_vllm.runtime import aot
+from maxtext_vllm.runtime.batching import SequenceChunk, padded
+from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
+from maxtext_vllm.runtime.sampler import mask_words
+from maxtext_vllm.runtime.sampling_ops import Logits, apply_temperature
 
 
 class Runner:
-    def __init__(self, vllm_config: VllmConfig, runtime: Runtime) -> None:
-        self.model_config, self.runtime = vllm_config.model_config, runtime
-        self._vocab_size = runtime.config.vocab.size
-        mode = self.model_config.logprobs_mode
-        most = columns(self.model_config.max_logprobs, self._vocab_size)
-        self._scorer = Scorer(most, normalize=mode.endswith("logprobs"))
-        self._scores_processed = mode.startswith("processed")
+    """Under async scheduling a step starts before the last one's tokens have reached the host.
+
+    Until then a request holds a placeholder, and the device puts the token in its place.
+    """
+
+    def __init__(self, vllm_config: VllmConfig, core: ModelRunner) -> None:
+        self.model_config = vllm_config.model_config
+        self.core = core
+        self._vocab_size = core.config.vocab.size
         # Replicas are all given one seed.
         replica = vllm_config.parallel_config.data_parallel_index
         self._seeds = np.random.default_rng([self.model_config.seed % 2**64, replica])
         self.prompt_temperature = 1.0  # vLLM scores a prompt at 1; a trainer may not.
         self._requests: dict[str, Request] = {}
         self._prompts: dict[str, PromptScores] = {}
-        self._started: tuple[dict[str, Run], Hidden] | None = None
-        self._last: StepOutput | None = None
+        self._started: tuple[dict[str, SequenceChunk], dict[str, int], list[PassOutput]] | None
+        self._started = None
+        self._in_flight: collections.deque[StepOutput] = collections.deque()
 
     @no_ambient_mesh()
     def warm_up(self) -> None:
-        for logits in self.runtime.warm_up():
-            self._scorer.warm_up(logits)
+        aot.warm_up(self.core)
 
     @no_ambient_mesh()
     def execute(self, scheduled: SchedulerOutput) -> bool:
         """Starts the step, if it has any tokens."""
-        if self._last:  # Under async scheduling vLLM has not asked for it yet.
-            self._last.get_output()
+        # The device keeps only the newest tokens. A resumed request's are replaced.
+        self._receive_tokens(leave=0 if scheduled.scheduled_cached_reqs.resumed_req_ids else 1)
         starts = self._update(scheduled)
-        runs = {}
+        chunks = {}
+        logits_indices = {}
+        end = 0
         for id_, count in scheduled.num_scheduled_tokens.items():
-            request, start = self._requests[id_], starts[id_]
-            runs[id_] = Run(request.tokens[start : start + count], start, request.pages)
-            assert len(runs[id_].tokens) == count, "scheduled past the request's last token"
-        if runs:
-            self._started = runs, self.runtime.forward(list(runs.values()))
-        return bool(runs)
+            request = self._requests[id_]
+            start = starts[id_]
+            assert start + count <= len(request.tokens), "scheduled past the request's last token"
+            chunks[id_] = SequenceChunk(request.tokens[start : start + count], start, request.pages)
+            end += count
+            # After a preemption a request recomputes its output, so the prompt's end is not enough.
+            if start + count == len(request.tokens):
+                logits_indices[id_] = end - 1
+        if chunks:
+            outputs = self.core.forward(list(chunks.values()), list(logits_indices.values()))
+            self._started = chunks, logits_indices, outputs
+        return bool(chunks)
+
+    def _receive_tokens(self, leave: int) -> None:
+        """Waits for all but the newest `leave` steps."""
+        while len(self._in_flight) > leave:
+            self._in_flight.popleft().get_output()
 
     def _update(self, scheduled: SchedulerOutput) -> dict[str, int]:
         """Gives the position at which each scheduled request goes on."""
@@ -64,45 +81,42 @@ class Runner:
             request = Request(
                 params, [*new.prompt_token_ids], [*new.block_ids[0]], seed, self._vocab_size
             )
-            self._requests[new.req_id], starts[new.req_id] = request, new.num_computed_tokens
+            self._requests[new.req_id] = request
+            starts[new.req_id] = new.num_computed_tokens
             if params.prompt_logprobs is not None:
                 self._prompts[new.req_id] = PromptScores(request)
         known = scheduled.scheduled_cached_reqs
         for id_, pages, start in zip(
             known.req_ids, known.new_block_ids, known.num_computed_tokens, strict=True
         ):
-            request, starts[id_] = self._requests[id_], start
+            request = self._requests[id_]
+            starts[id_] = start
             if id_ in known.resumed_req_ids:
                 request.pages = []
                 request.tokens = [*known.all_token_ids.get(id_, request.tokens)]
-            request.pages += pages[0] if pages else ()
+            if pages:
+                request.pages += pages[0]
         return starts
 
     @no_ambient_mesh()
     def sample(self, grammar: GrammarOutput | None) -> StepOutput:
         assert self._started is not None
-        (runs, hidden), self._started = self._started, None
-        requests = {id_: self._requests[id_] for id_ in runs}
-        ends = dict(
-            zip(runs, itertools.accumulate(len(run.tokens) for run in runs.values()), strict=True)
-        )
-        for id_ in self._prompts.keys() & runs.keys():
-            self._score_prompt(id_, runs[id_], hidden, ends[id_] - len(runs[id_].tokens))
-
-        # After a preemption a request recomputes its own output, so the prompt's end is not enough.
-        ready = [
-            id_
-            for id_, run in runs.items()
-            if run.start + len(run.tokens) == len(requests[id_].tokens)
-        ]
+        chunks, logits_indices, outputs = self._started
+        self._started = None
+        if not self._prompts.keys().isdisjoint(chunks):
+            self._score_prompts(chunks, outputs)
+        ready = list(logits_indices)
+        if any(self._requests[id_].reads_its_output for id_ in ready):
+            self._receive_tokens(leave=0)
         masks = self._grammar_masks(grammar)
         blocks = [
-            self._sample_block(ready[rows], logits, masks)
-            for rows, logits in self.runtime.logits(hidden, [ends[id_] - 1 for id_ in ready])
+            self._sample_block(ready[rows], rows.start, logits, masks)
+            for rows, logits in self.core.logits(outputs, list(logits_indices.values()))
         ]
         prompts = {id_: self._prompts.pop(id_) for id_ in ready if id_ in self._prompts}
-        self._last = StepOutput(requests, blocks, prompts)
-        return self._last
+        output = StepOutput({id_: self._requests[id_] for id_ in chunks}, blocks, prompts)
+        self._in_flight.append(output)
+        return output
 
     def _grammar_masks(self, grammar: GrammarOutput | None) -> dict[str, np.ndarray]:
         if grammar is None:
@@ -112,30 +126,40 @@ class Runner:
         return dict(zip(grammar.structured_output_request_ids, masks, strict=False))
 
     def _sample_block(
-        self, ids: list[str], logits: Logits, masks: dict[str, np.ndarray]
+        self, ids: list[str], offset: int, logits: Logits, masks: dict[str, np.ndarray]
     ) -> SampledBlock:
-        tokens, processed = sample(
-            logits, [self._requests[id_].draw(masks.get(id_)) for id_ in ids]
+        requests = [self._requests[id_] for id_ in ids]
+        scored = [r.params for r in requests if r.params.num_logprobs is not None]
+        widths = (
+            0 if p.logprob_token_ids else columns(p.logprobs, self._vocab_size) for p in scored
         )
-        options = [self._requests[id_].params for id_ in ids]
-        if all(params.num_logprobs is None for params in options):
-            return SampledBlock(ids, tokens)
-        values = self._scorer.values(processed if self._scores_processed else logits)
-        best = max(
-            0 if p.logprob_token_ids else columns(p.logprobs, self._vocab_size) for p in options
+        pairs = zip(ids, requests, strict=True)
+        tokens, scores, values = self.core.sampler.sample(
+            logits,
+            [request.sampling_parameters(masks.get(id_)) for id_, request in pairs],
+            num_logprobs=max(widths, default=None),
+            keep_values=any(params.logprob_token_ids for params in scored),
+            offset=offset,
         )
-        named = any(params.logprob_token_ids for params in options)
-        return SampledBlock(
-            ids, tokens, self._scorer.score(values, tokens, best), values if named else None
-        )
+        positions = [request.expect_token(row) for row, request in enumerate(requests, offset)]
+        return SampledBlock(ids, positions, tokens, scores, values)
 
-    def _score_prompt(self, id_: str, run: Run, hidden: Hidden, offset: int) -> None:
-        request, scores = self._requests[id_], self._prompts[id_]
-        following = request.tokens[run.start + 1 : request.prompt_length][: len(run.tokens)]
-        for rows, logits in self.runtime.logits(hidden, range(offset, offset + len(following))):
-            targets = np.zeros(len(logits), np.int32)
-            targets[: rows.stop - rows.start] = following[rows]
+    def _score_prompts(self, chunks: dict[str, SequenceChunk], outputs: list[PassOutput]) -> None:
+        offsets = itertools.accumulate((len(c.token_ids) for c in chunks.values()), initial=0)
+        for (id_, chunk), offset in zip(chunks.items(), offsets, strict=False):
+            if id_ in self._prompts:
+                self._score_prompt(id_, chunk, outputs, offset)
+
+    def _score_prompt(
+        self, id_: str, chunk: SequenceChunk, outputs: list[PassOutput], offset: int
+    ) -> None:
+        request = self._requests[id_]
+        scores = self._prompts[id_]
+        following = request.tokens[chunk.start + 1 : request.prompt_length][: len(chunk.token_ids)]
+        for rows, logits in self.core.logits(outputs, range(offset, offset + len(following))):
             if self.prompt_temperature != 1:
-                logits = heat(logits, np.full(len(logits), self.prompt_temperature, np.float32))
-            block = self._scorer.score(self._scorer.values(logits), targets, scores.best)
-            scores.add(slice(run.start + rows.start, run.start + rows.stop), block)
+                temperatures = np.full(len(logits), self.prompt_temperature, np.float32)
+                logits = apply_temperature(logits, temperatures)
+            targets = padded(following[rows], len(logits))
+            block = self.core.sampler.score(logits, targets, scores.best)
+            scores.add(slice(chunk.start + rows.start, chunk.start + rows.stop), block)

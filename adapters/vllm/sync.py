@@ -12,13 +12,14 @@ from vllm.config import VllmConfig
 
 from maxtext_vllm.adapters.vllm.runner import Runner
 from maxtext_vllm.adapters.vllm.settings import engine_settings
+from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import WeightsError
-from maxtext_vllm.runtime.step import Runtime
-from maxtext_vllm.sharding import no_ambient_mesh
+from maxtext_vllm.runtime.model_runner import ModelRunner
+from maxtext_vllm.runtime.serving_weights import ServingWeights
+from maxtext_vllm.source import Source
 from maxtext_vllm.weights.live import LiveWeights
 from maxtext_vllm.weights.parcel import PARCEL
-from maxtext_vllm.weights.source import Source
 
 logger = logging.getLogger(__name__)
 
@@ -43,33 +44,33 @@ class SyncingRunner(Runner):
 
     state: ClassVar[dict[str, Any]] = {}
 
-    def __init__(self, vllm_config: VllmConfig, runtime: Runtime) -> None:
-        super().__init__(vllm_config, runtime)
-        self._settings, self._synced = engine_settings(vllm_config), False
+    def __init__(self, vllm_config: VllmConfig, core: ModelRunner) -> None:
+        super().__init__(vllm_config, core)
+        self._settings = engine_settings(vllm_config)
+        self._synced = False
 
     def sync(self, state: Any, actor: nnx.Module | None, settings: Config | None = None) -> None:
         """One weight at a time, once all are checked. The caller drops the prefix cache."""
-        runtime = self.runtime
-        source = LiveWeights(state, runtime.config, actor, settings or self._settings)
-        same_model, held = source.config == runtime.config, runtime.weights
-        kept = runtime.layout.declared.keys() - source.paths
-        if kept and not (same_model and kept <= held.keys() and (self._synced or self._real)):
+        core = self.core
+        source = LiveWeights(state, core.config, actor, settings or self._settings)
+        same_model = source.config == core.config
+        old_dtypes = _dtypes(core.weights)
+        kept = core.preparer.specs.keys() - source.paths
+        can_keep = same_model and (self._synced or self._real)
+        if kept and not (can_keep and core.weights.can_keep(kept)):
             raise WeightsError(f"The state has no {min(kept)}. Sync the model's whole state first.")
-        forms = _forms(held)
-        del held
         if not same_model:
             logger.info("Following the trainer's model, in %s's form.", source.config.convention)
-            runtime.set_layout(runtime.layout.for_config(source.config))
+            core.set_config(source.config)
         with no_ambient_mesh():
             try:
-                for path, tensor in source.tensors():
-                    runtime.set_weights({path: runtime.layout.prepare(path, tensor)})
+                core.weights.sync(source.tensors())
             except BaseException:  # Half of each model must not pass for either.
-                runtime.set_weights(dict.fromkeys(source.paths))
+                core.weights.free(source.paths)
                 raise
         self._synced = True
-        new_forms = _forms(runtime.weights)
-        changed = not same_model or any(new_forms[path] != form for path, form in forms.items())
+        new_dtypes = _dtypes(core.weights)
+        changed = not same_model or any(new_dtypes[name] != old for name, old in old_dtypes.items())
         if changed and not self.model_config.enforce_eager:
             with jax.transfer_guard("allow"):
                 self.warm_up()
@@ -80,7 +81,7 @@ class SyncingRunner(Runner):
 
     @property
     def mesh(self) -> jax.sharding.Mesh:
-        return self.runtime.layout.mesh
+        return self.core.plan.mesh
 
     @property
     def model(self) -> "SyncingRunner":
@@ -102,10 +103,10 @@ class SyncingRunner(Runner):
 
     def _warn_of_differences(self, actor: Any) -> None:
         """Tunix's own rollout takes these from the model's folder, and not from the trainer."""
-        if (dtype := actor.base.dtype) != self.runtime.layout.dtype:
+        if (dtype := actor.base.dtype) != self.core.dtype:
             logger.warning(
                 "The sampler is in %s and the trainer in %s. Set dtype in rollout_vllm_kwargs.",
-                self.runtime.layout.dtype,
+                self.core.dtype,
                 dtype,
             )
         defaults = self.model_config.get_diff_sampling_param()
@@ -122,8 +123,8 @@ class SyncingRunner(Runner):
             raise _unmapped()
 
 
-def _forms(weights: dict[str, Any]) -> dict[str, list[np.dtype]]:
-    return {path: [x.dtype for x in jax.tree.leaves(value)] for path, value in weights.items()}
+def _dtypes(weights: ServingWeights) -> dict[str, list[np.dtype]]:
+    return {name: [x.dtype for x in jax.tree.leaves(w)] for name, w in weights.by_name().items()}
 
 
 def _unmapped() -> WeightsError:

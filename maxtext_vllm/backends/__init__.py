@@ -1,1 +1,1 @@
-"""Products and attention: each fast form beside its plain twin."""
+"""A back end for each kind of device: its kernels, and how a step is cut into programs."""

@@ -1,30 +1,25 @@
-"""What every paged-attention back end is given, and must do."""
+"""What every paged-attention kernel is given, and must do."""
 
 from collections.abc import Hashable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from maxtext_vllm.architecture import AttentionConfig
-
-type Pages = tuple[Array, ...]
-"""One layer's cache. Each array's first axis counts pages; the rest is the back end's choice."""
+from maxtext_vllm.batch import ForwardBatch
 
 
-class RaggedBatch(NamedTuple):
-    """Runs of new tokens from several sequences, end to end and then padded.
+class KVPages(NamedTuple):
+    """One layer's KV cache. Each array's first axis counts pages; the rest is the kernel's choice.
 
-    Sequence s owns tokens `starts[s]:starts[s + 1]`, the last of its `lengths[s]` so far. Prefill,
-    chunks, prefix hits and decode differ only in those numbers. Unused sequences are empty.
+    With no `values`, `keys` holds both. Only an 8-bit cache has `scales`.
     """
 
-    tokens: Int[Array, " tokens"]
-    positions: Int[Array, " tokens"]
-    starts: Int[Array, " sequences_and_end"]
-    lengths: Int[Array, " sequences"]
-    page_table: Int[Array, "sequences pages"]
+    keys: Any
+    values: Any = None
+    scales: Any = None
 
 
 class PagedAttention(Hashable, Protocol):
@@ -34,11 +29,14 @@ class PagedAttention(Hashable, Protocol):
     def name(self) -> str: ...
 
     @property
+    def page_size(self) -> int: ...
+
+    @property
     def writes_first(self) -> bool:
         """Whether a sequence may read a page that another fills in the same call."""
 
-    def page(self, config: AttentionConfig, dtype: jnp.dtype) -> tuple[jax.ShapeDtypeStruct, ...]:
-        """One page of each of a layer's arrays."""
+    def page(self, config: AttentionConfig, dtype: jnp.dtype) -> KVPages:
+        """The shape and dtype of one page of each array."""
 
     def __call__(
         self,
@@ -47,15 +45,43 @@ class PagedAttention(Hashable, Protocol):
         k: Float[Array, "tokens kv_heads dim"],
         v: Float[Array, "tokens kv_heads dim"] | None,
         sinks: Float[Array, " heads"] | None,
-        pages: Pages,
-        batch: RaggedBatch,
-    ) -> tuple[Float[Array, "tokens heads value_dim"], Pages]:
-        """Writes the new keys and values, and attends.
+        cache: KVPages,
+        batch: ForwardBatch,
+    ) -> tuple[Float[Array, "tokens heads value_dim"], KVPages]:
+        """Writes the new keys and values, and attends. With no `v`, values lead the keys.
 
-        Slots past a sequence's length may hold anything, NaN included.
+        Slots past a sequence's length may hold anything, NaN included. So may padding's results.
         """
 
 
 def stored_dtype(dtype: jnp.dtype) -> jnp.dtype:
-    """16-bit floats are kept as bits: XLA on a CPU would widen the whole pool to update it."""
+    """16-bit floats are kept as bits: XLA on a CPU would widen the whole cache to update it."""
     return jnp.dtype(jnp.uint16 if dtype.itemsize == 2 else dtype)
+
+
+def token_shape(config: AttentionConfig) -> tuple[int, int, int]:
+    """What is cached of a token: [keys and values, or only the former; heads; head size]."""
+    if latent := config.latent:
+        return 1, 1, latent.kv_rank + latent.rope_dim
+    return 2, config.kv_heads, config.head_dim
+
+
+def stack_parts(k: Array, v: Array | None) -> Array:
+    """Each token in its `token_shape`."""
+    return k[:, None] if v is None else jnp.stack([k, v], axis=1)
+
+
+def value_dim(config: AttentionConfig) -> int:
+    return config.latent.kv_rank if config.latent else config.head_dim
+
+
+def write_tokens(cache: KVPages, tokens: KVPages, batch: ForwardBatch, page_size: int) -> KVPages:
+    """For arrays that are `[pages, slots, ...]`. Padding is dropped."""
+    index = jnp.arange(len(batch.positions))
+    sequences = (index[:, None] >= batch.query_start_loc[1:-1]).sum(axis=1)
+    pages = batch.block_tables[sequences, batch.positions // page_size]
+    pages = jnp.where(index < batch.query_start_loc[-1], pages, len(cache.keys))
+    slots = batch.positions % page_size
+    return jax.tree.map(
+        lambda array, rows: array.at[pages, slots].set(rows, mode="drop"), cache, tokens
+    )

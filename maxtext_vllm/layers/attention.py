@@ -5,22 +5,27 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from maxtext_vllm.architecture import Latent, LayerConfig
+from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.backends.xla.matmul import einsum
-from maxtext_vllm.layers.linear import Dense, project
+from maxtext_vllm.layers.context import ForwardContext
+from maxtext_vllm.layers.linear import Dense, Matrices, kernels_of, project
 from maxtext_vllm.layers.norm import RMSNorm
 from maxtext_vllm.layers.parameters import declare
 from maxtext_vllm.layers.rope import rotate
-from maxtext_vllm.layers.tokens import Tokens
 
 _QUERY_AXES = ("embed_attn", "q_heads", "kv")
 _KV_AXES = ("embed_attn", "kv_heads", "kv_head_dim")
 _OUT_AXES = ("heads", "kv", "embed_attn")
+_OUT = kernels_of("out", input_axes=2)
 
 
 class Attention(nnx.Module):
+    matrices = kernels_of("query", "key", "value"), _OUT
+
     def __init__(self, layer: LayerConfig) -> None:
         self.config = config = layer.attention
-        embed, dim = (layer.embed_dim,), config.head_dim
+        embed = (layer.embed_dim,)
+        dim = config.head_dim
         self.query = Dense(embed, (config.heads, dim), _QUERY_AXES, bias=config.qkv_bias)
         self.key = Dense(embed, (config.kv_heads, dim), _KV_AXES, bias=config.qkv_bias)
         self.value = Dense(embed, (config.kv_heads, dim), _KV_AXES, bias=config.qkv_bias)
@@ -32,22 +37,29 @@ class Attention(nnx.Module):
             self.sinks = declare((config.heads,), ("q_heads",))
 
     def __call__(
-        self, x: Float[Array, "*tokens embed"], tokens: Tokens
-    ) -> Float[Array, "*tokens embed"]:
+        self, x: Float[Array, "*tokens embed"], cache: KVPages | None, context: ForwardContext
+    ) -> tuple[Float[Array, "*tokens embed"], KVPages | None]:
         config = self.config
-        q, k, v = project(x, (self.query, self.key, self.value), tokens.live)
+        projected = project(x, (self.query, self.key, self.value), context.num_tokens)
+        q, k, v = (y.astype(x.dtype) for y in projected)
         if config.qk_norm:
-            q, k = self.query_norm(q), self.key_norm(k)
-        q, k = rotate(q, tokens.positions, config.rope), rotate(k, tokens.positions, config.rope)
-        mixed = tokens.attend(config, q, k, v, self.sinks[...] if config.sinks else None)
-        return self.out(mixed, tokens.live)
+            q = self.query_norm(q)
+            k = self.key_norm(k)
+        q = rotate(q, context.positions, config.rope)
+        k = rotate(k, context.positions, config.rope)
+        sinks = self.sinks[...] if config.sinks else None
+        output, cache = context.attend(config, q, k, v, sinks, cache)
+        return self.out(output, context.num_tokens, all_reduce=context.all_reduce_heads), cache
 
 
 class LatentAttention(nnx.Module):
     def __init__(self, layer: LayerConfig, latent: Latent) -> None:
-        self.config, self.latent = layer.attention, latent
-        embed, heads, dim = (layer.embed_dim,), self.config.heads, self.config.head_dim
-        self.plain_dim = dim - latent.rope_dim
+        self.config = layer.attention
+        self.latent = latent
+        embed = (layer.embed_dim,)
+        heads = self.config.heads
+        dim = self.config.head_dim
+        self.nope_dim = dim - latent.rope_dim
         if latent.q_rank is None:
             self.query = Dense(embed, (heads, dim), _QUERY_AXES)
         else:
@@ -57,34 +69,44 @@ class LatentAttention(nnx.Module):
         cached = (latent.kv_rank + latent.rope_dim,)
         self.wkv_a = Dense(embed, cached, ("embed_attn", "kv_lora_up_proj"))
         self.kv_norm = RMSNorm(latent.kv_rank, latent.norm)
-        expanded = (heads, self.plain_dim + latent.value_dim)
+        expanded = (heads, self.nope_dim + latent.value_dim)
         self.wkv_b = Dense((latent.kv_rank,), expanded, ("kv_lora", "kv_heads", "kv_head_dim"))
         self.out = Dense((heads, latent.value_dim), embed, _OUT_AXES)
 
-    def __call__(
-        self, x: Float[Array, "*tokens embed"], tokens: Tokens
-    ) -> Float[Array, "*tokens embed"]:
-        config, live = self.config, tokens.live
+    @property
+    def matrices(self) -> tuple[Matrices, ...]:
+        """`wkv_b` is used in two halves. `query` and `wkv_a` are not sharded alike."""
         if self.latent.q_rank is None:
-            q = self.query(x, live)
-        else:
-            q = self.wq_b(self.q_norm(self.wq_a(x, live)), live)
-        q_plain, q_rope = jnp.split(q, [self.plain_dim], axis=-1)
-        compressed, k_rope = jnp.split(self.wkv_a(x, live), [self.latent.kv_rank], axis=-1)
+            return kernels_of("query"), kernels_of("wkv_a"), _OUT
+        return kernels_of("wq_a", "wkv_a"), kernels_of("wq_b"), _OUT
+
+    def __call__(
+        self, x: Float[Array, "*tokens embed"], cache: KVPages | None, context: ForwardContext
+    ) -> tuple[Float[Array, "*tokens embed"], KVPages | None]:
+        config = self.config
+        q, kv = self._project(x, context.num_tokens)
+        q_nope, q_rope = jnp.split(q, [self.nope_dim], axis=-1)
+        compressed, k_rope = jnp.split(kv, [self.latent.kv_rank], axis=-1)
         compressed = self.kv_norm(compressed)
-        q_rope = rotate(q_rope, tokens.positions, config.rope)
-        k_rope = rotate(k_rope[..., None, :], tokens.positions, config.rope)
+        q_rope = rotate(q_rope, context.positions, config.rope)
+        k_rope = rotate(k_rope[..., None, :], context.positions, config.rope)
 
-        if live is None:
-            k_plain, v = jnp.split(self.wkv_b(compressed), [self.plain_dim], axis=-1)
-            k = jnp.concatenate([k_plain, jnp.broadcast_to(k_rope, q_rope.shape)], axis=-1)
-            return self.out(
-                tokens.attend(config, jnp.concatenate([q_plain, q_rope], -1), k, v, None)
-            )
+        if cache is None:
+            k_nope, v = jnp.split(self.wkv_b(compressed), [self.nope_dim], axis=-1)
+            q = jnp.concatenate([q_nope, q_rope], axis=-1)
+            k = jnp.concatenate([k_nope, jnp.broadcast_to(k_rope, q_rope.shape)], axis=-1)
+            output, cache = context.attend(config, q, k, v, None, cache)
+        else:  # The cache holds only the compressed vector, so its expansion moves to the queries.
+            to_key, to_value = jnp.split(self.wkv_b.kernel[...], [self.nope_dim], axis=-1)
+            absorbed = einsum("thd,rhd->thr", q_nope, to_key).astype(x.dtype)
+            q = jnp.concatenate([absorbed, q_rope], axis=-1)
+            k = jnp.concatenate([compressed[:, None], k_rope], axis=-1)
+            output, cache = context.attend(config, q, k, None, None, cache)
+            output = einsum("thr,rhd->thd", output, to_value).astype(x.dtype)
+        return self.out(output, context.num_tokens, all_reduce=context.all_reduce_heads), cache
 
-        # The cache holds only the compressed vector, so the expansion moves to the query's side.
-        to_key, to_value = jnp.split(self.wkv_b.kernel[...], [self.plain_dim], axis=-1)
-        q = jnp.concatenate([einsum("thd,rhd->thr", q_plain, to_key).astype(x.dtype), q_rope], -1)
-        k = jnp.concatenate([compressed[:, None], k_rope], axis=-1)
-        mixed = tokens.attend(config, q, k, None, None)
-        return self.out(einsum("thr,rhd->thd", mixed, to_value).astype(x.dtype), live)
+    def _project(self, x: Array, num_tokens: Array | None) -> tuple[Array, Array]:
+        if self.latent.q_rank is None:
+            return self.query(x, num_tokens), self.wkv_a(x, num_tokens)
+        q, kv = (y.astype(x.dtype) for y in project(x, (self.wq_a, self.wkv_a), num_tokens))
+        return self.wq_b(self.q_norm(q), num_tokens), kv

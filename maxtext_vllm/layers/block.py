@@ -1,14 +1,17 @@
-"""One of MaxText's decoder layers."""
+"""One of MaxText's decoder layers, and the loop over them."""
+
+from collections.abc import Callable, Sequence
 
 from flax import nnx
 from jaxtyping import Array, Float
 
 from maxtext_vllm.architecture import LayerConfig, MlpConfig
+from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.layers.attention import Attention, LatentAttention
+from maxtext_vllm.layers.context import ForwardContext
 from maxtext_vllm.layers.mlp import Mlp
 from maxtext_vllm.layers.moe import Moe, MoeWithShared
 from maxtext_vllm.layers.norm import RMSNorm
-from maxtext_vllm.layers.tokens import Tokens
 
 
 class Block(nnx.Module):
@@ -24,16 +27,37 @@ class Block(nnx.Module):
                 setattr(self, name, RMSNorm(layer.embed_dim, layer.norm))
 
     def __call__(
-        self, layer: LayerConfig, x: Float[Array, "*tokens embed"], tokens: Tokens
-    ) -> Float[Array, "*tokens embed"]:
+        self,
+        layer: LayerConfig,
+        x: Float[Array, "*tokens embed"],
+        cache: KVPages | None,
+        context: ForwardContext,
+    ) -> tuple[Float[Array, "*tokens embed"], KVPages | None]:
         def norm(name: str | None, y: Array) -> Array:
             return getattr(self, name)(y) if name else y
 
         names = layer.names
-        attended = getattr(self, names.attention)(norm(names.attention_norm, x), tokens)
-        x += norm(names.attention_output_norm, tokens.sum_heads(attended))
-        fed = getattr(self, names.mlp)(norm(names.mlp_norm, x), tokens)
-        return x + norm(names.mlp_output_norm, tokens.sum_mlp(fed))
+        y, cache = getattr(self, names.attention)(norm(names.attention_norm, x), cache, context)
+        x += norm(names.attention_output_norm, y)
+        y = getattr(self, names.mlp)(norm(names.mlp_norm, x), context)
+        return x + norm(names.mlp_output_norm, y), cache
+
+
+def apply_layers[Cache, Batch](
+    layers: Sequence[Callable[[Array, Cache, Batch], tuple[Array, Cache]]],
+    x: Array,
+    caches: Sequence[Cache],
+    batch: Batch,
+    hidden_states: list[Array] | None = None,
+) -> tuple[Array, list[Cache]]:
+    """The one loop over layers, for training and serving. `hidden_states` gets each's output."""
+    written = []
+    for layer, cache in zip(layers, caches, strict=True):
+        x, cache = layer(x, cache, batch)
+        written.append(cache)
+        if hidden_states is not None:
+            hidden_states.append(x)
+    return x, written
 
 
 def _attention(layer: LayerConfig) -> nnx.Module:

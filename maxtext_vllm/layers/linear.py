@@ -1,19 +1,30 @@
-"""Projections and the embedding table."""
+"""Projections. A kernel is a trainable array, or a `ServingMatrix` in any format."""
 
-import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
-from maxtext_vllm.architecture import VocabConfig
-from maxtext_vllm.backends.cpu.matmul import Packed, columns
-from maxtext_vllm.backends.xla.matmul import packed_products, product
+from maxtext_vllm.backends.xla.matmul import matmul
 from maxtext_vllm.layers.parameters import Axes, declare
-from maxtext_vllm.quant.int8 import Quantized
+from maxtext_vllm.quant.base import ServingMatrix
+
+
+class Matrices(NamedTuple):
+    """Weights that are only multiplied by, all by the same input, and so are served fused.
+
+    A module lists its own in `matrices`, by their paths within it.
+    """
+
+    paths: tuple[str, ...]
+    input_axes: int = 1
+    grouped: bool = False  # The first axis counts experts.
+
+
+def kernels_of(*layers: str, input_axes: int = 1) -> Matrices:
+    return Matrices(tuple(f"{layer}/kernel" for layer in layers), input_axes)
 
 
 class Dense(nnx.Module):
@@ -22,76 +33,51 @@ class Dense(nnx.Module):
     def __init__(
         self, inputs: tuple[int, ...], outputs: tuple[int, ...], axes: Axes, *, bias: bool = False
     ) -> None:
-        self.inputs, self.outputs = inputs, outputs
+        self.inputs = inputs
+        self.outputs = outputs
         self.kernel = declare(inputs + outputs, axes)
         self.bias = declare(outputs, axes[len(inputs) :]) if bias else None
 
-    def __call__(self, x: Array, live: Array | None = None, *, in_float32: bool = False) -> Array:
-        y = product(x, self.kernel.get_value(), len(self.inputs), live)
-        return self.finish(x, y, in_float32)
-
-    def finish(self, x: Array, y: Array, in_float32: bool) -> Array:
-        y = y.reshape(*x.shape[: -len(self.inputs)], *self.outputs)
-        if self.bias is not None:
-            y += self.bias[...]
+    def __call__(
+        self,
+        x: Array,
+        num_tokens: Array | None = None,
+        *,
+        all_reduce: Callable[[Array], Array] | None = None,
+        in_float32: bool = False,
+    ) -> Array:
+        """`all_reduce` sums the shards of the input axes, before the bias is added."""
+        kernel = self.kernel.get_value()
+        if isinstance(kernel, ServingMatrix):
+            (y,) = _served_products(x, kernel, [self], num_tokens, in_float32)
+        else:  # Qwix finds a layer to adapt by this product.
+            y = matmul(x, kernel, len(self.inputs))
+        y = self.add_bias(all_reduce(y) if all_reduce else y)
         return y if in_float32 else y.astype(x.dtype)
 
-    @property
-    def matrix_shape(self) -> tuple[int, int]:
-        return math.prod(self.inputs), math.prod(self.outputs)
+    def add_bias(self, y: Array) -> Array:
+        return y if self.bias is None else y + self.bias[...]
 
 
-def project(
-    x: Array, layers: Sequence[Dense], live: Array | None, *, in_float32: bool = False
+def project(x: Array, layers: Sequence[Dense], num_tokens: Array | None) -> list[Array]:
+    """Layers that are one `Matrices`, on their input. The results may be wider than `x`'s dtype."""
+    kernel = layers[0].kernel.get_value()
+    if not isinstance(kernel, ServingMatrix):
+        return [layer(x, in_float32=True) for layer in layers]
+    products = _served_products(x, kernel, layers, num_tokens, in_float32=False)
+    return [layer.add_bias(y) for layer, y in zip(layers, products, strict=True)]
+
+
+def _served_products(
+    x: Array,
+    kernel: ServingMatrix,
+    layers: Sequence[Dense],
+    num_tokens: Array | None,
+    in_float32: bool,
 ) -> list[Array]:
-    """Several layers on one input. Their weights stay apart, so that each can be synced alone."""
-    kernels = [layer.kernel.get_value() for layer in layers]
-    if not all(isinstance(kernel, Packed) for kernel in kernels):
-        return [layer(x, live, in_float32=in_float32) for layer in layers]
-    products = packed_products(x, kernels, len(layers[0].inputs), live)
-    return [layer.finish(x, y, in_float32) for layer, y in zip(layers, products, strict=True)]
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class TiedTable:
-    """A served table with its output head made ahead. With no `rows`, look-ups read the head."""
-
-    rows: Float[Array, "vocab embed"] | None
-    head: Float[Array, "embed vocab"] | Packed
-
-
-def tied_head(
-    table: Float[Array, "vocab embed"], config: VocabConfig
-) -> Float[Array, "embed vocab"]:
-    if config.head_in_bfloat16 and table.dtype != jnp.bfloat16:
-        # Unlike a pair of casts, this is a rounding that XLA may not optimise away.
-        rounded = jax.lax.reduce_precision(table.astype(jnp.float32), 8, 7)
-        return rounded.astype(table.dtype).T
-    return table.T
-
-
-class Embed(nnx.Module):
-    def __init__(self, config: VocabConfig) -> None:
-        self.config = config
-        self.embedding = declare((config.size, config.embed_dim), ("vocab", "embed_vocab"))
-
-    def __call__(
-        self, tokens: Int[Array, "*tokens"], dtype: jnp.dtype
-    ) -> Float[Array, "*tokens embed"]:
-        table = self.embedding.get_value()
-        if isinstance(table, TiedTable):
-            table = table.head if table.rows is None else table.rows
-        x = columns(table, tokens) if isinstance(table, Packed) else table[tokens]
-        # An id outside the table gives NaN rather than some other token's row.
-        x = jnp.where(((tokens >= 0) & (tokens < self.config.size))[..., None], x, jnp.nan)
-        return x.astype(dtype) * jnp.asarray(self.config.embedding_scale, dtype)
-
-    def attend(
-        self, x: Float[Array, "*tokens embed"], live: Array | None
-    ) -> Float[Array, "*tokens vocab"]:
-        table = self.embedding.get_value()
-        if isinstance(table, TiedTable):
-            return product(x, table.head, 1, live)
-        head = table.T if isinstance(table, Quantized) else tied_head(table, self.config)
-        return product(x, head, 1, live)
+    inputs = layers[0].inputs
+    rows = x.reshape(-1, math.prod(inputs))
+    widths = [math.prod(layer.outputs) for layer in layers]
+    products = kernel.method.matmul(rows, kernel.arrays, widths, num_tokens, in_float32)
+    leading = x.shape[: -len(inputs)]
+    return [y.reshape(*leading, *layer.outputs) for layer, y in zip(layers, products, strict=True)]

@@ -1,15 +1,20 @@
 """Mixtures of experts. No token is dropped, and only the chosen experts are computed."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.architecture import MlpConfig, MoeConfig
-from maxtext_vllm.backends.xla.matmul import grouped_product, product
+from maxtext_vllm.backends.xla.matmul import matmul
+from maxtext_vllm.layers.context import ForwardContext
+from maxtext_vllm.layers.linear import Matrices
 from maxtext_vllm.layers.mlp import Mlp, gated
 from maxtext_vllm.layers.parameters import MoEBiasVar, declare
-from maxtext_vllm.layers.tokens import Tokens
+from maxtext_vllm.quant.base import ServingMatrix
 
 
 class Router(nnx.Module):
@@ -23,9 +28,9 @@ class Router(nnx.Module):
 
     def __call__(
         self, x: Float[Array, "tokens embed"]
-    ) -> tuple[Float[Array, "tokens chosen"], Int[Array, "tokens chosen"]]:
+    ) -> tuple[Float[Array, "tokens top_k"], Int[Array, "tokens top_k"]]:
         config = self.config
-        logits = product(x, self.kernel[...], 1)
+        logits = matmul(x, self.kernel[...])
         if config.scoring == "sigmoid":
             scores = jax.nn.sigmoid(logits)
             ranking = self._within_best_groups(scores + self.bias[...])
@@ -33,10 +38,10 @@ class Router(nnx.Module):
             ranking = logits + self.bias[...] if config.expert.bias else logits
             scores = jax.nn.softmax(ranking)
         _, experts = jax.lax.top_k(ranking, config.chosen)
-        shares = jnp.take_along_axis(scores, experts, axis=-1)
+        routing_weights = jnp.take_along_axis(scores, experts, axis=-1)
         if config.normalize:
-            shares /= shares.sum(-1, keepdims=True) + 1e-20
-        return shares * config.scale, experts
+            routing_weights /= routing_weights.sum(-1, keepdims=True) + 1e-20
+        return routing_weights * config.scale, experts
 
     def _within_best_groups(
         self, ranking: Float[Array, "tokens experts"]
@@ -49,9 +54,12 @@ class Router(nnx.Module):
 
 
 class Moe(nnx.Module):
+    matrices = Matrices(("wi_0", "wi_1"), grouped=True), Matrices(("wo",), grouped=True)
+
     def __init__(self, embed_dim: int, config: MoeConfig) -> None:
         self.config = config
-        experts, width = config.experts, config.expert.width
+        experts = config.experts
+        width = config.expert.width
         self.gate = Router(embed_dim, config)
         self.wi_0 = declare((experts, embed_dim, width), ("exp", "embed_moe", "mlp_moe"))
         self.wi_1 = declare((experts, embed_dim, width), ("exp", "embed_moe", "mlp_moe"))
@@ -59,40 +67,62 @@ class Moe(nnx.Module):
         if config.expert.bias:
             self.wi_0_bias = declare((experts, width), ("exp", "mlp_moe"))
             self.wi_1_bias = declare((experts, width), ("exp", "mlp_moe"))
-            self.wo_bias = declare((experts, embed_dim), ("exp", "embed_moe"))
+            # Every device has all of it, to add after the all-reduce.
+            self.wo_bias = declare((experts, embed_dim), (None, "embed_moe"))
 
     def __call__(
-        self, x: Float[Array, "*tokens embed"], tokens: Tokens
+        self, x: Float[Array, "*tokens embed"], context: ForwardContext, shared: Array | None = None
     ) -> Float[Array, "*tokens embed"]:
-        config, flat = self.config, x.reshape(-1, x.shape[-1])
-        shares, experts = self.gate(flat)
-        first, count = tokens.own_experts(config.experts)
-        ours = (experts >= first) & (experts < first + count)
-        if tokens.live is not None:
-            ours &= jnp.arange(len(flat))[:, None] < tokens.live
-        # Padding and other devices' experts sort last, outside every group.
-        experts, shares = jnp.where(ours, experts - first, count), jnp.where(ours, shares, 0)
-        order = jnp.argsort(experts.ravel())
-        owners = experts.ravel()[order]
-        sizes = jnp.bincount(owners, length=count + 1)[:-1]
-
-        def project(name: str, rows: Array) -> Array:
-            y = grouped_product(rows, getattr(self, name).get_value(), sizes)
-            return y + getattr(self, f"{name}_bias")[...][owners] if config.expert.bias else y
-
-        rows = flat[order // config.chosen]
-        hidden = gated(config.expert.activation, project("wi_0", rows), project("wi_1", rows))
-        y = project("wo", hidden.astype(x.dtype))[jnp.argsort(order)]
-        y = (y.reshape(len(flat), config.chosen, -1) * shares[..., None]).sum(axis=1)
+        """`shared` is this device's part of the shared experts' output, to sum with its own."""
+        tokens = x.reshape(-1, x.shape[-1])
+        routing_weights, experts = self.gate(tokens)
+        outputs = self._local_outputs(tokens, experts, context)
+        y = (outputs * routing_weights[..., None]).sum(axis=1)
+        if shared is not None:
+            y += shared.reshape(y.shape)
+        y = context.all_reduce_mlp(y)
+        if self.config.expert.bias:
+            y += (self.wo_bias[...][experts] * routing_weights[..., None]).sum(axis=1)
         return y.reshape(x.shape).astype(x.dtype)
+
+    def _local_outputs(
+        self,
+        x: Float[Array, "tokens embed"],
+        experts: Int[Array, "tokens top_k"],
+        context: ForwardContext,
+    ) -> Float[Array, "tokens top_k embed"]:
+        """Zero for padding, and for another device's experts: those sort last, in no group."""
+        config = self.config
+        first, count = context.local_experts(config.experts)
+        local = (experts >= first) & (experts < first + count)
+        if context.num_tokens is not None:
+            local &= jnp.arange(len(x))[:, None] < context.num_tokens
+        groups = jnp.where(local, experts - first, count).ravel()
+        order, places, group_sizes = context.backend.sort_by_group(groups, count)
+
+        def project(rows: Array, weights: Sequence[nnx.Variable[Any]], width: int) -> list[Array]:
+            kernel = weights[0].get_value()
+            if isinstance(kernel, ServingMatrix):
+                widths = [width] * len(weights)
+                return [*kernel.method.grouped_matmul(rows, kernel.arrays, widths, group_sizes)]
+            return [context.backend.grouped_matmul(rows, w[...], group_sizes) for w in weights]
+
+        gate, up = project(x[order // config.chosen], (self.wi_0, self.wi_1), config.expert.width)
+        if config.expert.bias:
+            gate += self.wi_0_bias[...][groups[order]]
+            up += self.wi_1_bias[...][groups[order]]
+        hidden = gated(config.expert.activation, gate, up).astype(x.dtype)
+        (y,) = project(hidden, (self.wo,), x.shape[-1])
+        return y[places].reshape(*experts.shape, -1)
 
 
 class MoeWithShared(nnx.Module):
     def __init__(self, embed_dim: int, config: MoeConfig, shared: MlpConfig) -> None:
+        assert not shared.bias, "each shard would add it"
         self.MoeBlock_0 = Moe(embed_dim, config)
         self.shared_experts = Mlp(embed_dim, shared)
 
     def __call__(
-        self, x: Float[Array, "*tokens embed"], tokens: Tokens
+        self, x: Float[Array, "*tokens embed"], context: ForwardContext
     ) -> Float[Array, "*tokens embed"]:
-        return self.MoeBlock_0(x, tokens) + self.shared_experts(x, tokens)
+        return self.MoeBlock_0(x, context, self.shared_experts(x, context, all_reduce=False))

@@ -1,1 +1,1 @@
-"""How a model is served: its layout, the paged step, and the sampler."""
+"""How a model is served: its weights, its KV cache, the forward pass and the sampler."""

@@ -1,21 +1,37 @@
-"""From runs of tokens to padded ragged batches, in a few fixed shapes."""
+"""From chunks of sequences to padded arrays, in a few fixed shapes."""
 
 import bisect
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxtext_vllm.backends.paged import RaggedBatch
 
+class SequenceChunk(NamedTuple):
+    """New tokens of one sequence, the first at position `start`, and all the sequence's pages.
 
-class Run(NamedTuple):
-    """New tokens of one sequence, the first at position `start`, and the sequence's pages."""
+    A token that is still on the device is given as its `placeholder`.
+    """
 
-    tokens: Sequence[int]
+    token_ids: Sequence[int]
     start: int
-    pages: Sequence[int]
+    pages: list[int]
+
+
+def placeholder(index: Any) -> Any:
+    """Stands for the token that was last sampled at this index. It is its own inverse."""
+    return -1 - index
+
+
+class PackedChunks(NamedTuple):
+    """A `ForwardBatch` but for its block tables, which are on the device already."""
+
+    token_ids: Any
+    positions: Any
+    query_start_loc: Any
+    seq_lens: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,51 +53,59 @@ class Buckets:
         return self.sizes[bisect.bisect_left(self.sizes, count)]
 
 
-def split(runs: Sequence[Run], most_tokens: int, most_runs: int) -> Iterator[list[Run]]:
-    """Pieces that each fit a batch, in order: a run may read pages that an earlier one fills."""
-    piece: list[Run] = []
-    room = most_tokens
-    for run in runs:
+def split(
+    chunks: Sequence[SequenceChunk], max_tokens: int, max_sequences: int
+) -> Iterator[list[SequenceChunk]]:
+    """Pieces that each fit a batch, in order: a chunk may read pages that an earlier one fills."""
+    piece: list[SequenceChunk] = []
+    room = max_tokens
+    for chunk in chunks:
         done = 0
-        while done < len(run.tokens):
-            part = run.tokens[done : done + room]
-            piece.append(Run(part, run.start + done, run.pages))
-            done, room = done + len(part), room - len(part)
-            if not room or len(piece) == most_runs:
+        while done < len(chunk.token_ids):
+            part = chunk.token_ids[done : done + room]
+            piece.append(SequenceChunk(part, chunk.start + done, chunk.pages))
+            done += len(part)
+            room -= len(part)
+            if not room or len(piece) == max_sequences:
                 yield piece
-                piece, room = [], most_tokens
+                piece = []
+                room = max_tokens
     if piece:
         yield piece
 
 
-def independent(runs: Sequence[Run], page_size: int) -> Iterator[list[Run]]:
-    """Groups, in order, in which no run reads a page that another writes."""
-    group: list[Run] = []
+def independent(chunks: Sequence[SequenceChunk], page_size: int) -> Iterator[list[SequenceChunk]]:
+    """Groups, in order, in which no chunk reads a page that another writes."""
+    group: list[SequenceChunk] = []
     written: set[int] = set()
-    for run in runs:
-        first, last = run.start // page_size, (run.start + len(run.tokens) - 1) // page_size
-        if not written.isdisjoint(run.pages[:first]):
+    for chunk in chunks:
+        first = chunk.start // page_size
+        last = (chunk.start + len(chunk.token_ids) - 1) // page_size
+        if not written.isdisjoint(chunk.pages[:first]):
             yield group
-            group, written = [], set()
-        group.append(run)
-        written.update(run.pages[first : last + 1])
+            group = []
+            written = set()
+        group.append(chunk)
+        written.update(chunk.pages[first : last + 1])
     yield group
 
 
-def pack(runs: Sequence[Run], size: int, most_runs: int, table_width: int) -> RaggedBatch:
-    """Fresh arrays every time: on a CPU the device may still be reading the last ones."""
-    rows = min(size, most_runs)
-    tokens, positions = np.zeros((2, size), np.int32)
-    starts, lengths = np.zeros(rows + 1, np.int32), np.zeros(rows, np.int32)
-    table = np.zeros((rows, table_width), np.int32)
-    end = 0
-    for row, run in enumerate(runs):
-        begin, end = end, end + len(run.tokens)
-        lengths[row] = run.start + len(run.tokens)
-        tokens[begin:end] = run.tokens
-        positions[begin:end] = np.arange(run.start, lengths[row])
-        starts[row] = begin
-        pages = run.pages[:table_width]
-        table[row, : len(pages)] = pages
-    starts[len(runs) :] = end
-    return RaggedBatch(*cast(Any, (tokens, positions, starts, lengths, table)))
+def padded(values: Any, size: int, fill: int = 0) -> np.ndarray:
+    """A fresh array every time: on a CPU the device may still be reading the last one."""
+    result = np.full(size, fill, np.int32)
+    result[: len(values)] = values
+    return result
+
+
+def pack(chunks: Sequence[SequenceChunk], num_tokens: int, num_sequences: int) -> PackedChunks:
+    query_lens = np.array([len(chunk.token_ids) for chunk in chunks], np.int32)
+    seq_lens = np.array([chunk.start for chunk in chunks], np.int32) + query_lens
+    ends = np.cumsum(query_lens)
+    token_ids = list(itertools.chain.from_iterable(chunk.token_ids for chunk in chunks))
+    positions = np.arange(len(token_ids)) + np.repeat(seq_lens - ends, query_lens)
+    return PackedChunks(
+        token_ids=padded(token_ids, num_tokens),
+        positions=padded(positions, num_tokens),
+        query_start_loc=padded(np.append(0, ends), num_sequences + 1, fill=len(token_ids)),
+        seq_lens=padded(seq_lens, num_sequences),
+    )

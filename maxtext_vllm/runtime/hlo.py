@@ -1,6 +1,7 @@
 """Reads the text of a program that XLA has compiled."""
 
 import functools
+import math
 import re
 
 _HEADER = re.compile(r"(ENTRY )?%?([\w.\-]+) .*\{$")
@@ -8,6 +9,7 @@ _OPCODE = re.compile(r" = .*? ([a-z][a-z\-]*)\(")
 _CALLEES = re.compile(r"\b(?:body|condition|calls|to_apply|\w+_computations?)=(\{[^}]*\}|[^,\s]+)")
 _NAME = re.compile(r"[\w.\-]+")
 _TRIP_COUNT = re.compile(r'"known_trip_count":\{(?:"n":"(\d+)")?\}')
+_COPY = re.compile(r" = \(?\w+\[([\d,]+)\].*? (?:copy|copy-start|transpose)\(")
 _HOST_CALLBACK = re.compile(r'custom_call_target="[^"]*callback|is_host_transfer=true')
 
 
@@ -41,6 +43,11 @@ def host_round_trips(compiled_text: str) -> int:
         return bool(_HOST_CALLBACK.search(attributes)) + sum(inside)
 
     return in_computation(entry)
+
+
+def copied_sizes(compiled_text: str) -> set[int]:
+    """How many elements each array has that the program copies or transposes."""
+    return {math.prod(map(int, shape.split(","))) for shape in _COPY.findall(compiled_text)}
 
 
 def _parse(text: str) -> tuple[dict[str, list[str]], str]:

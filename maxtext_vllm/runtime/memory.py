@@ -1,54 +1,77 @@
-"""How many bytes the KV pool gets."""
+"""How many bytes the KV cache gets."""
 
-from maxtext_vllm import host
-from maxtext_vllm.architecture import MoeConfig
+from maxtext_vllm import host, nvidia
+from maxtext_vllm.architecture import LayerConfig, MoeConfig
+from maxtext_vllm.backends.paged import token_shape
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.runtime.step import Runtime
+from maxtext_vllm.integers import cdiv
+from maxtext_vllm.runtime.model_runner import ModelRunner
 
 _GIB = 2**30
+DEFAULT_SHARE = 0.9
 
 
-def pool_bytes(runtime: Runtime, exactly: int | None = None, share: float | None = None) -> int:
-    """On each device. `share` is the part of its memory for weights, pool and activations."""
-    stats = runtime.layout.mesh.local_devices[0].memory_stats() or {}
-    if "bytes_limit" in stats:
-        total, free = stats["bytes_limit"], stats["bytes_limit"] - stats["bytes_in_use"]
-    else:  # Virtual CPU devices share the host's memory.
-        total, free = (size // len(runtime.layout.mesh.local_devices) for size in host.memory())
+def kv_cache_bytes(
+    runner: ModelRunner, exactly: int | None = None, share: float | None = None
+) -> int:
+    """On each device. `share` is the part of its memory for weights, cache and activations."""
+    total, free = _memory(runner)
     if exactly is not None:
         if exactly > free:
             raise ConfigError(
-                f"A KV pool of {exactly / _GIB:.1f} GiB was asked for, and {free / _GIB:.1f} GiB "
+                f"A KV cache of {exactly / _GIB:.1f} GiB was asked for, and {free / _GIB:.1f} GiB "
                 "is free. Lower --kv-cache-memory-bytes (in MaxEngine, pagedattn_num_pages)."
             )
         return exactly
 
-    limits, working = runtime.limits, _working_bytes(runtime)
-    one_sequence = -(-limits.max_length // limits.page_size) * runtime.page_bytes
-    spare = runtime.page_bytes  # vLLM keeps one page back.
-    if share is None and runtime.layout.on_cpu:
-        wanted = max(one_sequence, min(limits.max_sequences * one_sequence, 4 * _GIB, total // 8))
-        return int(min(wanted + spare, free // 2))
-    size = min(int(total * (share or 0.9)) - runtime.weight_bytes, free) - working
-    if size < 2 * runtime.page_bytes:
+    page_bytes = runner.kv_cache.page_bytes
+    if share is None and runner.backend.platform == "cpu":
+        one_sequence = cdiv(runner.limits.max_length, runner.page_size) * page_bytes
+        every_sequence = runner.limits.max_sequences * one_sequence
+        wanted = max(one_sequence, min(every_sequence, 4 * _GIB, total // 8))
+        return int(min(wanted + page_bytes, free // 2))  # vLLM keeps one page back.
+    share = share or DEFAULT_SHARE
+    weight_bytes = runner.weights.nbytes
+    size = min(int(total * share) - weight_bytes, free) - working_bytes(runner)
+    if size < 2 * page_bytes:
         raise ConfigError(
-            f"{share or 0.9} of {total / _GIB:.1f} GiB leaves no room for a KV pool beside "
-            f"{runtime.weight_bytes / _GIB:.1f} GiB of weights ({free / _GIB:.1f} GiB is free). "
+            f"{share} of {total / _GIB:.1f} GiB leaves no room for a KV cache beside "
+            f"{weight_bytes / _GIB:.1f} GiB of weights ({free / _GIB:.1f} GiB is free). "
             "Raise --gpu-memory-utilization, or use a 16-bit dtype or more devices."
         )
     return int(size)
 
 
-def _working_bytes(runtime: Runtime) -> int:
-    """A generous bound on one layer's activations, and on the sampler's copies of the logits."""
-    widths = []
-    for layer in set(runtime.config.layers):
-        mlp = layer.mlp
-        width = (
-            mlp.chosen * (mlp.expert.width + layer.embed_dim)
-            if isinstance(mlp, MoeConfig)
-            else mlp.width
-        )
-        widths.append(width + layer.embed_dim + layer.attention.heads * layer.attention.head_dim)
-    activations = 4 * runtime.token_buckets.largest * max(widths)
-    return 4 * (activations + 8 * runtime.row_buckets.largest * runtime.config.vocab.size)
+def _memory(runner: ModelRunner) -> tuple[int, int]:
+    """A device's bytes, and those that JAX can still take."""
+    devices = runner.plan.mesh.local_devices
+    stats = devices[0].memory_stats() or {}
+    if "bytes_limit" not in stats:  # Virtual CPU devices share the host's memory.
+        total, free = host.memory()
+        return total // len(devices), free // len(devices)
+    total = stats["bytes_limit"]
+    if devices[0].platform == "gpu" and nvidia.expected():  # JAX's limit is already a share.
+        total = nvidia.total_memory(devices[0].local_hardware_id)
+    return total, stats["bytes_limit"] - stats["bytes_in_use"]
+
+
+def working_bytes(runner: ModelRunner) -> int:
+    """A bound on a step's temporaries. Those of one step may be held while the next is started."""
+    width = max(_activations(runner.plan.local(layer)) for layer in set(runner.config.layers))
+    itemsize = 4 if runner.preparer.method.quantized else runner.backend.product_bytes(runner.dtype)
+    forward = runner.token_buckets.largest * width * itemsize
+    logits = 4 * runner.row_buckets.largest * runner.config.vocab.size
+    return forward + 5 * logits
+
+
+def _activations(layer: LayerConfig) -> int:
+    """How many numbers a token has in a layer, were none freed."""
+    attention = layer.attention
+    mlp = layer.mlp
+    queries = attention.heads * max(attention.head_dim, token_shape(attention)[2])
+    if isinstance(mlp, MoeConfig):
+        hidden = mlp.chosen * (3 * mlp.expert.width + 2 * layer.embed_dim)
+        hidden += 3 * mlp.shared.width if mlp.shared else 0
+    else:
+        hidden = 3 * mlp.width
+    return 4 * queries + hidden + 6 * layer.embed_dim

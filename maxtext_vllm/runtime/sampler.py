@@ -1,29 +1,33 @@
 """Sampling on the device, with vLLM's options in vLLM's order."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 from jaxtyping import Array, Int
 
+from maxtext_vllm.backends.base import Backend
+from maxtext_vllm.integers import cdiv
 from maxtext_vllm.runtime import sampling_ops as ops
 from maxtext_vllm.runtime.batching import Buckets
 from maxtext_vllm.runtime.sampling_ops import Logits, Scores
 
-_EDITS_PER_CALL = 2048
+_ADJUSTMENTS_A_CALL = 2048
+_ADJUSTMENTS_A_ROW = 1024  # What an accelerator's one program has room for, on average.
 
 
-class Edits(NamedTuple):
-    """Changes to distinct tokens' logits. `amounts` has the rows of `sampling_ops.edit`."""
+class LogitAdjustments(NamedTuple):
+    """Changes to distinct tokens' logits. `amounts` has the rows of `sampling_ops.adjust`."""
 
     tokens: np.ndarray
     amounts: np.ndarray
 
 
-@dataclasses.dataclass(frozen=True)
-class Draw:
+class SamplingParameters(NamedTuple):
     """How to choose one row's token. The same `seed` and `counter` give the same randomness."""
 
     temperature: float = 0.0
@@ -33,11 +37,54 @@ class Draw:
     seed: int = 0
     counter: int = 0
     allowed: np.ndarray | None = None
-    edits: Edits | None = None
+    adjustments: LogitAdjustments | None = None
 
     @property
     def truncates(self) -> bool:
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class LogprobOptions:
+    """Scores are logits unless `normalize`, and the model's own unless `processed`."""
+
+    max_logprobs: int = 0
+    normalize: bool = True
+    processed: bool = False
+
+
+class SamplerOutput(NamedTuple):
+    """`scores` may have more columns than were asked for. `values` scores every token."""
+
+    tokens: Int[Array, " rows"]
+    scores: Scores | None
+    values: Logits | None
+
+
+class _Stages(NamedTuple):
+    """Which stages run. One set does another's work too if it is no less in any field."""
+
+    mask: bool = False
+    adjust: bool = False
+    temperature: bool = False
+    truncate: bool = False
+    draw: bool = False
+    num_logprobs: int = -1  # Not even the chosen token's.
+    values: bool = False
+
+    def covers(self, other: "_Stages") -> bool:
+        return all(ours >= theirs for ours, theirs in zip(self, other, strict=True))
+
+
+class _Arguments(NamedTuple):
+    """Each stage's arrays, or None where it does not run."""
+
+    allowed: Any = None
+    adjustments: Any = None
+    temperature: Any = None
+    cuts: Any = None
+    randomness: Any = None
+    offset: Any = None
 
 
 def key_words(seed: Any) -> list[int]:
@@ -48,65 +95,195 @@ def key_words(seed: Any) -> list[int]:
 
 
 def mask_words(vocab_size: int) -> int:
-    return -(-vocab_size // 32)
+    return cdiv(vocab_size, 32)
 
 
-def sample(logits: Logits, draws: Sequence[Draw]) -> tuple[Int[Array, " rows"], Logits]:
-    """A token for each leading row, and the logits that it was drawn from."""
-    rows, vocab = logits.shape
-    draws = [*draws, *[Draw()] * (rows - len(draws))]
-    if any(draw.allowed is not None for draw in draws):
-        everything = np.full(mask_words(vocab), 0xFFFFFFFF, np.uint32)
-        masks = [everything if draw.allowed is None else draw.allowed for draw in draws]
-        logits = ops.mask(logits, np.stack(masks))
-    if edits := {row: draw.edits for row, draw in enumerate(draws) if draw.edits is not None}:
-        logits = _edit(logits, edits)
-    random = np.array([draw.temperature > 0 for draw in draws])
-    if not random.any():
-        return ops.greedy(logits), logits
-    if any(draw.temperature not in (0, 1) for draw in draws):
-        logits = ops.heat(logits, np.array([draw.temperature or 1 for draw in draws], np.float32))
-    if any(draw.truncates for draw in draws):
-        cuts = [
-            (d.min_p, d.top_k if d.top_k < vocab else 0, d.top_p) if d.truncates else (0, 0, 1)
-            for d in draws
-        ]
-        logits = ops.truncate(logits, *np.array(cuts, np.float32).T)
-    keys = [(draw.seed >> 32 & 0xFFFFFFFF, draw.seed & 0xFFFFFFFF, draw.counter) for draw in draws]
-    return ops.draw(logits, np.array(keys, np.uint32), random), logits
+class Sampler:
+    """On a CPU a batch runs only the stages that it needs.
 
+    An accelerator runs one program: the first of a few that has all of those stages.
+    """
 
-def _edit(logits: Logits, edits: dict[int, Edits]) -> Logits:
-    places = np.hstack([[np.full(len(e.tokens), row), e.tokens] for row, e in edits.items()])
-    padding = (0, 0), (0, -places.shape[1] % _EDITS_PER_CALL)
-    places = np.pad(places, padding, constant_values=len(logits)).astype(np.int32)
-    amounts = np.pad(np.hstack([e.amounts for e in edits.values()]), padding).astype(np.float32)
-    for start in range(0, places.shape[1], _EDITS_PER_CALL):
-        part = slice(start, start + _EDITS_PER_CALL)
-        logits = ops.edit(logits, places[:, part], amounts[:, part])
-    return logits
+    def __init__(
+        self, backend: Backend, sharding: Sharding, max_sequences: int, options: LogprobOptions
+    ) -> None:
+        self._fused = backend.fuses_step
+        self._sharding = sharding
+        self._max_sequences = max_sequences
+        self._options = options
+        most = options.max_logprobs
+        self.widths = Buckets(tuple(sorted({min(most, n) for n in (0, 32, 256, 2048, most)})))
+        self._variants = _variants(self.widths.sizes) if self._fused else []
 
+    @functools.cached_property
+    def last_tokens(self) -> Array:
+        """On the device, where the next forward pass reads them in place of placeholders."""
+        return jax.device_put(np.zeros(self._max_sequences, np.int32), self._sharding)
 
-class Scorer:
-    """Log-probabilities, or logits, of given tokens and of up to `most` likeliest ones."""
+    def sample(
+        self,
+        logits: Logits,
+        parameters: Sequence[SamplingParameters],
+        *,
+        num_logprobs: int | None = None,
+        keep_values: bool = False,
+        offset: int | None = None,
+    ) -> SamplerOutput:
+        """A token for each leading row. They are also kept in `last_tokens`, from `offset` on."""
+        stages = _Stages(
+            mask=any(row.allowed is not None for row in parameters),
+            adjust=any(row.adjustments is not None for row in parameters),
+            temperature=any(row.temperature not in (0, 1) for row in parameters),
+            truncate=any(row.truncates for row in parameters),
+            draw=any(row.temperature > 0 for row in parameters),
+            num_logprobs=-1 if num_logprobs is None else self.widths.fit(num_logprobs),
+            values=keep_values,
+        )
+        if self._fused:
+            stages = next(variant for variant in self._variants if variant.covers(stages))
+        return self._run(stages, logits, parameters, offset)
 
-    def __init__(self, most: int, *, normalize: bool = True) -> None:
-        self._widths = Buckets(tuple(sorted({min(most, n) for n in (0, 32, 256, 2048, most)})))
-        self._normalize = normalize
+    def score(self, logits: Logits, tokens: Array | np.ndarray, num_logprobs: int) -> Scores:
+        """Of given tokens, such as a prompt's."""
+        values = ops.log_softmax(logits) if self._options.normalize else logits
+        return ops.score(values, tokens, self.widths.fit(num_logprobs))
 
-    def values(self, logits: Logits) -> Logits:
-        return ops.log_softmax(logits) if self._normalize else logits
-
-    def score(self, values: Logits, tokens: Array | np.ndarray, best: int) -> Scores:
-        """The result may have more columns than were asked for."""
-        return ops.score(values, tokens, self._widths.fit(best))
+    def trace(self, logits: Any, last_tokens: Any) -> Iterator[jax.stages.Traced]:
+        """Each program that an accelerator may run on logits of this shape."""
+        for stages in self._variants:
+            arguments, _ = self._arguments(stages, logits.shape, [], None)
+            yield _sample_fused.trace(stages, self._options, logits, logits, last_tokens, arguments)
 
     def warm_up(self, logits: Logits) -> None:
-        """Compiles every stage of sampling and scoring for logits of this shape."""
-        everything = np.full(mask_words(logits.shape[1]), 0xFFFFFFFF, np.uint32)
-        edits = Edits(np.zeros(1, np.int32), np.ones((3, 1)))
-        sample(logits, [Draw(0.5, top_p=0.5, allowed=everything, edits=edits)])
-        tokens, _ = sample(logits, [Draw()])
-        for width in self._widths.sizes:
-            for given in tokens, np.zeros(len(logits), np.int32):  # Sampled, or from a prompt.
-                jax.block_until_ready(self.score(self.values(logits), given, width))
+        """Compiles all of sampling and scoring for logits of this shape."""
+        everything = _Stages(True, True, True, True, True)
+        greedy = [_Stages(num_logprobs=width) for width in self.widths.sizes]
+        for stages in self._variants or [everything, *greedy]:
+            jax.block_until_ready(self._run(stages, logits, [], self._max_sequences))
+        if self._fused:
+            ops.adjust(logits, *_adjustment_calls({}, len(logits), self._capacity(len(logits)))[0])
+        for width in self.widths.sizes:
+            jax.block_until_ready(self.score(logits, np.zeros(len(logits), np.int32), width))
+
+    def _run(
+        self,
+        stages: _Stages,
+        logits: Logits,
+        parameters: Sequence[SamplingParameters],
+        offset: int | None,
+    ) -> SamplerOutput:
+        arguments, overflow = self._arguments(stages, logits.shape, parameters, offset)
+        adjusted = logits
+        for places, amounts in overflow:
+            adjusted = ops.adjust(adjusted, places, amounts)
+        run = _sample_fused if self._fused else _sample
+        output, self.last_tokens = run(
+            stages, self._options, logits, adjusted, self.last_tokens, arguments
+        )
+        return output
+
+    def _capacity(self, rows: int) -> int:
+        return rows * _ADJUSTMENTS_A_ROW if self._fused else _ADJUSTMENTS_A_CALL
+
+    def _arguments(
+        self,
+        stages: _Stages,
+        shape: tuple[int, ...],
+        parameters: Sequence[SamplingParameters],
+        offset: int | None,
+    ) -> tuple[_Arguments, list[tuple[np.ndarray, np.ndarray]]]:
+        """And the adjustments that those have no room for."""
+        num_rows, vocab = shape
+        rows = [*parameters, *[SamplingParameters()] * (num_rows - len(parameters))]
+        arrays: dict[str, Any] = {}
+        overflow: list[tuple[np.ndarray, np.ndarray]] = []
+        if stages.mask:
+            everything = np.full(mask_words(vocab), 0xFFFFFFFF, np.uint32)
+            masks = [everything if row.allowed is None else row.allowed for row in rows]
+            arrays["allowed"] = np.stack(masks)
+        if stages.adjust:
+            given = {i: row.adjustments for i, row in enumerate(rows) if row.adjustments}
+            calls = _adjustment_calls(given, num_rows, self._capacity(num_rows))
+            arrays["adjustments"], *overflow = calls
+        if stages.temperature:
+            arrays["temperature"] = np.array([row.temperature or 1 for row in rows], np.float32)
+        if stages.truncate:
+            arrays["cuts"] = np.array([_cuts(row, vocab) for row in rows], np.float32).T
+        if stages.draw:
+            keys = [(r.seed >> 32 & 0xFFFFFFFF, r.seed & 0xFFFFFFFF, r.counter) for r in rows]
+            random = np.array([row.temperature > 0 for row in rows])
+            arrays["randomness"] = np.array(keys, np.uint32), random
+        if offset is not None or self._fused:
+            arrays["offset"] = np.int32(self._max_sequences if offset is None else offset)
+        return _Arguments(**arrays), overflow
+
+
+def _variants(widths: Sequence[int]) -> list[_Stages]:
+    """Cheapest first. The chosen token's log-probability costs an accelerator next to nothing."""
+    greedy = _Stages(num_logprobs=0)
+    draw = greedy._replace(temperature=True, draw=True)
+    truncate = draw._replace(truncate=True)
+    everything = truncate._replace(mask=True, adjust=True)
+    scored = [
+        stages._replace(num_logprobs=width, values=True)
+        for width in widths[1:] or widths
+        for stages in (greedy, everything)
+    ]
+    return [greedy, draw, truncate, everything, *scored]
+
+
+def _cuts(row: SamplingParameters, vocab: int) -> tuple[float, int, float]:
+    if not row.truncates:
+        return 0, 0, 1
+    return row.min_p, row.top_k if row.top_k < vocab else 0, row.top_p
+
+
+def _adjustment_calls(
+    adjustments: dict[int, LogitAdjustments], num_rows: int, capacity: int
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Arguments for `ops.adjust`, at least once. Padding is out of range, and so dropped."""
+    total = sum(len(each.tokens) for each in adjustments.values())
+    size = max(cdiv(total, capacity), 1) * capacity
+    places = np.full((2, size), num_rows, np.int32)
+    amounts = np.zeros((3, size), np.float32)
+    end = 0
+    for row, each in adjustments.items():
+        part = slice(end, end + len(each.tokens))
+        places[0, part] = row
+        places[1, part] = each.tokens
+        amounts[:, part] = each.amounts
+        end = part.stop
+    starts = range(0, size, capacity)
+    return [(places[:, i : i + capacity], amounts[:, i : i + capacity]) for i in starts]
+
+
+def _sample(
+    stages: _Stages,
+    options: LogprobOptions,
+    raw: Logits,
+    logits: Logits,
+    last_tokens: Array,
+    arguments: _Arguments,
+    fixed_passes: bool = False,
+) -> tuple[SamplerOutput, Array]:
+    if stages.mask:
+        logits = ops.mask(logits, arguments.allowed)
+    if stages.adjust:
+        logits = ops.adjust(logits, *arguments.adjustments)
+    if stages.temperature:
+        logits = ops.apply_temperature(logits, arguments.temperature)
+    if stages.truncate:
+        logits = ops.truncate(logits, *arguments.cuts, fixed_passes=fixed_passes)
+    tokens = ops.draw(logits, *arguments.randomness) if stages.draw else ops.greedy(logits)
+    if arguments.offset is not None:
+        last_tokens = ops.remember(last_tokens, tokens, arguments.offset)
+    if stages.num_logprobs < 0:
+        return SamplerOutput(tokens, None, None), last_tokens
+    values = logits if options.processed else raw
+    if options.normalize:
+        values = ops.log_softmax(values)
+    scores = ops.score(values, tokens, stages.num_logprobs)
+    return SamplerOutput(tokens, scores, values if stages.values else None), last_tokens
+
+
+_sample_fused = jax.jit(functools.partial(_sample, fixed_passes=True), static_argnums=(0, 1))

@@ -1,6 +1,7 @@
-"""The sampler's compiled stages. Each is its own program, so a batch runs only those it needs."""
+"""The stages of sampling. On a CPU each is its own program, and on an accelerator all are one."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,12 +10,14 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 type Logits = Float[Array, "rows vocab"]
 type PerRow = Float[Array, " rows"]
+type Weigh = Callable[[Array], Array]
 
 FAILED = -1
 """Stands for the token of a row with no distribution: a NaN, an infinity, or nothing allowed."""
 
 _CANDIDATES = 64
 _BUCKET = 256
+_BITS_A_PASS = 4
 
 
 class Scores(NamedTuple):
@@ -33,7 +36,7 @@ def mask(logits: Logits, allowed: UInt32[Array, "rows words"]) -> Logits:
 
 
 @jax.jit
-def edit(logits: Logits, places: Int[Array, "2 n"], amounts: Float[Array, "3 n"]) -> Logits:
+def adjust(logits: Logits, places: Int[Array, "2 n"], amounts: Float[Array, "3 n"]) -> Logits:
     """At distinct (row, token) places: add a bias, penalise repetition, subtract a charge."""
     bias, repetition, charge = amounts
     values = logits[places[0], places[1]] + bias
@@ -42,31 +45,66 @@ def edit(logits: Logits, places: Int[Array, "2 n"], amounts: Float[Array, "3 n"]
 
 
 @jax.jit
-def heat(logits: Logits, temperature: PerRow) -> Logits:
+def apply_temperature(logits: Logits, temperature: PerRow) -> Logits:
     return logits / temperature[:, None]
 
 
-@jax.jit
-def truncate(logits: Logits, min_p: PerRow, top_k: PerRow, top_p: PerRow) -> Logits:
-    """min_p, then top_k, then top_p of what is left. Tokens tied at a cut are all kept."""
-    best = jax.lax.top_k(logits, min(_CANDIDATES, logits.shape[1]))[0]
-    peak = best[:, :1]
-    floor = peak + jnp.log(min_p)[:, None]
-    counted = _cut(logits, jnp.ones_like(logits), best, jnp.ones_like(best), top_k, top_k > 0)
-    floor = jnp.maximum(floor, counted)
-    mass, best_mass = (jnp.where(x < floor, 0, jnp.exp(x - peak)) for x in (logits, best))
-    floor = jnp.maximum(floor, _cut(logits, mass, best, best_mass, top_p * mass.sum(-1), top_p < 1))
-    return jnp.where(logits < floor, -jnp.inf, logits)
+@functools.partial(jax.jit, static_argnames="fixed_passes")
+def truncate(
+    logits: Logits, min_p: PerRow, top_k: PerRow, top_p: PerRow, *, fixed_passes: bool = False
+) -> Logits:
+    """min_p, then top_k, then top_p of what is left. Tokens tied at a cut are all kept.
+
+    With `fixed_passes` no loop depends on the data, so a GPU never waits for its host.
+    """
+    if fixed_passes:
+        peak = logits.max(axis=-1, keepdims=True)
+        cut = functools.partial(_cut_by_digits, logits)
+    else:
+        best = jax.lax.top_k(logits, min(_CANDIDATES, logits.shape[1]))[0]
+        peak = best[:, :1]
+        cut = functools.partial(_cut_near_best, logits, best)
+    floor = jnp.maximum(peak + jnp.log(min_p)[:, None], cut(jnp.ones_like, top_k, top_k > 0))
+
+    def mass(x: Array) -> Array:
+        return jnp.where(x < floor, 0, jnp.exp(x - peak))
+
+    nucleus = cut(mass, top_p * mass(logits).sum(-1), top_p < 1)
+    return jnp.where(logits < jnp.maximum(floor, nucleus), -jnp.inf, logits)
 
 
-def _cut(
-    logits: Logits, weights: Logits, best: Array, best_weights: Array, target: PerRow, wanted: Array
+def _cut_by_digits(
+    logits: Logits, weigh: Weigh, target: PerRow, wanted: Array
 ) -> Float[Array, "rows 1"]:
     """The highest value at or above which the weights reach `target`, found with no sort.
 
-    It is nearly always among the few best logits. If not, bisect on the floats' bits.
+    Each pass over the logits tries every value of the answer's next digit.
     """
-    reached = jnp.cumsum(best_weights, axis=-1) >= target[:, None]
+    digits = range(1, 1 << _BITS_A_PASS)
+    ordinals = _ordinal(logits)
+    weights = weigh(logits)
+    found = jnp.zeros((len(logits), 1), jnp.uint32)
+    for shift in reversed(range(0, 32, _BITS_A_PASS)):
+        terms = [jnp.where(ordinals >= found + jnp.uint32(d << shift), weights, 0) for d in digits]
+        # One reduction of them all reads the logits once.
+        sums = jax.lax.reduce(terms, [0.0] * len(terms), _add_each, (1,))
+        digit = sum((total >= target).astype(jnp.uint32) for total in sums)
+        found += jnp.expand_dims(digit << shift, 1)
+    # A target that rounds to 0 is reached by no token at all, and the best must stay.
+    found = jnp.clip(found, _ordinal(jnp.float32(-jnp.inf)), ordinals.max(-1, keepdims=True))
+    return jnp.where(wanted[:, None], _float(found), -jnp.inf)
+
+
+def _add_each(a: list[Array], b: list[Array]) -> list[Array]:
+    return [x + y for x, y in zip(a, b, strict=True)]
+
+
+def _cut_near_best(
+    logits: Logits, best: Array, weigh: Weigh, target: PerRow, wanted: Array
+) -> Float[Array, "rows 1"]:
+    """The same value. It is nearly always among the `best`; if not, bisect on the floats' bits."""
+    weights = weigh(logits)
+    reached = jnp.cumsum(weigh(best), axis=-1) >= target[:, None]
     nearby = jnp.take_along_axis(best, reached.argmax(axis=-1, keepdims=True), axis=-1)[:, 0]
     found = wanted & reached[:, -1]
     low = _ordinal(jnp.where(found, nearby, -jnp.inf))
@@ -84,7 +122,8 @@ def _cut(
 
 def _ordinal(x: Array) -> Array:
     """Unsigned integers in the order of the floats."""
-    bits, sign = jax.lax.bitcast_convert_type(x, jnp.uint32), jnp.uint32(1 << 31)
+    bits = jax.lax.bitcast_convert_type(x, jnp.uint32)
+    sign = jnp.uint32(1 << 31)
     return jnp.where(bits >= sign, ~bits, bits | sign)
 
 
@@ -145,5 +184,25 @@ def score(values: Logits, tokens: Int[Array, " rows"], best: int) -> Scores:
     ranks = (values >= chosen).sum(axis=-1, dtype=jnp.int32)
     if not best:
         return Scores(tokens, chosen, ranks)
-    top_values, top_tokens = jax.lax.top_k(values, best)
+    top_values, top_tokens = _top_k(values, best)
     return Scores(jnp.hstack([tokens, top_tokens]), jnp.hstack([chosen, top_values]), ranks)
+
+
+def _top_k(values: Logits, k: int) -> tuple[Array, Array]:
+    """The best k lie in the k buckets with the best peaks, and so only those are sorted."""
+    if 2 * k * _BUCKET > values.shape[1]:
+        top_values, top_tokens = jax.lax.top_k(values, k)
+        return top_values, top_tokens
+    buckets, peaks, _ = _bucketed(values)
+    chosen = jnp.sort(jax.lax.top_k(peaks, k)[1])
+    candidates = jnp.take_along_axis(buckets, chosen[..., None], axis=1)
+    top_values, places = jax.lax.top_k(candidates.reshape(len(values), -1), k)
+    bucket = jnp.take_along_axis(chosen, places // _BUCKET, axis=1)
+    return top_values, bucket * _BUCKET + places % _BUCKET
+
+
+@jax.jit
+def remember(last_tokens: Array, tokens: Int[Array, " rows"], offset: Array) -> Array:
+    """A failed row needs some token too: its next step may be scheduled already."""
+    places = offset + jnp.arange(len(tokens))
+    return last_tokens.at[places].set(jnp.maximum(tokens, 0), mode="drop")

@@ -1,4 +1,4 @@
-"""Lets XLA choose how the weights and the pool lie in memory, for the decode step."""
+"""Lets XLA choose how the weights and the KV cache lie in memory, for the decode step."""
 
 import functools
 from collections.abc import Mapping
@@ -7,42 +7,42 @@ from typing import Any
 import jax
 from jax.experimental.layout import Format, Layout
 
-from maxtext_vllm.runtime.step import Runtime
+from maxtext_vllm.runtime.model_runner import ModelRunner
 
 
-def preferred_formats(function: Any, weights: Any, x: Any, pages: Any, batch: Any) -> Any:
-    """For one layer's weights and pages. The arguments need only shapes and shardings."""
-    free = jax.tree.map(lambda leaf: Format(Layout.AUTO, leaf.sharding), (weights, pages))
+def preferred_formats(layer: Any, weights: Any, x: Any, cache: Any, batch: Any) -> Any:
+    """For one layer's weights and cache. The arguments need only shapes and shardings."""
+    free = jax.tree.map(lambda leaf: Format(Layout.AUTO, leaf.sharding), (weights, cache))
     program = jax.jit(
-        function,
+        layer,
         in_shardings=(free[0], None, free[1], None),
         out_shardings=(None, free[1]),
         donate_argnums=2,
     )
-    formats, _ = program.lower(weights, x, pages, batch).compile().input_formats
+    formats, _ = program.lower(weights, x, cache, batch).compile().input_formats
     return formats[0], formats[2]
 
 
-def choose_layouts(runtime: Runtime, tokens: int, options: Mapping[str, Any]) -> None:
-    """Moves every layer's arrays, and has the programs keep the pool as it then lies."""
-    size = runtime.token_buckets.fit(min(tokens, runtime.token_buckets.largest))
-    x, batch = runtime.embed(runtime.end_weights, runtime.pack([], size))
+def choose_layouts(runner: ModelRunner, num_tokens: int, options: Mapping[str, Any]) -> None:
+    """Moves every layer's arrays, and has the programs keep the cache as it then lies."""
+    size = runner.token_buckets.fit(min(num_tokens, runner.token_buckets.largest))
+    arguments = runner.block_tables.take(), runner.sampler.last_tokens, runner.step_inputs(size)
+    x, batch, _ = runner.programs.embed(runner.weights.outer, *arguments)
+    caches = runner.kv_cache.layers
 
     @functools.cache
-    def formats_for(function: Any, tree: Any, leaves: tuple[Any, ...]) -> Any:
-        weights, pages = jax.tree.unflatten(tree, leaves)
-        return preferred_formats(function, weights, x, pages, batch)
+    def formats_for(layer: Any, tree: Any, leaves: tuple[Any, ...]) -> Any:
+        weights, cache = jax.tree.unflatten(tree, leaves)
+        return preferred_formats(layer, weights, x, cache, batch)
 
-    for index, function in enumerate(runtime.functions):
-        arrays = runtime.layer_weights[index], runtime.pool[index]
+    for index, layer in enumerate(runner.programs.layers):
+        arrays = runner.weights.layers[index], caches[index]
         leaves, tree = jax.tree.flatten(arrays)
         shapes = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in leaves)
-        weights, runtime.pool[index] = jax.tree.map(
-            _move, arrays, formats_for(function, tree, shapes)
-        )
-        runtime.layer_weights[index].update(weights)
-    formats = tuple(jax.tree.map(lambda array: array.format, runtime.pool))
-    runtime.set_programs(formats, tuple(options.items()))
+        weights, caches[index] = jax.tree.map(_move, arrays, formats_for(layer, tree, shapes))
+        runner.weights.layers[index].update(weights)
+    runner.kv_cache.formats = tuple(jax.tree.map(lambda array: array.format, caches))
+    runner.set_programs(options)
 
 
 def _move(array: Any, chosen: Format) -> Any:

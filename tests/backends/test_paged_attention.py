@@ -8,14 +8,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from maxtext_vllm.architecture import AttentionConfig, Rope
+from maxtext_vllm.architecture import AttentionConfig, Latent, Norm, Rope
 from maxtext_vllm.backends.cpu import library
 from maxtext_vllm.backends.cpu.attention import CpuAttention
 from maxtext_vllm.backends.gpu.attention import GpuAttention
+from maxtext_vllm.backends.gpu.kernel_tools import Gpu
+from maxtext_vllm.backends.paged import token_shape
 from maxtext_vllm.backends.xla.attention import Int8XlaAttention, XlaAttention
-from maxtext_vllm.runtime.batching import Run, pack
-from tests.attention import by_definition
+from maxtext_vllm.runtime.batching import SequenceChunk
+from tests.attention import by_definition, forward_batch
 from tests.models import assert_close
+from tests.runners import gpu
 
 PLAIN = AttentionConfig(heads=6, kv_heads=2, head_dim=64, rope=Rope(1e4), query_scale=0.125)
 FANCY = dataclasses.replace(
@@ -23,8 +26,15 @@ FANCY = dataclasses.replace(
 )
 ODD = dataclasses.replace(PLAIN, heads=2, head_dim=10, window=40)
 FANCY_128 = dataclasses.replace(FANCY, head_dim=128)
-ON_GPU = jax.default_backend() == "gpu"
+WIDE = dataclasses.replace(PLAIN, heads=4, head_dim=256, window=40, soft_cap=2.0)
+LATENT = dataclasses.replace(
+    PLAIN, heads=40, kv_heads=40, head_dim=24, latent=Latent(None, 48, 8, 16, Norm(1e-6))
+)
 TOKENS, SEQUENCES, WIDTH = 256, 3, 6
+
+
+def nans(count, page):
+    return np.full((count, *page.shape), -1, f"i{page.dtype.itemsize}").view(page.dtype)
 
 
 @functools.cache
@@ -43,8 +53,14 @@ def compiled(kernel, config):
         (XlaAttention(16), ODD, "bfloat16", 2**-5),
         (CpuAttention(16, int8=True), FANCY, "float32", 1e-5),
         (Int8XlaAttention(16), PLAIN, "float32", 1e-5),
-        (GpuAttention(16, interpret=not ON_GPU), PLAIN, "float32", 1e-5),
-        (GpuAttention(32, interpret=not ON_GPU), FANCY_128, "bfloat16", 2**-5),
+        (XlaAttention(16), LATENT, "float32", 1e-5),
+        (GpuAttention(16, gpu()), PLAIN, "float32", 1e-5),
+        (GpuAttention(32, gpu()), FANCY_128, "bfloat16", 2**-5),
+        (GpuAttention(64, gpu()), PLAIN, "float16", 2**-8),
+        (GpuAttention(14, gpu(), int8=True), FANCY, "float32", 1e-5),
+        (GpuAttention(16, gpu()), ODD, "float32", 1e-5),
+        (GpuAttention(16, gpu()), WIDE, "bfloat16", 2**-5),
+        (GpuAttention(16, gpu()), LATENT, "float32", 1e-5),
     ],
 )
 @settings(max_examples=15)
@@ -62,32 +78,33 @@ def test_two_steps_over_a_pool_of_nans_equal_the_definition(
     assert library.available()
     rng, dtype = np.random.default_rng(seed), jnp.dtype(dtype)
     sinks = rng.normal(size=config.heads).astype(np.float32) if config.sinks else None
-    heads = config.heads, config.kv_heads, config.kv_heads
-    whole = [
-        [rng.normal(size=(sum(c), h, config.head_dim)).astype(dtype) for h in heads] for c in chunks
-    ]
+    _, kv_heads, dim = token_shape(config)
+    heads = config.heads, kv_heads, kv_heads
+    whole = [[rng.normal(size=(sum(c), h, dim)).astype(dtype) for h in heads] for c in chunks]
+    if config.latent:
+        whole = [[q, k, k[..., : config.latent.kv_rank]] for q, k, _ in whole]
     if kernel.page(config, dtype)[0].dtype == np.int8:  # Values that 8 bits hold exactly.
         for x in (x for _, *stored in whole for x in stored):
             step = np.abs(x).max(-1, keepdims=True) / 127
             x[...] = np.round(x / step) * step
     tables = rng.permutation(SEQUENCES * WIDTH).reshape(SEQUENCES, WIDTH)
-    pool = tuple(
-        np.full((tables.size, *page.shape), -1, f"i{page.dtype.itemsize}").view(page.dtype)  # NaNs.
-        for page in kernel.page(config, dtype)
-    )
+    pool = jax.tree.map(lambda page: nans(tables.size, page), kernel.page(config, dtype))
     for spans in [slice(0, a) for a, _ in chunks], [slice(a, a + b) for a, b in chunks]:
         runs = [
-            Run([0] * (s.stop - s.start), s.start, t) for s, t in zip(spans, tables, strict=False)
+            SequenceChunk([0] * (s.stop - s.start), s.start, t)
+            for s, t in zip(spans, tables, strict=False)
         ]
         flat = [
             np.concatenate([x[i][s] for x, s in zip(whole, spans, strict=True)]) for i in range(3)
         ]
         padded = [np.pad(x, ((0, TOKENS - len(x)), (0, 0), (0, 0))) for x in flat]
+        if config.latent:
+            padded[2] = None
         with jax.default_device(
             jax.devices("cpu" if isinstance(kernel, CpuAttention) else None)[0]
         ):
             mixed, pool = compiled(kernel, config)(
-                *padded, sinks, pool, pack(runs, TOKENS, SEQUENCES, WIDTH)
+                *padded, sinks, pool, forward_batch(runs, TOKENS, SEQUENCES, WIDTH)
             )
         expected = np.concatenate(
             [by_definition(config, *x, sinks)[s] for x, s in zip(whole, spans, strict=True)]
@@ -108,17 +125,19 @@ def test_sharing_pages_changes_no_bit_of_a_decode_step(heads, int8, samples, see
     rng, kernel = np.random.default_rng(seed), CpuAttention(16, int8)
     config = dataclasses.replace(PLAIN, heads=heads)
     pages = kernel.page(config, jnp.dtype("float32"))
-    pool = tuple(rng.uniform(-2, 2, (18, *page.shape)).astype(page.dtype) for page in pages)
+    pool = jax.tree.map(
+        lambda page: rng.uniform(-2, 2, (18, *page.shape)).astype(page.dtype), pages
+    )
     qkv = [rng.normal(size=(8, h, 64)).astype(np.float32) for h in (heads, 2, 2)]
     runs = [
-        Run([0], 16 * shared + own, [*range(shared), 4 + 2 * i, 5 + 2 * i])
+        SequenceChunk([0], 16 * shared + own, [*range(shared), 4 + 2 * i, 5 + 2 * i])
         for i, (shared, own) in enumerate(samples)
     ]
 
     def attend(runs, first):
         with jax.default_device(jax.devices("cpu")[0]):
             rows = [np.roll(x, -first, axis=0) for x in qkv]
-            mixed, _ = compiled(kernel, config)(*rows, None, pool, pack(runs, 8, 8, WIDTH))
+            mixed, _ = compiled(kernel, config)(*rows, None, pool, forward_batch(runs, 8, 8, WIDTH))
         return np.asarray(mixed)[: len(runs)]
 
     alone = [attend([run], index)[0] for index, run in enumerate(runs)]
@@ -129,23 +148,23 @@ def test_the_cpu_kernel_refuses_a_page_outside_the_pool():
     assert library.available()
     kernel = CpuAttention(16)
     q, k = np.zeros((TOKENS, 6, 64), np.float32), np.zeros((TOKENS, 2, 64), np.float32)
-    pool = tuple(np.zeros((18, *page.shape), np.float32) for page in kernel.page(PLAIN, q.dtype))
-    batch = pack([Run([0], 0, [18])], TOKENS, SEQUENCES, WIDTH)
+    pool = jax.tree.map(lambda page: nans(18, page), kernel.page(PLAIN, q.dtype))
+    batch = forward_batch([SequenceChunk([0], 0, [18])], TOKENS, SEQUENCES, WIDTH)
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(Exception, match="outside"):
         jax.block_until_ready(compiled(kernel, PLAIN)(q, k, k, None, pool, batch))
 
 
 @pytest.mark.parametrize(("config", "dtype"), [(PLAIN, "float32"), (FANCY_128, "bfloat16")])
 def test_the_pallas_kernel_lowers_for_cuda(config, dtype):
-    kernel, dtype = GpuAttention(16), jnp.dtype(dtype)
+    kernel, dtype = GpuAttention(16, Gpu()), jnp.dtype(dtype)
     q, k = (np.zeros((TOKENS, h, config.head_dim), dtype) for h in (config.heads, config.kv_heads))
-    pool = tuple(np.zeros((18, *page.shape), page.dtype) for page in kernel.page(config, dtype))
+    pool = jax.tree.map(lambda page: nans(18, page), kernel.page(config, dtype))
     sinks = np.zeros(config.heads, np.float32) if config.sinks else None
     device = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
     with jax.sharding.use_abstract_mesh(
         jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device)
     ):
         traced = compiled(kernel, config).trace(
-            q, k, k, sinks, pool, pack([], TOKENS, SEQUENCES, WIDTH)
+            q, k, k, sinks, pool, forward_batch([], TOKENS, SEQUENCES, WIDTH)
         )
         assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()

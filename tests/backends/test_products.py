@@ -5,13 +5,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.cpu import library, matmul
-from maxtext_vllm.backends.xla.matmul import grouped_product
-from maxtext_vllm.quant.int8 import Quantized
+from maxtext_vllm.quant.int8 import Int8LinearMethod, Quantized
 from tests.models import assert_close
 
-product = jax.jit(grouped_product)
 pack, fuse = jax.jit(matmul.pack), jax.jit(matmul.matmul)
+
+
+@jax.jit
+def product(x, kernels, sizes):
+    if isinstance(kernels, matmul.Packed):
+        return matmul.matmul(x, [kernels], sizes)[0]
+    if isinstance(kernels, Quantized):
+        widths = kernels.values.shape[-1:]
+        return Int8LinearMethod(Backend()).grouped_matmul(x, kernels, widths, sizes)[0]
+    return Backend().grouped_matmul(x, kernels, sizes)
 
 
 @pytest.fixture(autouse=True)

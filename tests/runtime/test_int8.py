@@ -9,7 +9,7 @@ from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.sharding import serving_mesh
 from tests import models, rl
 from tests.models import TOKENS, Fixture, assert_close
-from tests.runtimes import in_two_chunks, runtime_for
+from tests.runners import in_two_chunks, runner_for
 
 
 def logits_with_rounded_weights(folder):
@@ -29,18 +29,18 @@ def logits_with_rounded_weights(folder):
 @pytest.mark.parametrize("tensor", [1, 4], ids=["CPU kernel", "XLA on 4 shards"])
 def test_weights_are_rounded_to_a_scale_for_each_output(name, tensor):
     folder, mesh = Fixture(name).hf, serving_mesh(tensor=tensor)
-    runtime = runtime_for(folder, mesh=mesh, quantization="int8")
-    assert_close(in_two_chunks(runtime), logits_with_rounded_weights(folder))
-    assert runtime.weight_bytes < 0.5 * runtime_for(folder, mesh=mesh).weight_bytes
+    runner = runner_for(folder, mesh=mesh, quantization="int8")
+    assert_close(in_two_chunks(runner), logits_with_rounded_weights(folder))
+    assert runner.weights.nbytes < 0.5 * runner_for(folder, mesh=mesh).weights.nbytes
 
 
 def test_the_cache_is_a_third_the_size_and_alike_on_both_back_ends(monkeypatch):
     folder, results = Fixture("llama3.1").hf, []
     for kernels in "10":
         monkeypatch.setenv("MAXTEXT_VLLM_CPU_KERNELS", kernels)
-        runtime = runtime_for(folder, quantize_kvcache=True)
-        assert runtime.page_bytes * 16 == runtime_for(folder).page_bytes * 5
-        results.append(in_two_chunks(runtime) - models.reference_logits(folder))
+        runner = runner_for(folder, quantize_kvcache=True)
+        assert runner.kv_cache.page_bytes * 16 == runner_for(folder).kv_cache.page_bytes * 5
+        results.append(in_two_chunks(runner) - models.reference_logits(folder))
     native, xla = results
     assert 0 < native.std() < 0.03
     assert np.median(np.abs(native - xla)) < 1e-5  # A value at a tie may round either way.

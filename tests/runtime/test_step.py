@@ -7,100 +7,110 @@ from hypothesis import strategies as st
 
 from maxtext_vllm import host
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.runtime.batching import Run, independent, split
-from maxtext_vllm.runtime.memory import pool_bytes
+from maxtext_vllm.runtime.batching import SequenceChunk, independent, split
+from maxtext_vllm.runtime.memory import kv_cache_bytes
 from tests import models
 from tests.models import TOKENS, Fixture, assert_close
-from tests.runtimes import all_logits, in_two_chunks, runtime_for
+from tests.runners import all_logits, in_two_chunks, runner_for
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gpt-oss"])
 def test_plain_xla_gives_maxtexts_logits(name, monkeypatch):
     monkeypatch.setenv("MAXTEXT_VLLM_CPU_KERNELS", "0")
     fixture = Fixture(name)
-    runtime = runtime_for(
+    runner = runner_for(
         fixture.hf, load_parameters_path=fixture.path, model_name=fixture.model_name
     )
-    assert not runtime.layout.native
-    assert_close(in_two_chunks(runtime), fixture.logits)
+    assert runner.backend.name != "CPU"
+    assert_close(in_two_chunks(runner), fixture.logits)
 
 
 @pytest.mark.parametrize(("head_dim", "kernels"), [(64, "0"), (64, "1"), (80, "0"), (80, "1")])
 def test_head_sizes_on_every_back_end(head_dim, kernels, monkeypatch, tmp_path):
     monkeypatch.setenv("MAXTEXT_VLLM_CPU_KERNELS", kernels)
     folder = models.random_model(tmp_path, "mistral", head_dim=head_dim, sliding_window=8)
-    assert_close(in_two_chunks(runtime_for(folder)), models.reference_logits(folder))
+    assert_close(in_two_chunks(runner_for(folder)), models.reference_logits(folder))
 
 
 @pytest.mark.parametrize(("dtype", "spread"), [("bfloat16", 0.05), ("float16", 0.01)])
 def test_16_bit_dtypes_halve_the_cache_and_stay_near_float32(dtype, spread):
     folder = Fixture("llama3.1").hf
-    runtime = runtime_for(folder, dtype)
-    assert 2 * runtime.page_bytes == runtime_for(folder).page_bytes
-    assert runtime.layout.native or runtime.token_buckets.fit(1) > 1, "XLA's slow one-row product"
-    assert 0 < (in_two_chunks(runtime) - models.reference_logits(folder)).std() < spread
+    runner = runner_for(folder, dtype)
+    assert 2 * runner.kv_cache.page_bytes == runner_for(folder).kv_cache.page_bytes
+    assert runner.backend.name == "CPU" or runner.token_buckets.fit(1) > 1, (
+        "XLA's slow one-row product"
+    )
+    assert 0 < (in_two_chunks(runner) - models.reference_logits(folder)).std() < spread
 
 
 def test_weight_dtype_rounds_the_weights_and_nothing_else():
     folder = Fixture("llama3.1").hf
     expected = models.rounded_reference_logits(folder)
-    assert_close(in_two_chunks(runtime_for(folder, weight_dtype="bfloat16")), expected)
+    assert_close(in_two_chunks(runner_for(folder, weight_dtype="bfloat16")), expected)
 
 
 def test_a_sequence_reads_a_page_that_another_fills_in_the_same_step():
     folder = Fixture("llama3.1").hf
     logits = all_logits(
-        runtime_for(folder), [Run(TOKENS[0, :20], 0, [1, 2]), Run(TOKENS[0, 16:28], 16, [1, 3])]
+        runner_for(folder),
+        [SequenceChunk(TOKENS[0, :20], 0, [1, 2]), SequenceChunk(TOKENS[0, 16:28], 16, [1, 3])],
     )
     assert_close(logits[20:], models.reference_logits(folder)[0, 16:28])
 
 
 def test_the_pool_is_updated_in_place():
-    runtime = runtime_for(Fixture("llama3.1").hf)
+    runner = runner_for(Fixture("llama3.1").hf)
     before = [
         array.unsafe_buffer_pointer()
-        for array in jax.tree.leaves(jax.block_until_ready(runtime.pool))
+        for array in jax.tree.leaves(jax.block_until_ready(runner.kv_cache.layers))
     ]
-    in_two_chunks(runtime)
-    assert [array.unsafe_buffer_pointer() for array in jax.tree.leaves(runtime.pool)] == before
+    in_two_chunks(runner)
+    assert [
+        array.unsafe_buffer_pointer() for array in jax.tree.leaves(runner.kv_cache.layers)
+    ] == before
 
 
 def test_deepseek_caches_only_the_compressed_vector():
     values = models.config_of("deepseek3")
     per_token = (values["kv_lora_rank"] + values["qk_rope_head_dim"]) * values["num_hidden_layers"]
-    assert runtime_for(Fixture("deepseek3").hf).page_bytes == 16 * per_token * 4
+    assert runner_for(Fixture("deepseek3").hf).kv_cache.page_bytes == 16 * per_token * 4
 
 
 def test_the_default_pool_leaves_most_of_a_hosts_memory():
     with jax.default_device(jax.devices("cpu")[0]):
-        runtime = runtime_for(Fixture("llama3.1").hf, max_length=2**30)
+        runner = runner_for(Fixture("llama3.1").hf, max_length=2**30)
     total, _ = host.memory()
-    assert pool_bytes(runtime) <= total // 2 or not runtime.layout.on_cpu
-    assert pool_bytes(runtime, exactly=12345) == 12345
+    assert kv_cache_bytes(runner) <= total // 2 or runner.backend.platform != "cpu"
+    assert kv_cache_bytes(runner, exactly=12345) == 12345
     with pytest.raises(ConfigError, match="kv-cache-memory-bytes"):
-        pool_bytes(runtime, exactly=2**50)
+        kv_cache_bytes(runner, exactly=2**50)
     with pytest.raises(ConfigError, match="gpu-memory-utilization"):
-        pool_bytes(runtime, share=1e-9)
+        kv_cache_bytes(runner, share=1e-9)
 
 
 @settings(max_examples=100)
 @given(st.lists(st.integers(1, 40), max_size=8), st.integers(1, 32), st.integers(1, 4))
 def test_splitting_keeps_every_token_in_order_and_in_bounds(lengths, most_tokens, most_runs):
-    runs = [Run(list(range(7, 7 + length)), 7, [index]) for index, length in enumerate(lengths)]
+    runs = [
+        SequenceChunk(list(range(7, 7 + length)), 7, [index])
+        for index, length in enumerate(lengths)
+    ]
     pieces = list(split(runs, most_tokens, most_runs))
     assert all(
-        len(p) <= most_runs and sum(len(run.tokens) for run in p) <= most_tokens for p in pieces
+        len(p) <= most_runs and sum(len(run.token_ids) for run in p) <= most_tokens for p in pieces
     )
 
     def flat(runs):
         return [
-            (run.pages, run.start + i, token) for run in runs for i, token in enumerate(run.tokens)
+            (run.pages, run.start + i, token)
+            for run in runs
+            for i, token in enumerate(run.token_ids)
         ]
 
     assert flat(itertools.chain(*pieces)) == flat(runs)
 
 
 def test_a_kernel_that_writes_late_gets_a_shared_page_from_an_earlier_pass():
-    filler, other = Run([0] * 20, 0, [1, 2]), Run([0], 17, [5, 6])
-    reader = Run([0] * 4, 16, [1, 3])
+    filler, other = SequenceChunk([0] * 20, 0, [1, 2]), SequenceChunk([0], 17, [5, 6])
+    reader = SequenceChunk([0] * 4, 16, [1, 3])
     assert list(independent([filler, other, reader, reader], 16)) == [[filler, other], [reader] * 2]

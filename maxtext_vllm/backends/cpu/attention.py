@@ -14,7 +14,8 @@ from jaxtyping import Array
 
 from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.cpu.matmul import DTYPES
-from maxtext_vllm.backends.paged import Pages, RaggedBatch, stored_dtype
+from maxtext_vllm.backends.paged import KVPages, stored_dtype
+from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.quant.int8 import Quantized
 
 _LANES = 16  # Of the widest vector that the kernel may be built for.
@@ -30,12 +31,16 @@ class CpuAttention:
     def serves(self, config: AttentionConfig, dtype: jnp.dtype) -> bool:
         return self.page_size % _LANES == 0 and dtype in DTYPES and config.latent is None
 
-    def page(self, config: AttentionConfig, dtype: jnp.dtype) -> tuple[jax.ShapeDtypeStruct, ...]:
-        heads, dim, size = config.kv_heads, config.head_dim, self.page_size
-        shapes = (heads, dim, size), (heads, size, dim + -dim % _LANES)
+    def page(self, config: AttentionConfig, dtype: jnp.dtype) -> KVPages:
+        heads = config.kv_heads
+        dim = config.head_dim
         stored = jnp.int8 if self.int8 else stored_dtype(dtype)
-        scales = [jax.ShapeDtypeStruct((heads, 2, size), jnp.float32)] * self.int8
-        return (*(jax.ShapeDtypeStruct(shape, stored) for shape in shapes), *scales)
+        scales = jax.ShapeDtypeStruct((heads, 2, self.page_size), jnp.float32)
+        return KVPages(
+            keys=jax.ShapeDtypeStruct((heads, dim, self.page_size), stored),
+            values=jax.ShapeDtypeStruct((heads, self.page_size, dim + -dim % _LANES), stored),
+            scales=scales if self.int8 else None,
+        )
 
     def __call__(
         self,
@@ -44,28 +49,29 @@ class CpuAttention:
         k: Array,
         v: Array | None,
         sinks: Array | None,
-        pages: Pages,
-        batch: RaggedBatch,
-    ) -> tuple[Array, Pages]:
+        cache: KVPages,
+        batch: ForwardBatch,
+    ) -> tuple[Array, KVPages]:
         assert v is not None
         sinks = jnp.full(config.heads, -jnp.inf) if sinks is None else sinks
-        scales, arrays = jnp.zeros(0), (*pages, jnp.zeros(0))[:3]
+        new_scales = jnp.zeros(0)  # The handler always takes scales.
         if self.int8:
             both = Quantized.of(jnp.stack([k, v], axis=2), (3,))
-            k, v, scales = both.values[:, :, 0], both.values[:, :, 1], both.scales
+            k, v = jnp.unstack(both.values, axis=2)
+            new_scales = both.scales
+        arrays = cache.keys, cache.values, cache.scales if self.int8 else jnp.zeros(0)
         results = [jax.ShapeDtypeStruct(q.shape, jnp.float32)]
-        results += [jax.ShapeDtypeStruct(pool.shape, pool.dtype) for pool in arrays]
-        aliases = {8 + index: 1 + index for index in range(len(pages))}
-        mixed, *written = jax.ffi.ffi_call(
-            "maxtext_attention", results, input_output_aliases=aliases
-        )(
-            *(x.astype(jnp.float32) for x in (q, k, v, scales, sinks)),
-            batch.starts,
-            batch.lengths,
-            batch.page_table,
+        results += [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+        aliases = {8 + index: 1 + index for index in range(3 if self.int8 else 2)}
+        call = jax.ffi.ffi_call("maxtext_attention", results, input_output_aliases=aliases)
+        output, keys, values, scales = call(
+            *(x.astype(jnp.float32) for x in (q, k, v, new_scales, sinks)),
+            batch.query_start_loc,
+            batch.seq_lens,
+            batch.block_tables,
             *arrays,
             window=np.int64(config.window or 0),
             scale=np.float32(config.query_scale),
             soft_cap=np.float32(config.soft_cap or 0),
         )
-        return mixed.astype(q.dtype), tuple(written[: len(pages)])
+        return output.astype(q.dtype), KVPages(keys, values, scales if self.int8 else None)

@@ -1,4 +1,4 @@
-"""tpu-inference's ragged paged attention, as one of our back ends."""
+"""tpu-inference's ragged paged attention, behind our interface."""
 
 import dataclasses
 import functools
@@ -12,7 +12,8 @@ from jaxtyping import Array
 from tpu_inference.kernels.ragged_paged_attention.v3 import kernel, kernel_hd64
 
 from maxtext_vllm.architecture import AttentionConfig
-from maxtext_vllm.backends.paged import Pages, RaggedBatch
+from maxtext_vllm.backends.paged import KVPages
+from maxtext_vllm.batch import ForwardBatch
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +28,12 @@ class TpuAttention:
     name = "tpu-inference's Pallas kernel"
     writes_first = False
 
-    def page(self, config: AttentionConfig, dtype: jnp.dtype) -> tuple[jax.ShapeDtypeStruct, ...]:
+    def page(self, config: AttentionConfig, dtype: jnp.dtype) -> KVPages:
         module = kernel_hd64 if config.head_dim == 64 else kernel
         shape = module.get_kv_cache_shape(
             1, self.page_size, config.kv_heads, config.head_dim, dtype
         )
-        return (jax.ShapeDtypeStruct(shape[1:], dtype),)
+        return KVPages(jax.ShapeDtypeStruct(shape[1:], dtype))
 
     def __call__(
         self,
@@ -41,34 +42,40 @@ class TpuAttention:
         k: Array,
         v: Array | None,
         sinks: Array | None,
-        pages: Pages,
-        batch: RaggedBatch,
-    ) -> tuple[Array, Pages]:
+        cache: KVPages,
+        batch: ForwardBatch,
+    ) -> tuple[Array, KVPages]:
         # The kernel has a quicker loop for the one-token sequences that lead the batch.
-        counts = jnp.diff(batch.starts)
-        decodes = jnp.cumprod(counts == 1).sum()
-        kinds = jnp.stack([decodes, decodes, (counts > 0).sum()]).astype(jnp.int32)
-        arguments = q, k, v, pages[0], batch.lengths, batch.page_table.ravel(), batch.starts, kinds
+        query_lens = jnp.diff(batch.query_start_loc)
+        decodes = jnp.cumprod(query_lens == 1).sum()
+        distribution = jnp.stack([decodes, decodes, (query_lens > 0).sum()]).astype(jnp.int32)
         attend = self.general
         if config.head_dim == 64:
             attend = functools.partial(self.for_64, attention_sink=sinks)
-        mixed, cache = attend(
-            *arguments,
+        output, written = attend(
+            q,
+            k,
+            v,
+            cache.keys,
+            batch.seq_lens,
+            batch.block_tables.ravel(),
+            batch.query_start_loc,
+            distribution,
             sm_scale=config.query_scale,
             sliding_window=config.window,
             soft_cap=config.soft_cap,
         )
-        return mixed.astype(q.dtype), (cache,)
+        return output.astype(q.dtype), KVPages(written)
 
 
 @functools.cache
-def offer(config: AttentionConfig, dtype: jnp.dtype, page_size: int) -> TpuAttention | None:
+def serves(config: AttentionConfig, dtype: jnp.dtype, int8: bool) -> bool:
     lacks = {
         "latent attention": config.latent,
         "attention sinks unless heads are 64 wide": config.sinks and config.head_dim != 64,
         "float16": dtype == jnp.float16,
+        "8-bit cache": int8,
     }
-    for feature in filter(lacks.get, lacks):
-        logger.warning("The TPU kernel has no %s, so XLA's slower attention serves.", feature)
-        return None
-    return TpuAttention(page_size)
+    if missing := [feature for feature, needed in lacks.items() if needed]:
+        logger.warning("The TPU kernel has no %s, so XLA's slower attention serves.", missing[0])
+    return not missing

@@ -1,15 +1,12 @@
-"""Matrix products over plain, packed or 8-bit weights. All of them accumulate in float32."""
+"""Matrix products in plain JAX. All of them accumulate in float32, and give that."""
 
 import functools
-import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from maxtext_vllm.backends.cpu.matmul import Packed, matmul
-from maxtext_vllm.quant.int8 import Quantized
+from maxtext_vllm.integers import cdiv
 
 
 def precision(dtype: jnp.dtype) -> jax.lax.Precision | None:
@@ -23,14 +20,8 @@ def einsum(spec: str, a: Array, b: Array) -> Array:
     )
 
 
-def product(
-    x: Array, kernel: Array | Packed | Quantized, axes: int, live: Array | None = None
-) -> Array:
-    """Contracts the last `axes` of `x` with the first of `kernel`, whose others may be flat."""
-    if isinstance(kernel, Packed):
-        return packed_products(x, [kernel], axes, live)[0]
-    if isinstance(kernel, Quantized):
-        return product(x, kernel.values, axes) * kernel.scales[(0,) * axes]
+def matmul(x: Array, kernel: Array, axes: int = 1) -> Array:
+    """Contracts the last `axes` of `x` with the first of `kernel`."""
     contracted = tuple(range(x.ndim - axes, x.ndim)), tuple(range(axes))
     return jax.lax.dot_general(
         x,
@@ -41,60 +32,54 @@ def product(
     )
 
 
-def packed_products(
-    x: Array, kernels: Sequence[Packed], axes: int, live: Array | None
-) -> list[Array]:
-    """`product` with each kernel, fused."""
-    rows = x.reshape(-1, math.prod(x.shape[-axes:]))
-    sizes = jnp.asarray(len(rows) if live is None else live).reshape(1)
-    return [y.reshape(*x.shape[:-axes], -1) for y in matmul(rows, kernels, sizes)]
-
-
-def grouped_product(
+def grouped_matmul(
     x: Float[Array, "rows depth"],
-    kernels: Float[Array, "groups depth width"] | Packed | Quantized,
-    sizes: Int[Array, " groups"],
+    kernels: Float[Array, "groups depth width"],
+    group_sizes: Int[Array, " groups"],
 ) -> Float[Array, "rows width"]:
-    """The first `sizes[0]` rows times `kernels[0]`, and so on. Rows past the last group give 0."""
-    if isinstance(kernels, Packed):
-        return matmul(x, [kernels], sizes)[0]
-    if isinstance(kernels, Quantized):
-        groups = (jnp.arange(len(x))[:, None] >= jnp.cumsum(sizes)[:-1]).sum(axis=1)
-        return grouped_product(x, kernels.values, sizes) * kernels.scales[groups, 0]
-    cpu, gpu = (functools.partial(_tile_by_tile, most=most) for most in (64, 256))
-    return jax.lax.platform_dependent(x, kernels, sizes, cpu=cpu, tpu=_ragged_dot, default=gpu)
+    """The first `group_sizes[0]` rows times `kernels[0]`, and so on. Later rows give 0."""
+    return jax.lax.platform_dependent(
+        x,
+        kernels,
+        group_sizes,
+        cpu=functools.partial(_tile_by_tile, max_tile=64),
+        tpu=_ragged_dot,
+        default=functools.partial(_tile_by_tile, max_tile=256),
+    )
 
 
-def _ragged_dot(x: Array, kernels: Array, sizes: Array) -> Array:
+def _ragged_dot(x: Array, kernels: Array, group_sizes: Array) -> Array:
     y = jax.lax.ragged_dot(
         x,
         kernels.astype(x.dtype),
-        sizes,
+        group_sizes,
         precision=precision(x.dtype),
         preferred_element_type=jnp.float32,
     )
-    return jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), y, 0)
+    return jnp.where(jnp.arange(len(x))[:, None] < group_sizes.sum(), y, 0)
 
 
-def _tile_by_tile(x: Array, kernels: Array, sizes: Array, most: int) -> Array:
+def _tile_by_tile(x: Array, kernels: Array, group_sizes: Array, max_tile: int) -> Array:
     """Off TPU, `ragged_dot` multiplies every row by every group's kernel, under a mask."""
-    rows, groups = len(x), len(sizes)
-    tile = min(max(-(-rows // groups), 2), most)
-    count = rows // tile + min(groups, rows)
-    tiles = -(-sizes // tile)
-    row_ends, tile_ends = jnp.cumsum(sizes), jnp.cumsum(tiles)
-    group = jnp.minimum(jnp.searchsorted(tile_ends, jnp.arange(count), side="right"), groups - 1)
-    first = (row_ends - sizes)[group] + (jnp.arange(count) - (tile_ends - tiles)[group]) * tile
+    rows = len(x)
+    groups = len(group_sizes)
+    tile = min(max(cdiv(rows, groups), 2), max_tile)
+    index = jnp.arange(rows // tile + min(groups, rows))
+    tiles = cdiv(group_sizes, tile)
+    row_ends = jnp.cumsum(group_sizes)
+    tile_ends = jnp.cumsum(tiles)
+    group = jnp.minimum(jnp.searchsorted(tile_ends, index, side="right"), groups - 1)
+    first = (row_ends - group_sizes)[group] + (index - (tile_ends - tiles)[group]) * tile
     members = first[:, None] + jnp.arange(tile)
     members = jnp.where(members < row_ends[group, None], members, rows)
 
     # Rematerialised, or the backward pass would keep a copy of a kernel for every tile.
     @jax.checkpoint
     def multiply(item: tuple[Array, Array]) -> Array:
-        index, ids = item
+        owner, ids = item
         return jax.lax.cond(
             ids[0] < rows,
-            lambda: einsum("rd,dw->rw", x.at[ids].get(mode="fill", fill_value=0), kernels[index]),
+            lambda: einsum("rd,dw->rw", x.at[ids].get(mode="fill", fill_value=0), kernels[owner]),
             lambda: jnp.zeros((tile, kernels.shape[-1]), jnp.float32),
         )
 

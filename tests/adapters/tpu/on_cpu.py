@@ -6,6 +6,7 @@ memory figure. Naming the devices gives a plain mesh.
 
 import os
 import sys
+from unittest import mock
 
 from tests import offline
 
@@ -21,14 +22,15 @@ host.on_tpu = lambda: True
 
 def kernel():
     """Our back end, with tpu-inference's references in place of its kernels, on their caches."""
+    import jax
     import jax.numpy as jnp
     import numpy as np
     from tpu_inference.kernels.ragged_paged_attention.v3 import kernel, kernel_hd64
 
     from maxtext_vllm.architecture import AttentionConfig, Rope
-    from maxtext_vllm.backends.tpu.attention import TpuAttention, offer
-    from maxtext_vllm.runtime.batching import Run, pack
-    from tests.attention import by_definition
+    from maxtext_vllm.backends.tpu.attention import TpuAttention, serves
+    from maxtext_vllm.runtime.batching import SequenceChunk
+    from tests.attention import by_definition, forward_batch
 
     references = kernel.ref_ragged_paged_attention, kernel_hd64.ref_ragged_paged_attention_hd64
     attend, rng, tables = TpuAttention(16, *references), np.random.default_rng(0), [[3, 1], [0, 2]]
@@ -37,23 +39,67 @@ def kernel():
         config = AttentionConfig(4, 2, dim, Rope(1e4), dim**-0.5, **extras)
         sinks = rng.standard_normal(4, np.float32) if config.sinks else None
         whole = [[rng.standard_normal((24, h, dim), np.float32) for h in (4, 2, 2)] for _ in tables]
-        pool = tuple(
-            jnp.zeros((4, *page.shape)) for page in attend.page(config, jnp.dtype("float32"))
+        pool = jax.tree.map(
+            lambda page: jnp.zeros((4, *page.shape)), attend.page(config, jnp.dtype("float32"))
         )
         for spans in (slice(0, 23), slice(0, 5)), (slice(23, 24), slice(5, 24)):
             pairs = list(zip(whole, spans, strict=True))
             runs = [
-                Run([0] * (s.stop - s.start), s.start, t)
+                SequenceChunk([0] * (s.stop - s.start), s.start, t)
                 for s, t in zip(spans, tables, strict=True)
             ]
             flat = [jnp.concatenate([x[i][span] for x, span in pairs]) for i in range(3)]
-            mixed, pool = attend(config, *flat, sinks, pool, pack(runs, len(flat[0]), 3, 2))
+            mixed, pool = attend(
+                config, *flat, sinks, pool, forward_batch(runs, len(flat[0]), 3, 2)
+            )
             expected = np.concatenate([by_definition(config, *x, sinks)[s] for x, s in pairs])
             np.testing.assert_allclose(mixed, expected, atol=1e-5)
-    assert (
-        offer(AttentionConfig(4, 2, 128, Rope(1e4), 1, sinks=True), jnp.dtype("float32"), 16)
-        is None
-    )
+    with_sinks = AttentionConfig(4, 2, 128, Rope(1e4), 1, sinks=True)
+    assert not serves(with_sinks, jnp.dtype("float32"), int8=False)
+
+
+def lowering():
+    """Every program of the step, for a TPU. With no libtpu, that is as far as it can be taken."""
+    import types
+
+    import jax
+    import numpy as np
+
+    from maxtext_vllm import initialize
+    from maxtext_vllm.backends.tpu.backend import TpuBackend
+    from maxtext_vllm.families import read_config
+    from maxtext_vllm.runtime import aot
+    from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
+    from maxtext_vllm.sharding import serving_mesh
+    from tests.published import SMALL, SMALL_MOE
+    from tests.runners import serving_on
+
+    chip = types.SimpleNamespace(device_kind="TPU v6 lite", platform="tpu")
+    device = jax.sharding.AbstractDevice(chip.device_kind, 1, chip.platform)
+    for values, tensor in (SMALL, 2), (SMALL_MOE, 1):
+        mesh = serving_mesh(tensor=tensor)
+        with serving_on(TpuBackend()):
+            settings = initialize(dtype="bfloat16")
+            runner = ModelRunner.build(read_config(values), mesh, Limits(256, 8, 64), settings)
+        runner.weights.update(runner.preparer.abstract(np.float32))
+        with (
+            mock.patch.object(jax, "devices", lambda *_: [chip]),
+            mock.patch.object(jax.sharding.Mesh, "abstract_mesh", described(mesh, device)),
+            jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+        ):
+            traced = [aot.trace_forward(runner, 64, num_pages=16), aot.trace_head(runner, 8)]
+            traced += aot.trace_samplers(runner, 8)
+            forward, *rest = (each.lower(lowering_platforms=("tpu",)).as_text() for each in traced)
+        assert "tpu_custom_call" in forward and "RPA" in forward
+        assert ("ragged_dot" in forward) == (values is SMALL_MOE)
+        assert forward.count("tf.aliasing_output") + forward.count("jax.buffer_donor") == 3
+        assert len(rest) > 1
+
+
+def described(mesh, device):
+    import jax
+
+    return jax.sharding.AbstractMesh(mesh.axis_sizes, mesh.axis_names, abstract_device=device)
 
 
 def substitute():

@@ -11,7 +11,7 @@ import pytest
 from maxtext_vllm import decode_with_vllm, initialize
 from maxtext_vllm.adapters.vllm.decode import engine_arguments
 from tests import models, servers
-from tests.engines import engine, generate, runtime_of, tokens_of
+from tests.engines import engine, generate, runner_of, tokens_of
 from tests.models import TOKENS, Fixture, slow_unless
 
 CASES = {
@@ -44,7 +44,7 @@ def test_a_sharded_engine_gives_transformers_tokens(case):
     }
     prompts = [TOKENS[0, :30], TOKENS[1, :5], TOKENS[0, :20]]
     with engine(fixture.hf, skip_tokenizer_init=True, additional_config=additional, **flags) as llm:
-        assert runtime_of(llm).layout.mesh.devices.shape == shape
+        assert runner_of(llm).plan.mesh.devices.shape == shape
         for prompt, tokens in zip(
             prompts, tokens_of(generate(llm, prompts, max_tokens=6)), strict=True
         ):

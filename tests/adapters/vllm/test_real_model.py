@@ -7,7 +7,7 @@ from maxtext_vllm import ExistingPrefix
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.adapters.jetstream.chunked_prefill import gen_chunked_padded_tokens
 from tests import models
-from tests.engines import core_of, engine, generate, runtime_of, tokens_of
+from tests.engines import core_of, engine, generate, runner_of, tokens_of
 from tests.maxengines import Driver
 
 TEXTS = [
@@ -64,7 +64,7 @@ def test_batched_and_after_preemption(llm, smollm, prompts):
 
 
 def test_a_bfloat16_checkpoint_is_not_widened_in_memory(llm):
-    assert runtime_of(llm).weight_bytes < 2.01 * 134_515_008
+    assert runner_of(llm).weights.nbytes < 2.01 * 134_515_008
 
 
 def test_converted_to_maxtext_it_gives_the_same_text(llm, smollm, prompts, tmp_path):
@@ -73,7 +73,7 @@ def test_converted_to_maxtext_it_gives_the_same_text(llm, smollm, prompts, tmp_p
     with engine(
         tmp_path / "out", max_num_batched_tokens=32, additional_config=settings
     ) as converted:
-        assert runtime_of(converted).config.convention == "maxtext"
+        assert runner_of(converted).config.convention == "maxtext"
         tokens = tokens_of(generate(converted, prompts, max_tokens=NEW))
     np.testing.assert_array_equal(tokens, tokens_of(generate(llm, prompts, max_tokens=NEW)))
 

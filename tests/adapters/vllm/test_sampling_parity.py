@@ -3,6 +3,7 @@
 import types
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +13,8 @@ from vllm.v1.sample.metadata import SamplingMetadata
 from vllm.v1.sample.sampler import Sampler
 
 from maxtext_vllm.adapters.vllm.request import Request
-from maxtext_vllm.runtime.sampler import Scorer, sample
+from maxtext_vllm.runtime.sampler import LogprobOptions
+from tests.runners import sample, sampler_for
 
 VOCAB, ROWS = 700, 4
 TOKEN = st.integers(0, 9) | st.integers(0, VOCAB - 1)
@@ -79,15 +81,17 @@ def vllms(logits, request):
     return result.sampled_token_ids.item(), result.logprobs_tensors.logprobs[0].numpy()
 
 
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @settings(max_examples=120)
 @given(
     st.lists(requests(), min_size=1, max_size=ROWS),
     st.sampled_from([0.3, 3.0]),
     st.integers(0, 2**16),
 )
-def test_the_distribution_sampled_from_is_vllms(batch, spread, seed):
+def test_the_distribution_sampled_from_is_vllms(platform, batch, spread, seed):
     logits = (np.random.default_rng(seed).normal(size=(ROWS, VOCAB)) * spread).astype(np.float32)
-    tokens, processed = map(np.asarray, sample(logits, [request.draw() for request in batch]))
+    parameters = [request.sampling_parameters() for request in batch]
+    tokens, processed = sample(platform, logits, parameters)
     for row, request in enumerate(batch):
         token, expected = vllms(logits[row], request)
         np.testing.assert_allclose(processed[row], expected, rtol=1e-5, atol=1e-5)
@@ -98,9 +102,9 @@ def test_the_distribution_sampled_from_is_vllms(batch, spread, seed):
 @settings(max_examples=10)
 @given(st.integers(0, 2**16), st.integers(0, 20))
 def test_logprobs_and_ranks_are_vllms(seed, best):
-    rng, scorer = np.random.default_rng(seed), Scorer(20)
+    rng = np.random.default_rng(seed)
     logits, tokens = rng.normal(size=(ROWS, VOCAB)).astype(np.float32), rng.integers(0, VOCAB, ROWS)
-    ours = scorer.score(scorer.values(logits), tokens.astype(np.int32), best)
+    ours = sampler_for("cpu", LogprobOptions(20)).score(logits, tokens.astype(np.int32), best)
     theirs = Sampler.gather_logprobs(
         Sampler.compute_logprobs(torch.tensor(logits)), best, torch.tensor(tokens)
     )
@@ -111,5 +115,5 @@ def test_logprobs_and_ranks_are_vllms(seed, best):
 
 def test_a_finished_grammar_may_stop_before_min_tokens():
     request = Request(SamplingParams(min_tokens=5, stop_token_ids=[2]), [1], [], 0, 32)
-    assert request.draw(np.array([0b1100], np.uint32)).allowed == [0b1000]
-    assert request.draw(np.array([0b0100], np.uint32)).allowed == [0b0100]
+    assert request.sampling_parameters(np.array([0b1100], np.uint32)).allowed == [0b1000]
+    assert request.sampling_parameters(np.array([0b0100], np.uint32)).allowed == [0b0100]

@@ -15,7 +15,7 @@ from maxtext_vllm.adapters.vllm.model import config_values
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import read_config
 from tests import models
-from tests.engines import engine, generate, runtime_of, tokens_of
+from tests.engines import engine, generate, runner_of, tokens_of
 from tests.models import TOKENS, Fixture
 
 LLAMA = Fixture("llama3.1")
@@ -104,8 +104,11 @@ def test_random_weights_only_when_asked_for(tmp_path, compilations):
         assert "jit(run_layers)" not in compilations, "--enforce-eager still warmed up"
         assert len(tokens_of(generate(llm, [TOKENS[0, :16]], max_tokens=1))[0]) == 1
         assert "jit(run_layers)" in compilations
-        assert runtime_of(llm).layout.dtype == "bfloat16"
-        assert sum(array.nbytes for array in jax.tree.leaves(runtime_of(llm).pool)) == 20 * 6144
+        assert runner_of(llm).dtype == "bfloat16"
+        assert (
+            sum(array.nbytes for array in jax.tree.leaves(runner_of(llm).kv_cache.layers))
+            == 20 * 6144
+        )
 
 
 def test_config_path_and_memory_share(tmp_path):
@@ -117,7 +120,7 @@ def test_config_path_and_memory_share(tmp_path):
         models.assert_greedy(LLAMA.hf, TOKENS[0], tokens_of(generate(llm, TOKENS[:1]))[0])
         assert (
             0.9 * 2**26
-            < sum(array.nbytes for array in jax.tree.leaves(runtime_of(llm).pool))
+            < sum(array.nbytes for array in jax.tree.leaves(runner_of(llm).kv_cache.layers))
             < 2**26
         )
 

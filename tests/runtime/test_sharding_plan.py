@@ -5,11 +5,11 @@ import re
 import pytest
 
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.runtime import ahead
+from maxtext_vllm.runtime import aot
 from maxtext_vllm.sharding import serving_mesh
 from tests import models
 from tests.models import Fixture, assert_close, slow_unless
-from tests.runtimes import in_two_chunks, runtime_for
+from tests.runners import in_two_chunks, runner_for
 
 DENSE = {name: [(1, 1, 4), (2, 1, 4), (4, 1, 1)] for name in models.FAMILIES}
 MESHES = DENSE | {
@@ -28,31 +28,33 @@ def mesh_of(sizes):
 def test_every_family_gives_the_same_logits_from_both_formats(case):
     fixture, mesh = Fixture(case[0]), mesh_of(case[1])
     keys = {"load_parameters_path": fixture.path, "model_name": fixture.model_name}
-    assert_close(in_two_chunks(runtime_for(fixture.hf, mesh=mesh, **keys)), fixture.logits)
-    logits = in_two_chunks(runtime_for(fixture.hf, mesh=mesh))
+    assert_close(in_two_chunks(runner_for(fixture.hf, mesh=mesh, **keys)), fixture.logits)
+    logits = in_two_chunks(runner_for(fixture.hf, mesh=mesh))
     assert_close(logits, models.reference_logits(fixture.hf))
 
 
 def test_biases_and_sinks_count_once_and_an_odd_vocabulary_is_padded(tmp_path):
     sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "vocab_size": 259}
     folder = models.random_model(tmp_path, "gpt_oss", sliding_window=8, **sizes)
-    logits = in_two_chunks(runtime_for(folder, mesh=mesh_of((2, 2, 2))))
+    logits = in_two_chunks(runner_for(folder, mesh=mesh_of((2, 2, 2))))
     assert_close(logits, models.reference_logits(folder))
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("deepseek3", (1, 1, 4)), ("qwen3-moe", (1, 2, 1))])
 def test_a_device_holds_its_share_of_the_weights(name, sizes):
-    whole = runtime_for(Fixture(name).hf, mesh=mesh_of((2, 1, 1))).weight_bytes
-    part = runtime_for(Fixture(name).hf, mesh=mesh_of(sizes)).weight_bytes
+    whole = runner_for(Fixture(name).hf, mesh=mesh_of((2, 1, 1))).weights.nbytes
+    part = runner_for(Fixture(name).hf, mesh=mesh_of(sizes)).weights.nbytes
     # Norms, routers and DeepSeek's down-projections are whole on every device.
     assert 1 / max(sizes) <= part / whole < 1 / max(sizes) + 0.12
 
 
 def test_a_dense_decode_layer_is_two_all_reduces_and_no_gather():
-    runtime = runtime_for(Fixture("llama3.1").hf, mesh=mesh_of((1, 1, 4)))
-    ((_, program),) = ahead.compile_layers(runtime, 1, pages=9)
+    runner = runner_for(Fixture("llama3.1").hf, mesh=mesh_of((1, 1, 4)))
+    program = aot.trace_forward(runner, 1, num_pages=9).lower().compile()
     collectives = r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)\S*\("
-    assert re.findall(collectives, program.as_text()) == ["all-reduce"] * 2
+    lookup = 1  # In the embedding table, whose rows are sharded.
+    expected = ["all-reduce"] * (lookup + 2 * len(runner.config.layers))
+    assert re.findall(collectives, program.as_text()) == expected
 
 
 @pytest.mark.parametrize(
@@ -67,4 +69,4 @@ def test_a_dense_decode_layer_is_two_all_reduces_and_no_gather():
 )
 def test_a_split_that_cannot_work_is_refused(name, sizes, message):
     with pytest.raises(ConfigError, match=message):
-        runtime_for(Fixture(name).hf, mesh=mesh_of(sizes))
+        runner_for(Fixture(name).hf, mesh=mesh_of(sizes))

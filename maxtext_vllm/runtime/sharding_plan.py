@@ -1,4 +1,4 @@
-"""How a served model is split over a mesh.
+"""How a served model is sharded over a mesh.
 
 Heads, MLP columns and the vocabulary are split over the expert and model axes together, and the
 experts themselves over the first. So a layer sums its shards' results twice, and moves nothing
@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxtext_vllm.architecture import AttentionConfig, LayerConfig, ModelConfig, MoeConfig
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.integers import cdiv
 from maxtext_vllm.layers.parameters import Axes
 from maxtext_vllm.sharding import DATA, EXPERT, MODEL
 
@@ -20,16 +21,17 @@ WIDE = (EXPERT, MODEL)
 
 
 @dataclasses.dataclass(frozen=True)
-class Split:
+class ShardingPlan:
     """`head_axes` leaves the expert axis out where there are too few heads for both."""
 
     mesh: Mesh
     head_axes: tuple[str, ...]
 
     @classmethod
-    def of(cls, config: ModelConfig, mesh: Mesh) -> "Split":
-        expert, tensor = mesh.shape[EXPERT], mesh.shape[MODEL]
-        check_split(config, expert, tensor)
+    def of(cls, config: ModelConfig, mesh: Mesh) -> "ShardingPlan":
+        expert = mesh.shape[EXPERT]
+        tensor = mesh.shape[MODEL]
+        check_sharding(config, expert, tensor)
         wide = all(_splits(layer.attention, expert * tensor) for layer in config.layers)
         return cls(mesh, WIDE if wide else (MODEL,))
 
@@ -59,8 +61,11 @@ class Split:
 
     def local(self, layer: LayerConfig) -> LayerConfig:
         """What one device computes. Its router still chooses among all the experts."""
-        shards, wide, mlp = self.size(*self.head_axes), self.size(*WIDE), layer.mlp
-        heads, kv_heads = layer.attention.heads // shards, -(-layer.attention.kv_heads // shards)
+        head_shards = self.size(*self.head_axes)
+        wide = self.size(*WIDE)
+        heads = layer.attention.heads // head_shards
+        kv_heads = cdiv(layer.attention.kv_heads, head_shards)
+        mlp = layer.mlp
         if isinstance(mlp, MoeConfig):
             expert = replace(mlp.expert, width=mlp.expert.width // self.size(MODEL))
             shared = mlp.shared and replace(mlp.shared, width=mlp.shared.width // wide)
@@ -71,7 +76,7 @@ class Split:
         return replace(layer, attention=attention, mlp=mlp)
 
 
-def check_split(config: ModelConfig, expert: int, tensor: int) -> None:
+def check_sharding(config: ModelConfig, expert: int, tensor: int) -> None:
     if fault := _fault(config, expert, tensor):
         tensors = [n for n in range(1, 257) if not _fault(config, 1, n)]
         experts = [n for n in range(1, 1025) if not _fault(config, n, 1)]
@@ -91,7 +96,8 @@ def _fault(config: ModelConfig, expert: int, tensor: int) -> str | None:
     if expert > 1 and not any(isinstance(layer.mlp, MoeConfig) for layer in layers):
         return "a model that has no experts"
     for layer in layers:
-        attention, mlp = layer.attention, layer.mlp
+        attention = layer.attention
+        mlp = layer.mlp
         if not _splits(attention, tensor):
             return f"{attention.heads} heads with {attention.kv_heads} KV heads"
         if isinstance(mlp, MoeConfig) and (mlp.experts % expert or mlp.expert.width % tensor):

@@ -1,0 +1,119 @@
+"""The plain XLA back end, which the others specialise."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from maxtext_vllm.architecture import AttentionConfig, LayerConfig
+from maxtext_vllm.backends.paged import PagedAttention
+from maxtext_vllm.backends.xla import matmul
+from maxtext_vllm.backends.xla.attention import Int8XlaAttention, XlaAttention
+from maxtext_vllm.backends.xla.dense_attention import dense_attention
+from maxtext_vllm.batch import DenseBatch
+from maxtext_vllm.quant.base import LinearMethod
+from maxtext_vllm.quant.int8 import Int8LinearMethod
+from maxtext_vllm.quant.unquantized import UnquantizedLinearMethod
+
+_POWERS_OF_2 = tuple(2**n for n in range(14))
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """Serves and trains on any device. Back ends are hashable: they key compiled programs."""
+
+    platform: str = "cpu"
+
+    name: ClassVar[str] = "XLA"
+    matmul_name: ClassVar[str] = "XLA"
+
+    @property
+    def fuses_step(self) -> bool:
+        """Whether a step is three programs: the layers, the head and the sampler.
+
+        Otherwise the host calls a program for every few layers, and for each stage of sampling.
+        """
+        return self.platform != "cpu"
+
+    def token_buckets(self, dtype: jnp.dtype) -> tuple[int, ...]:
+        """The sizes that a forward pass is padded to."""
+        if self.platform != "cpu":
+            return _POWERS_OF_2[3:]
+        # XLA's one-row 16-bit product is several times slower than its two-row.
+        return _POWERS_OF_2[0 if dtype == jnp.float32 else 1 : 10]
+
+    def row_buckets(self, dtype: jnp.dtype) -> tuple[int, ...]:
+        """Likewise for rows of logits."""
+        if self.platform != "cpu":
+            return 8, 64, 256, 512, 1024
+        return self.token_buckets(dtype)[0], 4, 16, 32
+
+    def page_size(self, max_length: int, max_sequences: int) -> int:
+        return 16
+
+    def compiler_options(self, quantized: bool) -> dict[str, Any]:
+        return {}
+
+    def linear_method(self, int8: bool) -> LinearMethod:
+        return Int8LinearMethod(self) if int8 else UnquantizedLinearMethod(self)
+
+    def paged_attention(
+        self, config: AttentionConfig, dtype: jnp.dtype, page_size: int, int8: bool
+    ) -> PagedAttention:
+        kind = Int8XlaAttention if int8 else XlaAttention
+        if self.platform == "cpu":
+            return kind(page_size)
+        return kind(page_size, decode_rows=64, query_tile=512, key_tile=512)
+
+    def dense_attention(
+        self,
+        config: AttentionConfig,
+        q: Array,
+        k: Array,
+        v: Array,
+        sinks: Array | None,
+        batch: DenseBatch,
+    ) -> Array:
+        """Differentiable."""
+        return dense_attention(config, q, k, v, sinks, batch)
+
+    def matmul(self, x: Array, kernel: Array, *, in_float32: bool = False) -> Array:
+        return matmul.matmul(x, kernel)
+
+    def product_bytes(self, dtype: jnp.dtype) -> int:
+        """The size of each number that `matmul` gives."""
+        return 4
+
+    def grouped_matmul(self, x: Array, kernels: Array, group_sizes: Array) -> Array:
+        """Differentiable."""
+        return matmul.grouped_matmul(x, kernels, group_sizes)
+
+    def sort_by_group(self, groups: Array, count: int) -> tuple[Array, Array, Array]:
+        """The order that sorts rows by group, each row's place in it, and the groups' sizes.
+
+        A row whose group is `count` comes last, and is not counted.
+        """
+        order = jnp.argsort(groups)
+        return order, jnp.argsort(order), jnp.bincount(groups, length=count + 1)[:-1]
+
+    def empty(self, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
+        """An array for the KV cache, which may hold anything."""
+        return jax.lax.empty(shape, dtype)
+
+    def weights_loaded(self, arrays: list[Array]) -> None:
+        """A chance to tune the memory that holds them."""
+
+    def check_serving(
+        self,
+        layer: LayerConfig,
+        attention: PagedAttention,
+        method: LinearMethod,
+        dtype: jnp.dtype,
+        device: jax.Device,
+    ) -> None:
+        """Raises unless the kernels for this layer agree with their plain twins on the device."""
+
+    def check_training(self, layer: LayerConfig, dtype: jnp.dtype, device: jax.Device) -> None:
+        """Likewise for the dense pass."""

@@ -1,0 +1,44 @@
+"""The back end for one CPU device, with products and attention in C++."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from maxtext_vllm import host
+from maxtext_vllm.architecture import AttentionConfig
+from maxtext_vllm.backends.base import Backend
+from maxtext_vllm.backends.cpu.attention import CpuAttention
+from maxtext_vllm.backends.cpu.linear import PackedLinearMethod
+from maxtext_vllm.backends.paged import PagedAttention
+from maxtext_vllm.quant.base import LinearMethod
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuBackend(Backend):
+    name = "CPU"
+    matmul_name = "the CPU kernel"
+
+    def token_buckets(self, dtype: jnp.dtype) -> tuple[int, ...]:
+        """The kernels skip padding. Longer passes only spill out of the processor's caches."""
+        return 1, 4, 16, 32, 64, 128, 256, 512
+
+    def linear_method(self, int8: bool) -> LinearMethod:
+        return PackedLinearMethod(quantized=int8)
+
+    def paged_attention(
+        self, config: AttentionConfig, dtype: jnp.dtype, page_size: int, int8: bool
+    ) -> PagedAttention:
+        kernel = CpuAttention(page_size, int8)
+        if kernel.serves(config, dtype):
+            return kernel
+        return super().paged_attention(config, dtype, page_size, int8)
+
+    def empty(self, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
+        """Nothing is written, so the host commits memory as pages are used."""
+        return jax.ffi.ffi_call("maxtext_reserve", jax.ShapeDtypeStruct(shape, dtype))()
+
+    def weights_loaded(self, arrays: list[Array]) -> None:
+        large = (array for array in arrays if array.nbytes >= 2**16)
+        host.use_huge_pages((array.unsafe_buffer_pointer(), array.nbytes) for array in large)

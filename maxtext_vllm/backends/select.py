@@ -1,0 +1,54 @@
+"""Which back end a device gets. Each is imported only then, since Pallas is slow to import."""
+
+import functools
+import logging
+import re
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from maxtext_vllm import host
+from maxtext_vllm.backends.base import Backend
+from maxtext_vllm.backends.cpu import library, matmul
+from maxtext_vllm.backends.cpu.backend import CpuBackend
+
+logger = logging.getLogger(__name__)
+
+
+def training_backend(device: jax.Device) -> Backend:
+    """The CPU's kernels have no gradients."""
+    if device.platform == "tpu":
+        from maxtext_vllm.backends.tpu.backend import TpuBackend
+
+        return TpuBackend()
+    if device.platform == "gpu" and _wants_gpu_kernels() and _runs_gpu_kernels(device):
+        from maxtext_vllm.backends.gpu.backend import GpuBackend
+        from maxtext_vllm.backends.gpu.kernel_tools import Gpu
+
+        return GpuBackend(gpu=Gpu.of(device))
+    return Backend(device.platform)
+
+
+def serving_backend(mesh: Mesh, dtype: jnp.dtype) -> Backend:
+    device = mesh.devices.flat[0]
+    one_cpu = device.platform == "cpu" and mesh.size == 1
+    if one_cpu and dtype in matmul.DTYPES and library.available():
+        return CpuBackend()
+    return training_backend(device)
+
+
+def _wants_gpu_kernels() -> bool:
+    return host.choice("MAXTEXT_VLLM_GPU_ATTENTION", "pallas", "xla") == "pallas"
+
+
+@functools.cache
+def _runs_gpu_kernels(device: jax.Device) -> bool:
+    version = re.fullmatch(r"(\d+)\.\d+", device.compute_capability)  # AMD's is a name.
+    if version and int(version[1]) >= 8:
+        return True
+    logger.warning(
+        "The GPU kernels need an NVIDIA GPU from Ampere on, so plain XLA runs on this %s.",
+        device.device_kind,
+    )
+    return False

@@ -1,0 +1,63 @@
+"""The embedding table, which may also be the output head."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from maxtext_vllm.architecture import VocabConfig
+from maxtext_vllm.backends.xla.matmul import matmul
+from maxtext_vllm.layers.parameters import declare
+from maxtext_vllm.quant.base import ServingMatrix
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TiedTable:
+    """A served table that is also the head. It has `rows` only if the head is rounded apart."""
+
+    head: ServingMatrix
+    rows: Float[Array, "vocab embed"] | None = None
+
+    def __getitem__(self, token_ids: Array) -> Array:
+        if self.rows is not None:
+            return self.rows[token_ids]
+        return self.head.method.lookup(self.head.arrays, token_ids)
+
+
+def rounds_head(config: VocabConfig, dtype: jnp.dtype) -> bool:
+    return config.head_in_bfloat16 and dtype != jnp.bfloat16
+
+
+def round_to(x: Array, dtype: jnp.dtype) -> Array:
+    """Unlike a pair of casts, this is a rounding that XLA may not optimise away."""
+    bits = jnp.finfo(dtype)
+    return jax.lax.reduce_precision(x.astype(jnp.float32), bits.nexp, bits.nmant)
+
+
+class Embed(nnx.Module):
+    def __init__(self, config: VocabConfig) -> None:
+        self.config = config
+        self.embedding = declare((config.size, config.embed_dim), ("vocab", "embed_vocab"))
+
+    def __call__(
+        self, tokens: Int[Array, "*tokens"], dtype: jnp.dtype
+    ) -> Float[Array, "*tokens embed"]:
+        x = self.embedding.get_value()[tokens]
+        # An id outside the table gives NaN rather than some other token's row.
+        x = jnp.where(((tokens >= 0) & (tokens < self.config.size))[..., None], x, jnp.nan)
+        return x.astype(dtype) * jnp.asarray(self.config.embedding_scale, dtype)
+
+    def attend(
+        self, x: Float[Array, "*tokens embed"], num_tokens: Array | None
+    ) -> Float[Array, "*tokens vocab"]:
+        table = self.embedding.get_value()
+        if isinstance(table, TiedTable):
+            method = table.head.method
+            head = method.table_as_head(table.head.arrays)
+            return method.matmul(x, head, [self.config.size], num_tokens, in_float32=True)[0]
+        if rounds_head(self.config, table.dtype):
+            table = round_to(table, jnp.dtype(jnp.bfloat16)).astype(table.dtype)
+        return matmul(x, table.T)

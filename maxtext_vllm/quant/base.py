@@ -1,0 +1,102 @@
+"""What a weight format must do, and a matrix that is held in one."""
+
+import abc
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+type Arrays = Any
+"""A tree of arrays, in a method's own form."""
+
+
+class Products(Hashable, Protocol):
+    """A back end's matrix products. A kernel may be of integers, and is read as `x`'s dtype.
+
+    Both accumulate in float32, and give either that or `x`'s dtype, whichever is quicker.
+    """
+
+    def matmul(
+        self,
+        x: Float[Array, "rows depth"],
+        kernel: Float[Array, "depth width"],
+        *,
+        in_float32: bool = False,
+    ) -> Float[Array, "rows width"]: ...
+
+    def grouped_matmul(
+        self,
+        x: Float[Array, "rows depth"],
+        kernels: Float[Array, "groups depth width"],
+        group_sizes: Int[Array, " groups"],
+    ) -> Float[Array, "rows width"]:
+        """The first `group_sizes[0]` rows times `kernels[0]`, and so on. Later rows give 0."""
+
+
+class LinearMethod(abc.ABC):
+    """One format for matrices. Methods are hashable: they are part of a compiled program's key.
+
+    On a mesh, each array that `prepare` gives is partitioned as the matrix is. So it has the
+    matrix's rank, and sizes that the shards divide.
+    """
+
+    quantized = False
+
+    @abc.abstractmethod
+    def input_dtype(self, source: jnp.dtype, dtype: jnp.dtype) -> jnp.dtype:
+        """What `prepare` takes, for a weight as exact as `source` and activations of `dtype`."""
+
+    @abc.abstractmethod
+    def prepare(self, matrix: Float[Array, "*groups depth width"], depth_shards: int) -> Arrays: ...
+
+    def fuse(self, parts: Sequence[Arrays]) -> Arrays:
+        """One device's shards of several matrices that take the same input, as one."""
+        return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=-1), *parts)
+
+    @abc.abstractmethod
+    def matmul(
+        self,
+        x: Float[Array, "rows depth"],
+        arrays: Arrays,
+        widths: Sequence[int],
+        num_tokens: Array | None,
+        in_float32: bool,
+    ) -> Sequence[Float[Array, "rows width"]]:
+        """A product for each fused matrix. Rows from `num_tokens` on are padding."""
+
+    @abc.abstractmethod
+    def grouped_matmul(
+        self,
+        x: Float[Array, "rows depth"],
+        arrays: Arrays,
+        widths: Sequence[int],
+        group_sizes: Int[Array, " groups"],
+    ) -> Sequence[Float[Array, "rows width"]]: ...
+
+    @abc.abstractmethod
+    def prepare_table(self, table: Float[Array, "vocab embed"]) -> Arrays:
+        """An embedding table that is also the output head."""
+
+    @abc.abstractmethod
+    def lookup(self, arrays: Arrays, token_ids: Int[Array, " tokens"]) -> Array:
+        """Rows of such a table."""
+
+    def table_as_head(self, arrays: Arrays) -> Arrays:
+        """Such a table as `matmul` takes it, with no copy."""
+        return jax.tree.map(jnp.transpose, arrays)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ServingMatrix:
+    """A matrix, or several that are fused, with the method that multiplies by it."""
+
+    arrays: Arrays
+    method: LinearMethod = dataclasses.field(metadata={"static": True})
+
+
+def split_columns(y: Array, widths: Sequence[int]) -> Sequence[Array]:
+    return jax.lax.split(y, widths, axis=y.ndim - 1)

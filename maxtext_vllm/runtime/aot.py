@@ -1,0 +1,77 @@
+"""Compiles a runner's programs ahead of time: to warm it up, or for devices that are absent."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from maxtext_vllm import host
+from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
+from maxtext_vllm.runtime.sampling_ops import Logits
+
+type Traced = jax.stages.Traced
+
+
+def trace_forward(runner: ModelRunner, size: int, num_pages: int) -> Traced:
+    """A pass of `size` tokens, as one program."""
+    weights = runner.weights
+    caches = runner.kv_cache.layers or runner.kv_cache.shapes(num_pages)
+    tables = _replicated(runner, runner.block_tables.shape, jnp.int32)
+    arguments = tables, _last_tokens(runner), runner.step_inputs(size)
+    return runner.programs.whole.trace(weights.outer, weights.layers, caches, *arguments)
+
+
+def trace_head(runner: ModelRunner, rows: int) -> Traced:
+    shape = runner.row_buckets.largest, runner.config.vocab.embed_dim
+    selected = _replicated(runner, shape, runner.dtype)
+    return runner.programs.head.trace(runner.weights.outer, selected, np.int32(0), rows)
+
+
+def trace_samplers(runner: ModelRunner, rows: int) -> Iterator[Traced]:
+    """A step runs one of these. Only an accelerator has any."""
+    logits = _replicated(runner, (rows, runner.config.vocab.size), jnp.float32)
+    return runner.sampler.trace(logits, _last_tokens(runner))
+
+
+def compile_all(programs: Iterable[Traced], options: Any = None) -> list[jax.stages.Compiled]:
+    """On every core, while the next are still being traced."""
+    with ThreadPoolExecutor(host.cpu_threads()) as pool:
+        futures = [pool.submit(program.lower().compile, options) for program in programs]
+        return [future.result() for future in futures]
+
+
+def warm_up(runner: ModelRunner) -> list[Logits]:
+    """Runs every program once, on empty batches. Gives logits of each size."""
+    runner.kv_cache.ensure_allocated()
+    if runner.backend.fuses_step:
+        compile_all(_trace_everything(runner))
+    for size in runner.token_buckets.sizes:
+        stages = None
+        if not runner.backend.fuses_step:
+            stages = runner.programs.distinct_stages(size, runner.weights.layers)
+        hidden, selected = runner.run_pass(runner.step_inputs(size), stages)
+        output = PassOutput(hidden, 0, selected, [])
+        jax.block_until_ready(runner.logits_at(output, [0]))
+    blocks = [runner.logits_at(output, [0] * rows) for rows in runner.row_buckets.sizes]
+    for logits in blocks:
+        runner.sampler.warm_up(logits)
+    return blocks
+
+
+def _trace_everything(runner: ModelRunner) -> Iterator[Traced]:
+    for size in reversed(runner.token_buckets.sizes):
+        yield trace_forward(runner, size, runner.kv_cache.num_pages)
+    for rows in runner.row_buckets.sizes:
+        yield trace_head(runner, rows)
+        yield from trace_samplers(runner, rows)
+
+
+def _last_tokens(runner: ModelRunner) -> jax.ShapeDtypeStruct:
+    return _replicated(runner, (runner.limits.max_sequences,), jnp.int32)
+
+
+def _replicated(runner: ModelRunner, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=runner.plan.sharding())

@@ -1,0 +1,273 @@
+"""The paged step: chunks of sequences in, logits out, the KV cache updated in place."""
+
+import bisect
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from maxtext_vllm import nvidia
+from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.config import Config
+from maxtext_vllm.integers import cdiv
+from maxtext_vllm.layers.block import apply_layers
+from maxtext_vllm.runtime import batching
+from maxtext_vllm.runtime.batching import Buckets, SequenceChunk, padded
+from maxtext_vllm.runtime.block_tables import BlockTables
+from maxtext_vllm.runtime.forward import ForwardPrograms, Stage, StepInputs
+from maxtext_vllm.runtime.kv_cache import KVCache
+from maxtext_vllm.runtime.paged_layer import Activations, paged_layer
+from maxtext_vllm.runtime.sampler import LogprobOptions, Sampler
+from maxtext_vllm.runtime.sampling_ops import Logits
+from maxtext_vllm.runtime.serving_weights import ServingWeights, Weights, prepare_weights
+from maxtext_vllm.runtime.weight_preparer import WeightPreparer
+from maxtext_vllm.sharding import DATA
+from maxtext_vllm.source import Source
+
+logger = logging.getLogger(__name__)
+
+_SPARE_TABLE_UPDATES = 1024  # For the pages of prefix hits.
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """What a front end may ask of one step. More tokens or sequences are run in several passes."""
+
+    max_length: int
+    max_sequences: int
+    max_tokens: int
+    page_size: int | None = None  # By default, the back end's.
+
+
+class PassOutput(NamedTuple):
+    """`selected` leads with the rows of `hidden` at `logits_indices`."""
+
+    hidden: Activations
+    num_tokens: int
+    selected: Array
+    logits_indices: list[int]
+
+
+class ModelRunner:
+    """Owns a model's serving weights and KV cache. The front end decides who holds which page."""
+
+    @classmethod
+    def build(
+        cls,
+        source: Source | ModelConfig,
+        mesh: Mesh,
+        limits: Limits,
+        settings: Config,
+        *,
+        logprobs: LogprobOptions | None = None,
+        progress: bool = True,
+    ) -> "ModelRunner":
+        """The one way to make a runner. Given only a config, it has no weights yet."""
+        nvidia.require_plugin_started(jax.default_backend())
+        config = source if isinstance(source, ModelConfig) else source.config
+        runner = cls(WeightPreparer(config, mesh, settings), limits, logprobs or LogprobOptions())
+        logger.info(
+            "Computing in %s on %d %s device(s) with the %s back end: products by %s, attention "
+            "by %s.",
+            runner.dtype,
+            mesh.size,
+            mesh.devices.flat[0].device_kind,
+            runner.backend.name,
+            runner.backend.matmul_name,
+            " and ".join(sorted({kernel.name for kernel in runner.attention_kernels})),
+        )
+        if not isinstance(source, ModelConfig):
+            runner.weights.update(runner.prepare(source, progress=progress))
+        return runner
+
+    def __init__(self, preparer: WeightPreparer, limits: Limits, logprobs: LogprobOptions) -> None:
+        self.plan = plan = preparer.plan
+        self.backend = backend = preparer.backend
+        self.dtype = dtype = preparer.dtype
+        self.limits = limits
+        self.page_size = limits.page_size or backend.page_size(
+            limits.max_length, limits.max_sequences
+        )
+        token_sizes = [size * plan.size(DATA) for size in backend.token_buckets(dtype)]
+        self.token_buckets = Buckets.covering(token_sizes, limits.max_tokens)
+        # A prompt's log-probabilities take many rows, however few sequences there are.
+        max_rows = min(max(limits.max_sequences, 64), limits.max_tokens)
+        self.row_buckets = Buckets.covering(backend.row_buckets(dtype), max_rows)
+        self._options = backend.compiler_options(preparer.method.quantized)
+        self.sampler = Sampler(backend, plan.sharding(), limits.max_sequences, logprobs)
+        self._set_model(preparer)
+        pairs = zip(self.config.layers, self.attention_kernels, strict=True)
+        page = [kernel.page(plan.local(layer).attention, dtype) for layer, kernel in pairs]
+        self.kv_cache = KVCache(page, plan, backend)
+        self.set_programs()
+        self.set_max_length(limits.max_length)
+
+    def _set_model(self, preparer: WeightPreparer) -> None:
+        self.preparer = preparer
+        self.config = preparer.config
+        self.weights = ServingWeights(preparer)
+        int8 = preparer.settings.quantize_kvcache
+        self.attention_kernels = [
+            self.backend.paged_attention(attention, self.dtype, self.page_size, int8)
+            for attention in (self.plan.local(layer).attention for layer in self.config.layers)
+        ]
+        self._writes_first = all(kernel.writes_first for kernel in self.attention_kernels)
+
+    def set_config(self, config: ModelConfig) -> None:
+        """Drops the weights. The model may differ from the first only in its convention."""
+        self._set_model(self._preparer_for(config))
+        self.set_programs()
+
+    def set_programs(self, options: Mapping[str, Any] | None = None) -> None:
+        """`options` are XLA's, beside the back end's own."""
+        spec = self.plan.spec(("devices",))
+        layers = [
+            paged_layer(layer, self.backend, kernel, self.plan, spec)
+            for layer, kernel in zip(self.config.layers, self.attention_kernels, strict=True)
+        ]
+        options = {**self._options, **(options or {})}
+        formats = self.kv_cache.formats
+        self.programs = ForwardPrograms(
+            self.config, self.dtype, self.plan, layers, formats, options
+        )
+
+    def set_max_length(self, max_length: int) -> None:
+        self.limits = dataclasses.replace(self.limits, max_length=max_length)
+        width = cdiv(max_length, self.page_size)
+        self.block_tables = BlockTables(self.limits.max_sequences, width, self.plan.sharding())
+
+    def prepare(self, source: Source, *, progress: bool = True) -> Weights:
+        """Serving weights, for `weights.update`. First the kernels are checked on the device."""
+        preparer = self._preparer_for(source.config)
+        device = self.plan.mesh.local_devices[0]
+        kernels = dict(zip(self.config.layers, self.attention_kernels, strict=True))
+        for layer, kernel in kernels.items():
+            local = self.plan.local(layer)
+            self.backend.check_serving(local, kernel, preparer.method, self.dtype, device)
+        return prepare_weights(source, preparer, progress=progress)
+
+    def _preparer_for(self, config: ModelConfig) -> WeightPreparer:
+        if config == self.config:
+            return self.preparer
+        return WeightPreparer(config, self.plan.mesh, self.preparer.settings)
+
+    def forward(
+        self,
+        chunks: Sequence[SequenceChunk],
+        logits_indices: Sequence[int] = (),
+        hidden_states: list[Array] | None = None,
+    ) -> list[PassOutput]:
+        """Starts the step on the device, and does not wait.
+
+        Args:
+            logits_indices: What `logits` will be asked for, which saves it a program.
+            hidden_states: Gets each layer's output.
+        """
+        outputs = []
+        offset = 0
+        for piece in self._pieces(chunks):
+            count = sum(len(chunk.token_ids) for chunk in piece)
+            _, indices = next(self._blocks(logits_indices, offset, count), (None, []))
+            size = self.token_buckets.fit(count)
+            if hidden_states is not None:
+                stages = self.programs.one_by_one
+            else:
+                stages = None if self.backend.fuses_step else self.programs.stages(size)
+            inputs = self.step_inputs(size, piece, indices)
+            hidden, selected = self.run_pass(inputs, stages, hidden_states)
+            outputs.append(PassOutput(hidden, count, selected, indices))
+            offset += count
+        return outputs
+
+    def _pieces(self, chunks: Sequence[SequenceChunk]) -> Iterator[list[SequenceChunk]]:
+        groups = [chunks] if self._writes_first else batching.independent(chunks, self.page_size)
+        for group in groups:
+            yield from batching.split(group, self.token_buckets.largest, self.limits.max_sequences)
+
+    def step_inputs(
+        self,
+        size: int,
+        chunks: Sequence[SequenceChunk] = (),
+        logits_indices: Sequence[int] = (),
+    ) -> StepInputs:
+        """For a pass of `size` tokens."""
+        num_sequences = min(size, self.limits.max_sequences)
+        pages = [chunk.pages for chunk in chunks]
+        rows, updates = self.block_tables.assign(pages, capacity=_SPARE_TABLE_UPDATES + size)
+        return StepInputs(
+            chunks=batching.pack(chunks, size, num_sequences),
+            table_rows=padded(rows, num_sequences),
+            table_updates=updates,
+            logits_indices=padded(logits_indices, self.row_buckets.largest),
+        )
+
+    def run_pass(
+        self,
+        inputs: StepInputs,
+        stages: Sequence[Stage] | None,
+        hidden_states: list[Array] | None = None,
+    ) -> tuple[Activations, Array]:
+        """The last hidden states, and those selected. With no `stages` it is one program."""
+        weights = self.weights
+        if not weights.complete:
+            raise RuntimeError("The weights have been freed, or a sync was cut short. Sync again.")
+        cache = self.kv_cache
+        cache.ensure_allocated()
+        arguments = self.block_tables.take(), self.sampler.last_tokens, inputs
+        if stages is None:
+            x, selected, cache.layers, tables = self.programs.whole(
+                weights.outer, weights.layers, cache.layers, *arguments
+            )
+        else:
+            x, batch, tables = self.programs.embed(weights.outer, *arguments)
+            layers = [functools.partial(self._run_stage, stage) for stage in stages]
+            x, _ = apply_layers(layers, x, [None] * len(layers), batch, hidden_states)
+            selected = self.programs.select(x, inputs.logits_indices)
+        self.block_tables.give_back(tables)
+        return x, selected
+
+    def _run_stage(
+        self, stage: Stage, x: Activations, _: None, batch: ForwardBatch
+    ) -> tuple[Activations, None]:
+        """Stores the new cache at once, since the old is donated and a later stage may fail."""
+        caches = self.kv_cache.layers
+        weights = self.weights.layers[stage.layers]
+        x, caches[stage.layers] = stage.program(weights, x, caches[stage.layers], batch)
+        return x, None
+
+    def logits(
+        self, outputs: Sequence[PassOutput], indices: Sequence[int]
+    ) -> Iterator[tuple[slice, Logits]]:
+        """Logits for some of the step's tokens, given by ascending index, a block at a time.
+
+        Each block comes with the slice of `indices` that its leading rows stand for.
+        """
+        offset = 0
+        for output in outputs:
+            for block, rows in self._blocks(indices, offset, output.num_tokens):
+                yield block, self.logits_at(output, rows)
+            offset += output.num_tokens
+
+    def logits_at(self, output: PassOutput, rows: list[int]) -> Logits:
+        """For up to `row_buckets.largest` tokens of one pass."""
+        selected = output.selected
+        if rows != output.logits_indices:
+            selected = self.programs.select(output.hidden, padded(rows, self.row_buckets.largest))
+        size = self.row_buckets.fit(len(rows))
+        return self.programs.head(self.weights.outer, selected, np.int32(len(rows)), size)
+
+    def _blocks(
+        self, indices: Sequence[int], offset: int, count: int
+    ) -> Iterator[tuple[slice, list[int]]]:
+        """Those of `indices` that are in a pass, in blocks of rows that are counted from it."""
+        end = bisect.bisect_left(indices, offset + count)
+        for first in range(bisect.bisect_left(indices, offset), end, self.row_buckets.largest):
+            block = slice(first, min(first + self.row_buckets.largest, end))
+            yield block, [index - offset for index in indices[block]]

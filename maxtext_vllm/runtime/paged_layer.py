@@ -1,0 +1,117 @@
+"""One layer over its KV cache, on each device of a mesh."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float
+
+from maxtext_vllm.architecture import AttentionConfig, LayerConfig
+from maxtext_vllm.backends.base import Backend
+from maxtext_vllm.backends.paged import KVPages, PagedAttention
+from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.layers.block import Block
+from maxtext_vllm.layers.parameters import fill
+from maxtext_vllm.runtime.sharding_plan import WIDE, ShardingPlan
+from maxtext_vllm.runtime.weight_preparer import ServingWeight, serving_specs
+from maxtext_vllm.sharding import DATA, EXPERT
+
+type Activations = Float[Array, "tokens embed"]
+
+
+@dataclasses.dataclass(frozen=True)
+class PagedContext:
+    """The `ForwardContext` of the paged step, on one device."""
+
+    batch: ForwardBatch
+    backend: Backend
+    attention: PagedAttention
+    plan: ShardingPlan
+    dtype: jnp.dtype
+
+    @property
+    def positions(self) -> Array:
+        return self._local(self.batch.positions)
+
+    @property
+    def num_tokens(self) -> Array:
+        return self.batch.query_start_loc[-1] - self._rank(DATA) * self._local_size
+
+    def attend(
+        self,
+        config: AttentionConfig,
+        q: Array,
+        k: Array,
+        v: Array | None,
+        sinks: Array | None,
+        cache: KVPages | None,
+    ) -> tuple[Array, KVPages]:
+        assert cache is not None
+        if self.plan.size(DATA) > 1:  # Any sequence may share any page, so all hold every one.
+            q, k, v = jax.lax.all_gather((q, k, v), DATA, tiled=True)
+        output, cache = self.attention(config, q, k, v, sinks, cache, self.batch)
+        return self._local(output), cache
+
+    def all_reduce_heads(self, x: Array) -> Array:
+        return self._all_reduce(x, self.plan.head_axes)
+
+    def all_reduce_mlp(self, x: Array) -> Array:
+        return self._all_reduce(x, WIDE)
+
+    def local_experts(self, experts: int) -> tuple[Array | int, int]:
+        count = experts // self.plan.size(EXPERT)
+        return self._rank(EXPERT) * count, count
+
+    @property
+    def _local_size(self) -> int:
+        return len(self.batch.positions) // self.plan.size(DATA)
+
+    def _local(self, x: Array) -> Array:
+        size = self._local_size
+        return jax.lax.dynamic_slice_in_dim(x, self._rank(DATA) * size, size)
+
+    def _rank(self, axis: str) -> Array | int:
+        return jax.lax.axis_index(axis) if self.plan.size(axis) > 1 else 0
+
+    def _all_reduce(self, x: Array, axes: tuple[str, ...]) -> Array:
+        return jax.lax.psum(x.astype(self.dtype), axes) if self.plan.size(*axes) > 1 else x
+
+
+def with_weights[M: nnx.Module](module: M, weights: Mapping[str, ServingWeight]) -> M:
+    """Parameters that are fused all get the one weight."""
+    return fill(module, {path: weights[spec.name] for path, spec in serving_specs(module).items()})
+
+
+@functools.cache
+def paged_layer(
+    layer: LayerConfig,
+    backend: Backend,
+    attention: PagedAttention,
+    plan: ShardingPlan,
+    cache_spec: PartitionSpec,
+) -> jax.stages.Wrapped:
+    """Traced once, however many programs it is part of."""
+    local = plan.local(layer)
+
+    def run_layer(
+        weights: Mapping[str, ServingWeight], x: Activations, cache: KVPages, batch: ForwardBatch
+    ) -> tuple[Activations, KVPages | None]:
+        context = PagedContext(batch, backend, attention, plan, x.dtype)
+        return with_weights(Block(local), weights)(local, x, cache, context)
+
+    if plan.mesh.size == 1:
+        return jax.jit(run_layer)
+    specs = {spec.name: plan.spec(spec.axes) for spec in serving_specs(Block(layer)).values()}
+    state = plan.spec(("tokens",)), cache_spec
+    sharded = jax.shard_map(
+        run_layer,
+        mesh=plan.mesh,
+        in_specs=(specs, *state, PartitionSpec()),
+        out_specs=state,
+        check_vma=False,
+    )
+    return jax.jit(sharded)

@@ -1,0 +1,83 @@
+"""A model's serving weights, kept as the forward pass takes them."""
+
+import math
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
+
+import jax
+
+from maxtext_vllm.layers.block import Block
+from maxtext_vllm.runtime.weight_preparer import ServingWeight, WeightPreparer, serving_specs
+from maxtext_vllm.source import Source, require_room, with_progress
+
+type Weights = dict[str, ServingWeight]
+
+
+def prepare_weights(source: Source, preparer: WeightPreparer, *, progress: bool = True) -> Weights:
+    devices = list(preparer.plan.mesh.devices.flat)
+    require_room(source.config, preparer.least_bytes_per_parameter, devices)
+    weights = dict(preparer.prepare(with_progress(source, "Loading weights", shown=progress)))
+    preparer.backend.weights_loaded(jax.tree.leaves(weights))
+    return weights
+
+
+class ServingWeights:
+    """`outer` is the embedding, the final norm and the head. A layer's names are within it."""
+
+    def __init__(self, preparer: WeightPreparer) -> None:
+        config = preparer.config
+        self._preparer = preparer
+        self.outer: Weights = {}
+        self.layers: list[Weights] = [{} for _ in config.layers]
+        self._homes = {spec.name: (self.outer, spec.name) for spec in preparer.specs.values()}
+        specs = {layer: serving_specs(Block(layer)).values() for layer in set(config.layers)}
+        for block, layer, home in zip(config.blocks, config.layers, self.layers, strict=True):
+            self._homes |= {f"decoder/{block}/{s.name}": (home, s.name) for s in specs[layer]}
+
+    @property
+    def names(self) -> Iterable[str]:
+        """Of all of them, held or not."""
+        return self._homes.keys()
+
+    @property
+    def complete(self) -> bool:
+        return len(self.outer) + sum(map(len, self.layers)) == len(self._homes)
+
+    @property
+    def nbytes(self) -> int:
+        """On each device."""
+        return sum(
+            math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+            for array in jax.tree.leaves((self.outer, self.layers))
+        )
+
+    def by_name(self) -> Weights:
+        return {name: home[key] for name, (home, key) in self._homes.items() if key in home}
+
+    def can_keep(self, paths: Set[str]) -> bool:
+        """Whether these parameters are held, and are fused with none but each other."""
+        specs = [self._preparer.specs[path] for path in paths]
+        held = self.by_name()
+        return all(spec.name in held and paths >= set(spec.paths) for spec in specs)
+
+    def update(self, weights: Mapping[str, ServingWeight]) -> None:
+        for name, weight in weights.items():
+            home, key = self._homes[name]
+            home[key] = weight
+
+    def sync(self, tensors: Iterable[tuple[str, Any]]) -> None:
+        """Each old weight is freed before its replacement is made, so memory does not grow."""
+
+        def making_room() -> Iterable[tuple[str, Any]]:
+            for path, tensor in tensors:
+                self.free([path])
+                yield path, tensor
+
+        for name, weight in self._preparer.prepare(making_room()):
+            self.update({name: weight})
+
+    def free(self, paths: Iterable[str]) -> None:
+        """Of parameters. Those that are fused with one go too."""
+        for path in paths:
+            home, key = self._homes[self._preparer.specs[path].name]
+            home.pop(key, None)

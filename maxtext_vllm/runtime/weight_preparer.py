@@ -1,0 +1,213 @@
+"""The one way from a trainable weight to the form that it is served in.
+
+Loading and weight sync both go through `WeightPreparer.prepare`, so they cannot drift apart.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
+
+from maxtext_vllm.architecture import ModelConfig, VocabConfig
+from maxtext_vllm.backends.select import serving_backend
+from maxtext_vllm.config import Config
+from maxtext_vllm.layers.embedding import TiedTable, round_to, rounds_head
+from maxtext_vllm.layers.linear import Matrices
+from maxtext_vllm.layers.parameters import Axes, MoEBiasVar, weights
+from maxtext_vllm.quant.base import Arrays, LinearMethod, ServingMatrix
+from maxtext_vllm.runtime.sharding_plan import ShardingPlan
+from maxtext_vllm.sharding import moved
+from maxtext_vllm.transformer import EMBEDDING, Transformer, default_dtype
+
+type ServingWeight = jax.Array | ServingMatrix | TiedTable
+
+_FLOAT32 = jnp.dtype(jnp.float32)
+_BFLOAT16 = jnp.dtype(jnp.bfloat16)
+
+
+@dataclasses.dataclass(frozen=True)
+class ServingSpec:
+    """One of a module's serving weights: the parameters that it is made of, and its logical axes.
+
+    It goes by the first of those parameters' paths.
+    """
+
+    paths: tuple[str, ...]
+    axes: Axes
+    matrices: Matrices | None = None
+
+    @property
+    def name(self) -> str:
+        return self.paths[0]
+
+
+def serving_specs(module: nnx.Module) -> dict[str, ServingSpec]:
+    """By the path of each parameter."""
+    declared = weights(module)
+    specs = {path: ServingSpec((path,), v.logical_axes) for path, v in declared.items()}
+    for keys, child in nnx.iter_modules(module):
+        for matrices in getattr(child, "matrices", ()):
+            paths = tuple("/".join([*map(str, keys), path]) for path in matrices.paths)
+            axes = declared[paths[0]].logical_axes
+            depth = int(matrices.grouped)
+            flat_axes = *axes[: depth + 1], axes[depth + matrices.input_axes]
+            specs |= dict.fromkeys(paths, ServingSpec(paths, flat_axes, matrices))
+    return specs
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recipe:
+    """Parameters with equal recipes and shapes share one compiled conversion."""
+
+    plan: ShardingPlan
+    axes: Axes
+    serving_axes: Axes
+    rounding: jnp.dtype
+    dtype: jnp.dtype
+    method: LinearMethod
+    matrices: Matrices | None
+    tied_vocab: VocabConfig | None
+
+
+class WeightPreparer:
+    """`dtype` is that of activations and the KV cache; weights are rounded to `weight_dtype`."""
+
+    def __init__(self, config: ModelConfig, mesh: Mesh, settings: Config) -> None:
+        self.config = config
+        self.settings = settings
+        self.plan = ShardingPlan.of(config, mesh)
+        self.dtype = jnp.dtype(settings.dtype or default_dtype(mesh.devices.flat[0]))
+        self.weight_dtype = jnp.dtype(settings.weight_dtype or self.dtype)
+        self.backend = serving_backend(mesh, self.dtype)
+        self.method = self.backend.linear_method(int8=bool(settings.quantization))
+        model = Transformer(config)
+        self.declared = weights(model)
+        self.specs = serving_specs(model)
+
+    @property
+    def least_bytes_per_parameter(self) -> int:
+        if self.method.quantized:
+            return 1
+        return self.method.input_dtype(_BFLOAT16, self.dtype).itemsize
+
+    def prepare(self, tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, ServingWeight]]:
+        """Each serving weight by name, once its last part has come.
+
+        It is a new buffer on the mesh, which aliases no tensor. A device gets only its shard.
+        """
+        waiting: dict[str, Any] = {}
+        for path, tensor in tensors:
+            waiting[path] = jax.block_until_ready(self._convert(path, tensor))
+            del tensor  # Or it would live on while the next is read.
+            spec = self.specs[path]
+            if all(part in waiting for part in spec.paths):
+                yield spec.name, self._finish(spec, [waiting.pop(part) for part in spec.paths])
+
+    def abstract(self, stored: DTypeLike) -> dict[str, ServingWeight]:
+        """The shapes and shardings that `prepare` gives, for parameters of this dtype."""
+
+        def prepared(spec: ServingSpec, values: list[Any]) -> ServingWeight:
+            pairs = zip(spec.paths, values, strict=True)
+            return self._finish(spec, [_convert(self._recipe(p, v.dtype), v) for p, v in pairs])
+
+        result = {}
+        for spec in dict.fromkeys(self.specs.values()):
+            values = [jax.ShapeDtypeStruct(self.declared[p].shape, stored) for p in spec.paths]
+            shapes = jax.eval_shape(functools.partial(prepared, spec), values)
+            leaves, tree = jax.tree.flatten(shapes)
+            sharding = self.plan.sharding(*spec.axes)
+            result[spec.name] = tree.unflatten(leaf.update(sharding=sharding) for leaf in leaves)
+        return result
+
+    def _convert(self, path: str, value: Any) -> Any:
+        axes = self.declared[path].logical_axes
+        if isinstance(value, np.ndarray):
+            value = _resized(value, axes, self.plan.shape(axes, value.shape), np)
+        placed = moved(value, self._placement(axes, value.shape))
+        return _convert(self._recipe(path, placed.dtype), placed)
+
+    def _finish(self, spec: ServingSpec, parts: list[Any]) -> ServingWeight:
+        if spec.matrices is None:
+            return parts[0]
+        if len(parts) == 1:
+            return ServingMatrix(parts[0], self.method)
+        return ServingMatrix(_fuse(self.method, self.plan, spec.axes, parts), self.method)
+
+    def _placement(self, axes: Axes, shape: tuple[int, ...]) -> NamedSharding:
+        sizes = zip(axes, shape, self.plan.shape(axes, shape), strict=True)
+        return self.plan.sharding(*(axis if now == then else None for axis, now, then in sizes))
+
+    def _recipe(self, path: str, source: jnp.dtype) -> _Recipe:
+        spec = self.specs[path]
+        declared = self.declared[path]
+        tied = path == EMBEDDING and self.config.vocab.tied
+        exactness = _BFLOAT16 if self.weight_dtype == _BFLOAT16 else source
+        if spec.matrices or tied:
+            dtype = self.method.input_dtype(exactness, self.dtype)
+        elif path == EMBEDDING:
+            dtype = self.backend.linear_method(int8=False).input_dtype(exactness, self.dtype)
+        else:  # A kernel that a layer reads for itself, or a norm's scale, a bias or sinks.
+            dtype = self.dtype if path.rpartition("/")[2] == "kernel" else _FLOAT32
+        return _Recipe(
+            plan=self.plan,
+            axes=declared.logical_axes,
+            serving_axes=spec.axes,
+            rounding=_FLOAT32 if isinstance(declared, MoEBiasVar) else self.weight_dtype,
+            dtype=dtype,
+            method=self.method,
+            matrices=spec.matrices and spec.matrices._replace(paths=()),
+            tied_vocab=self.config.vocab if tied else None,
+        )
+
+
+def _resized(value: Any, axes: Axes, shape: tuple[int, ...], xp: Any) -> Any:
+    for index, (axis, now, then) in enumerate(zip(axes, value.shape, shape, strict=True)):
+        if now != then and axis == "kv_heads":
+            value = xp.repeat(value, then // now, axis=index)
+    padding = [(0, then - now) for now, then in zip(value.shape, shape, strict=True)]
+    return value if value.shape == shape else xp.pad(value, padding)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _convert(recipe: _Recipe, value: jax.Array) -> Any:
+    value = _resized(value, recipe.axes, recipe.plan.shape(recipe.axes, value.shape), jnp)
+    if recipe.rounding not in (value.dtype, recipe.dtype):
+        value = round_to(value, recipe.rounding)
+    result: Any = value.astype(recipe.dtype)
+    sharding = recipe.plan.sharding(*recipe.serving_axes)
+    if recipe.tied_vocab:
+        result = _tied_table(result, recipe.tied_vocab, recipe.method)
+    elif recipe.matrices:
+        groups = value.shape[: recipe.matrices.grouped]
+        depth = math.prod(value.shape[len(groups) :][: recipe.matrices.input_axes])
+        matrix = result.reshape(*groups, depth, -1)
+        depth_shards = depth // sharding.shard_shape(matrix.shape)[-2]
+        result = recipe.method.prepare(matrix, depth_shards)
+    return jax.tree.map(lambda x: jax.lax.with_sharding_constraint(jnp.copy(x), sharding), result)
+
+
+def _tied_table(table: jax.Array, vocab: VocabConfig, method: LinearMethod) -> TiedTable:
+    if method.quantized or not rounds_head(vocab, table.dtype):
+        return TiedTable(ServingMatrix(method.prepare_table(table), method))
+    head = round_to(table, _BFLOAT16).astype(method.input_dtype(_BFLOAT16, table.dtype))
+    return TiedTable(ServingMatrix(method.prepare_table(head), method), rows=table)
+
+
+def _fuse(method: LinearMethod, plan: ShardingPlan, axes: Axes, parts: Sequence[Arrays]) -> Arrays:
+    if plan.mesh.size == 1:
+        return method.fuse(parts)
+    return _sharded_fuser(method, plan, axes)(parts)
+
+
+@functools.cache
+def _sharded_fuser(method: LinearMethod, plan: ShardingPlan, axes: Axes) -> jax.stages.Wrapped:
+    spec = plan.spec(axes)
+    return jax.jit(jax.shard_map(method.fuse, mesh=plan.mesh, in_specs=spec, out_specs=spec))

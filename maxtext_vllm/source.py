@@ -1,0 +1,68 @@
+"""Where weights come from, whatever their format."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+import jax
+from tqdm import tqdm
+
+from maxtext_vllm import host
+from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.layers.parameters import weights
+from maxtext_vllm.transformer import Transformer
+
+type Shapes = Mapping[str, tuple[int, ...]]
+
+
+class Source(Protocol):
+    """Constructing one checks every name and shape; `tensors` does the long work."""
+
+    @property
+    def config(self) -> ModelConfig:
+        """With the convention that the tensors are in."""
+
+    def tensors(self) -> Iterator[tuple[str, Any]]:
+        """Each weight once, by its path in the model's tree.
+
+        Largest first, so that the copies made of it come while little else is in memory.
+        """
+
+
+@functools.lru_cache(maxsize=8)
+def model_shapes(config: ModelConfig) -> Shapes:
+    """Every weight's shape, largest first."""
+    shapes = {path: variable.shape for path, variable in weights(Transformer(config)).items()}
+    return dict(sorted(shapes.items(), key=lambda item: -math.prod(item[1])))
+
+
+def parameter_count(config: ModelConfig) -> int:
+    return sum(map(math.prod, model_shapes(config).values()))
+
+
+def with_progress(source: Source, title: str, *, shown: bool = True) -> Iterator[tuple[str, Any]]:
+    total = parameter_count(source.config)
+    with tqdm(
+        desc=title, total=total, unit=" parameters", unit_scale=True, disable=not shown
+    ) as bar:
+        for path, tensor in source.tensors():
+            yield path, tensor
+            bar.update(tensor.size)
+            del tensor  # Or it would live on while the next is read.
+
+
+def require_room(config: ModelConfig, itemsize: int, devices: list[jax.Device]) -> None:
+    needed = parameter_count(config) * itemsize
+    limits = [
+        (device.memory_stats() or {}).get("bytes_limit")
+        for device in devices
+        if device.process_index == jax.process_index()
+    ]
+    room = limits[0] * len(devices) if limits[0] else host.memory()[0]
+    if needed > room:
+        raise ConfigError(
+            f"The weights need {needed / 2**30:,.1f} GiB, and there is {room / 2**30:,.1f} GiB of "
+            "memory in all. Check the sizes in config.json, or use a 16-bit dtype or more devices."
+        )

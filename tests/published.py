@@ -1,0 +1,61 @@
+"""Configs with the shapes of published models, and `maxtext-vllm compile` on them."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+COMMAND = shutil.which("maxtext-vllm", path=Path(sys.executable).parent) or "maxtext-vllm"
+
+
+def llama(hidden, mlp, layers, heads, vocab=128_256, kv_heads=8):
+    return {
+        "model_type": "llama",
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "max_position_embeddings": 131_072,
+    }
+
+
+_QWEN = {"model_type": "qwen3_moe", "head_dim": 128, "moe_intermediate_size": 768}
+_GEMMA = {"model_type": "gemma3_text", "sliding_window": 1024}
+_OSS = {"model_type": "gpt_oss", "head_dim": 64, "num_local_experts": 32, "num_experts_per_tok": 4}
+_DEEPSEEK = {
+    "model_type": "deepseek_v3",
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 3,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+}
+
+SMALL = llama(1024, 2048, 2, 8, vocab=1024, kv_heads=2)
+SMALL_MOE = SMALL | _QWEN | {"num_experts": 8, "num_experts_per_tok": 2}
+LLAMA_8B = llama(4096, 14_336, 32, 32)
+LLAMA_70B = llama(8192, 28_672, 80, 64)
+QWEN_30B = llama(2048, 6144, 48, 32, 151_936, 4) | _QWEN
+QWEN_30B |= {"num_experts": 128, "num_experts_per_tok": 8}
+GEMMA_12B = llama(3840, 15_360, 48, 16, 262_208) | _GEMMA | {"head_dim": 256}
+GEMMA_27B = llama(5376, 21_504, 62, 32, 262_208, 16) | _GEMMA | {"head_dim": 128}
+GPT_OSS_20B = llama(2880, 2880, 24, 64, 201_088) | _OSS
+DEEPSEEK_V3_8_LAYERS = llama(7168, 18_432, 8, 128, 129_280, 128) | _DEEPSEEK
+
+
+def compiled(folder, values, topology, *flags):
+    (folder / "config.json").write_text(json.dumps(values))
+    command = [COMMAND, "compile", folder, "--topology", topology, "--json", *flags]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout, result.stderr
+    return result.returncode, json.loads(result.stdout)
