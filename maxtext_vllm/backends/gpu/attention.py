@@ -1,36 +1,44 @@
-"""Paged attention as a Pallas kernel for Triton, over the XLA back end's pages.
+"""Ragged paged attention for NVIDIA GPUs: prefill, decode and any mixture of them.
 
-JAX's own GPU kernel takes one token a sequence, and no window or sinks. This one takes a ragged
-batch: a program attends from one tile of a sequence's rows to one KV head, a page at a time.
+The cache is one array, `[pages, slots, keys and values, kv_heads, dim]`. Sequences with few new
+tokens go in short tiles, which are bound by memory. The rest go in tall ones, which are bound by
+arithmetic. Both are launched at a fixed size, so nothing waits for the host.
 """
 
 import dataclasses
-import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 from jaxtyping import Array
 
 from maxtext_vllm.architecture import AttentionConfig
-from maxtext_vllm.backends.paged import Pages, RaggedBatch
-from maxtext_vllm.backends.xla.attention import XlaAttention
-from maxtext_vllm.backends.xla.dense_attention import MASKED, scale_scores
-from maxtext_vllm.backends.xla.matmul import precision
+from maxtext_vllm.backends.gpu import attention_plan
+from maxtext_vllm.backends.gpu.attention_kernels import AttentionKernels, key_segments
+from maxtext_vllm.backends.gpu.attention_plan import Tiling
+from maxtext_vllm.backends.gpu.kernel_tools import LEAST_SIDE, Gpu, tile_size
+from maxtext_vllm.backends.paged import KVPages, stack_parts, token_shape, value_dim, write_tokens
+from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.integers import cdiv
+from maxtext_vllm.quant.int8 import Quantized
 
-_LEAST = 16  # Triton's products take no shorter side.
+_SHORT_STEP = 64  # Up to so many tokens, a second launch costs more than tall tiles save.
+_MOST_SHORT_ITEMS = 256  # Past that a program takes several, so that idle ones cost little.
 
 
 @dataclasses.dataclass(frozen=True)
-class GpuAttention(XlaAttention):
-    interpret: bool = False
+class GpuAttention:
+    page_size: int
+    gpu: Gpu
+    int8: bool = False
     name = "the Pallas kernel"
+    writes_first = True
 
-    def serves(self, config: AttentionConfig) -> bool:
-        sides = self.page_size, config.head_dim
-        return config.latent is None and all(n >= _LEAST and n.bit_count() == 1 for n in sides)
+    def page(self, config: AttentionConfig, dtype: jnp.dtype) -> KVPages:
+        shape = (self.page_size, *token_shape(config))
+        if not self.int8:
+            return KVPages(jax.ShapeDtypeStruct(shape, dtype))
+        scales = jax.ShapeDtypeStruct(shape[:-1], jnp.float32)
+        return KVPages(jax.ShapeDtypeStruct(shape, jnp.int8), scales=scales)
 
     def __call__(
         self,
@@ -39,81 +47,117 @@ class GpuAttention(XlaAttention):
         k: Array,
         v: Array | None,
         sinks: Array | None,
-        pages: Pages,
-        batch: RaggedBatch,
-    ) -> tuple[Array, Pages]:
-        pages = self.write(pages, k, v, batch)
-        group, counts = config.heads // config.kv_heads, jnp.diff(batch.starts)
-        rows = _LEAST if len(q) <= len(counts) else 4 * _LEAST
-
-        # A sequence's rows count its tokens, then the queries of a KV head.
-        tiles = -(-counts * group // rows)
-        ends, index = jnp.cumsum(tiles), jnp.arange(len(q) * group // rows + len(counts))
-        sequence = jnp.minimum((ends <= index[:, None]).sum(axis=1), len(counts) - 1)
-        row = (index - (ends - tiles)[sequence])[:, None] * rows + jnp.arange(rows)
-        live = row < counts[sequence, None] * group
-        token = jnp.where(live, batch.starts[sequence, None] + row // group, len(q))
-        positions = jnp.where(live, batch.positions[token], -1)
-        grouped = q.reshape(len(q), config.kv_heads, group, -1).swapaxes(1, 2)
-        sink = jnp.full(config.heads, MASKED) if sinks is None else sinks.astype(jnp.float32)
-
-        tile = pl.BlockSpec((None, rows, None, config.head_dim), lambda i, head: (i, 0, head, 0))
-        whole = pl.no_block_spec
-        mixed = pl.pallas_call(
-            functools.partial(_attend, config, self.page_size),
-            out_shape=jax.ShapeDtypeStruct((len(index), rows, *k.shape[1:]), q.dtype),
-            grid=(len(index), config.kv_heads),
-            in_specs=[
-                tile,
-                pl.BlockSpec((None, rows), lambda i, head: (i, 0)),
-                pl.BlockSpec((None, None, rows), lambda i, head: (head, i, 0)),
-                *[whole] * 4,
-            ],
-            out_specs=tile,
-            compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
-            interpret=self.interpret,
-        )(
-            grouped[token, row % group],
-            positions,
-            sink.reshape(config.kv_heads, group)[:, row % group],
-            sequence.astype(jnp.int32),
-            batch.page_table,
-            *pages,
+        cache: KVPages,
+        batch: ForwardBatch,
+    ) -> tuple[Array, KVPages]:
+        cache = write_tokens(cache, self._encode(stack_parts(k, v)), batch, self.page_size)
+        num_tokens = len(q)
+        num_sequences = len(batch.seq_lens)
+        short, tall = (
+            AttentionKernels(config, self.page_size, tiling, self.gpu)
+            for tiling in self.tilings(config, q.dtype)
         )
-        result = jnp.zeros_like(grouped).at[token, row % group].set(mixed, mode="drop")
-        return result.swapaxes(1, 2).reshape(q.shape), pages
+        group = short.group
+        query_lens = jnp.diff(batch.query_start_loc)
+        arguments = q, sinks, cache, batch
+        if num_tokens <= _SHORT_STEP:
+            max_tiles = num_tokens * group // short.tiling.rows + num_sequences
+            output = _launch(short, *arguments, query_lens > 0, max_tiles, max_tiles)
+        else:
+            few = max(short.tiling.rows // group, 1)
+            max_tiles = num_sequences * cdiv(group, short.tiling.rows)
+            output = _launch(short, *arguments, query_lens <= few, max_tiles, _MOST_SHORT_ITEMS)
+            whole_tiles = cdiv(num_tokens * group, tall.tiling.rows)
+            max_tiles = whole_tiles + min(num_sequences, num_tokens // (few + 1))
+            output = _launch(tall, *arguments, query_lens > few, max_tiles, whole_tiles, output)
+        return output.reshape(num_tokens, config.heads, -1), cache
+
+    def _encode(self, tokens: Array) -> KVPages:
+        if not self.int8:
+            return KVPages(tokens)
+        quantized = Quantized.of(tokens, (3,))
+        return KVPages(quantized.values, scales=quantized.scales[..., 0])
+
+    def tilings(self, config: AttentionConfig, dtype: jnp.dtype) -> tuple[Tiling, Tiling]:
+        """Short and tall. Each is the largest that fits the registers and the shared memory."""
+        parts, kv_heads, _ = token_shape(config)
+        width = tile_size(value_dim(config))
+        row_bytes = sum(tile_size(size) for _, size in key_segments(config)) * dtype.itemsize
+        most_rows = 128 if width <= 128 else 64
+        if dtype.itemsize > 2:  # float32 does not use the matrix units.
+            most_rows = LEAST_SIDE if width > 128 else 32
+
+        def fitted(rows: int, keys: int, stages: int, per_multiprocessor: int) -> Tiling:
+            def too_large() -> bool:
+                scores = rows * keys * dtype.itemsize
+                return (rows + stages * parts * keys) * row_bytes + scores > self.gpu.shared_memory
+
+            while too_large() and (keys > LEAST_SIDE or stages > 1 or rows > LEAST_SIDE):
+                if keys > 32:
+                    keys //= 2
+                elif stages > 2:
+                    stages -= 1
+                elif keys > LEAST_SIDE:
+                    keys //= 2
+                elif rows > LEAST_SIDE:
+                    rows //= 2
+                else:
+                    stages -= 1
+            warps = 8 if rows * width >= 128 * 128 else 4
+            items = cdiv(per_multiprocessor * self.gpu.multiprocessors, kv_heads)
+            return Tiling(rows, keys, warps, stages, items, least_blocks=cdiv(rows, 32))
+
+        short_rows = min(tile_size(config.heads // kv_heads), most_rows)
+        short_keys = 64 if row_bytes <= 256 else 32
+        tall_keys = 64 if dtype.itemsize == 2 else 32
+        return fitted(short_rows, short_keys, 3, 4), fitted(most_rows, tall_keys, 3, 2)
 
 
-def _attend(config: AttentionConfig, page_size: int, *refs: Any) -> None:
-    q_ref, positions_ref, sinks_ref, sequence_ref, table_ref, keys_ref, values_ref, out_ref = refs
-    q, positions, head = q_ref[...], positions_ref[...], pl.program_id(1)
-    sequence, last = sequence_ref[pl.program_id(0)], positions.max()
-    first = jnp.int32(0)
-    if config.window:
-        oldest = jnp.where(positions < 0, last, positions).min() - config.window + 1
-        first = jnp.maximum(oldest, 0) // page_size
-
-    def dot(a: Array, b: Array, contracted: int) -> Array:
-        axes = ((1,), (contracted,)), ((), ())
-        return jax.lax.dot_general(a, b, axes, precision(a.dtype), jnp.float32)
-
-    def absorb(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        peak, total, mixed = state
-        page, slots = table_ref[sequence, index], index * page_size + jnp.arange(page_size)
-        keys, values = (
-            jax.lax.bitcast_convert_type(ref[page, :, head, :], q.dtype)
-            for ref in (keys_ref, values_ref)
-        )
-        age = positions[:, None] - slots[None, :]
-        visible = (age >= 0) & (age < config.window) if config.window else age >= 0
-        scores = jnp.where(visible, scale_scores(config, dot(q, keys, 1)), MASKED)
-        new_peak = jnp.maximum(peak, scores.max(axis=1))
-        shares = jnp.where(visible, jnp.exp(scores - new_peak[:, None]), 0)
-        decay = jnp.exp(peak - new_peak)
-        update = dot(shares.astype(q.dtype), jnp.where(slots[:, None] <= last, values, 0), 0)
-        return new_peak, total * decay + shares.sum(axis=1), mixed * decay[:, None] + update
-
-    # A sink is a first key with no value. With none, its weight decays to nothing.
-    state = sinks_ref[...], jnp.ones(len(q), jnp.float32), jnp.zeros(q.shape, jnp.float32)
-    _, total, mixed = jax.lax.fori_loop(first, (last + page_size) // page_size, absorb, state)
-    out_ref[...] = (mixed / total[:, None]).astype(out_ref.dtype)
+def _launch(
+    kernels: AttentionKernels,
+    q: Array,
+    sinks: Array | None,
+    cache: KVPages,
+    batch: ForwardBatch,
+    selected: Array,
+    max_tiles: int,
+    usual_tiles: int,
+    output: Array | None = None,
+) -> Array:
+    """Writes the `selected` sequences' rows of `output`, `[tokens * heads, value_dim]`."""
+    config = kernels.config
+    tiling = kernels.tiling
+    gpu = kernels.gpu
+    width = value_dim(config)
+    items, merges = attention_plan.plan(
+        batch, selected, kernels.group, config.window, tiling, max_tiles
+    )
+    places = attention_plan.max_slots(tiling) * kernels.kv_heads * tiling.rows
+    results = (
+        jax.ShapeDtypeStruct((len(q) * config.heads, width), q.dtype),
+        jax.ShapeDtypeStruct((places, width), jnp.float32),
+        jax.ShapeDtypeStruct((places,), jnp.float32),
+    )
+    flat_cache = KVPages(
+        keys=cache.keys.reshape(-1, cache.keys.shape[-1]),
+        scales=None if cache.scales is None else cache.scales.ravel(),
+    )
+    sinks = None if sinks is None else sinks.astype(jnp.float32)
+    inputs = items, q.reshape(-1, q.shape[-1]), sinks, batch.block_tables, flat_cache
+    attend = gpu.launch(
+        kernels.paged_attention_kernel,
+        results,
+        (min(usual_tiles, max_tiles) + tiling.items) * kernels.kv_heads,
+        warps=tiling.warps,
+        stages=tiling.stages,
+        aliases=None if output is None else {len(jax.tree.leaves(inputs)): 0},
+    )
+    output, *partials = attend(*inputs, output)
+    inputs = merges, *partials
+    merge = gpu.launch(
+        kernels.merge_kernel,
+        results[0],
+        len(merges.first_slot) * kernels.kv_heads * (tiling.rows // kernels.merged_rows),
+        aliases={len(jax.tree.leaves(inputs)): 0},
+    )
+    return merge(*inputs, output)

@@ -1,0 +1,228 @@
+"""The two kernels of paged attention: one attends, and one merges what was split.
+
+Queries, results and the cache are all seen as matrices, with a row for each head of each token.
+Softmax is in base 2. attention_plan.py explains tiles, blocks, items and slots.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+from jaxtyping import Array
+
+from maxtext_vllm.architecture import AttentionConfig
+from maxtext_vllm.backends.gpu.attention_plan import Items, Merges, Tiles, Tiling, visible_range
+from maxtext_vllm.backends.gpu.kernel_tools import Gpu, below, div_mod, dot, load, store, tile_size
+from maxtext_vllm.backends.paged import KVPages, token_shape, value_dim
+from maxtext_vllm.backends.xla.dense_attention import MASKED
+from maxtext_vllm.integers import cdiv
+
+type Softmax = tuple[Array, Array, Array]
+"""Each row's highest score so far, the sum of its weights, and that of its weighted values."""
+
+_LOG2_E = math.log2(math.e)
+_MERGED_AT_ONCE = 8192  # Numbers, which one program holds in registers.
+
+
+def key_segments(config: AttentionConfig) -> list[tuple[int, int]]:
+    """The start and size of each part of a key. A latent key would be padded to twice its size."""
+    if latent := config.latent:
+        return [(0, latent.kv_rank), (latent.kv_rank, latent.rope_dim)]
+    return [(0, config.head_dim)]
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionKernels:
+    config: AttentionConfig
+    page_size: int
+    tiling: Tiling
+    gpu: Gpu
+
+    @property
+    def kv_heads(self) -> int:
+        return token_shape(self.config)[1]
+
+    @property
+    def group(self) -> int:
+        return self.config.heads // self.kv_heads
+
+    @property
+    def merged_rows(self) -> int:
+        """How many of a tile's rows one program merges."""
+        return max(self.tiling.rows // 8, 4)
+
+    def paged_attention_kernel(self, items: Items, *refs: Any) -> None:
+        """A program takes every so many items, last first: in a long prompt those cost the most."""
+        first, head = div_mod(pl.program_id(0), self.kv_heads)
+        stride = pl.num_programs(0) // self.kv_heads
+        count = items.count[0]
+
+        def run(step: Array, _: None) -> None:
+            index = count - 1 - (first + step * stride)
+            self._attend_item(jax.tree.map(lambda ref: ref[index], items[1:]), head, *refs)
+
+        steps, _ = div_mod(count - first + stride - 1, stride)
+        jax.lax.fori_loop(0, steps, run, None)
+
+    def _attend_item(
+        self,
+        item: tuple[Any, ...],
+        head: Array,
+        q_ref: Any,
+        sinks_ref: Any,
+        tables_ref: Any,
+        cache: KVPages,
+        *result_refs: Any,
+    ) -> None:
+        config = self.config
+        tiling = self.tiling
+        tile, first_block, end_block, split, slot = item
+        output_ref, partials_ref, log_sums_ref = result_refs[-3:]
+        rows = jnp.arange(tiling.rows)
+        real, tokens, heads = self._locate(tile, head, rows)
+        q_rows = (tile.first_token + tokens) * config.heads + heads
+        queries = [_load_segment(q_ref, q_rows, *part, real) for part in key_segments(config)]
+        first_key, last_key = visible_range(tile, self.group, config.window, tiling.rows)
+
+        def absorb(block: Array, state: Softmax, masked: bool) -> Softmax:
+            positions = block * tiling.keys + jnp.arange(tiling.keys)
+            visible = None
+            if masked:
+                age = (tile.context + tokens)[:, None] - positions
+                visible = (age >= 0) & (age < config.window) if config.window else age >= 0
+                # Other slots may hold NaN, so a key that no row sees is read from one that some do.
+                positions = jnp.minimum(jnp.maximum(positions, first_key), last_key)
+            slots = self._slots(tables_ref, tile.sequence, block, positions)
+            return self._absorb(state, queries, cache, slots, head, visible)
+
+        # A sink is a first key with no value. With none, that key's weight decays to nothing.
+        peak = jnp.full(tiling.rows, MASKED, jnp.float32)
+        if sinks_ref is not None:
+            peak = jnp.where(split == 0, sinks_ref[heads] * _LOG2_E, peak)
+        weighted = jnp.zeros((tiling.rows, tile_size(value_dim(config))), jnp.float32)
+        state = peak, jnp.ones(tiling.rows, jnp.float32), weighted
+        if tiling.rows >= 64 and not config.window:  # Most blocks are visible to every row.
+            first_query = tile.context + div_mod(tile.first_row, self.group)[0]
+            end_plain = jnp.minimum(div_mod(first_query + 1, tiling.keys)[0], end_block)
+            plain = functools.partial(absorb, masked=False)
+            state = jax.lax.fori_loop(first_block, end_plain, plain, state)
+            first_block = jnp.maximum(first_block, end_plain)
+        masked = functools.partial(absorb, masked=True)
+        peak, total, weighted = jax.lax.fori_loop(first_block, end_block, masked, state)
+        output = weighted * (1 / total)[:, None]
+
+        @pl.when(slot < 0)
+        def _() -> None:
+            _store_values(output_ref, q_rows, output, real)
+
+        @pl.when(slot >= 0)
+        def _() -> None:
+            places = self._places(slot, head, rows)
+            _store_values(partials_ref, places, output, real)
+            log_sums_ref[places] = peak + jnp.log(total) * _LOG2_E
+
+    def _slots(self, tables_ref: Any, sequence: Array, block: Array, positions: Array) -> Array:
+        columns, offsets = div_mod(positions, self.page_size)
+        if self.page_size % self.tiling.keys == 0:
+            columns, _ = div_mod(block, self.page_size // self.tiling.keys)
+        return tables_ref[sequence, columns] * self.page_size + offsets
+
+    def _absorb(
+        self,
+        state: Softmax,
+        queries: list[Array],
+        cache: KVPages,
+        slots: Array,
+        head: Array,
+        visible: Array | None,
+    ) -> Softmax:
+        config = self.config
+        dtype = queries[0].dtype
+        parts, kv_heads, _ = token_shape(config)
+        key_rows = slots * (parts * kv_heads) + head
+        value_rows = key_rows + (parts - 1) * kv_heads
+        segments = key_segments(config)
+        keys = [_load_segment(cache.keys, key_rows, *part).astype(dtype) for part in segments]
+        products = [dot(q, k, (1, 1)) for q, k in zip(queries, keys, strict=True)]
+        scores = functools.reduce(jnp.add, products)
+        if cache.scales is not None:
+            scores *= cache.scales[key_rows]
+        scale = config.query_scale * _LOG2_E
+        if config.soft_cap:
+            scores = jnp.tanh(scores * (config.query_scale / config.soft_cap))
+            scale = config.soft_cap * _LOG2_E
+        if visible is not None:
+            scores = jnp.where(visible, scores, -jnp.inf)
+
+        peak, total, weighted = state
+        new_peak = jnp.maximum(peak, scores.max(axis=1) * scale)
+        weights = self.gpu.exp2(scores * scale - new_peak[:, None])
+        decay = self.gpu.exp2(peak - new_peak)
+        total = total * decay + weights.sum(axis=1)
+        if cache.scales is not None:
+            weights *= cache.scales[value_rows]
+        values = keys[0]
+        if not config.latent:
+            values = _load_segment(cache.keys, value_rows, *segments[0]).astype(dtype)
+        return new_peak, total, weighted * decay[:, None] + dot(weights.astype(dtype), values)
+
+    def merge_kernel(
+        self, merges: Merges, partials_ref: Any, log_sums_ref: Any, _: Any, output_ref: Any
+    ) -> None:
+        count = self.merged_rows
+        width = value_dim(self.config)
+        at_once = max(_MERGED_AT_ONCE // (count * tile_size(width)), 1)
+        rest, part = div_mod(pl.program_id(0), self.tiling.rows // count)
+        index, head = div_mod(rest, self.kv_heads)
+        tile, first_slot, num_slots = jax.tree.map(lambda ref: ref[index], merges[1:])
+
+        @pl.when((index < merges.count[0]) & (tile.first_row + part * count < tile.num_rows))
+        def _() -> None:
+            rows = part * count + jnp.arange(count)
+            real, tokens, heads = self._locate(tile, head, rows)
+
+            def absorb(step: Array, state: Softmax) -> Softmax:
+                peak, total, weighted = state
+                splits = (step * at_once + jnp.arange(at_once))[:, None]
+                places = self._places(first_slot + splits, head, rows)
+                written = (splits < num_slots) & real
+                log_sums = triton.load(log_sums_ref.at[places], mask=written, other=-jnp.inf)
+                partials = _load_segment(partials_ref, places, 0, width, written)
+                new_peak = jnp.maximum(peak, log_sums.max(axis=0))
+                weights = jnp.exp2(log_sums - new_peak)
+                decay = jnp.exp2(peak - new_peak)
+                update = (weights[..., None] * partials).sum(axis=0)
+                total = total * decay + weights.sum(axis=0)
+                return new_peak, total, weighted * decay[:, None] + update
+
+            peak = jnp.full(count, MASKED, jnp.float32)
+            weighted = jnp.zeros((count, tile_size(width)), jnp.float32)
+            state = peak, jnp.zeros(count, jnp.float32), weighted
+            _, total, weighted = jax.lax.fori_loop(0, cdiv(num_slots, at_once), absorb, state)
+            output_rows = (tile.first_token + tokens) * self.config.heads + heads
+            _store_values(output_ref, output_rows, weighted / total[:, None], real)
+
+    def _locate(self, tile: Tiles, head: Array, rows: Array) -> tuple[Array, Array, Array]:
+        """Of some of a tile's rows: which exist, their tokens in the chunk, and their heads."""
+        rows += tile.first_row
+        tokens, members = div_mod(rows, self.group)
+        return rows < tile.num_rows, tokens, head * self.group + members
+
+    def _places(self, slots: Array, head: Array, rows: Array) -> Array:
+        return (slots * self.kv_heads + head) * self.tiling.rows + rows
+
+
+def _load_segment(ref: Any, rows: Array, start: int, size: int, real: Array | None = None) -> Array:
+    columns = jnp.arange(tile_size(size))
+    row_mask = None if real is None else real[..., None]
+    return load(ref, rows, start + columns, below(columns, size, len(columns)), row_mask)
+
+
+def _store_values(ref: Any, rows: Array, values: Array, real: Array) -> None:
+    columns = jnp.arange(values.shape[1])
+    store(ref, rows, columns, values, below(columns, ref.shape[1], len(columns)), real[:, None])

@@ -1,0 +1,125 @@
+"""Cuts a ragged batch's attention into items of like cost, on the device.
+
+A sequence's *rows* count its new tokens, and within each the query heads that share a KV head. A
+*tile* is a run of rows, and a *block* a run of keys. An item attends from one tile to some of its
+blocks: all of them, unless that would leave multiprocessors idle. Then the tile is *split*, each
+item writes a partial result to a slot, and a second kernel merges those.
+
+Layers with the same window have the same plan, and XLA computes it once for them all.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.integers import cdiv
+
+
+class Tiling(NamedTuple):
+    """Tiles are split until there are `items` for each KV head, of `least_blocks` or more."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    items: int
+    least_blocks: int = 1
+
+
+class Tiles(NamedTuple):
+    """`num_rows` is the sequence's, and `context` the position of its first new token."""
+
+    sequence: Array
+    first_token: Array
+    context: Array
+    first_row: Array
+    num_rows: Array
+
+
+class Items(NamedTuple):
+    """`split` counts within a tile. `slot` is -1 where the tile is whole."""
+
+    count: Array
+    tiles: Tiles
+    first_block: Array
+    end_block: Array
+    split: Array
+    slot: Array
+
+
+class Merges(NamedTuple):
+    count: Array
+    tiles: Tiles
+    first_slot: Array
+    num_slots: Array
+
+
+def max_slots(tiling: Tiling) -> int:
+    """A split tile has more than one item's share of the blocks, so at most twice its share."""
+    return 2 * tiling.items
+
+
+def plan(
+    batch: ForwardBatch,
+    selected: Bool[Array, " sequences"],
+    group: int,
+    window: int | None,
+    tiling: Tiling,
+    max_tiles: int,
+) -> tuple[Items, Merges]:
+    """For the `selected` sequences, which have at most `max_tiles` tiles in all."""
+    query_lens = jnp.diff(batch.query_start_loc)
+    num_rows = jnp.where(selected, query_lens * group, 0)
+    sequence, index, num_tiles = _spread(cdiv(num_rows, tiling.rows), max_tiles)
+    tiles = Tiles(
+        sequence=sequence,
+        first_token=batch.query_start_loc[sequence],
+        context=(batch.seq_lens - query_lens)[sequence],
+        first_row=index * tiling.rows,
+        num_rows=num_rows[sequence],
+    )
+    first_key, last_key = visible_range(tiles, group, window, tiling.rows)
+    first_block = first_key // tiling.keys
+    end_block = last_key // tiling.keys + 1
+    blocks = jnp.where(jnp.arange(max_tiles) < num_tiles, end_block - first_block, 0)
+
+    most_blocks = jnp.maximum(cdiv(blocks.sum(), tiling.items), tiling.least_blocks)
+    splits = cdiv(blocks, most_blocks)
+    slots = jnp.where(splits > 1, splits, 0)
+    first_slot = jnp.cumsum(slots) - slots
+
+    tile, split, num_items = _spread(splits, max_tiles + tiling.items)
+    even = cdiv(blocks, jnp.maximum(splits, 1))[tile]
+    start = first_block[tile] + split * even
+    items = Items(
+        count=num_items,
+        tiles=jax.tree.map(lambda field: field[tile], tiles),
+        first_block=start,
+        end_block=jnp.minimum(start + even, end_block[tile]),
+        split=split,
+        slot=jnp.where(splits[tile] > 1, first_slot[tile] + split, -1),
+    )
+    merged, _, num_merges = _spread(jnp.minimum(slots, 1), min(tiling.items, max_tiles))
+    merged_tiles = jax.tree.map(lambda field: field[merged], tiles)
+    return items, Merges(num_merges, merged_tiles, first_slot[merged], slots[merged])
+
+
+def visible_range(tiles: Tiles, group: int, window: int | None, rows: int) -> tuple[Array, Array]:
+    """The positions of the first and last keys that any of a tile's rows sees."""
+    last_row = jnp.minimum(tiles.first_row + rows, tiles.num_rows) - 1
+    last_key = tiles.context + jax.lax.div(last_row, jnp.int32(group))
+    if not window:
+        return jnp.zeros_like(last_key), last_key
+    first_query = tiles.context + jax.lax.div(tiles.first_row, jnp.int32(group))
+    return jnp.maximum(first_query - window + 1, 0), last_key
+
+
+def _spread(counts: Int[Array, " owners"], size: int) -> tuple[Array, Array, Int[Array, "1"]]:
+    """Lists each owner `counts` times. Gives each place's owner and its index, and the total."""
+    ends = jnp.cumsum(counts, dtype=jnp.int32)
+    places = jnp.arange(size, dtype=jnp.int32)
+    owners = (ends[:-1] <= places[:, None]).sum(axis=1, dtype=jnp.int32)
+    return owners, places - (ends - counts)[owners], ends[-1:]

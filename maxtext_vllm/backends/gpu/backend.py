@@ -1,0 +1,96 @@
+"""The back end for NVIDIA GPUs, from Ampere on."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from maxtext_vllm.architecture import AttentionConfig, LayerConfig
+from maxtext_vllm.backends import self_check
+from maxtext_vllm.backends.base import Backend
+from maxtext_vllm.backends.gpu.attention import GpuAttention
+from maxtext_vllm.backends.gpu.flash_attention import flash_attention
+from maxtext_vllm.backends.gpu.grouped_matmul import grouped_matmul
+from maxtext_vllm.backends.gpu.kernel_tools import Gpu
+from maxtext_vllm.backends.paged import PagedAttention
+from maxtext_vllm.batch import DenseBatch
+from maxtext_vllm.quant.base import LinearMethod
+
+_REMEDY = "Set MAXTEXT_VLLM_GPU_ATTENTION=xla for the plain back end, and report this"
+
+# Each is a program to compile. Up to 128 tokens a step only waits for its weights.
+_TOKEN_BUCKETS = 8, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192
+_RANKED_ROWS = 4096  # Up to so many, comparing every pair takes fewer launches than a sort.
+
+
+@dataclasses.dataclass(frozen=True)
+class GpuBackend(Backend):
+    platform: str = "gpu"
+    gpu: Gpu = dataclasses.field(default_factory=Gpu)
+
+    name = "GPU"
+    matmul_name = "cuBLAS and Pallas kernels"
+
+    def token_buckets(self, dtype: jnp.dtype) -> tuple[int, ...]:
+        return *_TOKEN_BUCKETS, 12288, 16384
+
+    def compiler_options(self, quantized: bool) -> dict[str, Any]:
+        """XLA records each program as a CUDA graph. Only its own products read 8-bit weights."""
+        if quantized:
+            return {}
+        return {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+
+    def paged_attention(
+        self, config: AttentionConfig, dtype: jnp.dtype, page_size: int, int8: bool
+    ) -> PagedAttention:
+        return GpuAttention(page_size, self.gpu, int8)
+
+    def dense_attention(
+        self,
+        config: AttentionConfig,
+        q: Array,
+        k: Array,
+        v: Array,
+        sinks: Array | None,
+        batch: DenseBatch,
+    ) -> Array:
+        return flash_attention(config, q, k, v, sinks, batch)
+
+    def matmul(self, x: Array, kernel: Array, *, in_float32: bool = False) -> Array:
+        if in_float32 or x.dtype == jnp.float32:
+            return super().matmul(x, kernel)
+        return x @ kernel  # cuBLAS accumulates in float32, and writes half the bytes.
+
+    def product_bytes(self, dtype: jnp.dtype) -> int:
+        return dtype.itemsize
+
+    def grouped_matmul(self, x: Array, kernels: Array, group_sizes: Array) -> Array:
+        if jnp.issubdtype(kernels.dtype, jnp.floating):
+            kernels = kernels.astype(x.dtype)
+        return grouped_matmul(self.gpu, x, kernels, group_sizes)
+
+    def sort_by_group(self, groups: Array, count: int) -> tuple[Array, Array, Array]:
+        rows = jnp.arange(len(groups))
+        if len(groups) <= _RANKED_ROWS:
+            keys = groups * len(groups) + rows
+            places = (keys < keys[:, None]).sum(axis=1)
+            order = jnp.where(places == rows[:, None], rows, 0).sum(axis=1)
+        else:
+            order = jnp.argsort(groups)
+            places = jnp.zeros_like(order).at[order].set(rows, unique_indices=True)
+        return order, places, (groups == jnp.arange(count)[:, None]).sum(axis=1)
+
+    def check_serving(
+        self,
+        layer: LayerConfig,
+        attention: PagedAttention,
+        method: LinearMethod,
+        dtype: jnp.dtype,
+        device: jax.Device,
+    ) -> None:
+        self_check.check_serving(self, layer, attention, method.quantized, dtype, device, _REMEDY)
+
+    def check_training(self, layer: LayerConfig, dtype: jnp.dtype, device: jax.Device) -> None:
+        self_check.check_training(self, layer, dtype, device, _REMEDY)

@@ -1,0 +1,117 @@
+"""What the Pallas kernels for Triton share."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+from jaxtyping import Array
+
+from maxtext_vllm.backends.xla.matmul import precision
+from maxtext_vllm.compat import triton_offsets
+from maxtext_vllm.integers import next_power_of_2
+
+triton_offsets.widen_for_bytes()
+
+LEAST_SIDE = 16  # Of a product in Triton.
+
+_KIB = 1024
+_SHARED_MEMORY = {(8, 0): 163 * _KIB, (9, 0): 227 * _KIB, (10, 0): 227 * _KIB, (10, 3): 227 * _KIB}
+_LEAST_SHARED_MEMORY = 99 * _KIB
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    """What tiles are sized for. With `interpret`, the kernels run as plain JAX on any device."""
+
+    compute_capability: tuple[int, ...] = (9, 0)
+    multiprocessors: int = 132
+    interpret: bool = False
+
+    @classmethod
+    def of(cls, device: jax.Device) -> "Gpu":
+        return cls(tuple(map(int, device.compute_capability.split("."))), device.core_count)
+
+    @property
+    def shared_memory(self) -> int:
+        """The bytes that one program may use."""
+        return _SHARED_MEMORY.get(self.compute_capability[:2], _LEAST_SHARED_MEMORY)
+
+    def launch(
+        self,
+        kernel: Callable[..., None],
+        results: Any,
+        programs: int,
+        *,
+        warps: int = 4,
+        stages: int = 1,
+        aliases: dict[int, int] | None = None,
+    ) -> Callable[..., Any]:
+        """Each program sees the whole of every array."""
+        return pl.pallas_call(
+            kernel,
+            out_shape=results,
+            grid=(programs,),
+            input_output_aliases=aliases or {},
+            compiler_params=triton.CompilerParams(num_warps=warps, num_stages=stages),
+            interpret=self.interpret,
+        )
+
+    def exp2(self, x: Array) -> Array:
+        """One instruction. CUDA's own function spends more on results below 2**-126."""
+        if self.interpret:
+            return jnp.exp2(x)
+        return triton.elementwise_inline_asm(
+            "ex2.approx.ftz.f32 $0, $1;",
+            args=[x],
+            constraints="=f,f",
+            pack=1,
+            result_shape_dtypes=[jax.ShapeDtypeStruct(x.shape, x.dtype)],
+        )[0]
+
+
+def tile_size(size: int) -> int:
+    return max(next_power_of_2(size), LEAST_SIDE)
+
+
+def div_mod(a: Any, b: Any) -> tuple[Array, Array]:
+    """For numbers that are not negative. `//` and `%` spend instructions on the signs."""
+    b = jnp.asarray(b, jnp.int32)
+    return jax.lax.div(a, b), jax.lax.rem(a, b)
+
+
+def dot(a: Array, b: Array, axes: tuple[int, int] = (1, 0)) -> Array:
+    contracted = ((axes[0],), (axes[1],)), ((), ())
+    return jax.lax.dot_general(a, b, contracted, precision(a.dtype), jnp.float32)
+
+
+def load(ref: Any, rows: Array, columns: Array, *masks: Array | None) -> Array:
+    """`[*rows.shape, len(columns)]` of a matrix, with zeros where any mask is false."""
+    view, mask = _view(ref, rows, columns, masks)
+    return triton.load(view, mask=mask, other=None if mask is None else 0)
+
+
+def store(ref: Any, rows: Array, columns: Array, value: Array, *masks: Array | None) -> None:
+    view, mask = _view(ref, rows, columns, masks)
+    triton.store(view, value.astype(ref.dtype), mask=mask)
+
+
+def below(columns: Array, end: int, step: int) -> Array | None:
+    """A mask of columns that come `step` at a time, or None if they never pass `end`."""
+    return None if end % step == 0 else columns < end
+
+
+def _view(
+    ref: Any, rows: Array, columns: Array, masks: tuple[Array | None, ...]
+) -> tuple[Any, Array | None]:
+    """Interpret mode takes a mask with two arrays of indices, and not with an array and a slice."""
+    shape = (*rows.shape, len(columns))
+    mask = None
+    for each in masks:
+        if each is not None:
+            each = jnp.broadcast_to(each, shape)
+            mask = each if mask is None else mask & each
+    return ref.at[jnp.broadcast_to(rows[..., None], shape), jnp.broadcast_to(columns, shape)], mask

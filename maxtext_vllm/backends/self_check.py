@@ -1,0 +1,188 @@
+"""Runs a back end's kernels beside their plain twins, once, on the device that will use them.
+
+A driver, a compiler or a chip that we have never met then gives an error, and not wrong tokens.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from maxtext_vllm.architecture import AttentionConfig, LayerConfig, MoeConfig
+from maxtext_vllm.backends.base import Backend
+from maxtext_vllm.backends.paged import KVPages, PagedAttention, token_shape, value_dim
+from maxtext_vllm.batch import DenseBatch, ForwardBatch
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.integers import cdiv
+
+# Of the largest difference in a row, as a share of that row's largest value.
+_TOLERANCE = {2: 2**-4, 4: 2**-10}
+
+# The new tokens of each sequence in two steps: a long prompt and a short, then decode and a chunk.
+_STEPS = (450, 3, 40), (1, 2, 90)
+_STEP_SIZE = 512
+_WINDOW = 100  # In place of a longer one, which these sequences would not reach.
+_DENSE_LENGTH = 256
+_EXPERTS = 4
+_GROUP_SIZES = (3, 0, 1, 9), (70, 0, 1, 130), (300, 0, 1, 130)  # They take different tiles.
+
+
+def check_serving(
+    backend: Backend,
+    layer: LayerConfig,
+    attention: PagedAttention,
+    int8_weights: bool,
+    dtype: jnp.dtype,
+    device: jax.Device,
+    remedy: str,
+) -> None:
+    check = _Check(backend, dtype, device, remedy)
+    _paged_attention(check, _within_reach(layer.attention), attention)
+    if isinstance(layer.mlp, MoeConfig):
+        shape = layer.embed_dim, layer.mlp.expert.width
+        _grouped_matmul(check, shape, int8=int8_weights, gradients=False)
+
+
+def check_training(
+    backend: Backend, layer: LayerConfig, dtype: jnp.dtype, device: jax.Device, remedy: str
+) -> None:
+    check = _Check(backend, dtype, device, remedy)
+    _dense_attention(check, _within_reach(layer.attention))
+    if isinstance(layer.mlp, MoeConfig):
+        shape = layer.embed_dim, layer.mlp.expert.width
+        _grouped_matmul(check, shape, int8=False, gradients=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Check:
+    backend: Backend
+    dtype: jnp.dtype
+    device: jax.Device
+    remedy: str
+
+    @property
+    def plain(self) -> Backend:
+        return Backend(self.device.platform)
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        options = self.backend.compiler_options(quantized=False)
+        program = jax.jit(function, compiler_options=options)
+        return jax.device_get(program(*jax.device_put(arguments, self.device)))
+
+    def random(self, seed: int, *shape: int) -> np.ndarray:
+        return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(self.dtype)
+
+    def require_close(self, kernel: str, ours: Any, plain: Any) -> None:
+        for pair in zip(jax.tree.leaves(ours), jax.tree.leaves(plain), strict=True):
+            found, expected = (np.asarray(array, np.float32) for array in pair)
+            sizes = np.abs(expected).max(axis=-1)
+            gaps = np.abs(found - expected).max(axis=-1) / (sizes + sizes.mean())
+            if not gaps.max() <= _TOLERANCE[self.dtype.itemsize]:
+                raise ConfigError(
+                    f"On this {self.device.device_kind}, the {self.backend.name} back end's "
+                    f"{kernel} differs from plain XLA's by {gaps.max():.1%}. {self.remedy}."
+                )
+
+
+def _within_reach(config: AttentionConfig) -> AttentionConfig:
+    """And with scores of about 1, whichever convention the weights are in."""
+    window = config.window and min(config.window, _WINDOW)
+    return dataclasses.replace(config, window=window, query_scale=config.head_dim**-0.5)
+
+
+@functools.cache
+def _paged_attention(check: _Check, config: AttentionConfig, kernel: PagedAttention) -> None:
+    parts, kv_heads, dim = token_shape(config)
+    page_size = kernel.page_size
+    int8 = kernel.page(config, check.dtype).scales is not None
+    width = cdiv(int(np.sum(_STEPS, axis=0).max()), page_size)
+    tables = np.random.default_rng(0).permutation(3 * width).astype(np.int32).reshape(3, width)
+    sinks = check.random(0, config.heads).astype(np.float32) if config.sinks else None
+    steps = []
+    before = np.zeros(3, np.int32)
+    for seed, counts in enumerate(_STEPS):
+        positions = np.concatenate([b + np.arange(n) for b, n in zip(before, counts, strict=True)])
+        positions = np.resize(positions, _STEP_SIZE).astype(np.int32)
+        before = before + np.array(counts, np.int32)
+        starts = np.cumsum([0, *counts], dtype=np.int32)
+        q = check.random(2 * seed, _STEP_SIZE, config.heads, dim)
+        k, *v = check.random(2 * seed + 1, parts, _STEP_SIZE, kv_heads, dim)
+        batch = ForwardBatch(positions, positions, starts, before, tables)  # type: ignore[arg-type]
+        steps.append((q, k, v[0] if v else None, batch))
+
+    def outputs(attend: PagedAttention) -> list[np.ndarray]:
+        def step(cache: KVPages, inputs: Any) -> tuple[KVPages, Array]:
+            q, k, v, batch = inputs
+            output, cache = attend(config, q, k, v, sinks, cache, batch)
+            return cache, output
+
+        pages = attend.page(config, check.dtype)
+        cache = jax.tree.map(lambda page: _nans((tables.size, *page.shape), page.dtype), pages)
+        stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *steps)
+        results = check.run(lambda *arguments: jax.lax.scan(step, *arguments)[1], cache, stacked)
+        return [result[: sum(counts)] for result, counts in zip(results, _STEPS, strict=True)]
+
+    twin = check.plain.paged_attention(config, check.dtype, page_size, int8)
+    check.require_close("paged attention", outputs(kernel), outputs(twin))
+
+
+def _nans(shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:
+    """With every bit set, which is a NaN in any format of floats."""
+    return np.full(shape, -1, f"i{dtype.itemsize}").view(dtype)
+
+
+@functools.cache
+def _dense_attention(check: _Check, config: AttentionConfig) -> None:
+    tokens = 2, _DENSE_LENGTH
+    kv_heads = config.heads if config.latent else config.kv_heads
+    width = config.latent.value_dim if config.latent else value_dim(config)
+    operands = (
+        check.random(0, *tokens, config.heads, config.head_dim),
+        check.random(1, *tokens, kv_heads, config.head_dim),
+        check.random(2, *tokens, kv_heads, width),
+        check.random(3, config.heads).astype(np.float32) if config.sinks else None,
+    )
+    positions = np.broadcast_to(np.arange(_DENSE_LENGTH, dtype=np.int32), tokens)
+    batch = DenseBatch(positions, (positions > 70).astype(np.int32))  # type: ignore[arg-type]
+    cotangent = check.random(4, *tokens, config.heads, width)
+
+    def results(backend: Backend) -> Any:
+        def both_ways(operands: Any, batch: DenseBatch, cotangent: Array) -> Any:
+            attend = functools.partial(backend.dense_attention, config, batch=batch)
+            output, pull_back = jax.vjp(attend, *operands)
+            return output, pull_back(cotangent)
+
+        return check.run(both_ways, operands, batch, cotangent)
+
+    check.require_close("flash attention", results(check.backend), results(check.plain))
+
+
+@functools.cache
+def _grouped_matmul(check: _Check, shape: tuple[int, ...], *, int8: bool, gradients: bool) -> None:
+    depth, width = (min(size, 512 + size % 256) for size in shape)  # With the same ragged edges.
+    kernels = check.random(0, _EXPERTS, depth, width)
+    if int8:
+        kernels = (kernels.astype(np.float32) * 20).astype(np.int8)
+    cases = [(check.random(1, sum(sizes) + 5, depth), np.array(sizes)) for sizes in _GROUP_SIZES]
+
+    def results(backend: Backend) -> Any:
+        def multiply(x: Array, kernels: Array, sizes: Array) -> Any:
+            def product(x: Array, kernels: Array) -> Array:
+                return backend.grouped_matmul(x, kernels, sizes).astype(jnp.float32)
+
+            if not gradients:
+                return product(x, kernels)
+            y, pull_back = jax.vjp(product, x, kernels)
+            return y, pull_back(jnp.cos(jnp.arange(y.size, dtype=y.dtype)).reshape(y.shape))
+
+        def each_case(kernels: Array, cases: Any) -> list[Any]:
+            return [multiply(x, kernels, sizes) for x, sizes in cases]
+
+        return check.run(each_case, kernels, cases)
+
+    check.require_close("grouped product", results(check.backend), results(check.plain))

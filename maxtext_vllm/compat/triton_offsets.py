@@ -1,0 +1,26 @@
+"""Pallas takes 32-bit offsets for an array of up to 4 GiB, and Triton reads them as signed.
+
+An offset counts elements, so it overflows in an array of bytes that is over 2 GiB, such as a
+layer's 8-bit KV cache on a large GPU. This patch can go when Pallas counts elements, not bytes.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax._src.pallas.triton import lowering
+
+unpatched = lowering._compute_offsets_from_indices
+
+
+def widen_for_bytes() -> None:
+    lowering._compute_offsets_from_indices = _offsets
+
+
+def _offsets(block_info: Any, nd_indexer: Any) -> Any:
+    """Only the offsets' width depends on the dtype."""
+    array = block_info.full_shape_dtype
+    if array.dtype.itemsize == 1:
+        wider = array.update(dtype=jnp.dtype(jnp.int16))
+        block_info = dataclasses.replace(block_info, full_shape_dtype=wider)
+    return unpatched(block_info, nd_indexer)

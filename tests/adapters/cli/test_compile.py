@@ -1,0 +1,48 @@
+"""XLA's GPU compiler, with no GPU."""
+
+import pytest
+
+from tests import published
+from tests.models import slow_unless
+from tests.published import compiled
+
+SHORT = "--max-num-batched-tokens", "128", "--max-num-seqs", "8"
+# Each with its host and its published number of parameters.
+MODELS = {
+    "small": (published.SMALL_MOE, "h100-2", 45.1e6),
+    "small on Ampere": (published.SMALL_MOE, "a100-1", 45.1e6),
+    "Llama 3.1 8B": (published.LLAMA_8B, "h100-1", 8.03e9),
+    "Llama 3.1 8B on Ampere": (published.LLAMA_8B, "a100-1", 8.03e9),
+    "Llama 3.1 8B on H200": (published.LLAMA_8B, "h200-1", 8.03e9),
+    "Qwen3 30B-A3B": (published.QWEN_30B, "h100-1", 30.5e9),
+    "Gemma 3 12B": (published.GEMMA_12B, "h100-1", 11.77e9),
+    "gpt-oss 20B": (published.GPT_OSS_20B, "h100-1", 20.9e9),
+    "DeepSeek V3, 8 layers": (published.DEEPSEEK_V3_8_LAYERS, "h100-8", 61.1e9),
+}
+
+
+@pytest.mark.parametrize("name", [slow_unless(name == "small", name) for name in MODELS])
+def test_a_step_is_three_programs_that_never_wait_for_the_host(name, tmp_path):
+    values, topology, parameters = MODELS[name]
+    flags = SHORT if name.startswith("small") else ()
+    status, report = compiled(tmp_path, values, topology, *flags)
+    print(report)
+    assert status == 0 and report["fits"]
+    assert report["pallas_attention"] and report["cache_updated_in_place"]
+    assert report["host_round_trips"] == 0
+    assert report["programs_per_step"] <= 3
+    share = report["weight_bytes_per_chip"] * report["chips"] / (2 * parameters)
+    assert 0.99 < share < 1.06
+
+
+def test_the_plain_back_ends_loops_are_counted(tmp_path, monkeypatch):
+    monkeypatch.setenv("MAXTEXT_VLLM_GPU_ATTENTION", "xla")
+    flags = "--max-num-batched-tokens", "8", "--max-num-seqs", "8"
+    _, report = compiled(tmp_path, published.SMALL, "h100-1", *flags)
+    assert not report["pallas_attention"]
+    assert report["host_round_trips"] == 4 * published.SMALL["num_hidden_layers"]
+
+
+def test_llama_70b_does_not_fit_one_h100(tmp_path):
+    status, report = compiled(tmp_path, published.LLAMA_70B, "h100-1")
+    assert (status, report["fits"], report["kv_cache_tokens"]) == (1, False, 0)
