@@ -3,9 +3,12 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from maxtext_vllm import load_model
+from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.families import FAMILIES, read_config
-from maxtext_vllm.weights.tables import TABLES
+from maxtext_vllm.families import FAMILIES, family_of_model_name, read_config
+from maxtext_vllm.weights.describe import describe
+from maxtext_vllm.weights.orbax_files import open_checkpoint
 from tests import models
 
 SIZES = {
@@ -15,9 +18,16 @@ SIZES = {
     "num_hidden_layers": 30,
     "num_attention_heads": 32,
 }
-EXPERTS = {
+# One row for each family: the fields that its config.json needs, beside the common sizes.
+ROWS = {
+    "llama": {},
+    "mistral": {},
+    "qwen2": {},
+    "qwen3": {},
     "qwen3_moe": {"num_experts": 16, "moe_intermediate_size": 8},
     "mixtral": {"num_local_experts": 16},
+    "gemma2": {},
+    "gemma3_text": {},
     "gpt_oss": {"num_local_experts": 16},
     "deepseek_v3": {
         "n_routed_experts": 16,
@@ -32,9 +42,23 @@ EXPERTS = {
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_absent_fields_mean_what_they_mean_to_transformers(model_type):
-    values = {"model_type": model_type, **SIZES, **EXPERTS.get(model_type, {})}
+    values = {"model_type": model_type, **SIZES, **ROWS[model_type]}
     assert read_config(values) == read_config(transformers.AutoConfig.for_model(**values).to_dict())
-    assert model_type in TABLES
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_a_family_gives_transformers_logits_and_is_recognized_once_converted(model_type, tmp_path):
+    family = FAMILIES[model_type]
+    sizes = {"num_hidden_layers": 6, "num_key_value_heads": 4, "head_dim": 8}
+    # MaxText always normalizes the routing weights, so `convert` refuses a model that does not.
+    fields = {**sizes, "norm_topk_prob": True, **ROWS[model_type]}
+    folder = models.random_model(tmp_path / "hf", model_type, **fields)
+    expected = models.reference_logits(folder)
+    models.assert_close(load_model(folder, dtype="float32")(models.TOKENS), expected)
+
+    assert main(["convert", str(folder), str(tmp_path / "maxtext")]) == 0
+    assert family in describe(open_checkpoint(tmp_path / "maxtext").shapes).families
+    assert family_of_model_name(family.maxtext.default_name) is family
 
 
 def test_a_published_multimodal_gemma_config():

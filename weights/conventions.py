@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,46 +9,19 @@ from typing import Any
 from maxtext_vllm.architecture import (
     AttentionConfig,
     LayerConfig,
-    Llama3Scaling,
     ModelConfig,
     MoeConfig,
     VocabConfig,
 )
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families import family_of, family_of_model_name, maxtext_rope
 
 logger = logging.getLogger(__name__)
 
-# For each family: the form of MaxText's names, and the one assumed when none is given.
-_NAMES = {
-    "llama": (r"llama(2|3|3\.1|3\.3)-.+", "llama2-7b"),
-    "mistral": (r"mistral-.+", "mistral-7b"),
-    "mixtral": (r"mixtral-.+", "mixtral-8x7b"),
-    "qwen2": (r"qwen2(\.5)?-.+", "qwen2.5-7b"),
-    "qwen3_moe": (r"qwen3-[\d.]+b-a\d+b.*", "qwen3-30b-a3b"),
-    "qwen3": (r"qwen3-[\d.]+b(?!-a\d).*", "qwen3-8b"),
-    "gemma2": (r"gemma2-.+", "gemma2-2b"),
-    "gemma3_text": (r"gemma3-.+", "gemma3-4b"),
-    "gpt_oss": (r"gpt-oss-.+", "gpt-oss-20b"),
-    "deepseek_v3": (r"deepseek3-.+", "deepseek3-671b"),
-}
-LLAMA31_SCALING = Llama3Scaling(8.0, 1.0, 4.0, 8192)
-_FOLDS_QUERY_SCALE = ("llama", "mistral", "mixtral", "gemma2")
-_NORMALIZES_TIED_LOGITS = {"gemma2": True, "gemma3_text": True, "qwen2": False, "qwen3": False}
-
-
-def family_of(model_name: str) -> str:
-    for family, (pattern, _) in _NAMES.items():
-        if re.fullmatch(pattern, model_name):
-            return family
-    examples = ", ".join(["llama3.1-8b", *(example for _, example in _NAMES.values())])
-    raise ConfigError(
-        f"model_name {model_name!r} is of no supported family. Use MaxText's name for the model, "
-        f"such as: {examples}."
-    )
-
 
 def check_name(config: ModelConfig, model_name: str) -> None:
-    if (family := family_of(model_name)) != config.family:
+    family = family_of_model_name(model_name).model_type
+    if family != config.family:
         raise ConfigError(
             f"model_name {model_name!r} is a {family} model, but config.json has model_type "
             f"{config.family!r}. Give the name and the config.json of one model."
@@ -58,22 +30,19 @@ def check_name(config: ModelConfig, model_name: str) -> None:
 
 def usual_name(config: ModelConfig) -> str:
     """A MaxText name under which the maths is that of config.json."""
-    attention = config.layers[0].attention
-    if config.family == "llama" and isinstance(attention.rope.scaling, Llama3Scaling):
-        return "llama3.1-8b"
-    if config.family == "gemma3_text" and attention.query_scale != attention.head_dim**-0.5:
-        return "gemma3-27b"
-    return _NAMES[config.family][1]
+    maxtext = family_of(config).maxtext
+    return maxtext.name_for(config) or maxtext.default_name
 
 
 def infer_name(config: ModelConfig) -> str:
     """For a checkpoint that came with no name."""
-    name = usual_name(config)
-    if name.startswith("llama3.1") and (len(config.layers), config.vocab.embed_dim) == (80, 8192):
+    candidates = family_of(config).maxtext.ambiguous_names(config)
+    if candidates:
         raise ConfigError(
-            "This config.json fits both llama3.1-70b and llama3.3-70b, whose checkpoints MaxText "
+            f"This config.json fits both {' and '.join(candidates)}, whose checkpoints MaxText "
             "reads differently. Set model_name to the one that was trained."
         )
+    name = usual_name(config)
     logger.warning(
         "No model_name was given. From config.json, the checkpoint is read as MaxText reads %s. "
         "If it was trained under another kind of name, set model_name.",
@@ -98,9 +67,8 @@ def _vocab(config: ModelConfig, settings: Mapping[str, Any]) -> VocabConfig:
     vocab = replace(config.vocab, norm=replace(config.vocab.norm, offset=0.0), embedding_scale=1.0)
     if not vocab.tied:
         return replace(vocab, soft_cap=None)
-    normalize = settings.get(
-        "normalize_embedding_logits", _NORMALIZES_TIED_LOGITS.get(config.family)
-    )
+    by_default = family_of(config).maxtext.normalizes_tied_logits
+    normalize = settings.get("normalize_embedding_logits", by_default)
     if normalize is None:
         raise ConfigError(
             f"For a {config.family} model with a tied head, the name does not say whether MaxText "
@@ -125,19 +93,15 @@ def _layer(
 def _attention(
     config: ModelConfig, layer: LayerConfig, name: str, settings: Mapping[str, Any]
 ) -> AttentionConfig:
-    attention, rope = layer.attention, layer.attention.rope
-    if name.startswith("llama3.1") or str(settings.get("rope_type")).startswith("llama3.1"):
-        scaling = LLAMA31_SCALING if settings.get("rope_use_scale", True) else None
-        rope = replace(rope, linear_factor=1.0, scaling=scaling, interleaved=True)
-    elif isinstance(rope.scaling, Llama3Scaling):
-        rope = replace(rope, scaling=None)
-    scale = 1.0 if config.family in _FOLDS_QUERY_SCALE else attention.query_scale
-    if config.family == "gemma3_text":
-        scale = (
-            layer.embed_dim // attention.heads if name == "gemma3-27b" else attention.head_dim
-        ) ** -0.5
-    latent = attention.latent and replace(attention.latent, norm=layer.norm)
-    return replace(attention, rope=rope, query_scale=scale, latent=latent)
+    maxtext = family_of(config).maxtext
+    attention = layer.attention
+    rope_type = maxtext.rope_type(name) or settings.get("rope_type")
+    return replace(
+        attention,
+        rope=maxtext_rope.as_maxtext_runs_it(attention.rope, rope_type, settings),
+        query_scale=maxtext.query_scale(layer, name),
+        latent=attention.latent and replace(attention.latent, norm=layer.norm),
+    )
 
 
 def departures(theirs: ModelConfig, maxtext: ModelConfig) -> list[str]:

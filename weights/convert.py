@@ -10,7 +10,13 @@ import numpy as np
 from maxtext_vllm.architecture import MlpConfig, ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.families import FAMILIES, read_config, text_config
+from maxtext_vllm.families import (
+    family_of,
+    family_of_config_json,
+    maxtext_rope,
+    read_config,
+    text_config,
+)
 from maxtext_vllm.source import Source, with_progress
 from maxtext_vllm.weights import conventions, staging, writers
 from maxtext_vllm.weights.hub import ModelFiles
@@ -35,7 +41,7 @@ def to_maxtext(
     choices: dict[str, Any] = {}
     if theirs.vocab.tied:
         choices["normalize_embedding_logits"] = theirs.vocab.embedding_scale != 1
-    if name.startswith("llama3.1"):
+    if maxtext_rope.has_fixed_scaling(family_of(theirs).maxtext.rope_type(name)):
         choices["rope_use_scale"] = theirs.layers[0].attention.rope.scaling is not None
     choices = {key: settings.architecture.get(key, value) for key, value in choices.items()}
     target = conventions.maxtext_form(theirs, name, choices)
@@ -106,7 +112,7 @@ def _write_companions(
     shared = {key: values[key] for key in ("eos_token_id", "dtype", "torch_dtype") if key in values}
     text = {**text_config(values), **shared}
     text.pop("quantization_config", None)
-    text["architectures"] = [FAMILIES[text["model_type"]].architecture]
+    text["architectures"] = [family_of_config_json(values).architecture]
     writers.write_config(folder / "config.json", text)
 
 
@@ -120,16 +126,19 @@ def _require_same_maths(departures: list[str], other: str) -> None:
 
 def _require_expressible(config: ModelConfig) -> None:
     """MaxText fixes by family some things that a config.json can vary."""
-    period = {"gemma2": 2, "gpt_oss": 2, "gemma3_text": 6}.get(config.family)
+    maxtext = family_of(config).maxtext
+    period = maxtext.window_period
     slides = [layer.attention.window is not None for layer in config.layers]
     usual = [(i + 1) % period != 0 if period else slides[0] for i in range(len(slides))]
     first = config.layers[0]
+    has_dense_layer = any(isinstance(layer.mlp, MlpConfig) for layer in config.layers)
     faults = {
         "this order of sliding and full layers": slides != usual,
         "an odd number of layers": period == 2 and len(slides) % 2,
-        "dense layers among the experts": config.family == "qwen3_moe"
-        and any(isinstance(layer.mlp, MlpConfig) for layer in config.layers),
-        "attention biases": first.attention.out_bias and config.family != "gpt_oss",
+        "dense layers among the experts": (
+            has_dense_layer and maxtext.requires_experts_in_every_layer
+        ),
+        "attention biases": first.attention.out_bias and not maxtext.allows_attention_out_bias,
         "MLP biases": isinstance(first.mlp, MlpConfig) and first.mlp.bias,
         "the exact GELU": isinstance(first.mlp, MlpConfig) and first.mlp.activation == "gelu",
     }

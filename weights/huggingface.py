@@ -7,10 +7,12 @@ import numpy as np
 
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.families import family_of
+from maxtext_vllm.families.tensors import Form
 from maxtext_vllm.source import model_shapes
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.matching import require_match
-from maxtext_vllm.weights.tables import Form, Link, links
+from maxtext_vllm.weights.tables import Link, links
 from maxtext_vllm.weights.tensor_files import Stored, list_tensors
 
 _HEAD, _TABLE = "lm_head.weight", "model.embed_tokens.weight"
@@ -51,13 +53,7 @@ class HuggingFaceWeights:
 
 def _decoder_tensors(config: ModelConfig, tensors: dict[str, Stored]) -> dict[str, Stored]:
     """Leaves out what transformers' text model does not read either."""
-    unread = [r".*\.rotary_emb\.inv_freq"]
-    if config.family == "gemma3_text":
-        unread.append(r"(model\.)?(vision_tower|multi_modal_projector)\..*")
-    # DeepSeek's multi-token prediction module follows the last layer.
-    after = len(config.layers)
-    if config.family == "deepseek_v3" and f"model.layers.{after}.eh_proj.weight" in tensors:
-        unread.append(rf"model\.layers\.{after}\..*")
+    unread = [r".*\.rotary_emb\.inv_freq", *family_of(config).unread_tensors(config, tensors)]
     return {
         name.replace("language_model.", "", 1): stored
         for name, stored in tensors.items()

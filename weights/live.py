@@ -23,7 +23,13 @@ from maxtext_vllm.transformer import EMBEDDING, HF_CONVENTION, MODEL_CONFIG
 from maxtext_vllm.weights import lora
 from maxtext_vllm.weights.matching import require_match
 from maxtext_vllm.weights.maxtext import as_maxtext_runs_it, sized, with_stored_vocab
-from maxtext_vllm.weights.stacking import ROUTER_BIAS, VOCAB_AXES, is_scanned, match_tree, tree_path
+from maxtext_vllm.weights.stacking import (
+    VOCAB_AXES,
+    is_router_bias,
+    is_scanned,
+    match_tree,
+    tree_path,
+)
 
 _WHAT = "The trainer's state"
 
@@ -38,7 +44,7 @@ class _Leaves:
     marked: bool = False
     has_rngs: bool = False
     foreign: bool = False  # Its variables are not ours.
-    bias_is_param: bool = False
+    param_paths: set[str] = dataclasses.field(default_factory=set)
 
     @classmethod
     def of(cls, state: Any) -> "_Leaves":
@@ -54,7 +60,8 @@ class _Leaves:
         return leaves
 
     def _add(self, path: str, leaf: Any) -> None:
-        self.bias_is_param |= path.endswith(ROUTER_BIAS) and isinstance(leaf, nnx.Param)
+        if isinstance(leaf, nnx.Param):
+            self.param_paths.add(path)
         if isinstance(leaf, nnx.Variable):
             if path == EMBEDDING:
                 self.config = leaf.get_metadata().get(MODEL_CONFIG)
@@ -127,7 +134,7 @@ class LiveWeights:
             shapes,
             _WHAT,
             scan_axis=settings.architecture.get("param_scan_axis"),
-            bias_is_param=leaves.bias_is_param,
+            bias_is_param=any(is_router_bias(served, path) for path in leaves.param_paths),
             bias_optional=not (leaves.marked or leaves.has_rngs),
         )
         if self.config.convention != "maxtext" or leaves.config:  # Only MaxText pads.

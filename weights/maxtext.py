@@ -11,6 +11,7 @@ import numpy as np
 from maxtext_vllm import host
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.families import family_of
 from maxtext_vllm.source import Shapes
 from maxtext_vllm.transformer import EMBEDDING
 from maxtext_vllm.weights import conventions
@@ -18,9 +19,6 @@ from maxtext_vllm.weights.orbax_files import Checkpoint
 from maxtext_vllm.weights.stacking import VOCAB_AXES, is_scanned
 
 logger = logging.getLogger(__name__)
-
-# MaxText's Gemma 3 drops the last 64 ids of the multimodal models' tables, which are for images.
-_GEMMA3_IMAGE_IDS = 64
 
 
 class MaxTextWeights:
@@ -54,7 +52,8 @@ class MaxTextWeights:
 
 def with_stored_vocab(config: ModelConfig, shapes: Shapes) -> ModelConfig:
     rows = (shapes.get(EMBEDDING) or (0,))[0]
-    if config.family == "gemma3_text" and rows == config.vocab.size - _GEMMA3_IMAGE_IDS:
+    dropped = family_of(config).maxtext.dropped_token_ids
+    if dropped and rows == config.vocab.size - dropped:
         return dataclasses.replace(config, vocab=dataclasses.replace(config.vocab, stored=rows))
     if rows > config.vocab.size:
         logger.warning(
@@ -107,9 +106,7 @@ def as_maxtext_runs_it(
         )
     for departure in conventions.departures(config, result):
         logger.warning("Following MaxText's %s: %s.", model_name, departure)
-    if config.family == "deepseek_v3" and "n_routing_groups" not in settings:
-        logger.warning(
-            "Experts are routed in groups as config.json says, though MaxText does so only with "
-            "n_routing_groups set. For a run without it, set n_group and topk_group to 1."
-        )
+    for key, warning in family_of(config).maxtext.warn_if_unset.items():
+        if key not in settings:
+            logger.warning(warning)
     return result

@@ -14,10 +14,8 @@ from maxtext_vllm.architecture import (
 )
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.families import read_config
+from maxtext_vllm.families import family_of, maxtext_rope, read_config
 from maxtext_vllm.weights import conventions
-
-DECODER_BLOCKS = {"llama": "llama2", "gemma3_text": "gemma3", "deepseek_v3": "deepseek"}
 
 
 def maxtext_settings(config: ModelConfig) -> dict[str, Any]:
@@ -27,7 +25,7 @@ def maxtext_settings(config: ModelConfig) -> dict[str, Any]:
     dense = next((mlp for mlp in mlps if isinstance(mlp, MlpConfig)), None)
     moe = next((mlp for mlp in mlps if isinstance(mlp, MoeConfig)), None)
     settings: dict[str, Any] = {
-        "decoder_block": DECODER_BLOCKS.get(config.family, config.family),
+        "decoder_block": family_of(config).maxtext.decoder_block,
         "vocab_size": vocab.size,
         "base_emb_dim": vocab.embed_dim,
         "base_num_decoder_layers": len(set(config.blocks)),
@@ -122,7 +120,7 @@ def check_overrides(config: ModelConfig, given: Mapping[str, Any]) -> None:
     for key, value in given.items():
         ours = settings.get(key, value)
         padded = key == "vocab_size" and value > ours
-        by_name = key == "rope_type" and ours == "default" and value.startswith("llama3.1")
+        by_name = key == "rope_type" and ours == "default" and maxtext_rope.has_fixed_scaling(value)
         close = isinstance(ours, float) and math.isclose(ours, value, rel_tol=1e-6)
         if value != ours and not (padded or by_name or close):
             raise ConfigError(

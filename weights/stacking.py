@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.families import family_of
 from maxtext_vllm.source import Shapes, model_shapes
 from maxtext_vllm.transformer import EMBEDDING, HEAD
 from maxtext_vllm.weights.matching import require_match
@@ -14,13 +15,9 @@ from maxtext_vllm.weights.matching import require_match
 SCAN_AXIS = 1
 VOCAB_AXES = {EMBEDDING: 0, HEAD: 1}
 
-# Families whose unlike layers are scanned in repeating blocks.
-PERIODS = {"gemma3_text": 6, "gpt_oss": 2}
-
 _ROOTS = ("decoder", "token_embedder")
 _LAYER = re.compile(r"decoder/(\w*layers)_(\d+)/(.*)")
 _STACK = re.compile(r"decoder/(\w*layers|layers_remainder)/")
-ROUTER_BIAS = "DeepSeekMoeBlock_0/MoeBlock_0/gate/bias"
 
 
 class Stack(NamedTuple):
@@ -57,12 +54,18 @@ def is_scanned(paths: Iterable[str]) -> bool:
     return any(_STACK.match(path) for path in paths)
 
 
+def is_router_bias(config: ModelConfig, path: str) -> bool:
+    """Whether this is a bias that only picks experts, which MaxText keeps apart from `Param`s."""
+    suffix = family_of(config).maxtext.router_bias
+    return suffix is not None and path.endswith(suffix)
+
+
 def stacks(config: ModelConfig, axis: int | None, bias_axis: int = 0) -> dict[str, Stack]:
     """The tree that MaxText keeps, scanned on `axis` or unscanned, largest arrays first."""
     shapes = model_shapes(config)
     if axis is None:
         return {path: Stack((path,), None) for path in shapes}
-    period = PERIODS.get(config.family)
+    period = family_of(config).maxtext.scan_period
     members: dict[str, dict[int | None, str]] = collections.defaultdict(dict)
     for path in shapes:
         if not (match := _LAYER.fullmatch(path)):
@@ -78,7 +81,7 @@ def stacks(config: ModelConfig, axis: int | None, bias_axis: int = 0) -> dict[st
     return {
         name: Stack(
             tuple(paths[index] for index in sorted(paths, key=lambda index: index or 0)),
-            None if None in paths else bias_axis if name.endswith(ROUTER_BIAS) else axis,
+            None if None in paths else bias_axis if is_router_bias(config, name) else axis,
         )
         for name, paths in members.items()
     }
@@ -95,7 +98,7 @@ def match_tree(
 ) -> dict[str, Stack]:
     """Detects the layout of a stored tree, and checks all of it. Its vocabulary may be padded.
 
-    MaxText stacks DeepSeek's router bias on axis 0, unless it is an ordinary parameter.
+    MaxText stacks a router bias on axis 0, unless it is an ordinary parameter.
     """
     shapes = model_shapes(config)
     found = {name: shape for name, shape in found.items() if 0 not in shape}
@@ -108,9 +111,10 @@ def match_tree(
     if is_scanned(found):
         axes = [SCAN_AXIS, 0] if scan_axis is None else [scan_axis]
     layouts = [stacks(config, axis, (axis or 0) if bias_is_param else 0) for axis in axes]
-    if bias_optional and not any(name.endswith(ROUTER_BIAS) for name in found):
+    if bias_optional and not any(is_router_bias(config, name) for name in found):
         layouts = [
-            {k: v for k, v in each.items() if not k.endswith(ROUTER_BIAS)} for each in layouts
+            {name: stack for name, stack in layout.items() if not is_router_bias(config, name)}
+            for layout in layouts
         ]
     expected = [{name: stack.shape(shapes) for name, stack in each.items()} for each in layouts]
     if len(layouts) == 2 and layouts[0] != layouts[1] and expected[0] == expected[1] == found:

@@ -11,13 +11,14 @@ import safetensors.numpy
 from flax import traverse_util
 
 from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.families.tensors import Form
 from maxtext_vllm.format_version import FORMAT_VERSION, VERSION_KEY
 from maxtext_vllm.layers.parameters import MoEBiasVar, weights
 from maxtext_vllm.source import model_shapes
 from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.versions import warn_if_untested
 from maxtext_vllm.weights.stacking import SCAN_AXIS, stacks
-from maxtext_vllm.weights.tables import Form, links
+from maxtext_vllm.weights.tables import links
 from maxtext_vllm.weights.tensor_files import INDEX, SINGLE
 
 type Tensors = Iterable[tuple[str, np.ndarray]]

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
             if found.scan_axis is None
             else f"scanned on axis {found.scan_axis}",
             "step": "unknown" if checkpoint.step is None else checkpoint.step,
-            "family": "llama or mistral" if found.family == "llama" else found.family,
+            "family": " or ".join(family.model_type for family in found.families),
             **found.sizes,
             **_memory(shapes.values(), (array.dtype.name for array in checkpoint.arrays.values())),
         }

@@ -13,6 +13,7 @@ from maxtext_vllm import host
 from maxtext_vllm.adapters.vllm.decode import start_engine
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, prepare_environment
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families import PLACEHOLDER_MODEL_TYPE
 from maxtext_vllm.source import Source
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def engine_for(source: Source, mesh: Mesh, arguments: dict[str, Any]) -> "LLM":
     from maxtext_vllm.adapters.vllm.sync import GIVEN, Given
 
     values = {
-        "model_type": "llama",
+        "model_type": PLACEHOLDER_MODEL_TYPE,
         "architectures": [ARCHITECTURE],
         "vocab_size": source.config.vocab.size,
         "max_position_embeddings": source.config.max_positions,

@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 
 from maxtext_vllm.adapters.vllm.parallel import fold_expert_flag
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.families import read_config, text_config
+from maxtext_vllm.families import family_of_config_json, read_config, text_config
 
 ARCHITECTURE = "MaxTextForCausalLM"
 
@@ -58,8 +58,9 @@ class _ConfigHooks(VerifyAndUpdateConfig):
             config = read_config(config_values(vllm_config.model_config))
             check_sharding(config, sizes["expert"], sizes["tensor"])
         outputs = vllm_config.structured_outputs_config
-        if vllm_config.model_config.hf_config.model_type == "gpt_oss":
-            outputs.reasoning_parser = outputs.reasoning_parser or "openai_gptoss"
+        family = family_of_config_json(vllm_config.model_config.hf_config.to_dict())
+        if family.reasoning_parser:
+            outputs.reasoning_parser = outputs.reasoning_parser or family.reasoning_parser
 
 
 def register() -> None:

@@ -1,7 +1,6 @@
 """The parts of config.json that every family reads alike."""
 
-import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from maxtext_vllm.architecture import (
@@ -27,16 +26,6 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Family:
-    """`defaults` are transformers' own, for the fields that a config.json may leave out."""
-
-    model_type: str
-    architecture: str
-    defaults: Mapping[str, Any]
-    read: Callable[[Fields], ModelConfig]
 
 
 def depth(fields: Fields) -> int:

@@ -1,8 +1,10 @@
 """gpt-oss: alternating windows, attention sinks, and experts with biases and a clamped gate."""
 
 from maxtext_vllm.architecture import ClampedSwiglu, LayerNames, MlpConfig, ModelConfig
-from maxtext_vllm.families import common
+from maxtext_vllm.families import common, tensors
+from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel
 from maxtext_vllm.families.fields import Fields
+from maxtext_vllm.families.tensors import Form
 
 _NAMES = LayerNames(attention="GptOssAttention", mlp="GptOssMlp")
 
@@ -35,4 +37,45 @@ _DEFAULTS = {
     "rope_theta": 150_000,
     "sliding_window": 128,
 }
-GPT_OSS = common.Family("gpt_oss", "GptOssForCausalLM", _DEFAULTS, _read)
+_TENSORS: tensors.Table = {
+    **tensors.DECODER_LAYER,
+    **tensors.linear("{mlp}/gate", "mlp.router"),
+    "{attention}/sinks": ("self_attn.sinks", Form.FLAT),
+    "{mlp}/wi_0": ("mlp.experts.gate_up_proj", Form.EVEN),
+    "{mlp}/wi_1": ("mlp.experts.gate_up_proj", Form.ODD),
+    "{mlp}/wo": ("mlp.experts.down_proj", Form.SAME),
+    "{mlp}/wi_0_bias": ("mlp.experts.gate_up_proj_bias", Form.EVEN),
+    "{mlp}/wi_1_bias": ("mlp.experts.gate_up_proj_bias", Form.ODD),
+    "{mlp}/wo_bias": ("mlp.experts.down_proj_bias", Form.SAME),
+}
+
+FAMILY = Family(
+    model_type="gpt_oss",
+    architecture="GptOssForCausalLM",
+    defaults=_DEFAULTS,
+    read=_read,
+    tensors=_TENSORS,
+    quantizations={"mxfp4": "gpt-oss's MXFP4"},
+    reasoning_parser="openai_gptoss",
+    maxtext=MaxTextModel(
+        decoder_block="gpt_oss",
+        name_pattern=r"gpt-oss-.+",
+        default_name="gpt-oss-20b",
+        scan_period=2,
+        window_period=2,
+        allows_attention_out_bias=True,
+        marker=_NAMES.attention,
+        presets={
+            ANY_NAME: {
+                "rope_max_timescale": 15e4,
+                "num_experts_per_tok": 4,
+                "sliding_window_size": 128,
+                "mlp_activations_limit": 7.0,
+                "rope_type": "yarn",
+                "rope_factor": 32,
+                "rope_truncate": False,
+            }
+        },
+        yarn_fields={},
+    ),
+)

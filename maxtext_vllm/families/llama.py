@@ -1,34 +1,55 @@
-"""Llama 2 and 3.x, and Mistral, which adds a sliding window."""
+"""Llama 2 and 3.x."""
 
 import dataclasses
 
-from maxtext_vllm.architecture import ModelConfig
-from maxtext_vllm.families import common
+from maxtext_vllm.architecture import Llama3Scaling, ModelConfig
+from maxtext_vllm.families import common, tensors
+from maxtext_vllm.families.family import Family, MaxTextModel, folded_query_scale
 from maxtext_vllm.families.fields import Fields
+from maxtext_vllm.families.maxtext_rope import LLAMA31_ROPE_TYPE
 
 
-def _llama(fields: Fields) -> ModelConfig:
+def _read(fields: Fields) -> ModelConfig:
     fields.only("sliding_window", None)
     attention = common.attention(fields, **common.biases(fields))
     mlp = dataclasses.replace(common.mlp(fields), bias=fields.flag("mlp_bias"))
-    return common.model(fields, [common.layer(fields, attention, mlp)] * common.depth(fields))
+    layer = common.layer(fields, attention, mlp)
+    return common.model(fields, [layer] * common.depth(fields))
 
 
-def _mistral(fields: Fields) -> ModelConfig:
-    window = fields.optional_count("sliding_window")
-    layers = [
-        common.layer(
-            fields, common.attention(fields, window=window if slides else None), common.mlp(fields)
-        )
-        for slides in common.sliding_layers(fields, lambda _: True)
-    ]
-    return common.model(fields, layers)
+def _has_scaled_rope(config: ModelConfig) -> bool:
+    return isinstance(config.layers[0].attention.rope.scaling, Llama3Scaling)
 
 
-LLAMA = common.Family("llama", "LlamaForCausalLM", {"max_position_embeddings": 2048}, _llama)
-MISTRAL = common.Family(
-    "mistral",
-    "MistralForCausalLM",
-    {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
-    _mistral,
+def _name_for(config: ModelConfig) -> str | None:
+    return "llama3.1-8b" if _has_scaled_rope(config) else None
+
+
+def _ambiguous_names(config: ModelConfig) -> tuple[str, ...]:
+    is_70b = len(config.layers) == 80 and config.vocab.embed_dim == 8192
+    return ("llama3.1-70b", "llama3.3-70b") if is_70b and _has_scaled_rope(config) else ()
+
+
+def _rope_type(model_name: str) -> str | None:
+    return LLAMA31_ROPE_TYPE if model_name.startswith("llama3.1") else None
+
+
+FAMILY = Family(
+    model_type="llama",
+    architecture="LlamaForCausalLM",
+    defaults={"max_position_embeddings": 2048},
+    read=_read,
+    tensors=tensors.DECODER_LAYER,
+    maxtext=MaxTextModel(
+        decoder_block="llama2",
+        name_pattern=r"llama(2|3|3\.1|3\.3)-.+",
+        default_name="llama2-7b",
+        example_names=("llama3.1-8b",),
+        name_for=_name_for,
+        ambiguous_names=_ambiguous_names,
+        query_scale=folded_query_scale,
+        rope_type=_rope_type,
+        marker="self_attention/query",
+        presets={"llama3": {"rope_max_timescale": 5e5}},
+    ),
 )

@@ -1,7 +1,8 @@
 """Mixtral: Mistral with experts."""
 
 from maxtext_vllm.architecture import LayerNames, ModelConfig
-from maxtext_vllm.families import common
+from maxtext_vllm.families import common, tensors
+from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel, folded_query_scale
 from maxtext_vllm.families.fields import Fields
 
 
@@ -12,11 +13,27 @@ def _read(fields: Fields) -> ModelConfig:
     return common.model(fields, [layer] * common.depth(fields))
 
 
-_DEFAULTS = {
-    "max_position_embeddings": 131_072,
-    "num_key_value_heads": 8,
-    "num_experts_per_tok": 2,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 1e6,
-}
-MIXTRAL = common.Family("mixtral", "MixtralForCausalLM", _DEFAULTS, _read)
+FAMILY = Family(
+    model_type="mixtral",
+    architecture="MixtralForCausalLM",
+    defaults={
+        "max_position_embeddings": 131_072,
+        "num_key_value_heads": 8,
+        "num_experts_per_tok": 2,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+    },
+    read=_read,
+    tensors={
+        **tensors.DECODER_LAYER,
+        **tensors.experts("{mlp}", "block_sparse_moe", ("w1", "w3", "w2")),
+    },
+    maxtext=MaxTextModel(
+        decoder_block="mixtral",
+        name_pattern=r"mixtral-.+",
+        default_name="mixtral-8x7b",
+        query_scale=folded_query_scale,
+        marker="MoeBlock_0",
+        presets={ANY_NAME: {"rope_max_timescale": 1e6, "num_experts_per_tok": 2}},
+    ),
+)

@@ -1,14 +1,15 @@
 """Qwen 3 with experts, in every layer or in some."""
 
 from maxtext_vllm.architecture import LayerNames, ModelConfig
-from maxtext_vllm.families import common, qwen
+from maxtext_vllm.families import common, qwen2, tensors
+from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel
 from maxtext_vllm.families.fields import Fields
+from maxtext_vllm.families.shapes import LayerShapes, Sizes, layer_sizes
 
 
 def _read(fields: Fields) -> ModelConfig:
-    attention = common.attention(
-        fields, window=qwen.window(fields), qk_norm=True, **common.biases(fields)
-    )
+    window = qwen2.sliding_window(fields)
+    attention = common.attention(fields, window=window, qk_norm=True, **common.biases(fields))
     moe = common.moe(
         fields,
         common.mlp(fields, "moe_intermediate_size"),
@@ -16,21 +17,41 @@ def _read(fields: Fields) -> ModelConfig:
         "num_local_experts",
         normalize=fields.flag("norm_topk_prob"),
     )
-    step, dense = fields.count("decoder_sparse_step", 1), fields.get("mlp_only_layers", [])
-    if not isinstance(dense, list):
+    sparse_step = fields.count("decoder_sparse_step", 1)
+    dense_layers = fields.get("mlp_only_layers", [])
+    if not isinstance(dense_layers, list):
         fields.refuse("mlp_only_layers", "it must be a list of layer numbers")
-    layers = [
-        common.layer(fields, attention, common.mlp(fields))
-        if index in dense or (index + 1) % step
-        else common.layer(fields, attention, moe, names=LayerNames(mlp="moe_block"))
-        for index in range(common.depth(fields))
-    ]
+    layers = []
+    for index in range(common.depth(fields)):
+        if index in dense_layers or (index + 1) % sparse_step:
+            layers.append(common.layer(fields, attention, common.mlp(fields)))
+        else:
+            layers.append(common.layer(fields, attention, moe, names=LayerNames(mlp="moe_block")))
     return common.model(fields, layers)
 
 
-QWEN3_MOE = common.Family(
-    "qwen3_moe",
-    "Qwen3MoeForCausalLM",
-    {**qwen.DEFAULTS, "num_key_value_heads": 4, "num_experts_per_tok": 8},
-    _read,
+def _sizes(shapes: LayerShapes) -> Sizes:
+    return layer_sizes(shapes, expert_width="moe_intermediate_size")
+
+
+FAMILY = Family(
+    model_type="qwen3_moe",
+    architecture="Qwen3MoeForCausalLM",
+    defaults={**qwen2.DEFAULTS, "num_key_value_heads": 4, "num_experts_per_tok": 8},
+    read=_read,
+    tensors={**tensors.DECODER_LAYER, **tensors.QK_NORMS, **tensors.experts("{mlp}", "mlp")},
+    maxtext=MaxTextModel(
+        decoder_block="qwen3_moe",
+        name_pattern=r"qwen3-[\d.]+b-a\d+b.*",
+        default_name="qwen3-30b-a3b",
+        requires_experts_in_every_layer=True,
+        marker="moe_block",
+        sizes=_sizes,
+        presets={
+            ANY_NAME: {**qwen2.MAXTEXT_SETTINGS, "num_experts_per_tok": 8},
+            "qwen3-235b": {"rope_max_timescale": 5e6},
+            "qwen3-(30b-a3b$|480b)": {"rope_max_timescale": 1e7},
+        },
+        config_fields=lambda run: {"norm_topk_prob": True},
+    ),
 )

@@ -1,0 +1,154 @@
+"""DeepSeek V3: latent attention; dense layers, then routed experts beside shared ones."""
+
+import dataclasses
+from collections.abc import Collection
+
+from maxtext_vllm.architecture import (
+    AttentionConfig,
+    Latent,
+    LayerNames,
+    ModelConfig,
+    MoeConfig,
+    Norm,
+)
+from maxtext_vllm.families import common, tensors
+from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel
+from maxtext_vllm.families.fields import Fields
+from maxtext_vllm.families.rope import read_rope, rope_fields, yarn_amplitude
+from maxtext_vllm.families.shapes import LayerShapes, Sizes, mlp_sizes
+
+_MOE_NAMES = LayerNames(mlp="DeepSeekMoeBlock_0")
+
+
+def _attention(fields: Fields) -> AttentionConfig:
+    fields.only("attention_bias", False)
+    latent = Latent(
+        q_rank=fields.optional_count("q_lora_rank"),
+        kv_rank=fields.count("kv_lora_rank"),
+        rope_dim=fields.count("qk_rope_head_dim"),
+        value_dim=fields.count("v_head_dim"),
+        norm=Norm(1e-6),  # transformers does not pass rms_norm_eps to these two norms.
+    )
+    heads = fields.count("num_attention_heads")
+    head_dim = fields.count("qk_nope_head_dim") + latent.rope_dim
+    settings = rope_fields(fields)
+    rope = dataclasses.replace(
+        read_rope(settings), interleaved=fields.flag("rope_interleave", True)
+    )
+    scale = head_dim**-0.5
+    if mscale := settings.optional_number("mscale_all_dim"):
+        scale *= yarn_amplitude(settings.number("factor"), mscale) ** 2
+    return AttentionConfig(heads, heads, head_dim, rope, scale, latent=latent)
+
+
+def _moe(fields: Fields) -> MoeConfig:
+    fields.only("scoring_func", "sigmoid")
+    fields.only("topk_method", "noaux_tc")
+    fields.only("moe_layer_freq", 1)
+    expert = common.mlp(fields, "moe_intermediate_size")
+    moe = common.moe(
+        fields,
+        expert,
+        "n_routed_experts",
+        "num_local_experts",
+        scoring="sigmoid",
+        normalize=fields.flag("norm_topk_prob", True),
+        scale=fields.number("routed_scaling_factor", 2.5),
+        groups=fields.count("n_group", 8),
+        chosen_groups=fields.count("topk_group", 4),
+        shared=dataclasses.replace(
+            expert, width=expert.width * fields.count("n_shared_experts", 1)
+        ),
+    )
+    size, left_over = divmod(moe.experts, moe.groups)
+    if left_over or size < 2:
+        fields.refuse("n_group", f"it must split {moe.experts} experts evenly, two or more a group")
+    if moe.chosen_groups > moe.groups or moe.chosen_groups * size < moe.chosen:
+        fields.refuse("topk_group", f"it must be at most n_group, and hold {moe.chosen} experts")
+    return moe
+
+
+def _read(fields: Fields) -> ModelConfig:
+    num_dense = min(fields.count("first_k_dense_replace", 3, least=0), common.depth(fields))
+    num_moe = common.depth(fields) - num_dense
+    attention = _attention(fields)
+    layers = [common.layer(fields, attention, common.mlp(fields))] * num_dense
+    layers += [common.layer(fields, attention, _moe(fields), names=_MOE_NAMES)] * num_moe
+    blocks = [f"dense_layers_{index}" for index in range(num_dense)]
+    blocks += [f"moe_layers_{index}" for index in range(num_moe)]
+    return common.model(fields, layers, blocks)
+
+
+def _multi_token_prediction_tensors(config: ModelConfig, names: Collection[str]) -> list[str]:
+    """That module is stored as one more layer."""
+    index = len(config.layers)
+    if f"model.layers.{index}.eh_proj.weight" not in names:
+        return []
+    return [rf"model\.layers\.{index}\..*"]
+
+
+def _sizes(shapes: LayerShapes) -> Sizes:
+    num_dense = sum(count for name, count in shapes.layer_counts.items() if "dense" in name)
+    heads, value_dim, _ = shapes.find("out/kernel")
+    mlp = mlp_sizes(shapes, experts="n_routed_experts", expert_width="moe_intermediate_size")
+    kv_rank, _, key_and_value_dim = shapes.find("wkv_b/kernel")
+    return {
+        "first_k_dense_replace": num_dense,
+        "num_attention_heads": heads,
+        **mlp,
+        "num_key_value_heads": heads,
+        "q_lora_rank": shapes.find("q_norm/scale", (0,))[0] or None,
+        "kv_lora_rank": kv_rank,
+        "qk_nope_head_dim": key_and_value_dim - value_dim,
+        "qk_rope_head_dim": shapes.find("wkv_a/kernel")[1] - kv_rank,
+        "v_head_dim": value_dim,
+        "n_shared_experts": shapes.find("shared_experts/wi_0/kernel")[1] // shapes.find("wi_0")[2],
+    }
+
+
+_TENSORS: tensors.Table = {
+    **tensors.DECODER_LAYER,
+    **tensors.linear("{attention}/wq_a", "self_attn.q_a_proj"),
+    **tensors.norm("{attention}/q_norm", "self_attn.q_a_layernorm"),
+    **tensors.linear("{attention}/wq_b", "self_attn.q_b_proj"),
+    **tensors.linear("{attention}/wkv_a", "self_attn.kv_a_proj_with_mqa"),
+    **tensors.norm("{attention}/kv_norm", "self_attn.kv_a_layernorm"),
+    **tensors.linear("{attention}/wkv_b", "self_attn.kv_b_proj"),
+    **tensors.experts("{mlp}/MoeBlock_0", "mlp"),
+    **tensors.mlp("{mlp}/shared_experts", "mlp.shared_experts"),
+    "{mlp}/MoeBlock_0/gate/bias": ("mlp.gate.e_score_correction_bias", tensors.Form.FLAT),
+}
+_GROUPED_ROUTING_WARNING = (
+    "Experts are routed in groups as config.json says, though MaxText does so only with "
+    "n_routing_groups set. For a run without it, set n_group and topk_group to 1."
+)
+
+FAMILY = Family(
+    model_type="deepseek_v3",
+    architecture="DeepseekV3ForCausalLM",
+    defaults={"max_position_embeddings": 4096, "num_experts_per_tok": 8, "q_lora_rank": 1536},
+    read=_read,
+    tensors=_TENSORS,
+    unread_tensors=_multi_token_prediction_tensors,
+    maxtext=MaxTextModel(
+        decoder_block="deepseek",
+        name_pattern=r"deepseek3-.+",
+        default_name="deepseek3-671b",
+        warn_if_unset={"n_routing_groups": _GROUPED_ROUTING_WARNING},
+        router_bias=f"{_MOE_NAMES.mlp}/MoeBlock_0/gate/bias",
+        marker="wkv_a",
+        sizes=_sizes,
+        presets={
+            ANY_NAME: {
+                "normalization_layer_epsilon": 1e-6,
+                "num_experts_per_tok": 8,
+                "rope_type": "yarn",
+                "rope_factor": 40,
+                "routed_scaling_factor": 2.5,
+            },
+            "deepseek3-671b-(batchsplit|lineage)": {"n_routing_groups": 8, "topk_routing_group": 4},
+        },
+        yarn_fields={"mscale": 1.0, "mscale_all_dim": 1.0},
+        config_fields=lambda run: {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0},
+    ),
+)

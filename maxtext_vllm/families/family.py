@@ -1,0 +1,106 @@
+"""Everything that differs between model families. Code outside `families/` asks a `Family`."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+from maxtext_vllm.architecture import LayerConfig, ModelConfig
+from maxtext_vllm.families.fields import Fields
+from maxtext_vllm.families.shapes import LayerShapes, Sizes, layer_sizes
+from maxtext_vllm.families.tensors import Table
+
+ANY_NAME = ".+"
+
+
+class TrainingRun(NamedTuple):
+    """What is known of a model that was pretrained in MaxText, and so has no config.json."""
+
+    model_name: str
+    sizes: Sizes
+    settings: Mapping[str, Any]
+    rope_parameters: Mapping[str, Any]
+
+
+def separate_query_scale(layer: LayerConfig, model_name: str) -> float:
+    """MaxText scales the queries as transformers does."""
+    return layer.attention.query_scale
+
+
+def folded_query_scale(layer: LayerConfig, model_name: str) -> float:
+    """The query kernel holds the scale."""
+    return 1.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MaxTextModel:
+    """How MaxText 0.2.7 names, stores and runs a family."""
+
+    # Names.
+    decoder_block: str
+    name_pattern: str
+    """Matches the whole of each `model_name` of the family, and of no other family."""
+    default_name: str
+    """Assumed when no `model_name` is given."""
+    example_names: tuple[str, ...] = ()
+    """Suggested in errors, beside `default_name`."""
+    name_for: Callable[[ModelConfig], str | None] = lambda config: None
+    """The name that fits a config, where `default_name` would compute another model."""
+    ambiguous_names: Callable[[ModelConfig], tuple[str, ...]] = lambda config: ()
+    """Published models that share this config, and whose checkpoints are read differently."""
+
+    # What the stored numbers mean.
+    query_scale: Callable[[LayerConfig, str], float] = separate_query_scale
+    """The factor that MaxText applies to queries at run time, under a `model_name`."""
+    rope_type: Callable[[str], str | None] = lambda model_name: None
+    """The `rope_type` that a name imposes, whatever the run's settings say."""
+    normalizes_tied_logits: bool | None = None
+    """None where the name does not settle `normalize_embedding_logits`."""
+    dropped_token_ids: int = 0
+    """How many of config.json's last token ids MaxText's embedding may lack."""
+    warn_if_unset: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """By MaxText's key: what to log when a checkpoint is read without that setting."""
+
+    # Where they are stored.
+    scan_period: int | None = None
+    """Unlike layers are scanned in repeating blocks of this many."""
+    layer_suffixes: tuple[str, ...] = ("",)
+    """One for each layer that a MaxText layer holds. It ends the names of that layer's parts."""
+    router_bias: str | None = None
+    """The path in a layer of a bias that is no `Param`, and so is stacked on axis 0."""
+
+    # What MaxText can express, and so what `convert` accepts.
+    window_period: int | None = None
+    """Every nth layer has full attention and the rest slide. None where all are alike."""
+    allows_attention_out_bias: bool = False
+    requires_experts_in_every_layer: bool = False
+
+    # For `inspect`, which has a checkpoint and no config.json.
+    marker: str
+    """Part of a weight's path that no family registered earlier has. A look-alike repeats one."""
+    sizes: Callable[[LayerShapes], Sizes] = layer_sizes
+    presets: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    """MaxText's settings by name. Each pattern that matches a name's start applies, in order."""
+    yarn_fields: Mapping[str, Any] | None = None
+    """What YaRN adds to `rope_parameters`. None where MaxText's YaRN is not implemented."""
+    config_fields: Callable[[TrainingRun], Mapping[str, Any]] = lambda run: {}
+    """Fields of config.json whose default in transformers is not what MaxText does."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+    model_type: str
+    architecture: str
+    defaults: Mapping[str, Any]
+    """transformers' own, for the fields that a config.json may leave out."""
+    read: Callable[[Fields], ModelConfig]
+    tensors: Table
+    """One layer's weights."""
+    maxtext: MaxTextModel
+    unread_tensors: Callable[[ModelConfig, Collection[str]], list[str]] = lambda config, names: []
+    """Patterns for stored tensors that transformers' text model does not read either."""
+    multimodal_type: str | None = None
+    """The `model_type` of a multimodal model that holds this one under `text_config`."""
+    quantizations: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Each `quant_method` that is read, with its name in messages."""
+    reasoning_parser: str | None = None
+    """vLLM's, where the model's answers cannot be read without one."""

@@ -1,0 +1,33 @@
+"""Mistral: Llama with a sliding window."""
+
+from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.families import common, llama, tensors
+from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel, folded_query_scale
+from maxtext_vllm.families.fields import Fields
+
+
+def _read(fields: Fields) -> ModelConfig:
+    window = fields.optional_count("sliding_window")
+    layers = []
+    for slides in common.sliding_layers(fields, lambda index: True):
+        attention = common.attention(fields, window=window if slides else None)
+        layers.append(common.layer(fields, attention, common.mlp(fields)))
+    return common.model(fields, layers)
+
+
+FAMILY = Family(
+    model_type="mistral",
+    architecture="MistralForCausalLM",
+    defaults={"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
+    read=_read,
+    tensors=tensors.DECODER_LAYER,
+    maxtext=MaxTextModel(
+        decoder_block="mistral",
+        name_pattern=r"mistral-.+",
+        default_name="mistral-7b",
+        query_scale=folded_query_scale,
+        marker=llama.FAMILY.maxtext.marker,
+        presets={ANY_NAME: {"rope_max_timescale": 1e6}},
+        config_fields=lambda run: {"sliding_window": None},
+    ),
+)

@@ -1,0 +1,44 @@
+"""Qwen 2 and 2.5, with biases on queries, keys and values."""
+
+from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.families import common, tensors
+from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel
+from maxtext_vllm.families.fields import Fields
+
+DEFAULTS = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096}
+MAXTEXT_SETTINGS = {"rope_max_timescale": 1e6, "normalization_layer_epsilon": 1e-6}
+
+
+def sliding_window(fields: Fields) -> int | None:
+    return fields.optional_count("sliding_window") if fields.flag("use_sliding_window") else None
+
+
+def read_dense(fields: Fields, **attention_features: bool) -> ModelConfig:
+    first_sliding = fields.count("max_window_layers", 28, least=0)
+    layers = []
+    for slides in common.sliding_layers(fields, lambda index: index >= first_sliding):
+        window = sliding_window(fields) if slides else None
+        attention = common.attention(fields, window=window, **attention_features)
+        layers.append(common.layer(fields, attention, common.mlp(fields)))
+    return common.model(fields, layers)
+
+
+def _read(fields: Fields) -> ModelConfig:
+    return read_dense(fields, qkv_bias=True)
+
+
+FAMILY = Family(
+    model_type="qwen2",
+    architecture="Qwen2ForCausalLM",
+    defaults=DEFAULTS,
+    read=_read,
+    tensors=tensors.DECODER_LAYER,
+    maxtext=MaxTextModel(
+        decoder_block="qwen2",
+        name_pattern=r"qwen2(\.5)?-.+",
+        default_name="qwen2.5-7b",
+        normalizes_tied_logits=False,
+        marker="query/bias",
+        presets={ANY_NAME: MAXTEXT_SETTINGS},
+    ),
+)

@@ -1,0 +1,30 @@
+"""Qwen 3: Qwen 2 with norms on queries and keys in place of the biases."""
+
+from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.families import common, qwen2, tensors
+from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel
+from maxtext_vllm.families.fields import Fields
+
+
+def _read(fields: Fields) -> ModelConfig:
+    return qwen2.read_dense(fields, qk_norm=True, **common.biases(fields))
+
+
+FAMILY = Family(
+    model_type="qwen3",
+    architecture="Qwen3ForCausalLM",
+    defaults={**qwen2.DEFAULTS, "head_dim": 128},
+    read=_read,
+    tensors={**tensors.DECODER_LAYER, **tensors.QK_NORMS},
+    maxtext=MaxTextModel(
+        decoder_block="qwen3",
+        name_pattern=r"qwen3-[\d.]+b(?!-a\d).*",
+        default_name="qwen3-8b",
+        normalizes_tied_logits=False,
+        marker="query_norm",
+        presets={
+            ANY_NAME: qwen2.MAXTEXT_SETTINGS,
+            "qwen3-4b-thinking-2507": {"rope_max_timescale": 5e6},
+        },
+    ),
+)

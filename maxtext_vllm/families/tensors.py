@@ -1,0 +1,65 @@
+"""The parts of a table that says which of transformers' tensors is which of MaxText's weights.
+
+Loading and export read the same table. It may list weights that a given config does not have. One
+that the model has and the table lacks is a bug, and fails on first use.
+"""
+
+import enum
+
+
+class Form(enum.Enum):
+    FLAT = "the same values as a vector"
+    SAME = "the same array"
+    LINEAR = "a matrix [outputs, inputs], of a kernel with one input axis"
+    MERGING = "a matrix [outputs, inputs], of a kernel with one output axis"
+    EXPERTS = "one matrix [outputs, inputs] for each expert"
+    EVEN = "the even columns of a tensor"
+    ODD = "its odd columns"
+
+
+# By our path within a layer, which starts with a field of `LayerNames`.
+type Table = dict[str, tuple[str, Form]]
+
+_OUR_MLP = ("wi_0", "wi_1", "wo")
+_THEIR_MLP = ("gate_proj", "up_proj", "down_proj")
+
+
+def linear(ours: str, theirs: str, form: Form = Form.LINEAR) -> Table:
+    return {
+        f"{ours}/kernel": (f"{theirs}.weight", form),
+        f"{ours}/bias": (f"{theirs}.bias", Form.FLAT),
+    }
+
+
+def norm(ours: str, theirs: str) -> Table:
+    return {f"{ours}/scale": (f"{theirs}.weight", Form.FLAT)}
+
+
+def mlp(ours: str, theirs: str) -> Table:
+    table: Table = {}
+    for our_part, their_part in zip(_OUR_MLP, _THEIR_MLP, strict=True):
+        table |= linear(f"{ours}/{our_part}", f"{theirs}.{their_part}")
+    return table
+
+
+def experts(ours: str, theirs: str, parts: tuple[str, ...] = _THEIR_MLP) -> Table:
+    table = linear(f"{ours}/gate", f"{theirs}.gate")
+    for our_part, their_part in zip(_OUR_MLP, parts, strict=True):
+        name = f"{theirs}.experts.{{expert}}.{their_part}.weight"
+        table[f"{ours}/{our_part}"] = (name, Form.EXPERTS)
+    return table
+
+
+DECODER_LAYER: Table = {
+    **norm("{attention_norm}", "input_layernorm"),
+    **norm("{mlp_norm}", "post_attention_layernorm"),
+    **linear("{attention}/query", "self_attn.q_proj"),
+    **linear("{attention}/key", "self_attn.k_proj"),
+    **linear("{attention}/value", "self_attn.v_proj"),
+    **linear("{attention}/out", "self_attn.o_proj", Form.MERGING),
+    **mlp("{mlp}", "mlp"),
+}
+QK_NORMS: Table = {
+    **norm("{attention}/query_norm", "self_attn.q_norm"),
+    **norm("{attention}/key_norm", "self_attn.k_norm"),
+}
