@@ -211,8 +211,8 @@ def test_large_scores_under_a_soft_cap_do_not_overflow_float16():
 @pytest.mark.parametrize("name", ["llama", "random mask"])
 @pytest.mark.parametrize(
     ("attention", "dtype"),
-    [(gpu.flash_attention, jnp.float16), (TRITON, jnp.bfloat16)],
-    ids=["float16", "Ampere's kernel"],
+    [(gpu.flash_attention, jnp.float16), (TRITON, jnp.bfloat16), (TRITON, jnp.float16)],
+    ids=["float16", "Ampere's kernel", "Ampere's kernel in float16"],
 )
 def test_the_other_kernels_equal_the_twin_on_a_gpu(name, attention, dtype):
     assert_equals_twin(attention, CASES[name], dtype)
@@ -238,10 +238,9 @@ def test_the_tpu_path_equals_the_twin_interpreted(name, interpreted):
     [
         (tpu.flash_attention, jnp.bfloat16),
         (tpu.flash_attention, jnp.float16),
-        (TRITON, jnp.bfloat16),
-        (TRITON, jnp.float16),
+        (TRITON, jnp.bfloat16),  # A CPU does not have its float16 product.
     ],
-    ids=["tpu bfloat16", "tpu float16", "gpu bfloat16", "gpu float16"],
+    ids=["tpu bfloat16", "tpu float16", "gpu bfloat16"],
 )
 def test_16_bits_equal_the_twin_interpreted(name, attention, dtype, interpreted):
     assert_equals_twin(attention, CASES[name], dtype)

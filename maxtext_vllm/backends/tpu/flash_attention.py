@@ -54,9 +54,17 @@ def _attend(
 ) -> Array:
     from maxtext_vllm.compat.tokamax_splash import splash_attention
 
-    attend = functools.partial(
-        splash_attention, sinks=sinks, soft_cap=config.soft_cap or None, block=block
-    )
-    q = (q.astype(jnp.float32) * config.query_scale).astype(q.dtype)
-    heads_first = (x.swapaxes(1, 2) for x in (q, k, v))
-    return jax.vmap(attend)(*heads_first, *visibility).swapaxes(1, 2)
+    def attend_row(q: Array, k: Array, v: Array, visibility: Visibility) -> Array:
+        return splash_attention(
+            q.swapaxes(0, 1),
+            k.swapaxes(0, 1),
+            v.swapaxes(0, 1),
+            visibility.mask,
+            visibility.first_key,
+            sinks=sinks,
+            soft_cap=config.soft_cap or None,
+            block=block,
+        ).swapaxes(0, 1)
+
+    scaled = (q.astype(jnp.float32) * config.query_scale).astype(q.dtype)
+    return jax.vmap(attend_row)(scaled, k, v, visibility)
