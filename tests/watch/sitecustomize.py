@@ -39,7 +39,8 @@ def _kill_thread_on_demand(target):
     trigger = os.path.join(os.path.dirname(os.environ["WATCH_LOG"]), "kill")
 
     def profile(frame, event, argument):
-        if frame.f_code.co_name == target and event == "c_call" and os.path.exists(trigger):
+        caller = {"c_call": frame, "call": frame.f_back}.get(event)
+        if caller and caller.f_code.co_name == target and os.path.exists(trigger):
             raise MemoryError("injected by the test")
 
     threading.setprofile(profile)
