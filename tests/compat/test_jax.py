@@ -3,6 +3,7 @@
 import inspect
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.extend.backend
@@ -19,6 +20,16 @@ from maxtext_vllm.compat import qwix_rules
 from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.compat.jax_start import jax_has_started
 from tests import gpus, servers
+
+ROOT = Path(__file__).parents[2]
+# JAX then starts libtpu too, if it is installed, and that must not ask a metadata server.
+ANY_PLATFORM = {
+    "JAX_PLATFORMS": "",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_NAME": "none",
+    "TPU_ACCELERATOR_TYPE": "none",
+    "TPU_WORKER_ID": "0",
+}
 
 
 def test_ambient_mesh():
@@ -68,7 +79,7 @@ def start_jax(folder, first="", **variables):
 import jax
 assert jax.default_backend() == "cpu"
 print("cuda" in jax._src.xla_bridge._backend_factories)"""
-    variables = servers.watched_environment(folder) | {"JAX_PLATFORMS": ""} | variables
+    variables = servers.watched_environment(folder) | ANY_PLATFORM | variables
     result = subprocess.run(
         [sys.executable, "-c", script], env=variables, capture_output=True, text=True, check=True
     )
@@ -83,6 +94,15 @@ def test_idle_cuda_plugin(tmp_path):
     registered, log = start_jax(tmp_path, "import jax, maxtext_vllm")
     assert registered
     assert "cuda" not in log.lower()
+
+
+@pytest.mark.skipif(nvidia.has_device_node(), reason="CUDA would start")
+@pytest.mark.skipif(Path(sys.prefix) != ROOT / ".venv", reason="./run would install")
+def test_run_keeps_the_plugin_quiet_without_our_package(tmp_path):
+    command = [ROOT / "run", "python", "-c", "import jax; jax.devices()"]
+    variables = servers.watched_environment(tmp_path) | ANY_PLATFORM
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, check=True)
+    assert "cuda" not in result.stderr.lower()
 
 
 @pytest.mark.skipif(nvidia.has_device_node(), reason="CUDA would start")
