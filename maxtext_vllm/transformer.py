@@ -112,7 +112,9 @@ class Transformer(nnx.Module):
         # So that any state taken from this model says what its weights mean.
         self.token_embedder.embedding.set_metadata(MODEL_CONFIG, config)
         if config.convention == "huggingface":
-            setattr(self, HF_CONVENTION, Convention(cast(Array, np.float32([FORMAT_VERSION]))))
+            setattr(
+                self, HF_CONVENTION, Convention(cast(Array, np.full(1, FORMAT_VERSION, np.float32)))
+            )
 
     def __call__(
         self,

@@ -120,7 +120,7 @@ def _compiled(runner: ModelRunner, room: int, options: dict[str, Any]) -> dict[s
     aliased = [_memory(program).alias_size_in_bytes for program in forwards]
     page_bytes = max(cache.page_bytes, max(aliased) // pages)
     arrays = {array.size // runner.plan.mesh.size for array in jax.tree.leaves(cache.shapes(pages))}
-    texts = [program.as_text() for program in forwards]
+    texts = [_text(program) for program in forwards]
     copied = any(arrays & hlo.copied_sizes(text) for text in texts)
     working = sum(max(map(_working_bytes, choices)) for choices in step)
     return {
@@ -131,9 +131,13 @@ def _compiled(runner: ModelRunner, room: int, options: dict[str, Any]) -> dict[s
         "cache_updated_in_place": min(aliased) >= pages * cache.page_bytes and not copied,
         "programs_per_step": len(step),
         "host_round_trips": sum(
-            max(hlo.host_round_trips(program.as_text()) for program in choices) for choices in step
+            max(hlo.host_round_trips(_text(program)) for program in choices) for choices in step
         ),
     }
+
+
+def _text(program: jax.stages.Compiled) -> str:
+    return str(program.as_text())
 
 
 def _memory(program: jax.stages.Compiled) -> Any:

@@ -102,7 +102,7 @@ def _paged_attention(check: _Check, config: AttentionConfig, kernel: PagedAttent
     int8 = kernel.page(config, check.dtype).scales is not None
     width = cdiv(int(np.sum(_STEPS, axis=0).max()), page_size)
     tables = np.random.default_rng(0).permutation(3 * width).astype(np.int32).reshape(3, width)
-    sinks = check.random(0, config.heads).astype(np.float32) if config.sinks else None
+    sinks: Any = check.random(0, config.heads).astype(np.float32) if config.sinks else None
     steps = []
     before = np.zeros(3, np.int32)
     for seed, counts in enumerate(_STEPS):

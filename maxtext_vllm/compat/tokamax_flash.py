@@ -4,8 +4,6 @@ Its public function has no sinks, no first key for each query and no softmax sta
 This module can go when it takes sinks and first keys.
 """
 
-# mypy: disable-error-code="import-untyped"
-
 from typing import Any, Literal
 
 from jaxtyping import Array

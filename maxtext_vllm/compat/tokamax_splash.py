@@ -4,8 +4,6 @@ Its public function has no sinks and no first key for each query. This module ca
 both. `_from_first_keys` can go sooner, when the splash kernel itself takes a range of keys.
 """
 
-# mypy: disable-error-code="import-untyped"
-
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 from tokamax._src.ops.experimental.tpu.splash_attention import splash_attention_kernel as splash

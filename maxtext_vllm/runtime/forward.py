@@ -24,7 +24,7 @@ from maxtext_vllm.runtime.serving_weights import Weights
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
 from maxtext_vllm.transformer import Transformer
 
-type Program = jax.stages.Wrapped
+type Program = Any  # What `jax.jit` gives. Its declared type is not hashable.
 type Options = tuple[tuple[str, Any], ...]
 
 # In a short step, calling a program costs a good part of running one layer. Six layers are a whole
@@ -103,7 +103,7 @@ def run_layers(
     caches: Sequence[KVPages],
     batch: ForwardBatch,
 ) -> tuple[Activations, list[KVPages]]:
-    bound = [functools.partial(*pair) for pair in zip(layers, weights, strict=True)]
+    bound = [functools.partial(layer, own) for layer, own in zip(layers, weights, strict=True)]
     return apply_layers(bound, x, caches, batch)
 
 

@@ -176,10 +176,9 @@ class ModelRunner:
             count = sum(len(chunk.token_ids) for chunk in piece)
             _, indices = next(self._blocks(logits_indices, offset, count), (None, []))
             size = self.token_buckets.fit(count)
+            stages = None if self.backend.fuses_step else self.programs.stages(size)
             if hidden_states is not None:
                 stages = self.programs.one_by_one
-            else:
-                stages = None if self.backend.fuses_step else self.programs.stages(size)
             inputs = self.step_inputs(size, piece, indices)
             hidden, selected = self.run_pass(inputs, stages, hidden_states)
             outputs.append(PassOutput(hidden, count, selected, indices))

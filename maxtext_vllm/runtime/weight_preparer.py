@@ -6,6 +6,7 @@ Loading and weight sync both go through `WeightPreparer.prepare`, so they cannot
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -122,9 +123,10 @@ class WeightPreparer:
         for spec in dict.fromkeys(self.specs.values()):
             values = [jax.ShapeDtypeStruct(self.declared[p].shape, stored) for p in spec.paths]
             shapes = jax.eval_shape(functools.partial(prepared, spec), values)
-            leaves, tree = jax.tree.flatten(shapes)
             sharding = self.plan.sharding(*spec.axes)
-            result[spec.name] = tree.unflatten(leaf.update(sharding=sharding) for leaf in leaves)
+            result[spec.name] = jax.tree.map(
+                operator.methodcaller("update", sharding=sharding), shapes
+            )
         return result
 
     def _convert(self, path: str, value: Any) -> Any:

@@ -110,7 +110,7 @@ def test_a_plan_covers_each_tiles_keys_once_in_slots_of_its_own(chunks, window):
     items, merges = jax.device_get(plan(batch, np.ones(6, bool), 3, window, tiling, 30))
     found = [
         (items.tiles.sequence[i], items.tiles.first_row[i], block)
-        for i in range(items.count[0])
+        for i in range(items.total[0])
         for block in range(items.first_block[i], items.end_block[i])
     ]
     expected = {
@@ -121,8 +121,8 @@ def test_a_plan_covers_each_tiles_keys_once_in_slots_of_its_own(chunks, window):
         for key in [*range(max(last + 1 - (window or 2**20), 0), last, 32), last]
     }
     assert sorted(found) == sorted(expected)
-    slots = [slot for slot in items.slot[: items.count[0]] if slot >= 0]
-    assert slots == list(range(merges.num_slots[: merges.count[0]].sum()))
+    slots = [slot for slot in items.slot[: items.total[0]] if slot >= 0]
+    assert slots == list(range(merges.num_slots[: merges.total[0]].sum()))
     assert len(slots) <= attention_plan.max_slots(tiling)
 
 
@@ -130,7 +130,7 @@ def test_one_long_sequence_occupies_every_multiprocessor():
     short, _ = GpuAttention(16, Gpu()).tilings(PUBLISHED["Llama"], jnp.dtype("bfloat16"))
     batch = forward_batch([SequenceChunk([0], 16_000, [])], 8, 8, 1)
     items, _ = attention_plan.plan(batch, np.ones(8, bool), 4, None, short, 10)
-    assert items.count[0] * 8 >= 132
+    assert items.total[0] * 8 >= 132
 
 
 @pytest.mark.parametrize(

@@ -153,11 +153,11 @@ def _launch(
         aliases=None if output is None else {len(jax.tree.leaves(inputs)): 0},
     )
     output, *partials = attend(*inputs, output)
-    inputs = merges, *partials
+    unmerged = merges, *partials
     merge = gpu.launch(
         kernels.merge_kernel,
         results[0],
         len(merges.first_slot) * kernels.kv_heads * (tiling.rows // kernels.merged_rows),
-        aliases={len(jax.tree.leaves(inputs)): 0},
+        aliases={len(jax.tree.leaves(unmerged)): 0},
     )
-    return merge(*inputs, output)
+    return merge(*unmerged, output)

@@ -60,7 +60,7 @@ class AttentionKernels:
         """A program takes every so many items, last first: in a long prompt those cost the most."""
         first, head = div_mod(pl.program_id(0), self.kv_heads)
         stride = pl.num_programs(0) // self.kv_heads
-        count = items.count[0]
+        count = items.total[0]
 
         def run(step: Array, _: None) -> None:
             index = count - 1 - (first + step * stride)
@@ -117,11 +117,11 @@ class AttentionKernels:
         output = weighted * (1 / total)[:, None]
 
         @pl.when(slot < 0)
-        def _() -> None:
+        def store_whole() -> None:
             _store_values(output_ref, q_rows, output, real)
 
         @pl.when(slot >= 0)
-        def _() -> None:
+        def store_partial() -> None:
             places = self._places(slot, head, rows)
             _store_values(partials_ref, places, output, real)
             log_sums_ref[places] = peak + jnp.log(total) * _LOG2_E
@@ -172,7 +172,7 @@ class AttentionKernels:
         return new_peak, total, weighted * decay[:, None] + dot(weights.astype(dtype), values)
 
     def merge_kernel(
-        self, merges: Merges, partials_ref: Any, log_sums_ref: Any, _: Any, output_ref: Any
+        self, merges: Merges, partials_ref: Any, log_sums_ref: Any, aliased: Any, output_ref: Any
     ) -> None:
         count = self.merged_rows
         width = value_dim(self.config)
@@ -181,8 +181,8 @@ class AttentionKernels:
         index, head = div_mod(rest, self.kv_heads)
         tile, first_slot, num_slots = jax.tree.map(lambda ref: ref[index], merges[1:])
 
-        @pl.when((index < merges.count[0]) & (tile.first_row + part * count < tile.num_rows))
-        def _() -> None:
+        @pl.when((index < merges.total[0]) & (tile.first_row + part * count < tile.num_rows))
+        def merge() -> None:
             rows = part * count + jnp.arange(count)
             real, tokens, heads = self._locate(tile, head, rows)
 

@@ -42,7 +42,7 @@ class Tiles(NamedTuple):
 class Items(NamedTuple):
     """`split` counts within a tile. `slot` is -1 where the tile is whole."""
 
-    count: Array
+    total: Array
     tiles: Tiles
     first_block: Array
     end_block: Array
@@ -51,7 +51,7 @@ class Items(NamedTuple):
 
 
 class Merges(NamedTuple):
-    count: Array
+    total: Array
     tiles: Tiles
     first_slot: Array
     num_slots: Array
@@ -95,7 +95,7 @@ def plan(
     even = cdiv(blocks, jnp.maximum(splits, 1))[tile]
     start = first_block[tile] + split * even
     items = Items(
-        count=num_items,
+        total=num_items,
         tiles=jax.tree.map(lambda field: field[tile], tiles),
         first_block=start,
         end_block=jnp.minimum(start + even, end_block[tile]),

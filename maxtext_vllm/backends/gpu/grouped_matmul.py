@@ -117,7 +117,7 @@ def _multiply_tile(
     group = earlier.astype(jnp.int32).sum()
 
     @pl.when(group <= num_groups)
-    def _() -> None:
+    def multiply() -> None:
         within = (tile - jnp.where(earlier, tiles, 0).sum()) * tiling.rows + jnp.arange(tiling.rows)
         real = (within < jnp.where(groups == group, sizes, 0).sum())[:, None]
         rows = jnp.where(earlier, sizes, 0).sum() + within
@@ -136,7 +136,7 @@ def _multiply_tile(
             kernel = load(kernels_ref, group * depth + inner, columns, _down(in_depth), in_width)
             return y + dot(x, kernel.astype(x.dtype))
 
-        steps = jnp.where(group < num_groups, cdiv(depth, tiling.depth), 0)
+        steps = (group < num_groups).astype(jnp.int32) * cdiv(depth, tiling.depth)
         zeros = jnp.zeros((tiling.rows, tiling.width), jnp.float32)
         store(y_ref, rows, columns, jax.lax.fori_loop(0, steps, accumulate, zeros), real, in_width)
 

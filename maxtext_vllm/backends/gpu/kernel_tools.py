@@ -27,18 +27,19 @@ _LEAST_SHARED_MEMORY = 99 * _KIB
 class Gpu:
     """What tiles are sized for. With `interpret`, the kernels run as plain JAX on any device."""
 
-    compute_capability: tuple[int, ...] = (9, 0)
+    compute_capability: tuple[int, int] = (9, 0)
     multiprocessors: int = 132
     interpret: bool = False
 
     @classmethod
     def of(cls, device: jax.Device) -> "Gpu":
-        return cls(tuple(map(int, device.compute_capability.split("."))), device.core_count)
+        major, minor = map(int, device.compute_capability.split("."))
+        return cls((major, minor), device.core_count)
 
     @property
     def shared_memory(self) -> int:
         """The bytes that one program may use."""
-        return _SHARED_MEMORY.get(self.compute_capability[:2], _LEAST_SHARED_MEMORY)
+        return _SHARED_MEMORY.get(self.compute_capability, _LEAST_SHARED_MEMORY)
 
     def launch(
         self,
