@@ -58,7 +58,7 @@ class Chooser:
         """Tokens, and with `return_log_prob` their log-probabilities before any temperature."""
         output = sampler.sample(logits, parameters, num_logprobs=self._num_logprobs)
         logps = np.zeros(len(logits), np.float32)
-        if self._num_logprobs is not None and output.scores is not None:
+        if output.scores is not None:
             logps = np.asarray(output.scores.values)[:, 0]
         return np.asarray(output.tokens)[: len(parameters)], logps[: len(parameters)]
 

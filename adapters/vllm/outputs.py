@@ -70,9 +70,6 @@ class StepOutput(AsyncModelRunnerOutput):
         self._requests = requests
         self._blocks = blocks
         self._prompts = prompts
-        self._scored = any(request.params.num_logprobs is not None for request in requests.values())
-        wanted = [(block.tokens, block.scores if self._scored else None) for block in blocks]
-        jax.copy_to_host_async(wanted)
         self._index = {id_: index for index, id_ in enumerate(requests)}
         self._output: ModelRunnerOutput | None = None
 
@@ -112,7 +109,7 @@ class StepOutput(AsyncModelRunnerOutput):
         )
 
     def _logprobs(self) -> LogprobsLists | None:
-        if not self._scored or all(block.scores is None for block in self._blocks):
+        if all(block.scores is None for block in self._blocks):
             return None
         requests = self._requests.values()
         width = 1 + max(columns(r.params.num_logprobs, r.vocab_size) for r in requests)

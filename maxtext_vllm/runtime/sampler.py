@@ -139,9 +139,14 @@ class Sampler:
             num_logprobs=-1 if num_logprobs is None else self.widths.fit(num_logprobs),
             values=keep_values,
         )
-        if self._fused:
-            stages = next(variant for variant in self._variants if variant.covers(stages))
-        return self._run(stages, logits, parameters, offset)
+        if not self._fused:
+            return self._run(stages, logits, parameters, offset)
+        variant = next(variant for variant in self._variants if variant.covers(stages))
+        tokens, scores, values = self._run(variant, logits, parameters, offset)
+        if num_logprobs is None:
+            scores = None
+        jax.copy_to_host_async((tokens, scores))
+        return SamplerOutput(tokens, scores, values if keep_values else None)
 
     def score(self, logits: Logits, tokens: Array | np.ndarray, num_logprobs: int) -> Scores:
         """Of given tokens, such as a prompt's."""

@@ -76,17 +76,25 @@ def lowering():
 
     chip = types.SimpleNamespace(device_kind="TPU v6 lite", platform="tpu")
     device = jax.sharding.AbstractDevice(chip.device_kind, 1, chip.platform)
+
+    @property
+    def described(mesh):
+        return jax.sharding.AbstractMesh(
+            mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device
+        )
+
     for values, tensor in (SMALL, 2), (SMALL_MOE, 1):
         mesh = serving_mesh(tensor=tensor)
         with serving_on(TpuBackend()):
             settings = initialize(dtype="bfloat16")
             runner = ModelRunner.build(read_config(values), mesh, Limits(256, 8, 64), settings)
-        runner.weights.update(runner.preparer.abstract(np.float32))
+        jax.clear_caches()  # Some hold the mesh as it was described before.
         with (
             mock.patch.object(jax, "devices", lambda *_: [chip]),
-            mock.patch.object(jax.sharding.Mesh, "abstract_mesh", described(mesh, device)),
+            mock.patch.object(jax.sharding.Mesh, "abstract_mesh", described),
             jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
         ):
+            runner.weights.update(runner.preparer.abstract(np.float32))
             traced = [aot.trace_forward(runner, 64, num_pages=16), aot.trace_head(runner, 8)]
             traced += aot.trace_samplers(runner, 8)
             forward, *rest = (each.lower(lowering_platforms=("tpu",)).as_text() for each in traced)
@@ -94,12 +102,6 @@ def lowering():
         assert ("ragged_dot" in forward) == (values is SMALL_MOE)
         assert forward.count("tf.aliasing_output") + forward.count("jax.buffer_donor") == 3
         assert len(rest) > 1
-
-
-def described(mesh, device):
-    import jax
-
-    return jax.sharding.AbstractMesh(mesh.axis_sizes, mesh.axis_names, abstract_device=device)
 
 
 def substitute():
