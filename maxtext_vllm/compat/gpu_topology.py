@@ -88,8 +88,12 @@ class GpuHost(NamedTuple):
 
     @property
     def compiler_options(self) -> dict[str, str | int]:
-        """For `Lowered.compile` or `jax.jit`. Autotuning would run kernels on the GPU."""
-        return {"xla_gpu_autotune_level": 0, "xla_gpu_cuda_data_dir": str(_cuda_root())}
+        """For `Lowered.compile` or `jax.jit`. Autotuning and CUB's sort would ask the GPU."""
+        return {
+            "xla_gpu_autotune_level": 0,
+            "xla_gpu_enable_cub_radix_sort": False,
+            "xla_gpu_cuda_data_dir": str(_cuda_root()),
+        }
 
     def devices(self) -> list[jax.Device]:
         """Devices that programs can be compiled for, and not run on."""

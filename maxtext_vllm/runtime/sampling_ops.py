@@ -80,19 +80,20 @@ def _cut_by_digits(
 
     Each pass over the logits tries every value of the answer's next digit.
     """
-    digits = range(1, 1 << _BITS_A_PASS)
-    ordinals = _ordinal(logits)
+    digits = jnp.arange(1, 1 << _BITS_A_PASS, dtype=jnp.uint32)
+    lowest = _ordinal(jnp.float32(-jnp.inf))
     weights = weigh(logits)
     found = jnp.zeros((len(logits), 1), jnp.uint32)
     for shift in reversed(range(0, 32, _BITS_A_PASS)):
-        terms = [jnp.where(ordinals >= found + jnp.uint32(d << shift), weights, 0) for d in digits]
+        trials = _float(jnp.maximum(found + (digits << shift), lowest))
+        terms = [jnp.where(logits >= trial[:, None], weights, 0) for trial in trials.T]
         # One reduction of them all reads the logits once.
         sums = jax.lax.reduce(terms, [0.0] * len(terms), _add_each, (1,))
         digit = sum((total >= target).astype(jnp.uint32) for total in sums)
         found += jnp.expand_dims(digit << shift, 1)
     # A target that rounds to 0 is reached by no token at all, and the best must stay.
-    found = jnp.clip(found, _ordinal(jnp.float32(-jnp.inf)), ordinals.max(-1, keepdims=True))
-    return jnp.where(wanted[:, None], _float(found), -jnp.inf)
+    cut = _float(jnp.clip(found, lowest, _ordinal(logits.max(-1, keepdims=True))))
+    return jnp.where(wanted[:, None], cut, -jnp.inf)
 
 
 def _add_each(a: list[Array], b: list[Array]) -> list[Array]:

@@ -22,7 +22,8 @@ _REMEDY = "Set MAXTEXT_VLLM_GPU_ATTENTION=xla for the plain back end, and report
 
 # Each is a program to compile. Up to 128 tokens a step only waits for its weights.
 _TOKEN_BUCKETS = 8, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192
-_RANKED_ROWS = 4096  # Up to so many, comparing every pair takes fewer launches than a sort.
+_FEW_ROWS = 4096  # Up to so many, every pair is compared. More are compared within runs.
+_RUN = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,15 +73,21 @@ class GpuBackend(Backend):
         return grouped_matmul(self.gpu, x, kernels, group_sizes)
 
     def sort_by_group(self, groups: Array, count: int) -> tuple[Array, Array, Array]:
+        """By counting, which takes fewer launches than a sort."""
         rows = jnp.arange(len(groups))
-        if len(groups) <= _RANKED_ROWS:
+        if len(groups) <= _FEW_ROWS:
             keys = groups * len(groups) + rows
             places = (keys < keys[:, None]).sum(axis=1)
             order = jnp.where(places == rows[:, None], rows, 0).sum(axis=1)
-        else:
-            order = jnp.argsort(groups)
-            places = jnp.zeros_like(order).at[order].set(rows, unique_indices=True)
-        return order, places, (groups == jnp.arange(count)[:, None]).sum(axis=1)
+            return order, places, (groups == jnp.arange(count)[:, None]).sum(axis=1)
+        runs = jnp.pad(groups, (0, -len(groups) % _RUN), constant_values=count).reshape(-1, _RUN)
+        earlier = jnp.tri(_RUN, k=-1, dtype=bool)
+        ranks = ((runs[:, :, None] == runs[:, None, :]) & earlier).sum(axis=2)
+        sizes = (runs == jnp.arange(count + 1)[:, None, None]).sum(axis=2)
+        starts = jnp.cumsum(sizes).reshape(sizes.shape) - sizes  # By group, and within it by run.
+        places = starts[groups, rows // _RUN] + ranks.ravel()[: len(groups)]
+        order = jnp.zeros_like(places).at[places].set(rows, unique_indices=True)
+        return order, places, sizes[:-1].sum(axis=1)
 
     def check_serving(
         self,
