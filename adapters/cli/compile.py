@@ -122,7 +122,8 @@ def _compiled(runner: ModelRunner, room: int, options: dict[str, Any]) -> dict[s
     arrays = {array.size // runner.plan.mesh.size for array in jax.tree.leaves(cache.shapes(pages))}
     texts = [_text(program) for program in forwards]
     copied = any(arrays & hlo.copied_sizes(text) for text in texts)
-    working = sum(max(map(_working_bytes, choices)) for choices in step)
+    forward, head, sampler = (max(map(_working_bytes, choices)) for choices in step)
+    working = max(forward, head + sampler)
     return {
         "working_bytes_per_chip": working,
         "kv_cache_tokens": max(room - working, 0) // page_bytes * runner.page_size,

@@ -50,16 +50,15 @@ def _hardware(faults: list[str]) -> dict[str, str]:
     import jax
 
     from maxtext_vllm.backends.cpu import library
+    from maxtext_vllm.backends.select import training_backend
 
     host.choice(environment.TPU_WORKER, "tpu-inference", "maxtext")
     with nvidia.explain_failed_start():
         devices = jax.local_devices()
     nvidia.require_plugin_started(devices[0].platform)
     total, free = host.memory()
-    if devices[0].platform == "tpu":
-        kernels = "XLA, with tpu-inference's ragged paged attention"
-    elif devices[0].platform == "gpu":
-        kernels = f"XLA; attention: {host.choice('MAXTEXT_VLLM_GPU_ATTENTION', 'xla', 'pallas')}"
+    if devices[0].platform != "cpu":
+        kernels = f"the {training_backend(devices[0]).name} back end's"
     elif library.available():
         kernels = f"C++, built for this processor, on {host.cpu_threads()} thread(s)"
     else:

@@ -111,3 +111,29 @@ def test_the_plugins_failure_is_logged_only_for_a_visible_gpu(visible, tmp_path)
     machine = gpus.machine_variables(tmp_path)
     _, log = start_jax(tmp_path, "import maxtext_vllm", CUDA_VISIBLE_DEVICES=visible, **machine)
     assert ("Traceback" in log) == ("NVIDIA GPU" in log) == bool(visible)
+
+
+def test_pallas_still_overflows_its_offsets_into_bytes_beyond_2_gib(monkeypatch, capsys):
+    from jax._src.pallas.triton import lowering
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import triton
+
+    from maxtext_vllm.compat import triton_offsets
+
+    def offsets_are_wide():
+        def last_row(array_ref, row_ref):
+            row_ref[...] = array_ref[3 * 2**20 - 1]
+
+        row = jax.ShapeDtypeStruct((1024,), "int8")
+        call = pl.pallas_call(last_row, row, compiler_params=triton.CompilerParams(), debug=True)
+        device = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
+        mesh = jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device)
+        with jax.sharding.use_abstract_mesh(mesh):
+            traced = jax.jit(call).trace(row.update(shape=(3 * 2**20, 1024)))
+            traced.lower(lowering_platforms=("cuda",))
+        return "xi64>" in capsys.readouterr().out
+
+    triton_offsets.widen_for_bytes()
+    assert offsets_are_wide()
+    monkeypatch.setattr(lowering, "_compute_offsets_from_indices", triton_offsets.unpatched)
+    assert not offsets_are_wide()
