@@ -14,13 +14,10 @@ from maxtext_vllm.config import Config
 from maxtext_vllm.config.schema import whole_experts
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.layers.parameters import Axes
+from maxtext_vllm.mesh_axes import EXPERT, SERVING_AXES, TENSOR_AXES
 
-DATA, EXPERT, MODEL = SERVING_AXES = ("data", "expert", "model")
-
-# MaxText's trainer calls the tensor axis `tensor`, its vLLM mesh `model`, and Tunix `tp`.
-_TENSOR = ("tensor", MODEL, "tp")
 _RULES = {
-    **dict.fromkeys(("vocab", "heads", "q_heads", "kv_heads", "mlp", "mlp_moe"), _TENSOR),
+    **dict.fromkeys(("vocab", "heads", "q_heads", "kv_heads", "mlp", "mlp_moe"), TENSOR_AXES),
     **dict.fromkeys(("embed", "embed_attn", "embed_moe", "embed_vocab"), ("fsdp",)),
     "exp": (EXPERT,),
 }
@@ -71,7 +68,7 @@ def configured_mesh(config: Config, devices: Sequence[jax.Device] | None = None)
 
 def parallelism_of(mesh: Mesh) -> dict[str, int]:
     """A trainer's mesh as sizes for `serving_mesh`. Every other axis counts as data."""
-    tensor = math.prod(mesh.shape.get(name, 1) for name in _TENSOR)
+    tensor = math.prod(mesh.shape.get(name, 1) for name in TENSOR_AXES)
     expert = mesh.shape.get(EXPERT, 1)
     return {"data": mesh.size // (tensor * expert), "expert": expert, "tensor": tensor}
 

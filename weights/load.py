@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.extend.backend
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -83,7 +84,7 @@ def build_model(source: Source, settings: Config, mesh: Mesh | None) -> Transfor
     devices = list(mesh.devices.flat) if mesh else jax.devices()[:1]
     model = Transformer(source.config, settings.dtype or default_dtype(devices[0]))
     nvidia.require_plugin_started(jax.default_backend())
-    device = next(d for d in devices if d.process_index == jax.process_index())
+    device = mesh.local_devices[0] if mesh else jax.extend.backend.get_default_device()
     model.backend = training_backend(device)
     for layer in dict.fromkeys(source.config.layers):
         model.backend.check_training(layer, model.dtype, device)

@@ -22,12 +22,12 @@ from maxtext_vllm.backends.tpu.attention import TpuAttention
 from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.errors import ConfigError, WeightsError
+from maxtext_vllm.mesh_axes import SERVING_AXES
 from maxtext_vllm.runtime.forward import Program, embedding_and_head, run_layers
 from maxtext_vllm.runtime.paged_layer import paged_layer
 from maxtext_vllm.runtime.serving_weights import ServingWeights, prepare_weights
 from maxtext_vllm.runtime.sharding_plan import WIDE
 from maxtext_vllm.runtime.weight_preparer import WeightPreparer
-from maxtext_vllm.sharding import SERVING_AXES
 from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights.conventions import departures
 from maxtext_vllm.weights.live import LiveWeights

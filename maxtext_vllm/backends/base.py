@@ -17,6 +17,10 @@ from maxtext_vllm.quant.base import LinearMethod
 from maxtext_vllm.quant.int8 import Int8LinearMethod
 from maxtext_vllm.quant.unquantized import UnquantizedLinearMethod
 
+# Set to "xla", each gives its devices this back end.
+GPU_SETTING = "MAXTEXT_VLLM_GPU_ATTENTION"
+TPU_SETTING = "MAXTEXT_VLLM_TPU_ATTENTION"
+
 _POWERS_OF_2 = tuple(2**n for n in range(14))
 
 

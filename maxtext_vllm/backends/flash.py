@@ -18,8 +18,7 @@ from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.xla.blockwise_attention import blockwise_attention
 from maxtext_vllm.backends.xla.dense_attention import visible_keys
 from maxtext_vllm.batch import DenseBatch
-
-_TENSOR_AXES = ("tensor", "model", "tp")
+from maxtext_vllm.mesh_axes import TENSOR_AXES
 
 
 class Visibility(NamedTuple):
@@ -87,8 +86,8 @@ def _on_each_device(
         return attend(q, k, v, sinks, batch)
 
     rows, _, heads, _ = q.shape
-    row_axes = _dividing(rows, {name: sizes[name] for name in sizes if name not in _TENSOR_AXES})
-    head_axes = _dividing(heads, {name: sizes[name] for name in sizes if name in _TENSOR_AXES})
+    row_axes = _dividing(rows, {name: sizes[name] for name in sizes if name not in TENSOR_AXES})
+    head_axes = _dividing(heads, {name: sizes[name] for name in sizes if name in TENSOR_AXES})
     kv_heads = k.shape[2]
     copies = math.lcm(kv_heads, math.prod(sizes[name] for name in head_axes)) // kv_heads
     by_head = PartitionSpec(row_axes, None, head_axes)

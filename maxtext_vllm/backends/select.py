@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from maxtext_vllm import host
-from maxtext_vllm.backends.base import Backend
+from maxtext_vllm.backends.base import GPU_SETTING, TPU_SETTING, Backend
 from maxtext_vllm.backends.cpu import library, matmul
 from maxtext_vllm.backends.cpu.backend import CpuBackend
 
@@ -18,11 +18,11 @@ logger = logging.getLogger(__name__)
 
 def training_backend(device: jax.Device) -> Backend:
     """The CPU's kernels have no gradients."""
-    if device.platform == "tpu":
+    if device.platform == "tpu" and _wants_kernels(TPU_SETTING):
         from maxtext_vllm.backends.tpu.backend import TpuBackend
 
         return TpuBackend()
-    if device.platform == "gpu" and _wants_gpu_kernels() and _runs_gpu_kernels(device):
+    if device.platform == "gpu" and _wants_kernels(GPU_SETTING) and _runs_gpu_kernels(device):
         from maxtext_vllm.backends.gpu.backend import GpuBackend
         from maxtext_vllm.backends.gpu.kernel_tools import Gpu
 
@@ -38,8 +38,8 @@ def serving_backend(mesh: Mesh, dtype: jnp.dtype) -> Backend:
     return training_backend(device)
 
 
-def _wants_gpu_kernels() -> bool:
-    return host.choice("MAXTEXT_VLLM_GPU_ATTENTION", "pallas", "xla") == "pallas"
+def _wants_kernels(setting: str) -> bool:
+    return host.choice(setting, "pallas", "xla") == "pallas"
 
 
 @functools.cache

@@ -15,8 +15,9 @@ from jaxtyping import Array
 
 from maxtext_vllm.architecture import AttentionConfig, LayerConfig, MoeConfig
 from maxtext_vllm.backends.base import Backend
-from maxtext_vllm.backends.paged import KVPages, PagedAttention, token_shape, value_dim
+from maxtext_vllm.backends.paged import KVPages, PagedAttention, token_shape
 from maxtext_vllm.batch import DenseBatch, ForwardBatch
+from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.integers import cdiv
 
@@ -32,43 +33,20 @@ _EXPERTS = 4
 _GROUP_SIZES = (3, 0, 1, 9), (70, 0, 1, 130), (300, 0, 1, 130)  # They take different tiles.
 
 
-def check_serving(
-    backend: Backend,
-    layer: LayerConfig,
-    attention: PagedAttention,
-    int8_weights: bool,
-    dtype: jnp.dtype,
-    device: jax.Device,
-    remedy: str,
-) -> None:
-    check = _Check(backend, dtype, device, remedy)
-    _paged_attention(check, _within_reach(layer.attention), attention)
-    if isinstance(layer.mlp, MoeConfig):
-        shape = layer.embed_dim, layer.mlp.expert.width
-        _grouped_matmul(check, shape, int8=int8_weights, gradients=False)
-
-
-def check_training(
-    backend: Backend, layer: LayerConfig, dtype: jnp.dtype, device: jax.Device, remedy: str
-) -> None:
-    check = _Check(backend, dtype, device, remedy)
-    _dense_attention(check, _within_reach(layer.attention))
-    if isinstance(layer.mlp, MoeConfig):
-        shape = layer.embed_dim, layer.mlp.expert.width
-        _grouped_matmul(check, shape, int8=False, gradients=True)
-
-
 @dataclasses.dataclass(frozen=True)
-class _Check:
+class SelfCheck:
+    """`setting` is the environment variable that selects the plain back end."""
+
     backend: Backend
     dtype: jnp.dtype
     device: jax.Device
-    remedy: str
+    setting: str
 
     @property
     def plain(self) -> Backend:
         return Backend(self.device.platform)
 
+    @no_ambient_mesh()
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         options = self.backend.compiler_options(quantized=False)
         program = jax.jit(function, compiler_options=options)
@@ -85,7 +63,8 @@ class _Check:
             if not gaps.max() <= _TOLERANCE[self.dtype.itemsize]:
                 raise ConfigError(
                     f"On this {self.device.device_kind}, the {self.backend.name} back end's "
-                    f"{kernel} differs from plain XLA's by {gaps.max():.1%}. {self.remedy}."
+                    f"{kernel} differs from plain XLA's by {gaps.max():.1%}. Set "
+                    f"{self.setting}=xla for the plain back end, and report this."
                 )
 
 
@@ -96,7 +75,8 @@ def _within_reach(config: AttentionConfig) -> AttentionConfig:
 
 
 @functools.cache
-def _paged_attention(check: _Check, config: AttentionConfig, kernel: PagedAttention) -> None:
+def paged_attention(check: SelfCheck, config: AttentionConfig, kernel: PagedAttention) -> None:
+    config = _within_reach(config)
     parts, kv_heads, dim = token_shape(config)
     page_size = kernel.page_size
     int8 = kernel.page(config, check.dtype).scales is not None
@@ -137,10 +117,11 @@ def _nans(shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:
 
 
 @functools.cache
-def _dense_attention(check: _Check, config: AttentionConfig) -> None:
+def dense_attention(check: SelfCheck, config: AttentionConfig) -> None:
+    config = _within_reach(config)
     tokens = 2, _DENSE_LENGTH
     kv_heads = config.heads if config.latent else config.kv_heads
-    width = config.latent.value_dim if config.latent else value_dim(config)
+    width = config.latent.value_dim if config.latent else config.head_dim
     operands = (
         check.random(0, *tokens, config.heads, config.head_dim),
         check.random(1, *tokens, kv_heads, config.head_dim),
@@ -163,7 +144,12 @@ def _dense_attention(check: _Check, config: AttentionConfig) -> None:
 
 
 @functools.cache
-def _grouped_matmul(check: _Check, shape: tuple[int, ...], *, int8: bool, gradients: bool) -> None:
+def grouped_matmul(
+    check: SelfCheck, layer: LayerConfig, *, int8: bool = False, gradients: bool = False
+) -> None:
+    if not isinstance(layer.mlp, MoeConfig):
+        return
+    shape = layer.embed_dim, layer.mlp.expert.width
     depth, width = (min(size, 512 + size % 256) for size in shape)  # With the same ragged edges.
     kernels = check.random(0, _EXPERTS, depth, width)
     if int8:

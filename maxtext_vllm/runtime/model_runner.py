@@ -18,6 +18,7 @@ from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.config import Config
 from maxtext_vllm.integers import cdiv
 from maxtext_vllm.layers.block import apply_layers
+from maxtext_vllm.mesh_axes import DATA
 from maxtext_vllm.runtime import batching
 from maxtext_vllm.runtime.batching import Buckets, SequenceChunk, padded
 from maxtext_vllm.runtime.block_tables import BlockTables
@@ -28,7 +29,6 @@ from maxtext_vllm.runtime.sampler import LogprobOptions, Sampler
 from maxtext_vllm.runtime.sampling_ops import Logits
 from maxtext_vllm.runtime.serving_weights import ServingWeights, Weights, prepare_weights
 from maxtext_vllm.runtime.weight_preparer import WeightPreparer
-from maxtext_vllm.sharding import DATA
 from maxtext_vllm.source import Source
 
 logger = logging.getLogger(__name__)

@@ -16,9 +16,9 @@ from maxtext_vllm.backends.paged import KVPages, PagedAttention
 from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.layers.block import Block
 from maxtext_vllm.layers.parameters import fill
+from maxtext_vllm.mesh_axes import DATA, EXPERT
 from maxtext_vllm.runtime.sharding_plan import WIDE, ShardingPlan
 from maxtext_vllm.runtime.weight_preparer import ServingWeight, serving_specs
-from maxtext_vllm.sharding import DATA, EXPERT
 
 type Activations = Float[Array, "tokens embed"]
 

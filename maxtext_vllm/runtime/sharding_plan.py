@@ -15,7 +15,7 @@ from maxtext_vllm.architecture import AttentionConfig, LayerConfig, ModelConfig,
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.integers import cdiv
 from maxtext_vllm.layers.parameters import Axes
-from maxtext_vllm.sharding import DATA, EXPERT, MODEL
+from maxtext_vllm.mesh_axes import DATA, EXPERT, MODEL
 
 WIDE = (EXPERT, MODEL)
 

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from maxtext_vllm.architecture import AttentionConfig, LayerConfig
 from maxtext_vllm.backends import self_check
-from maxtext_vllm.backends.base import Backend
+from maxtext_vllm.backends.base import GPU_SETTING, Backend
 from maxtext_vllm.backends.gpu.attention import GpuAttention
 from maxtext_vllm.backends.gpu.flash_attention import flash_attention
 from maxtext_vllm.backends.gpu.grouped_matmul import grouped_matmul
@@ -17,8 +17,6 @@ from maxtext_vllm.backends.gpu.kernel_tools import Gpu
 from maxtext_vllm.backends.paged import PagedAttention
 from maxtext_vllm.batch import DenseBatch
 from maxtext_vllm.quant.base import LinearMethod
-
-_REMEDY = "Set MAXTEXT_VLLM_GPU_ATTENTION=xla for the plain back end, and report this"
 
 # Each is a program to compile. Up to 128 tokens a step only waits for its weights.
 _TOKEN_BUCKETS = 8, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192
@@ -97,7 +95,11 @@ class GpuBackend(Backend):
         dtype: jnp.dtype,
         device: jax.Device,
     ) -> None:
-        self_check.check_serving(self, layer, attention, method.quantized, dtype, device, _REMEDY)
+        check = self_check.SelfCheck(self, dtype, device, GPU_SETTING)
+        self_check.paged_attention(check, layer.attention, attention)
+        self_check.grouped_matmul(check, layer, int8=method.quantized)
 
     def check_training(self, layer: LayerConfig, dtype: jnp.dtype, device: jax.Device) -> None:
-        self_check.check_training(self, layer, dtype, device, _REMEDY)
+        check = self_check.SelfCheck(self, dtype, device, GPU_SETTING)
+        self_check.dense_attention(check, layer.attention)
+        self_check.grouped_matmul(check, layer, gradients=True)

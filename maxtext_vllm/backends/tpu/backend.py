@@ -2,12 +2,13 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import AttentionConfig
-from maxtext_vllm.backends import tpu
-from maxtext_vllm.backends.base import Backend
+from maxtext_vllm.architecture import AttentionConfig, LayerConfig
+from maxtext_vllm.backends import self_check, tpu
+from maxtext_vllm.backends.base import TPU_SETTING, Backend
 from maxtext_vllm.backends.paged import PagedAttention
 from maxtext_vllm.backends.tpu.flash_attention import flash_attention
 from maxtext_vllm.batch import DenseBatch
@@ -41,3 +42,7 @@ class TpuBackend(Backend):
         batch: DenseBatch,
     ) -> Array:
         return flash_attention(config, q, k, v, sinks, batch)
+
+    def check_training(self, layer: LayerConfig, dtype: jnp.dtype, device: jax.Device) -> None:
+        check = self_check.SelfCheck(self, dtype, device, TPU_SETTING)
+        self_check.dense_attention(check, layer.attention)
