@@ -16,9 +16,11 @@ from pathlib import Path
 import psutil
 
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.integers import cdiv
 
 _CGROUP = Path("/sys/fs/cgroup")
-_HUGE_PAGE, _MADV_COLLAPSE = 2 << 20, 25
+_HUGE_PAGE = 2 << 20
+_MADV_COLLAPSE = 25
 _TPU_PCI_IDS = "0x0027 0x0056 0x005e 0x0062 0x0063 0x006f 0x0076 0x007c 0x0083".split()
 
 
@@ -103,14 +105,13 @@ def use_huge_pages(spans: Iterable[tuple[int, int]]) -> None:
     A stream of reads then seldom waits for an address's translation. The contents stay as they are,
     so it does no harm if the memory is freed meanwhile, or if the kernel is too old to know how.
     """
-    pages = {
-        p for at, size in spans for p in range(at // _HUGE_PAGE, -(-(at + size) // _HUGE_PAGE))
-    }
+    pages = {p for at, size in spans for p in range(at // _HUGE_PAGE, cdiv(at + size, _HUGE_PAGE))}
 
     def collapse() -> None:
         madvise = ctypes.CDLL(None).madvise
         for page in sorted(pages):
-            start, size = ctypes.c_void_p(page * _HUGE_PAGE), ctypes.c_size_t(_HUGE_PAGE)
+            start = ctypes.c_void_p(page * _HUGE_PAGE)
+            size = ctypes.c_size_t(_HUGE_PAGE)
             madvise(start, size, _MADV_COLLAPSE)
 
     if sys.platform == "linux":

@@ -52,8 +52,10 @@ def generation_budget(config: Config, prompt_length: int) -> int:
 
 def sampling_options(config: Config) -> dict[str, Any]:
     """With no strategy, every setting applies; with one, those that MaxText uses for it."""
-    strategy, temperature = config.decode_sampling_strategy, config.decode_sampling_temperature
-    p, k = config.decode_sampling_nucleus_p, config.decode_sampling_top_k
+    strategy = config.decode_sampling_strategy
+    temperature = config.decode_sampling_temperature
+    p = config.decode_sampling_nucleus_p
+    k = config.decode_sampling_top_k
     uses_p, uses_k = (strategy in (None, name, "composite") for name in ("nucleus", "topk"))
     if strategy and uses_p and p <= 0:
         raise ConfigError(

@@ -60,7 +60,8 @@ def configured_mesh(config: Config, devices: Sequence[jax.Device] | None = None)
     """From the `ici_*` settings. `enable_expert_parallel` is vLLM's flag."""
     # MaxText's autoregressive axis splits heads and columns, as its tensor axis does.
     splits = config.ici_tensor_parallelism, config.ici_autoregressive_parallelism
-    expert, tensor = config.ici_expert_parallelism, -1 if -1 in splits else math.prod(splits)
+    expert = config.ici_expert_parallelism
+    tensor = -1 if -1 in splits else math.prod(splits)
     if config.enable_expert_parallel:
         expert, tensor = whole_experts(expert, tensor)
     return serving_mesh(devices, data=config.ici_data_parallelism, expert=expert, tensor=tensor)
@@ -80,7 +81,8 @@ def moved(array: Any, target: NamedSharding) -> jax.Array:
     """
     if not isinstance(array, jax.Array):  # Across hosts, `device_put` would gather it to compare.
         return jax.make_array_from_callback(array.shape, target, array.__getitem__)
-    source, shape = array.sharding, array.shape
+    source = array.sharding
+    shape = array.shape
     if target.shard_shape(shape) == source.shard_shape(shape):
         return jax.device_put(array, target)
     if isinstance(source, NamedSharding):

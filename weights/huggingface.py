@@ -15,7 +15,8 @@ from maxtext_vllm.weights.matching import require_match
 from maxtext_vllm.weights.tables import Link, links
 from maxtext_vllm.weights.tensor_files import Stored, list_tensors
 
-_HEAD, _TABLE = "lm_head.weight", "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+_TABLE = "model.embed_tokens.weight"
 
 
 class HuggingFaceWeights:

@@ -108,7 +108,8 @@ class LiveWeights:
         leaves = _Leaves.of(state)
         if leaves.adapters and not leaves.weights and actor is not None:
             leaves = dataclasses.replace(_Leaves.of(actor), adapters=leaves.adapters)
-        self._weights, self._adapters = leaves.weights, leaves.adapters
+        self._weights = leaves.weights
+        self._adapters = leaves.adapters
         self._scales = lora.scales(actor, self._adapters)
         shapes = {path: array.shape for path, array in self._weights.items()}
         if not shapes and not self._adapters:
@@ -145,7 +146,8 @@ class LiveWeights:
     def tensors(self) -> Iterator[tuple[str, Any]]:
         """On the trainer's devices, one stored array at a time."""
         for name in sorted(self._stacks, key=lambda name: -math.prod(self._weights[name].shape)):
-            stack, array = self._stacks[name], self._weights[name]
+            stack = self._stacks[name]
+            array = self._weights[name]
             if name in self._scales:
                 a, b = (self._adapters[name + suffix] for suffix in lora.SUFFIXES)
                 array = lora.merged(array, a, b, self._scales[name])

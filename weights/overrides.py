@@ -20,7 +20,8 @@ from maxtext_vllm.weights import conventions
 
 def maxtext_settings(config: ModelConfig) -> dict[str, Any]:
     """The keys that describe this model to MaxText. One that cannot matter to it is left out."""
-    vocab, first = config.vocab, config.layers[0]
+    vocab = config.vocab
+    first = config.layers[0]
     mlps = [layer.mlp for layer in config.layers]
     dense = next((mlp for mlp in mlps if isinstance(mlp, MlpConfig)), None)
     moe = next((mlp for mlp in mlps if isinstance(mlp, MoeConfig)), None)

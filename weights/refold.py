@@ -34,7 +34,8 @@ class Fold(NamedTuple):
 
 def folds(old: ModelConfig, new: ModelConfig) -> dict[str, Fold]:
     """By path, for each weight that differs between the two conventions."""
-    a, b = old.vocab, new.vocab
+    a = old.vocab
+    b = new.vocab
     table = a.embedding_scale / b.embedding_scale
     head = round(a.logits_scale / (b.logits_scale * table), 12) if a.tied else 1.0
     result = {EMBEDDING: Fold(table), FINAL_NORM: Fold(head, a.norm.offset * head - b.norm.offset)}
@@ -45,7 +46,9 @@ def folds(old: ModelConfig, new: ModelConfig) -> dict[str, Fold]:
 
 
 def _layer(old: LayerConfig, new: LayerConfig) -> dict[str, Fold]:
-    names, a, b = old.names, old.attention, new.attention
+    names = old.names
+    a = old.attention
+    b = new.attention
     scale = a.query_scale / b.query_scale
     order = None if a.rope.interleaved == b.rope.interleaved else b.rope.interleaved
 
@@ -68,7 +71,9 @@ class Refolded:
     """A source, rewritten for `config`."""
 
     def __init__(self, source: Source, config: ModelConfig) -> None:
-        self.config, self._source, self._folds = config, source, folds(source.config, config)
+        self.config = config
+        self._source = source
+        self._folds = folds(source.config, config)
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         for path, tensor in self._source.tensors():

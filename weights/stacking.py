@@ -71,7 +71,9 @@ def stacks(config: ModelConfig, axis: int | None, bias_axis: int = 0) -> dict[st
         if not (match := _LAYER.fullmatch(path)):
             members[path][None] = path
             continue
-        group, index, rest = match[1], int(match[2]), match[3]
+        group = match[1]
+        index = int(match[2])
+        rest = match[3]
         if not period:
             members[f"decoder/{group}/{rest}"][index] = path
         elif index // period < len(config.layers) // period:

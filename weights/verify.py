@@ -40,8 +40,10 @@ class Agreement:
     @classmethod
     def of(cls, ours: Trace, reference: Trace, tolerance: float) -> "Agreement":
         used = ~np.isneginf(ours.logits).all(axis=0)
-        a, b = ours.logits[:, used], reference.logits[:, used]
-        gap, allowed = float(np.abs(a - b).max()), tolerance * float(b.std())
+        a = ours.logits[:, used]
+        b = reference.logits[:, used]
+        gap = float(np.abs(a - b).max())
+        allowed = tolerance * float(b.std())
         p, q = (np.asarray(jax.nn.log_softmax(x), np.float64) for x in (b, a))
         departures = (
             f"layer {index}"

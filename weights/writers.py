@@ -41,7 +41,9 @@ def write_maxtext(
     import orbax.checkpoint as ocp  # Slow to import, and only writing needs it.
 
     warn_if_untested("orbax-checkpoint")
-    values, declared, flat = dict(tensors), weights(Transformer(config)), {}
+    values = dict(tensors)
+    declared = weights(Transformer(config))
+    flat = {}
     for name, stack in stacks(config, SCAN_AXIS if scanned else None).items():
         layers = [values.pop(path) for path in stack.paths]
         if len({layer.dtype for layer in layers}) > 1:
@@ -87,7 +89,8 @@ def write_huggingface(
     for name, tensor in _their_tensors(config, tensors):
         if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > shard_bytes:
             flush()
-        shard[name], total = tensor, total + tensor.nbytes
+        shard[name] = tensor
+        total = total + tensor.nbytes
     flush()
     files = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
     for index, file in enumerate([SINGLE] if len(files) == 1 else files):

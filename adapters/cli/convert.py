@@ -16,7 +16,8 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError(
             "OUT must be a local folder, which can be written atomically. Copy it afterwards."
         )
-    settings, out = settings_of(args), Path(args.out).expanduser()
+    settings = settings_of(args)
+    out = Path(args.out).expanduser()
     files = ModelFiles(args.model, token=settings.token)
     if (
         args.to or ("huggingface" if settings.load_parameters_path else "maxtext")

@@ -17,7 +17,8 @@ def run(args: argparse.Namespace) -> None:
         from maxtext_vllm.weights.load import configured_model
 
         decode = optional_import("adapters.tunix.decode").decode_with_tunix
-        files, mesh = ModelFiles(config.source, token=config.token), configured_mesh(config)
+        files = ModelFiles(config.source, token=config.token)
+        mesh = configured_mesh(config)
         print(decode(config, configured_model(files, config, mesh), mesh))
     elif config.engine == "maxengine":
         from maxtext_vllm.adapters.jetstream.decode import decode_multi

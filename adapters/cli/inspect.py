@@ -20,7 +20,8 @@ from maxtext_vllm.weights.writers import write_config
 
 
 def run(args: argparse.Namespace) -> None:
-    settings, files = settings_of(args), ModelFiles(args.path)
+    settings = settings_of(args)
+    files = ModelFiles(args.path)
     if files.folder and any(files.folder.glob("*.safetensors*")):
         if args.write_config:
             raise ConfigError(
@@ -29,7 +30,8 @@ def run(args: argparse.Namespace) -> None:
         print_table(_huggingface(files))
         return
     checkpoint = open_checkpoint(args.path)
-    shapes, marked = checkpoint.shapes, checkpoint.hf_convention
+    shapes = checkpoint.shapes
+    marked = checkpoint.hf_convention
     found = describe(shapes, settings.architecture.get("param_scan_axis"))
     print_table(
         {
@@ -50,7 +52,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _huggingface(files: ModelFiles) -> dict[str, Any]:
-    config, tensors = read_config(files.config()), tensor_files.list_tensors(files).values()
+    config = read_config(files.config())
+    tensors = tensor_files.list_tensors(files).values()
     return {
         "path": files.folder,
         "kind": "Hugging Face",

@@ -67,7 +67,8 @@ def _rollout(
     ratios = optional_import("adapters.tunix.verify").sample_and_score(model, settings, tokens)
     if tolerance is None:
         tolerance = _EXACT if model.dtype == "float32" else _ROUNDED_LOGPROB
-    gaps, weights = np.abs(ratios), np.exp(ratios)
+    gaps = np.abs(ratios)
+    weights = np.exp(ratios)
     agree = gaps.max() <= tolerance
     print(
         f"sampler against trainer: {'agree' if agree else 'MISMATCH'}\n"

@@ -29,7 +29,8 @@ def decode_multi(config: Config) -> list[str]:
     tokenizer = engine.build_tokenizer(engine.get_tokenizer())
     prompt = templated(config, tokenizer.tokenizer)
     budget = generation_budget(config, len(prompt))
-    params, state = engine.load_params(), engine.init_decode_state()
+    params = engine.load_params()
+    state = engine.init_decode_state()
     outputs: list[list[int]] = []
     running: set[int] = set()
 

@@ -66,7 +66,8 @@ class MaxEngine:
         return self._model.load(params)
 
     def get_tokenizer(self) -> TokenizerParameters:
-        config, ends = self.config, self._model.files.end_tokens()
+        config = self.config
+        ends = self._model.files.end_tokens()
         chat = config.use_chat_template, config.system_prompt
         return TokenizerParameters(
             config.tokenizer_path or config.source, config.token, *chat, ends
@@ -76,7 +77,7 @@ class MaxEngine:
         return HuggingFaceTokenizer(metadata)
 
     def get_prefix_destination_sharding(self) -> NamedSharding:
-        """Of a prefix's arrays. Its cache stays in this engine's pool."""
+        """Of a prefix's arrays. Its pages stay in this engine's KV cache."""
         return self._runner.plan.sharding()
 
     @no_ambient_mesh()
@@ -193,8 +194,9 @@ class MaxEngine:
         return list(tokens.tolist())
 
     def _promised(self) -> int:
-        """Pages kept from prefills: all that running streams can need, if the pool allows."""
-        pages, slots = self._model.pages, self._latest()
+        """Pages kept from prefills: all that running streams can need, if there is room."""
+        pages = self._model.pages
+        slots = self._latest()
         running = [stream for stream in (slots.streams if slots else ()) if stream]
         full = pages.pages_for(self._max_length)
         if pages.count <= self.max_concurrent_decodes * full:
@@ -219,7 +221,8 @@ class MaxEngine:
         self, prefix: Prefix, decode_state: DecodeState, slots: Sequence[int]
     ) -> DecodeState:
         """Each of the prefix's samples into its slot; or its one sample into them all."""
-        held, cached = slots_of(decode_state, self), self._own(prefix.get("cache"))
+        held = slots_of(decode_state, self)
+        cached = self._own(prefix.get("cache"))
         rows = [held.index(slot) for slot in slots]
         if len(prefix["tokens"]) not in (1, len(rows)) or len(set(rows)) < len(rows):
             raise ValueError(
@@ -307,7 +310,7 @@ class MaxEngine:
         pass_rng_shape: bool = False,
         xla_flags: Mapping[str, Any] | None = None,
     ) -> tuple[Callable[..., tuple[DecodeState, ResultTokens]], Params, Callable[..., DecodeState]]:
-        """Compiles everything, with the layouts that XLA prefers for the parameters and the pool.
+        """Compiles everything, with the layouts that XLA prefers for the weights and the KV cache.
 
         Gives `generate_aot`, the parameters in those layouts, and `init_decode_state`. Both
         functions take a key or None, whatever `pass_rng_shape` is.

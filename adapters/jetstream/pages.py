@@ -79,7 +79,7 @@ class PageManager:
 
 
 class Cached:
-    """Tokens whose keys and values are in the pool. Dropping this gives its pages back."""
+    """Tokens whose keys and values are in the KV cache. Dropping this gives its pages back."""
 
     release: Callable[[], object]
 

@@ -17,13 +17,15 @@ class Slots:
 
     def __init__(self, count: int, owner: object) -> None:
         self.streams: list[Cached | None] = [None] * count
-        self.owner, self.version = owner, 0
+        self.owner = owner
+        self.version = 0
 
     def index(self, slot: Any) -> int:
         return checked_slot(slot, len(self.streams))
 
     def put(self, slot: int, stream: Cached | None) -> None:
-        old, self.streams[slot] = self.streams[slot], stream
+        old = self.streams[slot]
+        self.streams[slot] = stream
         if old:
             old.release()
 

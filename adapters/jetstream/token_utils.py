@@ -38,7 +38,8 @@ def pad_tokens(
     jax_padding: bool = True,
 ) -> tuple[Tokens, int]:
     """The tokens, padded to the least length that holds them, and their number. None is cut."""
-    ids, lengths = _with_bos(tokens, bos_id, is_bos), prefill_lengths or DEFAULT_PREFILL_BUCKETS
+    ids = _with_bos(tokens, bos_id, is_bos)
+    lengths = prefill_lengths or DEFAULT_PREFILL_BUCKETS
     if max_prefill_length:
         lengths = [*(n for n in lengths if n < max_prefill_length), max_prefill_length]
     if len(ids) > max(lengths):
@@ -65,9 +66,12 @@ def chunk_and_pad_tokens(
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be 1 or more, not {chunk_size}.")
     ids = _with_bos(tokens, bos_id, is_bos)
-    chunks, lengths, positions = [], [], []
+    chunks = []
+    lengths = []
+    positions = []
     for start in range(0, len(ids), chunk_size):
-        part, sizes = ids[start : start + chunk_size], (prefill_lengths, max_prefill_length)
+        part = ids[start : start + chunk_size]
+        sizes = (prefill_lengths, max_prefill_length)
         chunk, length = pad_tokens(part, bos_id, pad_id, False, *sizes, jax_padding)
         places = start + np.minimum(np.arange(len(chunk), dtype=np.int32), length - 1)[None]
         chunks.append(chunk)
@@ -89,7 +93,8 @@ class HuggingFaceTokenizer:
     def __init__(self, metadata: TokenizerParameters) -> None:
         self.metadata = metadata
         self.tokenizer = PlainTokenizer(ModelFiles(metadata.path, token=metadata.access_token))
-        self.bos_id, self.eos_id = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+        self.bos_id = self.tokenizer.bos_token_id
+        self.eos_id = self.tokenizer.eos_token_id
         pads = self.tokenizer.pad_token_id, self.tokenizer.unk_token_id, self.eos_id, 0
         self.pad_id = next(id_ for id_ in pads if id_ is not None)
         self.stop_tokens = {id_ for id_ in (self.eos_id, *metadata.end_tokens) if id_ is not None}
@@ -108,7 +113,8 @@ class HuggingFaceTokenizer:
             chat = Config(
                 prompt=s, system_prompt=self.metadata.system_prompt, use_chat_template=True
             )
-            ids, is_bos = templated(chat, self.tokenizer), False
+            ids = templated(chat, self.tokenizer)
+            is_bos = False
         else:
             ids = self.tokenizer.encode(s, add_special_tokens=False)
         is_bos = is_bos and ids[:1] != [self.bos_id]

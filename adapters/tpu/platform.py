@@ -12,6 +12,7 @@ from maxtext_vllm.adapters.vllm.environment import TPU_WORKER
 from maxtext_vllm.adapters.vllm.platform import check_model, use_scheduler
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import read_config
+from maxtext_vllm.integers import cdiv
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -116,7 +117,8 @@ def _name_our_model(model_config: Any) -> None:
     attention = read_config(config_values(model_config)).layers[0].attention
     model_config.hf_config.architectures = [ARCHITECTURE]
     if latent := attention.latent:  # One head whose key and value hold the compressed vector.
-        text, sizes = model_config.hf_text_config, model_config.model_arch_config
-        text.head_dim = sizes.head_size = -(-(latent.kv_rank + latent.rope_dim) // 2)
+        text = model_config.hf_text_config
+        sizes = model_config.model_arch_config
+        text.head_dim = sizes.head_size = cdiv(latent.kv_rank + latent.rope_dim, 2)
         text.num_key_value_heads = sizes.total_num_kv_heads = 1
         sizes.is_deepseek_mla = False

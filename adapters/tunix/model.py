@@ -31,7 +31,8 @@ class TunixMaxTextAdapter(nnx.Module):
     def __init__(self, base_model: Transformer, *, remat: bool = False) -> None:
         if not isinstance(base_model, Transformer):
             raise TypeError(f"base_model must come from load_model, not be a {type(base_model)}.")
-        self.base, self.remat = base_model, remat
+        self.base = base_model
+        self.remat = remat
 
     def __call__(
         self,
@@ -134,7 +135,8 @@ def _automatically_sharded(function: Callable[..., Array], base: Transformer, *r
 
 
 def _square(attention_mask: ArrayLike, shape: tuple[int, ...]) -> Array:
-    mask, square = jnp.asarray(attention_mask, bool), (*shape, *shape[1:])
+    mask = jnp.asarray(attention_mask, bool)
+    square = (*shape, *shape[1:])
     if mask.shape not in (shape, square, (1, *square[1:])):
         raise ValueError(f"attention_mask is {mask.shape}, and must be {square} or {shape}.")
     return jnp.broadcast_to(mask[:, None] if mask.ndim == 2 else mask, square)

@@ -51,16 +51,21 @@ class MaxTextRollout(BaseRollout):
         pad_id: int | None = None,
     ) -> None:
         settings.check(rollout_config)
-        self._actor, self._rollout_config = rollout_actor, rollout_config
+        self._actor = rollout_actor
+        self._rollout_config = rollout_config
         self._settings = config or Config()
-        self._calls, self._lock = itertools.count(), threading.Lock()
+        self._calls = itertools.count()
+        self._lock = threading.Lock()
         devices = settings.rollout_mesh(mesh, rollout_config)
         base = getattr(rollout_actor, "base", rollout_actor)
         if isinstance(base, Transformer):
-            model, dtype, ends = base.config, base.dtype, base.end_tokens
+            model = base.config
+            dtype = base.dtype
+            ends = base.end_tokens
         elif config:
             files = ModelFiles(config.source, token=config.token)
-            model, ends = checked_config(config_values(files, config), config), files.end_tokens()
+            model = checked_config(config_values(files, config), config)
+            ends = files.end_tokens()
             dtype = jnp.dtype(config.dtype or default_dtype(devices.devices.flat[0]))
         else:
             raise ConfigError(
@@ -120,7 +125,8 @@ class MaxTextRollout(BaseRollout):
         self, prompt_tokens: jax.Array, completion_tokens: jax.Array, completion_mask: Any = None
     ) -> jax.Array:
         """At the rollout's temperature, as PPO's loss scores them; 0 for padding."""
-        prompts, completions = np.asarray(prompt_tokens), np.asarray(completion_tokens)
+        prompts = np.asarray(prompt_tokens)
+        completions = np.asarray(completion_tokens)
         real = completions != self.pad_id() if completion_mask is None else completion_mask
         real = np.asarray(real, bool)
         rows = [

@@ -25,9 +25,11 @@ class RolloutTokens:
         plain = tokenizer is not None and not isinstance(tokenizer, TokenizerAdapter)
         self._tokenizer = tokenizer = TokenizerAdapter(tokenizer) if plain else tokenizer
         self._bos: Any = None
-        eos, pads = None, []
+        eos = None
+        pads = []
         if tokenizer is not None:
-            eos, self._bos = tokenizer.eos_id(), tokenizer.bos_id()
+            eos = tokenizer.eos_id()
+            self._bos = tokenizer.bos_id()
             with contextlib.suppress(ValueError):  # SentencePiece, with no pad token.
                 pads.append(tokenizer.pad_id())
             pads.append(getattr(tokenizer, "unk_token_id", None))

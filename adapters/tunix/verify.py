@@ -10,10 +10,12 @@ from tunix.rl.rollout.base_rollout import RolloutConfig
 from maxtext_vllm.adapters.tunix.model import NO_TOKEN, TunixMaxTextAdapter
 from maxtext_vllm.adapters.tunix.rollout import MaxTextRollout
 from maxtext_vllm.config import Config
+from maxtext_vllm.integers import cdiv
 from maxtext_vllm.sharding import configured_mesh
 from maxtext_vllm.transformer import Transformer
 
-_PROMPTS, _SAMPLES = 2, 2
+_PROMPTS = 2
+_SAMPLES = 2
 
 
 def log_ratios(actor: nnx.Module, output: Any, pad_id: int, config: Any) -> np.ndarray:
@@ -49,6 +51,6 @@ def sample_and_score(model: Transformer, settings: Config, tokens: np.ndarray) -
     rollout = MaxTextRollout(
         actor, None, configured_mesh(settings), config, config=settings, pad_id=NO_TOKEN
     )
-    prompts = [tokens[: -(-half // n)].tolist() for n in range(1, _PROMPTS + 1)] * _SAMPLES
+    prompts = [tokens[: cdiv(half, n)].tolist() for n in range(1, _PROMPTS + 1)] * _SAMPLES
     output = rollout.generate(None, config, prompt_token_ids=prompts)
     return log_ratios(actor, output, NO_TOKEN, config)

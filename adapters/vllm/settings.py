@@ -41,7 +41,8 @@ _ELSEWHERE = {
 def section(values: Any, name: str, known: tuple[str, ...]) -> Mapping[str, Any]:
     if not isinstance(values, Mapping):
         raise ConfigError(f"{name} must be a JSON object.")
-    for key in values.keys() - set(known):
+    if unknown := values.keys() - set(known):
+        key = min(unknown)
         raise ConfigError(
             f"{name} has an unknown key {key!r}.{suggest(key, known)} It takes {known}."
         )
@@ -54,9 +55,9 @@ def additional(vllm_config: VllmConfig) -> Mapping[str, Any]:
 
 def engine_settings(vllm_config: VllmConfig) -> Config:
     settings = make_config(additional(vllm_config).get("maxtext_config") or {})
-    for name in sorted(
-        settings.model_dump(exclude_defaults=True).keys() - ENGINE_SETTINGS - _HARMLESS
-    ):
+    given = settings.model_dump(exclude_defaults=True)
+    if unused := given.keys() - ENGINE_SETTINGS - _HARMLESS:
+        name = min(unused)
         raise ConfigError(
             f"{name} in maxtext_config would have no effect on a vLLM engine. "
             f"Use {_ELSEWHERE.get(name, 'the matching vLLM flag or request field')}."

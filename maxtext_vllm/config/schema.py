@@ -128,7 +128,8 @@ def whole_experts(expert: int, tensor: int) -> tuple[int, int]:
 def make_config(values: Mapping[str, Any]) -> Config:
     """Sorts MaxText's keys into those we honour, check, refuse, and have no use for."""
     own: dict[str, Any] = {}
-    architecture, unused = {}, {}
+    architecture = {}
+    unused = {}
     for key, value in _flattened(values).items():
         name = _ALIASES.get(key, key)
         if name in ARCHITECTURE:

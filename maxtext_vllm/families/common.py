@@ -16,7 +16,8 @@ from maxtext_vllm.architecture import (
 from maxtext_vllm.families.fields import Fields
 from maxtext_vllm.families.rope import read_rope, rope_fields
 
-MAX_LAYERS, MAX_EXPERTS = 4096, 2**18
+MAX_LAYERS = 4096
+MAX_EXPERTS = 2**18
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -64,7 +65,8 @@ def mlp(
 def moe(fields: Fields, expert: MlpConfig, *spellings: str, **settings: Any) -> MoeConfig:
     """`spellings` are the names under which the family may count its experts."""
     name = next((name for name in spellings if fields.get(name) is not None), spellings[0])
-    experts, chosen = fields.count(name), fields.count("num_experts_per_tok")
+    experts = fields.count(name)
+    chosen = fields.count("num_experts_per_tok")
     if experts * depth(fields) > MAX_EXPERTS:
         fields.refuse(name, f"at most {MAX_EXPERTS} are supported, over all the layers")
     if chosen > experts:

@@ -39,14 +39,17 @@ def read_rope(rope: Fields) -> Rope:
     for name in sorted(rope.values.keys() - known):
         rope.only(name, None)
     rope.only("partial_rotary_factor", 1.0)
-    theta, kind = rope.number("rope_theta"), rope.get("rope_type")
+    theta = rope.number("rope_theta")
+    kind = rope.get("rope_type")
     if kind == "default":
         return Rope(theta)
-    factor, length = rope.number("factor"), rope.count("original_max_position_embeddings")
+    factor = rope.number("factor")
+    length = rope.count("original_max_position_embeddings")
     if kind == "linear":
         return Rope(theta, linear_factor=factor)
     if kind == "llama3":
-        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        low = rope.number("low_freq_factor")
+        high = rope.number("high_freq_factor")
         if high <= low:
             rope.refuse("high_freq_factor", f"it must exceed low_freq_factor, {low}")
         return Rope(theta, scaling=Llama3Scaling(factor, low, high, length))

@@ -24,8 +24,10 @@ def frequencies(rope: Rope, dim: int) -> np.ndarray:
                 for turns in (scaling.beta_fast, scaling.beta_slow)
             )
             if scaling.truncate:
-                low, high = math.floor(low), math.ceil(high)
-            low, high = max(low, 0), min(high, dim - 1)
+                low = math.floor(low)
+                high = math.ceil(high)
+            low = max(low, 0)
+            high = min(high, dim - 1)
             slowed = np.clip((np.arange(dim // 2) - low) / (high - low or 0.001), 0, 1)
     return np.asarray(plain * (1 - slowed) + plain / scaling.factor * slowed, np.float32)
 
@@ -35,7 +37,8 @@ def rotate(
 ) -> Float[Array, "*tokens heads dim"]:
     angles = positions[..., None, None].astype(jnp.float32) * frequencies(rope, x.shape[-1])
     amplitude = rope.scaling.amplitude if isinstance(rope.scaling, YarnScaling) else 1.0
-    cos, sin = jnp.cos(angles) * amplitude, jnp.sin(angles) * amplitude
+    cos = jnp.cos(angles) * amplitude
+    sin = jnp.sin(angles) * amplitude
     a, b = (x[..., 0::2], x[..., 1::2]) if rope.interleaved else jnp.split(x, 2, axis=-1)
     pairs = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if rope.interleaved else -2)
     return pairs.reshape(x.shape).astype(x.dtype)

@@ -18,9 +18,14 @@ from maxtext_vllm.backends.gpu.backend import GpuBackend
 from maxtext_vllm.backends.gpu.kernel_tools import Gpu
 from maxtext_vllm.backends.paged import token_shape
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families import read_config
+from maxtext_vllm.layers.parameters import fill
 from maxtext_vllm.runtime.batching import SequenceChunk
+from maxtext_vllm.runtime.hlo import host_round_trips
 from maxtext_vllm.sharding import serving_mesh
-from tests import models
+from maxtext_vllm.source import model_shapes
+from maxtext_vllm.transformer import Transformer
+from tests import models, published
 from tests.attention import forward_batch
 from tests.deviceless import compile_for
 from tests.models import Fixture, assert_close, slow_unless
@@ -188,6 +193,31 @@ def test_a_wrong_gradient_stops_a_trainers_start():
     BACKEND.check_training(*arguments)
     with pytest.raises(ConfigError, match="flash attention differs"):
         WrongFlash(gpu=gpu()).check_training(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("topology", "chip"),
+    [("h100-1", Gpu()), pytest.param("a100-1", Gpu((8, 0), 108), marks=pytest.mark.slow)],
+)
+def test_a_training_steps_temporaries_grow_with_the_length(topology, chip):
+    config = read_config(published.SMALL_MOE | {"num_hidden_layers": 1})
+
+    def compiled(backend, length):
+        def loss(values, tokens):
+            model = fill(Transformer(config, jnp.bfloat16), values)
+            model.backend = backend
+            return jax.nn.logsumexp(model(tokens), axis=-1).mean()
+
+        shapes = model_shapes(config).items()
+        values = {path: jax.ShapeDtypeStruct(shape, jnp.float32) for path, shape in shapes}
+        tokens = jax.ShapeDtypeStruct((1, length), jnp.int32)
+        return compile_for(topology, jax.grad(loss), values, tokens)
+
+    programs = [compiled(GpuBackend(gpu=chip), length) for length in (4096, 8192)]
+    short, long = (program.memory_analysis().temp_size_in_bytes for program in programs)
+    scores = 8 * 8192**2 * 2  # One layer's, in bfloat16.
+    assert long < 2.2 * short and long < scores / 2
+    assert host_round_trips(programs[1].as_text()) == 0
 
 
 @pytest.mark.slow

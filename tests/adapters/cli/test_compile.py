@@ -7,6 +7,11 @@ from tests.models import slow_unless
 from tests.published import compiled
 
 SHORT = "--max-num-batched-tokens", "128", "--max-num-seqs", "8"
+RELEASED_KEYS = """
+    topology chips data_parallelism expert_parallelism tensor_parallelism max_model_len
+    memory_bytes_per_chip weight_bytes_per_chip working_bytes_per_chip kv_cache_tokens compiled
+    pallas_attention cache_updated_in_place fits
+""".split()
 # Each with its host and its published number of parameters.
 MODELS = {
     "small": (published.SMALL_MOE, "h100-2", 45.1e6),
@@ -31,6 +36,7 @@ def test_a_step_is_three_programs_that_never_wait_for_the_host(name, tmp_path):
     assert report["pallas_attention"] and report["cache_updated_in_place"]
     assert report["host_round_trips"] == 0
     assert report["programs_per_step"] <= 3
+    assert set(RELEASED_KEYS) <= report.keys()
     share = report["weight_bytes_per_chip"] * report["chips"] / (2 * parameters)
     assert 0.99 < share < 1.06
 
