@@ -79,38 +79,51 @@ class GpuAttention:
         return KVPages(quantized.values, scales=quantized.scales[..., 0])
 
     def tilings(self, config: AttentionConfig, dtype: jnp.dtype) -> tuple[Tiling, Tiling]:
-        """Short and tall. Each is the largest that fits the registers and the shared memory."""
+        """Short and tall. A row's running sums must fit the registers."""
+        _, kv_heads, _ = token_shape(config)
+        narrow = value_dim(config) <= 128
+        if dtype.itemsize == 2:
+            tall_rows = 128 if narrow else 64
+        else:  # float32 does not use the matrix units.
+            tall_rows = 32 if narrow else LEAST_SIDE
+        short_rows = min(tile_size(config.heads // kv_heads), tall_rows)
+        keys = 64 if narrow and dtype.itemsize == 2 else 32
+        return (
+            self._fitted(config, dtype, short_rows, keys, per_multiprocessor=3),
+            self._fitted(config, dtype, tall_rows, keys, per_multiprocessor=2),
+        )
+
+    def _fitted(
+        self,
+        config: AttentionConfig,
+        dtype: jnp.dtype,
+        most_rows: int,
+        most_keys: int,
+        per_multiprocessor: int,
+    ) -> Tiling:
+        """The best tiling that shared memory holds."""
         parts, kv_heads, _ = token_shape(config)
-        width = tile_size(value_dim(config))
-        row_bytes = sum(tile_size(size) for _, size in key_segments(config)) * dtype.itemsize
-        most_rows = 128 if width <= 128 else 64
-        if dtype.itemsize > 2:  # float32 does not use the matrix units.
-            most_rows = LEAST_SIDE if width > 128 else 32
-
-        def fitted(rows: int, keys: int, stages: int, per_multiprocessor: int) -> Tiling:
-            def too_large() -> bool:
-                scores = rows * keys * dtype.itemsize
-                return (rows + stages * parts * keys) * row_bytes + scores > self.gpu.shared_memory
-
-            while too_large() and (keys > LEAST_SIDE or stages > 1 or rows > LEAST_SIDE):
-                if keys > 32:
-                    keys //= 2
-                elif stages > 2:
-                    stages -= 1
-                elif keys > LEAST_SIDE:
-                    keys //= 2
-                elif rows > LEAST_SIDE:
-                    rows //= 2
-                else:
-                    stages -= 1
-            warps = 8 if rows * width >= 128 * 128 else 4
-            items = cdiv(per_multiprocessor * self.gpu.multiprocessors, kv_heads)
-            return Tiling(rows, keys, warps, stages, items, least_blocks=cdiv(rows, 32))
-
-        short_rows = min(tile_size(config.heads // kv_heads), most_rows)
-        short_keys = 64 if row_bytes <= 256 else 32
-        tall_keys = 64 if dtype.itemsize == 2 else 32
-        return fitted(short_rows, short_keys, 3, 4), fitted(most_rows, tall_keys, 3, 2)
+        dim = sum(tile_size(size) for _, size in key_segments(config))
+        choices = (
+            (most_rows, most_keys, 3),
+            (most_rows, 32, 3),
+            (most_rows, 32, 2),
+            (most_rows, LEAST_SIDE, 2),
+            (LEAST_SIDE, LEAST_SIDE, 2),
+            (LEAST_SIDE, LEAST_SIDE, 1),
+        )
+        for rows, keys, buffers in choices:
+            numbers = (rows + buffers * parts * keys) * dim + rows * keys
+            if numbers * dtype.itemsize <= self.gpu.shared_memory:
+                break
+        return Tiling(
+            rows=rows,
+            keys=keys,
+            warps=8 if rows * value_dim(config) >= 128 * 128 else 4,
+            stages=2 * buffers - 1,  # A block is fetched in two: its page numbers, then its keys.
+            items=cdiv(per_multiprocessor * self.gpu.multiprocessors, kv_heads),
+            least_blocks=cdiv(rows, 32),
+        )
 
 
 def _launch(
