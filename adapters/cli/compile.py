@@ -16,8 +16,9 @@ from maxtext_vllm.compat.cross_compile import as_if_on
 from maxtext_vllm.compat.gpu_topology import GpuHost
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.integers import cdiv
 from maxtext_vllm.runtime import aot, hlo
-from maxtext_vllm.runtime.memory import DEFAULT_SHARE
+from maxtext_vllm.runtime.memory import DEFAULT_SHARE, working_bytes
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.runtime.sampler import LogprobOptions
 from maxtext_vllm.runtime.sharding_plan import WIDE, check_sharding
@@ -122,15 +123,20 @@ def _compiled(runner: ModelRunner, room: int, options: dict[str, Any]) -> dict[s
     arrays = {array.size // runner.plan.mesh.size for array in jax.tree.leaves(cache.shapes(pages))}
     texts = [_text(program) for program in forwards]
     copied = any(arrays & hlo.copied_sizes(text) for text in texts)
-    forward, head, sampler = (max(map(_working_bytes, choices)) for choices in step)
+    forward, head, sampler = (max(map(_temporary_bytes, choices)) for choices in step)
     working = max(forward, head + sampler)
+    reserved = max(working, working_bytes(runner))  # A server cannot ask the compiler.
+    # A step that outgrows the buckets runs the programs again for each further pass or block.
+    limits = runner.limits
+    passes = cdiv(limits.max_tokens, runner.token_buckets.largest)
+    rounds = passes + cdiv(min(limits.max_sequences, limits.max_tokens), rows) - 1
     return {
         "working_bytes_per_chip": working,
-        "kv_cache_tokens": max(room - working, 0) // page_bytes * runner.page_size,
+        "kv_cache_tokens": max(room - reserved, 0) // page_bytes * runner.page_size,
         "compiled": True,
         "pallas_attention": all(map(_ATTENTION_KERNEL.search, texts)),
         "cache_updated_in_place": min(aliased) >= pages * cache.page_bytes and not copied,
-        "programs_per_step": len(step),
+        "programs_per_step": len(step) * rounds,
         "host_round_trips": sum(
             max(hlo.host_round_trips(_text(program)) for program in choices) for choices in step
         ),
@@ -145,7 +151,7 @@ def _memory(program: jax.stages.Compiled) -> Any:
     return program.memory_analysis()
 
 
-def _working_bytes(program: jax.stages.Compiled) -> int:
+def _temporary_bytes(program: jax.stages.Compiled) -> int:
     memory = _memory(program)
     return int(memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes)
 

@@ -18,6 +18,8 @@ _DEPRECATED_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX refuses to start 
 _CUDA_BYTES = 1 << 30  # The context, loaded kernels, cuBLAS's handles and CUDA graphs.
 _NCCL_BYTES = 1 << 29
 
+_pool_share = 1.0  # The --gpu-memory-utilization that JAX's pool was sized for.
+
 
 def expects_gpu() -> bool:
     """Of any maker. Asking JAX would start CUDA in the front end."""
@@ -82,6 +84,7 @@ def limit_memory(utilization: float | None, gpu_count: int) -> None:
     """The flag comes before the user's own variable, and that before vLLM's default."""
     from vllm.config import CacheConfig
 
+    global _pool_share
     default = CacheConfig.gpu_memory_utilization
     share = default if utilization is None else utilization
     given = {name: os.environ.get(name) for name in (_FRACTION, _DEPRECATED_FRACTION)}
@@ -99,6 +102,12 @@ def limit_memory(utilization: float | None, gpu_count: int) -> None:
         )
     os.environ.pop(_DEPRECATED_FRACTION, None)
     os.environ[_FRACTION] = fraction
+    _pool_share = share
+
+
+def share_of_pool(utilization: float) -> float:
+    """All of a pool that was sized for the flag. Of a trainer's pool, the flag's share."""
+    return min(utilization / _pool_share, 1.0)
 
 
 def _number(name: str) -> float:

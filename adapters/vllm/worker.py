@@ -10,6 +10,7 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCache
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from maxtext_vllm.adapters.vllm.gpus import share_of_pool
 from maxtext_vllm.adapters.vllm.loading import engine_weights, runner_settings
 from maxtext_vllm.adapters.vllm.outputs import columns
 from maxtext_vllm.adapters.vllm.parallel import engine_mesh
@@ -77,7 +78,8 @@ class MaxTextWorker(WorkerBase):
         unset = (
             self._core.backend.platform == "cpu" and share == CacheConfig().gpu_memory_utilization
         )
-        return kv_cache_bytes(self._core, cache.kv_cache_memory_bytes, None if unset else share)
+        share = None if unset else share_of_pool(share)
+        return kv_cache_bytes(self._core, cache.kv_cache_memory_bytes, share)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         """vLLM has cut it to fit the KV cache. It sets the width of every step's page table."""

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
@@ -52,9 +53,15 @@ class LinearMethod(abc.ABC):
     @abc.abstractmethod
     def prepare(self, matrix: Float[Array, "*groups depth width"], depth_shards: int) -> Arrays: ...
 
-    def fuse(self, parts: Sequence[Arrays]) -> Arrays:
-        """One device's shards of several matrices that take the same input, as one."""
-        return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=-1), *parts)
+    def fuse(
+        self, fused: Arrays | None, part: Arrays, index: int, widths: tuple[int, ...]
+    ) -> Arrays:
+        """Puts one device's shard of a matrix among those that take the same input.
+
+        `widths` are in proportion to the matrices'. They come in any order, and the first makes
+        room for all: parts that waited for each other would leave holes in a GPU's memory.
+        """
+        return _write_columns(fused, part, sum(widths[:index]), widths[index], sum(widths))
 
     @abc.abstractmethod
     def matmul(
@@ -96,6 +103,20 @@ class ServingMatrix:
 
     arrays: Arrays
     method: LinearMethod = dataclasses.field(metadata={"static": True})
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4), donate_argnums=0)
+def _write_columns(
+    fused: Arrays | None, part: Arrays, start: int, width: int, total: int
+) -> Arrays:
+    def room(array: Array) -> Array:
+        return jnp.zeros((*array.shape[:-1], array.shape[-1] * total // width), array.dtype)
+
+    def write(whole: Array, array: Array) -> Array:
+        first = array.shape[-1] * start // width
+        return jax.lax.dynamic_update_slice_in_dim(whole, array, first, axis=array.ndim - 1)
+
+    return jax.tree.map(write, jax.tree.map(room, part) if fused is None else fused, part)
 
 
 def split_columns(y: Array, widths: Sequence[int]) -> Sequence[Array]:

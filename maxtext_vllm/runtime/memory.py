@@ -1,6 +1,6 @@
 """How many bytes the KV cache gets."""
 
-from maxtext_vllm import host, nvidia
+from maxtext_vllm import host
 from maxtext_vllm.architecture import LayerConfig, MoeConfig
 from maxtext_vllm.backends.paged import token_shape
 from maxtext_vllm.errors import ConfigError
@@ -14,7 +14,7 @@ DEFAULT_SHARE = 0.9
 def kv_cache_bytes(
     runner: ModelRunner, exactly: int | None = None, share: float | None = None
 ) -> int:
-    """On each device. `share` is the part of its memory for weights, cache and activations."""
+    """On each device. `share` is the part of JAX's memory for weights, cache and activations."""
     total, free = _memory(runner)
     if exactly is not None:
         if exactly > free:
@@ -35,7 +35,7 @@ def kv_cache_bytes(
     size = min(int(total * share) - weight_bytes, free) - working_bytes(runner)
     if size < 2 * page_bytes:
         raise ConfigError(
-            f"{share} of {total / _GIB:.1f} GiB leaves no room for a KV cache beside "
+            f"{share:.2g} of {total / _GIB:.1f} GiB leaves no room for a KV cache beside "
             f"{weight_bytes / _GIB:.1f} GiB of weights ({free / _GIB:.1f} GiB is free). "
             "Raise --gpu-memory-utilization, or use a 16-bit dtype or more devices."
         )
@@ -43,16 +43,13 @@ def kv_cache_bytes(
 
 
 def _memory(runner: ModelRunner) -> tuple[int, int]:
-    """A device's bytes, and those that JAX can still take."""
+    """The bytes that JAX may use on a device, and those of them that are free."""
     devices = runner.plan.mesh.local_devices
     stats = devices[0].memory_stats() or {}
     if "bytes_limit" not in stats:  # Virtual CPU devices share the host's memory.
         total, free = host.memory()
         return total // len(devices), free // len(devices)
-    total = stats["bytes_limit"]
-    if devices[0].platform == "gpu" and nvidia.expected():  # JAX's limit is already a share.
-        total = nvidia.total_memory(devices[0].local_hardware_id)
-    return total, stats["bytes_limit"] - stats["bytes_in_use"]
+    return stats["bytes_limit"], stats["bytes_limit"] - stats["bytes_in_use"]
 
 
 def working_bytes(runner: ModelRunner) -> int:

@@ -232,7 +232,7 @@ def _variants(widths: Sequence[int]) -> list[_Stages]:
     scored = [
         stages._replace(num_logprobs=width, values=True)
         for width in widths[1:] or widths
-        for stages in (greedy, everything)
+        for stages in (greedy, truncate, everything)
     ]
     return [greedy, draw, truncate, everything, *scored]
 

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -104,20 +104,25 @@ class WeightPreparer:
 
         It is a new buffer on the mesh, which aliases no tensor. A device gets only its shard.
         """
-        waiting: dict[str, Any] = {}
+        begun: dict[str, Any] = {}
+        seen = set()
         for path, tensor in tensors:
-            waiting[path] = jax.block_until_ready(self._convert(path, tensor))
-            del tensor  # Or it would live on while the next is read.
             spec = self.specs[path]
-            if all(part in waiting for part in spec.paths):
-                yield spec.name, self._finish(spec, [waiting.pop(part) for part in spec.paths])
+            arrays = self._add(begun.pop(spec.name, None), path, self._convert(path, tensor))
+            begun[spec.name] = jax.block_until_ready(arrays)
+            del tensor, arrays  # Or they would live on while the next is read.
+            seen.add(path)
+            if seen.issuperset(spec.paths):
+                yield spec.name, self._finish(spec, begun.pop(spec.name))
 
     def abstract(self, stored: DTypeLike) -> dict[str, ServingWeight]:
         """The shapes and shardings that `prepare` gives, for parameters of this dtype."""
 
         def prepared(spec: ServingSpec, values: list[Any]) -> ServingWeight:
-            pairs = zip(spec.paths, values, strict=True)
-            return self._finish(spec, [_convert(self._recipe(p, v.dtype), v) for p, v in pairs])
+            arrays = None
+            for path, value in zip(spec.paths, values, strict=True):
+                arrays = self._add(arrays, path, _convert(self._recipe(path, value.dtype), value))
+            return self._finish(spec, arrays)
 
         result = {}
         for spec in dict.fromkeys(self.specs.values()):
@@ -136,12 +141,20 @@ class WeightPreparer:
         placed = moved(value, self._placement(axes, value.shape))
         return _convert(self._recipe(path, placed.dtype), placed)
 
-    def _finish(self, spec: ServingSpec, parts: list[Any]) -> ServingWeight:
-        if spec.matrices is None:
-            return parts[0]
-        if len(parts) == 1:
-            return ServingMatrix(parts[0], self.method)
-        return ServingMatrix(_fuse(self.method, self.plan, spec.axes, parts), self.method)
+    def _add(self, fused: Arrays | None, path: str, part: Any) -> Any:
+        spec = self.specs[path]
+        if len(spec.paths) == 1:
+            return part
+        # Their other sizes are equal.
+        declared = (self.declared[each] for each in spec.paths)
+        widths = tuple(math.prod(self.plan.shape(v.logical_axes, v.shape)) for v in declared)
+        index = spec.paths.index(path)
+        if self.plan.mesh.size == 1:
+            return self.method.fuse(fused, part, index, widths)
+        return _sharded_fuser(self.method, self.plan, spec.axes, index, widths)(fused, part)
+
+    def _finish(self, spec: ServingSpec, arrays: Any) -> ServingWeight:
+        return ServingMatrix(arrays, self.method) if spec.matrices else arrays
 
     def _placement(self, axes: Axes, shape: tuple[int, ...]) -> NamedSharding:
         sizes = zip(axes, shape, self.plan.shape(axes, shape), strict=True)
@@ -203,13 +216,11 @@ def _tied_table(table: jax.Array, vocab: VocabConfig, method: LinearMethod) -> T
     return TiedTable(ServingMatrix(method.prepare_table(head), method), rows=table)
 
 
-def _fuse(method: LinearMethod, plan: ShardingPlan, axes: Axes, parts: Sequence[Arrays]) -> Arrays:
-    if plan.mesh.size == 1:
-        return method.fuse(parts)
-    return _sharded_fuser(method, plan, axes)(parts)
-
-
 @functools.cache
-def _sharded_fuser(method: LinearMethod, plan: ShardingPlan, axes: Axes) -> jax.stages.Wrapped:
+def _sharded_fuser(
+    method: LinearMethod, plan: ShardingPlan, axes: Axes, index: int, widths: tuple[int, ...]
+) -> jax.stages.Wrapped:
     spec = plan.spec(axes)
-    return jax.jit(jax.shard_map(method.fuse, mesh=plan.mesh, in_specs=spec, out_specs=spec))
+    fuse = functools.partial(method.fuse, index=index, widths=widths)
+    sharded = jax.shard_map(fuse, mesh=plan.mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    return jax.jit(sharded, donate_argnums=0)

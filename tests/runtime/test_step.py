@@ -1,4 +1,5 @@
 import itertools
+import random
 
 import jax
 import pytest
@@ -6,9 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from maxtext_vllm import host
+from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime.batching import SequenceChunk, independent, split
 from maxtext_vllm.runtime.memory import kv_cache_bytes
+from maxtext_vllm.sharding import serving_mesh
+from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.load import configured_weights
 from tests import models
 from tests.models import TOKENS, Fixture, assert_close
 from tests.runners import all_logits, in_two_chunks, runner_for
@@ -114,3 +119,25 @@ def test_a_kernel_that_writes_late_gets_a_shared_page_from_an_earlier_pass():
     filler, other = SequenceChunk([0] * 20, 0, [1, 2]), SequenceChunk([0], 17, [5, 6])
     reader = SequenceChunk([0] * 4, 16, [1, 3])
     assert list(independent([filler, other, reader, reader], 16)) == [[filler, other], [reader] * 2]
+
+
+@pytest.mark.parametrize("tensor", [1, 2])
+def test_fused_weights_come_in_any_order_and_no_part_waits_on_the_device(tensor, monkeypatch):
+    monkeypatch.setenv("MAXTEXT_VLLM_CPU_KERNELS", "0")
+    folder = Fixture("llama3.1").hf
+    runner = runner_for(folder, mesh=serving_mesh(tensor=tensor))
+    tensors = list(configured_weights(ModelFiles(folder), Config()).tensors())
+    random.Random(0).shuffle(tensors)
+    runner.weights.free(path for path, _ in tensors)
+
+    def watched():
+        for item in tensors:
+            yield item
+            shapes.update(array.shape for array in jax.live_arrays() if id(array) not in before)
+
+    earlier = jax.live_arrays()
+    before = set(map(id, earlier))
+    shapes = set()
+    runner.weights.sync(watched())
+    assert shapes == {array.shape for array in jax.tree.leaves(runner.weights.by_name())}
+    assert_close(in_two_chunks(runner), models.reference_logits(folder))

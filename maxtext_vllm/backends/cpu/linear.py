@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from maxtext_vllm.backends.cpu import matmul
 from maxtext_vllm.backends.cpu.matmul import Packed
-from maxtext_vllm.quant.base import LinearMethod
+from maxtext_vllm.quant.base import Arrays, LinearMethod
 from maxtext_vllm.quant.int8 import Quantized
 
 type PackedParts = tuple[Packed, ...]
@@ -28,9 +28,12 @@ class PackedLinearMethod(LinearMethod):
         matrices = matrix.reshape(-1, *matrix.shape[-2:])
         return (matmul.pack(Quantized.of(matrices, (1,)) if self.quantized else matrices),)
 
-    def fuse(self, parts: Sequence[PackedParts]) -> PackedParts:
+    def fuse(
+        self, fused: Arrays | None, part: PackedParts, index: int, widths: tuple[int, ...]
+    ) -> Arrays:
         """The kernel takes several matrices in one parallel loop, so none is copied."""
-        return sum(parts, ())
+        parts = fused or (None,) * len(widths)
+        return *parts[:index], *part, *parts[index + 1 :]
 
     def matmul(
         self,

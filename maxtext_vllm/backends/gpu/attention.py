@@ -82,10 +82,9 @@ class GpuAttention:
         """Short and tall. A row's running sums must fit the registers."""
         _, kv_heads, _ = token_shape(config)
         narrow = value_dim(config) <= 128
-        if dtype.itemsize == 2:
-            tall_rows = 128 if narrow else 64
-        else:  # float32 does not use the matrix units.
-            tall_rows = 32 if narrow else LEAST_SIDE
+        tall_rows = 128 if narrow else 64
+        if dtype.itemsize > 2:  # float32 does not use the matrix units.
+            tall_rows //= 4
         short_rows = min(tile_size(config.heads // kv_heads), tall_rows)
         keys = 64 if narrow and dtype.itemsize == 2 else 32
         return (

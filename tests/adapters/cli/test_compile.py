@@ -49,6 +49,12 @@ def test_the_plain_back_ends_loops_are_counted(tmp_path, monkeypatch):
     assert report["host_round_trips"] == 4 * published.SMALL["num_hidden_layers"]
 
 
+@pytest.mark.slow
+def test_more_sequences_than_the_largest_bucket_take_more_programs(tmp_path):
+    _, report = compiled(tmp_path, published.SMALL, "h100-1", "--max-num-seqs", "2048")
+    assert report["programs_per_step"] == 6
+
+
 def test_llama_70b_does_not_fit_one_h100(tmp_path):
     status, report = compiled(tmp_path, published.LLAMA_70B, "h100-1")
     assert (status, report["fits"], report["kv_cache_tokens"]) == (1, False, 0)

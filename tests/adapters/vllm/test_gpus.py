@@ -37,6 +37,18 @@ def test_the_pool_is_the_share_less_what_cuda_takes(share, count, gib, simulate_
     assert FRACTIONS[1] not in os.environ
 
 
+@pytest.fixture(autouse=True)
+def _no_pool_yet(monkeypatch):
+    monkeypatch.setattr(gpus, "_pool_share", 1.0)
+
+
+def test_an_engine_takes_all_of_its_own_pool_and_a_share_of_a_trainers(simulate_gpus):
+    simulate_gpus()
+    assert gpus.share_of_pool(0.3) == 0.3
+    gpus.limit_memory(0.3, 1)
+    assert [gpus.share_of_pool(share) for share in (0.15, 0.3, 0.9)] == [0.5, 1, 1]
+
+
 def test_a_share_too_small_for_cuda_is_refused(simulate_gpus):
     simulate_gpus()
     with pytest.raises(ConfigError, match="Raise it"):
