@@ -87,10 +87,14 @@ class GpuAttention:
             tall_rows //= 4
         short_rows = min(tile_size(config.heads // kv_heads), tall_rows)
         keys = 64 if narrow and dtype.itemsize == 2 else 32
-        return (
-            self._fitted(config, dtype, short_rows, keys, per_multiprocessor=3),
-            self._fitted(config, dtype, tall_rows, keys, per_multiprocessor=2),
-        )
+        short = self._fitted(config, dtype, short_rows, keys, per_multiprocessor=3)
+        tall = self._fitted(config, dtype, tall_rows, keys, per_multiprocessor=2)
+        plain = not (config.window or config.soft_cap or config.latent or self.int8)
+        if self.gpu.compute_capability == (9, 0) and tall.rows == 128 and plain:
+            # This just fits Hopper's registers and shared memory, and saves a fifth of the
+            # instructions between products.
+            tall = tall._replace(keys=128, warps=8)
+        return short, tall
 
     def _fitted(
         self,

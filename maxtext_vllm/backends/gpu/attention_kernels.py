@@ -161,7 +161,7 @@ class AttentionKernels:
 
         peak, total, weighted = state
         new_peak = jnp.maximum(peak, scores.max(axis=1) * scale)
-        weights = self.gpu.exp2(scores * scale - new_peak[:, None])
+        weights = self.gpu.exp2(self.gpu.fma(scores, scale, -new_peak[:, None]))
         decay = self.gpu.exp2(peak - new_peak)
         total = total * decay + weights.sum(axis=1)
         if cache.scales is not None:

@@ -63,15 +63,25 @@ class Gpu:
 
     def exp2(self, x: Array) -> Array:
         """One instruction. CUDA's own function spends more on results below 2**-126."""
+        return jnp.exp2(x) if self.interpret else _instruction("ex2.approx.ftz.f32", x)
+
+    def fma(self, a: Array, b: Any, c: Array) -> Array:
+        """`a * b + c` in one instruction, which XLA would leave as two."""
         if self.interpret:
-            return jnp.exp2(x)
-        return triton.elementwise_inline_asm(
-            "ex2.approx.ftz.f32 $0, $1;",
-            args=[x],
-            constraints="=f,f",
-            pack=1,
-            result_shape_dtypes=[jax.ShapeDtypeStruct(x.shape, x.dtype)],
-        )[0]
+            return a * b + c
+        return _instruction("fma.rn.f32", a, jnp.full_like(a, b), jnp.broadcast_to(c, a.shape))
+
+
+def _instruction(name: str, *operands: Array) -> Array:
+    """One of PTX's, on each element of float32 arrays."""
+    registers = ", ".join(f"${index}" for index in range(len(operands) + 1))
+    return triton.elementwise_inline_asm(
+        f"{name} {registers};",
+        args=operands,
+        constraints="=f" + ",f" * len(operands),
+        pack=1,
+        result_shape_dtypes=[jax.ShapeDtypeStruct(operands[0].shape, jnp.float32)],
+    )[0]
 
 
 def tile_size(size: int) -> int:
