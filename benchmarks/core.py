@@ -40,8 +40,7 @@ def main() -> None:
     limits = Limits(max_length=args.prompt + 1, max_sequences=1, max_tokens=args.prompt)
     source = RandomWeights(config, jnp.bfloat16)
     runner = ModelRunner.build(source, serving_mesh(), limits, initialize())
-    on_cpu = runner.backend.platform == "cpu"
-    bandwidth, peak = measure_hardware(runner.dtype, 2048 if on_cpu else 8192)
+    bandwidth, peak = measure_hardware(runner.dtype, 2048 if runner.plan.on_cpu else 8192)
     pages = list(range(args.prompt // runner.page_size + 1))
     runner.kv_cache.allocate(len(pages))
 

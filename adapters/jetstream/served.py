@@ -106,8 +106,7 @@ class ServedModel:
         if count := self._settings.pagedattn_num_pages:
             kv_cache_bytes(runner, exactly=count * cache.page_bytes)
         else:
-            on_cpu = runner.backend.platform == "cpu"
-            share = self._settings.hbm_utilization_vllm or (0.5 if on_cpu else None)
+            share = self._settings.hbm_utilization_vllm or (0.5 if runner.plan.on_cpu else None)
             sequences = self._slots + max(self._slots, _SPARE_PREFIXES)
             wanted = sequences * cdiv(runner.limits.max_length, runner.page_size)
             count = min(wanted, kv_cache_bytes(runner, share=share) // cache.page_bytes)

@@ -75,9 +75,7 @@ class MaxTextWorker(WorkerBase):
         cache = self.cache_config
         share = cache.gpu_memory_utilization
         # vLLM's default is meant for a GPU of one's own. On a host it would take nearly all memory.
-        unset = (
-            self._core.backend.platform == "cpu" and share == CacheConfig().gpu_memory_utilization
-        )
+        unset = self._core.plan.on_cpu and share == CacheConfig().gpu_memory_utilization
         share = None if unset else share_of_pool(share)
         return kv_cache_bytes(self._core, cache.kv_cache_memory_bytes, share)
 

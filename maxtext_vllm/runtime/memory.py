@@ -25,7 +25,7 @@ def kv_cache_bytes(
         return exactly
 
     page_bytes = runner.kv_cache.page_bytes
-    if share is None and runner.backend.platform == "cpu":
+    if share is None and runner.plan.on_cpu:
         one_sequence = cdiv(runner.limits.max_length, runner.page_size) * page_bytes
         every_sequence = runner.limits.max_sequences * one_sequence
         wanted = max(one_sequence, min(every_sequence, 4 * _GIB, total // 8))

@@ -35,6 +35,10 @@ class ShardingPlan:
         wide = all(_splits(layer.attention, expert * tensor) for layer in config.layers)
         return cls(mesh, WIDE if wide else (MODEL,))
 
+    @property
+    def on_cpu(self) -> bool:
+        return bool(self.mesh.devices.flat[0].platform == "cpu")
+
     def size(self, *axes: str) -> int:
         return math.prod(self.mesh.shape[axis] for axis in axes)
 

@@ -85,7 +85,7 @@ def test_the_default_pool_leaves_most_of_a_hosts_memory():
     with jax.default_device(jax.devices("cpu")[0]):
         runner = runner_for(Fixture("llama3.1").hf, max_length=2**30)
     total, _ = host.memory()
-    assert kv_cache_bytes(runner) <= total // 2 or runner.backend.platform != "cpu"
+    assert kv_cache_bytes(runner) <= total // 2 or not runner.plan.on_cpu
     assert kv_cache_bytes(runner, exactly=12345) == 12345
     with pytest.raises(ConfigError, match="kv-cache-memory-bytes"):
         kv_cache_bytes(runner, exactly=2**50)
