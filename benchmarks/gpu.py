@@ -154,7 +154,7 @@ def measure(config: dict[str, Any], engine: Engine, hardware: Hardware, rounds: 
     report(["Step", "ms", "Floor, ms", "Share"], rows, f"{hardware.name}: {rates}")
 
 
-def main() -> tuple[Engine, dict[str, Any]]:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--layers", type=int, help="fewer leave more room for the KV cache")
@@ -170,7 +170,6 @@ def main() -> tuple[Engine, dict[str, Any]]:
     engine = Engine(config, args.arguments)
     print(f"Started in {time.perf_counter() - start:.0f} s; {engine.cache_tokens:,} cache tokens")
     measure(config, engine, hardware, args.rounds)
-    return engine, config
 
 
 if __name__ == "__main__":

@@ -171,13 +171,14 @@ class Transformer(nnx.Module):
         return [(getattr(self.decoder, name), layer) for name, layer in pairs]
 
     def logits(
-        self, normed: Float[Array, "*tokens embed"], num_tokens: Array | None = None
+        self, normed: Float[Array, "*tokens embed"], live: Array | None = None
     ) -> Float[Array, "*tokens vocab"]:
+        """`live` is how many leading tokens are real. The rest are padding, and may be skipped."""
         vocab = self.config.vocab
         if vocab.tied:
-            logits = self.token_embedder.attend(normed, num_tokens) * vocab.logits_scale
+            logits = self.token_embedder.attend(normed, live) * vocab.logits_scale
         else:
-            logits = self.decoder.logits_dense(normed, num_tokens, in_float32=True)
+            logits = self.decoder.logits_dense(normed, live, in_float32=True)
         if vocab.soft_cap:
             logits = vocab.soft_cap * jnp.tanh(logits / vocab.soft_cap)
         if vocab.stored:

@@ -37,7 +37,9 @@ class Router(nnx.Module):
         else:
             ranking = logits + self.bias[...] if config.expert.bias else logits
             scores = jax.nn.softmax(ranking)
-        _, experts = jax.lax.top_k(ranking, config.chosen)
+        best, experts = jax.lax.top_k(ranking, config.chosen)
+        if config.scoring == "softmax" and config.normalize:  # The other experts cancel out.
+            return jax.nn.softmax(best) * config.scale, experts
         routing_weights = jnp.take_along_axis(scores, experts, axis=-1)
         if config.normalize:
             routing_weights /= routing_weights.sum(-1, keepdims=True) + 1e-20

@@ -334,8 +334,10 @@ def test_the_twins_temporaries_grow_with_its_square():
 @off_gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
-def test_every_case_takes_mosaic_on_hopper(name):
-    assert "mosaic_gpu" in compiled("h100-1", gpu.flash_attention, CASES[name]).as_text()
+def test_every_case_with_no_mask_takes_mosaic_on_hopper(name):
+    has_mask = CASES[name].inputs(jnp.bfloat16)[4].mask is not None
+    text = compiled("h100-1", gpu.flash_attention, CASES[name]).as_text()
+    assert ("mosaic_gpu" in text) != has_mask
 
 
 @off_gpu

@@ -87,8 +87,8 @@ class GpuAttention:
             tall_rows //= 4
         short_rows = min(tile_size(config.heads // kv_heads), tall_rows)
         keys = 64 if narrow and dtype.itemsize == 2 else 32
-        short = self._fitted(config, dtype, short_rows, keys, per_multiprocessor=3)
-        tall = self._fitted(config, dtype, tall_rows, keys, per_multiprocessor=2)
+        short = self._fitted(config, dtype, short_rows, keys)
+        tall = self._fitted(config, dtype, tall_rows, keys)
         plain = not (config.window or config.soft_cap or config.latent or self.int8)
         if self.gpu.compute_capability == (9, 0) and tall.rows == 128 and plain:
             # This just fits Hopper's registers and shared memory, and saves a fifth of the
@@ -102,7 +102,6 @@ class GpuAttention:
         dtype: jnp.dtype,
         most_rows: int,
         most_keys: int,
-        per_multiprocessor: int,
     ) -> Tiling:
         """The best tiling that shared memory holds."""
         parts, kv_heads, _ = token_shape(config)
@@ -124,7 +123,7 @@ class GpuAttention:
             keys=keys,
             warps=8 if rows * value_dim(config) >= 128 * 128 else 4,
             stages=2 * buffers - 1,  # A block is fetched in two: its page numbers, then its keys.
-            items=cdiv(per_multiprocessor * self.gpu.multiprocessors, kv_heads),
+            items=cdiv(2 * self.gpu.multiprocessors, kv_heads),
             least_blocks=cdiv(rows, 32),
         )
 

@@ -36,7 +36,8 @@ def _choose_kernel(
         return None
     generation = int(float(device.compute_capability))
     head_dim = max(q.shape[3], v.shape[3])
-    if generation == 9 and head_dim <= _LARGEST_MOSAIC_HEAD:
+    # With a mask, Mosaic's backward pass has given wrong gradients for the keys on an H100.
+    if generation == 9 and batch.mask is None and head_dim <= _LARGEST_MOSAIC_HEAD:
         return tokamax_kernel("mosaic")
     # Triton's backward pass has no soft cap, and turns first keys into a square mask.
     if config.soft_cap or needs_first_keys(config, batch):
