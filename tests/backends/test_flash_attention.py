@@ -350,7 +350,7 @@ def test_every_case_compiles_for_ampere(name):
 
 @off_gpu
 def test_eight_gpus_each_attend_to_their_own_share_and_log_nothing(caplog):
-    case = Case("masked", length=256, heads=8, kv_heads=4)
+    case = Case("packed", length=256, heads=8, kv_heads=4)
     mesh = Mesh(np.reshape(GpuHost.named("h100-8").devices(), (2, 4)), ("fsdp", "tp"))
     shapes = placed(mesh, case.shapes(jnp.bfloat16))
     with caplog.at_level(logging.WARNING):
