@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.quant.int8 import Quantized
 
 
 class KVPages(NamedTuple):
@@ -69,6 +70,12 @@ def token_shape(config: AttentionConfig) -> tuple[int, int, int]:
 def stack_parts(k: Array, v: Array | None) -> Array:
     """Each token in its `token_shape`."""
     return k[:, None] if v is None else jnp.stack([k, v], axis=1)
+
+
+def quantize_tokens(tokens: Array) -> KVPages:
+    """From `stack_parts` to 8 bits. A key and a value each have a scale for each KV head."""
+    quantized = Quantized.of(tokens, (3,))
+    return KVPages(quantized.values, scales=quantized.scales[..., 0])
 
 
 def value_dim(config: AttentionConfig) -> int:

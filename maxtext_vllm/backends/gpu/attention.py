@@ -16,10 +16,16 @@ from maxtext_vllm.backends.gpu import attention_plan
 from maxtext_vllm.backends.gpu.attention_kernels import AttentionKernels, key_segments
 from maxtext_vllm.backends.gpu.attention_plan import Tiling
 from maxtext_vllm.backends.gpu.kernel_tools import LEAST_SIDE, Gpu, tile_size
-from maxtext_vllm.backends.paged import KVPages, stack_parts, token_shape, value_dim, write_tokens
+from maxtext_vllm.backends.paged import (
+    KVPages,
+    quantize_tokens,
+    stack_parts,
+    token_shape,
+    value_dim,
+    write_tokens,
+)
 from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.integers import cdiv
-from maxtext_vllm.quant.int8 import Quantized
 
 _SHORT_STEP = 64  # Up to so many tokens, a second launch costs more than tall tiles save.
 _MOST_SHORT_ITEMS = 256  # Past that a program takes several, so that idle ones cost little.
@@ -73,10 +79,7 @@ class GpuAttention:
         return output.reshape(num_tokens, config.heads, -1), cache
 
     def _encode(self, tokens: Array) -> KVPages:
-        if not self.int8:
-            return KVPages(tokens)
-        quantized = Quantized.of(tokens, (3,))
-        return KVPages(quantized.values, scales=quantized.scales[..., 0])
+        return quantize_tokens(tokens) if self.int8 else KVPages(tokens)
 
     def tilings(self, config: AttentionConfig, dtype: jnp.dtype) -> tuple[Tiling, Tiling]:
         """Short and tall. A row's running sums must fit the registers."""

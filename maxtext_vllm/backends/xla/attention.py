@@ -13,6 +13,7 @@ from jaxtyping import Array, Int
 from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.paged import (
     KVPages,
+    quantize_tokens,
     stack_parts,
     stored_dtype,
     token_shape,
@@ -23,7 +24,6 @@ from maxtext_vllm.backends.xla.dense_attention import MASKED, scale_scores
 from maxtext_vllm.backends.xla.matmul import einsum
 from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.integers import cdiv
-from maxtext_vllm.quant.int8 import Quantized
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,8 +165,8 @@ class Int8XlaAttention(XlaAttention):
         return super().page(config, jnp.dtype(jnp.int8))._replace(scales=scales)
 
     def encode(self, k: Array, v: Array | None, cache: KVPages) -> KVPages:
-        both = Quantized.of(stack_parts(k, v), (3,))
-        return KVPages(*jnp.unstack(both.values, axis=1))._replace(scales=both.scales[..., 0])
+        both = quantize_tokens(stack_parts(k, v))
+        return KVPages(*jnp.unstack(both.keys, axis=1))._replace(scales=both.scales)
 
     def decode(self, config: AttentionConfig, stored: KVPages, dtype: jnp.dtype) -> KVPages:
         pairs = zip(stored, jnp.unstack(stored.scales, axis=2), strict=False)
