@@ -1,7 +1,9 @@
 """vLLM's two entry points. It calls them while it is being imported, so this imports little."""
 
+import functools
 import logging
 import re
+from typing import Any
 
 from maxtext_vllm import host
 from maxtext_vllm.adapters.vllm.environment import (
@@ -9,6 +11,7 @@ from maxtext_vllm.adapters.vllm.environment import (
     prepare_environment,
     uses_tpu_inference,
 )
+from maxtext_vllm.compat import vllm_hooks
 from maxtext_vllm.versions import warn_if_untested
 
 PLATFORM = "maxtext_vllm.adapters.vllm.platform.MaxTextPlatform"
@@ -35,6 +38,23 @@ def register() -> None:
     from maxtext_vllm.adapters.vllm import model
 
     model.register()
+    _install_checks()
+
+
+@functools.cache
+def _install_checks() -> None:
+    from maxtext_vllm.adapters.vllm import engine_flags, refusals
+
+    vllm_hooks.check_engine_arguments(engine_flags.check_arguments)
+    vllm_hooks.check_every_request(refusals.check_request)
+    vllm_hooks.check_before_sleep(engine_flags.check_sleep)
+    vllm_hooks.replace_grammar_manager(_grammar_manager)
+
+
+def _grammar_manager(vllm_config: Any) -> Any:
+    from maxtext_vllm.adapters.vllm.structured.manager import GrammarManager
+
+    return GrammarManager(vllm_config)
 
 
 def _hide_token(record: logging.LogRecord) -> bool:

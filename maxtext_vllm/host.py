@@ -19,6 +19,7 @@ from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.integers import cdiv
 
 _CGROUP = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 _HUGE_PAGE = 2 << 20
 _MADV_COLLAPSE = 25
 _TPU_PCI_IDS = "0x0027 0x0056 0x005e 0x0062 0x0063 0x006f 0x0076 0x007c 0x0083".split()
@@ -77,20 +78,38 @@ def cpu_threads() -> int:
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    quota, _, period = _read(_CGROUP / "cpu.max").partition(" ")
-    if quota.isdecimal():
-        limits.append(math.ceil(int(quota) / int(period)))
+    for group in _cgroups("cpu"):
+        version_1 = [_read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        quota, period = _read(group / "cpu.max").split() or version_1
+        if quota.isdecimal():
+            limits.append(math.ceil(int(quota) / int(period)))
     return min(limits)
 
 
 def memory() -> tuple[int, int]:
     """Total and available bytes, within a container's limit if there is one."""
     machine = psutil.virtual_memory()
-    limit = _read(_CGROUP / "memory.max")
-    if not limit.isdecimal() or int(limit) >= machine.total:
-        return machine.total, machine.available
-    usage = dict(line.split() for line in _read(_CGROUP / "memory.stat").splitlines())
-    return int(limit), min(machine.available, int(limit) - int(usage.get("anon", 0)))
+    total = machine.total
+    available = machine.available
+    for group in _cgroups("memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdecimal() and int(limit) < machine.total:
+            usage = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            used = int(usage.get("anon") or usage.get("total_rss") or usage.get("rss") or 0)
+            total = min(total, int(limit))
+            available = min(available, int(limit) - used)
+    return total, available
+
+
+def _cgroups(controller: str) -> set[Path]:
+    """This process's groups and all above them, of version 2 and of version 1. Any may limit it."""
+    groups = {_CGROUP, _CGROUP / controller, _CGROUP / "cpu,cpuacct"}
+    for line in _read(_OWN_CGROUPS).splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(name.lstrip("/"))
+            groups |= {_CGROUP / controllers / level for level in (own, *own.parents)}
+    return groups
 
 
 def return_freed_memory() -> None:

@@ -3,6 +3,7 @@
 import json
 
 NAN, INF = float("nan"), float("inf")
+WORST_REGEX = {"structured_outputs": {"regex": r"(\w{1,20}\s?){1,100}"}}
 _WIDE = {"type": "object", "properties": {f"field{n}": {"type": "string"} for n in range(5000)}}
 _CROWDED = {
     "type": "object",
@@ -55,7 +56,30 @@ _FIELDS = {
     "schema crowded, as text": (_schema(json.dumps(_CROWDED)), "properties"),
     "schema deep": (_schema(_DEEP), "nest"),
     "schema malformed": (_schema("{"), "JSON"),
-    "schema not enforced": (_schema({"type": "integer", "multipleOf": 7}), "not supported"),
+    "schema not enforced": (_schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+    "schema of itself": (_schema({"$ref": "#"}), "$ref"),
+    "grammar of itself": ({"structured_outputs": {"grammar": "root ::= root"}}, "dead end"),
+    "regex too costly": (WORST_REGEX | {"max_tokens": 60, "logit_bias": {"3575": 100}}, "costly"),
+    "regex against the allowed ids": (
+        {"structured_outputs": {"regex": r"\d+"}, "allowed_token_ids": [3575]},
+        "rules out all",
+    ),
+    "choice with ignore_eos": (
+        {"structured_outputs": {"choice": ["a"]}, "ignore_eos": True},
+        "ignore_eos",
+    ),
+    "guided_choice": ({"guided_choice": ["a"]}, "structured_outputs"),
+    "best_of": ({"best_of": 3}, "best_of"),
+    "a misspelt field": ({"temprature": 0}, "Did you mean 'temperature'"),
+    "a schema where none is read": (
+        {"response_format": {"type": "json_object", "schema": {"type": "object"}}},
+        "schema",
+    ),
+    "two constraints": (
+        {"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}},
+        "only one",
+    ),
+    "length_penalty alone": ({"length_penalty": 2}, "use_beam_search"),
     "regex malformed": ({"structured_outputs": {"regex": "(["}}, "regex"),
     "whitespace": ({"structured_outputs": {"regex": "a", "whitespace_pattern": " "}}, "no effect"),
     "beams with stop": ({"use_beam_search": True, "stop": "."}, "ignores stop"),

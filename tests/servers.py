@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -35,10 +36,15 @@ class Server:
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(f"{self.url}/{route}", body, headers)
         try:
-            with urllib.request.urlopen(request, timeout=600) as response:
+            with urllib.request.urlopen(request, timeout=300) as response:
                 return response.status, response.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
+
+    def ask(self, route, **fields):
+        """The status and the parsed answer."""
+        status, text = self.post(json.dumps({"model": "m", **fields}).encode(), route)
+        return status, json.loads(text)
 
     def complete(self, **fields):
         status, text = self.post(json.dumps({"model": "m", "temperature": 0, **fields}).encode())
@@ -69,6 +75,23 @@ def watched_environment(folder):
     }
     ours = {"PYTHONPATH": WATCH, "WATCH_LOG": str(folder / "watch.log"), "HF_HUB_OFFLINE": "1"}
     return kept | ours | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+
+
+def tiny_model(folder, tokenizer_folder, poison=None):
+    """Two layers, with SmolLM2's tokenizer, less its last token. `poison` embeds as NaN."""
+    from safetensors.numpy import load_file, save_file
+
+    from tests import models
+
+    models.random_model(folder, "llama", vocab_size=49_151, eos_token_id=2)
+    tensors = load_file(folder / "model.safetensors")
+    if poison is not None:
+        tensors["model.embed_tokens.weight"][poison] = float("nan")
+        tensors["lm_head.weight"][poison] = 0
+    save_file(tensors, folder / "model.safetensors")
+    for name in "tokenizer.json", "tokenizer_config.json":
+        shutil.copyfile(f"{tokenizer_folder}/{name}", folder / name)
+    return folder
 
 
 @contextlib.contextmanager
@@ -149,3 +172,29 @@ def local_ray(folder):
     environment = watched_environment(folder) | variables
     with subprocess.Popen([sys.executable, "-c", _RAY], env=environment, **pipes) as process:
         yield variables | {"RAY_ADDRESS": process.stdout.readline().strip()}
+
+
+# Quotes, brackets and the end token, so that a model with random weights ends its JSON.
+CLOSING = {"2": 20, "18": 9, "28": 6, "77": 9, "109": 9}
+
+
+def answer_to_schema(server, schema, seed):
+    """True for a finished answer, which must be valid; False for a 400; None if it ran on."""
+    import jsonschema
+
+    status, answer = server.ask(
+        "v1/completions",
+        prompt="JSON:",
+        seed=seed,
+        max_tokens=50,
+        logit_bias=CLOSING,
+        structured_outputs={"json": schema},
+    )
+    if status != 200:
+        assert status == 400, answer
+        return False
+    (choice,) = answer["choices"]
+    if choice["finish_reason"] == "length":
+        return None
+    jsonschema.Draft202012Validator(schema).validate(json.loads(choice["text"]))
+    return True

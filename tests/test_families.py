@@ -42,8 +42,10 @@ ROWS = {
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_absent_fields_mean_what_they_mean_to_transformers(model_type):
-    values = {"model_type": model_type, **SIZES, **ROWS[model_type]}
-    assert read_config(values) == read_config(transformers.AutoConfig.for_model(**values).to_dict())
+    for given in {}, SIZES | ROWS[model_type]:
+        values = {"model_type": model_type, **given}
+        theirs = transformers.AutoConfig.for_model(**values).to_dict()
+        assert read_config(values) == read_config(theirs)
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)

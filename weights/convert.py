@@ -1,7 +1,7 @@
 """Hugging Face to MaxText, and back."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +18,18 @@ from maxtext_vllm.families import (
     text_config,
 )
 from maxtext_vllm.source import Source, with_progress
-from maxtext_vllm.weights import conventions, staging, writers
+from maxtext_vllm.weights import conventions, staging, tensor_files, writers
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import config_values, open_weights
+from maxtext_vllm.weights.orbax_files import open_checkpoint
 from maxtext_vllm.weights.overrides import maxtext_settings
 from maxtext_vllm.weights.refold import Refolded
 
-_COMPANIONS = """
-    generation_config.json tokenizer.json tokenizer_config.json tokenizer.model vocab.json
-    merges.txt special_tokens_map.json added_tokens.json chat_template.jinja
+_TOKENIZER_FILES = """
+    added_tokens.json chat_template.jinja chat_template.json merges.txt special_tokens_map.json
+    tekken.json tokenizer.json tokenizer.model tokenizer_config.json vocab.json
 """.split()
+_TEMPLATES = "additional_chat_templates"
 
 
 def to_maxtext(
@@ -78,20 +80,40 @@ def to_huggingface(files: ModelFiles, settings: Config, out: Path, *, force: boo
 def _open(
     files: ModelFiles, settings: Config, out: Path, force: bool
 ) -> tuple[dict[str, Any], Source]:
-    inputs = [
-        Path(path).expanduser()
-        for path in (
-            files.folder,
-            settings.load_parameters_path,
-            settings.hf_config_path,
-            settings.tokenizer_path,
-        )
-        if path
-    ]
     settings.require_unquantized("A checkpoint")
-    staging.check_destination(out, force=force, inputs=inputs)
+    named = files.folder, settings.load_parameters_path, settings.hf_config_path
+    folders = [Path(path).expanduser() for path in (*named, settings.tokenizer_path) if path]
+    staging.check_destination(out, force=force, inputs=folders)
     values = config_values(files, settings)
-    return values, open_weights(values, files, settings)
+    source = open_weights(values, files, settings)
+    staging.check_destination(out, force=force, inputs=_files_read(files, settings))
+    return values, source
+
+
+def _files_read(files: ModelFiles, settings: Config) -> Iterator[Path]:
+    config_files = ModelFiles(settings.hf_config_path or files.source, token=files.token)
+    yield from filter(None, [config_files.find("config.json")])
+    yield from _companions(files, settings).values()
+    if settings.load_parameters_path:
+        item = Path(
+            str(open_checkpoint(settings.load_parameters_path).path).removeprefix("file://")
+        )
+        yield from item.parent.glob("_CHECKPOINT_METADATA")
+        for folder, _, names in item.walk(follow_symlinks=True):
+            yield from (folder / name for name in names)
+    elif settings.load_format != "dummy":
+        yield from filter(None, [files.find(tensor_files.INDEX)])
+        yield from tensor_files.shards(files)
+
+
+def _companions(files: ModelFiles, settings: Config) -> dict[str, Path]:
+    """The files that are copied as they are, by their names in the output."""
+    tokenizer = ModelFiles(settings.tokenizer_path or files.source, token=files.token)
+    found = {name: tokenizer.find(name) for name in _TOKENIZER_FILES}
+    found["generation_config.json"] = files.find("generation_config.json")
+    if found["tokenizer_config.json"]:
+        found |= {f"{_TEMPLATES}/{p.name}": p for p in tokenizer.find_all(f"{_TEMPLATES}/*.jinja")}
+    return {name: path for name, path in found.items() if path}
 
 
 def _tensors(source: Source, target: ModelConfig, settings: Config) -> writers.Tensors:
@@ -105,10 +127,9 @@ def _write_companions(
     files: ModelFiles, settings: Config, values: Mapping[str, Any], folder: Path
 ) -> None:
     """The tokenizer, and a config.json of what was written: text only, and not quantized."""
-    tokenizer = ModelFiles(settings.tokenizer_path or files.source, token=files.token)
-    for name in _COMPANIONS:
-        if path := (files if name == "generation_config.json" else tokenizer).find(name):
-            shutil.copyfile(path, folder / name)
+    for name, path in _companions(files, settings).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / name)
     shared = {key: values[key] for key in ("eos_token_id", "dtype", "torch_dtype") if key in values}
     text = {**text_config(values), **shared}
     text.pop("quantization_config", None)

@@ -1,9 +1,11 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
 import codecs
+import contextlib
 import dataclasses
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,28 +34,57 @@ class ModelFiles:
         """The file's local path, downloaded if need be; None if the model has no such file."""
         if self.folder:
             return path if (path := self.folder / name).is_file() else None
-        try:
-            return Path(
-                huggingface_hub.hf_hub_download(
-                    str(self),
-                    name,
-                    revision=self.revision,
-                    token=self.token,
-                    cache_dir=self.cache_dir,
-                )
+        where: dict[str, Any] = {"revision": self.revision, "cache_dir": self.cache_dir}
+        with self._asking_the_hub(name):
+            try:
+                found = huggingface_hub.hf_hub_download(str(self), name, token=self.token, **where)
+            except hub_errors.RemoteEntryNotFoundError:
+                return None
+            except hub_errors.LocalEntryNotFoundError:
+                known_absent = huggingface_hub.try_to_load_from_cache(str(self), name, **where)
+                if known_absent or huggingface_hub.is_offline_mode():
+                    return None
+                raise
+        return Path(found)
+
+    def find_all(self, pattern: str) -> list[Path]:
+        if self.folder:
+            return sorted(self.folder.glob(pattern))
+        with self._asking_the_hub(pattern):
+            folder = huggingface_hub.snapshot_download(
+                str(self),
+                revision=self.revision,
+                token=self.token,
+                cache_dir=self.cache_dir,
+                allow_patterns=pattern,
             )
-        except hub_errors.EntryNotFoundError:
-            return None
-        except (hub_errors.HFValidationError, hub_errors.HfHubHTTPError) as error:
+        return sorted(Path(folder).glob(pattern))
+
+    @contextlib.contextmanager
+    def _asking_the_hub(self, name: str) -> Iterator[None]:
+        """A hub that gives no answer has not said that the file is absent."""
+        try:
+            yield
+        except (
+            hub_errors.HFValidationError,
+            hub_errors.RepositoryNotFoundError,
+            hub_errors.RevisionNotFoundError,
+        ) as error:
             raise ConfigError(
                 f"{str(self)!r} is not a folder, and the hub did not give it: {error}\n"
                 "Check the spelling. A gated or private model needs HF_TOKEN."
+            ) from None
+        except (hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError) as error:
+            raise ConfigError(
+                f"The Hugging Face hub could not be reached for {name} of {str(self)!r}: "
+                f"{error.__cause__ or error}\nTry again. If the model is already downloaded, "
+                "HF_HUB_OFFLINE=1 uses that copy."
             ) from None
 
     def config(self) -> dict[str, Any]:
         path = self.find("config.json")
         if path is None:
-            offline = "" if self.folder else " (is the hub reachable, and HF_HUB_OFFLINE unset?)"
+            offline = "" if self.folder else " (is HF_HUB_OFFLINE unset?)"
             raise ConfigError(
                 f"Found no config.json in {str(self)!r}{offline}. Name a Hugging Face model or "
                 "folder. A MaxText checkpoint goes in load_parameters_path, and "

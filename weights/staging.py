@@ -10,48 +10,104 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import psutil
+
 from maxtext_vllm.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
+_PARTIAL = ".partial-"
+_KEPT = "lost+found"  # A fresh file system's.
+
 
 def check_destination(folder: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:
-    if folder.exists() and not folder.is_dir():
+    if not folder.exists():
+        return
+    if not folder.is_dir():
         raise ConfigError(f"{folder} is a file. Name a folder.")
     for path in (*inputs, Path.cwd()):
-        if path.resolve().is_relative_to(folder.resolve()):
+        if path.exists() and (folder.samefile(path) or _passes_through(path.absolute(), folder)):
             raise ConfigError(f"Writing {folder} would replace {path}. Name another folder.")
-    if folder.exists() and any(folder.iterdir()) and not force:
+    if _contents(folder) and not force:
         raise ConfigError(
             f"{folder} is not empty. Name another folder, or replace it with --force."
         )
 
 
+def _passes_through(path: Path, folder: Path) -> bool:
+    """Whether opening `path` takes anything that is in `folder`: the file, or a link on the way."""
+    for step in (path, *path.parents):
+        if step.name not in ("", "..") and step.parent.samefile(folder):
+            return True
+        if step.is_symlink() and _passes_through(step.parent / step.readlink(), folder):
+            return True
+    return any(parent.samefile(folder) for parent in path.resolve().parents)
+
+
+def _contents(folder: Path) -> list[Path]:
+    """config.json comes last: with it in place, the folder can be taken for a model."""
+    paths = (p for p in folder.iterdir() if p.name != _KEPT and not p.name.startswith(_PARTIAL))
+    return sorted(paths, key=lambda path: path.name == "config.json")
+
+
 @contextlib.contextmanager
 def staged(folder: Path, *, force: bool) -> Iterator[Path]:
-    """A folder to fill, which then takes `folder`'s place."""
+    """A folder to fill, which then takes `folder`'s place.
+
+    A mount point cannot be replaced. It is filled from within instead, an entry at a time.
+    """
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".{folder.name}.partial-"
-    for left in folder.parent.glob(f"{glob.escape(prefix)}*"):
+    within = _is_fixed(folder)
+    home = folder if within else folder.parent
+    prefix = _PARTIAL if within else f".{folder.name}{_PARTIAL}"
+    for left in home.glob(f"{glob.escape(prefix)}*"):
         with contextlib.suppress(OSError), _locked(left) as ours:
             if ours:  # Its writer was killed.
                 _discard(left, folder)
-    scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=folder.parent))
+    scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=home))
     with _locked(scratch):
         try:
             (scratch / "new").mkdir()
             yield scratch / "new"
-            if force and folder.exists():
-                folder.rename(scratch / "old")
-            # Fails, rather than replaces, if something has been put there since.
-            (scratch / "new").rename(folder)
+            (_move_entries if within else _swap)(scratch, folder, force)
         finally:
             _discard(scratch, folder)
 
 
+def _is_fixed(folder: Path) -> bool:
+    mount_points = {partition.mountpoint for partition in psutil.disk_partitions(all=True)}
+    locked_in = folder.exists() and not os.access(folder.parent, os.W_OK)
+    return locked_in or str(folder) in mount_points
+
+
+def _swap(scratch: Path, folder: Path, force: bool) -> None:
+    if force and folder.exists():
+        folder.rename(scratch / "old")
+    (scratch / "new").rename(folder)  # Fails, rather than replaces, if something is there by now.
+
+
+def _move_entries(scratch: Path, folder: Path, force: bool) -> None:
+    """The folders in `scratch` say how far it has come, for `_discard`."""
+    check_destination(folder, force=force)
+    (scratch / "moved").mkdir()
+    _move(reversed(_contents(folder)), scratch / "moved")
+    (scratch / "new").rename(scratch / "arriving")
+    _move(_contents(scratch / "arriving"), folder)
+
+
+def _move(paths: Iterable[Path], folder: Path) -> None:
+    for path in paths:
+        path.rename(folder / path.name)
+
+
 def _discard(scratch: Path, folder: Path) -> None:
-    if (scratch / "old").exists() and not folder.exists():
+    """First it takes back a replacement that was cut short, or finishes one that is half in."""
+    if (scratch / "arriving").exists():
+        _move(_contents(scratch / "arriving"), folder)
+    elif (scratch / "moved").exists() and (scratch / "new").exists():
+        _move(_contents(scratch / "moved"), folder)
+    elif (scratch / "old").exists() and not folder.exists():
         logger.warning("Putting back %s, whose replacement was cut short.", folder)
         (scratch / "old").rename(folder)
     shutil.rmtree(scratch, ignore_errors=True)

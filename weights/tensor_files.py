@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import zlib
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
@@ -15,6 +16,7 @@ from maxtext_vllm.weights.hub import ModelFiles, read_json
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+CHECKSUM_PREFIX = "crc32:"  # In the metadata of a file that we wrote, before each tensor's name.
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8"}
 _FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
@@ -30,7 +32,7 @@ class Stored:
 def list_tensors(files: ModelFiles) -> dict[str, Stored]:
     """From the files' headers alone. MXFP4 pairs appear as the bfloat16 tensors they encode."""
     tensors: dict[str, Stored] = {}
-    for path in _shards(files):
+    for path in shards(files):
         for name, stored in _header(path).items():
             if name in tensors:
                 raise WeightsError(
@@ -45,7 +47,7 @@ def list_tensors(files: ModelFiles) -> dict[str, Stored]:
     return tensors
 
 
-def _shards(files: ModelFiles) -> list[Path]:
+def shards(files: ModelFiles) -> list[Path]:
     if single := files.find(SINGLE):
         return [single]
     index = files.find(INDEX)
@@ -77,13 +79,14 @@ def _shards(files: ModelFiles) -> list[Path]:
 def _header(path: Path) -> dict[str, Stored]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            check_version(file.metadata() or {}, str(path))
+            metadata = file.metadata() or {}
+            check_version(metadata, str(path))
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
             return {
                 name: Stored(
                     tuple(part.get_shape()),
                     _DTYPES.get(part.get_dtype(), part.get_dtype()),
-                    functools.partial(_read, path, name),
+                    functools.partial(_read, path, name, metadata.get(CHECKSUM_PREFIX + name)),
                 )
                 for name, part in slices.items()
             }
@@ -101,10 +104,20 @@ def refuse_lfs_pointer(path: Path) -> None:
         raise WeightsError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
 
 
-def _read(path: Path, name: str) -> np.ndarray:
+def checksum(tensor: np.ndarray) -> str:
+    return f"{zlib.crc32(np.ravel(tensor).view(np.uint8).data):08x}"
+
+
+def _read(path: Path, name: str, expected: str | None) -> np.ndarray:
     # Opened for each tensor: pages of an open file's mapping would count as this process's memory.
     with safetensors.safe_open(path, "numpy") as file:
-        return np.asarray(file.get_tensor(name))
+        tensor = np.asarray(file.get_tensor(name))
+    if expected and checksum(tensor) != expected:
+        raise WeightsError(
+            f"{name} in {path} is damaged: it does not match its checksum. Copy the file again. If "
+            "you changed the tensor on purpose, save it without the old file's metadata."
+        )
+    return tensor
 
 
 def _mxfp4(name: str, blocks: Stored, scales: Stored) -> Stored:

@@ -11,6 +11,7 @@ import safetensors.numpy
 from flax import traverse_util
 
 from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.compat.orbax_checksums import writing_checksums
 from maxtext_vllm.families.tensors import Form
 from maxtext_vllm.format_version import FORMAT_VERSION, VERSION_KEY
 from maxtext_vllm.layers.parameters import MoEBiasVar, weights
@@ -19,7 +20,7 @@ from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.versions import warn_if_untested
 from maxtext_vllm.weights.stacking import SCAN_AXIS, stacks
 from maxtext_vllm.weights.tables import links
-from maxtext_vllm.weights.tensor_files import INDEX, SINGLE
+from maxtext_vllm.weights.tensor_files import CHECKSUM_PREFIX, INDEX, SINGLE, checksum
 
 type Tensors = Iterable[tuple[str, np.ndarray]]
 
@@ -65,6 +66,7 @@ def write_maxtext(
     options = ocp.CheckpointManagerOptions(enable_async_checkpointing=False)
     with (
         _writing(),
+        writing_checksums(),
         ocp.CheckpointManager(folder, item_handlers=handlers, options=options) as manager,
     ):
         metadata = {"scan_layers": scanned, **notes, **version}
@@ -81,8 +83,9 @@ def write_huggingface(
     metadata = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)}
 
     def flush() -> None:
+        checksums = {CHECKSUM_PREFIX + name: checksum(tensor) for name, tensor in shard.items()}
         with _writing():
-            safetensors.numpy.save_file(shard, folder / f"{len(shards)}.part", metadata)
+            safetensors.numpy.save_file(shard, folder / f"{len(shards)}.part", metadata | checksums)
         shards.append(list(shard))
         shard.clear()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from maxtext_vllm.adapters.cli.shared import settings_of
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.weights import convert
+from maxtext_vllm.weights import convert, staging
 from maxtext_vllm.weights.hub import ModelFiles
 
 
@@ -18,6 +18,8 @@ def run(args: argparse.Namespace) -> None:
         )
     settings = settings_of(args)
     out = Path(args.out).expanduser()
+    settings_files = [Path(text).expanduser() for text in args.settings[1:] if "=" not in text]
+    staging.check_destination(out, force=args.force, inputs=settings_files)
     files = ModelFiles(args.model, token=settings.token)
     if (
         args.to or ("huggingface" if settings.load_parameters_path else "maxtext")

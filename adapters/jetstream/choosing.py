@@ -9,6 +9,7 @@ import numpy as np
 
 from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.prompts import sampling_options
+from maxtext_vllm.runtime.call_queue import Call
 from maxtext_vllm.runtime.sampler import Sampler, SamplingParameters, key_words
 from maxtext_vllm.runtime.sampling_ops import Logits
 
@@ -30,12 +31,14 @@ class Chooser:
         self._options = sampling_options(config)
         self._num_logprobs = 0 if config.return_log_prob else None
         self._seeds = np.random.default_rng(0)
+        self._unused_seeds: list[int] = []  # Of calls that were taken back.
 
     def reseed(self, rng: Any) -> None:
         self._seeds = np.random.default_rng(key_words(rng))
+        self._unused_seeds.clear()
 
     def parameters(
-        self, rng: Any, overrides: dict[str, Any]
+        self, call: Call, rng: Any, overrides: dict[str, Any]
     ) -> Callable[[int, int], SamplingParameters]:
         """Called with a row and a position, so that a key used twice still draws afresh."""
         for name in _NOT_IMPLEMENTED:
@@ -49,8 +52,14 @@ class Chooser:
             _SETTINGS[k]: np.asarray(v).item() for k, v in overrides.items() if v is not None
         }
         options = sampling_options(make_config(self._given | changes)) if changes else self._options
-        words = [int(self._seeds.integers(2**63))] if rng is None else key_words(rng)
+        words = [self._next_seed(call)] if rng is None else key_words(rng)
         return functools.partial(_parameters, options, words)
+
+    def _next_seed(self, call: Call) -> int:
+        unused = self._unused_seeds
+        seed = unused.pop() if unused else int(self._seeds.integers(2**63))
+        call.on_undo(unused.append, seed)
+        return seed
 
     def choose(
         self, sampler: Sampler, logits: Logits, parameters: Sequence[SamplingParameters]

@@ -3,6 +3,7 @@
 import collections
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from maxtext_vllm.errors import OutOfPagesError
 from maxtext_vllm.integers import cdiv
@@ -16,14 +17,16 @@ class PageManager:
         self._copy = copy
         self._free = list(reversed(range(count)))
         self._holders = [0] * count
-        # The collector may drop a sequence in the middle of any method, so it only leaves a note.
-        self._dropped: collections.deque[list[int]] = collections.deque()
+        self._claims: dict[int, _Claim] = {}
+        # The collector may drop a sequence at any moment, on any thread, so it only leaves a note.
+        self._dropped: collections.deque[Any] = collections.deque()
 
     @property
     def free(self) -> int:
         while self._dropped:
-            for page in self._dropped.popleft():
-                self._release(page)
+            if claim := self._claims.pop(id(self._dropped.popleft()), None):
+                for page in claim.pages:
+                    self._release(page)
         return len(self._free)
 
     def _release(self, page: int) -> None:
@@ -46,7 +49,10 @@ class PageManager:
             cached.pages += source.pages[: self.pages_for(length)]
         for page in cached.pages:
             self._holders[page] += 1
-        cached.release = weakref.finalize(cached, self._dropped.append, cached.pages)
+        claim = _Claim(cached, self._dropped.append)  # No Python runs, so Ctrl-C cannot cut in.
+        claim.pages = cached.pages
+        self._claims[id(claim)] = claim
+        cached.claim = claim
         return cached
 
     def extend(
@@ -77,16 +83,30 @@ class PageManager:
             pages += [self._take() for _ in range(self.pages_for(len(cached.tokens)) - len(pages))]
         return chunks
 
+    def truncate(self, cached: "Cached", length: int) -> None:
+        """Takes back an `extend`. A page that it copied stays, since it holds the same tokens."""
+        del cached.tokens[length:]
+        while len(cached.pages) > self.pages_for(length):
+            self._release(cached.pages.pop())
+
+
+class _Claim(weakref.ref["Cached"]):
+    pages: list[int]
+
 
 class Cached:
     """Tokens whose keys and values are in the KV cache. Dropping this gives its pages back."""
 
-    release: Callable[[], object]
+    claim: _Claim
 
     def __init__(self, manager: PageManager) -> None:
         self.manager = manager
         self.tokens: list[int] = []
         self.pages: list[int] = []
+
+    def release(self) -> None:
+        """At once, where a traceback or an old state may keep this alive."""
+        self.manager._dropped.append(self.claim)
 
     @property
     def ends_mid_page(self) -> bool:

@@ -68,10 +68,10 @@ class ServedModel:
         self.runner = ModelRunner.build(model, mesh, limits, config)
         self._current: Params | None = None
 
-    def load(self, given: Any) -> Params:
+    def prepare(self, given: Any) -> Params:
         source: Source
         if isinstance(given, Params):
-            return self.use(given)
+            return given
         if given is None:
             source = configured_weights(self.files, self._settings)
         else:
@@ -84,7 +84,7 @@ class ServedModel:
                 )
             if missing := self.runner.preparer.declared.keys() - source.paths:
                 raise WeightsError(f"params has no {min(missing)}. Give the model's whole state.")
-        return self.use(Params(self.runner.prepare(source), source.config))
+        return Params(self.runner.prepare(source), source.config)
 
     def use(self, params: Any) -> Params:
         runner = self.runner

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,21 +19,51 @@ class Slots:
         self.streams: list[Cached | None] = [None] * count
         self.owner = owner
         self.version = 0
+        self.logits: Any = None  # Each step donates them, so an older state's may be deleted.
+        self._unreleased: set[int] = set()
+        self._replaced_by: list[int | None] = [None] * count
 
     def index(self, slot: Any) -> int:
         return checked_slot(slot, len(self.streams))
 
-    def put(self, slot: int, stream: Cached | None) -> None:
-        old = self.streams[slot]
+    def insert(self, slot: int, stream: Cached, thread: int) -> None:
+        """The stream that it replaces gives its pages back once nothing holds it."""
+        self._replaced_by[slot] = thread if slot in self._unreleased else None
+        self._unreleased.add(slot)
         self.streams[slot] = stream
-        if old:
-            old.release()
+
+    def release(self, slot: int) -> None:
+        self._replaced_by[slot] = None
+        self._unreleased.discard(slot)
+        self.streams[slot] = None
+
+    def release_unless_reused(self, slot: int, thread: int) -> None:
+        """JetStream offers a slot to its generating thread first, and only then frees it."""
+        if self._replaced_by[slot] in (None, thread):
+            self.release(slot)
+        self._replaced_by[slot] = None
+
+    def restorer(self, slots: Iterable[int]) -> Callable[[], None]:
+        """A function that puts these slots and the ticket back as they are now."""
+        version = self.version
+        saved = {i: (self.streams[i], self._replaced_by[i], i in self._unreleased) for i in slots}
+
+        def restore() -> None:
+            self.version = version
+            for slot, (stream, replaced_by, unreleased) in saved.items():
+                self.streams[slot] = stream
+                self._replaced_by[slot] = replaced_by
+                if not unreleased:
+                    self._unreleased.discard(slot)
+
+        return restore
 
     def next_state(self, state: Mapping[str, Any], **changes: Any) -> DecodeState:
         self.version += 1
         lengths = [[len(stream.tokens) if stream else 0] for stream in self.streams]
         ticket = Ticket(self, self.version)
-        return {**state, **changes, "cache": ticket, "next_pos": np.array(lengths, np.int32)}
+        ours = {"cache": ticket, "logits": self.logits, "next_pos": np.array(lengths, np.int32)}
+        return {**state, **changes, **ours}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -66,7 +66,11 @@ class MaxTextTpuPlatform(TpuPlatform):
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         from maxtext_vllm.adapters.vllm import refusals
 
-        refusals.check_request(processed_inputs, params)
+        refusals.check_options(params)
+        if params.thinking_token_budget is not None:
+            refusals.refuse(
+                "thinking_token_budget", f"is not implemented by tpu-inference's sampler. {_REMEDY}"
+            )
         for name in _ignored(lambda name: getattr(params, name)):
             refusals.refuse(name, f"is not implemented by tpu-inference's sampler. {_REMEDY}")
         if params.seed is not None and params.temperature:

@@ -1,8 +1,6 @@
 """A Tunix rollout on vLLM that takes everything it needs from the actor."""
 
 import dataclasses
-import itertools
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +18,7 @@ from maxtext_vllm.adapters.vllm.from_memory import engine_for
 from maxtext_vllm.config import Config
 from maxtext_vllm.config.schema import STORAGE_SETTINGS
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.runtime.call_queue import Call, CallQueue
 from maxtext_vllm.transformer import Transformer, default_dtype
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.live import LiveWeights
@@ -54,9 +53,10 @@ class MaxTextRollout(BaseRollout):
         self._actor = rollout_actor
         self._rollout_config = rollout_config
         self._settings = config or Config()
-        self._calls = itertools.count()
-        self._lock = threading.Lock()
-        devices = settings.rollout_mesh(mesh, rollout_config)
+        self._generations = 0
+        self._calls = CallQueue()
+        self._mesh = devices = settings.rollout_mesh(mesh, rollout_config)
+        settings.check_seed(rollout_config, devices)
         base = getattr(rollout_actor, "base", rollout_actor)
         if isinstance(base, Transformer):
             model = base.config
@@ -104,9 +104,15 @@ class MaxTextRollout(BaseRollout):
             rows = [self._tokens.encode(str(text)) for text in texts]
         else:
             raise ValueError("Give exactly one of prompts and prompt_token_ids.")
+        return self._calls.run(lambda call: self._generate(call, rows, rollout_config))
+
+    def _generate(self, call: Call, rows: list[list[int]], rollout_config: Any) -> RolloutOutput:
         options = settings.sampling_options(rollout_config, self._tokens.ends)
-        seeds = settings.row_seeds(rollout_config.seed, next(self._calls), len(rows))
-        results = self._run(rows, [{**options, "seed": seed} for seed in seeds])
+        settings.check_seed(rollout_config, self._mesh)
+        seeds = settings.row_seeds(rollout_config.seed, self._generations, len(rows))
+        self._generations += 1
+        call.on_undo(self._uncount, self._generations)
+        results = self._run(call, rows, [{**options, "seed": seed} for seed in seeds])
         outputs = [result.outputs[0] for result in results]
         self._tokens.watch_for_pad([*rows, *(output.token_ids for output in outputs)])
         width = rollout_config.max_prompt_length
@@ -120,6 +126,11 @@ class MaxTextRollout(BaseRollout):
         return RolloutOutput(
             **{f.name: fields.get(f.name) for f in dataclasses.fields(RolloutOutput)}
         )
+
+    def _uncount(self, generation: int) -> None:
+        """So that a repeat gets the same seeds, unless another call has had the next ones."""
+        if self._generations == generation:
+            self._generations -= 1
 
     def get_per_token_logps(
         self, prompt_tokens: jax.Array, completion_tokens: jax.Array, completion_mask: Any = None
@@ -135,12 +146,13 @@ class MaxTextRollout(BaseRollout):
         ]
         scoring = {"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False}
         logps = np.zeros(completions.shape, np.float32)
-        for index, result in enumerate(self._run(rows, [scoring] * len(rows))):
+        results = self._calls.run(lambda call: self._run(call, rows, [scoring] * len(rows)))
+        for index, result in enumerate(results):
             first = len(rows[index]) - real[index].sum()
             logps[index, real[index]] = _chosen(rows[index][first:], result.prompt_logprobs[first:])
         return jnp.asarray(logps)
 
-    def _run(self, rows: list[list[int]], options: list[dict[str, Any]]) -> list[Any]:
+    def _run(self, call: Call, rows: list[list[int]], options: list[dict[str, Any]]) -> list[Any]:
         from vllm import SamplingParams
 
         if not rows or not all(rows):
@@ -158,20 +170,32 @@ class MaxTextRollout(BaseRollout):
         params = [SamplingParams(**each) for each in options]
         if params[0].n != 1:
             raise ConfigError("A rollout gives one sample a row. Repeat the prompt, and drop n.")
-        with self._lock:
-            if not self._runner.core.weights.complete:
-                raise RuntimeError("The sampler's weights were freed. Call update_params first.")
-            prompts = [{"prompt_token_ids": row} for row in rows]
-            results = self._llm.generate(prompts, params, use_tqdm=False)
+        if not self._runner.core.weights.complete:
+            raise RuntimeError("The sampler's weights were freed. Call update_params first.")
+        engine = self._llm.llm_engine
+        prompts = [{"prompt_token_ids": row} for row in rows]
+        call.on_undo(self._abort, self._llm.enqueue(prompts, params, use_tqdm=False))
+        results = []
+        while engine.has_unfinished_requests():
+            if call.abandoned:
+                raise InterruptedError
+            results += [result for result in engine.step() if result.finished]
+        results.sort(key=lambda result: int(result.request_id))
         if any(result.outputs[0].finish_reason == "error" for result in results):
             raise FloatingPointError("The logits are not finite. Has the training diverged?")
-        return list(results)
+        return results
+
+    def _abort(self, request_ids: list[str]) -> None:
+        self._llm.llm_engine.abort_request(request_ids, internal=True)
 
     def update_params(self, params: Any, filter_types: Any = None) -> None:
         """Checks the whole state, whichever filter made it, then replaces the weights."""
-        with self._lock:
+
+        def sync(call: Call) -> None:
             self._forget_prefixes()
             self._runner.sync(params, self._actor, self._settings)
+
+        self._calls.run(sync)
 
     def _forget_prefixes(self) -> None:
         if not self._llm.reset_prefix_cache(reset_running_requests=True):
@@ -184,14 +208,16 @@ class MaxTextRollout(BaseRollout):
         if free_weights and getattr(self._rollout_config, "rollout_vllm_delete_dst_buffers", True):
             core = self._runner.core
             trained = [p for p, v in core.preparer.declared.items() if isinstance(v, nnx.Param)]
-            with self._lock:
-                core.weights.free(trained)
+            self._calls.run(lambda call: core.weights.free(trained))
 
     def close(self) -> None:
         """Frees the KV cache. A learner calls this when it ends, and the rollout stays usable."""
-        with self._lock:
+
+        def free(call: Call) -> None:
             self._forget_prefixes()
             self._runner.core.kv_cache.free()
+
+        self._calls.run(free)
 
     def pad_id(self) -> int:
         return self._tokens.pad

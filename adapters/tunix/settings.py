@@ -125,6 +125,14 @@ def sampling_options(rollout_config: Any, ends: list[int]) -> dict[str, Any]:
     return options | {"stop_token_ids": stops + ([] if options.get("ignore_eos") else ends)}
 
 
+def check_seed(rollout_config: Any, mesh: Mesh) -> None:
+    if rollout_config.seed is None and rollout_config.temperature and mesh.is_multi_process:
+        raise ConfigError(
+            "The rollout's mesh spans hosts, and with no seed each would sample other tokens. Set "
+            "RolloutConfig.seed, to the same value on every host."
+        )
+
+
 def row_seeds(seed: Any, call: int, rows: int) -> list[int]:
     """One seed for all the rows would make a group's samples equal, and its advantages zero."""
     words = [secrets.randbits(64)] if seed is None else key_words(seed)

@@ -8,6 +8,7 @@ from maxtext_vllm.errors import ConfigError
 _PATH_ARGUMENTS = ("model_tag", "model", "tokenizer", "hf_config_path")
 _MIDDLEWARE = (
     "maxtext_vllm.adapters.vllm.http_guard.Guard",
+    "maxtext_vllm.compat.failed_requests.ReportsFailures",
     "maxtext_vllm.compat.stopping.FailWhatIsLeft",
 )
 

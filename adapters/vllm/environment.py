@@ -5,6 +5,7 @@ from importlib.metadata import entry_points
 
 from maxtext_vllm import host
 from maxtext_vllm.compat.forking import choose_start_method
+from maxtext_vllm.compat.orphans import end_children_with_their_parent
 
 TPU_WORKER = "MAXTEXT_VLLM_TPU_WORKER"
 
@@ -22,6 +23,7 @@ def prepare_environment() -> None:
     host.stay_off_the_network()
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_MAX_N_SEQUENCES", "1024")  # Each is made before any is scheduled.
+    end_children_with_their_parent()
     if uses_tpu_inference():
         return
     plugins = [point for group in _GROUPS for point in entry_points(group=f"vllm.{group}_plugins")]

@@ -13,26 +13,15 @@ from typing import Any, NoReturn
 from fastapi import HTTPException
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from vllm import SamplingParams, envs
+from vllm import envs
+
+from maxtext_vllm.adapters.vllm import body_fields
 
 MAX_BODY_BYTES = 32 << 20
 MAX_CONSTRAINT_BYTES = 64 << 10
 MAX_PROPERTIES = 400
 
 _CONSTRAINTS = ("response_format", "structured_outputs", "text")
-# Each with the value at which it has no effect.
-_IGNORED_BY_BEAM_SEARCH = {
-    **dict.fromkeys(
-        """
-        allowed_token_ids bad_words frequency_penalty logit_bias min_p min_tokens presence_penalty
-        prompt_logprobs stop stop_token_ids structured_outputs vllm_xargs
-        """.split()
-    ),
-    "repetition_penalty": 1,
-    "response_format": {"type": "text"},
-    "top_k": -1,
-    "top_p": 1,
-}
 
 
 class Guard:
@@ -53,7 +42,7 @@ class Guard:
                 if scope["path"].endswith("/scale_elastic_ep"):
                     _refuse("Scaling is not implemented. Restart with --data-parallel-size.")
                 if not message.get("more_body"):
-                    _check(_parsed(body), Headers(scope=scope), scope["app"].state)
+                    _check(_parsed(body), scope)
                     body.clear()
             return message
 
@@ -84,7 +73,11 @@ def _parsed(body: bytearray) -> dict[str, Any]:
     return values if isinstance(values, dict) else {}
 
 
-def _check(values: dict[str, Any], headers: Headers, state: Any) -> None:
+def _check(values: dict[str, Any], scope: Scope) -> None:
+    state = scope["app"].state
+    route = str(getattr(scope.get("route"), "path", scope["path"]))
+    if problem := body_fields.problem_with(route, values):
+        _refuse(problem)
     for name in _CONSTRAINTS:
         given = values.get(name)
         if isinstance(given, dict) and len(json.dumps(given)) > MAX_CONSTRAINT_BYTES:
@@ -97,18 +90,16 @@ def _check(values: dict[str, Any], headers: Headers, state: Any) -> None:
             f"The schema has too many properties: one object may have {MAX_PROPERTIES}, and "
             "several fewer. Nest them in smaller objects."
         )
-    if values.get("use_beam_search"):
-        _check_beam_search(values)
+    if values.get("use_beam_search") and abs(_number(float, values.get("length_penalty"))) > 10:
+        _refuse("length_penalty would overflow. Keep it from -10 to 10.")
     if getattr(state, "engine_client", None) is None:  # `vllm launch render` generates nothing.
         return
-    _check_prompts(values, state.vllm_config.model_config.get_vocab_size())
-    priority = _number(int, headers.get("x-vllm-priority") or values.get("priority"))
+    _check_count(values)
+    _check_ids(values, state.vllm_config.model_config.get_vocab_size())
+    header = Headers(scope=scope).get("x-vllm-priority")
+    priority = _number(int, header or values.get("priority"))
     if priority and state.vllm_config.scheduler_config.policy != "priority":
         _refuse("priority has no effect unless the server has --scheduling-policy priority.")
-    if abs(priority) >= 2**63:
-        _refuse("priority does not fit in 64 bits.")
-    if values.get("allowed_token_ids"):
-        _check_allowed(values, state.engine_client.input_processor)
 
 
 def _property_pairs(left: list[Any]) -> int:
@@ -136,39 +127,24 @@ def _number[T](kind: Callable[[Any], T], value: Any) -> T:
         return kind(0)
 
 
-def _check_beam_search(values: dict[str, Any]) -> None:
-    for name, neutral in _IGNORED_BY_BEAM_SEARCH.items():
-        if values.get(name) and values[name] != neutral:
-            _refuse(f"vLLM's beam search ignores {name}. Leave out one of them.")
-    if abs(_number(float, values.get("length_penalty"))) > 10:
-        _refuse("length_penalty would overflow. Keep it from -10 to 10.")
+def _rows(value: Any, row: Any) -> list[Any]:
+    """A field that holds one prompt, or a list of them."""
+    return value if isinstance(value, list) and value and isinstance(value[0], row) else [value]
 
 
-def _check_prompts(values: dict[str, Any], vocab_size: int) -> None:
-    prompt = values.get("prompt")
-    several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-    prompts = list(prompt or ()) if several else [prompt]
-    if len(prompts) * _number(int, values.get("n") or 1) > envs.VLLM_MAX_N_SEQUENCES:
+def _check_count(values: dict[str, Any]) -> None:
+    """vLLM makes every sequence of a request before it schedules any."""
+    kinds = {"prompt": (str, list), "messages": list, "items": (str, list)}
+    prompts = max(len(_rows(values.get(name), row)) for name, row in kinds.items())
+    if prompts * _number(int, values.get("n") or 1) > envs.VLLM_MAX_N_SEQUENCES:
         _refuse(
             f"The number of prompts times n is over {envs.VLLM_MAX_N_SEQUENCES}. Split the "
             "request, or raise the server's VLLM_MAX_N_SEQUENCES."
         )
-    # vLLM goes by the tokenizer, which may have more tokens than the model, or be absent.
-    for ids in prompts:
-        if isinstance(ids, list) and not all(0 <= _number(int, i) < vocab_size for i in ids):
+
+
+def _check_ids(values: dict[str, Any], vocab_size: int) -> None:
+    """The engine checks again, but vLLM may first give them to the tokenizer, which overflows."""
+    for ids in _rows(values.get("prompt"), list):
+        if isinstance(ids, list) and any(type(i) is int and not 0 <= i < vocab_size for i in ids):
             _refuse(f"The prompt holds a token id outside the vocabulary of {vocab_size}.")
-
-
-def _check_allowed(values: dict[str, Any], processor: Any) -> None:
-    try:
-        params = SamplingParams(**{k: values.get(k) for k in ("bad_words", "stop_token_ids")})
-        params.update_from_generation_config(
-            processor.generation_config_fields, processor.renderer.get_eos_token_id()
-        )
-        params.update_from_tokenizer(processor.tokenizer)
-        left = set(values["allowed_token_ids"])
-    except Exception:  # A malformed field, which vLLM will name.
-        return
-    left -= {word[0] for word in params.bad_words_token_ids or () if len(word) == 1}
-    if not left - (params.all_stop_token_ids if values.get("min_tokens") else set()):
-        _refuse("bad_words or min_tokens rules out all of allowed_token_ids. Allow another token.")

@@ -8,11 +8,16 @@ from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 from vllm.platforms import current_platform
 
+from maxtext_vllm.adapters.vllm.hf_overrides import overridden
 from maxtext_vllm.adapters.vllm.parallel import fold_expert_flag
-from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.errors import ConfigError, suggest
 from maxtext_vllm.families import family_of_config_json, read_config, text_config
+from maxtext_vllm.weights.hub import ModelFiles
 
 ARCHITECTURE = "MaxTextForCausalLM"
+_VALUES = "maxtext_vllm_values"  # On transformers' config, which travels to the engine's process.
+# Overrides that vLLM's front end reads, beside those that every transformers config has.
+_READ_BY_VLLM = {"head_dtype", "max_model_len", "max_seq_len", "model_max_length", "torch_dtype"}
 
 
 class MaxTextForCausalLM(torch.nn.Module):
@@ -40,6 +45,8 @@ class _ConfigHooks(VerifyAndUpdateConfig):
 
     @staticmethod
     def verify_and_update_model_config(model_config: ModelConfig) -> None:
+        if not hasattr(model_config.hf_config, _VALUES):
+            setattr(model_config.hf_config, _VALUES, _read_values(model_config))
         read_config(config_values(model_config))
         if hasattr(model_config.hf_config, "quantization_config"):
             # MXFP4 is decoded as it is loaded, so vLLM must not set up its own quantization.
@@ -58,7 +65,7 @@ class _ConfigHooks(VerifyAndUpdateConfig):
             config = read_config(config_values(vllm_config.model_config))
             check_sharding(config, sizes["expert"], sizes["tensor"])
         outputs = vllm_config.structured_outputs_config
-        family = family_of_config_json(vllm_config.model_config.hf_config.to_dict())
+        family = family_of_config_json(config_values(vllm_config.model_config))
         if family.reasoning_parser:
             outputs.reasoning_parser = outputs.reasoning_parser or family.reasoning_parser
 
@@ -81,16 +88,34 @@ def register() -> None:
 
 def config_values(model_config: ModelConfig) -> dict[str, Any]:
     """config.json, after `--hf-config-path` and `--hf-overrides`."""
-    values: dict[str, Any] = model_config.hf_config.to_dict()
-    if getattr(model_config, "word_embeddings_untied_by_checkpoint", False):
-        # vLLM unties on seeing a head in the file. Our loader compares it with the table instead.
-        for level in values, values.get("text_config", {}):
-            level["tie_word_embeddings"] = True
-    rope = text_config(values).get("rope_parameters") or {}
-    for settings in [v for v in rope.values() if isinstance(v, dict)] or [rope]:
-        if rope and "rope_theta" not in settings:
+    return dict(getattr(model_config.hf_config, _VALUES))
+
+
+def _read_values(model_config: ModelConfig) -> dict[str, Any]:
+    """From the file, as `load_model` does, so that both build the same model."""
+    token = model_config.hf_token
+    files = ModelFiles(
+        model_config.hf_config_path or model_config.model, model_config.revision, token
+    )
+    if model_config.generation_config == "auto":
+        files.find("generation_config.json")  # vLLM takes a hub's error for "no such file".
+    overrides = model_config.hf_overrides
+    if callable(overrides):
+        return dict(model_config.hf_config.to_dict())
+    in_file = files.config()
+    values = overridden(in_file, overrides)
+    known = {
+        *in_file,
+        *text_config(in_file),
+        *_READ_BY_VLLM,
+        *dir(type(model_config.hf_text_config)),
+    }
+    for key in overrides.keys() - known:
+        others = {name: value for name, value in overrides.items() if name != key}
+        has_effect = read_config(overridden(in_file, others)) != read_config(values)
+        if not (has_effect or key.startswith("rope_")):
             raise ConfigError(
-                "--hf-overrides replaced the model's RoPE settings, rope_theta included. Repeat "
-                "rope_theta from config.json inside the override."
+                f"--hf-overrides has {key!r}, which this model does not read.{suggest(key, known)} "
+                "Drop it."
             )
     return values

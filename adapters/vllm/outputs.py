@@ -14,9 +14,16 @@ from vllm.v1.outputs import (
 
 from maxtext_vllm.adapters.vllm.request import Request
 from maxtext_vllm.compat.empty_tensors import sendable_tensor
+from maxtext_vllm.compat.failed_requests import BAD_REQUEST, OutputWithFailures
 from maxtext_vllm.runtime.sampling_ops import FAILED, Scores
 
 logger = logging.getLogger(__name__)
+
+_NOT_FINITE = "The model's logits are not finite. Check the weights and the dtype."
+_NO_CHOICE = BAD_REQUEST + (
+    "One of allowed_token_ids, bad_words, logit_bias, min_tokens and the structured output rules "
+    "out all the tokens that the others allow, or the grammar has a dead end. Allow another token."
+)
 
 
 def columns(count: int | None, vocab_size: int) -> int:
@@ -33,6 +40,7 @@ class SampledBlock:
     tokens: jax.Array
     scores: Scores | None
     values: jax.Array | None
+    without_choice: set[str]  # Those of `ids` whose options allow no token.
 
 
 class PromptScores:
@@ -89,15 +97,14 @@ class StepOutput(AsyncModelRunnerOutput):
             for id_, position, token in zip(block.ids, block.positions, tokens, strict=False):
                 # A failed request needs some token too: its next step may be scheduled already.
                 self._requests[id_].tokens[position] = max(token, 0)
-                if token == FAILED:
-                    logger.error(
-                        "Request %s fails: its logits are not finite, or no token is allowed.",
-                        id_,
-                    )
-                    failed[id_] = 1
-                else:
+                if token != FAILED:
                     sampled[self._index[id_]] = [token]
-        return ModelRunnerOutput(
+                elif id_ in block.without_choice:
+                    failed[id_] = _NO_CHOICE
+                else:
+                    logger.error("Request %s fails: its logits are not finite.", id_)
+                    failed[id_] = _NOT_FINITE
+        return OutputWithFailures(
             req_ids=list(self._requests),
             req_id_to_index=self._index,
             sampled_token_ids=sampled,
@@ -105,7 +112,7 @@ class StepOutput(AsyncModelRunnerOutput):
             prompt_logprobs_dict={
                 id_: scores.tensors() for id_, scores in self._prompts.items() if id_ not in failed
             },
-            num_nans_in_logits=failed or None,
+            failures=failed,
         )
 
     def _logprobs(self) -> LogprobsLists | None:

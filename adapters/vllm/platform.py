@@ -106,22 +106,18 @@ class MaxTextPlatform(Platform):
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         from maxtext_vllm.adapters.vllm import refusals
 
-        refusals.check_request(processed_inputs, params)
+        refusals.check_options(params)
 
 
 def check_model(vllm_config: "VllmConfig") -> None:
     """The flags, the model and the MaxText settings, whichever worker is to run them."""
-    from maxtext_vllm.adapters.vllm import model, refusals, settings
+    from maxtext_vllm.adapters.vllm import engine_flags, model, settings
     from maxtext_vllm.weights.overrides import checked_config
 
     share_log()
-    refusals.check_flags(vllm_config)
+    engine_flags.check_flags(vllm_config)
     engine = settings.engine_settings(vllm_config)
     checked_config(model.config_values(vllm_config.model_config), engine)
-    if (outputs := vllm_config.structured_outputs_config).backend == "auto":
-        # vLLM would choose one for each request, but give them all to the first that it chose,
-        # which drops the keywords that it does not know.
-        outputs.backend = "xgrammar"
     if engine.dtype:
         vllm_config.model_config.dtype = getattr(torch, engine.dtype)
 

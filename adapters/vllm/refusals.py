@@ -1,9 +1,10 @@
-"""The engine flags and request fields that are not implemented. None is accepted and ignored."""
+"""Each field of vLLM's `SamplingParams` is honoured, harmless or refused. None is ignored.
+
+These checks run in the front end, where an error is one request's HTTP 400.
+"""
 
 import math
-import operator
-from collections.abc import Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 from vllm.config import VllmConfig
@@ -11,114 +12,46 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
 from maxtext_vllm.compat.sampling_params import verify_fields
-from maxtext_vllm.errors import ConfigError
+
+HONOURED = frozenset(
+    """
+    allowed_token_ids bad_words detokenize flat_logprobs frequency_penalty ignore_eos
+    include_stop_str_in_output logit_bias logprob_token_ids logprobs max_tokens min_p min_tokens n
+    output_kind presence_penalty prompt_logprobs repetition_detection repetition_penalty seed
+    skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens stop stop_token_ids
+    stream_interval structured_outputs temperature thinking_token_budget top_k top_p
+    """.split()
+)
+# vLLM's own bookkeeping.
+HARMLESS = frozenset(
+    """
+    _all_stop_token_ids _bad_words_token_ids _eos_token_id _watermarking_skipped
+    output_text_buffer_length skip_clone
+    """.split()
+)
+_NOT_IMPLEMENTED = "is not implemented. Leave it out"
+REFUSED = {
+    "extra_args": "(vllm_xargs, kv_transfer_params) has no effect here. Leave it out",
+    "prompt_logprob_start": _NOT_IMPLEMENTED,
+    "prompt_logprob_token_ids": "is not implemented. Use prompt_logprobs",
+    "routed_experts_prompt_start": _NOT_IMPLEMENTED,
+    "trace_decode_token_ids": "is not implemented. Use prompt_logprobs",
+    "watermarking": _NOT_IMPLEMENTED,
+}
 
 
-class _Flag(NamedTuple):
-    name: str
-    field: str
-    accepted: tuple[Any, ...] = (None, False, 0, "", [], {}, set())
-    remedy: str = "Drop it"
-
-
-_AUTO = (None, "auto")
-_KERNELS = "Drop it: the kernels are chosen for the device"
-FLAGS = [
-    _Flag("--runner", "model_config.runner_type", ("generate",), "Only generation is served"),
-    _Flag("--convert", "model_config.convert_type", ("none",), "Only generation is served"),
-    _Flag("--model-impl", "model_config.model_impl", ("auto", "vllm")),
-    _Flag("--model-weights", "model_config.model_weights", remedy="Use a folder or a hub name"),
-    _Flag("--model-class-overrides", "model_config.model_class_overrides"),
-    _Flag(
-        "--quantization",
-        "model_config.quantization",
-        remedy="Set quantization=int8 in maxtext_config",
-    ),
-    _Flag("--quantization-config", "model_config.quantization_config"),
-    _Flag("--enable-prompt-embeds", "model_config.enable_prompt_embeds", remedy="Send token ids"),
-    _Flag("--logits-processors", "model_config.logits_processors", remedy="Use logit_bias"),
-    _Flag("--return-sampling-mask", "model_config.return_sampling_mask"),
-    _Flag(
-        "--enable-trace-replay", "model_config.enable_trace_replay", remedy="Use prompt_logprobs"
-    ),
-    _Flag("--use-fp64-gumbel", "model_config.use_fp64_gumbel"),
-    _Flag("--enable-cumem-allocator", "model_config.enable_cumem_allocator"),
-    _Flag("--enable-return-routed-experts", "aux_output_config.enable_return_routed_experts"),
-    _Flag(
-        "--load-format",
-        "load_config.load_format",
-        ("auto", "hf", "safetensors", "dummy"),
-        "Use auto or dummy",
-    ),
-    _Flag("--safetensors-load-strategy", "load_config.safetensors_load_strategy", (None, "lazy")),
-    _Flag("--model-loader-extra-config", "load_config.model_loader_extra_config"),
-    _Flag(
-        "--kv-cache-dtype",
-        "cache_config.cache_dtype",
-        _AUTO,
-        "Set quantize_kvcache in maxtext_config",
-    ),
-    _Flag("--kv-cache-dtype-skip-layers", "cache_config.kv_cache_dtype_skip_layers"),
-    _Flag("--kv-sharing-fast-prefill", "cache_config.kv_sharing_fast_prefill"),
-    _Flag("--kv-offloading-size", "cache_config.kv_offloading_size"),
-    _Flag("--prefix-match-unit", "cache_config.prefix_match_unit", remedy="Use --block-size"),
-    _Flag("--cpu-offload-gb", "offload_config.uva.cpu_offload_gb"),
-    _Flag("--offload-group-size", "offload_config.prefetch.offload_group_size"),
-    _Flag("--pipeline-parallel-size", "parallel_config.pipeline_parallel_size", (1,)),
-    _Flag("--prefill-context-parallel-size", "parallel_config.prefill_context_parallel_size", (1,)),
-    _Flag("--decode-context-parallel-size", "parallel_config.decode_context_parallel_size", (1,)),
-    _Flag("--nnodes", "parallel_config.nnodes", (1,), "Use --data-parallel-size-local"),
-    _Flag("--numa-bind", "parallel_config.numa_bind", remedy="Start the server under numactl"),
-    _Flag("--enable-eplb", "parallel_config.enable_eplb"),
-    _Flag("--enable-elastic-ep", "parallel_config.enable_elastic_ep"),
-    _Flag("--enable-dbo or --ubatch-size", "parallel_config.use_ubatching"),
-    _Flag("--enable-batch-sharded-sampling", "parallel_config.enable_batch_sharded_sampling"),
-    _Flag("--enable-fault-tolerance", "parallel_config.enable_fault_tolerance"),
-    _Flag("--attention-backend", "attention_config.backend", remedy=_KERNELS),
-    _Flag("--moe-backend", "kernel_config.moe_backend", _AUTO, _KERNELS),
-    _Flag("--linear-backend", "kernel_config.linear_backend", _AUTO, _KERNELS),
-    _Flag("--cudagraph-capture-sizes", "compilation_config.cudagraph_capture_sizes"),
-    _Flag("--max-cudagraph-capture-size", "compilation_config.max_cudagraph_capture_size"),
-    _Flag("--compilation-config", "compilation_config.compile_sizes"),
-    _Flag("--enable-layerwise-nvtx-tracing", "observability_config.enable_layerwise_nvtx_tracing"),
-    _Flag("--profiler-config", "profiler_config.profiler", remedy="Use py-spy or jax.profiler"),
-    _Flag("--enable-lora", "lora_config", remedy="Merge the adapter into the weights"),
-    _Flag("--speculative-config", "speculative_config"),
-    _Flag("--watermark-config", "watermark_config"),
-    _Flag("--diffusion-config", "diffusion_config"),
-    _Flag("--kv-transfer-config", "kv_transfer_config"),
-    _Flag("--ec-transfer-config", "ec_transfer_config"),
-    _Flag("--weight-transfer-config", "weight_transfer_config"),
-    _Flag("VLLM_USE_V2_MODEL_RUNNER", "use_v2_model_runner", remedy="Unset it"),
-]
-
-
-def check_flags(vllm_config: VllmConfig) -> None:
-    for flag in FLAGS:
-        value = operator.attrgetter(flag.field)(vllm_config)
-        if value not in flag.accepted:
-            shown = f" {value}" if type(value) in (str, int, float) else ""
-            raise ConfigError(f"maxtext-vllm does not implement {flag.name}{shown}. {flag.remedy}.")
-
-
-def check_request(prompt: Mapping[str, Any], params: SamplingParams) -> None:
-    """Runs in the front end, where an error is one request's HTTP 400."""
+def check_options(params: SamplingParams) -> None:
     verify_fields(params)
-    if not all(0 <= token < 2**31 for token in prompt.get("prompt_token_ids") or ()):
-        refuse("prompt", "holds a token id outside the vocabulary")
+    for name in set(params.__struct_fields__) - HONOURED - HARMLESS:
+        if getattr(params, name):
+            refuse(name, REFUSED.get(name, _NOT_IMPLEMENTED))
     if params.seed is not None and params.seed < -1 < params.seed + params.n:
         refuse("seed", "would count up to -1, which means none, for one of n. Use 0 or more")
     for name in "whitespace_pattern", "disable_any_whitespace", "disable_additional_properties":
         if getattr(params.structured_outputs, name, None):
             refuse(name, "has no effect in a request. See --structured-outputs-config")
-    if params.thinking_token_budget is not None:
-        refuse("thinking_token_budget", "is not implemented. Limit the answer with max_tokens")
-    if params.extra_args:
-        refuse("extra_args", "(vllm_xargs, kv_transfer_params) has no effect here. Leave it out")
-    if params.watermarking:
-        refuse("watermarking", "is not implemented. Leave it out")
-    if params.routed_experts_prompt_start:
-        refuse("routed_experts_prompt_start", "is not implemented. Leave it out")
+    if params.structured_outputs and params.ignore_eos:
+        refuse("ignore_eos", "would go on with free text after a structured output. Leave it out")
     if params.prompt_logprobs is not None and not params.skip_reading_prefix_cache:
         refuse(
             "skip_reading_prefix_cache", "must be true with prompt_logprobs: a hit has no logits"
@@ -135,6 +68,31 @@ def check_request(prompt: Mapping[str, Any], params: SamplingParams) -> None:
             msgspec.msgpack.encode(value)
         except (OverflowError, UnicodeError):
             refuse(name, "holds a number over 64 bits, or half of a surrogate pair. Correct it")
+
+
+def check_request(request: Any, vllm_config: VllmConfig) -> None:
+    """vLLM's `EngineCoreRequest`, whichever route or method it came from."""
+    size = vllm_config.model_config.get_vocab_size()
+    ids = request.prompt_token_ids
+    # vLLM goes by the tokenizer, which may have more tokens than the model, or be absent.
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < size:
+            reason = f"holds token id {token}, outside the model's vocabulary of {size}"
+            refuse("prompt", f"{reason}. Remove that token, or use the model's own tokenizer")
+    if request.priority and vllm_config.scheduler_config.policy != "priority":
+        refuse("priority", "has no effect unless the engine has --scheduling-policy priority")
+    if not -(2**63) <= request.priority < 2**63:
+        refuse("priority", "does not fit in 64 bits")
+    if structured := request.sampling_params.structured_outputs:
+        # Not at the top: most servers never import the grammar libraries in their front end.
+        from maxtext_vllm.adapters.vllm.structured.planning import plan_for
+        from maxtext_vllm.adapters.vllm.structured.schemas import GrammarError
+
+        try:
+            plan = plan_for(structured, vllm_config.structured_outputs_config)
+        except GrammarError as error:
+            raise VLLMValidationError(str(error), parameter="structured_outputs") from None
+        structured._backend = plan.backend
 
 
 def refuse(name: str, reason: str) -> NoReturn:

@@ -1,11 +1,13 @@
 """One request's tokens and pages, and what its sampling options mean for its next token."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
+from vllm.config import ReasoningConfig
 from vllm.sampling_params import SamplingParams
 
+from maxtext_vllm.adapters.vllm.thinking import ThinkingBudget
 from maxtext_vllm.runtime.batching import placeholder
 from maxtext_vllm.runtime.sampler import LogitAdjustments, SamplingParameters, mask_words
 
@@ -19,16 +21,32 @@ class Request:
     pages: list[int]
     seed: int
     vocab_size: int
+    reasoning: ReasoningConfig | None = None
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         params = self.params
         ids = params.allowed_token_ids
         self._listed = None if ids is None else _bits(ids, self.vocab_size)
+        self._biased_away = [t for t, bias in (params.logit_bias or {}).items() if bias == -np.inf]
         self._penalised = bool(
             params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
         )
-        self.reads_its_output = self._penalised or bool(params.bad_words_token_ids)
+        self._thinking = self._thinking_budget()
+        self.reads_its_output = bool(
+            self._penalised or params.bad_words_token_ids or self._thinking
+        )
+
+    def _thinking_budget(self) -> ThinkingBudget | None:
+        if (budget := self.params.thinking_token_budget) is None:
+            return None
+        return ThinkingBudget(budget, self.reasoning, self.prompt_length)
+
+    def resume(self, tokens: Sequence[int]) -> None:
+        """After a preemption, with the tokens that vLLM has kept, and no page."""
+        self.tokens = list(tokens)
+        self.pages = []
+        self._thinking = self._thinking_budget()
 
     @property
     def generated(self) -> int:
@@ -54,8 +72,12 @@ class Request:
         )
 
     def _allowed(self, grammar: np.ndarray | None) -> np.ndarray | None:
+        if self._thinking and (token := self._thinking.forced_token(self.tokens)) is not None:
+            forced = _bits([token], self.vocab_size)
+            if grammar is None or (grammar & forced).any():  # Or the answer has begun already.
+                return forced
         masks = [mask for mask in (grammar, self._listed) if mask is not None]
-        if banned := self._bad_word_endings():
+        if banned := self._bad_word_endings() + self._biased_away:
             masks.append(~_bits(banned, self.vocab_size))
         if self.generated < self.params.min_tokens:
             going_on = ~_bits(self.params.all_stop_token_ids, self.vocab_size)

@@ -27,6 +27,7 @@ class Runner:
         self.model_config = vllm_config.model_config
         self.core = core
         self._vocab_size = core.config.vocab.size
+        self._reasoning = vllm_config.reasoning_config
         # Replicas are all given one seed.
         replica = vllm_config.parallel_config.data_parallel_index
         self._seeds = np.random.default_rng([self.model_config.seed % 2**64, replica])
@@ -78,13 +79,16 @@ class Runner:
         for new in scheduled.scheduled_new_reqs:
             params = new.sampling_params
             seed = int(self._seeds.integers(2**63)) if params.seed is None else int(params.seed)
-            request = Request(
-                params, [*new.prompt_token_ids], [*new.block_ids[0]], seed, self._vocab_size
+            self._requests[new.req_id] = Request(
+                params,
+                [*new.prompt_token_ids],
+                [*new.block_ids[0]],
+                seed,
+                self._vocab_size,
+                self._reasoning,
             )
-            self._requests[new.req_id] = request
             starts[new.req_id] = new.num_computed_tokens
-            if params.prompt_logprobs is not None:
-                self._prompts[new.req_id] = PromptScores(request)
+            self._expect_prompt_scores(new.req_id)
         known = scheduled.scheduled_cached_reqs
         for id_, pages, start in zip(
             known.req_ids, known.new_block_ids, known.num_computed_tokens, strict=True
@@ -92,11 +96,17 @@ class Runner:
             request = self._requests[id_]
             starts[id_] = start
             if id_ in known.resumed_req_ids:
-                request.pages = []
-                request.tokens = [*known.all_token_ids.get(id_, request.tokens)]
+                request.resume(known.all_token_ids.get(id_, request.tokens))
+                self._expect_prompt_scores(id_)
             if pages:
                 request.pages += pages[0]
         return starts
+
+    def _expect_prompt_scores(self, id_: str) -> None:
+        """They go out with the first token. A reset of the prefix cache may have dropped both."""
+        request = self._requests[id_]
+        if request.params.prompt_logprobs is not None and not request.generated:
+            self._prompts[id_] = PromptScores(request)
 
     @no_ambient_mesh()
     def sample(self, grammar: GrammarOutput | None) -> StepOutput:
@@ -134,15 +144,19 @@ class Runner:
             0 if p.logprob_token_ids else columns(p.logprobs, self._vocab_size) for p in scored
         )
         pairs = zip(ids, requests, strict=True)
+        rows = {id_: request.sampling_parameters(masks.get(id_)) for id_, request in pairs}
         tokens, scores, values = self.core.sampler.sample(
             logits,
-            [request.sampling_parameters(masks.get(id_)) for id_, request in pairs],
+            list(rows.values()),
             num_logprobs=max(widths, default=None),
             keep_values=any(params.logprob_token_ids for params in scored),
             offset=offset,
         )
         positions = [request.expect_token(row) for row, request in enumerate(requests, offset)]
-        return SampledBlock(ids, positions, tokens, scores, values)
+        stuck = {
+            id_ for id_, row in rows.items() if row.allowed is not None and not row.allowed.any()
+        }
+        return SampledBlock(ids, positions, tokens, scores, values, stuck)
 
     def _score_prompts(self, chunks: dict[str, SequenceChunk], outputs: list[PassOutput]) -> None:
         offsets = itertools.accumulate((len(c.token_ids) for c in chunks.values()), initial=0)

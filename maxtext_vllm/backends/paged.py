@@ -52,7 +52,22 @@ class PagedAttention(Hashable, Protocol):
         """Writes the new keys and values, and attends. With no `v`, values lead the keys.
 
         Slots past a sequence's length may hold anything, NaN included. So may padding's results.
+        A key that holds NaN must give NaN to the queries that see it, and reach no others.
         """
+
+
+def quarantine(config: AttentionConfig, k: Array, v: Array | None) -> tuple[Array, Array | None]:
+    """Keeps a token that is not finite from the positions before it, and fails those after it.
+
+    A hidden value is multiplied by 0, which does not cancel NaN, but a hidden score is replaced. So
+    such a token's value becomes 0, and its key NaN.
+    """
+    if v is None:
+        finite = jnp.isfinite(k).all(axis=-1, keepdims=True)
+        is_value = jnp.arange(k.shape[-1]) < value_dim(config)
+        return jnp.where(finite, k, jnp.where(is_value, 0, jnp.nan).astype(k.dtype)), None
+    finite = jnp.isfinite(k) & jnp.isfinite(v)
+    return jnp.where(finite, k, jnp.nan), jnp.where(finite, v, 0)
 
 
 def stored_dtype(dtype: jnp.dtype) -> jnp.dtype:

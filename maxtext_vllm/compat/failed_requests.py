@@ -1,13 +1,35 @@
-"""Fails a request whose logits are unusable, and no other.
+"""Fails one request with a reason, and gives that reason to its client.
 
-This can go when vLLM gives a worker a way to end one request with an error.
+vLLM ends a request with an error only for a few causes of its own, and answers each with a bare
+500. The reason travels as the request's `stop_reason`. This can go when vLLM gives a worker a way
+to end one request with an error of its choice.
 """
 
+import dataclasses
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 from typing import Any
 
+from starlette.types import ASGIApp, Receive, Scope, Send
+from vllm.exceptions import GenerationError, VLLMValidationError
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+
+BAD_REQUEST = "Bad request: "
+
+
+@dataclasses.dataclass
+class OutputWithFailures(ModelRunnerOutput):
+    """A reason for each request that fails. It starts with `BAD_REQUEST` if it is the client's."""
+
+    failures: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+def blame_client(request: Request, reason: str) -> None:
+    request.stop_reason = BAD_REQUEST + reason
 
 
 class FailsRequestsAlone(Scheduler):
@@ -15,5 +37,52 @@ class FailsRequestsAlone(Scheduler):
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
         # The requests in this set are finished with an error at the end of the update.
-        self.grammar_compile_error_reqs.update(model_runner_output.num_nans_in_logits or ())
-        return super().update_from_output(scheduler_output, model_runner_output)
+        failing = self.grammar_compile_error_reqs
+        for id_, reason in getattr(model_runner_output, "failures", {}).items():
+            if request := self.requests.get(id_):
+                failing.add(id_)
+                request.stop_reason = request.stop_reason or reason
+                if not reason.startswith(BAD_REQUEST):
+                    self._uncache_pages(id_)
+        reasons = {id_: self.requests[id_].stop_reason for id_ in failing if id_ in self.requests}
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        for client in outputs.values() if reasons else ():
+            for output in client.outputs:
+                if output.finish_reason == FinishReason.ERROR:
+                    output.stop_reason = reasons.get(output.request_id, output.stop_reason)
+        return outputs
+
+    def _uncache_pages(self, request_id: str) -> None:
+        """They may hold NaN."""
+        groups = self.kv_cache_manager.get_block_ids(request_id)
+        self.kv_cache_manager.evict_blocks({page for group in groups for page in group})
+
+
+class ReportsFailures:
+    """Middleware. Every route generates through the one method that this wraps."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" and (
+            engine := getattr(scope["app"].state, "engine_client", None)
+        ):
+            generate = engine.generate
+            engine.generate = lambda *args, **kwargs: _raising(generate(*args, **kwargs))
+        await self._app(scope, receive, send)
+
+
+async def _raising(results: Any) -> AsyncIterator[Any]:
+    async with aclosing(results):  # Closing it aborts the request's other samples.
+        async for result in results:
+            for output in result.outputs:
+                if output.finish_reason == "error" and isinstance(output.stop_reason, str):
+                    raise _error(output.stop_reason)
+            yield result
+
+
+def _error(reason: str) -> Exception:
+    if reason.startswith(BAD_REQUEST):
+        return VLLMValidationError(reason.removeprefix(BAD_REQUEST))
+    return GenerationError(reason)

@@ -29,6 +29,17 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
+def default_sizes(vocab: int, hidden: int, mlp: int, layers: int, heads: int) -> dict[str, int]:
+    """For a family's `defaults`."""
+    return {
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+    }
+
+
 def depth(fields: Fields) -> int:
     layers = fields.count("num_hidden_layers")
     if layers > MAX_LAYERS:
@@ -63,7 +74,10 @@ def mlp(
 
 
 def moe(fields: Fields, expert: MlpConfig, *spellings: str, **settings: Any) -> MoeConfig:
-    """`spellings` are the names under which the family may count its experts."""
+    """`spellings` are the names under which the family may count its experts.
+
+    The first that is present counts, so a default goes under the last.
+    """
     name = next((name for name in spellings if fields.get(name) is not None), spellings[0])
     experts = fields.count(name)
     chosen = fields.count("num_experts_per_tok")

@@ -22,6 +22,8 @@ def _read(fields: Fields) -> ModelConfig:
 
 
 _DEFAULTS = {
+    **common.default_sizes(vocab=201_088, hidden=2880, mlp=2880, layers=36, heads=64),
+    "num_experts": 128,
     "attention_bias": True,
     "head_dim": 64,
     "max_position_embeddings": 131_072,

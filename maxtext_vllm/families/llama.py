@@ -37,7 +37,10 @@ def _rope_type(model_name: str) -> str | None:
 FAMILY = Family(
     model_type="llama",
     architecture="LlamaForCausalLM",
-    defaults={"max_position_embeddings": 2048},
+    defaults={
+        **common.default_sizes(vocab=32_000, hidden=4096, mlp=11_008, layers=32, heads=32),
+        "max_position_embeddings": 2048,
+    },
     read=_read,
     tensors=tensors.DECODER_LAYER,
     maxtext=MaxTextModel(

@@ -18,7 +18,12 @@ def _read(fields: Fields) -> ModelConfig:
 FAMILY = Family(
     model_type="mistral",
     architecture="MistralForCausalLM",
-    defaults={"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
+    defaults={
+        **common.default_sizes(vocab=32_000, hidden=4096, mlp=14_336, layers=32, heads=32),
+        "max_position_embeddings": 131_072,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    },
     read=_read,
     tensors=tensors.DECODER_LAYER,
     maxtext=MaxTextModel(

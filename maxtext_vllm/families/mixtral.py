@@ -17,6 +17,8 @@ FAMILY = Family(
     model_type="mixtral",
     architecture="MixtralForCausalLM",
     defaults={
+        **common.default_sizes(vocab=32_000, hidden=4096, mlp=14_336, layers=32, heads=32),
+        "num_experts": 8,
         "max_position_embeddings": 131_072,
         "num_key_value_heads": 8,
         "num_experts_per_tok": 2,

@@ -5,7 +5,12 @@ from maxtext_vllm.families import common, tensors
 from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel
 from maxtext_vllm.families.fields import Fields
 
-DEFAULTS = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096}
+DEFAULTS = {
+    **common.default_sizes(vocab=151_936, hidden=4096, mlp=22_016, layers=32, heads=32),
+    "max_position_embeddings": 32_768,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+}
 MAXTEXT_SETTINGS = {"rope_max_timescale": 1e6, "normalization_layer_epsilon": 1e-6}
 
 

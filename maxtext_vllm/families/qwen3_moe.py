@@ -37,7 +37,14 @@ def _sizes(shapes: LayerShapes) -> Sizes:
 FAMILY = Family(
     model_type="qwen3_moe",
     architecture="Qwen3MoeForCausalLM",
-    defaults={**qwen2.DEFAULTS, "num_key_value_heads": 4, "num_experts_per_tok": 8},
+    defaults={
+        **qwen2.DEFAULTS,
+        **common.default_sizes(vocab=151_936, hidden=2048, mlp=6144, layers=24, heads=32),
+        "moe_intermediate_size": 768,
+        "num_local_experts": 128,
+        "num_key_value_heads": 4,
+        "num_experts_per_tok": 8,
+    },
     read=_read,
     tensors={**tensors.DECODER_LAYER, **tensors.QK_NORMS, **tensors.experts("{mlp}", "mlp")},
     maxtext=MaxTextModel(

@@ -8,7 +8,8 @@ from maxtext_vllm.architecture import Llama3Scaling, Rope, YarnScaling
 from maxtext_vllm.families.fields import Fields
 
 _COMMON = {"type", "rope_type", "rope_theta", "partial_rotary_factor"}
-_STRETCH = {"factor", "original_max_position_embeddings"}
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
+_STRETCH = {"factor", _ORIGINAL_LENGTH}
 _KEYS = {
     "default": _STRETCH,
     "linear": _STRETCH,
@@ -21,11 +22,14 @@ _KEYS = {
 def rope_fields(fields: Fields, values: Mapping[str, Any] | None = None) -> Fields:
     """As in transformers, the older `rope_scaling` wins where a file has both spellings."""
     name = "rope_scaling" if fields.mapping("rope_scaling") else "rope_parameters"
-    values = fields.mapping(name) if values is None else values
+    if values is None:
+        values = fields.mapping(name)
+        if (length := fields.get(_ORIGINAL_LENGTH)) is not None:  # At the top, it wins.
+            values = {**values, _ORIGINAL_LENGTH: length}
     defaults = {
         "rope_type": values.get("type", "default"),
         "rope_theta": fields.number("rope_theta", 10_000),
-        "original_max_position_embeddings": fields.count("max_position_embeddings"),
+        _ORIGINAL_LENGTH: fields.count("max_position_embeddings"),
     }
     return Fields(values, defaults, prefix=f"{name}.")
 
@@ -44,7 +48,7 @@ def read_rope(rope: Fields) -> Rope:
     if kind == "default":
         return Rope(theta)
     factor = rope.number("factor")
-    length = rope.count("original_max_position_embeddings")
+    length = rope.count(_ORIGINAL_LENGTH)
     if kind == "linear":
         return Rope(theta, linear_factor=factor)
     if kind == "llama3":

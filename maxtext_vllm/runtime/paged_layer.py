@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from maxtext_vllm.architecture import AttentionConfig, LayerConfig
 from maxtext_vllm.backends.base import Backend
-from maxtext_vllm.backends.paged import KVPages, PagedAttention
+from maxtext_vllm.backends.paged import KVPages, PagedAttention, quarantine
 from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.layers.block import Block
 from maxtext_vllm.layers.parameters import fill
@@ -51,6 +51,7 @@ class PagedContext:
         cache: KVPages | None,
     ) -> tuple[Array, KVPages]:
         assert cache is not None
+        k, v = quarantine(config, k, v)
         if self.plan.size(DATA) > 1:  # Any sequence may share any page, so all hold every one.
             q, k, v = jax.lax.all_gather((q, k, v), DATA, tiled=True)
         output, cache = self.attention(config, q, k, v, sinks, cache, self.batch)

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from maxtext_vllm.backends.cpu import library
 from maxtext_vllm.backends.cpu.attention import CpuAttention
 from maxtext_vllm.backends.gpu.attention import GpuAttention
 from maxtext_vllm.backends.gpu.kernel_tools import Gpu
-from maxtext_vllm.backends.paged import token_shape
+from maxtext_vllm.backends.paged import quarantine, token_shape
 from maxtext_vllm.backends.xla.attention import Int8XlaAttention, XlaAttention
 from maxtext_vllm.runtime.batching import SequenceChunk
 from tests.attention import by_definition, forward_batch
@@ -112,6 +113,54 @@ def test_two_steps_over_a_pool_of_nans_equal_the_definition(
         assert_close(np.asarray(mixed, float)[: len(expected)], expected, tolerance)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "config"),
+    [
+        (CpuAttention(16), PLAIN),
+        (CpuAttention(16, int8=True), dataclasses.replace(FANCY, window=None)),
+        (XlaAttention(16, decode_rows=2, query_tile=16, key_tile=32), PLAIN),
+        (XlaAttention(16), LATENT),
+        (Int8XlaAttention(16), LATENT),
+        (GpuAttention(16, gpu()), PLAIN),
+        (GpuAttention(16, gpu()), LATENT),
+        (GpuAttention(16, gpu(), int8=True), LATENT),
+    ],
+)
+@settings(max_examples=10)
+@given(
+    position=st.integers(0, 39),
+    in_value=st.booleans(),
+    poison=st.sampled_from([np.nan, np.inf, -np.inf]),
+)
+def test_one_bad_number_fails_the_positions_from_its_own_on_and_no_other(
+    kernel, config, position, in_value, poison
+):
+    assert library.available()
+    rng = np.random.default_rng(0)
+    _, kv_heads, dim = token_shape(config)
+    q, k, v = (
+        rng.normal(size=(TOKENS, h, dim)).astype("f") for h in (config.heads, *[kv_heads] * 2)
+    )
+    sinks = np.zeros(config.heads, "f") if config.sinks else None
+    chunks = [SequenceChunk([0] * 40, 0, [0, 1, 2]), SequenceChunk([0] * 9, 0, [3])]
+    batch = forward_batch(chunks, TOKENS, SEQUENCES, WIDTH)
+
+    def attend():
+        pool = jax.tree.map(lambda page: nans(18, page), kernel.page(config, q.dtype))
+        with jax.default_device(
+            jax.devices("cpu" if isinstance(kernel, CpuAttention) else None)[0]
+        ):
+            stored = quarantine(config, k, None if config.latent else v)
+            return np.array(compiled(kernel, config)(q, *stored, sinks, pool, batch)[0])[:49]
+
+    clean = attend()
+    (v if in_value and not config.latent else k)[position, 0, 0] = poison
+    poisoned = attend()
+    assert np.isnan(poisoned[position:40]).any(axis=(1, 2)).all()
+    poisoned[position:40] = clean[position:40]
+    assert_close(poisoned, clean, 0)
+
+
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("heads", [2, 6])
 @settings(max_examples=15)
@@ -167,4 +216,7 @@ def test_the_pallas_kernel_lowers_for_cuda(config, dtype):
         traced = compiled(kernel, config).trace(
             q, k, k, sinks, pool, forward_batch([], TOKENS, SEQUENCES, WIDTH)
         )
-        assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    calls = re.findall(r'custom_call @(\S*triton\S*)\(.*?name = "(\w+)"', text)
+    assert {name for _, name in calls} == {"paged_attention_kernel", "merge_kernel"}
+    assert "stablehlo.while" not in text and "stablehlo.dot_general" not in text

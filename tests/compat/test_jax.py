@@ -137,3 +137,11 @@ def test_pallas_still_overflows_its_offsets_into_bytes_beyond_2_gib(monkeypatch,
     assert offsets_are_wide()
     monkeypatch.setattr(lowering, "_compute_offsets_from_indices", triton_offsets.unpatched)
     assert not offsets_are_wide()
+
+
+def test_orbax_checksums():
+    from orbax.checkpoint._src.serialization import tensorstore_utils
+
+    (sharding,) = tensorstore_utils._build_zarr3_metadata((2,), (2,), True)["codecs"]
+    bytes_, zstd = sharding["configuration"]["codecs"]
+    assert (bytes_["name"], zstd) == ("bytes", {"name": "zstd", "configuration": {"level": 3}})

@@ -29,7 +29,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from maxtext_vllm.compat import gpu_ids, stopping, vllm_parser
 from maxtext_vllm.compat.empty_tensors import sendable_tensor
 from maxtext_vllm.compat.engine_process import engine_owns_process
-from maxtext_vllm.compat.failed_requests import FailsRequestsAlone
+from maxtext_vllm.compat.failed_requests import FailsRequestsAlone, OutputWithFailures
 from maxtext_vllm.compat.sampling_params import verify_fields
 from maxtext_vllm.compat.tpu_prefix_sharing import SharesPagesNextStep
 from tests.models import Fixture
@@ -64,10 +64,12 @@ def with_two_equal_requests(kind, config):
 def test_failed_requests(kind, status, config):
     scheduler = with_two_equal_requests(kind, config)
     failed, healthy = scheduler.requests.values()
-    output = ModelRunnerOutput(["a", "b"], {"a": 0, "b": 1}, [[], [5]], num_nans_in_logits={"a": 1})
+    output = OutputWithFailures(["a", "b"], {"a": 0, "b": 1}, [[], [5]], failures={"a": "NaN"})
     scheduler.update_from_output(scheduler.schedule(), output)
     assert (failed.status, healthy.status) == (status, RequestStatus.RUNNING)
-    assert not [f.name for f in dataclasses.fields(output) if re.search("error|fail", f.name)]
+    assert not [
+        f.name for f in dataclasses.fields(ModelRunnerOutput) if re.search("error|fail", f.name)
+    ]
 
 
 @pytest.mark.parametrize(("kind", "computed"), [(Scheduler, 1), (SharesPagesNextStep, PAGE + 1)])
@@ -163,3 +165,19 @@ def test_vllm_parser():
     assert parser.parse_args(["--model=~/a"]).model == "~/a"
     vllm_parser.set_type(parser, ["model"], str.upper)
     assert parser.parse_args(["--model=~/a"]).model == "~/A"
+
+
+def test_orphans():
+    from vllm.v1.engine import coordinator
+
+    for module in core, coordinator:
+        assert not re.search("parent_process|getppid|PDEATHSIG", inspect.getsource(module))
+
+
+def test_vllm_hooks():
+    hooks = " ".join(dir(Platform))
+    assert not re.search("engine_args|structured_output_manager|before_sleep", hooks)
+    assert "config" not in str(inspect.signature(Platform.validate_request))
+    assert "if self.backend is None" in inspect.getsource(StructuredOutputManager.grammar_init)
+    sleep = inspect.getsource(core.EngineCore.sleep)
+    assert sleep.index("pause_scheduler(") < sleep.index("model_executor.sleep(")

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import random
 
@@ -81,11 +82,25 @@ def test_deepseek_caches_only_the_compressed_vector():
     assert runner_for(Fixture("deepseek3").hf).kv_cache.page_bytes == 16 * per_token * 4
 
 
-def test_the_default_pool_leaves_most_of_a_hosts_memory():
-    with jax.default_device(jax.devices("cpu")[0]):
-        runner = runner_for(Fixture("llama3.1").hf, max_length=2**30)
-    total, _ = host.memory()
-    assert kv_cache_bytes(runner) <= total // 2 or not runner.plan.on_cpu
+@pytest.mark.parametrize(
+    ("max_length", "total_gib", "free_gib", "expected"),
+    [
+        (64, 64, 60, lambda page: (4 * 4 + 1) * page),  # Every sequence in full, and vLLM's spare.
+        (2**22, 64, 60, lambda page: 4 * 2**30 + page),
+        (2**20, 16, 15, lambda page: 2 * 2**30 + page),
+        (2**23, 64, 60, lambda page: (2**19 + 1) * page),  # One sequence needs more.
+        (2**23, 64, 2, lambda page: 2**30),
+    ],
+)
+def test_the_default_pool_on_a_host(max_length, total_gib, free_gib, expected, monkeypatch):
+    runner = runner_for(Fixture("llama3.1").hf, mesh=serving_mesh(jax.devices("cpu")[:1]))
+    runner.limits = dataclasses.replace(runner.limits, max_length=max_length)
+    monkeypatch.setattr(host, "memory", lambda: (total_gib * 2**30, free_gib * 2**30))
+    assert kv_cache_bytes(runner) == expected(runner.kv_cache.page_bytes)
+
+
+def test_a_pool_that_is_asked_for():
+    runner = runner_for(Fixture("llama3.1").hf)
     assert kv_cache_bytes(runner, exactly=12345) == 12345
     with pytest.raises(ConfigError, match="kv-cache-memory-bytes"):
         kv_cache_bytes(runner, exactly=2**50)

@@ -165,7 +165,8 @@ class AttentionKernels:
         decay = self.gpu.exp2(peak - new_peak)
         total = total * decay + weights.sum(axis=1)
         if cache.scales is not None:
-            weights *= cache.scales[value_rows]
+            # A latent value shares its key's scale, and so its NaN.
+            weights = jnp.where(weights == 0, 0, weights * cache.scales[value_rows])
         values = keys[0]
         if not config.latent:
             values = _load_segment(cache.keys, value_rows, *segments[0]).astype(dtype)

@@ -128,8 +128,8 @@ class XlaAttention:
             pages = batch.block_tables[sequences[:, None], columns]
             stored = jax.tree.map(lambda a: a[pages].reshape(rows, tile, *a.shape[2:]), cache)
             keys, values, _ = self.decode(config, stored, q.dtype)
-            if values is None:
-                values = keys[..., : output.shape[-1]]
+            if values is None:  # In 8 bits they share the key's scale, and so its NaN.
+                values = jnp.nan_to_num(keys[..., : output.shape[-1]])
             slots = index * tile + jnp.arange(tile)
             values = jnp.where((slots <= last[:, None])[..., None, None], values, 0)
             age = (positions[:, :, None] - slots[:, None, :])[:, None, None]

@@ -1,6 +1,7 @@
 """`MaxTextRollout`, and the weight sync behind both kinds of rollout."""
 
 import gc
+import re
 
 import jax
 import numpy as np
@@ -312,5 +313,9 @@ def test_decode_with_tunix_and_its_command(tiny_llama, capsys):
 def test_verify_rollout_passes_and_can_fail(tiny_llama, capsys):
     command = ["verify", str(tiny_llama), "--rollout", "--length", "16"]
     assert main(command) == 0
-    assert "importance ratio: mean 1.0000" in capsys.readouterr().out.replace("0.9999", "1.0000")
+    report = capsys.readouterr().out
+    tokens, largest = re.search(r"over (\d+) tokens: largest (\S+)", report).groups()
+    ratios = re.search(r"mean (\S+), from (\S+) to (\S+)", report).groups()
+    assert 4 <= int(tokens) <= 32 and 0 < float(largest) < 1e-4
+    assert_close([float(ratio) for ratio in ratios], 1, 1e-4)
     assert main([*command, "--tolerance", "1e-9"]) == 1

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import StructuredOutputsParams
 
 from tests import models
 from tests.engines import core_of, engine, generate, tokens_of
@@ -178,6 +179,7 @@ def test_a_request_that_allows_no_token_fails_alone(llm, tiny_llama):
     ]
     failed, healthy = (result.outputs[0] for result in generate(llm, [PROMPT] * 2, params))
     assert (failed.finish_reason, list(failed.token_ids)) == ("error", [])
+    assert "rules out all" in failed.stop_reason
     models.assert_greedy(tiny_llama, PROMPT, healthy.token_ids)
 
 
@@ -190,7 +192,8 @@ def test_a_request_that_allows_no_token_fails_alone(llm, tiny_llama):
         {"logit_bias": {1: float("nan")}},
         {"seed": 2**70},
         {"skip_reading_prefix_cache": False, "prompt_logprobs": 1},
-        {"thinking_token_budget": 4},
+        {"thinking_token_budget": 4},  # This engine has no reasoning parser.
+        {"ignore_eos": True, "structured_outputs": StructuredOutputsParams(choice=["w7"])},
         {"trace_decode_token_ids": [1]},
         {"routed_experts_prompt_start": 1},
     ],
@@ -199,3 +202,42 @@ def test_a_request_that_allows_no_token_fails_alone(llm, tiny_llama):
 def test_what_is_not_implemented_is_refused_at_the_door(llm, options):
     with pytest.raises(VLLMValidationError, match=next(iter(options))):
         generate(llm, [PROMPT], **options)
+
+
+@pytest.mark.parametrize("token", [256, -1, 2**40])
+def test_an_id_outside_the_table_is_refused_with_no_tokenizer_too(tiny_llama, token):
+    with engine(tiny_llama, skip_tokenizer_init=True) as llm:
+        with pytest.raises(VLLMValidationError, match="vocabulary of 256"):
+            generate(llm, [PROMPT, [5, token]])
+        models.assert_greedy(tiny_llama, PROMPT, one(llm))
+
+
+def test_a_priority_needs_its_policy(llm):
+    with pytest.raises(VLLMValidationError, match="scheduling-policy"):
+        llm.generate("w7", priority=[1])
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_sleep_is_refused_and_changes_nothing(llm, tiny_llama, level):
+    llm.enqueue({"prompt_token_ids": PROMPT}, SamplingParams(temperature=0, ignore_eos=True))
+    llm.llm_engine.step()
+    with pytest.raises(ValueError, match="sleep"):
+        llm.sleep(level)
+    assert not llm.llm_engine.is_sleeping()
+    (tokens,) = tokens_of(llm.wait_for_completion(use_tqdm=False))
+    assert len(tokens) == 16
+    models.assert_greedy(tiny_llama, PROMPT, tokens)
+
+
+@pytest.mark.parametrize("steps", range(1, 6))
+def test_a_reset_of_running_requests_at_any_step_loses_no_prompt_score(llm, tiny_llama, steps):
+    prompt = TOKENS[0, :20].tolist()
+    params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, prompt_logprobs=0)
+    llm.enqueue({"prompt_token_ids": prompt}, params)
+    for _ in range(steps):
+        llm.llm_engine.step()
+    assert llm.reset_prefix_cache(reset_running_requests=True)
+    (result,) = llm.wait_for_completion(use_tqdm=False)
+    given = [row[t].logprob for row, t in zip(result.prompt_logprobs[1:], prompt[1:], strict=True)]
+    assert_close(given, log_softmax(models.reference_logits(tiny_llama)[0])[range(19), prompt[1:]])
+    models.assert_greedy(tiny_llama, prompt, result.outputs[0].token_ids)

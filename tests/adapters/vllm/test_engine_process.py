@@ -61,3 +61,11 @@ def test_llm_scores_a_prompt_of_one_token(tiny_llama, tmp_path):
     (tmp_path / "score.py").write_text(_SCORE)
     command = [sys.executable, tmp_path / "score.py", tiny_llama]
     subprocess.run(command, env=servers.watched_environment(tmp_path), check=True, timeout=300)
+
+
+@pytest.mark.slow
+def test_the_engine_ends_when_the_server_is_killed(tiny_llama, tmp_path):
+    with servers.serving(tiny_llama, tmp_path, *FLAGS) as server:
+        children = server.processes[1:]
+        server.process.kill()
+        assert children and not servers.kill_survivors(children)

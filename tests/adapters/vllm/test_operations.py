@@ -4,17 +4,16 @@ import collections
 import http.client
 import json
 import os
-import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
-from tests import models, servers
+from tests import servers
 from tests.bad_requests import BAD
+from tests.schemas import random_schema
 
 pytestmark = pytest.mark.slow
 
@@ -23,6 +22,7 @@ FLAGS = ["--max-model-len", "256", "--num-gpu-blocks-override", "48", "--max-num
 OPTIONS = [
     {},
     {"logprobs": 5, "echo": True},
+    {"logprobs": 1, "echo": True, "prompt": "Hello", "max_tokens": 1},
     {"repetition_penalty": 1.3, "frequency_penalty": 0.5},
     {"logit_bias": {"2": 3}, "min_tokens": 4, "ignore_eos": False},
     {"structured_outputs": {"regex": r"[a-z ]{30}\d"}, "ignore_eos": False},
@@ -31,15 +31,7 @@ OPTIONS = [
 
 @pytest.fixture(scope="module")
 def model(smollm, tmp_path_factory):
-    """One token's embedding is NaN."""
-    folder = models.random_model(tmp_path_factory.mktemp("model"), "llama", vocab_size=49_152)
-    tensors = load_file(folder / "model.safetensors")
-    tensors["model.embed_tokens.weight"][POISON] = np.nan
-    tensors["lm_head.weight"][POISON] = 0
-    save_file(tensors, folder / "model.safetensors")
-    for name in "tokenizer.json", "tokenizer_config.json":
-        shutil.copyfile(f"{smollm}/{name}", folder / name)
-    return folder
+    return servers.tiny_model(tmp_path_factory.mktemp("model"), smollm, POISON)
 
 
 def greedy_requests(rng):
@@ -79,7 +71,8 @@ def settle(server):
 def test_two_thousand_mixed_requests(model, tmp_path):
     rng = np.random.default_rng(0)
     valid, bad = greedy_requests(rng), list(BAD.values())
-    mix = {"greedy": 0.63, "sampled": 0.15, "bad": 0.1, "hang up": 0.1, "not finite": 0.02}
+    mix = {"greedy": 0.55, "sampled": 0.15, "bad": 0.15, "hang up": 0.1, "schema": 0.05}
+    mix["not finite"] = 0.02  # Beside those: the model is at fault, and so the status is 500.
     kinds = rng.permutation([k for k, share in mix.items() for _ in range(round(share * REQUESTS))])
 
     def send(index):
@@ -91,6 +84,8 @@ def test_two_thousand_mixed_requests(model, tmp_path):
         elif kind == "bad":
             body, _ = bad[(kinds[:index] == "bad").sum() % len(bad)]
             assert server.post(body)[0] // 100 == 4
+        elif kind == "schema":
+            servers.answer_to_schema(server, random_schema(int(index)), seed=int(index))
         elif kind == "hang up":
             hang_up(server, request["prompt"])
         else:
@@ -100,9 +95,11 @@ def test_two_thousand_mixed_requests(model, tmp_path):
     logged = {"JAX_LOG_COMPILES": "1"}
     with servers.serving(model, tmp_path, *FLAGS, environment=logged) as server:
         compiled, memory = server.log.count("Finished XLA compilation"), []
+        for body, _ in bad:  # One of them starts xgrammar's process.
+            server.post(body)
         alone = [server.complete(**request)["text"] for request in valid]
         with ThreadPoolExecutor(CLIENTS) as clients:
-            for quarter in np.split(np.arange(REQUESTS), 4):
+            for quarter in np.split(np.arange(len(kinds)), 4):
                 list(clients.map(send, quarter))
                 memory.append(round(settle(server)))
         preemptions = server.metric("num_preemptions_total")
@@ -132,3 +129,15 @@ def test_a_signal_leaves_no_process_behind(model, tmp_path, name, moment):
             else:
                 os.killpg(server.process.pid, signal.SIGINT)
             assert not servers.kill_survivors(processes, patience=30)
+
+
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_kill_9_leaves_no_replica_coordinator_or_compiler_behind(model, tmp_path, start_method):
+    flags = "--data-parallel-size 2 --api-server-count 1 --enforce-eager --max-model-len 64"
+    variables = {"VLLM_WORKER_MULTIPROC_METHOD": start_method}
+    with servers.serving(model, tmp_path, *flags.split(), environment=variables) as server:
+        server.complete(prompt="a", structured_outputs={"grammar": 'root ::= "b"'})
+        children = server.processes[1:]
+        assert len(children) >= 4
+        server.process.kill()
+        assert not servers.kill_survivors(children)

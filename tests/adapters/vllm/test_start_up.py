@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from vllm import EngineArgs
 
-from maxtext_vllm import decode_with_vllm, host
+from maxtext_vllm import decode_with_vllm, host, load_model
 from maxtext_vllm.adapters import plugin
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.adapters.vllm.model import config_values
@@ -41,6 +41,13 @@ def configure(folder=LLAMA.hf, **arguments):
         ),
         ({"attention_backend": "TRITON_ATTN"}, "--attention-backend"),
         ({"quantization": "fp8"}, "quantization"),
+        ({"device_ids": [0]}, "--device-ids"),
+        ({"ignore_patterns": ["*.safetensors"]}, "--ignore-patterns"),
+        ({"attention_config": {"flash_attn_version": 3}}, "--attention-config"),
+        ({"compilation_config": {"mode": 3}}, "--compilation-config"),
+        ({"max_parallel_loading_workers": 2}, "--max-parallel-loading-workers"),
+        ({"kernel_config": {"enable_jit_warmup": False}}, "--kernel-config"),
+        ({"enable_mfu_metrics": True}, "--enable-mfu-metrics"),
         ({"worker_cls": "a.B"}, "--worker-cls"),
         ({"runner": "pooling"}, "--runner pooling"),
         ({"additional_config": {"maxtext": {}}}, "Did you mean 'maxtext_config'"),
@@ -70,18 +77,58 @@ def test_another_architecture_is_refused_with_the_list(tmp_path):
         configure(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["rope_scaling", "rope_parameters"])
-def test_a_rope_override_never_loses_theta_in_silence(name):
-    linear = {"rope_type": "linear", "factor": 2.0}
-    with pytest.raises(ValueError, match="rope_theta"):
-        configure(hf_overrides={name: linear})
-    config = read_config(
-        config_values(configure(hf_overrides={name: linear | {"rope_theta": 5.0}}).model_config)
-    )
-    assert (
-        config.layers[0].attention.rope.theta,
-        config.layers[0].attention.rope.linear_factor,
-    ) == (5, 2)
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+
+
+@pytest.mark.parametrize("saved_by_transformers_5", [False, True])
+@pytest.mark.parametrize(
+    ("model_type", "in_file", "overrides"),
+    [
+        ("llama", {"rope_theta": 7e4}, {"rope_theta": 5e6}),
+        ("llama", {"rope_theta": 7e4}, {"rope_scaling": LINEAR}),
+        ("llama", {"rope_theta": 7e4}, {"rope_parameters": LINEAR | {"rope_theta": 5.0}}),
+        ("llama", {"rope_scaling": LINEAR}, {"rope_scaling": None}),
+        ("llama", {"rope_scaling": LINEAR}, {"rope_theta": 5e6}),
+        ("llama", {"rope_scaling": YARN}, {"original_max_position_embeddings": 16}),
+        ("qwen3", {"sliding_window": 8}, WINDOWS),
+        ("qwen3", WINDOWS, {"max_window_layers": 2}),
+        ("qwen3", {}, {"num_hidden_layers": 1}),
+        ("gemma3_text", {}, {"rope_theta": 5e6, "rope_local_base_freq": 500.0}),
+        ("gemma3_text", {"rope_theta": 7e4}, {"rope_scaling": LINEAR}),
+        ("gemma3_text", {}, {"sliding_window_pattern": 2}),
+    ],
+    ids=str,
+)
+def test_an_override_is_as_if_the_file_were_edited(
+    model_type, in_file, overrides, saved_by_transformers_5, tmp_path
+):
+    import transformers
+
+    def as_transformers_reads(values):
+        return transformers.AutoConfig.for_model(**json.loads(json.dumps(values))).to_dict()
+
+    base = {"model_type": model_type, "num_hidden_layers": 6, "architectures": ["LlamaForCausalLM"]}
+    values = base | in_file
+    saved = as_transformers_reads(values) if saved_by_transformers_5 else values
+    (tmp_path / "config.json").write_text(json.dumps(saved))
+    served = read_config(config_values(configure(tmp_path, hf_overrides=overrides).model_config))
+    assert served == read_config(as_transformers_reads(values | overrides)) != read_config(values)
+
+
+def test_an_override_that_nothing_reads_is_refused():
+    with pytest.raises(ValueError, match="Did you mean 'rms_norm_eps'"):
+        configure(hf_overrides={"rms_norm_epsilon": 1.0})
+    configure(hf_overrides={"architectures": ["MaxTextForCausalLM"], "eos_token_id": 5})
+
+
+def test_a_top_level_original_length_is_read_as_transformers_reads_it(tmp_path):
+    fields = {"rope_scaling": YARN, "original_max_position_embeddings": 16}
+    folder = models.random_model(tmp_path, "llama", max_position_embeddings=256, **fields)
+    model = load_model(folder)
+    models.assert_close(model(TOKENS), models.reference_logits(folder))
+    assert read_config(config_values(configure(folder).model_config)) == model.config
 
 
 def test_a_multimodal_gemma_is_served_as_text(tmp_path):

@@ -1,0 +1,185 @@
+"""Each field of a request's body is honoured, harmless or refused. One in no list is refused.
+
+vLLM itself accepts any field, and passes over those that it does not know.
+"""
+
+import os
+from collections.abc import Mapping, Set
+from typing import Any
+
+from maxtext_vllm.errors import suggest
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_SAMPLING = _names("""
+    frequency_penalty ignore_eos include_stop_str_in_output logit_bias min_p presence_penalty
+    repetition_penalty seed skip_special_tokens stop stop_token_ids structured_outputs temperature
+    top_k top_p
+""")
+_REQUEST = _names("cache_salt model priority request_id session_id")
+_COMPLETING = _names("""
+    allowed_token_ids bad_words echo length_penalty logprob_token_ids logprobs max_tokens min_tokens
+    n repetition_detection response_format return_token_ids return_tokens_as_token_ids
+    spaces_between_special_tokens thinking_token_budget truncate_prompt_tokens truncation_side
+    use_beam_search add_special_tokens
+""")
+_STREAMING = _names("prompt_logprobs stream stream_interval stream_options")
+_TEMPLATE = _names(
+    "add_generation_prompt chat_template chat_template_kwargs continue_final_message messages"
+)
+_BATCH = _SAMPLING | _REQUEST | _COMPLETING | _TEMPLATE
+_BATCH |= _names("""
+    documents include_reasoning max_completion_tokens reasoning_effort tool_choice top_logprobs
+""")
+_CHAT = _BATCH | _STREAMING | _names("parallel_tool_calls return_prompt_text tools")
+_COMPLETION = _SAMPLING | _REQUEST | _COMPLETING | _STREAMING | _names("prompt suffix")
+_RESPONSE = _SAMPLING | _REQUEST
+_RESPONSE |= _names("""
+    background chat_template_kwargs enable_response_messages include include_reasoning input
+    instructions max_output_tokens parallel_tool_calls previous_input_messages previous_response_id
+    reasoning stream text tool_choice tools top_logprobs truncation
+""")
+_COUNT = _names(
+    "chat_template_kwargs messages model output_config system thinking tool_choice tools"
+)
+_MESSAGE = _COUNT | _names("cache_salt max_tokens stop_sequences stream temperature top_k top_p")
+
+HONOURED: dict[str, frozenset[str]] = {
+    "/detokenize": _names("model tokens"),
+    "/generative_scoring": _REQUEST - {"session_id"}
+    | _names("add_special_tokens apply_softmax item_first items label_token_ids query"),
+    "/inference/v1/generate": _REQUEST - {"session_id"}
+    | _names("""
+        output_mode reasoning_ended reasoning_parser_kwargs return_token_ids sampling_params stream
+        stream_options token_ids token_offsets
+    """),
+    "/tokenize": _TEMPLATE | _names("add_special_tokens model prompt return_token_strs tools"),
+    "/v1/chat/completions": _CHAT,
+    "/v1/chat/completions/batch": _BATCH,
+    "/v1/completions": _COMPLETION,
+    "/v1/decisions": _names("cache_salt input model questions"),
+    "/v1/messages": _MESSAGE,
+    "/v1/messages/count_tokens": _COUNT,
+    "/v1/responses": _RESPONSE,
+    "/v1/systemone": _REQUEST - {"session_id"}
+    | _names("chat_template_kwargs instructions questions state"),
+}
+for _route in "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses":
+    HONOURED[f"{_route}/render"] = HONOURED[_route] | {"return_token_offsets"}
+# The keys of a field that holds options of its own.
+HONOURED_WITHIN = {
+    "repetition_detection": _names("max_pattern_size min_count min_pattern_size"),
+    "response_format": _names("format json_schema structures triggers type"),
+    "structured_outputs": _names("choice grammar json json_object regex structural_tag"),
+}
+
+# A hosted service's accounts, storage and caching, and what only images would use.
+HARMLESS = _names("""
+    access_programs betas billing_policy cache_control context_management diagnostics
+    inference_geo media_io_kwargs metadata mm_processor_kwargs prompt_cache_key
+    prompt_cache_options prompt_cache_retention return_mm_kwargs safety_identifier
+    server_timeout_minutes service_tier speed storage_routing store user user_profile_id
+    workspace_id prediction
+""")
+
+_LEAVE_OUT = "Leave it out"
+REFUSED = {
+    **dict.fromkeys(
+        _names("""
+            audio background_options compaction container content_parts conversation
+            early_stopping ec_transfer_params fallback_credit_token fallbacks features image images
+            kv_transfer_params max_tool_calls mcp_servers modalities moderation prompt_embeds
+            resumption return_token_offsets routed_experts_prompt_start thread verbosity
+            videos vllm_xargs watermarking web_search_options
+        """),
+        _LEAVE_OUT,
+    ),
+    **{
+        f"guided_{name}": f'Use "structured_outputs": {{"{name}": ...}}'
+        for name in ("choice", "grammar", "json", "regex")
+    },
+    **dict.fromkeys(
+        _names("""
+            disable_additional_properties disable_any_whitespace guided_decoding_backend
+            whitespace_pattern
+        """),
+        "See the server's --structured-outputs-config",
+    ),
+    "best_of": "Use n with logprobs, and choose among the answers",
+    "function_call": "Use tool_choice",
+    "functions": "Use tools",
+    "prompt": _LEAVE_OUT,
+    "stream_options": _LEAVE_OUT,
+}
+
+# The value at which a field asks for nothing, where that is not an empty or false one.
+_NEUTRAL = {
+    "length_penalty": 1,
+    "modalities": ["text"],
+    "repetition_penalty": 1,
+    "response_format": {"type": "text"},
+    "tool_choice": "none",
+    "top_k": -1,
+    "top_p": 1,
+    "verbosity": "medium",
+}
+_IGNORED_BY_BEAM_SEARCH = _names("""
+    allowed_token_ids bad_words frequency_penalty logit_bias min_p min_tokens presence_penalty
+    priority prompt_logprobs repetition_detection repetition_penalty response_format stop
+    stop_token_ids structured_outputs thinking_token_budget tool_choice top_k top_p
+""")
+IGNORE_FIELDS = "MAXTEXT_VLLM_IGNORE_FIELDS"
+
+
+def problem_with(route: str, values: Mapping[str, Any]) -> str | None:
+    if route == "/invocations":  # vLLM tells by the body which route is meant.
+        route = "/v1/chat/completions" if "messages" in values else "/v1/completions"
+    if route not in HONOURED:
+        return None
+    accepted = HONOURED[route] | HARMLESS | set(os.environ.get(IGNORE_FIELDS, "").split(","))
+    if values.get("best_of") == (values.get("n") or 1):
+        accepted |= {"best_of"}
+    problems = [_unknown(values, accepted, route)]
+    for name, known in HONOURED_WITHIN.items():
+        if isinstance(values.get(name), dict):
+            problems.append(_unknown(values[name], known, name))
+    return next(filter(None, problems), None) or _conflict(values)
+
+
+def _asks(values: Mapping[str, Any], name: str) -> bool:
+    return bool(values.get(name)) and values[name] != _NEUTRAL.get(name)
+
+
+def _unknown(values: Mapping[str, Any], accepted: Set[str], where: str) -> str | None:
+    for name, value in values.items():
+        if name in accepted or value is None:
+            continue
+        if name in REFUSED or any(name in names for names in HONOURED.values()):
+            if _asks(values, name):
+                return f"{name} has no effect in {where}. {REFUSED.get(name, _LEAVE_OUT)}."
+        else:
+            return (
+                f"{name[:100]!r} is not a field of {where}, and would be ignored."
+                f"{suggest(name[:100], accepted)} Leave it out."
+            )
+    return None
+
+
+def _conflict(values: Mapping[str, Any]) -> str | None:
+    """Fields that are honoured, but not beside these others."""
+    if values.get("use_beam_search"):
+        if ignored := [name for name in _IGNORED_BY_BEAM_SEARCH if _asks(values, name)]:
+            return f"vLLM's beam search ignores {min(ignored)}. Leave out one of them."
+    elif _asks(values, "length_penalty"):
+        return "length_penalty has no effect without use_beam_search. Leave it out."
+    if _asks(values, "response_format") and _asks(values, "structured_outputs"):
+        return "response_format would override structured_outputs. Give only one of them."
+    if _asks(values, "structured_outputs") and values.get("tool_choice") == "required":
+        return "A required tool call would override structured_outputs. Give only one of them."
+    wants_logprobs = "message.output_text.logprobs" in str(values.get("include"))
+    if "input" in values and _asks(values, "top_logprobs") and not wants_logprobs:
+        return 'top_logprobs has no effect without "include": ["message.output_text.logprobs"].'
+    return None

@@ -1,0 +1,1 @@
+"""Structured output: a finished answer meets its constraint, or the request is refused."""
