@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import MODELS
+from benchmarks.common import MODEL
 from tests import servers
 
 _NESTED = r"(\w{1,20}\s?){1,100}"
@@ -56,11 +56,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
-    model = next(iter(MODELS.values()))
     flags = "--max-model-len 256 --max-num-seqs 4 --max-num-batched-tokens 32".split()
     with (
         tempfile.TemporaryDirectory() as root,
-        servers.serving(model, Path(root), *flags) as server,
+        servers.serving(MODEL, Path(root), *flags) as server,
     ):
         print("| Beside | Its status | Median | Slowest |\n|---|---|---|---|")
         for name, grammar in GRAMMARS.items():

@@ -42,8 +42,8 @@ ROWS = {
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_absent_fields_mean_what_they_mean_to_transformers(model_type):
-    for given in {}, SIZES | ROWS[model_type]:
-        values = {"model_type": model_type, **given}
+    for fields in {}, SIZES | ROWS[model_type]:
+        values = {"model_type": model_type, **fields}
         theirs = transformers.AutoConfig.for_model(**values).to_dict()
         assert read_config(values) == read_config(theirs)
 

@@ -48,6 +48,7 @@ class XgrammarCompiler:
             stdout=subprocess.PIPE,
             process_group=0,  # Ctrl-C is for the engine, and `close` ends the fork too.
         )
+        os.setpriority(os.PRIO_PROCESS, process.pid, 19)  # The model comes first.
         _send(process.stdin, [info.serialize_json() for info in self._infos])
         return process
 
@@ -82,7 +83,6 @@ def _serve() -> None:
 def _attempt(
     info: xgrammar.TokenizerInfo, syntax: str, grammar: str, compact: bool
 ) -> tuple[bool, str]:
-    os.nice(10)
     options = {"any_whitespace": False, "separators": (",", ":")}
     try:
         signal.setitimer(signal.ITIMER_PROF, COMPILE_SECONDS)

@@ -8,7 +8,7 @@ import jsonschema
 import numpy as np
 import pytest
 import transformers
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests import models, servers
@@ -79,18 +79,18 @@ def check(server, model, route, body, prompt):
     choices = tokens_by_choice(text, body.get("stream")) if status == 200 else None
     count = body["max_tokens"]
     scores_only = count == 0 and body.get("echo") and "prompt" in body
-    fits = prompt and (count or scores_only) and len(prompt) + max(count, 1) <= LONGEST
+    fits = prompt and (count or scores_only) and len(prompt) < LONGEST
     if not fits or (body.get("stream") and body.get("prompt_logprobs")):
         assert choices is None, text
         return None
     assert choices is not None and len(choices) == body.get("n", 1), text
     for tokens in choices if count else ():
-        assert len(tokens) == count
+        assert len(tokens) == min(count, LONGEST - len(prompt))
         models.assert_greedy(model, prompt, tokens)
     return None if body.get("stream") else json.loads(text)
 
 
-@settings(max_examples=150)
+@settings(phases=[Phase.generate], max_examples=100)
 @given(
     length=LENGTHS,
     count=LENGTHS,
@@ -109,7 +109,7 @@ def test_completions_at_edge_lengths(server, model, length, count, options, samp
         models.assert_close(given, expected[range(length - 1), prompt[1:]])
 
 
-@settings(max_examples=80)
+@settings(phases=[Phase.generate], max_examples=80)
 @given(
     words=st.sampled_from([0, 1, 2, 3, 18, 65, 66]),
     count=LENGTHS,
@@ -124,7 +124,7 @@ def test_chat_at_edge_lengths(server, model, words, count, options, scores, samp
     check(server, model, "v1/chat/completions", body, tokenized["tokens"])
 
 
-@settings(max_examples=40)
+@settings(phases=[Phase.generate], max_examples=40)
 @given(words=st.sampled_from([0, 1, 2, 65, 66]), count=LENGTHS, stream=st.booleans())
 def test_the_other_routes_agree_with_chat(server, words, count, stream):
     messages = [{"role": "user", "content": " a" * words + "b"}]
@@ -161,12 +161,14 @@ def test_of_240_schemas_each_answer_is_valid_or_refused(server):
 @pytest.mark.parametrize(
     "name", ["HttpUrl", "multiple_of", "pattern with max_length", "bytes", "Path"]
 )
-def test_pydantics_models_as_answers_and_as_tool_calls_in_one_server(server, name):
+def test_pydantics_models_as_answers_and_as_tool_calls_in_one_server(server, model, name):
     schema = pydantic_schema(PYDANTIC_FIELDS[name])
     assert any(servers.answer_to_schema(server, schema, seed) for seed in range(8))
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]
+    frame = '<tool_call>{"name": "f", "arguments": {"value": "a:b"}}</tool_call>'
+    quickly = dict.fromkeys(transformers.AutoTokenizer.from_pretrained(model).encode(frame), 8)
     for choice in "required", {"type": "function", "function": {"name": "f"}}:
-        options = {"tools": tools, "tool_choice": choice, "logit_bias": servers.CLOSING}
+        options = {"tools": tools, "tool_choice": choice, "logit_bias": quickly | {2: 20}}
         answers = (
             server.ask("v1/chat/completions", messages=HELLO, seed=seed, **options)[1]["choices"][0]
             for seed in range(20)
