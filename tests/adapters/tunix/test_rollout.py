@@ -83,7 +83,8 @@ def test_a_seed_repeats_a_run_but_no_row_and_no_call(actor, seed):
 
 
 def test_samples_share_their_prompts_prefill(rollout):
-    results = rollout._run([TOKENS[0, :40].tolist()] * 4, [{"max_tokens": 1}] * 4)
+    rows = [TOKENS[0, :40].tolist()] * 4
+    results = rollout._calls.run(lambda call: rollout._run(call, rows, [{"max_tokens": 1}] * 4))
     assert [result.num_cached_tokens for result in results] == [0, 32, 32, 32]
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from vllm.exceptions import VLLMValidationError
 
 from tests import models
 from tests.engines import engine, generate
@@ -73,9 +74,10 @@ def test_mxfp4_files(tmp_path):
         assert_close(served_logits(llm), models.reference_logits(plain))
 
 
-def test_an_id_beyond_the_table_fails_alone_though_no_tokenizer_checks_it():
+def test_an_id_beyond_the_table_is_refused_though_no_tokenizer_checks_it():
     folder = Fixture("qwen3").hf
     with engine(folder, **RAW) as llm:
-        bad, good = (result.outputs[0] for result in generate(llm, [[5, 256], [5, 6]]))
-    assert (bad.finish_reason, list(bad.token_ids)) == ("error", [])
-    models.assert_greedy(folder, [5, 6], good.token_ids)
+        with pytest.raises(VLLMValidationError, match="outside the model's vocabulary of 256"):
+            generate(llm, [[5, 256]])
+        (good,) = generate(llm, [[5, 6]])
+    models.assert_greedy(folder, [5, 6], good.outputs[0].token_ids)
