@@ -43,12 +43,16 @@ def register() -> None:
 
 @functools.cache
 def _install_checks() -> None:
-    from maxtext_vllm.adapters.vllm import engine_flags, refusals
+    from maxtext_vllm.adapters.vllm import arguments, engine_flags, model, refusals
+    from maxtext_vllm.compat import start_errors
+    from maxtext_vllm.weights.hub import ModelFiles
 
-    vllm_hooks.check_engine_arguments(engine_flags.check_arguments)
+    vllm_hooks.check_engine_arguments(arguments.prepare_arguments)
     vllm_hooks.check_every_request(refusals.check_request)
     vllm_hooks.check_before_sleep(engine_flags.check_sleep)
-    vllm_hooks.replace_grammar_manager(_grammar_manager)
+    vllm_hooks.replace_grammar_manager(_grammar_manager, model.is_ours)
+    vllm_hooks.load_tokenizers_within(lambda name: ModelFiles(name).read_by_transformers())
+    start_errors.carry_engine_errors()
 
 
 def _grammar_manager(vllm_config: Any) -> Any:

@@ -8,6 +8,8 @@ are in, so that neither has to be re-rounded to look like the other.
 from dataclasses import dataclass
 from typing import Literal
 
+from maxtext_vllm.errors import ConfigError
+
 
 @dataclass(frozen=True)
 class Llama3Scaling:
@@ -147,3 +149,11 @@ class ModelConfig:
     blocks: tuple[str, ...]
     max_positions: int
     convention: Literal["huggingface", "maxtext"] = "huggingface"
+    longer_needs: str | None = None  # What is not implemented, and applies past `max_positions`.
+
+    def check_length(self, length: int) -> None:
+        if self.longer_needs and length > self.max_positions:
+            raise ConfigError(
+                f"{length} positions would need {self.longer_needs}, which is not implemented. "
+                f"Keep to {self.max_positions}, up to which the model does not use it."
+            )

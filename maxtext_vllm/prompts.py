@@ -19,6 +19,8 @@ def templated(config: Config, tokenizer: Any) -> list[int]:
     if not config.use_chat_template:
         if config.system_prompt:
             raise ConfigError("system_prompt needs use_chat_template=true.")
+        if not config.add_bos:
+            return list(tokenizer.encode(config.prompt, add_special_tokens=False))
         return encode(tokenizer, config.prompt)
     if not tokenizer.chat_template:
         raise ConfigError(
@@ -35,10 +37,10 @@ def generation_budget(config: Config, prompt_length: int) -> int:
     """How many tokens may be generated. A prompt is never cut."""
     if not prompt_length:
         raise ConfigError("The prompt is empty. Set prompt.")
-    if prompt_length > (config.max_prefill_predict_length or prompt_length):
+    if prompt_length > (config.prefill_limit or prompt_length):
         raise ConfigError(
             f"The prompt has {prompt_length} tokens, over max_prefill_length "
-            f"(max_prefill_predict_length) of {config.max_prefill_predict_length}. Raise that."
+            f"(max_prefill_predict_length) of {config.prefill_limit}. Raise that."
         )
     if config.max_target_length is None:
         return DEFAULT_NEW_TOKENS
@@ -48,6 +50,12 @@ def generation_budget(config: Config, prompt_length: int) -> int:
             f"them too, is {config.max_target_length}. Raise that."
         )
     return config.max_target_length - prompt_length
+
+
+def up_to_stop(config: Config, text: str) -> str:
+    """As in MaxText's rollouts, the first stop string to be completed stays in the text."""
+    ends = (text.index(stop) + len(stop) for stop in config.stop_strings or () if stop in text)
+    return text[: min(ends, default=len(text))]
 
 
 def sampling_options(config: Config) -> dict[str, Any]:

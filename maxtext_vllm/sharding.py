@@ -58,6 +58,11 @@ def serving_mesh(
 
 def configured_mesh(config: Config, devices: Sequence[jax.Device] | None = None) -> Mesh:
     """From the `ici_*` settings. `enable_expert_parallel` is vLLM's flag."""
+    if config.unused.get("ici_pipeline_parallelism", 1) != 1:
+        raise ConfigError(
+            "ici_pipeline_parallelism is not implemented. Set it to 1: a checkpoint that a "
+            "pipeline wrote needs no setting."
+        )
     # MaxText's autoregressive axis splits heads and columns, as its tensor axis does.
     splits = config.ici_tensor_parallelism, config.ici_autoregressive_parallelism
     expert = config.ici_expert_parallelism

@@ -53,14 +53,23 @@ def with_progress(source: Source, title: str, *, shown: bool = True) -> Iterator
             del tensor  # Or it would live on while the next is read.
 
 
+def device_memory(device: jax.Device) -> Mapping[str, int]:
+    """Empty on a CPU, and under Pathways, where asking raises an error."""
+    try:
+        return device.memory_stats() or {}
+    except (RuntimeError, ValueError):
+        return {}
+
+
 def require_room(config: ModelConfig, itemsize: int, devices: list[jax.Device]) -> None:
     needed = parameter_count(config) * itemsize
-    limits = [
-        (device.memory_stats() or {}).get("bytes_limit")
-        for device in devices
-        if device.process_index == jax.process_index()
-    ]
-    room = limits[0] * len(devices) if limits[0] else host.memory()[0]
+    device = next(each for each in devices if each.process_index == jax.process_index())
+    if limit := device_memory(device).get("bytes_limit"):
+        room = limit * len(devices)
+    elif device.platform == "cpu":
+        room = host.memory()[0]
+    else:
+        return
     if needed > room:
         raise ConfigError(
             f"The weights need {needed / 2**30:,.1f} GiB, and there is {room / 2**30:,.1f} GiB of "

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from vllm import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from maxtext_vllm import decode_with_vllm, initialize, load_model
+from maxtext_vllm import MaxEngine, decode_with_vllm, initialize, load_model
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import read_config
@@ -78,15 +78,24 @@ def test_paths_with_a_tilde_a_space_and_a_trailing_slash(home, tiny_llama, capsy
     assert main(["convert", "~/my model/", "~/my copy/"]) == main(["inspect", "~/my copy/"]) == 0
 
 
-def test_vllm_is_given_a_path_that_it_can_read_or_the_cause(home, capsys):
+def test_vllm_is_given_a_path_that_it_can_read(home):
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
     assert parser.parse_args(["--model=~/my model/"]).model == f"{home}/my model/"
-    (home / "my model/config.json").write_bytes(FORMS["BOM"])
-    with pytest.raises(SystemExit):
-        parser.parse_args(["--model=~/my model/"])
-    assert "byte-order mark" in capsys.readouterr().err
-    with pytest.raises(ConfigError, match="byte-order mark"):
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "name", ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+)
+def test_a_file_that_transformers_cannot_decode_is_named_and_we_read_it(name, encoding, home):
+    path = home / "my model" / name
+    path.write_bytes((path.read_text() if path.exists() else "{}").encode(encoding))
+    with pytest.raises((ValueError, OSError), match=f"/{name}"):
         decode_with_vllm(hf_model_name="~/my model")
+    with pytest.raises((ValueError, OSError), match=f"/{name}"), engine(path.parent):
+        pass
+    ours = MaxEngine(initialize(hf_model_name="~/my model"))
+    assert ours.build_tokenizer(ours.get_tokenizer()).tokenizer.encode("w7") == [1, 7]
 
 
 @given(st.text() | st.sampled_from(["a=b, 'c' \"d\"", "[1, 2", "true", "007", "你好", "a.yml"]))

@@ -77,4 +77,4 @@ def test_a_maxtext_program_can_read_back_keys_that_are_not_ours():
         8,
     )
     assert (config.load_full_state_path, config.use_multimodal) == ("", False)
-    assert not hasattr(config, "profiler_steps")
+    assert not hasattr(config, "learning_rate")

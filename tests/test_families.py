@@ -78,7 +78,7 @@ def test_a_published_multimodal_gemma_config():
     [
         ("llama3.1", {"model_type": "gpt2"}, "model_type is 'gpt2'.*llama"),
         ("llama3.1", {"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
-        ("llama3.1", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'"),
+        ("llama3.1", {"rope_scaling": {"type": "dynamic", "alpha": 2}}, "alpha is 2"),
         ("llama3.1", {"rope_parameters": {"mrope_section": [1]}}, "mrope_section"),
         ("llama3.1", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama3.1", {"hidden_act": "mish"}, "hidden_act"),
@@ -87,7 +87,7 @@ def test_a_published_multimodal_gemma_config():
         ("llama3.1", {"hidden_size": "48"}, "hidden_size"),
         ("llama3.1", {"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ("llama3.1", {"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'"),
-        ("qwen2.5", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
+        ("qwen2.5", {"dual_chunk_attention_config": {"local_size": 8}}, "dual_chunk"),
         ("qwen3", {"layer_types": ["linear_attention"] * 3}, "layer_types"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok"),

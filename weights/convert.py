@@ -20,7 +20,7 @@ from maxtext_vllm.families import (
 from maxtext_vllm.source import Source, with_progress
 from maxtext_vllm.weights import conventions, staging, tensor_files, writers
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.load import config_values, open_weights
+from maxtext_vllm.weights.load import checkpoint_path, config_values, open_weights
 from maxtext_vllm.weights.orbax_files import open_checkpoint
 from maxtext_vllm.weights.overrides import maxtext_settings
 from maxtext_vllm.weights.refold import Refolded
@@ -87,6 +87,8 @@ def _open(
     values = config_values(files, settings)
     source = open_weights(values, files, settings)
     staging.check_destination(out, force=force, inputs=_files_read(files, settings))
+    if source.config.vocab.tied != read_config(values).vocab.tied:
+        values["tie_word_embeddings"] = False
     return values, source
 
 
@@ -94,10 +96,8 @@ def _files_read(files: ModelFiles, settings: Config) -> Iterator[Path]:
     config_files = ModelFiles(settings.hf_config_path or files.source, token=files.token)
     yield from filter(None, [config_files.find("config.json")])
     yield from _companions(files, settings).values()
-    if settings.load_parameters_path:
-        item = Path(
-            str(open_checkpoint(settings.load_parameters_path).path).removeprefix("file://")
-        )
+    if path := checkpoint_path(files, settings):
+        item = Path(str(open_checkpoint(path).path))
         yield from item.parent.glob("_CHECKPOINT_METADATA")
         for folder, _, names in item.walk(follow_symlinks=True):
             yield from (folder / name for name in names)

@@ -1,6 +1,7 @@
 """What a checkpoint's names and shapes say about its model, with no config.json."""
 
 import dataclasses
+import math
 import re
 
 from maxtext_vllm.errors import WeightsError
@@ -9,9 +10,11 @@ from maxtext_vllm.families.family import Family
 from maxtext_vllm.families.shapes import LayerShapes, Shape, Sizes
 from maxtext_vllm.source import Shapes
 from maxtext_vllm.transformer import EMBEDDING, HEAD
+from maxtext_vllm.weights import fusion
+from maxtext_vllm.weights.pipelines import FOLDER, Pipeline
 from maxtext_vllm.weights.stacking import SCAN_AXIS, is_scanned
 
-_IN_LAYER = re.compile(r"decoder/(\w*layers(?:_\d+|_remainder)?(?:/layers_\d+)?)/(.*)")
+_IN_LAYER = re.compile(rf"decoder/((?:{FOLDER}|\w*layers\w*)(?:/layers_\d+|/scanned_layers)?)/(.*)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,34 +39,40 @@ def describe(shapes: Shapes, scan_axis: int | None = None) -> Description:
     suffixes = family.maxtext.layer_suffixes
     vocab_size, embed_dim = shapes[EMBEDDING]
     axis = _scan_axis(shapes, embed_dim) if scan_axis is None else scan_axis
-    layer_shapes = _layer_shapes(shapes, axis, suffixes[0])
+    try:
+        layer_shapes = _layer_shapes(shapes, axis, suffixes[0])
+        own_sizes = family.maxtext.sizes(layer_shapes)
+    except KeyError as error:
+        raise WeightsError(
+            f"This looks like a {family.model_type} model, but its layers have no {error}."
+        ) from None
     sizes: Sizes = {
         "vocab_size": vocab_size,
         "hidden_size": embed_dim,
         "num_hidden_layers": sum(layer_shapes.layer_counts.values()) * len(suffixes),
         "tie_word_embeddings": HEAD not in shapes,
+        **own_sizes,
     }
-    try:
-        sizes |= family.maxtext.sizes(layer_shapes)
-    except KeyError as error:
-        raise WeightsError(
-            f"This looks like a {family.model_type} model, but its layers have no {error}."
-        ) from None
     return Description(families, axis if is_scanned(shapes) else None, sizes)
 
 
 def _matching_families(shapes: Shapes) -> tuple[Family, ...]:
     """A tree may also have the markers of the families that its own builds on, which come first."""
     markers = dict.fromkeys(family.maxtext.marker for family in FAMILIES.values())
+    paths = [part for path in shapes for part in fusion.parts(path)]
     for marker in reversed(markers):
-        if any(marker in path for path in shapes):
+        if any(marker in path for path in paths):
             return tuple(family for family in FAMILIES.values() if family.maxtext.marker == marker)
     return ()
 
 
 def _scan_axis(shapes: Shapes, embed: int) -> int:
     """A stack of norms is [embed, layers] or [layers, embed]. A tie goes to MaxText's default."""
-    norms = (s for path, s in shapes.items() if "pre_self_attention" in path and len(s) == 2)
+    norms = (
+        shape[-2:]
+        for path, shape in shapes.items()
+        if "pre_self_attention" in path and _has_scan_axis(path)
+    )
     return SCAN_AXIS if next(norms, (embed,))[0] == embed else 0
 
 
@@ -71,16 +80,21 @@ def _layer_shapes(shapes: Shapes, scan_axis: int, suffix: str) -> LayerShapes:
     """The shapes of one layer's weights, without the scan axis or the `suffix` on their names."""
     weights: dict[str, Shape] = {}
     layer_counts: dict[str, int] = {}
+    pipeline = Pipeline.of(shapes, scan_axis)
     for path, shape in shapes.items():
         match = _IN_LAYER.fullmatch(path)
-        if not match or not path.endswith(("kernel", "scale", "wi_0")):
+        if not match or not path.endswith(("kernel", "scale", "wi_0", "wi")):
             continue
-        stack = match[1]
-        name = match[2].replace(suffix, "")
-        if is_scanned([path]) and "remainder" not in path:
-            layer_counts[stack] = shape[scan_axis]
-            weights[name] = shape[:scan_axis] + shape[scan_axis + 1 :]
-        else:
-            layer_counts[stack] = 1
-            weights[name] = shape
-    return LayerShapes(weights, layer_counts)
+        stages = pipeline.stages if pipeline and FOLDER in path else ()
+        count = math.prod(stages)
+        shape = shape[len(stages) :]
+        if _has_scan_axis(path):
+            count *= shape[scan_axis]
+            shape = shape[:scan_axis] + shape[scan_axis + 1 :]
+        layer_counts[match[1]] = count
+        weights[match[2].replace(suffix, "")] = shape
+    return LayerShapes(fusion.unfused_shapes(weights), layer_counts)
+
+
+def _has_scan_axis(path: str) -> bool:
+    return (is_scanned([path]) and "remainder" not in path) or "/scanned_layers/" in path

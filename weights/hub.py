@@ -1,6 +1,5 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
-import codecs
 import contextlib
 import dataclasses
 import json
@@ -13,6 +12,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families import consolidated
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +21,7 @@ class ModelFiles:
     revision: str | None = None
     token: str | bool | None = dataclasses.field(default=None, repr=False)
     cache_dir: str | None = None
+    consolidated: bool = False  # Read those files, though the model has transformers' too.
 
     def __str__(self) -> str:
         return os.fspath(self.source)
@@ -82,7 +83,9 @@ class ModelFiles:
             ) from None
 
     def config(self) -> dict[str, Any]:
-        path = self.find("config.json")
+        path = None if self.consolidated else self.find("config.json")
+        if path is None and (params := self.find(consolidated.CONFIG)):
+            return consolidated.config_json(read_json(params))
         if path is None:
             offline = "" if self.folder else " (is HF_HUB_OFFLINE unset?)"
             raise ConfigError(
@@ -93,17 +96,24 @@ class ModelFiles:
         return read_json(path)
 
     def for_transformers(self) -> str:
-        """The name to give it, and so vLLM. It expands no `~`, and takes a BOM for bad JSON."""
-        if not self.folder:
-            return str(self)
-        for path in self.folder.glob("*config.json"):
-            with path.open("rb") as file:
-                if file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE)):
-                    raise ConfigError(
-                        f"{path} starts with a byte-order mark, which transformers and vLLM cannot "
-                        "read. Save it as UTF-8 without one."
-                    )
+        """The name to give it, and so vLLM. It expands no `~`."""
         return os.path.expanduser(self.source)
+
+    @contextlib.contextmanager
+    def read_by_transformers(self) -> Iterator[None]:
+        """Its error for a file that it cannot decode does not say which. Here it does."""
+        try:
+            yield
+        except Exception as error:  # The tokenizers library raises a bare Exception.
+            for path in sorted(self.folder.glob("*.json")) if self.folder else ():
+                try:
+                    json.loads(path.read_text("utf-8"))
+                except ValueError:
+                    raise ConfigError(
+                        f"transformers cannot read {path}: {error}\nSave {path.name} as JSON in "
+                        "plain UTF-8."
+                    ) from error
+            raise
 
     def end_tokens(self) -> tuple[int, ...]:
         """Every id that config.json or generation_config.json says ends a text."""

@@ -1,13 +1,15 @@
 """Weights from a Hugging Face checkpoint, with transformers' values and conventions."""
 
+import logging
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
-from maxtext_vllm.families import family_of
+from maxtext_vllm.families import consolidated, family_of
 from maxtext_vllm.families.tensors import Form
 from maxtext_vllm.source import model_shapes
 from maxtext_vllm.weights.hub import ModelFiles
@@ -15,17 +17,37 @@ from maxtext_vllm.weights.matching import require_match
 from maxtext_vllm.weights.tables import Link, links
 from maxtext_vllm.weights.tensor_files import Stored, list_tensors
 
+logger = logging.getLogger(__name__)
+
 _HEAD = "lm_head.weight"
 _TABLE = "model.embed_tokens.weight"
 
 
 class HuggingFaceWeights:
     def __init__(self, config: ModelConfig, files: ModelFiles) -> None:
+        self._stored = _decoder_tensors(config, list_tensors(files))
+        if config.vocab.tied and self._has_own_head():
+            logger.warning(
+                "config.json ties the head to the embedding, but %s stores another. As in "
+                "transformers, the stored head is used.",
+                files,
+            )
+            config = replace(config, vocab=replace(config.vocab, tied=False))
+        elif config.vocab.tied and (head := self._stored.pop(_HEAD, None)):
+            self._stored.setdefault(_TABLE, head)
         self.config = config
         self._links = links(config, model_shapes(config))
-        self._stored = _decoder_tensors(config, list_tensors(files))
-        head = self._stored.pop(_HEAD, None) if config.vocab.tied else None
-        expected = {name: link.their_shape for link in self._links.values() for name in link.names}
+        expected: dict[str, tuple[int, ...]] = {}
+        for path, link in self._links.items():
+            if stack := self._stack_of(path, link):
+                rows, columns = link.their_shape
+                expected[stack] = (
+                    link.shape[0],
+                    rows * (1 if path.endswith("/wo") else 2),
+                    columns,
+                )
+            else:
+                expected |= dict.fromkeys(link.names, link.their_shape)
         require_match({name: s.shape for name, s in self._stored.items()}, expected, str(files))
         for name, stored in self._stored.items():
             if "float" not in stored.dtype:
@@ -33,19 +55,29 @@ class HuggingFaceWeights:
                     f"{name} in {files} is {stored.dtype}: quantized weights are not read. "
                     "Use the model's bfloat16 or float32 checkpoint."
                 )
-        if head and not np.array_equal(head.read(), self._stored[_TABLE].read()):
-            raise WeightsError(
-                f"{files}: {_HEAD} differs from {_TABLE}, but config.json ties them. "
-                "Set tie_word_embeddings to false if the head is meant."
-            )
+
+    def _has_own_head(self) -> bool:
+        head = self._stored.get(_HEAD)
+        table = self._stored.get(_TABLE)
+        return bool(head and table and not np.array_equal(head.read(), table.read()))
+
+    def _stack_of(self, path: str, link: Link) -> str | None:
+        """transformers 5 can save all of a layer's experts in two tensors of three dimensions."""
+        stem = link.name.partition(".{expert}")[0]
+        name = f"{stem}.down_proj" if path.endswith("/wo") else f"{stem}.gate_up_proj"
+        return name if link.form is Form.EXPERTS and name in self._stored else None
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         for path, link in self._links.items():
-            yield path, self._read(link)
+            yield path, self._read(path, link)
 
-    def _read(self, link: Link) -> np.ndarray:
+    def _read(self, path: str, link: Link) -> np.ndarray:
         if link.form is not Form.EXPERTS:
             return link.view(self._stored[link.name].read())
+        if name := self._stack_of(path, link):
+            rows = link.their_shape[0]
+            first = rows if path.endswith("/wi_1") else 0
+            return self._stored[name].read()[:, first : first + rows].swapaxes(1, 2)
         stack = np.empty((len(link.names), *link.their_shape), self._stored[link.names[0]].dtype)
         for expert, name in zip(stack, link.names, strict=True):
             expert[...] = self._stored[name].read()
@@ -53,10 +85,36 @@ class HuggingFaceWeights:
 
 
 def _decoder_tensors(config: ModelConfig, tensors: dict[str, Stored]) -> dict[str, Stored]:
-    """Leaves out what transformers' text model does not read either."""
-    unread = [r".*\.rotary_emb\.inv_freq", *family_of(config).unread_tensors(config, tensors)]
-    return {
-        name.replace("language_model.", "", 1): stored
-        for name, stored in tensors.items()
-        if not re.fullmatch("|".join(unread), name)
-    }
+    """By the names in the family's table, without what transformers' text model does not read."""
+    if consolidated.EMBEDDING in tensors:
+        tensors = dict(_from_consolidated(config, *pair) for pair in tensors.items())
+    named = {_usual_name(config, name): stored for name, stored in tensors.items()}
+    if len(named) < len(tensors):
+        raise WeightsError("The files hold one tensor under two names. Save the model again.")
+    unread = [r".*\.rotary_emb\.inv_freq", *family_of(config).unread_tensors(config, named)]
+    return {name: each for name, each in named.items() if not re.fullmatch("|".join(unread), name)}
+
+
+def _usual_name(config: ModelConfig, name: str) -> str:
+    name = name.replace("language_model.", "", 1)
+    for in_memory, in_files in family_of(config).renamed_tensors.items():
+        name = name.replace(in_memory, in_files)
+    return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
+
+
+def _from_consolidated(config: ModelConfig, name: str, stored: Stored) -> tuple[str, Stored]:
+    """These files pair adjacent columns in RoPE, where transformers' pair the two halves."""
+    name = consolidated.tensor_name(name)
+    if not name.endswith(("q_proj.weight", "k_proj.weight")):
+        return name, stored
+    pairs = config.layers[0].attention.head_dim // 2
+
+    def read() -> np.ndarray:
+        return (
+            stored.read()
+            .reshape(-1, pairs, 2, stored.shape[-1])
+            .swapaxes(1, 2)
+            .reshape(stored.shape)
+        )
+
+    return name, replace(stored, read=read)

@@ -5,6 +5,7 @@ from what the state holds, and the whole of it is checked as that kind before a 
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -20,7 +21,7 @@ from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.format_version import check_marker
 from maxtext_vllm.source import model_shapes
 from maxtext_vllm.transformer import EMBEDDING, HF_CONVENTION, MODEL_CONFIG
-from maxtext_vllm.weights import lora
+from maxtext_vllm.weights import fusion, lora
 from maxtext_vllm.weights.matching import require_match
 from maxtext_vllm.weights.maxtext import as_maxtext_runs_it, sized, with_stored_vocab
 from maxtext_vllm.weights.stacking import (
@@ -128,10 +129,16 @@ class LiveWeights:
             )
         if from_maxtext and not leaves.marked and served.convention != "maxtext":
             known = with_stored_vocab(served, shapes)
-            self.config = as_maxtext_runs_it(known, {}, settings.model_name, settings.architecture)
-        vocab = dataclasses.replace(served.vocab, stored=self.config.vocab.stored)
+            keys = settings.architecture
+            self.config = as_maxtext_runs_it(known, {}, settings.model_name, keys, shapes)
+        self._settings = settings.architecture
+        theirs = self.config.vocab
+        # A head that was trained apart is served, though config.json ties it.
+        tied = served.vocab.tied and theirs.tied
+        vocab = dataclasses.replace(served.vocab, stored=theirs.stored, tied=tied)
+        served = dataclasses.replace(served, vocab=vocab)
         self._stacks = match_tree(
-            dataclasses.replace(served, vocab=vocab),
+            served,
             shapes,
             _WHAT,
             scan_axis=settings.architecture.get("param_scan_axis"),
@@ -141,10 +148,12 @@ class LiveWeights:
         if self.config.convention != "maxtext" or leaves.config:  # Only MaxText pads.
             tables = {path: shapes[path] for path in VOCAB_AXES if path in shapes}
             require_match(tables, {path: model_shapes(served)[path] for path in tables}, _WHAT)
-        self.paths = {path for stack in self._stacks.values() for path in stack.paths}
+        stored = (path for stack in self._stacks.values() for path in stack.paths)
+        self.paths = {part for path in stored for part in fusion.parts(path)}
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         """On the trainer's devices, one stored array at a time."""
+        shapes = model_shapes(self.config)
         for name in sorted(self._stacks, key=lambda name: -math.prod(self._weights[name].shape)):
             stack = self._stacks[name]
             array = self._weights[name]
@@ -153,10 +162,17 @@ class LiveWeights:
                 array = lora.merged(array, a, b, self._scales[name])
             if name in VOCAB_AXES and array.shape[VOCAB_AXES[name]] != self.config.vocab.size:
                 array = _sized(name, array, self.config.vocab.size)
-            layers = [array] if stack.axis is None else list(_unstack(array, axis=stack.axis))
+            layers = _unstack(array, stack.axes) if stack.axes else [array]
             for path in reversed(stack.paths):
-                yield path, layers.pop()
+                yield from fusion.split(path, layers.pop(), shapes, self._settings)
 
 
 _sized = jax.jit(sized, static_argnums=(0, 2))
-_unstack = jax.jit(jnp.unstack, static_argnames="axis")
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _unstack(array: jax.Array, axes: tuple[int, ...]) -> list[jax.Array]:
+    layers = [array]
+    for done, axis in enumerate(axes):
+        layers = [layer for each in layers for layer in jnp.unstack(each, axis=axis - done)]
+    return layers

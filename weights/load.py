@@ -17,10 +17,12 @@ from maxtext_vllm.layers.parameters import MoEBiasVar, fill, weights
 from maxtext_vllm.sharding import sharding_for
 from maxtext_vllm.source import Source, require_room, with_progress
 from maxtext_vllm.transformer import HF_CONVENTION, Transformer, default_dtype
+from maxtext_vllm.weights.hf_overrides import overridden
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface import HuggingFaceWeights
 from maxtext_vllm.weights.maxtext import MaxTextWeights
 from maxtext_vllm.weights.orbax_files import open_checkpoint
+from maxtext_vllm.weights.orbax_folders import is_checkpoint_folder
 from maxtext_vllm.weights.overrides import checked_config
 from maxtext_vllm.weights.random_weights import RandomWeights
 
@@ -37,7 +39,8 @@ def load_model(
     """A trainable model with its weights.
 
     Args:
-        source: A Hugging Face model's name, or a folder with a config.json.
+        source: A Hugging Face model's name, or a folder with a config.json and either kind of
+            checkpoint.
         load_parameters_path: A MaxText checkpoint, read instead of the weights in `source`.
         model_name: MaxText's name for the model, which settles how its checkpoint is read.
         dtype: Of weights and activations. By default, as in MaxText, weights are float32, so that
@@ -65,14 +68,21 @@ def configured_weights(files: ModelFiles, settings: Config) -> Source:
 
 def config_values(files: ModelFiles, settings: Config) -> dict[str, Any]:
     elsewhere = settings.hf_config_path and ModelFiles(settings.hf_config_path, token=files.token)
-    return (elsewhere or files).config()
+    return overridden((elsewhere or files).config(), settings.vllm_hf_overrides)
+
+
+def checkpoint_path(files: ModelFiles, settings: Config) -> str | None:
+    """The MaxText checkpoint that is to be read, if any: the one named, or the model's folder."""
+    if settings.load_parameters_path or settings.load_format == "dummy":
+        return settings.load_parameters_path
+    return str(files) if is_checkpoint_folder(files.folder) else None
 
 
 def open_weights(values: Mapping[str, Any], files: ModelFiles, settings: Config) -> Source:
     """Checks everything that can be checked without reading a tensor."""
     config = checked_config(values, settings)
-    if settings.load_parameters_path:
-        checkpoint = open_checkpoint(settings.load_parameters_path)
+    if path := checkpoint_path(files, settings):
+        checkpoint = open_checkpoint(path)
         return MaxTextWeights(config, checkpoint, settings.model_name, settings.architecture)
     if settings.load_format == "dummy":
         narrow = "bfloat16" in (values.get("dtype"), values.get("torch_dtype"))

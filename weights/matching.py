@@ -1,5 +1,6 @@
 """Checks a checkpoint's names and shapes against a model's."""
 
+import re
 from collections.abc import Iterable
 
 from maxtext_vllm.errors import WeightsError
@@ -18,11 +19,21 @@ def require_match(found: Shapes, expected: Shapes, what: str) -> None:
         _listed("Unexpected", found.keys() - expected.keys()),
         _listed("Misshapen", misshapen),
     ]
-    if any(faults):
-        raise WeightsError(
-            f"{what} does not fit the model.{''.join(faults)}\n"
-            "Check that the weights and config.json are of the same model."
+    if not any(faults):
+        return
+    if _kinds(found) - _kinds(expected):
+        advice = (
+            "The unexpected names are not this family's, or are of a layout that maxtext-vllm does "
+            "not read."
         )
+    else:
+        advice = "Check that the weights are whole, and of the model that config.json describes."
+    raise WeightsError(f"{what} does not fit the model.{''.join(faults)}\n{advice}")
+
+
+def _kinds(names: Iterable[str]) -> set[str]:
+    """Without the numbers of layers and experts, which a wrong config.json would change."""
+    return {re.sub(r"\d+", "", name) for name in names}
 
 
 def _listed(title: str, names: Iterable[str], most: int = 8) -> str:

@@ -12,10 +12,11 @@ from maxtext_vllm import host
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import family_of
-from maxtext_vllm.source import Shapes
+from maxtext_vllm.source import Shapes, model_shapes
 from maxtext_vllm.transformer import EMBEDDING
-from maxtext_vllm.weights import conventions
+from maxtext_vllm.weights import conventions, fusion
 from maxtext_vllm.weights.orbax_files import Checkpoint
+from maxtext_vllm.weights.pipelines import as_a_pipeline_runs_it
 from maxtext_vllm.weights.stacking import VOCAB_AXES, is_scanned
 
 logger = logging.getLogger(__name__)
@@ -30,23 +31,28 @@ class MaxTextWeights:
         settings: Mapping[str, Any],
     ) -> None:
         self._checkpoint = checkpoint
+        self._settings = settings
         _refuse_unservable(checkpoint)
         config = with_stored_vocab(config, checkpoint.shapes)
         self._stacks = checkpoint.match(config, settings.get("param_scan_axis"))
         layout = "scanned" if is_scanned(checkpoint.arrays) else "unscanned"
         logger.info("Reading %s (%s, %s).", checkpoint.path, checkpoint.kind, layout)
         if not checkpoint.hf_convention:
-            config = as_maxtext_runs_it(config, checkpoint.notes, model_name, settings)
+            shapes = checkpoint.shapes
+            config = as_maxtext_runs_it(config, checkpoint.notes, model_name, settings, shapes)
         self.config = config
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         arrays = self._checkpoint.arrays
+        shapes = model_shapes(self.config)
         sizes = {n: math.prod(arrays[n].shape) / len(s.paths) for n, s in self._stacks.items()}
         for name in sorted(sizes, key=lambda name: -sizes[name]):
             stack = self._stacks[name]
-            layers = self._checkpoint.read(name, stack.axis)
-            for path in reversed(stack.paths):
-                yield path, sized(path, layers.pop(), self.config.vocab.size)
+            layers = self._checkpoint.read(name, stack.axes)
+            for stored in reversed(stack.paths):
+                for path, tensor in fusion.split(stored, layers.pop(), shapes, self._settings):
+                    yield path, sized(path, tensor, self.config.vocab.size)
+                del tensor
                 host.return_freed_memory()
 
 
@@ -88,7 +94,11 @@ def _refuse_unservable(checkpoint: Checkpoint) -> None:
 
 
 def as_maxtext_runs_it(
-    config: ModelConfig, notes: Mapping[str, Any], name: str | None, settings: Mapping[str, Any]
+    config: ModelConfig,
+    notes: Mapping[str, Any],
+    name: str | None,
+    settings: Mapping[str, Any],
+    found: Shapes,
 ) -> ModelConfig:
     """`convert` leaves the name and settings that it wrote for among the checkpoint's notes."""
     noted = {
@@ -104,9 +114,24 @@ def as_maxtext_runs_it(
             f"The checkpoint was written for model_name={notes['model_name']} {noted or ''}, and "
             f"would be misread as {model_name} {settings or ''}. Leave those settings out."
         )
+    result = as_a_pipeline_runs_it(result, found)
     for departure in conventions.departures(config, result):
         logger.warning("Following MaxText's %s: %s.", model_name, departure)
     for key, warning in family_of(config).maxtext.warn_if_unset.items():
         if key not in settings:
             logger.warning(warning)
+    if fusion.has_fused_qkv(found):
+        _say_head_order(config, settings)
     return result
+
+
+def _say_head_order(config: ModelConfig, settings: Mapping[str, Any]) -> None:
+    fusion.check_shards(model_shapes(config), settings)
+    logger.log(
+        logging.INFO if fusion.QKV_SHARDS in settings else logging.WARNING,
+        "The order of heads in qkv_proj is assumed to be that of a run with a tensor parallelism "
+        "of %d. The weights do not record it, and another order gives wrong answers: set %s to "
+        "the run's.",
+        settings.get(fusion.QKV_SHARDS, 1),
+        fusion.QKV_SHARDS,
+    )

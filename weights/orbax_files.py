@@ -1,10 +1,9 @@
-"""Finds a checkpoint under the path a user gives, and reads its arrays one at a time.
+"""Reads an Orbax checkpoint's arrays one at a time.
 
 Arrays are opened with TensorStore, which Orbax writes with. A restore through Orbax would hold
 the whole tree at once, and wants the devices that the checkpoint was saved on.
 """
 
-import contextlib
 import dataclasses
 import itertools
 import json
@@ -12,7 +11,6 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,17 +19,15 @@ from etils import epath
 
 from maxtext_vllm import host
 from maxtext_vllm.architecture import ModelConfig
-from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.format_version import check_marker, check_version
 from maxtext_vllm.transformer import HF_CONVENTION
 from maxtext_vllm.versions import warn_if_untested
+from maxtext_vllm.weights.orbax_folders import find_item, reading, step_metadata, step_number
 from maxtext_vllm.weights.stacking import Stack, match_tree, tree_path
-from maxtext_vllm.weights.tensor_files import refuse_lfs_pointer
 
 logger = logging.getLogger(__name__)
 
-_ITEMS = ("items", "model_params")
-_UNFINISHED = ".orbax-checkpoint-tmp"
+_REPLICAS = "inner_state"  # DiLoCo's. Each array in it leads with an axis of replicas.
 _READ_BYTES = 64 << 20
 
 
@@ -47,7 +43,7 @@ class Checkpoint:
 
     @property
     def step(self) -> int | None:
-        return int(name) if (name := self.path.parent.name).isdecimal() else None
+        return step_number(self.path.parent)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -67,20 +63,26 @@ class Checkpoint:
             config, self.shapes, str(self.path), scan_axis=scan_axis, bias_is_param=bias_is_param
         )
 
-    def read(self, name: str, axis: int | None) -> list[np.ndarray]:
-        """An array's slices along `axis` as separate buffers, each to be freed once used."""
+    def read(self, name: str, axes: tuple[int, ...] = ()) -> list[np.ndarray]:
+        """An array's slices along `axes` as separate buffers, each to be freed once used."""
         array = self.arrays[name]
-        with _reading(self.path, name):
-            if axis is None:
+        with reading(self.path, name):
+            if not axes:
                 return [array.read().result()]
-            shape = array.shape[:axis] + array.shape[axis + 1 :]
-            layers = [np.empty(shape, array.dtype.numpy_dtype) for _ in range(array.shape[axis])]
+            others = [axis for axis in range(array.ndim) if axis not in axes]
+            shape = [array.shape[axis] for axis in others]
+            layers = {
+                index: np.empty(shape, array.dtype.numpy_dtype)
+                for index in np.ndindex(*(array.shape[axis] for axis in axes))
+            }
             for region in _regions(array):
-                block = np.moveaxis(array[region].read().result(), axis, 0)
-                for layer, part in zip(layers[region[axis]], block, strict=True):
-                    layer[region[:axis] + region[axis + 1 :]] = part
+                block = array[region].read().result().transpose(*axes, *others)
+                for index in np.ndindex(block.shape[: len(axes)]):
+                    pairs = zip(axes, index, strict=True)
+                    layer = layers[tuple(region[axis].start + i for axis, i in pairs)]
+                    layer[tuple(region[axis] for axis in others)] = block[index]
                 host.return_freed_memory()
-            return layers
+            return list(layers.values())
 
 
 def _regions(array: ts.TensorStore) -> Iterator[tuple[slice, ...]]:
@@ -99,20 +101,19 @@ def _regions(array: ts.TensorStore) -> Iterator[tuple[slice, ...]]:
 def open_checkpoint(location: str | os.PathLike[str]) -> Checkpoint:
     """From metadata alone. `location` is an item's folder, a step's, or a run's."""
     warn_if_untested("orbax-checkpoint")
-    text = os.fspath(location)
-    path = _find_item(epath.Path(text if "://" in text else Path(text).expanduser().absolute()))
-    notes = _notes(path.parent)
+    path = find_item(location)
+    notes = _custom_metadata(step_metadata(path.parent))
     check_version(notes, str(path))
-    with _reading(path, "_METADATA"):
+    with reading(path, "_METADATA"):
         metadata = json.loads((path / "_METADATA").read_text())
     check_version(_custom_metadata(metadata), str(path))
-    with _reading(path, "_METADATA"):
+    with reading(path, "_METADATA"):
         leaves = [
             [str(key["key"]) for key in leaf["key_metadata"]]
             for leaf in metadata["tree_metadata"].values()
             if not leaf["value_metadata"].get("skip_deserialize")
         ]
-    keys = {name: leaf for leaf in leaves if (name := tree_path(leaf))}
+    keys = {name: leaf for leaf in leaves if (name := _weight_path(leaf))}
     context = ts.Context()
     opening = {
         name: ts.open(_spec(path, leaf, metadata), open=True, read=True, context=context)
@@ -120,13 +121,23 @@ def open_checkpoint(location: str | os.PathLike[str]) -> Checkpoint:
     }
     arrays = {}
     for name, future in opening.items():
-        with _reading(path, name):
+        with reading(path, name):
             arrays[name] = future.result()
+        if keys[name][0] == _REPLICAS:
+            logger.warning("DiLoCo does not share %s. The first replica's is used.", name)
+            arrays[name] = arrays[name][0]
     checkpoint = Checkpoint(path, _kind(leaves), notes, arrays, keys)
     if checkpoint.hf_convention:
-        (marker,) = checkpoint.read(HF_CONVENTION, None)
+        (marker,) = checkpoint.read(HF_CONVENTION)
         check_marker(marker, str(path))
     return checkpoint
+
+
+def _weight_path(keys: list[str]) -> str | None:
+    """DiLoCo's model is its outer parameters. Only the replicas have what is no parameter."""
+    if keys[0] == _REPLICAS:
+        return tree_path(keys[1:]) if keys[1] == "nnx_aux" else None
+    return tree_path(keys)
 
 
 def _spec(path: epath.Path, keys: Sequence[str], metadata: dict[str, Any]) -> dict[str, Any]:
@@ -141,86 +152,18 @@ def _spec(path: epath.Path, keys: Sequence[str], metadata: dict[str, Any]) -> di
     }
 
 
-@contextlib.contextmanager
-def _reading(path: epath.Path, name: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, KeyError, OSError) as error:
-        for file in Path(str(path)).rglob("*"):
-            if file.is_file():
-                refuse_lfs_pointer(file)
-        cause = str(error).split(" [")[0]
-        raise WeightsError(
-            f"{name} in {path} is missing, truncated or damaged. Copy the checkpoint again, or use "
-            f"an earlier step. Cause: {cause}"
-        ) from None
-
-
 def _kind(leaves: list[list[str]]) -> str:
     roots = {keys[0] for keys in leaves}
     if "base" in roots:
         return "Tunix RL"
+    if _REPLICAS in roots:
+        return "DiLoCo training state"
     if "opt_state" in roots:
         return "training state"
     return "parameters" if "params" in roots else "Tunix SFT"
-
-
-def _notes(step: epath.Path) -> dict[str, Any]:
-    return _custom_metadata(_step_metadata(step))
 
 
 def _custom_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
     """Another writer may have put any JSON value there."""
     custom = metadata.get("custom_metadata")
     return custom if isinstance(custom, dict) else {}
-
-
-def _step_metadata(step: epath.Path) -> dict[str, Any]:
-    file = step / "_CHECKPOINT_METADATA"
-    with _reading(step, file.name):
-        return json.loads(file.read_text()) if file.exists() else {}
-
-
-def _finished(item: epath.Path) -> bool:
-    """Orbax renames a folder when it is whole; where it cannot, it leaves a marker instead."""
-    step = item.parent
-    if _UNFINISHED in item.name or _UNFINISHED in step.name:
-        return False
-    if (item / "commit_success.txt").exists() or (step / "commit_success.txt").exists():
-        return True
-    return (
-        "://" not in str(item) and _step_metadata(step).get("commit_timestamp_nsecs", 1) is not None
-    )
-
-
-def _item_in(folder: epath.Path) -> epath.Path | None:
-    candidates = (folder, *(folder / name for name in _ITEMS))
-    return next((item for item in candidates if (item / "_METADATA").exists()), None)
-
-
-def _find_item(path: epath.Path) -> epath.Path:
-    if not path.is_dir():
-        raise WeightsError(f"{path} is not a folder. Check load_parameters_path.")
-    if item := _item_in(path):
-        if not _finished(item):
-            raise WeightsError(
-                f"{item} is unfinished: its save never completed. Use an earlier step."
-            )
-        return item
-    unfinished = []
-    for folder in (path / "checkpoints" / "actor", path / "checkpoints", path / "actor", path):
-        children = list(folder.iterdir()) if folder.is_dir() else []
-        unfinished += [child.name for child in children if _UNFINISHED in child.name]
-        steps = [child for child in children if child.name.isdecimal()]
-        for step in sorted(steps, key=lambda step: -int(step.name)):
-            if (item := _item_in(step)) and _finished(item):
-                logger.info("The newest complete step in %s is %s.", folder, step.name)
-                if unfinished:
-                    logger.warning("Passed over unfinished steps: %s.", ", ".join(unfinished))
-                return item
-            unfinished.append(step.name)
-    detail = f" These are unfinished: {', '.join(sorted(set(unfinished)))}." if unfinished else ""
-    raise WeightsError(
-        f"{path} holds no complete Orbax checkpoint.{detail} Give a run's folder, a step's, or the "
-        "`items` or `model_params` folder in one."
-    )

@@ -14,7 +14,7 @@ from maxtext_vllm.architecture import (
 )
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.families import family_of, maxtext_rope, read_config
+from maxtext_vllm.families import check_dtype, family_of, maxtext_rope, read_config
 from maxtext_vllm.weights import conventions
 
 
@@ -136,6 +136,7 @@ def checked_config(values: Mapping[str, Any], settings: Config) -> ModelConfig:
     if settings.model_name:
         conventions.check_name(config, settings.model_name)
     check_overrides(config, settings.architecture)
+    check_dtype(config, settings.dtype)
     if settings.load_format == "dummy" and settings.load_parameters_path:
         raise ConfigError(
             "load_format=dummy asks for random weights, and load_parameters_path for a checkpoint. "

@@ -24,7 +24,7 @@ class PlainTokenizer:
                 f"Found no tokenizer.json in {str(files)!r}. Set tokenizer_path to a Hugging Face "
                 "model or folder that has one."
             )
-        self._inner = tokenizers.Tokenizer.from_file(str(path))
+        self._inner = tokenizers.Tokenizer.from_str(json.dumps(read_json(path)))
         self._inner.no_truncation()
         self._inner.no_padding()
         settings: dict[str, Any] = {}
@@ -40,7 +40,7 @@ class PlainTokenizer:
         if isinstance(template, list):
             template = {each["name"]: each["template"] for each in template}.get("default")
         file = files.find("chat_template.jinja")
-        self.chat_template: str | None = file.read_text("utf-8") if file else template
+        self.chat_template: str | None = file.read_text("utf-8-sig") if file else template
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return list(self._inner.encode(text, add_special_tokens=add_special_tokens).ids)

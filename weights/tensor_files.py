@@ -11,6 +11,7 @@ import numpy as np
 import safetensors
 
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.families import consolidated
 from maxtext_vllm.format_version import check_version
 from maxtext_vllm.weights.hub import ModelFiles, read_json
 
@@ -48,21 +49,26 @@ def list_tensors(files: ModelFiles) -> dict[str, Stored]:
 
 
 def shards(files: ModelFiles) -> list[Path]:
-    if single := files.find(SINGLE):
-        return [single]
-    index = files.find(INDEX)
-    if index is None:
-        pickled = files.folder and [*files.folder.glob("*.bin"), *files.folder.glob("*.pt*")]
-        hint = (
-            f" {pickled[0].name} is a pickle, which can run code and is never opened."
-            if pickled
-            else ""
-        )
-        raise WeightsError(
-            f"{files} has no weights: no {SINGLE} or {INDEX}.{hint} Use a safetensors copy of "
-            "the model, give load_parameters_path for a MaxText checkpoint, or ask for random "
-            "weights with --load-format dummy."
-        )
+    names = [consolidated.WEIGHTS] if files.consolidated else [SINGLE, consolidated.WEIGHTS]
+    for name in names:
+        if single := files.find(name):
+            return [single]
+        if index := files.find(f"{name}.index.json"):
+            return _listed_shards(files, index)
+    pickled = files.folder and [*files.folder.glob("*.bin"), *files.folder.glob("*.pt*")]
+    hint = (
+        f" {pickled[0].name} is a pickle, which can run code and is never opened."
+        if pickled
+        else ""
+    )
+    raise WeightsError(
+        f"{files} has no weights: no {names[0]}, and no index of its shards.{hint} Use a "
+        "safetensors copy of the model, give load_parameters_path for a MaxText checkpoint, or ask "
+        "for random weights with --load-format dummy."
+    )
+
+
+def _listed_shards(files: ModelFiles, index: Path) -> list[Path]:
     names = read_json(index).get("weight_map")
     if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
         raise WeightsError(f"{index} has no weight_map from tensors to files. Download it again.")
@@ -71,7 +77,9 @@ def shards(files: ModelFiles) -> list[Path]:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise WeightsError(f"{index} points outside its folder, to {name}. Do not trust it.")
         if (path := files.find(name)) is None:
-            raise WeightsError(f"{files} lacks {name}, which {INDEX} lists. Download it again.")
+            raise WeightsError(
+                f"{files} lacks {name}, which {index.name} lists. Download it again."
+            )
         paths.append(path)
     return paths
 

@@ -6,18 +6,23 @@ from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.weights.hub import ModelFiles
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+
+
+def has_tokenizer(files: ModelFiles) -> bool:
+    """Given a config.json alone, transformers would make a tokenizer with no vocabulary."""
+    return any(files.find(name) for name in _VOCABULARIES)
 
 
 def load_tokenizer(config: Config) -> Any:
     files = ModelFiles(config.tokenizer_path or config.source, token=config.token)
-    # Given a config.json alone, transformers would make a tokenizer with no vocabulary.
-    if not any(files.find(name) for name in _VOCABULARIES):
+    if not has_tokenizer(files):
         raise ConfigError(
             f"Found no tokenizer in {str(files)!r}. Set tokenizer_path to a model that has one."
         )
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(
-        files.for_transformers(), token=config.token, trust_remote_code=False
-    )
+    with files.read_by_transformers():
+        return AutoTokenizer.from_pretrained(
+            files.for_transformers(), token=config.token, trust_remote_code=False
+        )

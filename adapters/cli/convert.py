@@ -9,6 +9,7 @@ from maxtext_vllm.adapters.cli.shared import settings_of
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.weights import convert, staging
 from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.load import checkpoint_path
 
 
 def run(args: argparse.Namespace) -> None:
@@ -21,9 +22,8 @@ def run(args: argparse.Namespace) -> None:
     settings_files = [Path(text).expanduser() for text in args.settings[1:] if "=" not in text]
     staging.check_destination(out, force=args.force, inputs=settings_files)
     files = ModelFiles(args.model, token=settings.token)
-    if (
-        args.to or ("huggingface" if settings.load_parameters_path else "maxtext")
-    ) == "huggingface":
+    usual = "huggingface" if checkpoint_path(files, settings) else "maxtext"
+    if (args.to or usual) == "huggingface":
         if args.unscanned:
             raise ConfigError("--unscanned is a layout of MaxText's. Drop it, or add --to maxtext.")
         convert.to_huggingface(files, settings, out, force=args.force)

@@ -44,6 +44,11 @@ def _parser() -> argparse.ArgumentParser:
         "hf_model_name=HuggingFaceTB/SmolLM2-135M-Instruct engine=maxengine num_streams=3",
     )
 
+    decode.add_argument("--seed", type=int, help="the same as seed=")
+    decode.add_argument(
+        "--use_tunix", action="store_true", default=None, help="the same as use_tunix=true"
+    )
+
     inspect = command(
         "inspect",
         "Describe a checkpoint from its metadata alone.",
@@ -72,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument(
         "--to",
         choices=("maxtext", "huggingface"),
-        help="default: huggingface with --load-parameters-path, otherwise maxtext",
+        help="default: the format that the weights are not in",
     )
     convert.add_argument(
         "--unscanned", action="store_true", help="write MaxText's scan_layers=false"
@@ -142,7 +147,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
-    args, extra = parser.parse_known_args(argv)
+    words = sys.argv[1:] if argv is None else list(argv)
+    valued = [word for word in words if word.startswith("--use_tunix=")]  # As absl takes a flag.
+    args, extra = parser.parse_known_args([word for word in words if word not in valued])
+    extra += [word.removeprefix("--") for word in valued]
     # argparse leaves over the positional arguments that follow an option.
     for argument in extra:
         if argument.startswith("-") or "settings" not in args:

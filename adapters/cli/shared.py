@@ -10,10 +10,9 @@ from maxtext_vllm.config import Config, initialize
 
 def settings_of(args: argparse.Namespace) -> Config:
     """An option is the setting of the same name."""
-    options = {
-        name: getattr(args, name, None) for name in ("load_parameters_path", "model_name", "dtype")
-    }
-    return initialize(args.settings, **{name: value for name, value in options.items() if value})
+    names = "load_parameters_path", "model_name", "dtype", "seed", "use_tunix"
+    options = {name: getattr(args, name, None) for name in names}
+    return initialize(args.settings, **{k: v for k, v in options.items() if v not in (None, "")})
 
 
 def print_table(rows: Mapping[str, Any]) -> None:

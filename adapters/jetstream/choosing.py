@@ -30,11 +30,11 @@ class Chooser:
         self._given = {name: getattr(config, name) for name in _SETTINGS.values()}
         self._options = sampling_options(config)
         self._num_logprobs = 0 if config.return_log_prob else None
-        self._seeds = np.random.default_rng(0)
+        self.key: Any = None  # Each call that is given none takes a seed from it, and moves it on.
         self._unused_seeds: list[int] = []  # Of calls that were taken back.
 
     def reseed(self, rng: Any) -> None:
-        self._seeds = np.random.default_rng(key_words(rng))
+        self.key = rng
         self._unused_seeds.clear()
 
     def parameters(
@@ -57,7 +57,12 @@ class Chooser:
 
     def _next_seed(self, call: Call) -> int:
         unused = self._unused_seeds
-        seed = unused.pop() if unused else int(self._seeds.integers(2**63))
+        if unused:
+            seed = unused.pop()
+        else:
+            draws = np.random.default_rng(0 if self.key is None else key_words(self.key))
+            seed = int(draws.integers(2**63))
+            self.key = draws.integers(2**32, size=2, dtype=np.uint32)
         call.on_undo(unused.append, seed)
         return seed
 

@@ -7,7 +7,8 @@ from maxtext_vllm.adapters.jetstream.chunked_prefill import (
 from maxtext_vllm.adapters.jetstream.maxengine import MaxEngine
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.prompts import generation_budget, templated
+from maxtext_vllm.profiling import profiler
+from maxtext_vllm.prompts import generation_budget, templated, up_to_stop
 
 
 def stream_counts(config: Config, slots: int) -> tuple[int, int]:
@@ -24,7 +25,13 @@ def stream_counts(config: Config, slots: int) -> tuple[int, int]:
 
 def decode_multi(config: Config) -> list[str]:
     """Each stream's text. After the first ones, a stream joins at every step."""
-    engine = MaxEngine(config)
+    profile = profiler(config)
+    engine = MaxEngine(config.model_copy(update={"stop_strings": None}))
+    with profile:
+        return [up_to_stop(config, text) for text in _texts(engine, config)]
+
+
+def _texts(engine: MaxEngine, config: Config) -> list[str]:
     total, initial = stream_counts(config, engine.max_concurrent_decodes)
     tokenizer = engine.build_tokenizer(engine.get_tokenizer())
     prompt = templated(config, tokenizer.tokenizer)

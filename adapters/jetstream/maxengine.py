@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from maxtext_vllm import host
 from maxtext_vllm.adapters.jetstream.engine_api import ExistingPrefix, ResultTokens
 from maxtext_vllm.adapters.jetstream.operations import Operations, Prefix
+from maxtext_vllm.adapters.jetstream.page_state import PageState, SlotPages
 from maxtext_vllm.adapters.jetstream.served import Params, ServedModel, engine_mesh
 from maxtext_vllm.adapters.jetstream.state import DecodeState, checked_slot
 from maxtext_vllm.adapters.jetstream.token_utils import HuggingFaceTokenizer, TokenizerParameters
@@ -17,6 +19,7 @@ from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime.call_queue import CallQueue
+from maxtext_vllm.transformer import Transformer
 
 
 class MaxEngine:
@@ -33,20 +36,73 @@ class MaxEngine:
     def __init__(self, config: Config, devices: Sequence[jax.Device] | None = None) -> None:
         if not isinstance(config, Config):
             raise TypeError(f"config must come from initialize, not be a {type(config).__name__}.")
+        if config.stop_strings:
+            raise ConfigError("MaxEngine gives tokens, and cannot apply stop_strings. Drop it.")
         self.config = config
         self.mesh: Mesh = engine_mesh(config, devices)
+        self._mesh = self.mesh  # MaxText's programs use both names.
+        self.replicated_sharding = NamedSharding(self.mesh, jax.P())
         self.max_concurrent_decodes = int(config.per_device_batch_size * self.mesh.size)
         if not self.max_concurrent_decodes:
             raise ConfigError(f"per_device_batch_size gives no slot on {self.mesh.size} devices.")
         self._model = ServedModel(config, self.mesh, self.max_concurrent_decodes)
         self._runner = self._model.runner
         self._operations = Operations(config, self._model, self.max_concurrent_decodes)
-        self.max_prefill_length = (
-            config.max_prefill_predict_length or self._runner.limits.max_length
-        )
+        self.max_prefill_length = config.prefill_limit or self._runner.limits.max_length
         self.use_chunked_prefill = config.use_chunked_prefill
         self.prefill_chunk_size = config.prefill_chunk_size
+        self.param_layouts: Any = None
+        self.decode_state_layouts: Any = None
         self._calls = CallQueue()
+        if config.seed is not None:
+            self.rng = jax.random.PRNGKey(config.seed)
+
+    @property
+    def model(self) -> Transformer:
+        """As in MaxText, it describes the weights and holds none."""
+        return Transformer(self._runner.config, self._runner.dtype)
+
+    @property
+    def abstract_params(self) -> Any:
+        """The shapes, dtypes and shardings of what `load_params` gave. None before that."""
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding),
+            self._model.current,
+        )
+
+    @property
+    def rng(self) -> jax.Array | None:
+        """The key for calls that are given none. Each of them replaces it."""
+        key = self._operations.chooser.key
+        return None if key is None else jax.numpy.asarray(key)
+
+    @rng.setter
+    def rng(self, key: Any) -> None:
+        self._calls.run(lambda call: self._operations.chooser.reseed(key))
+
+    @property
+    def page_manager(self) -> SlotPages:
+        def release(slot: int) -> PageState:
+            self.release_pages(slot)
+            return self.page_state
+
+        pages = self._calls.run(lambda call: self._model.pages)
+        length = self._runner.limits.max_length
+        slots = self.max_concurrent_decodes
+        return SlotPages(
+            pages.count, pages.page_size, length, slots, pages.pages_for(length), release
+        )
+
+    @property
+    def page_state(self) -> PageState:
+        """The pages of the decode state that was used last."""
+        return self._calls.run(lambda call: self._operations.page_state())
+
+    @page_state.setter
+    def page_state(self, state: PageState) -> None:
+        """MaxText's programs store what `release_pages` gave, which is already in effect."""
+        if not all(map(np.array_equal, vars(state).values(), vars(self.page_state).values())):
+            raise ValueError("The engine owns its page tables. Change them with release_pages.")
 
     @no_ambient_mesh()
     def load_params(self, rng: Any = None, *, params: Any = None) -> Params:
@@ -148,6 +204,20 @@ class MaxEngine:
             params=params, padded_tokens=padded_tokens, true_length=true_length, rng=rng
         )
 
+    def prefill_multisampling_aot(
+        self,
+        params: Params,
+        padded_tokens: Any,
+        true_length: int,
+        rng: Any = None,
+        num_samples: int = 1,
+        **sampling: Any,
+    ) -> tuple[Prefix, ResultTokens]:
+        prompt = {"padded_tokens": padded_tokens, "true_length": true_length}
+        return self.prefill_multisampling(
+            params=params, rng=rng, num_samples=num_samples, **prompt, **sampling
+        )
+
     def generate_aot(
         self, params: Params, decode_state: DecodeState, rng: Any = None
     ) -> tuple[DecodeState, ResultTokens]:
@@ -165,6 +235,11 @@ class MaxEngine:
         functions take a key or None, whatever `pass_rng_shape` is.
         """
         placed = self._calls.run(lambda call: self._operations.compile(params, xla_flags or {}))
+        self.param_layouts = jax.tree.map(lambda array: array.format, placed)
+        cache = self._calls.run(
+            lambda call: jax.tree.map(lambda array: array.format, self._runner.kv_cache.layers)
+        )
+        self.decode_state_layouts = {"cache": cache}
         return self.generate_aot, placed, self.init_decode_state
 
     def print_stats(self, label: str = "") -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from maxtext_vllm.adapters.jetstream.choosing import Chooser
 from maxtext_vllm.adapters.jetstream.engine_api import ExistingPrefix, ResultTokens
+from maxtext_vllm.adapters.jetstream.page_state import PageState
 from maxtext_vllm.adapters.jetstream.pages import Cached
 from maxtext_vllm.adapters.jetstream.served import Params, ServedModel
 from maxtext_vllm.adapters.jetstream.state import DecodeState, Slots, slots_of
@@ -34,15 +35,15 @@ class Operations:
         self._runner = model.runner
         self._num_slots = num_slots
         self._max_length = model.runner.limits.max_length
-        self._max_prefill_length = config.max_prefill_predict_length or self._max_length
+        self._max_prefill_length = config.prefill_limit or self._max_length
         self._chunk_size = config.prefill_chunk_size if config.use_chunked_prefill else 0
-        self._chooser = Chooser(config)
+        self.chooser = Chooser(config)
         self._latest: Callable[[], Slots | None] = lambda: None
 
     def use(self, params: Params, rng: Any) -> Params:
         self._model.use(params)
         if rng is not None:
-            self._chooser.reseed(rng)
+            self.chooser.reseed(rng)
         return params
 
     def init_decode_state(self, call: Call) -> DecodeState:
@@ -79,7 +80,7 @@ class Operations:
             raise ValueError(f"num_samples must be 1 or more, not {num_samples}.")
         self._model.use(params)
         runner = self._runner
-        parameters_at = self._chooser.parameters(call, rng, sampling)
+        parameters_at = self.chooser.parameters(call, rng, sampling)
         cached = self._continued(existing_prefix)
         call.on_undo(cached.release)
         tokens = self._prompt(padded_tokens, operator.index(true_length), len(cached.tokens))
@@ -91,7 +92,7 @@ class Operations:
             rows = range(first, min(first + most, num_samples))
             logits = runner.logits_at(outputs[-1], [outputs[-1].num_tokens - 1] * len(rows))
             parameters = [parameters_at(row, len(cached.tokens)) for row in rows]
-            parts.append(self._chooser.choose(runner.sampler, logits, parameters))
+            parts.append(self.chooser.choose(runner.sampler, logits, parameters))
         chosen, logps = (np.concatenate(each)[:, None] for each in zip(*parts, strict=True))
         if (chosen == FAILED).any():
             raise FloatingPointError("The logits are not finite. Check the weights and the dtype.")
@@ -204,7 +205,7 @@ class Operations:
         held = slots_of(decode_state, self)
         self._model.use(params)
         runner = self._runner
-        parameters_at = self._chooser.parameters(call, rng, options)
+        parameters_at = self.chooser.parameters(call, rng, options)
         streams = {
             i: s for i, s in enumerate(held.streams) if s and len(s.tokens) < self._max_length
         }
@@ -222,7 +223,7 @@ class Operations:
         for rows, logits in runner.logits(outputs, range(len(live))):
             block = live[rows]
             parameters = [parameters_at(slot, len(streams[slot].tokens)) for slot in block]
-            tokens[block, 0], logps[block, 0] = self._chooser.choose(
+            tokens[block, 0], logps[block, 0] = self.chooser.choose(
                 runner.sampler, logits, parameters
             )
             # Last, so that the copy runs while the host prepares the next step.
@@ -250,6 +251,12 @@ class Operations:
         for logits in aot.warm_up(runner):
             kept = _keep(kept, logits, padded([], len(logits), fill=len(kept)))
         return self._model.use(Params(runner.weights.by_name(), config))
+
+    def page_state(self) -> PageState:
+        held = self._latest()
+        pages = self._model.pages
+        streams = held.streams if held else [None] * self._num_slots
+        return PageState.of(pages, streams, pages.pages_for(self._max_length))
 
     def release(self, slot: int) -> None:
         if held := self._latest():

@@ -29,6 +29,10 @@ class PageManager:
                     self._release(page)
         return len(self._free)
 
+    def in_use(self) -> list[bool]:
+        free = set(self._free) if self.free else set()
+        return [page not in free for page in range(self.count)]
+
     def _release(self, page: int) -> None:
         self._holders[page] -= 1
         if not self._holders[page]:

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from maxtext_vllm.adapters.jetstream.pages import PageManager
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.config import Config
+from maxtext_vllm.config.schema import MAXENGINE_LENGTH
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.integers import cdiv
 from maxtext_vllm.runtime.compile_cache import enable_compile_cache
@@ -20,12 +21,12 @@ from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.runtime.serving_weights import Weights
 from maxtext_vllm.sharding import configured_mesh
 from maxtext_vllm.source import Source
+from maxtext_vllm.transformer import HEAD
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.live import LiveWeights
 from maxtext_vllm.weights.load import config_values, configured_weights
 from maxtext_vllm.weights.overrides import checked_config
 
-_DEFAULT_LENGTH = 2048
 _SPARE_PREFIXES = 32
 
 
@@ -53,7 +54,7 @@ class ServedModel:
         self._slots = slots
         self.files = ModelFiles(config.source, token=config.token)
         self._described = model = checked_config(config_values(self.files, config), config)
-        length = config.max_target_length or min(_DEFAULT_LENGTH, model.max_positions)
+        length = config.max_target_length or min(MAXENGINE_LENGTH, model.max_positions)
         if length > model.max_positions:
             raise ConfigError(
                 f"max_target_length={length} is over the model's {model.max_positions} positions."
@@ -66,7 +67,7 @@ class ServedModel:
             page_size=config.pagedattn_tokens_per_page or None,
         )
         self.runner = ModelRunner.build(model, mesh, limits, config)
-        self._current: Params | None = None
+        self.current: Params | None = None
 
     def prepare(self, given: Any) -> Params:
         source: Source
@@ -88,14 +89,18 @@ class ServedModel:
 
     def use(self, params: Any) -> Params:
         runner = self.runner
-        if params is self._current and params is not None:
+        if params is self.current and params is not None:
             return params
-        if not isinstance(params, Params) or params.weights.keys() != runner.weights.names:
+        # The weights may have a head of their own, though config.json ties it.
+        if not isinstance(params, Params) or {*params.weights, HEAD} != {
+            *runner.weights.names,
+            HEAD,
+        }:
             raise TypeError("params must be what this engine's load_params returned.")
         if params.config != runner.config:
             runner.set_config(params.config)
         runner.weights.update(params.weights)
-        self._current = params
+        self.current = params
         return params
 
     @functools.cached_property

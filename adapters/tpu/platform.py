@@ -1,4 +1,7 @@
-"""tpu-inference's platform, serving our model and refusing what its runner would ignore."""
+"""tpu-inference's platform, serving our model and refusing what its runner would ignore.
+
+A model that we lack is left to tpu-inference, as if this package were not installed.
+"""
 
 import json
 from collections.abc import Callable
@@ -10,6 +13,7 @@ from tpu_inference.platforms.tpu_platform import TpuPlatform
 from maxtext_vllm.adapters.vllm import command_line
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER
 from maxtext_vllm.adapters.vllm.platform import check_model, use_scheduler
+from maxtext_vllm.compat import vllm_hooks
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import read_config
 from maxtext_vllm.integers import cdiv
@@ -45,6 +49,11 @@ class MaxTextTpuPlatform(TpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from maxtext_vllm.adapters.vllm.model import is_ours
+
+        if vllm_config.model_config is not None and not is_ours(vllm_config):
+            super().check_and_update_config(vllm_config)
+            return
         if vllm_config.model_config is not None:
             check_model(vllm_config)
             _check_runner(vllm_config)
@@ -66,6 +75,9 @@ class MaxTextTpuPlatform(TpuPlatform):
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         from maxtext_vllm.adapters.vllm import refusals
 
+        if not vllm_hooks.is_active():
+            super().validate_request(processed_inputs, params)
+            return
         refusals.check_options(params)
         if params.thinking_token_budget is not None:
             refusals.refuse(

@@ -9,7 +9,8 @@ from tunix.rl.rollout.base_rollout import RolloutConfig
 from maxtext_vllm.adapters.tunix.model import NO_TOKEN, TunixMaxTextAdapter
 from maxtext_vllm.adapters.tunix.rollout import MaxTextRollout
 from maxtext_vllm.config import Config
-from maxtext_vllm.prompts import generation_budget, sampling_options, templated
+from maxtext_vllm.profiling import profiler
+from maxtext_vllm.prompts import generation_budget, sampling_options, templated, up_to_stop
 from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights.tokenizer import load_tokenizer
 
@@ -19,19 +20,25 @@ def decode_with_tunix(config: Config, model: nnx.Module, mesh: Mesh | None = Non
     tokenizer = load_tokenizer(config)
     ids = templated(config, tokenizer)
     budget = generation_budget(config, len(ids))
+    profile = profiler(config)
     values = {
+        "seed": config.seed,
         "max_tokens_to_generate": budget,
         "max_prompt_length": len(ids),
         "kv_cache_size": len(ids) + budget,
         "data_type": config.dtype,
         "rollout_vllm_hbm_utilization": config.hbm_utilization_vllm,
-        "rollout_vllm_max_num_seqs": 1,
+        "rollout_vllm_max_num_seqs": config.max_num_seqs or 1,
         "rollout_vllm_kwargs": {"enforce_eager": True},  # One prompt needs few shapes.
         **sampling_options(config),
     }
     known = {field.name for field in dataclasses.fields(RolloutConfig)}
     rollout_config = RolloutConfig(**{name: values[name] for name in values.keys() & known})
     actor = TunixMaxTextAdapter(base_model=model) if isinstance(model, Transformer) else model
-    rollout = MaxTextRollout(actor, tokenizer, mesh, rollout_config, config=config, pad_id=NO_TOKEN)
-    (tokens,) = rollout.generate(None, rollout_config, prompt_token_ids=[ids]).tokens
-    return str(tokenizer.decode(tokens.tolist(), skip_special_tokens=True))
+    unstopped = config.model_copy(update={"stop_strings": None})
+    rollout = MaxTextRollout(
+        actor, tokenizer, mesh, rollout_config, config=unstopped, pad_id=NO_TOKEN
+    )
+    with profile:
+        (tokens,) = rollout.generate(None, rollout_config, prompt_token_ids=[ids]).tokens
+    return up_to_stop(config, tokenizer.decode(tokens.tolist(), skip_special_tokens=True))

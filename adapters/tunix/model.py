@@ -25,14 +25,27 @@ class TunixMaxTextAdapter(nnx.Module):
 
     Args:
         base_model: From `load_model`.
+        use_standalone_mappings: In MaxText, this and `use_no_op_mappings` say whose model the
+            sampler runs. Here it runs the same one, so every value gives the same sync.
+        pad_id: The token that is padding, in a call with no mask and no segment ids.
         remat: Recomputes each layer in the backward pass, to save memory.
     """
 
-    def __init__(self, base_model: Transformer, *, remat: bool = False) -> None:
+    def __init__(
+        self,
+        base_model: Transformer,
+        use_standalone_mappings: bool = True,
+        use_no_op_mappings: bool = False,
+        pad_id: int | None = None,
+        *,
+        remat: bool = False,
+    ) -> None:
         if not isinstance(base_model, Transformer):
             raise TypeError(f"base_model must come from load_model, not be a {type(base_model)}.")
         self.base = base_model
+        self.use_no_op_mappings = use_no_op_mappings
         self.remat = remat
+        self._pad_id = pad_id
 
     def __call__(
         self,
@@ -42,6 +55,7 @@ class TunixMaxTextAdapter(nnx.Module):
         attention_mask: ArrayLike | None = None,
         decoder_segment_ids: ArrayLike | None = None,
         output_hidden_states: bool = False,
+        forced_routed_experts: None = None,
         *,
         segment_ids: ArrayLike | None = None,
         skip_lm_head: bool = False,
@@ -49,17 +63,22 @@ class TunixMaxTextAdapter(nnx.Module):
         """Float32 logits, or hidden states with `skip_lm_head`; and no cache.
 
         Only `attention_mask` (`[batch, length, length]` or `[batch, length]`) and the segment ids
-        say what is padding. A token's id never does, since a pad id is often the end token too.
+        say what is padding. A token's id does only with `pad_id`: it is often the end token too.
         """
         if cache is not None:
             raise ConfigError(
                 "This model keeps no cache for Tunix's own sampler. Set rollout_engine to "
                 'MaxTextRollout or "vllm".'
             )
+        if forced_routed_experts is not None:
+            raise ConfigError("forced_routed_experts is not implemented. Leave it None.")
         if segment_ids is not None and decoder_segment_ids is not None:
             raise ValueError("segment_ids and decoder_segment_ids are one thing. Give only one.")
         xp = jnp if isinstance(input_tokens, Array) else np
         tokens = xp.asarray(input_tokens)
+        segments = decoder_segment_ids if segment_ids is None else segment_ids
+        if attention_mask is None and segments is None and self._pad_id is not None:
+            segments = (tokens != self._pad_id).astype(xp.int32)
         mask = None if attention_mask is None else _square(attention_mask, tokens.shape)
         if positions is None and mask is not None:
             positions = jnp.maximum(jnp.cumsum(jnp.diagonal(mask, axis1=1, axis2=2), axis=1) - 1, 0)
@@ -70,7 +89,6 @@ class TunixMaxTextAdapter(nnx.Module):
         ) -> Array:
             return base(tokens, positions, segments, mask=mask, hidden=hidden, remat=self.remat)
 
-        segments = decoder_segment_ids if segment_ids is None else segment_ids
         tokens = xp.where(tokens == NO_TOKEN, 0, tokens)
         result = _automatically_sharded(forward, self.base, tokens, positions, segments, mask)
         if output_hidden_states:

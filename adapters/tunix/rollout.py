@@ -16,7 +16,6 @@ from maxtext_vllm.adapters.tunix import settings
 from maxtext_vllm.adapters.tunix.tokens import RolloutTokens
 from maxtext_vllm.adapters.vllm.from_memory import engine_for
 from maxtext_vllm.config import Config
-from maxtext_vllm.config.schema import STORAGE_SETTINGS
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime.call_queue import Call, CallQueue
 from maxtext_vllm.transformer import Transformer, default_dtype
@@ -75,12 +74,7 @@ class MaxTextRollout(BaseRollout):
         self._tokens = RolloutTokens(tokenizer, ends, pad_id)
         source = LiveWeights(rollout_actor, model, rollout_actor, self._settings)
         arguments = settings.engine_arguments(rollout_config, devices, dtype, model.max_positions)
-        if storage := self._settings.model_dump(
-            include=set(STORAGE_SETTINGS), exclude_defaults=True
-        ):
-            given = arguments.get("additional_config", {})
-            keys = storage | given.get("maxtext_config", {})
-            arguments["additional_config"] = given | {"maxtext_config": keys}
+        arguments = settings.with_maxtext_settings(arguments, rollout_config, self._settings)
         self._llm = engine_for(source, devices, arguments)
         engine = self._llm.llm_engine
         self._runner = engine.model_executor.driver_worker.model_runner

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from maxtext_vllm.config import Config
+from maxtext_vllm.config.schema import STORAGE_SETTINGS
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime.sampler import key_words
 from maxtext_vllm.sharding import parallelism_of, serving_mesh
@@ -106,6 +108,28 @@ def engine_arguments(rollout_config: Any, mesh: Mesh, dtype: Any, longest: int) 
     if "gpu_memory_utilization" not in arguments and mesh.devices.flat[0].platform != "cpu":
         arguments["gpu_memory_utilization"] = 0.2  # As in Tunix: the trainer needs the rest.
     return arguments | getattr(rollout_config, "rollout_vllm_kwargs", {})
+
+
+def with_maxtext_settings(
+    arguments: dict[str, Any], rollout_config: Any, config: Config
+) -> dict[str, Any]:
+    """MaxText's settings for the engine, where the `RolloutConfig` leaves them at its defaults."""
+    if config.stop_strings:
+        raise ConfigError(
+            "MaxTextRollout samples token ids, and does not implement stop_strings. Use eos_tokens, "
+            'or rollout_engine="vllm".'
+        )
+    default = type(rollout_config)()
+    chosen = {"max_model_len", *getattr(rollout_config, "rollout_vllm_kwargs", {})}
+    for name, field in _ARGUMENTS.items():
+        if getattr(rollout_config, field, None) != getattr(default, field, None):
+            chosen.add(name)
+    flags = {name: value for name, value in config.vllm_arguments().items() if name not in chosen}
+    names = {"enable_dp_attention", *STORAGE_SETTINGS}
+    additional = config.vllm_additional(config.model_dump(include=names, exclude_defaults=True))
+    given = arguments.get("additional_config", {})
+    keys = additional["maxtext_config"] | given.get("maxtext_config", {})
+    return arguments | flags | {"additional_config": additional | given | {"maxtext_config": keys}}
 
 
 def sampling_options(rollout_config: Any, ends: list[int]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """One prompt through vLLM, with the keywords of MaxText's function of the same name."""
 
 import contextlib
+import inspect
 import math
 import os
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from maxtext_vllm.adapters.vllm import gpus
 from maxtext_vllm.adapters.vllm.environment import prepare_environment
 from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.config.schema import STORAGE_SETTINGS
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.profiling import profiler
 from maxtext_vllm.prompts import generation_budget, sampling_options, templated
 from maxtext_vllm.weights.hub import ModelFiles
 
@@ -20,7 +23,7 @@ _ICI_AXES = ("autoregressive", "data", "expert", "tensor")
 
 
 def decode_with_vllm(
-    model_name: str | None = None,
+    model_name: str | Config | None = None,
     hf_model_name: str | os.PathLike[str] | None = None,
     hf_config_path: str | os.PathLike[str] | None = None,
     load_parameters_path: str | os.PathLike[str] | None = None,
@@ -38,13 +41,25 @@ def decode_with_vllm(
     *,
     use_chat_template: bool = False,
     load_format: str = "auto",
+    config: Config | None = None,
 ) -> str:
     """The completion's text. docs/settings.md explains each argument.
 
     The weights are the MaxText checkpoint at `load_parameters_path`, or else those of
     `hf_model_name`. They are random only with `load_format="dummy"`.
+
+    Given one `Config` in place of the rest, as MaxText's now is, it also prints the text.
     """
-    return decode(make_config(locals()))
+    given = dict(locals())
+    config = given.pop("model_name" if isinstance(model_name, Config) else "config")
+    if config is None:
+        return decode(make_config(given))
+    parameters = inspect.signature(decode_with_vllm).parameters
+    if extra := [name for name, value in given.items() if value != parameters[name].default]:
+        raise ConfigError(f"A config holds every setting. Give {extra[0]} to initialize instead.")
+    text = decode(config)
+    print(f"Prompt: {config.prompt}, Generated text: {text}")
+    return text
 
 
 def decode(config: Config) -> str:
@@ -54,11 +69,13 @@ def decode(config: Config) -> str:
     ids = templated(config, tokenizer)
     budget = generation_budget(config, len(ids))
     options = sampling_options(config)
+    options |= {"seed": config.seed, "stop": config.stop_strings}
+    profile = profiler(config)
     prepare_environment()
     from vllm import SamplingParams
 
-    params = SamplingParams(max_tokens=budget, **options)
-    with running_engine(engine_arguments(config, len(ids) + budget)) as llm:
+    params = SamplingParams(max_tokens=budget, include_stop_str_in_output=True, **options)
+    with running_engine(engine_arguments(config, len(ids) + budget)) as llm, profile:
         completion = llm.generate({"prompt_token_ids": ids}, params, use_tqdm=False)[0].outputs[0]
     if completion.finish_reason == "error":
         raise FloatingPointError(
@@ -78,7 +95,9 @@ def engine_arguments(config: Config, max_length: int) -> dict[str, Any]:
     if whole_experts:
         sizes |= {"tensor": sizes["expert"], "expert": 1}
     strategy = {"data_parallelism": sizes["data"], "expert_parallelism": sizes["expert"]}
-    maxtext = config.model_dump(include={"model_name", "load_parameters_path", *STORAGE_SETTINGS})
+    names = {"enable_dp_attention", "load_parameters_path", "model_name", *STORAGE_SETTINGS}
+    additional = config.vllm_additional(config.model_dump(include=names) | config.architecture)
+    strategy |= (additional.get("sharding") or {}).get("sharding_strategy") or {}
     paths = {
         "model": config.source,
         "tokenizer": config.tokenizer_path,
@@ -90,15 +109,14 @@ def engine_arguments(config: Config, max_length: int) -> dict[str, Any]:
         "dtype": config.dtype,
         "load_format": config.load_format,
         "max_model_len": max_length,
-        "max_num_seqs": 1,
+        "max_num_seqs": None if "max_num_seqs" in additional["maxtext_config"] else 1,
         "gpu_memory_utilization": config.hbm_utilization_vllm,
         "tensor_parallel_size": sizes["tensor"],
         "enable_expert_parallel": whole_experts,
         "enforce_eager": True,  # One prompt needs few of the shapes that warm-up would compile.
-        "additional_config": {
-            "maxtext_config": maxtext | config.architecture,
-            "sharding": {"sharding_strategy": strategy},
-        },
+        "hf_overrides": config.vllm_hf_overrides,
+        "additional_config": additional | {"sharding": {"sharding_strategy": strategy}},
+        **config.vllm_arguments(),
     }
     return {name: value for name, value in arguments.items() if value is not None}
 

@@ -9,6 +9,7 @@ from vllm.config import CompilationConfig, VllmConfig
 from maxtext_vllm import host
 from maxtext_vllm.adapters.vllm.gpus import expects_gpu
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families import consolidated
 
 # By us, or by vLLM's front end and scheduler. A few values of some are refused where they are read.
 HONOURED = frozenset(
@@ -141,7 +142,7 @@ FLAGS = [
     _Flag(
         "--load-format",
         "load_config.load_format",
-        ("auto", "hf", "safetensors", "dummy"),
+        ("auto", "hf", "safetensors", "dummy", consolidated.VLLM_NAME),
         "Use auto or dummy",
     ),
     _Flag("--safetensors-load-strategy", "load_config.safetensors_load_strategy", (None, "lazy")),

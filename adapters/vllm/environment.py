@@ -23,6 +23,7 @@ def prepare_environment() -> None:
     host.stay_off_the_network()
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_MAX_N_SEQUENCES", "1024")  # Each is made before any is scheduled.
+    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = os.environ.get("VLLM_USE_V2_MODEL_RUNNER") or "0"
     end_children_with_their_parent()
     if uses_tpu_inference():
         return
@@ -31,5 +32,4 @@ def prepare_environment() -> None:
     names = {point.name for point in plugins} if listed is None else {*listed.split(","), "maxtext"}
     names -= {point.name for point in plugins if point.module.startswith("tpu_inference")}
     os.environ["VLLM_PLUGINS"] = ",".join(sorted(filter(None, names)))
-    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = os.environ.get("VLLM_USE_V2_MODEL_RUNNER") or "0"
     choose_start_method()

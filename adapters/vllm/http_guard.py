@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm import envs
 
 from maxtext_vllm.adapters.vllm import body_fields
+from maxtext_vllm.compat import vllm_hooks
 
 MAX_BODY_BYTES = 32 << 20
 MAX_CONSTRAINT_BYTES = 64 << 10
@@ -46,7 +47,7 @@ class Guard:
                     body.clear()
             return message
 
-        await self._app(scope, checked, send)
+        await self._app(scope, checked if vllm_hooks.is_active() else receive, send)
 
 
 def _refuse(message: str, status: int = 400) -> NoReturn:

@@ -8,6 +8,7 @@ from vllm.config import VllmConfig
 from maxtext_vllm.adapters.vllm.model import config_values
 from maxtext_vllm.adapters.vllm.settings import engine_settings
 from maxtext_vllm.config import Config
+from maxtext_vllm.families import consolidated
 from maxtext_vllm.source import Source
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import open_weights
@@ -21,7 +22,8 @@ def engine_weights(vllm_config: VllmConfig) -> Source:
     folder = vllm_config.load_config.download_dir
     if settings.load_format == "dummy":
         logger.warning("The weights are random, as --load-format dummy asks.")
-    files = ModelFiles(model.model, model.revision, model.hf_token, folder)
+    native = vllm_config.load_config.load_format == consolidated.VLLM_NAME
+    files = ModelFiles(model.model, model.revision, model.hf_token, folder, consolidated=native)
     return open_weights(config_values(model), files, settings)
 
 

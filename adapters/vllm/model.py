@@ -3,15 +3,17 @@
 from typing import Any, NoReturn
 
 import torch
+from transformers import GenerationConfig
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 from vllm.platforms import current_platform
 
-from maxtext_vllm.adapters.vllm.hf_overrides import overridden
+from maxtext_vllm.adapters.vllm.environment import uses_tpu_inference
 from maxtext_vllm.adapters.vllm.parallel import fold_expert_flag
 from maxtext_vllm.errors import ConfigError, suggest
-from maxtext_vllm.families import family_of_config_json, read_config, text_config
+from maxtext_vllm.families import consolidated, family_of_config_json, read_config, text_config
+from maxtext_vllm.weights.hf_overrides import overridden
 from maxtext_vllm.weights.hub import ModelFiles
 
 ARCHITECTURE = "MaxTextForCausalLM"
@@ -48,6 +50,7 @@ class _ConfigHooks(VerifyAndUpdateConfig):
         if not hasattr(model_config.hf_config, _VALUES):
             setattr(model_config.hf_config, _VALUES, _read_values(model_config))
         read_config(config_values(model_config))
+        vars(model_config.hf_config).pop("dual_chunk_attention_config", None)  # See `_fit_length`.
         if hasattr(model_config.hf_config, "quantization_config"):
             # MXFP4 is decoded as it is loaded, so vLLM must not set up its own quantization.
             del model_config.hf_config.quantization_config
@@ -57,6 +60,7 @@ class _ConfigHooks(VerifyAndUpdateConfig):
 
     @staticmethod
     def verify_and_update_config(vllm_config: VllmConfig) -> None:
+        _fit_length(vllm_config)
         sizes = fold_expert_flag(vllm_config)
         if sizes["expert"] * sizes["tensor"] > 1:
             # Not at the top: it imports JAX, which takes a while.
@@ -70,10 +74,20 @@ class _ConfigHooks(VerifyAndUpdateConfig):
             outputs.reasoning_parser = outputs.reasoning_parser or family.reasoning_parser
 
 
+def _fit_length(vllm_config: VllmConfig) -> None:
+    """vLLM's default for the length counts on extensions of the context that we do not have."""
+    model_config = vllm_config.model_config
+    config = read_config(config_values(model_config))
+    if config.longer_needs and model_config.original_max_model_len in (None, -1):
+        model_config.max_model_len = min(model_config.max_model_len, config.max_positions)
+    config.check_length(model_config.max_model_len)
+
+
 def register() -> None:
     """Takes every architecture's name too, since vLLM's torch models cannot run on our platform.
 
-    A model is then served, or refused, without a slow import of its torch twin.
+    A model is then served, or refused, without a slow import of its torch twin. Under
+    tpu-inference those models do run, so there each of ours is renamed instead.
     """
     if not hasattr(type(current_platform), "serves_maxtext"):
         raise ConfigError(
@@ -81,9 +95,14 @@ def register() -> None:
             "which makes vLLM skip platform plugins."
         )
     ModelRegistry.register_model(ARCHITECTURE, MaxTextForCausalLM)
-    for name in list(ModelRegistry.get_supported_archs()):
+    names = [ARCHITECTURE] if uses_tpu_inference() else ModelRegistry.get_supported_archs()
+    for name in list(names):
         ModelRegistry.models[name] = ModelRegistry.models[ARCHITECTURE]
         MODELS_CONFIG_MAP[name] = _ConfigHooks
+
+
+def is_ours(vllm_config: VllmConfig) -> bool:
+    return not uses_tpu_inference() or hasattr(vllm_config.model_config.hf_config, _VALUES)
 
 
 def config_values(model_config: ModelConfig) -> dict[str, Any]:
@@ -93,12 +112,16 @@ def config_values(model_config: ModelConfig) -> dict[str, Any]:
 
 def _read_values(model_config: ModelConfig) -> dict[str, Any]:
     """From the file, as `load_model` does, so that both build the same model."""
-    token = model_config.hf_token
     files = ModelFiles(
-        model_config.hf_config_path or model_config.model, model_config.revision, token
+        model_config.hf_config_path or model_config.model,
+        model_config.revision,
+        model_config.hf_token,
+        consolidated=model_config.config_format == consolidated.VLLM_NAME,
     )
-    if model_config.generation_config == "auto":
-        files.find("generation_config.json")  # vLLM takes a hub's error for "no such file".
+    # vLLM takes a hub's error, or a file that it cannot read, for "no such file".
+    if model_config.generation_config == "auto" and (path := files.find("generation_config.json")):
+        with files.read_by_transformers():
+            GenerationConfig._dict_from_json_file(path)
     overrides = model_config.hf_overrides
     if callable(overrides):
         return dict(model_config.hf_config.to_dict())

@@ -6,6 +6,7 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from maxtext_vllm.config import Config, make_config
+from maxtext_vllm.config.schema import VLLM_ARGUMENTS
 from maxtext_vllm.errors import ConfigError, suggest
 
 _SECTIONS = ("maxtext_config", "sharding")
@@ -14,14 +15,17 @@ _SECTIONS = ("maxtext_config", "sharding")
 ENGINE_SETTINGS = {
     "architecture",
     "dtype",
+    "enable_dp_attention",
     "load_parameters_path",
     "model_name",
     "quantization",
     "quantize_kvcache",
     "weight_dtype",
+    *VLLM_ARGUMENTS,
 }
 # A trainer's or MaxEngine's, which MaxText's users leave in. They cannot matter to vLLM.
 _HARMLESS = {
+    "add_bos",
     "per_device_batch_size",
     "prefill_chunk_size",
     "return_log_prob",
@@ -33,8 +37,11 @@ _ELSEWHERE = {
     "hf_config_path": "--hf-config-path",
     "hf_model_name": "the model argument",
     "load_format": "--load-format",
-    "max_target_length": "--max-model-len",
+    "profiler": "jax.profiler, or maxtext-vllm decode",
+    "stop_strings": "stop in each request",
     "tokenizer_path": "--tokenizer",
+    "vllm_additional_config": "--additional-config",
+    "vllm_hf_overrides": "--hf-overrides",
 }
 
 
@@ -53,8 +60,13 @@ def additional(vllm_config: VllmConfig) -> Mapping[str, Any]:
     return section(vllm_config.additional_config, "additional_config", _SECTIONS)
 
 
+def maxtext_settings(additional_config: Any) -> Config:
+    keys = additional_config.get("maxtext_config") if isinstance(additional_config, Mapping) else {}
+    return make_config(keys or {})
+
+
 def engine_settings(vllm_config: VllmConfig) -> Config:
-    settings = make_config(additional(vllm_config).get("maxtext_config") or {})
+    settings = maxtext_settings(additional(vllm_config))
     given = settings.model_dump(exclude_defaults=True)
     if unused := given.keys() - ENGINE_SETTINGS - _HARMLESS:
         name = min(unused)

@@ -6,15 +6,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.v1.engine import utils
 from vllm.v1.engine.exceptions import EngineDeadError
 
-_wait = utils.wait_for_engine_startup
-
 
 def heed_signals_while_starting() -> None:
     """This can go when vLLM's `zmq_socket_ctx` stops swallowing `KeyboardInterrupt`."""
+    usual_wait = utils.wait_for_engine_startup
 
     def wait(*arguments: Any, **options: Any) -> None:
         try:
-            _wait(*arguments, **options)
+            usual_wait(*arguments, **options)
         except KeyboardInterrupt:  # vLLM raises it for SIGTERM too.
             raise SystemExit("Stopped before the engine had started.") from None
 

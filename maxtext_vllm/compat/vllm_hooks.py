@@ -1,8 +1,21 @@
-"""Calls our code at four places where vLLM has no hook. Each can go when it gets one."""
+"""Calls our code at five places where vLLM has no hook. Each can go when it gets one."""
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
+
+_active = True
+
+
+def set_active(active: bool) -> None:
+    """Off, the front end's hooks leave vLLM as it is, for a model that is not ours."""
+    global _active
+    _active = active
+
+
+def is_active() -> bool:
+    return _active
 
 
 def check_engine_arguments(check: Callable[[Any], None]) -> None:
@@ -28,13 +41,14 @@ def check_every_request(check: Callable[[Any, Any], None]) -> None:
     @functools.wraps(process)
     def checked(self: InputProcessor, *args: Any, **kwargs: Any) -> Any:
         request = process(self, *args, **kwargs)
-        check(request, self.vllm_config)
+        if _active:
+            check(request, self.vllm_config)
         return request
 
     InputProcessor.process_inputs = checked
 
 
-def replace_grammar_manager(make: Callable[[Any], Any]) -> None:
+def replace_grammar_manager(make: Callable[[Any], Any], applies: Callable[[Any], bool]) -> None:
     """vLLM's gives every request to the back end that the first one chose.
 
     Its checks of a grammar go too. They pass what is not enforced, and refuse some that is.
@@ -42,9 +56,30 @@ def replace_grammar_manager(make: Callable[[Any], Any]) -> None:
     from vllm.v1.engine import core
     from vllm.v1.structured_output import backend_guidance, backend_xgrammar
 
-    core.StructuredOutputManager = make
-    backend_xgrammar.validate_xgrammar_grammar = lambda params: None
-    backend_guidance.validate_guidance_grammar = lambda params, tokenizer=None: None
+    def unless_active(validate: Callable[..., None]) -> Callable[..., None]:
+        return lambda *args, **kwargs: None if _active else validate(*args, **kwargs)
+
+    usual = core.StructuredOutputManager
+    core.StructuredOutputManager = lambda config: (make if applies(config) else usual)(config)
+    backend_xgrammar.validate_xgrammar_grammar = unless_active(
+        backend_xgrammar.validate_xgrammar_grammar
+    )
+    backend_guidance.validate_guidance_grammar = unless_active(
+        backend_guidance.validate_guidance_grammar
+    )
+
+
+def load_tokenizers_within(context: Callable[[str], AbstractContextManager[None]]) -> None:
+    """`context` is given the tokenizer's name or folder."""
+    from vllm.tokenizers.hf import CachedHfTokenizer
+
+    load = CachedHfTokenizer.from_pretrained.__func__
+
+    def loading(cls: type, path_or_repo_id: Any, *args: Any, **kwargs: Any) -> Any:
+        with context(path_or_repo_id):
+            return load(cls, path_or_repo_id, *args, **kwargs)
+
+    CachedHfTokenizer.from_pretrained = classmethod(loading)
 
 
 def check_before_sleep(check: Callable[[int], None]) -> None:
@@ -55,7 +90,8 @@ def check_before_sleep(check: Callable[[int], None]) -> None:
     def checking(sleep: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(sleep)
         def checked(self: Any, level: int = 1, *args: Any, **kwargs: Any) -> Any:
-            check(level)
+            if _active:
+                check(level)
             return sleep(self, level, *args, **kwargs)
 
         return checked

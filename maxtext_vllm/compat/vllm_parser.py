@@ -21,3 +21,10 @@ def add_middleware(parser: argparse.ArgumentParser, classes: Collection[str]) ->
     for action in parser._actions:
         if action.dest == "middleware":
             action.default = list(classes)  # The flag appends to this.
+
+
+def add_opposite(parser: argparse.ArgumentParser, name: str, flag: str) -> None:
+    """A flag that turns the argument `name` off. vLLM may add that argument after this call."""
+    if flag not in parser._option_string_actions:
+        hidden = argparse.SUPPRESS
+        parser.add_argument(flag, dest=name, action="store_false", default=hidden, help=hidden)

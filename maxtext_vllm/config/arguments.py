@@ -1,5 +1,6 @@
 """MaxText-style arguments: a program's name, an optional YAML file, then `key=value`."""
 
+import importlib.util
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,27 +9,41 @@ from typing import Any
 import yaml
 
 from maxtext_vllm.config.maxtext_keys import ARCHITECTURE
-from maxtext_vllm.config.schema import Config, make_config
+from maxtext_vllm.config.schema import Config, flattened, known_keys, make_config
 from maxtext_vllm.errors import ConfigError
 
 _MAXTEXT_BASE = "base.yml"
+_MAXTEXT_SOURCE = "src/maxtext/"
 _TEXT = ("prompt", "system_prompt", "hf_access_token")
 
 
 def initialize(argv: Sequence[str | os.PathLike[str]] = (), **overrides: Any) -> Config:
-    """Settings from `argv`. Later ones win: the file, then `key=value`, then `overrides`."""
+    """Settings from `argv`. Later ones win: the file, `M_KEY` variables, `key=value`, keywords."""
     arguments = [os.fspath(argument) for argument in argv[1:]]
     values: dict[str, Any] = {}
     if arguments and arguments[0].endswith((".yml", ".yaml")) and not _is_pair(arguments[0]):
-        values = _read_yaml(Path(arguments.pop(0)).expanduser(), ())
+        values = _read_yaml(_located(arguments.pop(0)), ())
+    for key in known_keys():
+        if (text := os.environ.get(f"M_{key.upper()}")) is not None:
+            values[key] = _parse(key, text)
     for argument in arguments:
         if not _is_pair(argument):
             raise ConfigError(
                 f"Expected key=value, or one YAML file before them, not {argument!r}."
             )
         key, _, text = argument.partition("=")
-        values[key] = _parse(key, text)
-    return make_config(values | overrides)
+        values |= flattened({key: _parse(key, text)})
+    return make_config(values | flattened(overrides))
+
+
+def _located(name: str) -> Path:
+    """As in MaxText, a path in its source tree also names the file in an installed MaxText."""
+    path = Path(name).expanduser()
+    if path.exists() or not name.startswith(_MAXTEXT_SOURCE):
+        return path
+    package = importlib.util.find_spec("maxtext")
+    folders = package.submodule_search_locations if package else None
+    return Path(folders[0], name.removeprefix(_MAXTEXT_SOURCE)) if folders else path
 
 
 def _is_pair(argument: str) -> bool:
@@ -65,6 +80,7 @@ def _read_yaml(path: Path, parents: tuple[Path, ...]) -> dict[str, Any]:
     ):
         # MaxText's own file. Its sizes are placeholders, which a model's name would replace.
         values = {key: value for key, value in values.items() if key not in ARCHITECTURE}
+    values = flattened(values)
     if not (base := values.pop("base_config", None)):
         return values
     folders = [folder for folder in path.resolve().parents if (folder / str(base)).exists()]

@@ -34,6 +34,7 @@ ARCHITECTURE: dict[str, Any] = {
     ),
     **dict.fromkeys(("attention_type", "decoder_block", "routed_score_func"), str),
     "mlp_activations": list[str],
+    "fused_qkv_shards": int,  # Ours: MaxText goes by the mesh that it runs on.
     "normalize_embedding_logits": bool,
     "param_scan_axis": int,
     "rope_type": str,
@@ -44,7 +45,7 @@ ARCHITECTURE: dict[str, Any] = {
 FIXED: dict[str, Any] = {
     **dict.fromkeys(
         """
-        checkpoint_is_quantized enable_lora fp8_moe fused_mlp fused_qkv load_from_prefill_dir moba
+        checkpoint_is_quantized enable_lora fp8_moe load_from_prefill_dir moba
         rope_pairwise share_kv_projections temperature_tuning
         tokenizer_trust_remote_code use_audio use_indexer use_mrope use_multimodal
         use_random_routing use_untrainable_positional_embedding
@@ -55,8 +56,7 @@ FIXED: dict[str, Any] = {
         """
         audio_path autoregressive_decode_assert chat_template chat_template_path
         hf_lora_adapter_path image_path load_full_state_path lora_input_adapters_path
-        lora_restore_path stop_strings video_path vllm_additional_config
-        vllm_hf_overrides engram_layers
+        lora_restore_path video_path engram_layers
         """.split(),
         None,
     ),
@@ -64,8 +64,7 @@ FIXED: dict[str, Any] = {
         """
         global_parameter_scale mhc_expansion_rate mscale partial_rotary_factor rope_min_timescale
         local_rope_proportion
-        ici_context_parallelism ici_pipeline_parallelism
-        ici_sequence_parallelism ici_tensor_sequence_parallelism
+        ici_context_parallelism ici_sequence_parallelism ici_tensor_sequence_parallelism
         """.split(),
         1,
     ),
@@ -76,6 +75,19 @@ FIXED: dict[str, Any] = {
     "chunk_attn_window_size": 0,
     "qk_norm_with_scale": True,
 }
+
+# MaxText's defaults for the keys that its inference programs read, and that nothing here does.
+READ_BY_PROGRAMS: dict[str, Any] = {
+    "base_output_directory": "",
+    "inference_benchmark_test": False,
+    "profiler_steps": 5,
+    "run_name": "",
+    "scan_layers": True,
+    "shardy": True,
+}
+
+# MaxText nests these keys, and also takes most of them at the top.
+SECTIONS = ("cluster", "dataset", "evaluation", "lora", "reward", "rl", "special_tokens", "vllm")
 
 
 @functools.cache

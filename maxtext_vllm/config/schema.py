@@ -2,16 +2,19 @@
 
 import json
 import os
+import types
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name bfloat16.
 import numpy as np
 import pydantic
+import yaml
 from pydantic import BeforeValidator, Field
 
-from maxtext_vllm.config.maxtext_keys import ARCHITECTURE, FIXED, inert
+from maxtext_vllm.config.maxtext_keys import ARCHITECTURE, FIXED, READ_BY_PROGRAMS, SECTIONS, inert
 from maxtext_vllm.errors import ConfigError, suggest
+from maxtext_vllm.families import hub_name
 
 
 def _unset(value: Any) -> Any:
@@ -26,14 +29,37 @@ def _dtype_name(value: Any) -> Any:
     return np.dtype(value).name
 
 
+def _mapping(value: Any) -> Any:
+    """MaxText also takes one as a string of JSON or YAML."""
+    try:
+        return yaml.safe_load(value) or {} if isinstance(value, str) else value
+    except yaml.YAMLError as error:
+        raise ValueError(str(error)) from None
+
+
+def _strings(value: Any) -> Any:
+    return _unset(value) and [value] if isinstance(value, str) else value
+
+
 type Text = Annotated[str | None, BeforeValidator(_unset)]
 type Dtype = Annotated[
     Literal["float32", "bfloat16", "float16"] | None, BeforeValidator(_dtype_name)
 ]
 type Count = Annotated[int, Field(ge=1, lt=2**31)]
+type OptionalCount = Annotated[Count | None, BeforeValidator(_unset)]
+type Keys = Annotated[dict[str, Any], BeforeValidator(_mapping)]
 type MeshSize = Annotated[int, Field(ge=-1)]
 
 STORAGE_SETTINGS = frozenset({"quantization", "quantize_kvcache", "weight_dtype"})
+MAXENGINE_LENGTH = 2048
+# Settings that are arguments of vLLM, with its names for them.
+VLLM_ARGUMENTS = {
+    "async_scheduling": "async_scheduling",
+    "max_num_batched_tokens": "max_num_batched_tokens",
+    "max_num_seqs": "max_num_seqs",
+    "max_target_length": "max_model_len",
+    "vllm_block_size": "block_size",
+}
 _ALIASES = {
     "gpu_memory_utilization": "hbm_utilization_vllm",
     "max_prefill_length": "max_prefill_predict_length",
@@ -66,7 +92,15 @@ class Config(
     ici_expert_parallelism: MeshSize = 1
     ici_autoregressive_parallelism: MeshSize = 1
     enable_expert_parallel: bool = False
+    enable_dp_attention: bool = False
     hbm_utilization_vllm: Annotated[float | None, Field(gt=0, le=1)] = None
+
+    max_num_seqs: OptionalCount = None
+    max_num_batched_tokens: OptionalCount = None
+    async_scheduling: bool | None = None
+    vllm_block_size: OptionalCount = None
+    vllm_hf_overrides: Keys = {}
+    vllm_additional_config: Keys = Field(default={}, repr=False)  # It may hold a token.
 
     per_device_batch_size: Annotated[float, Field(gt=0, le=2**16)] = 12
     use_chunked_prefill: bool = False
@@ -82,6 +116,12 @@ class Config(
     prompt: str = "I love to"
     system_prompt: str = ""
     use_chat_template: bool = False
+    add_bos: bool = True
+    stop_strings: Annotated[
+        list[Annotated[str, Field(min_length=1)]] | None, BeforeValidator(_strings)
+    ] = None
+    seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    profiler: Text = None
     max_prefill_predict_length: Count | None = None
     max_target_length: Count | None = None
     decode_sampling_temperature: Annotated[float, Field(ge=0)] | None = None
@@ -91,13 +131,40 @@ class Config(
         Literal["greedy", "weighted", "nucleus", "topk", "composite"] | None
     ) = None
 
+    def __getattribute__(self, name: str) -> Any:
+        """MaxText's programs pad to the prefill length, so unset it is the most that would fit."""
+        value = super().__getattribute__(name)
+        if value is None and name == "max_prefill_predict_length":
+            return (self.max_target_length or MAXENGINE_LENGTH) - 1
+        return value
+
     def __getattr__(self, name: str) -> Any:
         """MaxText's programs read keys that are no setting of ours."""
         fields = vars(self)
-        for values in fields.get("architecture", {}), fields.get("unused", {}), FIXED:
+        unused = fields.get("unused", {})
+        if name in SECTIONS:
+            prefix = f"{name}."
+            own = {k.removeprefix(prefix): v for k, v in unused.items() if k.startswith(prefix)}
+            return types.SimpleNamespace(**FIXED | unused | own)
+        for values in fields.get("architecture", {}), unused, FIXED, READ_BY_PROGRAMS:
             if name in values:
                 return "" if values[name] is None else values[name]
         raise AttributeError(f"{name} is not a setting here, and was not given to initialize.")
+
+    @property
+    def prefill_limit(self) -> int | None:
+        """`max_prefill_predict_length`, if it was given."""
+        limit: int | None = vars(self)["max_prefill_predict_length"]
+        return limit
+
+    def vllm_arguments(self) -> dict[str, Any]:
+        given = {theirs: getattr(self, ours) for ours, theirs in VLLM_ARGUMENTS.items()}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def vllm_additional(self, maxtext_config: Mapping[str, Any]) -> dict[str, Any]:
+        """`vllm_additional_config`, whose own `maxtext_config` wins over the keys given here."""
+        own = self.vllm_additional_config.get("maxtext_config") or {}
+        return self.vllm_additional_config | {"maxtext_config": {**maxtext_config, **own}}
 
     def require_unquantized(self, what: str) -> None:
         if self.quantization or self.quantize_kvcache:
@@ -112,8 +179,9 @@ class Config(
 
     @property
     def source(self) -> str:
-        """MaxText's own programs name the Hugging Face model only as the tokenizer."""
-        if source := self.hf_model_name or self.hf_config_path or self.tokenizer_path:
+        """MaxText's programs name the Hugging Face model as the tokenizer, or by its own name."""
+        given = self.hf_model_name or self.hf_config_path or self.tokenizer_path
+        if source := given or hub_name(self.model_name):
             return source
         raise ConfigError(
             "Set hf_model_name: a Hugging Face model, or a folder with a config.json."
@@ -130,7 +198,7 @@ def make_config(values: Mapping[str, Any]) -> Config:
     own: dict[str, Any] = {}
     architecture = {}
     unused = {}
-    for key, value in _flattened(values).items():
+    for key, value in flattened(values).items():
         name = _ALIASES.get(key, key)
         if name in ARCHITECTURE:
             architecture[name] = _typed(name, ARCHITECTURE[name], value)
@@ -139,28 +207,38 @@ def make_config(values: Mapping[str, Any]) -> Config:
                 own[name] = value
         elif name in FIXED:
             _require_default(name, value)
-        elif name in inert():
+        elif name in inert() or name.partition(".")[0] in inert():
             unused[name] = _scalar(value)
         else:
-            known = [*Config.model_fields, *_ALIASES, *ARCHITECTURE, *FIXED, *inert()]
-            raise ConfigError(f"Unknown setting {key!r}.{suggest(str(key), known)}")
+            raise ConfigError(f"Unknown setting {key!r}.{suggest(key, known_keys())}")
     try:
         return Config(**own, architecture=architecture, unused=unused)
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
         name = str(fault["loc"][0])
-        shown = "" if name == "hf_access_token" else f"={own[name]!r}"
+        shown = "" if name in ("hf_access_token", "vllm_additional_config") else f"={own[name]!r}"
         raise ConfigError(f"{name}{shown}: {fault['msg']}.") from None
 
 
-def _flattened(values: Mapping[str, Any]) -> dict[str, Any]:
-    """MaxText nests its LoRA settings."""
+def known_keys() -> list[str]:
+    own = Config.model_fields.keys() - {"architecture", "unused"}
+    return [*own, *_ALIASES, *ARCHITECTURE, *FIXED, *inert()]
+
+
+def flattened(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A section's keys, nested or dotted, at the top. One that would mean another keeps its dot."""
     if not isinstance(values, Mapping):
         raise ConfigError(
             f"MaxText's settings must be a mapping of keys, not {type(values).__name__}."
         )
-    flat = {str(key).removeprefix("lora."): value for key, value in values.items()}
-    return {**_flattened(flat.pop("lora", None) or {}), **flat} if "lora" in flat else flat
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        section, _, rest = str(key).partition(".")
+        if key in SECTIONS:
+            flat |= flattened({f"{key}.{k}": v for k, v in flattened(value or {}).items()})
+        else:
+            flat[rest if section in SECTIONS and key not in inert() else str(key)] = value
+    return flat
 
 
 def _scalar(value: Any) -> Any:

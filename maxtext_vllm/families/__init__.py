@@ -1,5 +1,6 @@
 """The registry of model families, and config.json to `ModelConfig`. Nothing here imports JAX."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +21,7 @@ from maxtext_vllm.families import (
 )
 from maxtext_vllm.families.family import Family
 from maxtext_vllm.families.fields import Fields
+from maxtext_vllm.families.rope import is_dynamic
 from maxtext_vllm.format_version import check_version
 
 # Add a family at the end: of the markers that a checkpoint has, the last one names its family.
@@ -45,7 +47,6 @@ PLACEHOLDER_MODEL_TYPE = llama.FAMILY.model_type
 # Fields that change the maths of any family, each with the only value that is implemented.
 _FIXED = {
     "attention_chunk_size": None,
-    "dual_chunk_attention_config": None,
     "is_causal": True,
     "partial_rotary_factor": 1.0,
     "per_layer_config": None,
@@ -59,7 +60,27 @@ def family_of(config: ModelConfig) -> Family:
 
 
 def family_of_config_json(values: Mapping[str, Any]) -> Family:
-    return Fields(text_config(values)).choice("model_type", FAMILIES)
+    fields = Fields(text_config(values))
+    if not isinstance(model_type := fields.get("model_type"), str) or model_type not in FAMILIES:
+        fields.refuse(
+            "model_type",
+            f"maxtext-vllm implements only these families: {', '.join(FAMILIES)}. To serve this "
+            "model, install the package vllm in an environment that has no maxtext-vllm",
+        )
+    return FAMILIES[model_type]
+
+
+def hub_name(model_name: str | None) -> str | None:
+    names = (family.maxtext.hub_names.get(model_name or "") for family in FAMILIES.values())
+    return next(filter(None, names), None)
+
+
+def check_dtype(config: ModelConfig, dtype: str | None) -> None:
+    if dtype == "float16" and family_of(config).overflows_float16:
+        raise ConfigError(
+            f"A {config.family} model's activations overflow in float16, and its logits would not "
+            "be finite. Use bfloat16 or float32."
+        )
 
 
 def family_of_model_name(model_name: str) -> Family:
@@ -78,7 +99,14 @@ def text_config(values: Mapping[str, Any]) -> Mapping[str, Any]:
     """The decoder's own fields, which a multimodal model nests under `text_config`."""
     for family in FAMILIES.values():
         if family.multimodal_type and family.multimodal_type == values.get("model_type"):
-            return {**Fields(values).mapping("text_config"), "model_type": family.model_type}
+            head = {key: values[key] for key in ["tie_word_embeddings"] if key in values}
+            return {
+                **Fields(values).mapping("text_config"),
+                **head,
+                "model_type": family.model_type,
+            }
+        if values.get("model_type") in family.aliases:
+            return {**values, "model_type": family.model_type}
     return values
 
 
@@ -92,7 +120,21 @@ def read_config(values: Mapping[str, Any]) -> ModelConfig:
     fields = Fields(text_config(values), family.defaults)
     for name, value in _FIXED.items():
         fields.only(name, value)
-    return family.read(fields)
+    return _with_length_limit(family.read(fields), fields)
+
+
+def _with_length_limit(config: ModelConfig, fields: Fields) -> ModelConfig:
+    """Two ways to extend the context change nothing up to a length, and are served up to there."""
+    if chunks := fields.mapping("dual_chunk_attention_config"):
+        sizes = Fields(chunks, prefix="dual_chunk_attention_config.")
+        local = sizes.count("local_size", 0, least=0)
+        length = min(sizes.count("chunk_size", least=local + 1) - local, config.max_positions)
+        return dataclasses.replace(
+            config, max_positions=length, longer_needs="dual chunk attention"
+        )
+    if is_dynamic(fields):
+        return dataclasses.replace(config, longer_needs="dynamic RoPE scaling")
+    return config
 
 
 def _check_quantization(family: Family, quantization: Mapping[str, Any]) -> None:

@@ -145,8 +145,12 @@ FAMILY = Family(
         decoder_block="deepseek",
         name_pattern=r"deepseek3-.+",
         default_name="deepseek3-671b",
+        hub_names={
+            "deepseek3-671b": "deepseek-ai/DeepSeek-V3",
+        },
         warn_if_unset={"n_routing_groups": _GROUPED_ROUTING_WARNING},
         router_bias=f"{_MOE_NAMES.mlp}/MoeBlock_0/gate/bias",
+        pipelines_last_layers=True,
         marker="wkv_a",
         sizes=_sizes,
         presets={

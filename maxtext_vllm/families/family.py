@@ -47,6 +47,8 @@ class MaxTextModel:
     """The name that fits a config, where `default_name` would compute another model."""
     ambiguous_names: Callable[[ModelConfig], tuple[str, ...]] = lambda config: ()
     """Published models that share this config, and whose checkpoints are read differently."""
+    hub_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The Hugging Face model that MaxText takes for a `model_name`, when it is given no other."""
 
     # What the stored numbers mean.
     query_scale: Callable[[LayerConfig, str], float] = separate_query_scale
@@ -67,6 +69,10 @@ class MaxTextModel:
     """One for each layer that a MaxText layer holds. It ends the names of that layer's parts."""
     router_bias: str | None = None
     """The path in a layer of a bias that is no `Param`, and so is stacked on axis 0."""
+    pipelines_last_layers: bool = False
+    """Whether the layers that a pipeline leaves out come before it, and not after."""
+    pipeline_repeats_first_layer: bool = False
+    """Whether a run with a pipeline builds every layer like the first, and loses their pattern."""
 
     # What MaxText can express, and so what `convert` accepts.
     window_period: int | None = None
@@ -100,6 +106,11 @@ class Family:
     """Patterns for stored tensors that transformers' text model does not read either."""
     multimodal_type: str | None = None
     """The `model_type` of a multimodal model that holds this one under `text_config`."""
+    aliases: tuple[str, ...] = ()
+    """Other values of `model_type` for the same maths."""
+    renamed_tensors: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Parts of names as transformers has them in memory, each with its spelling in `tensors`."""
+    overflows_float16: bool = False
     quantizations: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Each `quant_method` that is read, with its name in messages."""
     reasoning_parser: str | None = None

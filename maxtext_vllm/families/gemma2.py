@@ -101,6 +101,11 @@ FAMILY = Family(
         decoder_block="gemma2",
         name_pattern=r"gemma2-.+",
         default_name="gemma2-2b",
+        hub_names={
+            "gemma2-2b": "google/gemma-2-2b",
+            "gemma2-9b": "google/gemma-2-9b",
+            "gemma2-27b": "google/gemma-2-27b",
+        },
         query_scale=folded_query_scale,
         normalizes_tied_logits=True,
         layer_suffixes=_SUFFIXES,

@@ -76,6 +76,7 @@ FAMILY = Family(
     model_type="gemma3_text",
     architecture="Gemma3ForCausalLM",
     multimodal_type="gemma3",
+    overflows_float16=True,
     defaults={
         **gemma2.DEFAULTS,
         "max_position_embeddings": 131_072,
@@ -89,11 +90,17 @@ FAMILY = Family(
         decoder_block="gemma3",
         name_pattern=r"gemma3-.+",
         default_name="gemma3-4b",
+        hub_names={
+            "gemma3-4b": "google/gemma-3-4b-it",
+            "gemma3-12b": "google/gemma-3-12b-it",
+            "gemma3-27b": "google/gemma-3-27b-it",
+        },
         name_for=_name_for,
         query_scale=_query_scale,
         normalizes_tied_logits=True,
         dropped_token_ids=64,  # In the multimodal models these are for images.
         scan_period=_PERIOD,
+        pipeline_repeats_first_layer=True,
         window_period=_PERIOD,
         marker="pre_ffw_norm/",  # Gemma 2's name has a suffix.
         presets={

@@ -63,6 +63,10 @@ FAMILY = Family(
         decoder_block="gpt_oss",
         name_pattern=r"gpt-oss-.+",
         default_name="gpt-oss-20b",
+        hub_names={
+            "gpt-oss-20b": "unsloth/gpt-oss-20b-BF16",
+            "gpt-oss-120b": "unsloth/gpt-oss-120b-BF16",
+        },
         scan_period=2,
         window_period=2,
         allows_attention_out_bias=True,

@@ -47,6 +47,13 @@ FAMILY = Family(
         decoder_block="llama2",
         name_pattern=r"llama(2|3|3\.1|3\.3)-.+",
         default_name="llama2-7b",
+        hub_names={
+            "llama3.1-8b": "meta-llama/Llama-3.1-8B",
+            "llama3.1-8b-Instruct": "meta-llama/Llama-3.1-8B-Instruct",
+            "llama3.1-70b-Instruct": "meta-llama/Llama-3.1-70B-Instruct",
+            "llama3.1-70b": "meta-llama/Llama-3.1-70B",
+            "llama3.1-405b": "meta-llama/Llama-3.1-405B",
+        },
         example_names=("llama3.1-8b",),
         name_for=_name_for,
         ambiguous_names=_ambiguous_names,

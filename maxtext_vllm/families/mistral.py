@@ -18,6 +18,7 @@ def _read(fields: Fields) -> ModelConfig:
 FAMILY = Family(
     model_type="mistral",
     architecture="MistralForCausalLM",
+    aliases=("ministral",),
     defaults={
         **common.default_sizes(vocab=32_000, hidden=4096, mlp=14_336, layers=32, heads=32),
         "max_position_embeddings": 131_072,
@@ -30,6 +31,9 @@ FAMILY = Family(
         decoder_block="mistral",
         name_pattern=r"mistral-.+",
         default_name="mistral-7b",
+        hub_names={
+            "mistral-7b": "mistralai/Mistral-7B-v0.1",
+        },
         query_scale=folded_query_scale,
         marker=llama.FAMILY.maxtext.marker,
         presets={ANY_NAME: {"rope_max_timescale": 1e6}},

@@ -30,10 +30,15 @@ FAMILY = Family(
         **tensors.DECODER_LAYER,
         **tensors.experts("{mlp}", "block_sparse_moe", ("w1", "w3", "w2")),
     },
+    renamed_tensors={".mlp.": ".block_sparse_moe."},
     maxtext=MaxTextModel(
         decoder_block="mixtral",
         name_pattern=r"mixtral-.+",
         default_name="mixtral-8x7b",
+        hub_names={
+            "mixtral-8x7b": "mistralai/Mixtral-8x7B-Instruct-v0.1",
+            "mixtral-8x22b": "mistralai/Mixtral-8x22B-Instruct-v0.1",
+        },
         query_scale=folded_query_scale,
         marker="MoeBlock_0",
         presets={ANY_NAME: {"rope_max_timescale": 1e6, "num_experts_per_tok": 2}},

@@ -42,6 +42,11 @@ FAMILY = Family(
         decoder_block="qwen2",
         name_pattern=r"qwen2(\.5)?-.+",
         default_name="qwen2.5-7b",
+        hub_names={
+            "qwen2.5-1.5b": "Qwen/Qwen2.5-1.5B-Instruct",
+            "qwen2.5-7b": "Qwen/Qwen2.5-7B-Instruct",
+            "qwen2.5-14b": "Qwen/Qwen2.5-14B-Instruct",
+        },
         normalizes_tied_logits=False,
         marker="query/bias",
         presets={ANY_NAME: MAXTEXT_SETTINGS},

@@ -51,6 +51,12 @@ FAMILY = Family(
         decoder_block="qwen3_moe",
         name_pattern=r"qwen3-[\d.]+b-a\d+b.*",
         default_name="qwen3-30b-a3b",
+        hub_names={
+            "qwen3-30b-a3b": "Qwen/Qwen3-30B-A3B-Thinking-2507",
+            "qwen3-30b-a3b-base": "Qwen/Qwen3-30B-A3B-Base",
+            "qwen3-235b-a22b": "Qwen/Qwen3-235B-A22B-Thinking-2507",
+            "qwen3-480b-a35b": "Qwen/Qwen3-Coder-480B-A35B-Instruct",
+        },
         requires_experts_in_every_layer=True,
         marker="moe_block",
         sizes=_sizes,

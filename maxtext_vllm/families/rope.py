@@ -1,5 +1,7 @@
 """RoPE's settings, from `rope_parameters` or from `rope_scaling` and `rope_theta`."""
 
+import functools
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -7,16 +9,21 @@ from typing import Any
 from maxtext_vllm.architecture import Llama3Scaling, Rope, YarnScaling
 from maxtext_vllm.families.fields import Fields
 
+logger = logging.getLogger(__name__)
+
 _COMMON = {"type", "rope_type", "rope_theta", "partial_rotary_factor"}
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _STRETCH = {"factor", _ORIGINAL_LENGTH}
 _KEYS = {
     "default": _STRETCH,
+    "dynamic": _STRETCH,
     "linear": _STRETCH,
     "llama3": _STRETCH | {"low_freq_factor", "high_freq_factor"},
     "yarn": _STRETCH
     | {"beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"},
 }
+# transformers passes over any other key. With these, vLLM would compute another model.
+_REFUSED = ("alpha", "llama_4_scaling_beta", "max_trained_positions", "mrope_section")
 
 
 def rope_fields(fields: Fields, values: Mapping[str, Any] | None = None) -> Fields:
@@ -34,18 +41,31 @@ def rope_fields(fields: Fields, values: Mapping[str, Any] | None = None) -> Fiel
     return Fields(values, defaults, prefix=f"{name}.")
 
 
+def is_dynamic(fields: Fields) -> bool:
+    ropes = [fields.mapping("rope_scaling"), fields.mapping("rope_parameters")]
+    ropes += [each for each in ropes[1].values() if isinstance(each, Mapping)]  # By layer type.
+    return any(rope.get("rope_type", rope.get("type")) == "dynamic" for rope in ropes)
+
+
+@functools.cache
+def _warn_unread(name: str) -> None:
+    logger.warning("config.json's RoPE has %s, which has no effect, as in transformers.", name)
+
+
 def yarn_amplitude(factor: float, mscale: float = 1.0) -> float:
     return 1.0 + 0.1 * mscale * math.log(max(factor, 1.0))
 
 
 def read_rope(rope: Fields) -> Rope:
     known = _COMMON | rope.choice("rope_type", _KEYS)
-    for name in sorted(rope.values.keys() - known):
+    for name in _REFUSED:
         rope.only(name, None)
+    for name in sorted(rope.values.keys() - known):
+        _warn_unread(name)
     rope.only("partial_rotary_factor", 1.0)
     theta = rope.number("rope_theta")
     kind = rope.get("rope_type")
-    if kind == "default":
+    if kind in ("default", "dynamic"):  # The latter starts to scale past the model's length.
         return Rope(theta)
     factor = rope.number("factor")
     length = rope.count(_ORIGINAL_LENGTH)

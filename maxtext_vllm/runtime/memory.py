@@ -6,6 +6,7 @@ from maxtext_vllm.backends.paged import token_shape
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.integers import cdiv
 from maxtext_vllm.runtime.model_runner import ModelRunner
+from maxtext_vllm.source import device_memory
 
 _GIB = 2**30
 DEFAULT_SHARE = 0.9
@@ -15,7 +16,14 @@ def kv_cache_bytes(
     runner: ModelRunner, exactly: int | None = None, share: float | None = None
 ) -> int:
     """On each device. `share` is the part of JAX's memory for weights, cache and activations."""
-    total, free = _memory(runner)
+    if (memory := _memory(runner)) is None:
+        if exactly is None:
+            raise ConfigError(
+                "The devices do not report their memory, so the KV cache cannot be sized. Give "
+                "--kv-cache-memory-bytes (in MaxEngine, pagedattn_num_pages)."
+            )
+        return exactly
+    total, free = memory
     if exactly is not None:
         if exactly > free:
             raise ConfigError(
@@ -42,14 +50,16 @@ def kv_cache_bytes(
     return int(size)
 
 
-def _memory(runner: ModelRunner) -> tuple[int, int]:
+def _memory(runner: ModelRunner) -> tuple[int, int] | None:
     """The bytes that JAX may use on a device, and those of them that are free."""
     devices = runner.plan.mesh.local_devices
-    stats = devices[0].memory_stats() or {}
-    if "bytes_limit" not in stats:  # Virtual CPU devices share the host's memory.
-        total, free = host.memory()
-        return total // len(devices), free // len(devices)
-    return stats["bytes_limit"], stats["bytes_limit"] - stats["bytes_in_use"]
+    stats = device_memory(devices[0])
+    if "bytes_limit" in stats:
+        return stats["bytes_limit"], stats["bytes_limit"] - stats["bytes_in_use"]
+    if devices[0].platform != "cpu":
+        return None
+    total, free = host.memory()  # Virtual CPU devices share it.
+    return total // len(devices), free // len(devices)
 
 
 def working_bytes(runner: ModelRunner) -> int:

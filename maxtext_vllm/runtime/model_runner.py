@@ -16,6 +16,7 @@ from maxtext_vllm import nvidia
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.config import Config
+from maxtext_vllm.families import check_dtype
 from maxtext_vllm.integers import cdiv
 from maxtext_vllm.layers.block import apply_layers
 from maxtext_vllm.mesh_axes import DATA
@@ -72,6 +73,8 @@ class ModelRunner:
         """The one way to make a runner. Given only a config, it has no weights yet."""
         nvidia.require_plugin_started(jax.default_backend())
         config = source if isinstance(source, ModelConfig) else source.config
+        check_dtype(config, settings.dtype)
+        config.check_length(limits.max_length)
         runner = cls(WeightPreparer(config, mesh, settings), limits, logprobs or LogprobOptions())
         logger.info(
             "Computing in %s on %d %s device(s) with the %s back end: products by %s, attention "
@@ -83,6 +86,11 @@ class ModelRunner:
             runner.backend.matmul_name,
             " and ".join(sorted({kernel.name for kernel in runner.attention_kernels})),
         )
+        if settings.enable_dp_attention and mesh.size > 1:
+            logger.warning(
+                "enable_dp_attention is not implemented. The answers are the same, but where there "
+                "are more devices than KV heads, several hold a copy of a head's KV cache."
+            )
         if not isinstance(source, ModelConfig):
             runner.weights.update(runner.prepare(source, progress=progress))
         return runner

@@ -151,7 +151,6 @@ def test_stopping(monkeypatch):
 
     with zmq_socket_ctx("inproc://test", zmq.PULL):
         interrupted()
-    monkeypatch.setattr(stopping, "_wait", interrupted)
     monkeypatch.setattr(utils, "wait_for_engine_startup", interrupted)
     stopping.heed_signals_while_starting()
     with pytest.raises(SystemExit), zmq_socket_ctx("inproc://test", zmq.PULL):

@@ -40,7 +40,8 @@ def without(name):
             rf"{QUERY} is \[48, 64\], not \[64, 48\]",
         ),
         ("llama3.1", lambda t: t | {QUERY: t[QUERY].astype(np.int8)}, f"{QUERY}.*quantized"),
-        ("qwen3", lambda t: t | {HEAD: t[TABLE] + 1}, "tie_word_embeddings"),
+        ("qwen3", lambda t: t | {HEAD: t[TABLE][1:].copy()}, f"Misshapen: {HEAD}"),
+        ("qwen3", lambda t: t | {"embed_tokens.weight": t[TABLE] + 1}, "under two names"),
     ],
 )
 def test_a_faulty_tensor_is_named(name, edit, message, tmp_path):

@@ -11,6 +11,7 @@ from unittest import mock
 from tests import offline
 
 offline.apply()
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # With this, vLLM would choose its second model runner.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2", SKIP_JAX_PRECOMPILE="1")
 for name in "VLLM_PLUGINS", "VLLM_USE_V2_MODEL_RUNNER":
     os.environ.pop(name, None)
@@ -148,6 +149,49 @@ def serve(name, chips, *, orbax=False, **flags):
 def worker():
     substitute()
     serve("llama3.1", 2, orbax=True)
+
+
+def fallback():
+    """A model that we lack gets tpu-inference's own, and its options. Its kernels need a TPU."""
+    substitute()
+    import logging
+    import tempfile
+
+    import pytest
+    from tpu_inference.models.common import model_loader
+    from vllm import EngineArgs, SamplingParams
+    from vllm.exceptions import VLLMValidationError
+    from vllm.platforms import current_platform
+
+    from maxtext_vllm.adapters.vllm import arguments
+    from tests import models
+
+    def configure(folder, **flags):
+        flags |= {"model": str(folder), "skip_tokenizer_init": True, "max_model_len": 64}
+        return EngineArgs(**flags).create_engine_config()
+
+    def model_of(config):
+        return model_loader._get_model_architecture(config.model_config.hf_config).__module__
+
+    warnings = []
+    logging.getLogger(arguments.__name__).addFilter(lambda r: warnings.append(r.getMessage()))
+    params = SamplingParams(min_p=0.1)
+    with tempfile.TemporaryDirectory() as root:
+        gpt2 = models.random_model(models.Path(root, "gpt2"), "gpt2")
+        config = configure(gpt2, enable_mfu_metrics=True)
+        assert config.model_config.architectures == ["GPT2LMHeadModel"]
+        assert "maxtext" not in str(config.scheduler_config.scheduler_cls)
+        assert "tpu-inference's own model serves" in warnings.pop()
+        current_platform.validate_request({}, params)
+        with pytest.raises(ValueError, match="only these families"):
+            configure(gpt2, additional_config={"maxtext_config": {"model_name": "llama2-7b"}})
+        unread = models.copy_of("llama3.1", models.Path(root, "m"), hidden_act="mish")
+        assert model_of(configure(unread)).startswith("tpu_inference")
+        assert "hidden_act" in warnings.pop()
+    assert model_of(configure(models.Fixture("llama3.1").hf)).startswith("maxtext_vllm")
+    assert not warnings
+    with pytest.raises(VLLMValidationError, match="min_p"):
+        current_platform.validate_request({}, params)
 
 
 def scheduling():

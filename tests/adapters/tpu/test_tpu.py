@@ -67,7 +67,7 @@ def test_with_no_libtpu_the_error_names_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "checks", ["lowering kernel worker", slow_unless(False, "experts tunix scheduling")]
+    "checks", ["lowering kernel fallback worker", slow_unless(False, "experts tunix scheduling")]
 )
 def test_against_tpu_inference(checks):
     command = [sys.executable, "-m", "tests.adapters.tpu.on_cpu", *checks.split()]

@@ -89,7 +89,7 @@ def test_two_thousand_mixed_requests(model, tmp_path):
         elif kind == "hang up":
             hang_up(server, request["prompt"])
         else:
-            body = json.dumps({"prompt": [*request["prompt"], POISON]}).encode()
+            body = json.dumps({"prompt": [*valid[0]["prompt"], POISON]}).encode()
             assert server.post(body)[0] == 500
 
     logged = {"JAX_LOG_COMPILES": "1"}

@@ -59,7 +59,11 @@ def configure(folder=LLAMA.hf, **arguments):
             {"additional_config": {"maxtext_config": {"model_name": "gemma3-4b"}}},
             "gemma3-4b.*llama",
         ),
-        ({"additional_config": {"maxtext_config": {"max_target_length": 9}}}, "--max-model-len"),
+        (
+            {"max_model_len": 8, "additional_config": {"maxtext_config": {"max_target_length": 9}}},
+            "--max-model-len is 8",
+        ),
+        ({"additional_config": {"maxtext_config": {"profiler": "xplane"}}}, "jax.profiler"),
         ({"hf_overrides": {"hidden_act": "mish"}}, "hidden_act"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
@@ -69,11 +73,18 @@ def test_flags_that_are_not_implemented_are_refused(arguments, message):
         configure(**arguments)
 
 
-def test_another_architecture_is_refused_with_the_list(tmp_path):
-    (tmp_path / "config.json").write_text(
-        json.dumps({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]})
-    )
-    with pytest.raises(ValueError, match=r"gpt2.*llama, mistral"):
+@pytest.mark.parametrize("flags", [{}, {"max_model_len": 96, "max_num_seqs": 3}])
+def test_settings_that_are_flags_too(flags):
+    keys = {"max_target_length": 96, "max_num_seqs": 3, "async_scheduling": False}
+    config = configure(additional_config={"maxtext_config": keys}, **flags)
+    assert (config.model_config.max_model_len, config.scheduler_config.max_num_seqs) == (96, 3)
+    assert config.scheduler_config.async_scheduling is False
+
+
+@pytest.mark.parametrize("name", ["gpt2", "unheard_of"])
+def test_another_family_is_refused_with_ours_and_the_way_out(name, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": name}))
+    with pytest.raises(ValueError, match=rf"{name}.*maxtext-vllm.*llama, mistral.*install"):
         configure(tmp_path)
 
 
@@ -219,7 +230,7 @@ def test_decode_with_vllm_loads_real_weights_from_either_place(tiny_llama):
     )
     models.assert_greedy(trained.hf, [1, 4, 7, 5], ids(text))
     with pytest.raises(ConfigError, match="hf_model_name"):
-        decode_with_vllm("llama3.1-8b")
+        decode_with_vllm("llama2-7b")
 
 
 def test_the_decode_command(tiny_llama, capsys):

@@ -1,4 +1,4 @@
-"""`--hf-overrides`, applied to config.json as if the file had been edited.
+"""`--hf-overrides` and `vllm_hf_overrides`, applied to config.json as if the file had been edited.
 
 vLLM sets them on transformers' finished config. By then an older field has been turned into a newer
 one, as `rope_theta` is into `rope_parameters`, and setting it changes nothing.
@@ -11,12 +11,20 @@ from typing import Any
 _ROPE = ("rope_parameters", "rope_scaling")
 _THETAS = {"rope_theta": "full_attention", "rope_local_base_freq": "sliding_attention"}
 _DECIDE_LAYER_TYPES = {"max_window_layers", "sliding_window_pattern", "use_sliding_window"}
-_OF_THE_WHOLE = {"architectures", "model_type", "quantization_config", "text_config"}
+_OF_THE_WHOLE = {
+    "architectures",
+    "model_type",
+    "quantization_config",
+    "text_config",
+    "tie_word_embeddings",
+}
 
 
 def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """An override of a multimodal model is of its text model, nested or not."""
     result = copy.deepcopy(dict(values))
+    if not overrides:
+        return result
     text = result.get("text_config") or result
     changes = {key: value for key, value in overrides.items() if key not in _OF_THE_WHOLE}
     result |= {key: overrides[key] for key in overrides.keys() & _OF_THE_WHOLE - {"text_config"}}

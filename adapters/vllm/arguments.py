@@ -1,0 +1,124 @@
+"""Completes and checks vLLM's `EngineArgs`, before vLLM reads the model's files."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from maxtext_vllm.adapters.vllm import engine_flags
+from maxtext_vllm.adapters.vllm.environment import uses_tpu_inference
+from maxtext_vllm.adapters.vllm.model import ARCHITECTURE
+from maxtext_vllm.adapters.vllm.platform import share_log
+from maxtext_vllm.adapters.vllm.settings import maxtext_settings
+from maxtext_vllm.compat import vllm_hooks
+from maxtext_vllm.config import Config
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families import family_of_config_json, hub_name, read_config
+from maxtext_vllm.weights.hf_overrides import overridden
+from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.orbax_folders import is_checkpoint_folder
+from maxtext_vllm.weights.tokenizer import has_tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+def prepare_arguments(arguments: Any) -> None:
+    share_log()
+    settings = maxtext_settings(arguments.additional_config)
+    if is_checkpoint_folder(ModelFiles(arguments.model).folder):
+        _find_description(arguments, settings)
+    ours = not uses_tpu_inference() or _claim_on_tpu(arguments)
+    vllm_hooks.set_active(ours)
+    if not ours:
+        return
+    _apply_settings(arguments, settings)
+    engine_flags.check_arguments(arguments)
+    if "://" not in arguments.model and not callable(arguments.hf_overrides):
+        family_of_config_json(_config_values(arguments))  # vLLM's own error would not name us.
+
+
+def _find_description(arguments: Any, settings: Config) -> None:
+    """An Orbax checkpoint holds neither a config.json nor a tokenizer."""
+    folder = Path(arguments.model).expanduser().absolute()
+    # `convert` writes those two levels above its items.
+    nearby = [folder, *(p for p in folder.parents[:2] if is_checkpoint_folder(p))]
+    described = next((str(each) for each in nearby if (each / "config.json").is_file()), None)
+    source = (
+        arguments.hf_config_path
+        or described
+        or arguments.tokenizer
+        or hub_name(settings.model_name)
+    )
+    if not source:
+        raise ConfigError(
+            f"{arguments.model} is a MaxText checkpoint, which does not say which model it is. Add "
+            "--hf-config-path MODEL (in Python, hf_config_path=MODEL), where MODEL is the Hugging "
+            "Face name or folder of the model that was trained."
+        )
+    arguments.hf_config_path = source
+    if arguments.tokenizer or arguments.skip_tokenizer_init:
+        return
+    for candidate in filter(None, (described, source)):
+        if has_tokenizer(ModelFiles(candidate, arguments.revision, arguments.hf_token)):
+            arguments.tokenizer = candidate
+            return
+    raise ConfigError(
+        f"{source} has no tokenizer. Add --tokenizer MODEL (in Python, tokenizer=MODEL), where "
+        "MODEL is the Hugging Face name or folder of the one that the run used."
+    )
+
+
+def _claim_on_tpu(arguments: Any) -> bool:
+    """Gives the model our architecture's name, unless it is left to tpu-inference."""
+    overrides = arguments.hf_overrides or {}
+    asked_for = (
+        "maxtext_config" in (arguments.additional_config or {})
+        or is_checkpoint_folder(ModelFiles(arguments.model).folder)
+        or (isinstance(overrides, Mapping) and overrides.get("architectures") == [ARCHITECTURE])
+    )
+    if not asked_for:
+        try:
+            read_config(_config_values(arguments))
+        except ConfigError as error:
+            logger.warning(
+                "tpu-inference's own model serves %s, with none of maxtext-vllm's checks. %s.",
+                arguments.model,
+                str(error).partition(". ")[0].rstrip("."),
+            )
+            return False
+    if callable(overrides):
+        arguments.hf_overrides = _ThenOurName(overrides)
+    else:
+        arguments.hf_overrides = {**overrides, "architectures": [ARCHITECTURE]}
+    return True
+
+
+class _ThenOurName:
+    """No closure, since vLLM pickles its config."""
+
+    def __init__(self, override: Any) -> None:
+        self._override = override
+
+    def __call__(self, config: Any) -> Any:
+        config = self._override(config)
+        config.architectures = [ARCHITECTURE]
+        return config
+
+
+def _config_values(arguments: Any) -> dict[str, Any]:
+    source = arguments.hf_config_path or arguments.model
+    values = ModelFiles(source, arguments.revision, arguments.hf_token).config()
+    overrides = arguments.hf_overrides
+    return overridden(values, overrides) if isinstance(overrides, Mapping) else values
+
+
+def _apply_settings(arguments: Any, settings: Config) -> None:
+    """The settings in `maxtext_config` that are also flags."""
+    for name, value in settings.vllm_arguments().items():
+        given = getattr(arguments, name)
+        if given not in (None, value):
+            raise ConfigError(
+                f"--{name.replace('_', '-')} is {given}, and maxtext_config sets it to {value}. "
+                "Drop one of them."
+            )
+        setattr(arguments, name, value)
