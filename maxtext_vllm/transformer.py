@@ -144,7 +144,9 @@ class Transformer(nnx.Module):
         self, tokens: Any, positions: Any = None, segment_ids: Any = None, mask: Any = None
     ) -> tuple[Float[Array, "batch length embed"], DenseContext]:
         tokens = _checked_ids(tokens, self.config.vocab.size)
-        self.config.check_length(tokens.shape[1])
+        if self.config.longer_needs:
+            known = positions is not None and not isinstance(positions, jax.core.Tracer)
+            self.config.check_length(int(np.max(positions)) + 1 if known else tokens.shape[1])
         if positions is None:
             positions = jnp.arange(tokens.shape[1])[None]
         if segment_ids is not None:

@@ -88,6 +88,7 @@ def test_vllm_is_given_a_path_that_it_can_read(home):
     "name", ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
 )
 def test_a_file_that_transformers_cannot_decode_is_named_and_we_read_it(name, encoding, home):
+    (home / "my model/._config.json").write_bytes(b"\x00\x05\x16\x07\xff")  # As macOS leaves.
     path = home / "my model" / name
     path.write_bytes((path.read_text() if path.exists() else "{}").encode(encoding))
     with pytest.raises((ValueError, OSError), match=f"/{name}"):

@@ -149,6 +149,14 @@ def test_what_gives_tokens_refuses_stop_strings(tiny_llama):
         MaxTextRollout(load_model(tiny_llama), None, None, rl.rollout_config(), config=config)
 
 
+@pytest.mark.parametrize("keys", [{"load_parameters_path": "run"}, {"quantization": "int8"}])
+def test_what_only_vllm_would_be_told_is_not_lost_without_it(keys):
+    with pytest.raises(ConfigError, match=f"{min(keys)} in vllm_additional_config"):
+        Driver(LLAMA.hf, vllm_additional_config={"maxtext_config": keys})
+    same = {"model_name": "llama3.1-8b"}
+    Driver(LLAMA.hf, vllm_additional_config={"maxtext_config": same | {"log_config": 0}}, **same)
+
+
 def test_decode_with_vllm_takes_a_config_or_keywords(tiny_llama, capsys):
     config = initialize(["", f"tokenizer_path={tiny_llama}", "prompt=w7", "max_target_length=6"])
     text = decode_with_vllm(config=config)

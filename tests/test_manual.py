@@ -1,35 +1,45 @@
 """The manual's links lead somewhere, and its snippets and commands run as printed."""
 
+import ast
 import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 
+import maxtext_vllm
 from tests import servers
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 
-def blocks(language):
-    found = re.findall(rf"```{language}\n(.*?)```", "".join(PAGES.values()), re.DOTALL)
+def blocks(language, pages=PAGES):
+    text = "".join(PAGES[page] for page in pages)
+    found = re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
     return [block.replace("\\\n", "") for block in found]
 
 
 def commands(*start):
-    lines = (shlex.split(line, comments=True) for b in blocks("sh") for line in b.splitlines())
+    # An indented line is the rest of a quoted argument.
+    texts = (line for block in blocks("sh") for line in re.split(r"\n(?! )", block))
+    lines = (shlex.split(text, comments=True) for text in texts)
     found = [words for words in lines if tuple(words[: len(start)]) == start]
     assert found
     return found
 
 
-def run(*command, cwd):
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+CHECKOUT = Path(sys.executable).parent
+
+
+def run(*command, cwd, programs=CHECKOUT):
+    path = f"{programs}:{os.environ['PATH']}"
     variables = servers.watched_environment(cwd) | {"PATH": path}
     result = subprocess.run(
         command, cwd=cwd, env=variables, capture_output=True, text=True, timeout=600
@@ -48,13 +58,62 @@ def test_links(page):
             assert heading in [re.sub(r"[^\w-]", "", title.replace(" ", "-")) for title in titles]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("index", range(len(blocks("python"))))
-def test_a_snippet(index, smollm, tmp_path):
-    (tmp_path / "snippet.py").write_text(code := blocks("python")[index])
-    printed = run("python", "snippet.py", cwd=tmp_path)
+def test_the_reference_has_every_public_name():
+    assert all(f"`{name}" in PAGES[ROOT / "docs/api.md"] for name in maxtext_vllm.__all__)
+
+
+def test_troubleshooting_quotes_real_messages():
+    files = [
+        p for top in ("maxtext_vllm", "adapters", "weights") for p in ROOT.glob(f"{top}/**/*.py")
+    ]
+    nodes = (node for path in files for node in ast.walk(ast.parse(path.read_text())))
+    strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    quoted = re.findall(r"^\| `(.*?)` \|", PAGES[ROOT / "docs/troubleshooting.md"], re.MULTILINE)
+    assert quoted and [message for message in quoted if message not in strings] == []
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """The programs of an environment that has our wheel, and shares only the dependencies."""
+    root = tmp_path_factory.mktemp("wheel")
+    shutil.copytree(ROOT / "maxtext_vllm", root / "source/maxtext_vllm")
+    for name in "pyproject.toml", "README.md", "LICENSE":
+        shutil.copy(ROOT / name, root / "source")
+    build = "from setuptools import build_meta; build_meta.build_wheel('..')"
+    run("python", "-c", build, cwd=root / "source")
+    shutil.rmtree(root / "source")
+    run("python", "-m", "venv", "venv", cwd=root)
+    programs = root / "venv/bin"
+    run(programs / "pip", "install", "--no-index", "--no-deps", *root.glob("*.whl"), cwd=root)
+    (packages,) = root.glob("venv/lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    script = "import sys\nfrom vllm.entrypoints.cli.main import main\n"
+    (programs / "vllm").write_text(
+        f"#!{programs}/python\n{script}if __name__ == '__main__':\n    sys.exit(main())\n"
+    )
+    (programs / "vllm").chmod(0o755)
+    where = "import maxtext_vllm.weights as w; print(w.__file__)"
+    assert run("python", "-c", where, cwd=root, programs=programs).startswith(str(packages))
+    return programs
+
+
+def run_snippet(code, folder, programs):
+    (folder / "snippet.py").write_text(code)
+    printed = run("python", "snippet.py", cwd=folder, programs=programs)
     assert printed.strip() or "print" not in code
     assert "Paris" in printed or "France" not in code
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", range(len(blocks("python"))))
+def test_a_snippet_from_the_wheel(index, wheel, smollm, tmp_path):
+    run_snippet(blocks("python")[index], tmp_path, wheel)
+
+
+@pytest.mark.slow
+def test_the_readmes_snippets_in_the_checkout(smollm, tmp_path):
+    for code in blocks("python", [ROOT / "README.md"]):
+        run_snippet(code, tmp_path, CHECKOUT)
 
 
 @pytest.mark.slow
@@ -65,13 +124,18 @@ def test_an_example(name, smollm, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_commands_and_then_each_server(smollm, tmp_path):
+def test_the_commands_and_then_each_server_from_the_wheel(wheel, smollm, tmp_path):
     for _, *command in commands("./run", "maxtext-vllm"):
-        run(*command, cwd=tmp_path)
-    ((_, url, *request),) = commands("curl")
+        run(*command, cwd=tmp_path, programs=wheel)
+
+    def answer(server, url, *request):
+        url = url.replace("http://127.0.0.1:8000", server.url)
+        return json.loads(run("curl", url, *request, cwd=tmp_path))["choices"][0]["message"][
+            "content"
+        ]
+
+    (_, *question), (_, *constrained) = commands("curl")
     for _, _, _, model, *flags in commands("./run", "vllm", "serve"):
-        with servers.serving(model, tmp_path, *flags) as server:
-            answer = run(
-                "curl", url.replace("http://127.0.0.1:8000", server.url), *request, cwd=tmp_path
-            )
-        assert "Paris" in json.loads(answer)["choices"][0]["message"]["content"]
+        with servers.serving(model, tmp_path, *flags, vllm=wheel / "vllm") as server:
+            assert "Paris" in answer(server, *question)
+            assert json.loads(answer(server, *constrained))["n"] % 7 == 0

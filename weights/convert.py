@@ -20,7 +20,7 @@ from maxtext_vllm.families import (
 from maxtext_vllm.source import Source, with_progress
 from maxtext_vllm.weights import conventions, staging, tensor_files, writers
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.load import checkpoint_path, config_values, open_weights
+from maxtext_vllm.weights.load import checkpoint_path, companion_files, config_values, open_weights
 from maxtext_vllm.weights.orbax_files import open_checkpoint
 from maxtext_vllm.weights.overrides import maxtext_settings
 from maxtext_vllm.weights.refold import Refolded
@@ -93,7 +93,8 @@ def _open(
 
 
 def _files_read(files: ModelFiles, settings: Config) -> Iterator[Path]:
-    config_files = ModelFiles(settings.hf_config_path or files.source, token=files.token)
+    source = settings.hf_config_path or companion_files(files, settings).source
+    config_files = ModelFiles(source, token=files.token)
     yield from filter(None, [config_files.find("config.json")])
     yield from _companions(files, settings).values()
     if path := checkpoint_path(files, settings):
@@ -108,6 +109,7 @@ def _files_read(files: ModelFiles, settings: Config) -> Iterator[Path]:
 
 def _companions(files: ModelFiles, settings: Config) -> dict[str, Path]:
     """The files that are copied as they are, by their names in the output."""
+    files = companion_files(files, settings)
     tokenizer = ModelFiles(settings.tokenizer_path or files.source, token=files.token)
     found = {name: tokenizer.find(name) for name in _TOKENIZER_FILES}
     found["generation_config.json"] = files.find("generation_config.json")

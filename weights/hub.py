@@ -14,6 +14,11 @@ from huggingface_hub import errors as hub_errors
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import consolidated
 
+_JSON_FILES = """
+    tokenizer_config.json tokenizer.json special_tokens_map.json added_tokens.json vocab.json
+    config.json generation_config.json
+""".split()
+
 
 @dataclasses.dataclass(frozen=True)
 class ModelFiles:
@@ -105,7 +110,10 @@ class ModelFiles:
         try:
             yield
         except Exception as error:  # The tokenizers library raises a bare Exception.
-            for path in sorted(self.folder.glob("*.json")) if self.folder else ():
+            decoding = type(error) is Exception or isinstance(error, OSError | ValueError)
+            for path in filter(
+                None, map(self.find, _JSON_FILES if decoding and self.folder else ())
+            ):
                 try:
                     json.loads(path.read_text("utf-8"))
                 except ValueError:

@@ -1,6 +1,5 @@
 """Weights from a Hugging Face checkpoint, with transformers' values and conventions."""
 
-import logging
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,11 +12,9 @@ from maxtext_vllm.families import consolidated, family_of
 from maxtext_vllm.families.tensors import Form
 from maxtext_vllm.source import model_shapes
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.matching import require_match
+from maxtext_vllm.weights.matching import require_match, with_own_head
 from maxtext_vllm.weights.tables import Link, links
 from maxtext_vllm.weights.tensor_files import Stored, list_tensors
-
-logger = logging.getLogger(__name__)
 
 _HEAD = "lm_head.weight"
 _TABLE = "model.embed_tokens.weight"
@@ -27,12 +24,7 @@ class HuggingFaceWeights:
     def __init__(self, config: ModelConfig, files: ModelFiles) -> None:
         self._stored = _decoder_tensors(config, list_tensors(files))
         if config.vocab.tied and self._has_own_head():
-            logger.warning(
-                "config.json ties the head to the embedding, but %s stores another. As in "
-                "transformers, the stored head is used.",
-                files,
-            )
-            config = replace(config, vocab=replace(config.vocab, tied=False))
+            config = with_own_head(config, files)
         elif config.vocab.tied and (head := self._stored.pop(_HEAD, None)):
             self._stored.setdefault(_TABLE, head)
         self.config = config

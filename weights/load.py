@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from maxtext_vllm import nvidia
 from maxtext_vllm.backends.select import training_backend
 from maxtext_vllm.config import Config, make_config
+from maxtext_vllm.families import hub_name
 from maxtext_vllm.layers.parameters import MoEBiasVar, fill, weights
 from maxtext_vllm.sharding import sharding_for
 from maxtext_vllm.source import Source, require_room, with_progress
@@ -22,7 +23,7 @@ from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface import HuggingFaceWeights
 from maxtext_vllm.weights.maxtext import MaxTextWeights
 from maxtext_vllm.weights.orbax_files import open_checkpoint
-from maxtext_vllm.weights.orbax_folders import is_checkpoint_folder
+from maxtext_vllm.weights.orbax_folders import folder_with_config, is_checkpoint_folder
 from maxtext_vllm.weights.overrides import checked_config
 from maxtext_vllm.weights.random_weights import RandomWeights
 
@@ -58,7 +59,7 @@ def load_model(
 
 def configured_model(files: ModelFiles, settings: Config, mesh: Mesh | None) -> Transformer:
     model = build_model(configured_weights(files, settings), settings, mesh)
-    model.end_tokens = files.end_tokens()
+    model.end_tokens = companion_files(files, settings).end_tokens()
     return model
 
 
@@ -68,7 +69,16 @@ def configured_weights(files: ModelFiles, settings: Config) -> Source:
 
 def config_values(files: ModelFiles, settings: Config) -> dict[str, Any]:
     elsewhere = settings.hf_config_path and ModelFiles(settings.hf_config_path, token=files.token)
-    return overridden((elsewhere or files).config(), settings.vllm_hf_overrides)
+    values = (elsewhere or companion_files(files, settings)).config()
+    return overridden(values, settings.vllm_hf_overrides)
+
+
+def companion_files(files: ModelFiles, settings: Config) -> ModelFiles:
+    """Where the model's config and tokenizer are. A run's folder has neither."""
+    if not files.folder or not is_checkpoint_folder(files.folder):
+        return files
+    named = settings.hf_config_path or settings.tokenizer_path or hub_name(settings.model_name)
+    return ModelFiles(folder_with_config(files.folder) or named or files.source, token=files.token)
 
 
 def checkpoint_path(files: ModelFiles, settings: Config) -> str | None:
@@ -80,6 +90,7 @@ def checkpoint_path(files: ModelFiles, settings: Config) -> str | None:
 
 def open_weights(values: Mapping[str, Any], files: ModelFiles, settings: Config) -> Source:
     """Checks everything that can be checked without reading a tensor."""
+    settings.require_same_for_vllm({"architecture", "load_parameters_path", "model_name"})
     config = checked_config(values, settings)
     if path := checkpoint_path(files, settings):
         checkpoint = open_checkpoint(path)

@@ -1,10 +1,24 @@
 """Checks a checkpoint's names and shapes against a model's."""
 
+import logging
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
+from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.source import Shapes
+
+logger = logging.getLogger(__name__)
+
+
+def with_own_head(config: ModelConfig, where: object) -> ModelConfig:
+    logger.warning(
+        "config.json ties the head to the embedding, but %s stores another. As in transformers, "
+        "the stored head is used.",
+        where,
+    )
+    return replace(config, vocab=replace(config.vocab, tied=False))
 
 
 def require_match(found: Shapes, expected: Shapes, what: str) -> None:

@@ -13,8 +13,9 @@ from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import family_of
 from maxtext_vllm.source import Shapes, model_shapes
-from maxtext_vllm.transformer import EMBEDDING
+from maxtext_vllm.transformer import EMBEDDING, HEAD
 from maxtext_vllm.weights import conventions, fusion
+from maxtext_vllm.weights.matching import with_own_head
 from maxtext_vllm.weights.orbax_files import Checkpoint
 from maxtext_vllm.weights.pipelines import as_a_pipeline_runs_it
 from maxtext_vllm.weights.stacking import VOCAB_AXES, is_scanned
@@ -34,6 +35,8 @@ class MaxTextWeights:
         self._settings = settings
         _refuse_unservable(checkpoint)
         config = with_stored_vocab(config, checkpoint.shapes)
+        if config.vocab.tied and HEAD in checkpoint.shapes:
+            config = with_own_head(config, checkpoint.path)
         self._stacks = checkpoint.match(config, settings.get("param_scan_axis"))
         layout = "scanned" if is_scanned(checkpoint.arrays) else "unscanned"
         logger.info("Reading %s (%s, %s).", checkpoint.path, checkpoint.kind, layout)

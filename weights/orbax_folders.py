@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import string
 import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
@@ -63,6 +64,12 @@ def is_checkpoint_folder(folder: Path | None) -> bool:
     return any(map(_item_in, [path, *filter(lambda step: _STEP.match(step.name), steps)]))
 
 
+def folder_with_config(checkpoint: Path) -> str | None:
+    """`convert` writes a config.json two levels above its item."""
+    above = filter(is_checkpoint_folder, checkpoint.absolute().parents[:2])
+    return next((str(p) for p in (checkpoint, *above) if (p / "config.json").is_file()), None)
+
+
 def step_number(folder: epath.Path) -> int | None:
     return int(match[1]) if (match := _STEP.fullmatch(folder.name)) else None
 
@@ -93,14 +100,14 @@ def _children(folder: epath.Path) -> list[epath.Path]:
 
 
 def _steps(folder: epath.Path) -> list[epath.Path]:
-    """Newest first. A name such as `run_2` may be no step, and is one only if it holds an item."""
-    numbered = [
-        (number, child)
-        for child in _children(folder)
-        if (number := step_number(child)) is not None
-        and (child.name.isdecimal() or _item_in(child))
-    ]
-    return [child for _, child in sorted(numbered, key=lambda pair: -pair[0])]
+    """Newest first. Beside plain numbers, a name such as `best_5000` is a copy and no step."""
+    numbered = [child for child in _children(folder) if step_number(child) is not None]
+    steps = [child for child in numbered if child.name.isdecimal()]
+    steps = steps or [child for child in numbered if _item_in(child)]
+    if len({step.name.rstrip(string.digits) for step in steps}) > 1:
+        names = ", ".join(sorted(step.name for step in steps))
+        raise WeightsError(f"{folder} holds steps of several series: {names}. Name one of them.")
+    return sorted(steps, key=lambda step: -(step_number(step) or 0))
 
 
 def _finished(item: epath.Path) -> bool:

@@ -17,9 +17,11 @@ from maxtext_vllm.adapters.jetstream.state import DecodeState, checked_slot
 from maxtext_vllm.adapters.jetstream.token_utils import HuggingFaceTokenizer, TokenizerParameters
 from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.config import Config
+from maxtext_vllm.config.schema import STORAGE_SETTINGS
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime.call_queue import CallQueue
 from maxtext_vllm.transformer import Transformer
+from maxtext_vllm.weights.load import companion_files
 
 
 class MaxEngine:
@@ -38,6 +40,7 @@ class MaxEngine:
             raise TypeError(f"config must come from initialize, not be a {type(config).__name__}.")
         if config.stop_strings:
             raise ConfigError("MaxEngine gives tokens, and cannot apply stop_strings. Drop it.")
+        config.require_same_for_vllm({"dtype", *STORAGE_SETTINGS})
         self.config = config
         self.mesh: Mesh = engine_mesh(config, devices)
         self._mesh = self.mesh  # MaxText's programs use both names.
@@ -112,10 +115,10 @@ class MaxEngine:
 
     def get_tokenizer(self) -> TokenizerParameters:
         config = self.config
-        ends = self._model.files.end_tokens()
+        files = companion_files(self._model.files, config)
         chat = config.use_chat_template, config.system_prompt
         return TokenizerParameters(
-            config.tokenizer_path or config.source, config.token, *chat, ends
+            config.tokenizer_path or str(files), config.token, *chat, files.end_tokens()
         )
 
     def build_tokenizer(self, metadata: TokenizerParameters) -> HuggingFaceTokenizer:

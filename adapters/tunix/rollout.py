@@ -21,7 +21,7 @@ from maxtext_vllm.runtime.call_queue import Call, CallQueue
 from maxtext_vllm.transformer import Transformer, default_dtype
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.live import LiveWeights
-from maxtext_vllm.weights.load import config_values
+from maxtext_vllm.weights.load import companion_files, config_values
 from maxtext_vllm.weights.overrides import checked_config
 
 
@@ -64,7 +64,7 @@ class MaxTextRollout(BaseRollout):
         elif config:
             files = ModelFiles(config.source, token=config.token)
             model = checked_config(config_values(files, config), config)
-            ends = files.end_tokens()
+            ends = companion_files(files, config).end_tokens()
             dtype = jnp.dtype(config.dtype or default_dtype(devices.devices.flat[0]))
         else:
             raise ConfigError(

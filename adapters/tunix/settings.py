@@ -116,8 +116,8 @@ def with_maxtext_settings(
     """MaxText's settings for the engine, where the `RolloutConfig` leaves them at its defaults."""
     if config.stop_strings:
         raise ConfigError(
-            "MaxTextRollout samples token ids, and does not implement stop_strings. Use eos_tokens, "
-            'or rollout_engine="vllm".'
+            "MaxTextRollout samples token ids, and does not implement stop_strings. Use "
+            'eos_tokens, or rollout_engine="vllm".'
         )
     default = type(rollout_config)()
     chosen = {"max_model_len", *getattr(rollout_config, "rollout_vllm_kwargs", {})}

@@ -16,7 +16,7 @@ from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import family_of_config_json, hub_name, read_config
 from maxtext_vllm.weights.hf_overrides import overridden
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.orbax_folders import is_checkpoint_folder
+from maxtext_vllm.weights.orbax_folders import folder_with_config, is_checkpoint_folder
 from maxtext_vllm.weights.tokenizer import has_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -39,10 +39,7 @@ def prepare_arguments(arguments: Any) -> None:
 
 def _find_description(arguments: Any, settings: Config) -> None:
     """An Orbax checkpoint holds neither a config.json nor a tokenizer."""
-    folder = Path(arguments.model).expanduser().absolute()
-    # `convert` writes those two levels above its items.
-    nearby = [folder, *(p for p in folder.parents[:2] if is_checkpoint_folder(p))]
-    described = next((str(each) for each in nearby if (each / "config.json").is_file()), None)
+    described = folder_with_config(Path(arguments.model).expanduser())
     source = (
         arguments.hf_config_path
         or described

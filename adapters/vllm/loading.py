@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from vllm.config import VllmConfig
 
 from maxtext_vllm.adapters.vllm.model import config_values
+from maxtext_vllm.adapters.vllm.parallel import asks_for_dp_attention
 from maxtext_vllm.adapters.vllm.settings import engine_settings
 from maxtext_vllm.config import Config
 from maxtext_vllm.families import consolidated
@@ -31,4 +32,6 @@ def runner_settings(vllm_config: VllmConfig) -> Config:
     """`maxtext_config`, with the dtype that vLLM has settled on."""
     dtype = vllm_config.model_config.dtype  # tpu-inference swaps torch's for JAX's while it loads.
     name = str(dtype)[6:] if str(dtype).startswith("torch.") else jnp.dtype(dtype).name
-    return engine_settings(vllm_config).model_copy(update={"dtype": name})
+    settings = engine_settings(vllm_config)
+    dp_attention = settings.enable_dp_attention or asks_for_dp_attention(vllm_config)
+    return settings.model_copy(update={"dtype": name, "enable_dp_attention": dp_attention})

@@ -30,11 +30,13 @@ def _strategy(vllm_config: VllmConfig) -> Mapping[str, Any]:
     return section(strategy, "sharding_strategy", _KEYS)
 
 
+def asks_for_dp_attention(vllm_config: VllmConfig) -> bool:
+    return bool(_strategy(vllm_config).get("enable_dp_attention"))
+
+
 def mesh_sizes(vllm_config: VllmConfig) -> dict[str, int]:
     """Of one engine. vLLM's `--data-parallel-size` counts engines."""
     strategy = _strategy(vllm_config)
-    if strategy.get("enable_dp_attention"):
-        raise ConfigError("maxtext-vllm does not implement enable_dp_attention. Drop it.")
     flag = vllm_config.parallel_config.tensor_parallel_size
     sizes = {axis: strategy.get(f"{axis}_parallelism", 1) for axis in _AXES}
     for axis, size in sizes.items():

@@ -166,6 +166,17 @@ class Config(
         own = self.vllm_additional_config.get("maxtext_config") or {}
         return self.vllm_additional_config | {"maxtext_config": {**maxtext_config, **own}}
 
+    def require_same_for_vllm(self, names: set[str]) -> None:
+        """Where no vLLM runs, a setting that only `vllm_additional_config` has would be lost."""
+        nested = make_config(self.vllm_additional({})["maxtext_config"])
+        for name, value in nested.model_dump(include=names, exclude_defaults=True).items():
+            given = value if name == "architecture" else {name: value}
+            if lost := [key for key in given if given[key] != getattr(self, key, None)]:
+                raise ConfigError(
+                    f"{lost[0]} in vllm_additional_config has no effect outside vLLM. Give it as "
+                    "a setting of its own."
+                )
+
     def require_unquantized(self, what: str) -> None:
         if self.quantization or self.quantize_kvcache:
             raise ConfigError(

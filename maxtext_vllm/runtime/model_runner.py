@@ -86,11 +86,6 @@ class ModelRunner:
             runner.backend.matmul_name,
             " and ".join(sorted({kernel.name for kernel in runner.attention_kernels})),
         )
-        if settings.enable_dp_attention and mesh.size > 1:
-            logger.warning(
-                "enable_dp_attention is not implemented. The answers are the same, but where there "
-                "are more devices than KV heads, several hold a copy of a head's KV cache."
-            )
         if not isinstance(source, ModelConfig):
             runner.weights.update(runner.prepare(source, progress=progress))
         return runner

@@ -5,6 +5,7 @@ Loading and weight sync both go through `WeightPreparer.prepare`, so they cannot
 
 import dataclasses
 import functools
+import logging
 import math
 import operator
 from collections.abc import Iterable, Iterator
@@ -27,6 +28,8 @@ from maxtext_vllm.quant.base import Arrays, LinearMethod, ServingMatrix
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
 from maxtext_vllm.sharding import moved
 from maxtext_vllm.transformer import EMBEDDING, Transformer, default_dtype
+
+logger = logging.getLogger(__name__)
 
 type ServingWeight = jax.Array | ServingMatrix | TiedTable
 
@@ -82,6 +85,11 @@ class WeightPreparer:
     """`dtype` is that of activations and the KV cache; weights are rounded to `weight_dtype`."""
 
     def __init__(self, config: ModelConfig, mesh: Mesh, settings: Config) -> None:
+        if settings.enable_dp_attention and mesh.size > 1:
+            logger.warning(
+                "enable_dp_attention is not implemented. The answers are the same, but where there "
+                "are more devices than KV heads, several hold a copy of a head's KV cache."
+            )
         self.config = config
         self.settings = settings
         self.plan = ShardingPlan.of(config, mesh)

@@ -9,7 +9,8 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, traverse_util
 
-from maxtext_vllm import initialize, load_model
+from maxtext_vllm import MaxEngine, initialize, load_model
+from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import read_config
 from maxtext_vllm.layers.parameters import MoEBiasVar, weights
@@ -140,6 +141,27 @@ def test_steps_with_a_prefix_and_a_file_url(tmp_path):
     assert orbax_files.open_checkpoint(run).step == 10
     for path in run.as_uri(), f"file://{run}/checkpoint_10/items":
         assert gap(loaded("llama2", path), "llama2") < 2e-4
+
+
+def test_a_copy_with_a_number_in_its_name_is_no_step(tmp_path):
+    for name in "1000", "backup_20250101", "best_5000":
+        shutil.copytree(run_of("llama2")[0] / "checkpoints/1", tmp_path / name)
+    assert orbax_files.open_checkpoint(tmp_path).step == 1000
+    shutil.rmtree(tmp_path / "1000")
+    with pytest.raises(WeightsError, match="several series: backup_20250101, best_5000"):
+        orbax_files.open_checkpoint(tmp_path)
+
+
+def test_a_run_as_the_model_takes_its_other_files_from_the_config(tiny_llama, tmp_path):
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 5, 6]}))
+    run = Fixture("llama3.1-train").path.parents[2]
+    engine = MaxEngine(initialize(hf_model_name=run, hf_config_path=model))
+    assert engine.build_tokenizer(engine.get_tokenizer()).stop_tokens == {2, 5, 6}
+    out = tmp_path / "out"
+    assert main(["convert", str(run), str(out), f"hf_config_path={model}", "--to", "maxtext"]) == 0
+    assert (out / "tokenizer.json").exists()
+    assert load_model(out / "0/items").end_tokens == (2, 5, 6)
 
 
 def test_what_orbax_v1_saves_by_default(tmp_path):

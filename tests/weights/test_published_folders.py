@@ -60,6 +60,8 @@ def test_a_context_that_we_cannot_extend_is_served_up_to_its_end(model_type, fie
         pass
     with pytest.raises(ConfigError, match="Keep to 64"):
         load_model(folder)(np.ones((1, 65), int))
+    with pytest.raises(ConfigError, match="Keep to 64"):
+        load_model(folder)([[5]], [[64]])
     with pytest.raises(ConfigError, match="64 positions"):
         MaxEngine(initialize(hf_model_name=folder, max_target_length=65))
 
@@ -96,6 +98,7 @@ def test_a_head_that_was_trained_apart_is_used_on_every_way_in(tmp_path):
     models.assert_greedy(folder, PROMPT, driver.complete(driver.prefill(PROMPT), 3))
     assert main(["convert", str(folder), str(tmp_path / "out")]) == 0
     assert_close(load_model(tmp_path / "out")(TOKENS), expected)
+    assert_close(load_model(folder, load_parameters_path=tmp_path / "out")(TOKENS), expected)
 
 
 @pytest.mark.parametrize("tied", [False, True])
