@@ -73,7 +73,8 @@ def watched_environment(folder):
         for k, v in os.environ.items()
         if not k.startswith(("TPU_", "VLLM_", "JAX_NUM_", "JAX_SKIP_", "XLA_"))
     }
-    ours = {"PYTHONPATH": WATCH, "WATCH_LOG": str(folder / "watch.log"), "HF_HUB_OFFLINE": "1"}
+    path = os.pathsep.join([str(WATCH), *filter(None, [kept.get("PYTHONPATH")])])
+    ours = {"PYTHONPATH": path, "WATCH_LOG": str(folder / "watch.log"), "HF_HUB_OFFLINE": "1"}
     return kept | ours | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 

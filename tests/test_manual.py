@@ -50,7 +50,7 @@ def run(*command, cwd, programs=CHECKOUT):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for file, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[page]):
+    for file, heading in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", PAGES[page]):
         target = (page.parent / file).resolve() if file else page
         assert target.exists(), file
         if heading:
