@@ -31,7 +31,7 @@ def main() -> None:
 
     def pool() -> Any:
         runner.kv_cache.allocate(16)
-        return jax.tree.map(jnp.zeros_like, runner.kv_cache.layers)
+        return jax.tree.map(jnp.zeros_like, runner.kv_cache.pools)
 
     def in_groups(size: int) -> Callable[..., Any]:
         group = jax.jit(functools.partial(run_layers, (program,) * size), donate_argnums=2)

@@ -35,6 +35,8 @@ class Rope:
     linear_factor: float = 1.0
     scaling: Llama3Scaling | YarnScaling | None = None
     interleaved: bool = False  # Convention: pairs are (2i, 2i + 1) rather than (i, i + dim / 2).
+    fraction: float = 1.0  # Of a head's columns, the first of which turn as a head of that size.
+    turning: float = 1.0  # Of the pairs. The slowest stand still, and the others are as they were.
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,14 @@ class Latent:
 
 
 @dataclass(frozen=True)
+class QueryTemperature:
+    """Queries are multiplied by 1 + `scale` * ln(1 + (position + 1) // `period`)."""
+
+    scale: float
+    period: int
+
+
+@dataclass(frozen=True)
 class AttentionConfig:
     heads: int
     kv_heads: int
@@ -68,6 +78,34 @@ class AttentionConfig:
     qk_norm: bool = False
     sinks: bool = False
     latent: Latent | None = None
+    chunk: int | None = None  # A query sees only its own run of so many positions.
+    norm_spans_heads: bool = False  # `qk_norm` takes all of a token's heads as one vector.
+    unit_qk: bool = False  # Queries and keys are normalized with no scale.
+    unit_values: bool = False
+    values_from_keys: bool = False  # The key projection gives the values too.
+    output_gate: bool = False  # The query projection also gives a gate for each output.
+    temperature: QueryTemperature | None = None
+    shared_kv: Literal["lends", "borrows"] | None = None  # See `ModelConfig.cache_owners`.
+
+
+@dataclass(frozen=True)
+class DeltaNetConfig:
+    """A gated delta net: linear attention, whose whole past is a matrix for each value head."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def group(self) -> int:
+        return self.value_heads // self.key_heads
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: all queries, all keys, then all values."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
 @dataclass(frozen=True)
@@ -88,7 +126,11 @@ class MlpConfig:
 
 @dataclass(frozen=True)
 class MoeConfig:
-    """`sigmoid` is DeepSeek's routing: a bias and the best groups steer the choice of experts."""
+    """Experts are chosen from the `chosen_groups` best of their `groups`.
+
+    `sharing` says how the `shared` MLP's output joins theirs: as it is, through a gate of its own,
+    or with each of the two between norms.
+    """
 
     expert: MlpConfig
     experts: int
@@ -99,18 +141,27 @@ class MoeConfig:
     groups: int = 1
     chosen_groups: int = 1
     shared: MlpConfig | None = None
+    sharing: Literal["summed", "gated", "normed"] = "summed"
+    weighs_input: bool = False  # The routing weight multiplies an expert's input, not its output.
+
+    @property
+    def selection_bias(self) -> bool:
+        """Whether a bias steers the choice of experts, and leaves their weights alone."""
+        return self.scoring == "sigmoid" and not self.weighs_input
 
 
 @dataclass(frozen=True)
 class LayerNames:
-    """MaxText's names for a layer's parts. Only Gemma norms a branch's output."""
+    """MaxText's names for a layer's parts. A norm that has no name is not there."""
 
     attention: str = "self_attention"
     mlp: str = "mlp"
-    attention_norm: str = "pre_self_attention_layer_norm"
-    mlp_norm: str = "post_self_attention_layer_norm"
+    attention_norm: str | None = "pre_self_attention_layer_norm"
+    mlp_norm: str | None = "post_self_attention_layer_norm"
     attention_output_norm: str | None = None
     mlp_output_norm: str | None = None
+    output_scale: str | None = None  # One number, which multiplies the layer's whole output.
+    nests_attention: bool = False  # Its weights lie one level down, and `out` has its heads flat.
 
 
 @dataclass(frozen=True)
@@ -119,9 +170,10 @@ class LayerConfig:
 
     embed_dim: int
     norm: Norm
-    attention: AttentionConfig
+    attention: AttentionConfig | DeltaNetConfig
     mlp: MlpConfig | MoeConfig
     names: LayerNames = LayerNames()
+    input_width: int = 0  # Of the layer's own embedding of each token, if it has one.
 
 
 @dataclass(frozen=True)
@@ -137,6 +189,7 @@ class VocabConfig:
     embedding_scale: float = 1.0  # Convention: 1 where the table holds the scale.
     logits_scale: float = 1.0  # Convention: undoes that scale in a tied head.
     head_in_bfloat16: bool = False  # Convention: MaxText rounds a tied head, even in float32.
+    layer_inputs: tuple[int, int] | None = None  # How many layers have an embedding, and its width.
 
 
 @dataclass(frozen=True)
@@ -150,6 +203,30 @@ class ModelConfig:
     max_positions: int
     convention: Literal["huggingface", "maxtext"] = "huggingface"
     longer_needs: str | None = None  # What is not implemented, and applies past `max_positions`.
+
+    @property
+    def attentions(self) -> list[AttentionConfig]:
+        """Of the layers that are not recurrent."""
+        mixers = (layer.attention for layer in self.layers)
+        return [mixer for mixer in mixers if isinstance(mixer, AttentionConfig)]
+
+    @property
+    def delta_net(self) -> DeltaNetConfig | None:
+        mixers = (layer.attention for layer in self.layers)
+        return next((mixer for mixer in mixers if isinstance(mixer, DeltaNetConfig)), None)
+
+    @property
+    def cache_owners(self) -> list[int]:
+        """Whose cache each layer reads: its own, or that of the layer that lends to its window."""
+        owners = list(range(len(self.layers)))
+        lenders = {}
+        for index, layer in enumerate(self.layers):
+            match layer.attention:
+                case AttentionConfig(shared_kv="lends", window=window):
+                    lenders[window] = index
+                case AttentionConfig(shared_kv="borrows", window=window):
+                    owners[index] = lenders[window]
+        return owners
 
     def check_length(self, length: int) -> None:
         if self.longer_needs and length > self.max_positions:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 
 class ForwardBatch(NamedTuple):
@@ -10,7 +10,7 @@ class ForwardBatch(NamedTuple):
 
     Sequence s owns tokens `query_start_loc[s]:query_start_loc[s + 1]`, which are the last of its
     `seq_lens[s]` so far. Prefill, chunks, prefix hits and decode differ only in those numbers.
-    Unused sequences come last, and are empty.
+    Unused sequences come last, and are empty. The last two fields are those of one layer.
     """
 
     token_ids: Int[Array, " tokens"]
@@ -18,6 +18,7 @@ class ForwardBatch(NamedTuple):
     query_start_loc: Int[Array, " sequences_and_end"]
     seq_lens: Int[Array, " sequences"]
     block_tables: Int[Array, "sequences pages"]
+    layer_input: Float[Array, "tokens width"] | None = None
 
 
 class DenseBatch(NamedTuple):

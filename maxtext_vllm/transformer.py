@@ -1,6 +1,5 @@
 """The transformer, with MaxText's unscanned parameter tree, and its dense forward pass."""
 
-import dataclasses
 import functools
 import itertools
 from typing import Any, cast
@@ -12,13 +11,14 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
-from maxtext_vllm.architecture import AttentionConfig, LayerConfig, ModelConfig
+from maxtext_vllm.architecture import LayerConfig, ModelConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.batch import DenseBatch
 from maxtext_vllm.format_version import FORMAT_VERSION, check_marker
 from maxtext_vllm.layers.block import Block, apply_layers
-from maxtext_vllm.layers.embedding import Embed
+from maxtext_vllm.layers.dense_context import DenseContext
+from maxtext_vllm.layers.embedding import Embed, PerLayerEmbed
 from maxtext_vllm.layers.linear import Dense, Matrices, kernels_of
 from maxtext_vllm.layers.norm import RMSNorm
 
@@ -49,41 +49,6 @@ class Convention(nnx.Variable[jax.Array]):
         super().update_from_state(variable_state)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class DenseContext:
-    """The `ForwardContext` of the dense pass. The compiler shards that, so a part is the whole."""
-
-    batch: DenseBatch
-    backend: Backend = dataclasses.field(metadata={"static": True})
-    num_tokens: None = None
-
-    @property
-    def positions(self) -> Array:
-        return self.batch.positions
-
-    def attend(
-        self,
-        config: AttentionConfig,
-        q: Array,
-        k: Array,
-        v: Array | None,
-        sinks: Array | None,
-        cache: KVPages | None,
-    ) -> tuple[Array, None]:
-        assert v is not None
-        return self.backend.dense_attention(config, q, k, v, sinks, self.batch), None
-
-    def all_reduce_heads(self, x: Array) -> Array:
-        return x
-
-    def all_reduce_mlp(self, x: Array) -> Array:
-        return x
-
-    def local_experts(self, experts: int) -> tuple[int, int]:
-        return 0, experts
-
-
 class Decoder(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
         pairs = zip(config.blocks, config.layers, strict=True)
@@ -91,6 +56,8 @@ class Decoder(nnx.Module):
             setattr(self, name, Block(*(layer for _, layer in members)))
         vocab = config.vocab
         self.decoder_norm = RMSNorm(vocab.embed_dim, vocab.norm)
+        if vocab.layer_inputs:
+            self.per_layer_embedder = PerLayerEmbed(vocab, *vocab.layer_inputs)
         if not vocab.tied:
             self.logits_dense = Dense((vocab.embed_dim,), (vocab.size,), ("embed_vocab", "vocab"))
 
@@ -136,13 +103,14 @@ class Transformer(nnx.Module):
             hidden: Gives the last hidden states, normed, instead of logits.
             remat: Recomputes each layer in the backward pass, and keeps only its input.
         """
-        x, context = self.embed(tokens, positions, segment_ids, mask)
-        x = self.decoder.decoder_norm(self.decode(x, context, remat=remat))
+        x, contexts = self.embed(tokens, positions, segment_ids, mask)
+        x = self.decoder.decoder_norm(self.decode(x, contexts, remat=remat))
         return x if hidden else self.logits(x)
 
     def embed(
         self, tokens: Any, positions: Any = None, segment_ids: Any = None, mask: Any = None
-    ) -> tuple[Float[Array, "batch length embed"], DenseContext]:
+    ) -> tuple[Float[Array, "batch length embed"], list[DenseContext]]:
+        """And a context for each layer."""
         tokens = _checked_ids(tokens, self.config.vocab.size)
         if self.config.longer_needs:
             known = positions is not None and not isinstance(positions, jax.core.Tracer)
@@ -156,18 +124,25 @@ class Transformer(nnx.Module):
             square = (1, tokens.shape[1], tokens.shape[1])
             mask = jnp.broadcast_to(mask, jnp.broadcast_shapes(mask.shape, square))
         batch = DenseBatch(_like(tokens, "positions", positions), segment_ids, mask)
-        return self.token_embedder(tokens, self.dtype), DenseContext(batch, self.backend)
+        x = self.token_embedder(tokens, self.dtype)
+        inputs = self.layer_inputs(tokens, x) or [None] * len(self.config.layers)
+        return x, [DenseContext(batch, self.backend, each) for each in inputs]
+
+    def layer_inputs(self, tokens: Array, x: Array) -> list[Any]:
+        """Each layer's own embedding of the tokens, in a model that has those."""
+        return self.decoder.per_layer_embedder(tokens, x) if self.config.vocab.layer_inputs else []
 
     def decode(
         self,
         x: Float[Array, "batch length embed"],
-        context: DenseContext,
+        contexts: list[DenseContext],
         *,
         remat: bool = False,
         hidden_states: list[Array] | None = None,
     ) -> Float[Array, "batch length embed"]:
         layers = [functools.partial(_run_block, *pair, remat=remat) for pair in self.layers()]
-        return apply_layers(layers, x, [None] * len(layers), context, hidden_states)[0]
+        caches: list[KVPages | None] = [None] * len(layers)
+        return apply_layers(layers, x, caches, self.config.cache_owners, contexts, hidden_states)[0]
 
     def layers(self) -> list[tuple[Block, LayerConfig]]:
         pairs = zip(self.config.blocks, self.config.layers, strict=True)
@@ -194,8 +169,14 @@ _rematerialised = jax.jit(jax.checkpoint(Block.__call__, static_argnums=(1,)), s
 
 
 def _run_block(
-    block: Block, layer: LayerConfig, x: Array, cache: None, context: DenseContext, *, remat: bool
-) -> tuple[Array, Any]:
+    block: Block,
+    layer: LayerConfig,
+    x: Array,
+    cache: KVPages | None,
+    context: DenseContext,
+    *,
+    remat: bool,
+) -> tuple[Array, KVPages | None]:
     """Equal layers share one trace and one program, inside a caller's `jit` or not."""
     if not hasattr(block, "qwix_path"):
         return (_rematerialised if remat else _compiled)(block, layer, x, cache, context)

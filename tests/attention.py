@@ -20,5 +20,8 @@ def by_definition(config, q, k, v, sinks):
         scores = config.soft_cap * np.tanh(scores / config.soft_cap)
     age = np.arange(len(q))[:, None] - np.arange(len(q))
     weights = np.exp(scores) * ((age >= 0) & (age < (config.window or len(q))))
+    if config.chunk:
+        chunks = np.arange(len(q)) // config.chunk
+        weights *= chunks[:, None] == chunks
     total = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
     return np.einsum("hqs,shd->qhd", weights / total, v)

@@ -12,7 +12,10 @@ import pytest
 from maxtext_vllm import load_model
 
 DATA = Path(__file__).parent / "data" / "checkpoints"
-FAMILIES = "llama3.1 qwen2.5 qwen3 gemma2 gemma3 mixtral qwen3-moe gpt-oss deepseek3".split()
+FAMILIES = """
+    llama3.1 llama4 qwen2.5 qwen3 qwen3-moe qwen3-next qwen3.5 qwen3.5-moe gemma2 gemma3 gemma4
+    gemma4-moe gemma4-small mixtral gpt-oss deepseek2 deepseek3 olmo3
+""".split()
 TRAINED = ["llama3.1-train", "llama3.1-sft", "llama3.1-rl"]
 TOKENS = np.load(DATA / "llama3.1" / "expected.npz")["tokens"]
 
@@ -22,7 +25,11 @@ class Fixture:
     """One checkpoint that MaxText wrote."""
 
     name: str
-    layout: str = "scanned"
+    layout: str = ""  # By default scanned, if MaxText can scan this family.
+
+    def __post_init__(self):
+        if not self.layout:
+            object.__setattr__(self, "layout", min(self.meta["checkpoints"]))
 
     def __str__(self):
         return f"{self.name}-{self.layout}"
@@ -46,6 +53,12 @@ class Fixture:
     @property
     def logits(self):
         return np.load(DATA / self.name / "expected.npz")["logits"]
+
+    @property
+    def tolerance(self):
+        """A recurrence magnifies rounding. `float32_noise` is how far float32 is from float64."""
+        noise = json.loads((DATA / self.name / "check.json").read_text()).get("float32_noise", 0)
+        return max(2e-4, 4 * noise)
 
     @property
     def live_state(self):

@@ -17,7 +17,7 @@ def test_each_family_gives_transformers_logits(name):
     folder = Fixture(name).hf
     logits = load_model(folder, dtype="float32")(TOKENS)
     assert logits.dtype == jnp.float32
-    assert_close(logits, models.reference_logits(folder))
+    assert_close(logits, models.reference_logits(folder), Fixture(name).tolerance)
 
 
 LLAMA3 = {

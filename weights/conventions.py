@@ -8,9 +8,11 @@ from typing import Any
 
 from maxtext_vllm.architecture import (
     AttentionConfig,
+    DeltaNetConfig,
     LayerConfig,
     ModelConfig,
     MoeConfig,
+    Norm,
     VocabConfig,
 )
 from maxtext_vllm.errors import ConfigError
@@ -51,20 +53,39 @@ def infer_name(config: ModelConfig) -> str:
     return name
 
 
-def maxtext_form(config: ModelConfig, model_name: str, settings: Mapping[str, Any]) -> ModelConfig:
-    """The model that MaxText runs under this name. `settings` are MaxText's architecture keys."""
+def maxtext_form(
+    config: ModelConfig, model_name: str, settings: Mapping[str, Any], *, as_published: bool = False
+) -> ModelConfig:
+    """The model that MaxText runs under this name. `settings` are MaxText's architecture keys.
+
+    `as_published` leaves out what MaxText is known to compute differently from the published model.
+    """
     check_name(config, model_name)
+    own_maths = family_of(config).maxtext.own_maths
     layers = {layer: _layer(config, layer, model_name, settings) for layer in set(config.layers)}
-    return replace(
+    form = replace(
         config,
         vocab=_vocab(config, settings),
         layers=tuple(layers[layer] for layer in config.layers),
         convention="maxtext",
     )
+    return own_maths(form, model_name, settings) if own_maths and not as_published else form
+
+
+def follows_layer_pattern(config: ModelConfig, model_name: str) -> bool:
+    """Whether the layers with full attention are those that have it in MaxText."""
+    period = family_of(config).maxtext.window_period(model_name)
+    mixers = (layer.attention for layer in config.layers)
+    full = [isinstance(m, AttentionConfig) and not (m.window or m.chunk) for m in mixers]
+    return full == [(i + 1) % period == 0 if period else full[0] for i in range(len(full))]
+
+
+def _norm(config: ModelConfig, norm: Norm) -> Norm:
+    return norm if family_of(config).maxtext.keeps_norm_offset else replace(norm, offset=0.0)
 
 
 def _vocab(config: ModelConfig, settings: Mapping[str, Any]) -> VocabConfig:
-    vocab = replace(config.vocab, norm=replace(config.vocab.norm, offset=0.0), embedding_scale=1.0)
+    vocab = replace(config.vocab, norm=_norm(config, config.vocab.norm), embedding_scale=1.0)
     if not vocab.tied:
         return replace(vocab, soft_cap=None)
     by_default = family_of(config).maxtext.normalizes_tied_logits
@@ -82,24 +103,28 @@ def _vocab(config: ModelConfig, settings: Mapping[str, Any]) -> VocabConfig:
 def _layer(
     config: ModelConfig, layer: LayerConfig, name: str, settings: Mapping[str, Any]
 ) -> LayerConfig:
-    return replace(
-        layer,
-        norm=replace(layer.norm, offset=0.0),
-        attention=_attention(config, layer, name, settings),
-        mlp=replace(layer.mlp, normalize=True) if isinstance(layer.mlp, MoeConfig) else layer.mlp,
-    )
+    mlp = layer.mlp
+    if isinstance(mlp, MoeConfig) and family_of(config).maxtext.normalizes_routing:
+        mlp = replace(mlp, normalize=True)
+    attention = _attention(config, layer, name, settings)
+    return replace(layer, norm=_norm(config, layer.norm), attention=attention, mlp=mlp)
 
 
 def _attention(
     config: ModelConfig, layer: LayerConfig, name: str, settings: Mapping[str, Any]
-) -> AttentionConfig:
+) -> AttentionConfig | DeltaNetConfig:
     maxtext = family_of(config).maxtext
     attention = layer.attention
-    rope_type = maxtext.rope_type(name) or settings.get("rope_type")
+    if isinstance(attention, DeltaNetConfig):
+        return attention
+    rope = attention.rope
+    if not maxtext.own_rope:
+        rope_type = maxtext.rope_type(name) or settings.get("rope_type")
+        rope = maxtext_rope.as_maxtext_runs_it(rope, rope_type, settings)
     return replace(
         attention,
-        rope=maxtext_rope.as_maxtext_runs_it(attention.rope, rope_type, settings),
-        query_scale=maxtext.query_scale(layer, name),
+        rope=rope,
+        query_scale=maxtext.query_scale(attention, layer.embed_dim, name),
         latent=attention.latent and replace(attention.latent, norm=layer.norm),
     )
 

@@ -1,5 +1,6 @@
 """Hugging Face to MaxText, and back."""
 
+import logging
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,13 +18,18 @@ from maxtext_vllm.families import (
     read_config,
     text_config,
 )
+from maxtext_vllm.layers.parameters import stays_float32, weights
 from maxtext_vllm.source import Source, with_progress
+from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights import conventions, staging, tensor_files, writers
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import checkpoint_path, companion_files, config_values, open_weights
+from maxtext_vllm.weights.maxtext import AS_PUBLISHED
 from maxtext_vllm.weights.orbax_files import open_checkpoint
 from maxtext_vllm.weights.overrides import maxtext_settings
 from maxtext_vllm.weights.refold import Refolded
+
+logger = logging.getLogger(__name__)
 
 _TOKENIZER_FILES = """
     added_tokens.json chat_template.jinja chat_template.json merges.txt special_tokens_map.json
@@ -38,23 +44,38 @@ def to_maxtext(
     """Gives the settings with which MaxText loads what was written."""
     values, source = _open(files, settings, out, force)
     theirs = read_config(values)
-    _require_expressible(theirs)
     name = settings.model_name or conventions.usual_name(theirs)
+    _require_expressible(theirs, name)
+    scanned = scanned and family_of(theirs).maxtext.scans(theirs)
     choices: dict[str, Any] = {}
     if theirs.vocab.tied:
         choices["normalize_embedding_logits"] = theirs.vocab.embedding_scale != 1
     if maxtext_rope.has_fixed_scaling(family_of(theirs).maxtext.rope_type(name)):
-        choices["rope_use_scale"] = theirs.layers[0].attention.rope.scaling is not None
+        choices["rope_use_scale"] = theirs.attentions[0].rope.scaling is not None
     choices = {key: settings.architecture.get(key, value) for key, value in choices.items()}
+    published = conventions.maxtext_form(theirs, name, choices, as_published=True)
+    _require_same_maths(conventions.departures(theirs, published), f"MaxText's {name}")
     target = conventions.maxtext_form(theirs, name, choices)
-    _require_same_maths(conventions.departures(theirs, target), f"MaxText's {name}")
+    notes = {"model_name": name, **choices}
+    own_notes = {}
+    departures = conventions.departures(published, target)
+    if departures and conventions.departures(target, source.config):
+        own_notes[AS_PUBLISHED] = True
+        logger.warning(
+            "MaxText will give other logits from these weights than transformers does: %s. "
+            "maxtext-vllm keeps to config.json for this checkpoint, and follows MaxText for those "
+            "that MaxText saves.",
+            "; ".join(departures),
+        )
     with staging.staged(out, force=force) as folder:
-        notes = {"model_name": name, **choices}
+        tensors = _tensors(source, target, settings)
         item = writers.write_maxtext(
-            folder, target, _tensors(source, target, settings), scanned=scanned, notes=notes
+            folder, target, tensors, scanned=scanned, notes=notes | own_notes
         )
         _write_companions(files, settings, values, folder)
     keys = maxtext_settings(target)
+    if target.delta_net:
+        keys["use_mrope"] = False  # On text it changes nothing, and it would need its sections.
     # MaxText wants the two widths equal in a model with no dense layer.
     keys.setdefault("base_mlp_dim", keys.get("base_moe_mlp_dim"))
     return {
@@ -69,6 +90,17 @@ def to_maxtext(
 def to_huggingface(files: ModelFiles, settings: Config, out: Path, *, force: bool = False) -> None:
     values, source = _open(files, settings, out, force)
     theirs = read_config(values)
+    departures = conventions.departures(theirs, source.config)
+    if departures and (fields := family_of(theirs).maxtext.own_maths_fields(source.config)):
+        logger.warning(
+            "config.json is written with MaxText's %s, so transformers gives MaxText's logits.",
+            " and ".join(name for name, value in fields.items() if value is not None),
+        )
+        text = values.get("text_config") or values
+        text.update(fields)
+        for name in [name for name in fields if fields[name] is None]:
+            del text[name]
+        theirs = read_config(values)
     _require_same_maths(conventions.departures(theirs, source.config), "this checkpoint")
     with staging.staged(out, force=force) as folder:
         writers.write_huggingface(folder, theirs, _tensors(source, theirs, settings))
@@ -119,9 +151,10 @@ def _companions(files: ModelFiles, settings: Config) -> dict[str, Path]:
 
 
 def _tensors(source: Source, target: ModelConfig, settings: Config) -> writers.Tensors:
+    declared = weights(Transformer(target))
     for path, tensor in with_progress(Refolded(source, target), "Converting"):
-        # The router's bias settles near-ties between experts, and both sides keep it in float32.
-        keep = not settings.dtype or path.endswith("gate/bias")
+        # A router's bias settles near-ties between experts, and both sides keep it in float32.
+        keep = not settings.dtype or path.endswith("gate/bias") or stays_float32(declared[path])
         yield path, np.asarray(tensor, None if keep else settings.dtype)
 
 
@@ -147,21 +180,22 @@ def _require_same_maths(departures: list[str], other: str) -> None:
         )
 
 
-def _require_expressible(config: ModelConfig) -> None:
+def _require_expressible(config: ModelConfig, model_name: str) -> None:
     """MaxText fixes by family some things that a config.json can vary."""
     maxtext = family_of(config).maxtext
-    period = maxtext.window_period
-    slides = [layer.attention.window is not None for layer in config.layers]
-    usual = [(i + 1) % period != 0 if period else slides[0] for i in range(len(slides))]
+    period = maxtext.window_period(model_name)
     first = config.layers[0]
     has_dense_layer = any(isinstance(layer.mlp, MlpConfig) for layer in config.layers)
+    has_out_bias = any(attention.out_bias for attention in config.attentions)
+    usual_order = conventions.follows_layer_pattern(config, model_name)
     faults = {
-        "this order of sliding and full layers": slides != usual,
-        "an odd number of layers": period == 2 and len(slides) % 2,
+        **maxtext.inexpressible(config),
+        "this order of sliding and full layers": not usual_order,
+        "an odd number of layers": period == 2 and len(config.layers) % 2,
         "dense layers among the experts": (
             has_dense_layer and maxtext.requires_experts_in_every_layer
         ),
-        "attention biases": first.attention.out_bias and not maxtext.allows_attention_out_bias,
+        "attention biases": has_out_bias and not maxtext.allows_attention_out_bias,
         "MLP biases": isinstance(first.mlp, MlpConfig) and first.mlp.bias,
         "the exact GELU": isinstance(first.mlp, MlpConfig) and first.mlp.activation == "gelu",
     }

@@ -14,7 +14,11 @@ from maxtext_vllm.weights import fusion
 from maxtext_vllm.weights.pipelines import FOLDER, Pipeline
 from maxtext_vllm.weights.stacking import SCAN_AXIS, is_scanned
 
-_IN_LAYER = re.compile(rf"decoder/((?:{FOLDER}|\w*layers\w*)(?:/layers_\d+|/scanned_layers)?)/(.*)")
+_IN_LAYER = re.compile(
+    rf"decoder/((?:{FOLDER}|\w*layers\w*|scanned_blocks)"
+    r"(?:/layers_\d+|/scanned_layers|/local_layers|/global_layer)?)/(.*)"
+)
+_FIRST_NORM = re.compile(r"(pre|post)_self_attention|input_layernorm")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,30 +75,31 @@ def _scan_axis(shapes: Shapes, embed: int) -> int:
     norms = (
         shape[-2:]
         for path, shape in shapes.items()
-        if "pre_self_attention" in path and _has_scan_axis(path)
+        if _FIRST_NORM.search(path) and _scan_axes(path) == 1
     )
     return SCAN_AXIS if next(norms, (embed,))[0] == embed else 0
 
 
 def _layer_shapes(shapes: Shapes, scan_axis: int, suffix: str) -> LayerShapes:
     """The shapes of one layer's weights, without the scan axis or the `suffix` on their names."""
-    weights: dict[str, Shape] = {}
+    stacks: dict[str, dict[str, Shape]] = {}
     layer_counts: dict[str, int] = {}
     pipeline = Pipeline.of(shapes, scan_axis)
     for path, shape in shapes.items():
         match = _IN_LAYER.fullmatch(path)
-        if not match or not path.endswith(("kernel", "scale", "wi_0", "wi")):
+        if not match or not path.endswith(("kernel", "scale", "wi_0", "wi", "A_log")):
             continue
         stages = pipeline.stages if pipeline and FOLDER in path else ()
         count = math.prod(stages)
         shape = shape[len(stages) :]
-        if _has_scan_axis(path):
-            count *= shape[scan_axis]
-            shape = shape[:scan_axis] + shape[scan_axis + 1 :]
-        layer_counts[match[1]] = count
-        weights[match[2].replace(suffix, "")] = shape
-    return LayerShapes(fusion.unfused_shapes(weights), layer_counts)
+        after = scan_axis + _scan_axes(path)
+        layer_counts[match[1]] = count * math.prod(shape[scan_axis:after])
+        weights = stacks.setdefault(match[1], {})
+        weights[match[2].replace(suffix, "")] = shape[:scan_axis] + shape[after:]
+    unfused = {name: fusion.unfused_shapes(weights) for name, weights in stacks.items()}
+    return LayerShapes(unfused, layer_counts)
 
 
-def _has_scan_axis(path: str) -> bool:
-    return (is_scanned([path]) and "remainder" not in path) or "/scanned_layers/" in path
+def _scan_axes(path: str) -> int:
+    in_blocks = is_scanned([path]) and "remainder" not in path
+    return in_blocks + ("/local_layers/" in path) or int("/scanned_layers/" in path)

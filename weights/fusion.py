@@ -133,4 +133,4 @@ def _router(path: str) -> str:
 
 def _tail(path: str) -> str:
     """The part of a path that is the same in every layer, scanned or not."""
-    return re.sub(r".*layers\w*/", "", path)
+    return re.sub(r".*(layers\w*|global_layer)/", "", path)

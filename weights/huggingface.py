@@ -13,7 +13,7 @@ from maxtext_vllm.families.tensors import Form
 from maxtext_vllm.source import model_shapes
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.matching import require_match, with_own_head
-from maxtext_vllm.weights.tables import Link, links
+from maxtext_vllm.weights.tables import ExpertStack, Link, links
 from maxtext_vllm.weights.tensor_files import Stored, list_tensors
 
 _HEAD = "lm_head.weight"
@@ -32,14 +32,9 @@ class HuggingFaceWeights:
         expected: dict[str, tuple[int, ...]] = {}
         for path, link in self._links.items():
             if stack := self._stack_of(path, link):
-                rows, columns = link.their_shape
-                expected[stack] = (
-                    link.shape[0],
-                    rows * (1 if path.endswith("/wo") else 2),
-                    columns,
-                )
+                expected[stack.name] = stack.their_shape
             else:
-                expected |= dict.fromkeys(link.names, link.their_shape)
+                expected |= link.their_shapes
         require_match({name: s.shape for name, s in self._stored.items()}, expected, str(files))
         for name, stored in self._stored.items():
             if "float" not in stored.dtype:
@@ -53,27 +48,26 @@ class HuggingFaceWeights:
         table = self._stored.get(_TABLE)
         return bool(head and table and not np.array_equal(head.read(), table.read()))
 
-    def _stack_of(self, path: str, link: Link) -> str | None:
-        """transformers 5 can save all of a layer's experts in two tensors of three dimensions."""
-        stem = link.name.partition(".{expert}")[0]
-        name = f"{stem}.down_proj" if path.endswith("/wo") else f"{stem}.gate_up_proj"
-        return name if link.form is Form.EXPERTS and name in self._stored else None
+    def _stack_of(self, path: str, link: Link) -> ExpertStack | None:
+        stack = ExpertStack.of(self.config, path, link)
+        return stack if link.form is Form.EXPERTS and stack.name in self._stored else None
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         for path, link in self._links.items():
             yield path, self._read(path, link)
 
     def _read(self, path: str, link: Link) -> np.ndarray:
+        if stack := self._stack_of(path, link):
+            return stack.view(self._stored[stack.name].read())
+        if link.columns:
+            rows = np.concatenate([self._stored[name].read() for name in link.names])
+            return link.view(rows[np.argsort(np.concatenate(link.columns))])
         if link.form is not Form.EXPERTS:
             return link.view(self._stored[link.name].read())
-        if name := self._stack_of(path, link):
-            rows = link.their_shape[0]
-            first = rows if path.endswith("/wi_1") else 0
-            return self._stored[name].read()[:, first : first + rows].swapaxes(1, 2)
-        stack = np.empty((len(link.names), *link.their_shape), self._stored[link.names[0]].dtype)
-        for expert, name in zip(stack, link.names, strict=True):
+        experts = np.empty((len(link.names), *link.their_shape), self._stored[link.names[0]].dtype)
+        for expert, name in zip(experts, link.names, strict=True):
             expert[...] = self._stored[name].read()
-        return stack.swapaxes(1, 2)
+        return experts.swapaxes(1, 2)
 
 
 def _decoder_tensors(config: ModelConfig, tensors: dict[str, Stored]) -> dict[str, Stored]:
@@ -91,7 +85,8 @@ def _usual_name(config: ModelConfig, name: str) -> str:
     name = name.replace("language_model.", "", 1)
     for in_memory, in_files in family_of(config).renamed_tensors.items():
         name = name.replace(in_memory, in_files)
-    return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
+    bare = name.startswith(("embed_tokens", "layers.", "norm.", "per_layer_"))
+    return f"model.{name}" if bare else name
 
 
 def _from_consolidated(config: ModelConfig, name: str, stored: Stored) -> tuple[str, Stored]:
@@ -99,7 +94,7 @@ def _from_consolidated(config: ModelConfig, name: str, stored: Stored) -> tuple[
     name = consolidated.tensor_name(name)
     if not name.endswith(("q_proj.weight", "k_proj.weight")):
         return name, stored
-    pairs = config.layers[0].attention.head_dim // 2
+    pairs = config.attentions[0].head_dim // 2
 
     def read() -> np.ndarray:
         return (

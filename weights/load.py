@@ -14,7 +14,7 @@ from maxtext_vllm import nvidia
 from maxtext_vllm.backends.select import training_backend
 from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.families import hub_name
-from maxtext_vllm.layers.parameters import MoEBiasVar, fill, weights
+from maxtext_vllm.layers.parameters import fill, stays_float32, weights
 from maxtext_vllm.sharding import sharding_for
 from maxtext_vllm.source import Source, require_room, with_progress
 from maxtext_vllm.transformer import HF_CONVENTION, Transformer, default_dtype
@@ -116,7 +116,7 @@ def build_model(source: Source, settings: Config, mesh: Mesh | None) -> Transfor
     for path, tensor in with_progress(source, "Loading weights"):
         variable = declared[path]
         where = sharding_for(mesh, variable.logical_axes, variable.shape) if mesh else None
-        dtype = jnp.float32 if isinstance(variable, MoEBiasVar) else stored
+        dtype = jnp.float32 if stays_float32(variable) else stored
         values[path] = jax.block_until_ready(jax.device_put(tensor, where).astype(dtype))
         del tensor
         if where:  # Tunix shards the optimizer's state, and Qwix its adapters, by this.

@@ -1,6 +1,7 @@
 """Weights from an Orbax checkpoint that MaxText or Tunix wrote, with MaxText's conventions."""
 
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Iterator, Mapping
@@ -17,10 +18,13 @@ from maxtext_vllm.transformer import EMBEDDING, HEAD
 from maxtext_vllm.weights import conventions, fusion
 from maxtext_vllm.weights.matching import with_own_head
 from maxtext_vllm.weights.orbax_files import Checkpoint
-from maxtext_vllm.weights.pipelines import as_a_pipeline_runs_it
+from maxtext_vllm.weights.pipelines import as_a_pipeline_runs_it, is_pipelined
+from maxtext_vllm.weights.refold import folds
 from maxtext_vllm.weights.stacking import VOCAB_AXES, is_scanned
 
 logger = logging.getLogger(__name__)
+
+AS_PUBLISHED = "as_published"  # A note of `convert`'s: the weights were made for transformers.
 
 
 class MaxTextWeights:
@@ -109,15 +113,19 @@ def as_maxtext_runs_it(
     }
     settings = {**noted, **settings}
     model_name = name or notes.get("model_name") or conventions.infer_name(config)
-    result = conventions.maxtext_form(config, model_name, settings)
-    if "model_name" in notes and result != conventions.maxtext_form(
-        config, notes["model_name"], noted
-    ):
+    form = functools.partial(conventions.maxtext_form, as_published=AS_PUBLISHED in notes)
+    result = form(config, model_name, settings)
+    if "model_name" in notes and result != form(config, notes["model_name"], noted):
         raise WeightsError(
             f"The checkpoint was written for model_name={notes['model_name']} {noted or ''}, and "
             f"would be misread as {model_name} {settings or ''}. Leave those settings out."
         )
-    result = as_a_pipeline_runs_it(result, found)
+    if AS_PUBLISHED in notes and not folds(config, result):
+        return config  # So that what is trained from it says which maths it has, too.
+    if is_pipelined(found):
+        result = as_a_pipeline_runs_it(result)
+    elif family_of(config).maxtext.window_period(model_name):
+        _require_layer_pattern(config, model_name)
     for departure in conventions.departures(config, result):
         logger.warning("Following MaxText's %s: %s.", model_name, departure)
     for key, warning in family_of(config).maxtext.warn_if_unset.items():
@@ -126,6 +134,14 @@ def as_maxtext_runs_it(
     if fusion.has_fused_qkv(found):
         _say_head_order(config, settings)
     return result
+
+
+def _require_layer_pattern(config: ModelConfig, model_name: str) -> None:
+    if not conventions.follows_layer_pattern(config, model_name):
+        raise WeightsError(
+            f"config.json has full attention in other layers than MaxText's {model_name} has. Give "
+            "the model_name and the config.json of the model that was trained."
+        )
 
 
 def _say_head_order(config: ModelConfig, settings: Mapping[str, Any]) -> None:

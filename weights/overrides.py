@@ -13,6 +13,7 @@ from maxtext_vllm.architecture import (
     YarnScaling,
 )
 from maxtext_vllm.config import Config
+from maxtext_vllm.config.maxtext_keys import FAMILY_DEFAULTS
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import check_dtype, family_of, maxtext_rope, read_config
 from maxtext_vllm.weights import conventions
@@ -20,8 +21,13 @@ from maxtext_vllm.weights import conventions
 
 def maxtext_settings(config: ModelConfig) -> dict[str, Any]:
     """The keys that describe this model to MaxText. One that cannot matter to it is left out."""
+    return {key: value for key, value in _described(config).items() if value is not None}
+
+
+def _described(config: ModelConfig) -> dict[str, Any]:
+    """With None for a key that any value of suits."""
     vocab = config.vocab
-    first = config.layers[0]
+    names = config.layers[0].names
     mlps = [layer.mlp for layer in config.layers]
     dense = next((mlp for mlp in mlps if isinstance(mlp, MlpConfig)), None)
     moe = next((mlp for mlp in mlps if isinstance(mlp, MoeConfig)), None)
@@ -33,9 +39,9 @@ def maxtext_settings(config: ModelConfig) -> dict[str, Any]:
         "normalization_layer_epsilon": vocab.norm.epsilon,
         "logits_via_embedding": vocab.tied,
         "final_logits_soft_cap": vocab.soft_cap or 0.0,
-        "use_post_attn_norm": bool(first.names.attention_output_norm),
-        "use_post_ffw_norm": bool(first.names.mlp_output_norm),
-        **_attention([layer.attention for layer in config.layers]),
+        "use_post_attn_norm": bool(names.attention_norm and names.attention_output_norm),
+        "use_post_ffw_norm": bool(names.mlp_norm and names.mlp_output_norm),
+        **(_attention(config.attentions) if config.attentions else {}),
     }
     if dense:
         settings["base_mlp_dim"] = dense.width
@@ -47,11 +53,11 @@ def maxtext_settings(config: ModelConfig) -> dict[str, Any]:
     assert any_mlp is not None
     settings["mlp_bias"] = any_mlp.bias
     if isinstance(any_mlp.activation, ClampedSwiglu):
-        return settings | {"mlp_activations_limit": any_mlp.activation.limit}
-    names = {"gelu_tanh": "gelu", "gelu": "gelu (exact, which MaxText lacks)"}
-    return settings | {
-        "mlp_activations": [names.get(any_mlp.activation, any_mlp.activation), "linear"]
-    }
+        settings["mlp_activations_limit"] = any_mlp.activation.limit
+    else:
+        theirs = {"gelu_tanh": "gelu", "gelu": "gelu (exact, which MaxText lacks)"}
+        settings["mlp_activations"] = [theirs.get(any_mlp.activation, any_mlp.activation), "linear"]
+    return {**settings, **family_of(config).maxtext.settings(config)}
 
 
 def _attention(layers: list[AttentionConfig]) -> dict[str, Any]:
@@ -86,6 +92,9 @@ def _attention(layers: list[AttentionConfig]) -> dict[str, Any]:
     if not (latent := attention.latent):
         kind = "global" if full else "local_sliding"
         return settings | {"head_dim": attention.head_dim, "attention_type": kind}
+    if isinstance(yarn, YarnScaling) and yarn.factor > 1:
+        amplitude = (attention.query_scale * attention.head_dim**0.5) ** 0.5
+        settings["mscale"] = round((amplitude - 1) / (0.1 * math.log(yarn.factor)), 9) or None
     return settings | {
         "attention_type": "mla",
         "q_lora_rank": latent.q_rank or 0,
@@ -104,6 +113,8 @@ def _moe(moe: MoeConfig, dense_layers: int) -> dict[str, Any]:
     }
     if not moe.shared:
         return settings
+    if moe.sharing != "summed" or moe.weighs_input:
+        return settings | {"shared_experts": moe.shared.width // moe.expert.width}
     grouped = moe.chosen_groups < moe.groups
     return settings | {
         "first_num_dense_layers": dense_layers,
@@ -117,9 +128,11 @@ def _moe(moe: MoeConfig, dense_layers: int) -> dict[str, Any]:
 
 def check_overrides(config: ModelConfig, given: Mapping[str, Any]) -> None:
     """config.json is the authority, so a key can only agree with it."""
-    settings = {"rope_type": "default", **maxtext_settings(config)}
+    settings = {"rope_type": "default", **FAMILY_DEFAULTS, **_described(config)}
     for key, value in given.items():
-        ours = settings.get(key, value)
+        ours = settings.get(key)
+        if ours is None:
+            continue
         padded = key == "vocab_size" and value > ours
         by_name = key == "rope_type" and ours == "default" and maxtext_rope.has_fixed_scaling(value)
         close = isinstance(ours, float) and math.isclose(ours, value, rel_tol=1e-6)

@@ -54,8 +54,11 @@ class Pipeline:
         return range(first, first + self.num_layers)
 
 
-def as_a_pipeline_runs_it(config: ModelConfig, found: Shapes) -> ModelConfig:
-    pipelined = any(path.startswith(f"decoder/{FOLDER}/") for path in found)
-    if pipelined and family_of(config).maxtext.pipeline_repeats_first_layer:
+def is_pipelined(found: Shapes) -> bool:
+    return any(path.startswith(f"decoder/{FOLDER}/") for path in found)
+
+
+def as_a_pipeline_runs_it(config: ModelConfig) -> ModelConfig:
+    if family_of(config).maxtext.pipeline_repeats_first_layer:
         return dataclasses.replace(config, layers=config.layers[:1] * len(config.layers))
     return config

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import FAMILIES, family_of
+from maxtext_vllm.families.family import ScanFolders
 from maxtext_vllm.source import Shapes, model_shapes
 from maxtext_vllm.transformer import EMBEDDING, HEAD
 from maxtext_vllm.weights import fusion
@@ -20,7 +21,9 @@ VOCAB_AXES = {EMBEDDING: 0, HEAD: 1}
 
 _ROOTS = ("decoder", "token_embedder")
 _LAYER = re.compile(r"decoder/(\w*layers)_(\d+)/(.*)")
-_STACK = re.compile(r"decoder/(\w*layers|layers_remainder|\w*layers_outside_pipeline)/")
+_STACK = re.compile(
+    r"decoder/(\w*layers|scanned_blocks|layers_remainder|\w*layers_outside_pipeline)/"
+)
 _UNUSED = ("opt_state", "outer_opt_state", "optimizer", "step", "vision_encoder", "mtp_block")
 _ROUTER_BIASES = tuple(filter(None, (each.maxtext.router_bias for each in FAMILIES.values())))
 
@@ -28,25 +31,29 @@ _ROUTER_BIASES = tuple(filter(None, (each.maxtext.router_bias for each in FAMILI
 class Stack(NamedTuple):
     """A stored array: the weights at `paths`, stacked on `axis`; or one weight, with no axis.
 
-    In a pipeline the array has `stages` axes before those. A path may be that of a fused weight.
+    In a pipeline the array has `stages` axes before those. With `inner`, a second scan axis of that
+    size follows the first. A path may be that of a fused weight.
     """
 
     paths: tuple[str, ...]
     axis: int | None
     stages: tuple[int, ...] = ()
+    inner: tuple[int, ...] = ()
 
     @property
     def axes(self) -> tuple[int, ...]:
         """Those that count layers. `paths` runs through them in row-major order."""
         first = len(self.stages)
-        return (*range(first), *([] if self.axis is None else [first + self.axis]))
+        if self.axis is None:
+            return tuple(range(first))
+        return (*range(first), *range(first + self.axis, first + self.axis + 1 + len(self.inner)))
 
     def shape(self, shapes: Shapes) -> tuple[int, ...]:
         one = shapes[self.paths[0]]
         if self.axis is None:
             return (*self.stages, *one)
-        count = len(self.paths) // math.prod(self.stages)
-        return (*self.stages, *one[: self.axis], count, *one[self.axis :])
+        count = len(self.paths) // math.prod(self.stages + self.inner)
+        return (*self.stages, *one[: self.axis], count, *self.inner, *one[self.axis :])
 
 
 def tree_path(keys: Sequence[str]) -> str | None:
@@ -105,7 +112,7 @@ def _stacks(
         name = f"decoder/{place.folder}/{match[3]}"
         members[name][int(match[2])] = path
         own_axis = bias_axis if is_router_bias(config, name) else axis
-        empty[name] = Stack((), own_axis if place.scanned else None, place.stages)
+        empty[name] = Stack((), own_axis if place.scanned else None, place.stages, place.inner)
     return {
         name: empty[name]._replace(paths=tuple(paths[index] for index in sorted(paths)))
         for name, paths in members.items()
@@ -116,6 +123,7 @@ class _Place(NamedTuple):
     folder: str
     scanned: bool
     stages: tuple[int, ...] = ()
+    inner: tuple[int, ...] = ()
 
 
 def _places(
@@ -123,7 +131,8 @@ def _places(
 ) -> dict[tuple[str, int], _Place]:
     """By the name of a group of like layers, and a layer's index in it."""
     counts = collections.Counter(block.rpartition("_")[0] for block in dict.fromkeys(config.blocks))
-    period = family_of(config).maxtext.scan_period
+    maxtext = family_of(config).maxtext
+    period = maxtext.scan_period
     places = {}
     for group, count in counts.items():
         outside = list(range(count))
@@ -140,12 +149,23 @@ def _places(
                 place = _Place(f"{folder}_{position}", False)
             elif not period or pipeline:
                 place = _Place(folder, True)
-            elif index // period < count // period:
-                place = _Place(f"layers/layers_{index % period}", True)
             else:
-                place = _Place(f"layers_remainder/layers_{index % period}", False)
+                place = _place_in_blocks(index, count, period, maxtext.scan_folders)
             places[group, index] = place
     return places
+
+
+def _place_in_blocks(index: int, count: int, period: int, folders: ScanFolders | None) -> _Place:
+    block, position = divmod(index, period)
+    if block == count // period:
+        if folders and folders.stacks_remainder:
+            return _Place(f"layers_remainder/{folders.local}", True)
+        return _Place(f"layers_remainder/layers_{position}", False)
+    if not folders:
+        return _Place(f"layers/layers_{position}", True)
+    if position == period - 1:
+        return _Place(f"{folders.parent}/{folders.last}", True)
+    return _Place(f"{folders.parent}/{folders.local}", True, inner=(period - 1,))
 
 
 def match_tree(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.architecture import DeltaNetConfig, ModelConfig
 from maxtext_vllm.families import family_of
 from maxtext_vllm.families.tensors import Form, Table
 from maxtext_vllm.transformer import EMBEDDING, FINAL_NORM, HEAD
@@ -25,11 +25,33 @@ class Link:
     shape: tuple[int, ...]
     name: str
     form: Form
+    delta_net: DeltaNetConfig | None = None
 
     @property
     def names(self) -> list[str]:
-        count = self.shape[0] if self.form is Form.EXPERTS else 1
-        return [self.name.format(expert=expert) for expert in range(count)]
+        if self.form is Form.EXPERTS:
+            return [self.name.format(expert=expert) for expert in range(self.shape[0])]
+        return self.name.split("|")
+
+    @property
+    def columns(self) -> list[np.ndarray]:
+        """For a weight that is made of two tensors: which of its columns each one's rows are."""
+        if self.form not in (Form.QKV_AND_Z, Form.B_AND_A):
+            return []
+        net = self.delta_net
+        assert net is not None
+        by_key_head = np.arange(self.shape[1]).reshape(net.key_heads, -1)
+        if self.form is Form.B_AND_A:
+            return [part.ravel() for part in np.split(by_key_head, 2, axis=1)]
+        ends = np.cumsum([net.key_dim, net.key_dim, net.group * net.value_dim])
+        *qkv, z = (part.ravel() for part in np.split(by_key_head, ends, axis=1))
+        return [np.concatenate(qkv), z]
+
+    @property
+    def their_shapes(self) -> dict[str, tuple[int, ...]]:
+        if columns := self.columns:
+            return {n: (len(c), self.shape[0]) for n, c in zip(self.names, columns, strict=True)}
+        return dict.fromkeys(self.names, self.their_shape)
 
     @property
     def their_shape(self) -> tuple[int, ...]:
@@ -38,7 +60,9 @@ class Link:
                 return (math.prod(self.shape),)
             case Form.SAME:
                 return self.shape
-            case Form.LINEAR:
+            case Form.REVERSED:
+                return self.shape[::-1]
+            case Form.LINEAR | Form.QKV_AND_Z | Form.B_AND_A:
                 return math.prod(self.shape[1:]), self.shape[0]
             case Form.MERGING:
                 return self.shape[-1], math.prod(self.shape[:-1])
@@ -48,7 +72,7 @@ class Link:
                 return *self.shape[:-1], 2 * self.shape[-1]
 
     def view(self, tensor: np.ndarray) -> np.ndarray:
-        """One of their tensors, arranged as our weight (or one expert of it), with no copy.
+        """One of their tensors, arranged as our weight (or its part of that), with no copy.
 
         Reading the view loads a checkpoint and writing to it exports one, so the two agree.
         """
@@ -57,17 +81,55 @@ class Link:
                 return tensor.reshape(self.shape, copy=False)
             case Form.LINEAR | Form.MERGING:
                 return tensor.T.reshape(self.shape, copy=False)
-            case Form.EXPERTS:
+            case Form.EXPERTS | Form.REVERSED | Form.QKV_AND_Z | Form.B_AND_A:
                 return tensor.T
             case Form.EVEN | Form.ODD:
                 return tensor[..., int(self.form is Form.ODD) :: 2]
 
 
+@dataclasses.dataclass(frozen=True)
+class ExpertStack:
+    """Where transformers 5 can keep one matrix of every expert. The gate's comes first."""
+
+    link: Link
+    part: str  # The last word of our path.
+    inputs_first: bool
+
+    @classmethod
+    def of(cls, config: ModelConfig, path: str, link: Link) -> "ExpertStack":
+        inputs_first = family_of(config).stacked_experts == "inputs first"
+        return cls(link, path.rpartition("/")[2], inputs_first)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.part == "wo"
+
+    @property
+    def name(self) -> str:
+        stem = self.link.name.partition(".{expert}")[0]
+        return f"{stem}.down_proj" if self.is_whole else f"{stem}.gate_up_proj"
+
+    @property
+    def their_shape(self) -> tuple[int, ...]:
+        experts, inputs, outputs = self.link.shape
+        outputs *= 1 if self.is_whole else 2
+        return (experts, inputs, outputs) if self.inputs_first else (experts, outputs, inputs)
+
+    @property
+    def outputs(self) -> slice:
+        width = self.link.shape[2]
+        return slice(width, None) if self.part == "wi_1" else slice(width)
+
+    def view(self, tensor: np.ndarray) -> np.ndarray:
+        return (tensor if self.inputs_first else tensor.swapaxes(1, 2))[..., self.outputs]
+
+
 def links(config: ModelConfig, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Link]:
-    table = dict(_EMBEDDING_AND_HEAD)
+    table = _EMBEDDING_AND_HEAD | family_of(config).outer_tensors
     for index, (block, layer) in enumerate(zip(config.blocks, config.layers, strict=True)):
         names = dataclasses.asdict(layer.names)
         for ours, (theirs, form) in family_of(config).tensors.items():
             path = f"decoder/{block}/{ours.format(**names)}"
-            table[path] = (f"model.layers.{index}.{theirs}", form)
-    return {path: Link(shape, *table[path]) for path, shape in shapes.items()}
+            table[path] = ("|".join(f"model.layers.{index}.{n}" for n in theirs.split("|")), form)
+    delta_net = config.delta_net
+    return {path: Link(shape, *table[path], delta_net) for path, shape in shapes.items()}

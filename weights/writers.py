@@ -12,6 +12,7 @@ from flax import traverse_util
 
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.compat.orbax_checksums import writing_checksums
+from maxtext_vllm.families import family_of
 from maxtext_vllm.families.tensors import Form
 from maxtext_vllm.format_version import FORMAT_VERSION, VERSION_KEY
 from maxtext_vllm.layers.parameters import MoEBiasVar, weights
@@ -19,7 +20,7 @@ from maxtext_vllm.source import model_shapes
 from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.versions import warn_if_untested
 from maxtext_vllm.weights.stacking import SCAN_AXIS, stacks
-from maxtext_vllm.weights.tables import links
+from maxtext_vllm.weights.tables import ExpertStack, Link, links
 from maxtext_vllm.weights.tensor_files import CHECKSUM_PREFIX, INDEX, SINGLE, checksum
 
 type Tensors = Iterable[tuple[str, np.ndarray]]
@@ -49,9 +50,8 @@ def write_maxtext(
         layers = [values.pop(path) for path in stack.paths]
         if len({layer.dtype for layer in layers}) > 1:
             layers = [layer.astype(np.float32) for layer in layers]
-        array = np.ascontiguousarray(
-            layers[0] if stack.axis is None else np.stack(layers, stack.axis)
-        )
+        array = layers[0] if stack.axis is None else np.stack(layers, stack.axis)
+        array = np.ascontiguousarray(array).reshape(stack.shape(model_shapes(config)))
         collection = "MoEBiasVar" if isinstance(declared[stack.paths[0]], MoEBiasVar) else "params"
         flat[f"params/{collection}/{name}"] = array
     tree = {"step": 0, "opt_state": {}, **traverse_util.unflatten_dict(flat, sep="/")}
@@ -108,20 +108,26 @@ def _their_tensors(config: ModelConfig, tensors: Tensors) -> Tensors:
     half_filled: dict[str, np.ndarray] = {}
     for path, weight in tensors:
         link = table[path]
-        for name, part in zip(
-            link.names, weight if link.form is Form.EXPERTS else [weight], strict=True
-        ):
-            waiting = link.form in (Form.EVEN, Form.ODD) and name not in half_filled
-            tensor = (
-                half_filled.pop(name)
-                if name in half_filled
-                else np.empty(link.their_shape, part.dtype)
-            )
-            link.view(tensor)[...] = part
-            if waiting:
-                half_filled[name] = tensor
-            else:
-                yield name, tensor
+        place: Link | ExpertStack = link
+        is_whole = link.form not in (Form.EVEN, Form.ODD)
+        if link.form is Form.EXPERTS and family_of(config).stacked_experts:
+            place = ExpertStack.of(config, path, link)
+            is_whole = place.is_whole
+        elif link.form is Form.EXPERTS or link.columns:
+            parts = [weight[:, columns] for columns in link.columns] or weight
+            for name, part in zip(link.names, parts, strict=True):
+                yield name, np.ascontiguousarray(link.view(part))
+            continue
+        tensor = half_filled.pop(place.name, None)
+        if tensor is None:
+            tensor = np.empty(place.their_shape, weight.dtype)
+        else:
+            is_whole = True
+        place.view(tensor)[...] = weight
+        if is_whole:
+            yield place.name, tensor
+        else:
+            half_filled[place.name] = tensor
 
 
 def write_config(path: Path, values: Mapping[str, Any]) -> None:

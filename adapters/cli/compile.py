@@ -29,7 +29,7 @@ from maxtext_vllm.weights.overrides import checked_config
 
 logger = logging.getLogger(__name__)
 
-_ATTENTION_KERNEL = re.compile(r"RPA|paged_attention_kernel")  # The TPU's, and the GPU's.
+_ATTENTION_KERNEL = re.compile(r"RPA|MLA|paged_attention_kernel")  # The TPU's, and the GPU's.
 _MAX_LOGPROBS = 20  # vLLM's default.
 
 
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     jax.config.update("jax_platforms", "cpu")  # Leaves a real accelerator to whoever is using it.
     mesh = _mesh(config, settings, target.devices())
     length = args.max_model_len or settings.max_target_length or min(config.max_positions, 8192)
-    limits = Limits(length, args.max_num_seqs, args.max_num_batched_tokens)
+    limits = Limits(length, args.max_num_seqs, args.max_num_batched_tokens, cache_groups=True)
     logprobs = LogprobOptions(min(_MAX_LOGPROBS, config.vocab.size))
     runner = ModelRunner.build(config, mesh, limits, settings, logprobs=logprobs)
     sizes = parallelism_of(mesh)
@@ -132,7 +132,7 @@ def _compiled(runner: ModelRunner, room: int, options: dict[str, Any]) -> dict[s
     rounds = passes + cdiv(min(limits.max_sequences, limits.max_tokens), rows) - 1
     return {
         "working_bytes_per_chip": working,
-        "kv_cache_tokens": max(room - reserved, 0) // page_bytes * runner.page_size,
+        "kv_cache_tokens": _tokens_held(runner, max(room - reserved, 0) // page_bytes),
         "compiled": True,
         "pallas_attention": all(map(_ATTENTION_KERNEL.search, texts)),
         "cache_updated_in_place": min(aliased) >= pages * cache.page_bytes and not copied,
@@ -141,6 +141,12 @@ def _compiled(runner: ModelRunner, room: int, options: dict[str, Any]) -> dict[s
             max(hlo.host_round_trips(_text(program)) for program in choices) for choices in step
         ),
     }
+
+
+def _tokens_held(runner: ModelRunner, pages: int) -> int:
+    """In sequences of the greatest length."""
+    length = cdiv(runner.limits.max_length, runner.page_size) * runner.page_size
+    return pages * length // runner.kv_cache.layout.pages_held(length)
 
 
 def _text(program: jax.stages.Compiled) -> str:

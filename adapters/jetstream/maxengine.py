@@ -240,7 +240,7 @@ class MaxEngine:
         placed = self._calls.run(lambda call: self._operations.compile(params, xla_flags or {}))
         self.param_layouts = jax.tree.map(lambda array: array.format, placed)
         cache = self._calls.run(
-            lambda call: jax.tree.map(lambda array: array.format, self._runner.kv_cache.layers)
+            lambda call: jax.tree.map(lambda array: array.format, self._runner.kv_cache.pools)
         )
         self.decode_state_layouts = {"cache": cache}
         return self.generate_aot, placed, self.init_decode_state

@@ -1,6 +1,7 @@
 """What `MaxEngine`'s calls do. They run on its queue's thread, and say how to be taken back."""
 
 import functools
+import itertools
 import logging
 import operator
 import weakref
@@ -85,7 +86,8 @@ class Operations:
         call.on_undo(cached.release)
         tokens = self._prompt(padded_tokens, operator.index(true_length), len(cached.tokens))
         chunks = cached.manager.extend([(cached, tokens)], self._promised())
-        outputs = runner.forward(chunks, [len(tokens) - 1])
+        computed = len(chunks[0].token_ids)
+        outputs = runner.forward(chunks, [computed - 1])
         most = runner.row_buckets.largest
         parts = []
         for first in range(0, num_samples, most):
@@ -106,7 +108,7 @@ class Operations:
             "prompt_logp": None,
         }
         if return_prompt_logp:
-            prefix["prompt_logp"] = self._prompt_logp(outputs, tokens, len(padded_tokens))
+            prefix["prompt_logp"] = self._prompt_logp(outputs, computed, tokens, len(padded_tokens))
         data = np.hstack([chosen, np.ones_like(chosen), np.zeros_like(chosen)])
         return prefix, ResultTokens(data, samples_per_slot=num_samples, log_prob=logps)
 
@@ -160,10 +162,14 @@ class Operations:
             return len(running)
         return sum(full - len(stream.pages) + stream.ends_mid_page for stream in running)
 
-    def _prompt_logp(self, outputs: list[PassOutput], tokens: list[int], width: int) -> np.ndarray:
-        """NaN for the first token and for padding."""
+    def _prompt_logp(
+        self, outputs: list[PassOutput], computed: int, tokens: list[int], width: int
+    ) -> np.ndarray:
+        """For the last of the `computed` tokens. NaN for the first of those, and for padding."""
         logps = np.full((1, width), np.nan, np.float32)
-        for rows, logits in self._runner.logits(outputs, range(len(tokens) - 1)):
+        for rows, logits in self._runner.logits(
+            outputs, range(computed - len(tokens), computed - 1)
+        ):
             scores = self._runner.sampler.score(logits, padded(tokens[1:][rows], len(logits)), 0)
             logps[0, 1:][rows] = np.asarray(scores.values)[: rows.stop - rows.start, 0]
         return logps
@@ -215,12 +221,14 @@ class Operations:
         for stream in streams.values():
             call.on_undo(self._model.pages.truncate, stream, len(stream.tokens))
         call.on_undo(lambda: decode_state.update(logits=held.logits))
-        outputs = runner.forward(self._model.pages.extend(growth), range(len(live)))
+        chunks = self._model.pages.extend(growth)
+        ends = [end - 1 for end in itertools.accumulate(len(chunk.token_ids) for chunk in chunks)]
+        outputs = runner.forward(chunks, ends)
         self._make_latest(call, held)
 
         tokens, valid = np.zeros((2, len(held.streams), 1), np.int32)
         logps = np.zeros(tokens.shape, np.float32)
-        for rows, logits in runner.logits(outputs, range(len(live))):
+        for rows, logits in runner.logits(outputs, ends):
             block = live[rows]
             parameters = [parameters_at(slot, len(streams[slot].tokens)) for slot in block]
             tokens[block, 0], logps[block, 0] = self.chooser.choose(

@@ -11,7 +11,12 @@ from maxtext_vllm.runtime.batching import SequenceChunk
 
 
 class PageManager:
-    def __init__(self, count: int, page_size: int, copy: Callable[[int, int], None]) -> None:
+    """With `recurrent`, a sequence's last page also holds its state, which cannot be rewound."""
+
+    def __init__(
+        self, count: int, page_size: int, copy: Callable[[int, int], None], recurrent: bool = False
+    ) -> None:
+        self._recurrent = recurrent
         self.count = count
         self.page_size = page_size
         self._copy = copy
@@ -50,7 +55,8 @@ class PageManager:
         cached = Cached(self)
         if source:
             cached.tokens += source.tokens[:length]
-            cached.pages += source.pages[: self.pages_for(length)]
+            if not self._recurrent or length == len(source.tokens):
+                cached.pages += source.pages[: self.pages_for(length)]
         for page in cached.pages:
             self._holders[page] += 1
         claim = _Claim(cached, self._dropped.append)  # No Python runs, so Ctrl-C cannot cut in.
@@ -64,7 +70,8 @@ class PageManager:
     ) -> list[SequenceChunk]:
         """Gives each sequence pages for more tokens: all of them, or none.
 
-        A part-filled page that others hold too is copied before it is written to.
+        A part-filled page that others hold too is copied before it is written to. A sequence that
+        has tokens and no pages is computed again from its start.
         """
         free = self.free - spare
         partial = collections.Counter(c.pages[-1] for c, _ in growth if c.ends_mid_page)
@@ -82,15 +89,17 @@ class PageManager:
                 pages[-1] = self._take()
                 self._copy(shared, pages[-1])
                 self._release(shared)
-            chunks.append(SequenceChunk(new, len(cached.tokens), pages))
+            start = len(cached.tokens) if pages else 0
             cached.tokens += new
+            chunks.append(SequenceChunk(cached.tokens[start:], start, pages))
             pages += [self._take() for _ in range(self.pages_for(len(cached.tokens)) - len(pages))]
         return chunks
 
     def truncate(self, cached: "Cached", length: int) -> None:
         """Takes back an `extend`. A page that it copied stays, since it holds the same tokens."""
+        kept = 0 if self._recurrent and length < len(cached.tokens) else self.pages_for(length)
         del cached.tokens[length:]
-        while len(cached.pages) > self.pages_for(length):
+        while len(cached.pages) > kept:
             self._release(cached.pages.pop())
 
 
@@ -114,7 +123,7 @@ class Cached:
 
     @property
     def ends_mid_page(self) -> bool:
-        return len(self.tokens) % self.manager.page_size > 0
+        return bool(self.pages) and len(self.tokens) % self.manager.page_size > 0
 
     def __reduce__(self) -> str:
         raise TypeError(

@@ -116,4 +116,4 @@ class ServedModel:
             wanted = sequences * cdiv(runner.limits.max_length, runner.page_size)
             count = min(wanted, kv_cache_bytes(runner, share=share) // cache.page_bytes)
         cache.allocate(count)
-        return PageManager(count, runner.page_size, cache.copy_page)
+        return PageManager(count, runner.page_size, cache.copy_page, bool(runner.config.delta_net))

@@ -16,14 +16,15 @@ from maxtext_vllm.adapters.vllm.loading import engine_weights, runner_settings
 from maxtext_vllm.adapters.vllm.model import ARCHITECTURE
 from maxtext_vllm.adapters.vllm.parallel import mesh_sizes
 from maxtext_vllm.adapters.vllm.settings import engine_settings
-from maxtext_vllm.architecture import LayerConfig
+from maxtext_vllm.architecture import AttentionConfig, LayerConfig
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.backends.tpu.attention import TpuAttention
 from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.mesh_axes import SERVING_AXES
-from maxtext_vllm.runtime.forward import Program, embedding_and_head, run_layers
+from maxtext_vllm.runtime.cache_layout import Route
+from maxtext_vllm.runtime.forward import PassBatch, Program, embedding_and_head, run_layers
 from maxtext_vllm.runtime.paged_layer import paged_layer
 from maxtext_vllm.runtime.serving_weights import ServingWeights, prepare_weights
 from maxtext_vllm.runtime.sharding_plan import WIDE
@@ -80,7 +81,8 @@ class MaxTextForCausalLM(nnx.Module):
     def _layer(self, layer: LayerConfig, page_size: int) -> Program:
         preparer = self.plan.preparer
         attention = preparer.plan.local(layer).attention
-        kernel = preparer.backend.paged_attention(attention, preparer.dtype, page_size, int8=False)
+        assert isinstance(attention, AttentionConfig)
+        kernel = preparer.backend.paged_attention(attention, preparer.dtype, page_size, None)
         if not isinstance(kernel, TpuAttention):  # Only that one knows the runner's cache.
             kernel = FusedCacheAttention(page_size)
         cache_spec = PartitionSpec(None, None, WIDE)
@@ -95,9 +97,11 @@ class MaxTextForCausalLM(nnx.Module):
         batch = _forward_batch(input_ids, attention_metadata)
         page_size = kv_caches[0].shape[1]
         layers = [self._layer(layer, page_size) for layer in preparer.config.layers]
+        routes = [Route(pool=index, group=0) for index in range(len(layers))]
         with jax.sharding.use_abstract_mesh(preparer.plan.mesh.abstract_mesh):
             x = self._outer(weights).token_embedder(input_ids, preparer.dtype)
-            x, caches = run_layers(layers, weights.layers, x, [*map(KVPages, kv_caches)], batch)
+            pools = list(map(KVPages, kv_caches))
+            x, caches = run_layers(layers, routes, weights.layers, x, pools, PassBatch([batch]))
         return [cache.keys for cache in caches], x, [], None
 
     def compute_logits(self, hidden_states: Array) -> Array:

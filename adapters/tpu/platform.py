@@ -130,7 +130,7 @@ def _name_our_model(model_config: Any) -> None:
     """The runner finds the model, and sizes its cache, by these fields."""
     from maxtext_vllm.adapters.vllm.model import ARCHITECTURE, config_values
 
-    attention = read_config(config_values(model_config)).layers[0].attention
+    attention = read_config(config_values(model_config)).attentions[0]
     model_config.hf_config.architectures = [ARCHITECTURE]
     if latent := attention.latent:  # One head whose key and value hold the compressed vector.
         text = model_config.hf_text_config

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from maxtext_vllm.adapters.vllm import engine_flags
-from maxtext_vllm.adapters.vllm.environment import uses_tpu_inference
+from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, uses_tpu_inference
 from maxtext_vllm.adapters.vllm.model import ARCHITECTURE
 from maxtext_vllm.adapters.vllm.platform import share_log
 from maxtext_vllm.adapters.vllm.settings import maxtext_settings
+from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.compat import vllm_hooks
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
@@ -33,6 +34,8 @@ def prepare_arguments(arguments: Any) -> None:
         return
     _apply_settings(arguments, settings)
     engine_flags.check_arguments(arguments)
+    # vLLM's default of 0 would let a prefix of a model with windows hit in only a few places.
+    arguments.prefix_cache_retention_interval = arguments.prefix_cache_retention_interval or None
     if "://" not in arguments.model and not callable(arguments.hf_overrides):
         family_of_config_json(_config_values(arguments))  # vLLM's own error would not name us.
 
@@ -73,9 +76,11 @@ def _claim_on_tpu(arguments: Any) -> bool:
         or is_checkpoint_folder(ModelFiles(arguments.model).folder)
         or (isinstance(overrides, Mapping) and overrides.get("architectures") == [ARCHITECTURE])
     )
+    if asked_for and not callable(overrides):
+        _check_tpu_inference_runs(read_config(_config_values(arguments)))
     if not asked_for:
         try:
-            read_config(_config_values(arguments))
+            _check_tpu_inference_runs(read_config(_config_values(arguments)))
         except ConfigError as error:
             logger.warning(
                 "tpu-inference's own model serves %s, with none of maxtext-vllm's checks. %s.",
@@ -88,6 +93,16 @@ def _claim_on_tpu(arguments: Any) -> bool:
     else:
         arguments.hf_overrides = {**overrides, "architectures": [ARCHITECTURE]}
     return True
+
+
+def _check_tpu_inference_runs(config: ModelConfig) -> None:
+    """Its runner gives our model one cache of one shape for each layer."""
+    shapes = {(each.kv_heads, each.head_dim, each.shared_kv) for each in config.attentions}
+    if config.delta_net or config.vocab.layer_inputs or len(shapes) > 1:
+        raise ConfigError(
+            f"maxtext-vllm runs a {config.family} model only in its own worker, on one host: set "
+            f"{TPU_WORKER}=maxtext."
+        )
 
 
 class _ThenOurName:

@@ -55,6 +55,8 @@ class _ConfigHooks(VerifyAndUpdateConfig):
             # MXFP4 is decoded as it is loaded, so vLLM must not set up its own quantization.
             del model_config.hf_config.quantization_config
             model_config.model_arch_config = model_config.get_model_arch_config()
+        # Otherwise vLLM turns cache groups off, for the sake of its own kernels' speed.
+        model_config.attention_chunk_size = None
         # vLLM would keep the replicas of a model with experts in lock step, to share those.
         model_config.model_arch_config.num_experts = 0
 

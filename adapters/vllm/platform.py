@@ -60,6 +60,10 @@ class MaxTextPlatform(Platform):
         return False
 
     @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
     def import_kernels(cls) -> None:
         """vLLM's torch kernels are not used."""
 

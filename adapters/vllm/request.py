@@ -18,7 +18,7 @@ _GREEDY_BELOW = 1e-5
 class Request:
     params: SamplingParams
     tokens: list[int]
-    pages: list[int]
+    pages: tuple[list[int], ...]  # For each cache group.
     seed: int
     vocab_size: int
     reasoning: ReasoningConfig | None = None
@@ -45,7 +45,7 @@ class Request:
     def resume(self, tokens: Sequence[int]) -> None:
         """After a preemption, with the tokens that vLLM has kept, and no page."""
         self.tokens = list(tokens)
-        self.pages = []
+        self.pages = tuple([] for _ in self.pages)
         self._thinking = self._thinking_budget()
 
     @property

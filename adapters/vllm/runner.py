@@ -7,6 +7,7 @@ import numpy as np
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 
+from maxtext_vllm.adapters.vllm.cache_groups import PageLists
 from maxtext_vllm.adapters.vllm.outputs import PromptScores, SampledBlock, StepOutput, columns
 from maxtext_vllm.adapters.vllm.request import Request
 from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
@@ -22,6 +23,8 @@ class Runner:
 
     Until then a request holds a placeholder, and the device puts the token in its place.
     """
+
+    page_lists: PageLists  # Once vLLM has laid out the KV cache.
 
     def __init__(self, vllm_config: VllmConfig, core: ModelRunner) -> None:
         self.model_config = vllm_config.model_config
@@ -72,6 +75,8 @@ class Runner:
 
     def _update(self, scheduled: SchedulerOutput) -> dict[str, int]:
         """Gives the position at which each scheduled request goes on."""
+        # New pages need no zeroing, since nothing is read before it is written.
+        assert not scheduled.kv_cache_block_copies, "a prefix hit ends within a page"
         for id_ in scheduled.finished_req_ids:  # An aborted request may never have been here.
             self._requests.pop(id_, None)
             self._prompts.pop(id_, None)
@@ -82,11 +87,12 @@ class Runner:
             self._requests[new.req_id] = Request(
                 params,
                 [*new.prompt_token_ids],
-                [*new.block_ids[0]],
+                self.page_lists.empty(),
                 seed,
                 self._vocab_size,
                 self._reasoning,
             )
+            self.page_lists.extend(self._requests[new.req_id].pages, new.block_ids)
             starts[new.req_id] = new.num_computed_tokens
             self._expect_prompt_scores(new.req_id)
         known = scheduled.scheduled_cached_reqs
@@ -99,7 +105,7 @@ class Runner:
                 request.resume(known.all_token_ids.get(id_, request.tokens))
                 self._expect_prompt_scores(id_)
             if pages:
-                request.pages += pages[0]
+                self.page_lists.extend(request.pages, pages)
         return starts
 
     def _expect_prompt_scores(self, id_: str) -> None:

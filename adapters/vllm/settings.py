@@ -16,6 +16,7 @@ ENGINE_SETTINGS = {
     "architecture",
     "dtype",
     "enable_dp_attention",
+    "kv_quant_dtype",
     "load_parameters_path",
     "model_name",
     "quantization",

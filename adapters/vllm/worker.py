@@ -3,13 +3,13 @@
 import time
 
 import jax
-import torch
 from vllm.config import CacheConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheSpec
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from maxtext_vllm.adapters.vllm import cache_groups
 from maxtext_vllm.adapters.vllm.gpus import share_of_pool
 from maxtext_vllm.adapters.vllm.loading import engine_weights, runner_settings
 from maxtext_vllm.adapters.vllm.outputs import columns
@@ -42,6 +42,7 @@ class MaxTextWorker(WorkerBase):
             max_sequences=self.scheduler_config.max_num_seqs,
             max_tokens=self.scheduler_config.max_num_batched_tokens,
             page_size=self.cache_config.block_size,
+            cache_groups=not self.scheduler_config.disable_hybrid_kv_cache_manager,
         )
         mode = self.model_config.logprobs_mode
         logprobs = LogprobOptions(
@@ -57,16 +58,11 @@ class MaxTextWorker(WorkerBase):
             logprobs=logprobs,
             progress=self.load_config.use_tqdm_on_load,
         )
+        cache_groups.prepare_scheduler(self.vllm_config, self._core)
         self.model_runner = SyncingRunner(self.vllm_config, self._core)
 
     def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
-        """vLLM only hands out page numbers, so it is told of one layer as large as them all."""
-        size = self.cache_config.block_size
-        per_token = self._core.kv_cache.page_bytes // size
-        spec = FullAttentionSpec(
-            block_size=size, num_kv_heads=1, head_size=per_token, head_size_v=0, dtype=torch.uint8
-        )
-        return {"layers": spec}
+        return cache_groups.cache_specs(self.vllm_config, self._core)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBNHC"]
@@ -87,6 +83,7 @@ class MaxTextWorker(WorkerBase):
     @no_ambient_mesh()
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         self._core.kv_cache.allocate(kv_cache_config.num_blocks)
+        self.model_runner.page_lists = cache_groups.PageLists(self._core, kv_cache_config)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         start = time.perf_counter()
@@ -111,7 +108,7 @@ class MaxTextWorker(WorkerBase):
         """The next step does that, so that it also happens after a refused sync."""
 
     def synchronize_device(self) -> None:
-        jax.block_until_ready(self._core.kv_cache.layers)
+        jax.block_until_ready(self._core.kv_cache.pools)
 
     def reset_encoder_cache(self) -> None:
         """There is no encoder. vLLM calls this whenever it clears its caches."""

@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import AttentionConfig, LayerConfig
+from maxtext_vllm.architecture import AttentionConfig, DeltaNetConfig, LayerConfig
 from maxtext_vllm.backends.paged import PagedAttention
+from maxtext_vllm.backends.recurrence import PagedRecurrence
 from maxtext_vllm.backends.xla import matmul
-from maxtext_vllm.backends.xla.attention import Int8XlaAttention, XlaAttention
+from maxtext_vllm.backends.xla.attention import QuantizedXlaAttention, XlaAttention
 from maxtext_vllm.backends.xla.dense_attention import dense_attention
+from maxtext_vllm.backends.xla.recurrence import XlaRecurrence
 from maxtext_vllm.batch import DenseBatch
 from maxtext_vllm.quant.base import LinearMethod
+from maxtext_vllm.quant.eight_bit import EightBit
 from maxtext_vllm.quant.int8 import Int8LinearMethod
 from maxtext_vllm.quant.unquantized import UnquantizedLinearMethod
 
@@ -41,6 +44,11 @@ class Backend:
         """
         return self.platform != "cpu"
 
+    @property
+    def reshapes_freely(self) -> bool:
+        """Whether an array can be seen in another shape with no copy. A TPU's are tiled."""
+        return self.platform != "tpu"
+
     def token_buckets(self, dtype: jnp.dtype) -> tuple[int, ...]:
         """The sizes that a forward pass is padded to."""
         if self.platform != "cpu":
@@ -64,12 +72,18 @@ class Backend:
         return Int8LinearMethod(self) if int8 else UnquantizedLinearMethod(self)
 
     def paged_attention(
-        self, config: AttentionConfig, dtype: jnp.dtype, page_size: int, int8: bool
+        self, config: AttentionConfig, dtype: jnp.dtype, page_size: int, quantized: EightBit | None
     ) -> PagedAttention:
-        kind = Int8XlaAttention if int8 else XlaAttention
-        if self.platform == "cpu":
-            return kind(page_size)
-        return kind(page_size, decode_rows=64, query_tile=512, key_tile=512)
+        tiles = () if self.platform == "cpu" else (64, 512, 512)
+        plain = XlaAttention(page_size, *tiles)
+        if quantized:
+            return QuantizedXlaAttention(**dataclasses.asdict(plain), kind=quantized)
+        return plain
+
+    def paged_recurrence(
+        self, config: DeltaNetConfig, dtype: jnp.dtype, page_size: int
+    ) -> PagedRecurrence:
+        return XlaRecurrence(page_size)
 
     def dense_attention(
         self,
@@ -112,7 +126,7 @@ class Backend:
     def check_serving(
         self,
         layer: LayerConfig,
-        attention: PagedAttention,
+        kernel: PagedAttention | PagedRecurrence,
         method: LinearMethod,
         dtype: jnp.dtype,
         device: jax.Device,

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.batch import ForwardBatch
-from maxtext_vllm.quant.int8 import Quantized
+from maxtext_vllm.quant.eight_bit import EightBit, Quantized
 
 
 class KVPages(NamedTuple):
@@ -43,7 +43,7 @@ class PagedAttention(Hashable, Protocol):
         self,
         config: AttentionConfig,
         q: Float[Array, "tokens heads dim"],
-        k: Float[Array, "tokens kv_heads dim"],
+        k: Float[Array, "tokens kv_heads dim"] | None,
         v: Float[Array, "tokens kv_heads dim"] | None,
         sinks: Float[Array, " heads"] | None,
         cache: KVPages,
@@ -51,7 +51,8 @@ class PagedAttention(Hashable, Protocol):
     ) -> tuple[Float[Array, "tokens heads value_dim"], KVPages]:
         """Writes the new keys and values, and attends. With no `v`, values lead the keys.
 
-        Slots past a sequence's length may hold anything, NaN included. So may padding's results.
+        With no `k`, another layer has written them. Slots past a sequence's length, or that none of
+        its new tokens sees, may hold anything, NaN included. So may padding's results.
         A key that holds NaN must give NaN to the queries that see it, and reach no others.
         """
 
@@ -87,21 +88,38 @@ def stack_parts(k: Array, v: Array | None) -> Array:
     return k[:, None] if v is None else jnp.stack([k, v], axis=1)
 
 
-def quantize_tokens(tokens: Array) -> KVPages:
+def quantize_tokens(tokens: Array, kind: EightBit) -> KVPages:
     """From `stack_parts` to 8 bits. A key and a value each have a scale for each KV head."""
-    quantized = Quantized.of(tokens, (3,))
+    quantized = Quantized.of(tokens, (3,), kind)
     return KVPages(quantized.values, scales=quantized.scales[..., 0])
+
+
+def is_local(config: AttentionConfig) -> bool:
+    return bool(config.window or config.chunk)
+
+
+def first_visible(config: AttentionConfig, positions: Array) -> Array:
+    """The oldest key that a query at each position sees."""
+    if config.chunk:
+        return positions - jax.lax.rem(positions, jnp.asarray(config.chunk, positions.dtype))
+    if config.window:
+        return jnp.maximum(positions - config.window + 1, 0)
+    return jnp.zeros_like(positions)
 
 
 def value_dim(config: AttentionConfig) -> int:
     return config.latent.kv_rank if config.latent else config.head_dim
 
 
+def sequences_of_tokens(batch: ForwardBatch) -> Array:
+    index = jnp.arange(len(batch.positions))
+    return (index[:, None] >= batch.query_start_loc[1:-1]).sum(axis=1)
+
+
 def write_tokens(cache: KVPages, tokens: KVPages, batch: ForwardBatch, page_size: int) -> KVPages:
     """For arrays that are `[pages, slots, ...]`. Padding is dropped."""
     index = jnp.arange(len(batch.positions))
-    sequences = (index[:, None] >= batch.query_start_loc[1:-1]).sum(axis=1)
-    pages = batch.block_tables[sequences, batch.positions // page_size]
+    pages = batch.block_tables[sequences_of_tokens(batch), batch.positions // page_size]
     pages = jnp.where(index < batch.query_start_loc[-1], pages, len(cache.keys))
     slots = batch.positions % page_size
     return jax.tree.map(

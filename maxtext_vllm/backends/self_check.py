@@ -13,13 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import AttentionConfig, LayerConfig, MoeConfig
+from maxtext_vllm.architecture import AttentionConfig, DeltaNetConfig, LayerConfig, MoeConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages, PagedAttention, token_shape
+from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights, PagedRecurrence
 from maxtext_vllm.batch import DenseBatch, ForwardBatch
 from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.integers import cdiv
+from maxtext_vllm.quant.eight_bit import STORED
 
 # Of the largest difference in a row, as a share of that row's largest value.
 _TOLERANCE = {2: 2**-4, 4: 2**-10}
@@ -41,6 +43,7 @@ class SelfCheck:
     dtype: jnp.dtype
     device: jax.Device
     setting: str
+    stale: int = -1  # The bits of unused slots. With all set they are NaN in any format of floats.
 
     @property
     def plain(self) -> Backend:
@@ -71,53 +74,92 @@ class SelfCheck:
 def _within_reach(config: AttentionConfig) -> AttentionConfig:
     """And with scores of about 1, whichever convention the weights are in."""
     window = config.window and min(config.window, _WINDOW)
-    return dataclasses.replace(config, window=window, query_scale=config.head_dim**-0.5)
+    chunk = config.chunk and min(config.chunk, _WINDOW)
+    scale = config.head_dim**-0.5
+    return dataclasses.replace(config, window=window, chunk=chunk, query_scale=scale)
+
+
+def paged_kernel(check: SelfCheck, layer: LayerConfig, kernel: Any) -> None:
+    if isinstance(layer.attention, DeltaNetConfig):
+        paged_recurrence(check, layer.attention, kernel)
+    else:
+        paged_attention(check, layer.attention, kernel)
 
 
 @functools.cache
 def paged_attention(check: SelfCheck, config: AttentionConfig, kernel: PagedAttention) -> None:
     config = _within_reach(config)
     parts, kv_heads, dim = token_shape(config)
-    page_size = kernel.page_size
-    int8 = kernel.page(config, check.dtype).scales is not None
+    stored = kernel.page(config, check.dtype).keys.dtype
+    quantized = next((kind for kind, dtype in STORED.items() if dtype == stored), None)
+    sinks: Any = check.random(0, config.heads).astype(np.float32) if config.sinks else None
+    q = check.random(1, len(_STEPS), _STEP_SIZE, config.heads, dim)
+    k, *v = check.random(2, parts, len(_STEPS), _STEP_SIZE, kv_heads, dim)
+
+    def outputs(attend: PagedAttention) -> list[np.ndarray]:
+        def step(operands: Any, cache: KVPages, batch: ForwardBatch) -> tuple[Array, KVPages]:
+            q, k, v = operands
+            return attend(config, q, k, v, sinks, cache, batch)
+
+        page = attend.page(config, check.dtype)
+        return _run_steps(check, step, (q, k, v[0] if v else None), page, kernel.page_size)
+
+    twin = check.plain.paged_attention(config, check.dtype, kernel.page_size, quantized)
+    check.require_close("paged attention", outputs(kernel), outputs(twin))
+
+
+@functools.cache
+def paged_recurrence(check: SelfCheck, config: DeltaNetConfig, kernel: PagedRecurrence) -> None:
+    tokens = len(_STEPS), _STEP_SIZE
+    logits = check.random(0, 2, *tokens, config.value_heads).astype(np.float32)
+    inputs = DeltaInputs(check.random(1, *tokens, config.channels), *logits)  # type: ignore[arg-type]
+    taps = check.random(2, config.conv_width, config.channels).astype(np.float32)
+    rates, bias = check.random(3, 2, config.value_heads).astype(np.float32) - 2
+    weights = DeltaWeights(taps, rates, bias)  # type: ignore[arg-type]
+
+    def outputs(recur: PagedRecurrence) -> list[np.ndarray]:
+        def step(inputs: Any, cache: KVPages, batch: ForwardBatch) -> tuple[Array, KVPages]:
+            return recur(config, inputs, weights, cache, batch)
+
+        return _run_steps(check, step, inputs, recur.page(config, check.dtype), kernel.page_size)
+
+    twin = check.plain.paged_recurrence(config, check.dtype, kernel.page_size)
+    check.require_close("gated delta rule", outputs(kernel), outputs(twin))
+
+
+def _run_steps(
+    check: SelfCheck, step: Callable[..., Any], operands: Any, page: KVPages, page_size: int
+) -> list[np.ndarray]:
+    """The real tokens' results in each of `_STEPS`."""
     width = cdiv(int(np.sum(_STEPS, axis=0).max()), page_size)
     tables = np.random.default_rng(0).permutation(3 * width).astype(np.int32).reshape(3, width)
-    sinks: Any = check.random(0, config.heads).astype(np.float32) if config.sinks else None
-    steps = []
+    batches = []
     before = np.zeros(3, np.int32)
-    for seed, counts in enumerate(_STEPS):
+    for counts in _STEPS:
         positions = np.concatenate([b + np.arange(n) for b, n in zip(before, counts, strict=True)])
         positions = np.resize(positions, _STEP_SIZE).astype(np.int32)
         before = before + np.array(counts, np.int32)
         starts = np.cumsum([0, *counts], dtype=np.int32)
-        q = check.random(2 * seed, _STEP_SIZE, config.heads, dim)
-        k, *v = check.random(2 * seed + 1, parts, _STEP_SIZE, kv_heads, dim)
-        batch = ForwardBatch(positions, positions, starts, before, tables)  # type: ignore[arg-type]
-        steps.append((q, k, v[0] if v else None, batch))
+        batches.append(ForwardBatch(positions, positions, starts, before, tables))  # type: ignore[arg-type]
 
-    def outputs(attend: PagedAttention) -> list[np.ndarray]:
-        def step(cache: KVPages, inputs: Any) -> tuple[KVPages, Array]:
-            q, k, v, batch = inputs
-            output, cache = attend(config, q, k, v, sinks, cache, batch)
-            return cache, output
+    def run(cache: KVPages, steps: Any) -> Any:
+        return jax.lax.scan(lambda cache, each: step(each[0], cache, each[1])[::-1], cache, steps)[
+            1
+        ]
 
-        pages = attend.page(config, check.dtype)
-        cache = jax.tree.map(lambda page: _nans((tables.size, *page.shape), page.dtype), pages)
-        stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *steps)
-        results = check.run(lambda *arguments: jax.lax.scan(step, *arguments)[1], cache, stacked)
-        return [result[: sum(counts)] for result, counts in zip(results, _STEPS, strict=True)]
+    def stale(array: Any) -> np.ndarray:
+        bits = np.full((tables.size, *array.shape), check.stale, f"i{array.dtype.itemsize}")
+        return bits.view(array.dtype)
 
-    twin = check.plain.paged_attention(config, check.dtype, page_size, int8)
-    check.require_close("paged attention", outputs(kernel), outputs(twin))
-
-
-def _nans(shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:
-    """With every bit set, which is a NaN in any format of floats."""
-    return np.full(shape, -1, f"i{dtype.itemsize}").view(dtype)
+    cache = jax.tree.map(stale, page)
+    results = check.run(run, cache, (operands, jax.tree.map(lambda *x: np.stack(x), *batches)))
+    return [result[: sum(counts)] for result, counts in zip(results, _STEPS, strict=True)]
 
 
 @functools.cache
-def dense_attention(check: SelfCheck, config: AttentionConfig) -> None:
+def dense_attention(check: SelfCheck, config: AttentionConfig | DeltaNetConfig) -> None:
+    if isinstance(config, DeltaNetConfig):  # That trains in plain XLA everywhere.
+        return
     config = _within_reach(config)
     tokens = 2, _DENSE_LENGTH
     kv_heads = config.heads if config.latent else config.kv_heads

@@ -4,16 +4,32 @@ import functools
 import importlib.resources
 from typing import Any
 
+# Only some families have these. For others, a value but MaxText's default contradicts config.json.
+FAMILY_DEFAULTS: dict[str, Any] = {
+    "chunk_attn_window_size": 0,
+    "local_rope_proportion": 1.0,
+    "mscale": 1.0,
+    "nope_layer_interval": -1,
+    "partial_rotary_factor": 1.0,
+    "share_kv_projections": False,
+    "temperature_tuning": False,
+    "use_mrope": False,
+}
+
 # These describe the model. config.json does too, so they are checked against it; the last few
 # settle what it cannot say about a checkpoint.
 ARCHITECTURE: dict[str, Any] = {
+    **{key: type(value) for key, value in FAMILY_DEFAULTS.items()},
     **dict.fromkeys(
         """
         base_emb_dim base_mlp_dim base_moe_mlp_dim base_num_decoder_layers base_num_kv_heads
         base_num_query_heads first_num_dense_layers head_dim kv_lora_rank n_routing_groups
         num_experts num_experts_per_tok original_max_position_embeddings q_lora_rank
         qk_nope_head_dim qk_rope_head_dim shared_experts sliding_window_size topk_routing_group
-        v_head_dim vocab_size max_position_embeddings
+        v_head_dim vocab_size max_position_embeddings gdn_conv_kernel_dim gdn_key_head_dim
+        gdn_num_key_heads gdn_num_value_heads gdn_value_head_dim global_head_dim global_num_kv_heads
+        hidden_size_per_layer_input interleave_moe_layer_step num_kv_shared_layers
+        vocab_size_per_layer_input
         """.split(),
         int,
     ),
@@ -21,14 +37,15 @@ ARCHITECTURE: dict[str, Any] = {
         """
         attn_logits_soft_cap beta_fast beta_slow final_logits_soft_cap local_rope_max_timescale
         mlp_activations_limit normalization_layer_epsilon rope_factor rope_linear_scaling_factor
-        rope_max_timescale routed_scaling_factor
+        rope_max_timescale routed_scaling_factor global_rope_max_timescale global_rope_proportion
         """.split(),
         float,
     ),
     **dict.fromkeys(
         """
         attention_bias attention_sink logits_via_embedding mlp_bias rope_attention_scaling
-        rope_interleave rope_truncate use_post_attn_norm use_post_ffw_norm
+        rope_interleave rope_truncate use_post_attn_norm use_post_ffw_norm use_double_wide_mlp
+        use_qk_norm use_qk_norm_in_gdn v_norm_with_scale
         """.split(),
         bool,
     ),
@@ -46,8 +63,7 @@ FIXED: dict[str, Any] = {
     **dict.fromkeys(
         """
         checkpoint_is_quantized enable_lora fp8_moe load_from_prefill_dir moba
-        rope_pairwise share_kv_projections temperature_tuning
-        tokenizer_trust_remote_code use_audio use_indexer use_mrope use_multimodal
+        rope_pairwise tokenizer_trust_remote_code use_audio use_indexer use_multimodal
         use_random_routing use_untrainable_positional_embedding
         """.split(),
         False,
@@ -62,17 +78,15 @@ FIXED: dict[str, Any] = {
     ),
     **dict.fromkeys(
         """
-        global_parameter_scale mhc_expansion_rate mscale partial_rotary_factor rope_min_timescale
-        local_rope_proportion
+        global_parameter_scale mhc_expansion_rate rope_min_timescale
         ici_context_parallelism ici_sequence_parallelism ici_tensor_sequence_parallelism
         """.split(),
         1,
     ),
     **dict.fromkeys(
-        "attention_output_dim capacity_factor nope_layer_interval trainable_position_size".split(),
+        "attention_output_dim capacity_factor trainable_position_size".split(),
         -1,
     ),
-    "chunk_attn_window_size": 0,
     "qk_norm_with_scale": True,
 }
 

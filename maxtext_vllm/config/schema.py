@@ -12,7 +12,14 @@ import pydantic
 import yaml
 from pydantic import BeforeValidator, Field
 
-from maxtext_vllm.config.maxtext_keys import ARCHITECTURE, FIXED, READ_BY_PROGRAMS, SECTIONS, inert
+from maxtext_vllm.config.maxtext_keys import (
+    ARCHITECTURE,
+    FAMILY_DEFAULTS,
+    FIXED,
+    READ_BY_PROGRAMS,
+    SECTIONS,
+    inert,
+)
 from maxtext_vllm.errors import ConfigError, suggest
 from maxtext_vllm.families import hub_name
 
@@ -50,7 +57,7 @@ type OptionalCount = Annotated[Count | None, BeforeValidator(_unset)]
 type Keys = Annotated[dict[str, Any], BeforeValidator(_mapping)]
 type MeshSize = Annotated[int, Field(ge=-1)]
 
-STORAGE_SETTINGS = frozenset({"quantization", "quantize_kvcache", "weight_dtype"})
+STORAGE_SETTINGS = frozenset({"quantization", "quantize_kvcache", "kv_quant_dtype", "weight_dtype"})
 MAXENGINE_LENGTH = 2048
 # Settings that are arguments of vLLM, with its names for them.
 VLLM_ARGUMENTS = {
@@ -83,7 +90,7 @@ class Config(
     weight_dtype: Dtype = None
     quantization: Annotated[Literal["int8"] | None, BeforeValidator(_unset)] = None
     quantize_kvcache: bool = False
-    kv_quant_dtype: Literal["int8"] = "int8"
+    kv_quant_dtype: Literal["int8", "fp8"] = "int8"
     architecture: dict[str, Any] = {}
     unused: dict[str, Any] = Field(default={}, exclude=True, repr=False)
 
@@ -146,7 +153,13 @@ class Config(
             prefix = f"{name}."
             own = {k.removeprefix(prefix): v for k, v in unused.items() if k.startswith(prefix)}
             return types.SimpleNamespace(**FIXED | unused | own)
-        for values in fields.get("architecture", {}), unused, FIXED, READ_BY_PROGRAMS:
+        for values in (
+            fields.get("architecture", {}),
+            unused,
+            FIXED,
+            FAMILY_DEFAULTS,
+            READ_BY_PROGRAMS,
+        ):
             if name in values:
                 return "" if values[name] is None else values[name]
         raise AttributeError(f"{name} is not a setting here, and was not given to initialize.")
@@ -156,6 +169,10 @@ class Config(
         """`max_prefill_predict_length`, if it was given."""
         limit: int | None = vars(self)["max_prefill_predict_length"]
         return limit
+
+    @property
+    def cache_quantization(self) -> Literal["int8", "fp8"] | None:
+        return self.kv_quant_dtype if self.quantize_kvcache else None
 
     def vllm_arguments(self) -> dict[str, Any]:
         given = {theirs: getattr(self, ours) for ours, theirs in VLLM_ARGUMENTS.items()}

@@ -8,16 +8,22 @@ from typing import Any
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import (
+    deepseek_v2,
     deepseek_v3,
     gemma2,
     gemma3,
+    gemma4,
     gpt_oss,
     llama,
+    llama4,
     mistral,
     mixtral,
+    olmo3,
     qwen2,
     qwen3,
+    qwen3_5,
     qwen3_moe,
+    qwen3_next,
 )
 from maxtext_vllm.families.family import Family
 from maxtext_vllm.families.fields import Fields
@@ -38,6 +44,13 @@ FAMILIES: dict[str, Family] = {
         gemma3.FAMILY,
         gpt_oss.FAMILY,
         deepseek_v3.FAMILY,
+        deepseek_v2.FAMILY,
+        olmo3.FAMILY,
+        llama4.FAMILY,
+        gemma4.FAMILY,
+        qwen3_5.FAMILY,
+        qwen3_5.MOE_FAMILY,
+        qwen3_next.FAMILY,
     )
 }
 
@@ -119,7 +132,8 @@ def read_config(values: Mapping[str, Any]) -> ModelConfig:
         _check_quantization(family, quantization)
     fields = Fields(text_config(values), family.defaults)
     for name, value in _FIXED.items():
-        fields.only(name, value)
+        if name not in family.own_fields:
+            fields.only(name, value)
     return _with_length_limit(family.read(fields), fields)
 
 

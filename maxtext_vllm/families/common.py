@@ -1,11 +1,13 @@
 """The parts of config.json that every family reads alike."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from maxtext_vllm.architecture import (
     Activation,
     AttentionConfig,
+    DeltaNetConfig,
     LayerConfig,
     MlpConfig,
     ModelConfig,
@@ -73,37 +75,56 @@ def mlp(
     return MlpConfig(fields.count(width), fields.choice(activation, _ACTIVATIONS, "silu"))
 
 
-def moe(fields: Fields, expert: MlpConfig, *spellings: str, **settings: Any) -> MoeConfig:
+def moe(
+    fields: Fields,
+    expert: MlpConfig,
+    *spellings: str,
+    top_k: str = "num_experts_per_tok",
+    **settings: Any,
+) -> MoeConfig:
     """`spellings` are the names under which the family may count its experts.
 
     The first that is present counts, so a default goes under the last.
     """
     name = next((name for name in spellings if fields.get(name) is not None), spellings[0])
     experts = fields.count(name)
-    chosen = fields.count("num_experts_per_tok")
+    chosen = fields.count(top_k)
     if experts * depth(fields) > MAX_EXPERTS:
         fields.refuse(name, f"at most {MAX_EXPERTS} are supported, over all the layers")
     if chosen > experts:
-        fields.refuse("num_experts_per_tok", f"there are only {experts} experts")
+        fields.refuse(top_k, f"there are only {experts} experts")
     return MoeConfig(expert, experts, chosen, **settings)
 
 
-def sliding_layers(fields: Fields, by_default: Callable[[int], bool]) -> list[bool]:
+def sliding_layers(
+    fields: Fields, by_default: Callable[[int], bool], kind: str = "sliding_attention"
+) -> list[bool]:
+    """Whether each layer is of that kind, and not one with full attention."""
     kinds = fields.get("layer_types")
     if kinds is None:
         return [by_default(index) for index in range(depth(fields))]
-    known = ("sliding_attention", "full_attention")
+    known = (kind, "full_attention")
     if (
         not isinstance(kinds, list)
         or len(kinds) != depth(fields)
         or any(k not in known for k in kinds)
     ):
         fields.refuse("layer_types", f"each of the {depth(fields)} layers must be one of {known}")
-    return [kind == "sliding_attention" for kind in kinds]
+    return [each == kind for each in kinds]
+
+
+def layer_numbers(fields: Fields, name: str, default: Iterable[int] = ()) -> list[int]:
+    numbers = fields.get(name, list(default))
+    if not isinstance(numbers, list):
+        fields.refuse(name, "it must be a list of layer numbers")
+    return numbers
 
 
 def layer(
-    fields: Fields, attention: AttentionConfig, mlp: MlpConfig | MoeConfig, **settings: Any
+    fields: Fields,
+    attention: AttentionConfig | DeltaNetConfig,
+    mlp: MlpConfig | MoeConfig,
+    **settings: Any,
 ) -> LayerConfig:
     settings.setdefault("norm", Norm(fields.number("rms_norm_eps", 1e-6)))
     return LayerConfig(fields.count("hidden_size"), attention=attention, mlp=mlp, **settings)
@@ -126,3 +147,14 @@ def model(
         blocks=tuple(blocks) or tuple(f"layers_{index}" for index in range(len(layers))),
         max_positions=fields.count("max_position_embeddings"),
     )
+
+
+def with_attentions(
+    config: ModelConfig, change: Callable[[AttentionConfig], AttentionConfig]
+) -> ModelConfig:
+    def changed(layer: LayerConfig) -> LayerConfig:
+        if isinstance(layer.attention, DeltaNetConfig):
+            return layer
+        return dataclasses.replace(layer, attention=change(layer.attention))
+
+    return dataclasses.replace(config, layers=tuple(map(changed, config.layers)))

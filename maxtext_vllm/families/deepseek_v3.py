@@ -1,7 +1,8 @@
-"""DeepSeek V3: latent attention; dense layers, then routed experts beside shared ones."""
+"""DeepSeek V3 and Kimi K2: latent attention; dense layers, then routed and shared experts."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import Any
 
 from maxtext_vllm.architecture import (
     AttentionConfig,
@@ -12,7 +13,7 @@ from maxtext_vllm.architecture import (
     Norm,
 )
 from maxtext_vllm.families import common, tensors
-from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel
+from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel, TrainingRun
 from maxtext_vllm.families.fields import Fields
 from maxtext_vllm.families.rope import read_rope, rope_fields, yarn_amplitude
 from maxtext_vllm.families.shapes import LayerShapes, Sizes, mlp_sizes
@@ -44,22 +45,22 @@ def _attention(fields: Fields) -> AttentionConfig:
 def _moe(fields: Fields) -> MoeConfig:
     fields.only("scoring_func", "sigmoid")
     fields.only("topk_method", "noaux_tc")
-    fields.only("moe_layer_freq", 1)
-    expert = common.mlp(fields, "moe_intermediate_size")
-    moe = common.moe(
+    return experts(
         fields,
-        expert,
-        "n_routed_experts",
-        "num_local_experts",
         scoring="sigmoid",
         normalize=fields.flag("norm_topk_prob", True),
         scale=fields.number("routed_scaling_factor", 2.5),
         groups=fields.count("n_group", 8),
         chosen_groups=fields.count("topk_group", 4),
-        shared=dataclasses.replace(
-            expert, width=expert.width * fields.count("n_shared_experts", 1)
-        ),
     )
+
+
+def experts(fields: Fields, **routing: Any) -> MoeConfig:
+    fields.only("moe_layer_freq", 1)
+    expert = common.mlp(fields, "moe_intermediate_size")
+    shared = dataclasses.replace(expert, width=expert.width * fields.count("n_shared_experts", 1))
+    spellings = "n_routed_experts", "num_local_experts"
+    moe = common.moe(fields, expert, *spellings, shared=shared, **routing)
     size, left_over = divmod(moe.experts, moe.groups)
     if left_over or size < 2:
         fields.refuse("n_group", f"it must split {moe.experts} experts evenly, two or more a group")
@@ -68,23 +69,23 @@ def _moe(fields: Fields) -> MoeConfig:
     return moe
 
 
-def _read(fields: Fields) -> ModelConfig:
+def read(fields: Fields, moe: Callable[[Fields], MoeConfig] = _moe) -> ModelConfig:
     num_dense = min(fields.count("first_k_dense_replace", 3, least=0), common.depth(fields))
     num_moe = common.depth(fields) - num_dense
     attention = _attention(fields)
     layers = [common.layer(fields, attention, common.mlp(fields))] * num_dense
-    layers += [common.layer(fields, attention, _moe(fields), names=_MOE_NAMES)] * num_moe
+    layers += [common.layer(fields, attention, moe(fields), names=_MOE_NAMES)] * num_moe
     blocks = [f"dense_layers_{index}" for index in range(num_dense)]
     blocks += [f"moe_layers_{index}" for index in range(num_moe)]
     return common.model(fields, layers, blocks)
 
 
-def _multi_token_prediction_tensors(config: ModelConfig, names: Collection[str]) -> list[str]:
-    """That module is stored as one more layer."""
+def _unread_tensors(config: ModelConfig, names: Collection[str]) -> list[str]:
+    """The module for multi-token prediction is stored as one more layer."""
     index = len(config.layers)
-    if f"model.layers.{index}.eh_proj.weight" not in names:
-        return []
-    return [rf"model\.layers\.{index}\..*"]
+    predicts = f"model.layers.{index}.eh_proj.weight" in names
+    vision = r"(model\.)?(vision_tower|mm_projector)\..*"
+    return [vision, rf"model\.layers\.{index}\..*"] if predicts else [vision]
 
 
 def _sizes(shapes: LayerShapes) -> Sizes:
@@ -104,6 +105,13 @@ def _sizes(shapes: LayerShapes) -> Sizes:
         "v_head_dim": value_dim,
         "n_shared_experts": shapes.find("shared_experts/wi_0/kernel")[1] // shapes.find("wi_0")[2],
     }
+
+
+def _config_fields(run: TrainingRun) -> dict[str, Any]:
+    rope = dict(run.rope_parameters)
+    if rope["rope_type"] == "yarn":
+        rope |= dict.fromkeys(("mscale", "mscale_all_dim"), run.settings.get("mscale", 1.0))
+    return {"rope_parameters": rope, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0}
 
 
 _TENSORS: tensors.Table = {
@@ -138,13 +146,16 @@ FAMILY = Family(
         "num_experts_per_tok": 8,
         "q_lora_rank": 1536,
     },
-    read=_read,
+    read=read,
     tensors=_TENSORS,
-    unread_tensors=_multi_token_prediction_tensors,
+    unread_tensors=_unread_tensors,
+    aliases=("kimi_k2",),
+    multimodal_type="kimi_k25",
     maxtext=MaxTextModel(
         decoder_block="deepseek",
-        name_pattern=r"deepseek3-.+",
+        name_pattern=r"(deepseek3|kimi-k2)-.+",
         default_name="deepseek3-671b",
+        example_names=("kimi-k2-1t",),
         hub_names={
             "deepseek3-671b": "deepseek-ai/DeepSeek-V3",
         },
@@ -162,8 +173,14 @@ FAMILY = Family(
                 "routed_scaling_factor": 2.5,
             },
             "deepseek3-671b-(batchsplit|lineage)": {"n_routing_groups": 8, "topk_routing_group": 4},
+            "kimi-k2": {
+                "rope_max_timescale": 5e4,
+                "rope_factor": 32,
+                "beta_fast": 1,
+                "routed_scaling_factor": 2.827,
+            },
         },
-        yarn_fields={"mscale": 1.0, "mscale_all_dim": 1.0},
-        config_fields=lambda run: {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0},
+        yarn_fields={},
+        config_fields=_config_fields,
     ),
 )

@@ -2,9 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from maxtext_vllm.architecture import LayerConfig, ModelConfig
+from maxtext_vllm.architecture import AttentionConfig, ModelConfig
 from maxtext_vllm.families.fields import Fields
 from maxtext_vllm.families.shapes import LayerShapes, Sizes, layer_sizes
 from maxtext_vllm.families.tensors import Table
@@ -21,12 +21,21 @@ class TrainingRun(NamedTuple):
     rope_parameters: Mapping[str, Any]
 
 
-def separate_query_scale(layer: LayerConfig, model_name: str) -> float:
+class ScanFolders(NamedTuple):
+    """Where a scan keeps each block's last layer, and the others, which have a second scan axis."""
+
+    parent: str
+    stacks_remainder: bool
+    local: str = "local_layers"
+    last: str = "global_layer"
+
+
+def separate_query_scale(attention: AttentionConfig, embed_dim: int, model_name: str) -> float:
     """MaxText scales the queries as transformers does."""
-    return layer.attention.query_scale
+    return attention.query_scale
 
 
-def folded_query_scale(layer: LayerConfig, model_name: str) -> float:
+def folded_query_scale(attention: AttentionConfig, embed_dim: int, model_name: str) -> float:
     """The query kernel holds the scale."""
     return 1.0
 
@@ -51,10 +60,22 @@ class MaxTextModel:
     """The Hugging Face model that MaxText takes for a `model_name`, when it is given no other."""
 
     # What the stored numbers mean.
-    query_scale: Callable[[LayerConfig, str], float] = separate_query_scale
+    query_scale: Callable[[AttentionConfig, int, str], float] = separate_query_scale
     """The factor that MaxText applies to queries at run time, under a `model_name`."""
     rope_type: Callable[[str], str | None] = lambda model_name: None
     """The `rope_type` that a name imposes, whatever the run's settings say."""
+    keeps_norm_offset: bool = False
+    """Whether MaxText adds a norm's offset at run time. Otherwise the stored scales hold it."""
+    normalizes_routing: bool = True
+    """Whether the chosen experts' weights sum to 1 in MaxText, whatever config.json says."""
+    own_maths: Callable[[ModelConfig, str, Mapping[str, Any]], ModelConfig] | None = None
+    """What MaxText computes, under a name and settings, where that is not the published model."""
+    own_rope: bool = False
+    """Whether `own_maths` settles RoPE, in place of `rope_type`."""
+    own_maths_fields: Callable[[ModelConfig], Mapping[str, Any]] = lambda config: {}
+    """The fields of config.json with which transformers computes what `own_maths` gave."""
+    settings: Callable[[ModelConfig], Mapping[str, Any]] = lambda config: {}
+    """MaxText's keys that describe a model of this family alone. None takes a usual key away."""
     normalizes_tied_logits: bool | None = None
     """None where the name does not settle `normalize_embedding_logits`."""
     dropped_token_ids: int = 0
@@ -65,6 +86,9 @@ class MaxTextModel:
     # Where they are stored.
     scan_period: int | None = None
     """Unlike layers are scanned in repeating blocks of this many."""
+    scan_folders: ScanFolders | None = None
+    """None where each layer of a block has a folder of its own."""
+    scans: Callable[[ModelConfig], bool] = lambda config: True
     layer_suffixes: tuple[str, ...] = ("",)
     """One for each layer that a MaxText layer holds. It ends the names of that layer's parts."""
     router_bias: str | None = None
@@ -75,8 +99,10 @@ class MaxTextModel:
     """Whether a run with a pipeline builds every layer like the first, and loses their pattern."""
 
     # What MaxText can express, and so what `convert` accepts.
-    window_period: int | None = None
-    """Every nth layer has full attention and the rest slide. None where all are alike."""
+    window_period: Callable[[str], int | None] = lambda model_name: None
+    """Every nth layer has full attention and the rest do not. None where all are alike."""
+    inexpressible: Callable[[ModelConfig], Mapping[str, bool]] = lambda config: {}
+    """What else MaxText has no setting for, each with whether this model has it."""
     allows_attention_out_bias: bool = False
     requires_experts_in_every_layer: bool = False
 
@@ -101,7 +127,13 @@ class Family:
     read: Callable[[Fields], ModelConfig]
     tensors: Table
     """One layer's weights."""
+    outer_tensors: Table = dataclasses.field(default_factory=dict)
+    """Those outside the layers, beside the embedding, the final norm and the head."""
+    stacked_experts: Literal["outputs first", "inputs first"] | None = None
+    """The axes of each expert's matrix, where transformers reads all of them from one tensor."""
     maxtext: MaxTextModel
+    own_fields: tuple[str, ...] = ()
+    """Fields of config.json that `read` implements, and that other families refuse."""
     unread_tensors: Callable[[ModelConfig, Collection[str]], list[str]] = lambda config, names: []
     """Patterns for stored tensors that transformers' text model does not read either."""
     multimodal_type: str | None = None

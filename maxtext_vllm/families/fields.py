@@ -22,6 +22,10 @@ class Fields:
         self._defaults = defaults or {}
         self._prefix = prefix
 
+    def without(self, *names: str) -> "Fields":
+        kept = {name: value for name, value in self.values.items() if name not in names}
+        return Fields(kept, self._defaults, self._prefix)
+
     def refuse(self, name: str, reason: str) -> NoReturn:
         value = f"is {self.values[name]!r}" if name in self.values else "is missing"
         raise ConfigError(f"config.json: {self._prefix}{name} {value}, but {reason}.")

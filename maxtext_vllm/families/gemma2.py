@@ -109,7 +109,7 @@ FAMILY = Family(
         query_scale=folded_query_scale,
         normalizes_tied_logits=True,
         layer_suffixes=_SUFFIXES,
-        window_period=2,
+        window_period=lambda model_name: 2,
         marker="self_attention_local",
         presets={
             ANY_NAME: {

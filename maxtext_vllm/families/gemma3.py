@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from typing import Any
 
-from maxtext_vllm.architecture import LayerConfig, ModelConfig, Rope
+from maxtext_vllm.architecture import AttentionConfig, ModelConfig, Rope
 from maxtext_vllm.families import common, gemma2, tensors
 from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel, TrainingRun
 from maxtext_vllm.families.fields import Fields
-from maxtext_vllm.families.rope import read_rope, rope_fields
+from maxtext_vllm.families.rope import read_rope, rope_fields, ropes_by_layer_type
 
 _PERIOD = 6
 
@@ -16,12 +16,7 @@ _SCALED_BY_WIDTH = "gemma3-27b"
 
 
 def _rope(fields: Fields, slides: bool) -> Rope:
-    by_layer_type = Fields(fields.mapping("rope_parameters"), prefix="rope_parameters.")
-    unknown = by_layer_type.values.keys() - {"sliding_attention", "full_attention"}
-    if unknown:
-        by_layer_type.refuse(
-            min(unknown), "Gemma 3 sets RoPE under sliding_attention and full_attention"
-        )
+    by_layer_type = ropes_by_layer_type(fields)
     if slides:
         theta = fields.number("rope_local_base_freq", 10_000)
         values = {"rope_theta": theta, **by_layer_type.mapping("sliding_attention")}
@@ -45,14 +40,14 @@ def _vision_tensors(config: ModelConfig, names: Collection[str]) -> list[str]:
 
 
 def _name_for(config: ModelConfig) -> str | None:
-    attention = config.layers[0].attention
+    attention = config.attentions[0]
     return None if attention.query_scale == attention.head_dim**-0.5 else _SCALED_BY_WIDTH
 
 
-def _query_scale(layer: LayerConfig, model_name: str) -> float:
+def _query_scale(attention: AttentionConfig, embed_dim: int, model_name: str) -> float:
     if model_name == _SCALED_BY_WIDTH:
-        return (layer.embed_dim // layer.attention.heads) ** -0.5
-    return layer.attention.head_dim**-0.5
+        return (embed_dim // attention.heads) ** -0.5
+    return attention.head_dim**-0.5
 
 
 def _config_fields(run: TrainingRun) -> dict[str, Any]:
@@ -101,7 +96,7 @@ FAMILY = Family(
         dropped_token_ids=64,  # In the multimodal models these are for images.
         scan_period=_PERIOD,
         pipeline_repeats_first_layer=True,
-        window_period=_PERIOD,
+        window_period=lambda model_name: _PERIOD,
         marker="pre_ffw_norm/",  # Gemma 2's name has a suffix.
         presets={
             ANY_NAME: {

@@ -68,7 +68,7 @@ FAMILY = Family(
             "gpt-oss-120b": "unsloth/gpt-oss-120b-BF16",
         },
         scan_period=2,
-        window_period=2,
+        window_period=lambda model_name: 2,
         allows_attention_out_bias=True,
         marker=_NAMES.attention,
         presets={

@@ -18,7 +18,7 @@ def _read(fields: Fields) -> ModelConfig:
 
 
 def _has_scaled_rope(config: ModelConfig) -> bool:
-    return isinstance(config.layers[0].attention.rope.scaling, Llama3Scaling)
+    return isinstance(config.attentions[0].rope.scaling, Llama3Scaling)
 
 
 def _name_for(config: ModelConfig) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 from maxtext_vllm.architecture import Llama3Scaling, Rope
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families.family import Family
+from maxtext_vllm.families.rope import rope_values
 
 LLAMA31_ROPE_TYPE = "llama3.1"
 _LLAMA31_SCALING = Llama3Scaling(8.0, 1.0, 4.0, 8192)
@@ -31,13 +32,7 @@ def rope_parameters(family: Family, model_name: str, settings: Mapping[str, Any]
     rope = {"rope_type": "default", "rope_theta": float(settings["rope_max_timescale"])}
     rope_type = family.maxtext.rope_type(model_name) or settings.get("rope_type")
     if has_fixed_scaling(rope_type) and settings.get("rope_use_scale", True):
-        return rope | {
-            "rope_type": "llama3",
-            "factor": _LLAMA31_SCALING.factor,
-            "low_freq_factor": _LLAMA31_SCALING.low_freq_factor,
-            "high_freq_factor": _LLAMA31_SCALING.high_freq_factor,
-            "original_max_position_embeddings": _LLAMA31_SCALING.original_length,
-        }
+        return rope_values(Rope(float(settings["rope_max_timescale"]), scaling=_LLAMA31_SCALING))
     if rope_type == "yarn":
         return rope | _yarn_parameters(family, settings)
     if settings.get("rope_linear_scaling_factor", 1) != 1:

@@ -18,9 +18,7 @@ def _read(fields: Fields) -> ModelConfig:
         normalize=fields.flag("norm_topk_prob"),
     )
     sparse_step = fields.count("decoder_sparse_step", 1)
-    dense_layers = fields.get("mlp_only_layers", [])
-    if not isinstance(dense_layers, list):
-        fields.refuse("mlp_only_layers", "it must be a list of layer numbers")
+    dense_layers = common.layer_numbers(fields, "mlp_only_layers")
     layers = []
     for index in range(common.depth(fields)):
         if index in dense_layers or (index + 1) % sparse_step:

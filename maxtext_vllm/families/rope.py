@@ -41,6 +41,14 @@ def rope_fields(fields: Fields, values: Mapping[str, Any] | None = None) -> Fiel
     return Fields(values, defaults, prefix=f"{name}.")
 
 
+def ropes_by_layer_type(fields: Fields) -> Fields:
+    by_layer_type = Fields(fields.mapping("rope_parameters"), prefix="rope_parameters.")
+    if unknown := by_layer_type.values.keys() - {"sliding_attention", "full_attention"}:
+        reason = "this family sets RoPE under sliding_attention and full_attention"
+        by_layer_type.refuse(min(unknown), reason)
+    return by_layer_type
+
+
 def is_dynamic(fields: Fields) -> bool:
     ropes = [fields.mapping("rope_scaling"), fields.mapping("rope_parameters")]
     ropes += [each for each in ropes[1].values() if isinstance(each, Mapping)]  # By layer type.
@@ -74,8 +82,8 @@ def read_rope(rope: Fields) -> Rope:
     if kind == "llama3":
         low = rope.number("low_freq_factor")
         high = rope.number("high_freq_factor")
-        if high <= low:
-            rope.refuse("high_freq_factor", f"it must exceed low_freq_factor, {low}")
+        if high < low:
+            rope.refuse("high_freq_factor", f"it must be at least low_freq_factor, {low}")
         return Rope(theta, scaling=Llama3Scaling(factor, low, high, length))
     amplitude = yarn_amplitude(factor)
     if (own := rope.optional_number("mscale")) and (all_ := rope.optional_number("mscale_all_dim")):
@@ -89,3 +97,24 @@ def read_rope(rope: Fields) -> Rope:
         amplitude=rope.number("attention_factor", amplitude),
     )
     return Rope(theta, scaling=yarn)
+
+
+def rope_values(rope: Rope) -> dict[str, Any]:
+    """What `read_rope` reads as this."""
+    values: dict[str, Any] = {"rope_type": "default", "rope_theta": rope.theta}
+    match scaling := rope.scaling:
+        case None if rope.linear_factor == 1:
+            return values
+        case None:
+            return values | {"rope_type": "linear", "factor": rope.linear_factor}
+        case Llama3Scaling():
+            values["rope_type"] = "llama3"
+            values["low_freq_factor"] = scaling.low_freq_factor
+            values["high_freq_factor"] = scaling.high_freq_factor
+        case YarnScaling():
+            values["rope_type"] = "yarn"
+            values["beta_fast"] = scaling.beta_fast
+            values["beta_slow"] = scaling.beta_slow
+            values["truncate"] = scaling.truncate
+            values["attention_factor"] = scaling.amplitude
+    return values | {"factor": scaling.factor, _ORIGINAL_LENGTH: scaling.original_length}

@@ -10,15 +10,19 @@ type Sizes = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class LayerShapes:
-    """`weights` are by path within a layer. `layer_counts` are by the name of a layer stack."""
+    """Both are by the name of a layer or a stack of them. Shapes are by path within a layer."""
 
-    weights: Mapping[str, Shape]
+    stacks: Mapping[str, Mapping[str, Shape]]
     layer_counts: Mapping[str, int]
 
+    def only(self, *names: str) -> "LayerShapes":
+        return LayerShapes({name: self.stacks[name] for name in names}, self.layer_counts)
+
     def find(self, suffix: str, default: Shape | None = None) -> Shape:
-        for path, shape in self.weights.items():
-            if f"/{path}".endswith(f"/{suffix}"):
-                return shape
+        for weights in self.stacks.values():
+            for path, shape in weights.items():
+                if f"/{path}".endswith(f"/{suffix}"):
+                    return shape
         if default is None:
             raise KeyError(suffix)
         return default

@@ -15,9 +15,12 @@ class Form(enum.Enum):
     EXPERTS = "one matrix [outputs, inputs] for each expert"
     EVEN = "the even columns of a tensor"
     ODD = "its odd columns"
+    REVERSED = "the array with its axes in the opposite order"
+    QKV_AND_Z = "two matrices [outputs, inputs], whose rows we have in groups for each key head"
+    B_AND_A = "two more such matrices"
 
 
-# By our path within a layer, which starts with a field of `LayerNames`.
+# By our path within a layer, which may start with a field of `LayerNames`. Two names have a "|".
 type Table = dict[str, tuple[str, Form]]
 
 _OUR_MLP = ("wi_0", "wi_1", "wo")
@@ -42,10 +45,14 @@ def mlp(ours: str, theirs: str) -> Table:
     return table
 
 
-def experts(ours: str, theirs: str, parts: tuple[str, ...] = _THEIR_MLP) -> Table:
-    table = linear(f"{ours}/gate", f"{theirs}.gate")
+def experts(
+    ours: str, theirs: str, parts: tuple[str, ...] = _THEIR_MLP, router: str = "gate"
+) -> Table:
+    """`theirs` is the module that holds the experts and the router, or empty for the layer."""
+    prefix = f"{theirs}." if theirs else ""
+    table = linear(f"{ours}/gate", prefix + router)
     for our_part, their_part in zip(_OUR_MLP, parts, strict=True):
-        name = f"{theirs}.experts.{{expert}}.{their_part}.weight"
+        name = f"{prefix}experts.{{expert}}.{their_part}.weight"
         table[f"{ours}/{our_part}"] = (name, Form.EXPERTS)
     return table
 

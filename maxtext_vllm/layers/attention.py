@@ -1,15 +1,16 @@
 """Grouped-query attention, and DeepSeek's latent attention."""
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from maxtext_vllm.architecture import Latent, LayerConfig
+from maxtext_vllm.architecture import AttentionConfig, Latent, LayerConfig
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.backends.xla.matmul import einsum
-from maxtext_vllm.layers.context import ForwardContext
+from maxtext_vllm.layers.context import ForwardContext, local_heads
 from maxtext_vllm.layers.linear import Dense, Matrices, kernels_of, project
-from maxtext_vllm.layers.norm import RMSNorm
+from maxtext_vllm.layers.norm import RMSNorm, normalized
 from maxtext_vllm.layers.parameters import declare
 from maxtext_vllm.layers.rope import rotate
 
@@ -20,41 +21,88 @@ _OUT = kernels_of("out", input_axes=2)
 
 
 class Attention(nnx.Module):
-    matrices = kernels_of("query", "key", "value"), _OUT
-
-    def __init__(self, layer: LayerConfig) -> None:
-        self.config = config = layer.attention
+    def __init__(self, layer: LayerConfig, config: AttentionConfig) -> None:
+        self.config = config
+        self.epsilon = layer.norm.epsilon
         embed = (layer.embed_dim,)
         dim = config.head_dim
-        self.query = Dense(embed, (config.heads, dim), _QUERY_AXES, bias=config.qkv_bias)
-        self.key = Dense(embed, (config.kv_heads, dim), _KV_AXES, bias=config.qkv_bias)
-        self.value = Dense(embed, (config.kv_heads, dim), _KV_AXES, bias=config.qkv_bias)
-        self.out = Dense((config.heads, dim), embed, _OUT_AXES, bias=config.out_bias)
+        query_dim = 2 * dim if config.output_gate else dim
+        self.query = Dense(embed, (config.heads, query_dim), _QUERY_AXES, bias=config.qkv_bias)
+        for name in self._projections[1:]:
+            kv = Dense(embed, (config.kv_heads, dim), _KV_AXES, bias=config.qkv_bias)
+            setattr(self, name, kv)
+        if layer.names.nests_attention:
+            flat = (config.heads * dim,)
+            self.out = Dense(flat, embed, ("heads", "embed_attn"), bias=config.out_bias)
+        else:
+            self.out = Dense((config.heads, dim), embed, _OUT_AXES, bias=config.out_bias)
         if config.qk_norm:
-            self.query_norm = RMSNorm(dim, layer.norm)
-            self.key_norm = RMSNorm(dim, layer.norm)
+            spans = config.norm_spans_heads
+            self.query_norm = RMSNorm(config.heads * dim if spans else dim, layer.norm)
+            if config.shared_kv != "borrows":
+                self.key_norm = RMSNorm(config.kv_heads * dim if spans else dim, layer.norm)
         if config.sinks:
             self.sinks = declare((config.heads,), ("q_heads",))
+
+    @property
+    def _projections(self) -> tuple[str, ...]:
+        if self.config.shared_kv == "borrows":
+            return ("query",)
+        return ("query", "key") if self.config.values_from_keys else ("query", "key", "value")
+
+    @property
+    def matrices(self) -> tuple[Matrices, ...]:
+        return kernels_of(*self._projections), kernels_of("out", input_axes=len(self.out.inputs))
 
     def __call__(
         self, x: Float[Array, "*tokens embed"], cache: KVPages | None, context: ForwardContext
     ) -> tuple[Float[Array, "*tokens embed"], KVPages | None]:
         config = self.config
-        projected = project(x, (self.query, self.key, self.value), context.num_tokens)
-        q, k, v = (y.astype(x.dtype) for y in projected)
-        if config.qk_norm:
-            q = self.query_norm(q)
-            k = self.key_norm(k)
-        q = rotate(q, context.positions, config.rope)
-        k = rotate(k, context.positions, config.rope)
+        layers = [getattr(self, name) for name in self._projections]
+        q, *kv = (y.astype(x.dtype) for y in project(x, layers, context.num_tokens))
+        if config.output_gate:
+            q, gate = jnp.split(q, 2, axis=-1)
+        q = self._positioned(q, "query_norm", context)
+        if temperature := config.temperature:
+            periods = (context.positions[..., None, None] + 1) // temperature.period
+            q = (q * (1 + temperature.scale * jnp.log1p(periods))).astype(x.dtype)
+        k = v = None
+        if kv:
+            k = self._positioned(kv[0], "key_norm", context)
+            v = self._unit(kv[-1]) if config.unit_values else kv[-1]
         sinks = self.sinks[...] if config.sinks else None
         output, cache = context.attend(config, q, k, v, sinks, cache)
+        if config.output_gate:
+            output = (output * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
+        output = output.reshape(*x.shape[:-1], *self.out.inputs)
         return self.out(output, context.num_tokens, all_reduce=context.all_reduce_heads), cache
+
+    def _positioned(self, x: Array, norm: str, context: ForwardContext) -> Array:
+        """Queries or keys, after their norms and RoPE."""
+        config = self.config
+        if config.norm_spans_heads:
+            x = _norm_over_heads(x, getattr(self, norm), context)
+        elif config.qk_norm:
+            x = getattr(self, norm)(x)
+        x = rotate(x, context.positions, config.rope)
+        return self._unit(x) if config.unit_qk else x
+
+    def _unit(self, x: Array) -> Array:
+        return normalized(x, self.epsilon).astype(x.dtype)
+
+
+def _norm_over_heads(
+    x: Float[Array, "*tokens heads dim"], norm: RMSNorm, context: ForwardContext
+) -> Float[Array, "*tokens heads dim"]:
+    wide = x.astype(jnp.float32)
+    squares = context.mean_over_head_shards(jnp.mean(wide * wide, axis=(-2, -1), keepdims=True))
+    gains = local_heads(context, norm.gains.reshape(-1, x.shape[-1]), x.shape[-2])
+    return (wide * jax.lax.rsqrt(squares + norm.config.epsilon) * gains).astype(x.dtype)
 
 
 class LatentAttention(nnx.Module):
-    def __init__(self, layer: LayerConfig, latent: Latent) -> None:
-        self.config = layer.attention
+    def __init__(self, layer: LayerConfig, config: AttentionConfig, latent: Latent) -> None:
+        self.config = config
         self.latent = latent
         embed = (layer.embed_dim,)
         heads = self.config.heads

@@ -2,11 +2,13 @@
 
 from typing import Protocol
 
+import jax
 from jaxtyping import Array, Float, Int
 
-from maxtext_vllm.architecture import AttentionConfig
+from maxtext_vllm.architecture import AttentionConfig, DeltaNetConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages
+from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights
 
 
 class ForwardContext(Protocol):
@@ -22,16 +24,37 @@ class ForwardContext(Protocol):
     def num_tokens(self) -> Int[Array, ""] | None:
         """How many leading tokens are real, so that kernels can skip the rest. None for all."""
 
+    @property
+    def layer_input(self) -> Float[Array, "*tokens width"] | None:
+        """This layer's own embedding of each token."""
+
+    @property
+    def head_shard(self) -> tuple[Array | int, int]:
+        """Which part of the heads this device has, and how many parts there are."""
+
     def attend(
         self,
         config: AttentionConfig,
         q: Float[Array, "*tokens heads dim"],
-        k: Float[Array, "*tokens kv_heads dim"],
+        k: Float[Array, "*tokens kv_heads dim"] | None,
         v: Float[Array, "*tokens kv_heads value_dim"] | None,
         sinks: Float[Array, " heads"] | None,
         cache: KVPages | None,
     ) -> tuple[Float[Array, "*tokens heads value_dim"], KVPages | None]:
-        """With no `v`, the values are the latent part of the keys."""
+        """With no `v`, the values are the latent part of the keys.
+
+        With no `k` either, an earlier layer has put both in the cache.
+        """
+
+    def recur(
+        self,
+        config: DeltaNetConfig,
+        inputs: DeltaInputs,
+        weights: DeltaWeights,
+        cache: KVPages | None,
+    ) -> tuple[Float[Array, "*tokens value_heads value_dim"], KVPages | None]: ...
+
+    def mean_over_head_shards(self, x: Array) -> Array: ...
 
     def all_reduce_heads(self, x: Array) -> Array:
         """The whole of attention's output, from the part that this device's heads gave."""
@@ -41,3 +64,12 @@ class ForwardContext(Protocol):
 
     def local_experts(self, experts: int) -> tuple[Array | int, int]:
         """The first expert that this device holds, and how many."""
+
+
+def local_heads(
+    context: ForwardContext, whole: Float[Array, "... heads dim"], count: int
+) -> Float[Array, "... count dim"]:
+    """This device's `count` heads, of a small weight that every device has whole."""
+    rank, shards = context.head_shard
+    first = rank * whole.shape[-2] // shards
+    return jax.lax.dynamic_slice_in_dim(whole, first, count, axis=whole.ndim - 2)

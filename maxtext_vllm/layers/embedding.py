@@ -1,4 +1,4 @@
-"""The embedding table, which may also be the output head."""
+"""The embedding table, which may also be the output head, and the layers' own embeddings."""
 
 import dataclasses
 
@@ -9,6 +9,8 @@ from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.architecture import VocabConfig
 from maxtext_vllm.backends.xla.matmul import matmul
+from maxtext_vllm.layers.linear import Dense, kernels_of
+from maxtext_vllm.layers.norm import RMSNorm
 from maxtext_vllm.layers.parameters import declare
 from maxtext_vllm.quant.base import ServingMatrix
 
@@ -61,3 +63,24 @@ class Embed(nnx.Module):
         if rounds_head(self.config, table.dtype):
             table = round_to(table, jnp.dtype(jnp.bfloat16)).astype(table.dtype)
         return matmul(x, table.T)
+
+
+class PerLayerEmbed(nnx.Module):
+    matrices = (kernels_of("per_layer_model_projection"),)
+
+    def __init__(self, config: VocabConfig, layers: int, width: int) -> None:
+        self.width = width
+        total = layers * width
+        self.embed_tokens_per_layer = declare((config.size, total), ("vocab", "embed_vocab"))
+        self.per_layer_model_projection = Dense((config.embed_dim,), (total,), ("embed", None))
+        self.per_layer_projection_norm = RMSNorm(width, config.norm)
+
+    def __call__(
+        self, tokens: Int[Array, "*tokens"], x: Float[Array, "*tokens embed"]
+    ) -> list[Float[Array, "*tokens width"]]:
+        """One array for each layer. `x` is the tokens' ordinary embedding."""
+        shape = (*tokens.shape, -1, self.width)
+        rows = self.embed_tokens_per_layer[...][tokens].astype(jnp.float32).reshape(shape)
+        projected = self.per_layer_model_projection(x, in_float32=True) * x.shape[-1] ** -0.5
+        mixed = rows * self.width**0.5 + self.per_layer_projection_norm(projected.reshape(shape))
+        return list(jnp.unstack((mixed * 0.5**0.5).astype(x.dtype), axis=-2))

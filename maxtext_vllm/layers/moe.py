@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from maxtext_vllm.architecture import MlpConfig, MoeConfig
+from maxtext_vllm.architecture import MoeConfig
 from maxtext_vllm.backends.xla.matmul import matmul
 from maxtext_vllm.layers.context import ForwardContext
 from maxtext_vllm.layers.linear import Matrices
-from maxtext_vllm.layers.mlp import Mlp, gated
+from maxtext_vllm.layers.mlp import gated
 from maxtext_vllm.layers.parameters import MoEBiasVar, declare
 from maxtext_vllm.quant.base import ServingMatrix
 
@@ -21,7 +21,7 @@ class Router(nnx.Module):
     def __init__(self, embed_dim: int, config: MoeConfig) -> None:
         self.config = config
         self.kernel = declare((embed_dim, config.experts), ("embed_router", None))
-        if config.scoring == "sigmoid":
+        if config.selection_bias:
             self.bias = declare((config.experts,), (None,), MoEBiasVar)
         elif config.expert.bias:
             self.bias = declare((config.experts,), (None,))
@@ -31,12 +31,12 @@ class Router(nnx.Module):
     ) -> tuple[Float[Array, "tokens top_k"], Int[Array, "tokens top_k"]]:
         config = self.config
         logits = matmul(x, self.kernel[...])
-        if config.scoring == "sigmoid":
-            scores = jax.nn.sigmoid(logits)
-            ranking = self._within_best_groups(scores + self.bias[...])
-        else:
-            ranking = logits + self.bias[...] if config.expert.bias else logits
-            scores = jax.nn.softmax(ranking)
+        if config.expert.bias:
+            logits += self.bias[...]
+        scores = jax.nn.sigmoid(logits) if config.scoring == "sigmoid" else jax.nn.softmax(logits)
+        ranking = scores + self.bias[...] if config.selection_bias else logits
+        if config.chosen_groups < config.groups:
+            ranking = self._within_best_groups(ranking)
         best, experts = jax.lax.top_k(ranking, config.chosen)
         if config.scoring == "softmax" and config.normalize:  # The other experts cancel out.
             return jax.nn.softmax(best) * config.scale, experts
@@ -50,7 +50,9 @@ class Router(nnx.Module):
     ) -> Float[Array, "tokens experts"]:
         groups = self.config.groups
         grouped = ranking.reshape(len(ranking), groups, -1)
-        _, best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(-1), self.config.chosen_groups)
+        counted = 2 if self.config.selection_bias else 1  # A group's best experts give its rank.
+        ranks = jax.lax.top_k(grouped, counted)[0].sum(-1)
+        _, best = jax.lax.top_k(ranks, self.config.chosen_groups)
         kept = (best[..., None] == jnp.arange(groups)).any(axis=1)
         return jnp.where(kept[..., None], grouped, -jnp.inf).reshape(ranking.shape)
 
@@ -71,19 +73,32 @@ class Moe(nnx.Module):
             self.wi_1_bias = declare((experts, width), ("exp", "mlp_moe"))
             # Every device has all of it, to add after the all-reduce.
             self.wo_bias = declare((experts, embed_dim), (None, "embed_moe"))
+        if config.sharing == "normed":
+            self.per_expert_scale = declare((experts,), (None,))
 
     def __call__(
-        self, x: Float[Array, "*tokens embed"], context: ForwardContext, shared: Array | None = None
+        self,
+        x: Float[Array, "*tokens embed"],
+        context: ForwardContext,
+        *,
+        shared: Array | None = None,
+        router_input: Array | None = None,
     ) -> Float[Array, "*tokens embed"]:
         """`shared` is this device's part of the shared experts' output, to sum with its own."""
+        config = self.config
         tokens = x.reshape(-1, x.shape[-1])
-        routing_weights, experts = self.gate(tokens)
-        outputs = self._local_outputs(tokens, experts, context)
-        y = (outputs * routing_weights[..., None]).sum(axis=1)
+        routed = tokens if router_input is None else router_input.reshape(tokens.shape)
+        routing_weights, experts = self.gate(routed)
+        if config.sharing == "normed":
+            routing_weights *= self.per_expert_scale[...][experts]
+        outputs = self._local_outputs(tokens, experts, routing_weights, context)
+        if not config.weighs_input:
+            outputs *= routing_weights[..., None]
+        y = outputs.sum(axis=1)
         if shared is not None:
             y += shared.reshape(y.shape)
         y = context.all_reduce_mlp(y)
-        if self.config.expert.bias:
+        if config.expert.bias:
             y += (self.wo_bias[...][experts] * routing_weights[..., None]).sum(axis=1)
         return y.reshape(x.shape).astype(x.dtype)
 
@@ -91,6 +106,7 @@ class Moe(nnx.Module):
         self,
         x: Float[Array, "tokens embed"],
         experts: Int[Array, "tokens top_k"],
+        routing_weights: Float[Array, "tokens top_k"],
         context: ForwardContext,
     ) -> Float[Array, "tokens top_k embed"]:
         """Zero for padding, and for another device's experts: those sort last, in no group."""
@@ -109,22 +125,13 @@ class Moe(nnx.Module):
                 return [*kernel.method.grouped_matmul(rows, kernel.arrays, widths, group_sizes)]
             return [context.backend.grouped_matmul(rows, w[...], group_sizes) for w in weights]
 
-        gate, up = project(x[order // config.chosen], (self.wi_0, self.wi_1), config.expert.width)
+        rows = x[order // config.chosen]
+        if config.weighs_input:
+            rows = (rows * routing_weights.reshape(-1, 1)[order]).astype(x.dtype)
+        gate, up = project(rows, (self.wi_0, self.wi_1), config.expert.width)
         if config.expert.bias:
             gate += self.wi_0_bias[...][groups[order]]
             up += self.wi_1_bias[...][groups[order]]
         hidden = gated(config.expert.activation, gate, up).astype(x.dtype)
         (y,) = project(hidden, (self.wo,), x.shape[-1])
         return y[places].reshape(*experts.shape, -1)
-
-
-class MoeWithShared(nnx.Module):
-    def __init__(self, embed_dim: int, config: MoeConfig, shared: MlpConfig) -> None:
-        assert not shared.bias, "each shard would add it"
-        self.MoeBlock_0 = Moe(embed_dim, config)
-        self.shared_experts = Mlp(embed_dim, shared)
-
-    def __call__(
-        self, x: Float[Array, "*tokens embed"], context: ForwardContext
-    ) -> Float[Array, "*tokens embed"]:
-        return self.MoeBlock_0(x, context, self.shared_experts(x, context, all_reduce=False))

@@ -15,9 +15,19 @@ class MoEBiasVar(nnx.Variable[jax.Array]):
 
 
 def declare(
-    shape: tuple[int, ...], axes: Axes, kind: type[nnx.Variable[Any]] = nnx.Param
+    shape: tuple[int, ...],
+    axes: Axes,
+    kind: type[nnx.Variable[Any]] = nnx.Param,
+    *,
+    float32: bool = False,
 ) -> nnx.Variable[Any]:
-    return kind(jax.ShapeDtypeStruct(shape, jnp.float32), logical_axes=axes)
+    """`float32` is for a small weight that must not be rounded with the rest."""
+    exact = {"float32": True} if float32 else {}
+    return kind(jax.ShapeDtypeStruct(shape, jnp.float32), logical_axes=axes, **exact)
+
+
+def stays_float32(variable: nnx.Variable[Any]) -> bool:
+    return isinstance(variable, MoEBiasVar) or "float32" in variable.get_metadata()
 
 
 def weights(module: nnx.Module) -> dict[str, nnx.Variable[Any]]:

@@ -12,6 +12,7 @@ from maxtext_vllm.architecture import Llama3Scaling, Rope, YarnScaling
 def frequencies(rope: Rope, dim: int) -> np.ndarray:
     """Radians a position, for each pair. Long-context scalings slow the low frequencies."""
     plain = rope.theta ** (-np.arange(0, dim, 2) / dim) / rope.linear_factor
+    plain[int(rope.turning * dim // 2) :] = 0
     match scaling := rope.scaling:
         case None:
             return plain.astype(np.float32)
@@ -35,6 +36,15 @@ def frequencies(rope: Rope, dim: int) -> np.ndarray:
 def rotate(
     x: Float[Array, "*tokens heads dim"], positions: Int[Array, "*tokens"], rope: Rope
 ) -> Float[Array, "*tokens heads dim"]:
+    width = int(x.shape[-1] * rope.fraction)
+    if width == x.shape[-1]:
+        return _rotate_all(x, positions, rope)
+    if not width:
+        return x
+    return jnp.concatenate([_rotate_all(x[..., :width], positions, rope), x[..., width:]], axis=-1)
+
+
+def _rotate_all(x: Array, positions: Array, rope: Rope) -> Array:
     angles = positions[..., None, None].astype(jnp.float32) * frequencies(rope, x.shape[-1])
     amplitude = rope.scaling.amplitude if isinstance(rope.scaling, YarnScaling) else 1.0
     cos = jnp.cos(angles) * amplitude

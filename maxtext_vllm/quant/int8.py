@@ -1,30 +1,13 @@
-"""Symmetric 8-bit integers with float32 scales, for weights and for the KV cache."""
+"""Matrices that are rounded to 8-bit integers as they are loaded."""
 
 import dataclasses
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from maxtext_vllm.quant.base import LinearMethod, Products, split_columns
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Quantized:
-    """Stands for `values * scales`. The scales have size 1 on the axes that a product sums over."""
-
-    values: Array
-    scales: Array
-
-    @classmethod
-    def of(cls, x: Array, axes: tuple[int, ...]) -> "Quantized":
-        """A NaN or an infinity survives, in its scale."""
-        x = x.astype(jnp.float32)
-        scales = jnp.abs(x).max(axes, keepdims=True) / 127
-        scales = jnp.where(jnp.isfinite(x).all(axes, keepdims=True), scales, jnp.nan)
-        return cls(jnp.round(x / jnp.where(scales > 0, scales, 1)).astype(jnp.int8), scales)
+from maxtext_vllm.quant.eight_bit import Quantized
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,7 @@ type Traced = jax.stages.Traced
 def trace_forward(runner: ModelRunner, size: int, num_pages: int) -> Traced:
     """A pass of `size` tokens, as one program."""
     weights = runner.weights
-    caches = runner.kv_cache.layers or runner.kv_cache.shapes(num_pages)
+    caches = runner.kv_cache.pools or runner.kv_cache.shapes(num_pages)
     tables = _replicated(runner, runner.block_tables.shape, jnp.int32)
     arguments = tables, _last_tokens(runner), runner.step_inputs(size)
     return runner.programs.whole.trace(weights.outer, weights.layers, caches, *arguments)

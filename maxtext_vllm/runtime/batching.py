@@ -17,7 +17,11 @@ class SequenceChunk(NamedTuple):
 
     token_ids: Sequence[int]
     start: int
-    pages: list[int]
+    pages: list[int] | tuple[list[int], ...]  # A list for each cache group, if there are several.
+
+    @property
+    def tables(self) -> tuple[list[int], ...]:
+        return self.pages if isinstance(self.pages, tuple) else (self.pages,)
 
 
 def placeholder(index: Any) -> Any:
@@ -74,20 +78,27 @@ def split(
         yield piece
 
 
-def independent(chunks: Sequence[SequenceChunk], page_size: int) -> Iterator[list[SequenceChunk]]:
-    """Groups, in order, in which no chunk reads a page that another writes."""
-    group: list[SequenceChunk] = []
-    written: set[int] = set()
+def independent(
+    chunks: Sequence[SequenceChunk], page_sizes: Sequence[int]
+) -> Iterator[list[SequenceChunk]]:
+    """Runs, in order, in which no chunk reads a page that another writes."""
+    run: list[SequenceChunk] = []
+    written: set[tuple[int, int]] = set()
     for chunk in chunks:
-        first = chunk.start // page_size
-        last = (chunk.start + len(chunk.token_ids) - 1) // page_size
-        if not written.isdisjoint(chunk.pages[:first]):
-            yield group
-            group = []
+        reads: list[tuple[int, int]] = []
+        writes: list[tuple[int, int]] = []
+        for group, (pages, size) in enumerate(zip(chunk.tables, page_sizes, strict=True)):
+            first = chunk.start // size
+            last = (chunk.start + len(chunk.token_ids) - 1) // size
+            reads += zip(itertools.repeat(group), pages[:first])
+            writes += zip(itertools.repeat(group), pages[first : last + 1])
+        if not written.isdisjoint(reads):
+            yield run
+            run = []
             written = set()
-        group.append(chunk)
-        written.update(chunk.pages[first : last + 1])
-    yield group
+        run.append(chunk)
+        written.update(writes)
+    yield run
 
 
 def padded(values: Any, size: int, fill: int = 0) -> np.ndarray:

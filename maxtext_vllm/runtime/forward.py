@@ -19,6 +19,7 @@ from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.layers.block import apply_layers
 from maxtext_vllm.runtime.batching import PackedChunks, placeholder
+from maxtext_vllm.runtime.cache_layout import Route
 from maxtext_vllm.runtime.paged_layer import Activations, with_weights
 from maxtext_vllm.runtime.serving_weights import Weights
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
@@ -27,28 +28,43 @@ from maxtext_vllm.transformer import Transformer
 type Program = Any  # What `jax.jit` gives. Its declared type is not hashable.
 type Options = tuple[tuple[str, Any], ...]
 
-# In a short step, calling a program costs a good part of running one layer. Six layers are a whole
-# number of every family's repeating pattern.
+# In a short step, calling a program costs a good part of running one layer. The layers of one
+# program are a whole number of the model's repeating pattern, if it has one of these.
 _SHORT_STEP = 16
-_LAYERS_TOGETHER = 6
+_LAYERS_TOGETHER = 6, 4, 5
 
 
 class StepInputs(NamedTuple):
     """All that the host sends for a pass. `BlockTables.assign` gives the rows and the updates."""
 
     chunks: PackedChunks
-    table_rows: Any
+    table_rows: Any  # For each cache group.
     table_updates: Any
     logits_indices: Any
 
 
+class PassBatch(NamedTuple):
+    """A batch for each cache group, and an input for each layer if the model has those."""
+
+    groups: Sequence[ForwardBatch]
+    layer_inputs: Sequence[Array] = ()
+
+
 class Stage(NamedTuple):
+    """Some layers, with the pools and the cache groups that they use."""
+
     layers: slice
+    pools: tuple[int, ...]
+    groups: tuple[int, ...]
     program: Program
+
+    def part_of(self, batch: PassBatch) -> PassBatch:
+        groups = [batch.groups[group] for group in self.groups]
+        return PassBatch(groups, batch.layer_inputs[self.layers])
 
 
 class ForwardPrograms:
-    """`formats` are those of the layers' caches, if not the default. `options` are XLA's."""
+    """`formats` are those of the pools, if not the default. `options` are XLA's."""
 
     def __init__(
         self,
@@ -56,6 +72,7 @@ class ForwardPrograms:
         dtype: jnp.dtype,
         plan: ShardingPlan,
         layers: Sequence[Program],
+        routes: tuple[Route, ...],
         formats: tuple[Any, ...],
         options: Mapping[str, Any],
     ) -> None:
@@ -65,13 +82,20 @@ class ForwardPrograms:
         self.embed = _embed_program(outer, dtype, plan)
         self.select = _select_program(plan)
         self.head = _head_program(outer, plan, flags)
-        self.whole = _whole_program(self.embed, self.layers, plan, formats, flags)
+        self.whole = _whole_program(self.embed, self.layers, routes, plan, formats, flags)
 
         def stage(part: slice) -> Stage:
-            return Stage(part, _layers_program(self.layers[part], plan, formats[part], flags))
+            """It counts pools and groups afresh, so that like stages are one program."""
+            pools = tuple(dict.fromkeys(route.pool for route in routes[part]))
+            groups = tuple(dict.fromkeys(route.group for route in routes[part]))
+            own = tuple(Route(pools.index(r.pool), groups.index(r.group)) for r in routes[part])
+            own_formats = tuple(formats[pool] for pool in pools) if formats else ()
+            program = _layers_program(self.layers[part], own, plan, own_formats, flags)
+            return Stage(part, pools, groups, program)
 
         self.one_by_one = list(map(stage, _parts(len(layers), 1)))
-        self._grouped = list(map(stage, _parts(len(layers), _LAYERS_TOGETHER)))
+        together = next((n for n in _LAYERS_TOGETHER if _repeats(config, n)), _LAYERS_TOGETHER[0])
+        self._grouped = list(map(stage, _parts(len(layers), together)))
 
     def stages(self, num_tokens: int) -> list[Stage]:
         return self._grouped if num_tokens <= _SHORT_STEP else self.one_by_one
@@ -98,13 +122,23 @@ def embedding_and_head(config: ModelConfig, plan: ShardingPlan, weights: Weights
 
 def run_layers(
     layers: Sequence[Program],
+    routes: Sequence[Route],
     weights: Sequence[Weights],
     x: Activations,
-    caches: Sequence[KVPages],
-    batch: ForwardBatch,
+    pools: Sequence[KVPages],
+    batch: PassBatch,
 ) -> tuple[Activations, list[KVPages]]:
     bound = [functools.partial(layer, own) for layer, own in zip(layers, weights, strict=True)]
-    return apply_layers(bound, x, caches, batch)
+    inputs: Sequence[Array | None] = batch.layer_inputs or [None] * len(layers)
+    batches = [
+        batch.groups[route.group]._replace(layer_input=own)
+        for route, own in zip(routes, inputs, strict=True)
+    ]
+    return apply_layers(bound, x, pools, [route.pool for route in routes], batches)
+
+
+def _repeats(config: ModelConfig, period: int) -> bool:
+    return config.layers[:period] == config.layers[period : 2 * period]
 
 
 def _without_layers(config: ModelConfig) -> ModelConfig:
@@ -121,14 +155,16 @@ def _parts(count: int, together: int) -> list[slice]:
 def _embed_program(outer: ModelConfig, dtype: jnp.dtype, plan: ShardingPlan) -> Program:
     def embed(
         weights: Weights, tables: Array, last_tokens: Array, inputs: StepInputs
-    ) -> tuple[Activations, ForwardBatch, Array]:
+    ) -> tuple[Activations, PassBatch, Array]:
         rows, places, pages = inputs.table_updates
         tables = tables.at[rows, places].set(pages, mode="drop")
         given = inputs.chunks.token_ids
         token_ids = jnp.where(given < 0, last_tokens[jnp.maximum(placeholder(given), 0)], given)
-        batch = ForwardBatch(token_ids, *inputs.chunks[1:], tables[inputs.table_rows])
-        x = embedding_and_head(outer, plan, weights).token_embedder(token_ids, dtype)
-        return x, batch, tables
+        chunks = inputs.chunks._replace(token_ids=token_ids)
+        groups = [ForwardBatch(*chunks, tables[rows]) for rows in inputs.table_rows]
+        model = embedding_and_head(outer, plan, weights)
+        x = model.token_embedder(token_ids, dtype)
+        return x, PassBatch(groups, model.layer_inputs(token_ids, x)), tables
 
     shardings = plan.sharding("tokens"), plan.sharding(), plan.sharding()
     return jax.jit(embed, donate_argnames="tables", out_shardings=shardings)
@@ -136,9 +172,13 @@ def _embed_program(outer: ModelConfig, dtype: jnp.dtype, plan: ShardingPlan) -> 
 
 @functools.cache
 def _layers_program(
-    layers: tuple[Program, ...], plan: ShardingPlan, formats: tuple[Any, ...], options: Options
+    layers: tuple[Program, ...],
+    routes: tuple[Route, ...],
+    plan: ShardingPlan,
+    formats: tuple[Any, ...],
+    options: Options,
 ) -> Program:
-    program = functools.partial(run_layers, layers)
+    program = functools.partial(run_layers, layers, routes)
     shardings = plan.sharding("tokens"), list(formats) or plan.sharding("devices")
     return jax.jit(
         program, donate_argnums=2, out_shardings=shardings, compiler_options=dict(options)
@@ -158,6 +198,7 @@ def _select_program(plan: ShardingPlan) -> Program:
 def _whole_program(
     embed: Program,
     layers: tuple[Program, ...],
+    routes: tuple[Route, ...],
     plan: ShardingPlan,
     formats: tuple[Any, ...],
     options: Options,
@@ -171,7 +212,7 @@ def _whole_program(
         inputs: StepInputs,
     ) -> tuple[Activations, Array, list[KVPages], Array]:
         x, batch, tables = embed(outer, tables, last_tokens, inputs)
-        x, caches = run_layers(layers, weights, x, caches, batch)
+        x, caches = run_layers(layers, routes, weights, x, caches, batch)
         return x, x[inputs.logits_indices], caches, tables
 
     cache_shardings = list(formats) or plan.sharding("devices")

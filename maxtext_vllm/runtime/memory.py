@@ -1,10 +1,11 @@
 """How many bytes the KV cache gets."""
 
+import math
+
 from maxtext_vllm import host
-from maxtext_vllm.architecture import LayerConfig, MoeConfig
+from maxtext_vllm.architecture import DeltaNetConfig, LayerConfig, MoeConfig
 from maxtext_vllm.backends.paged import token_shape
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.integers import cdiv
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.source import device_memory
 
@@ -34,7 +35,9 @@ def kv_cache_bytes(
 
     page_bytes = runner.kv_cache.page_bytes
     if share is None and runner.plan.on_cpu:
-        one_sequence = cdiv(runner.limits.max_length, runner.page_size) * page_bytes
+        in_flight = 2 * runner.limits.max_tokens
+        pages = runner.kv_cache.layout.pages_held(runner.limits.max_length, in_flight)
+        one_sequence = pages * page_bytes
         every_sequence = runner.limits.max_sequences * one_sequence
         wanted = max(one_sequence, min(every_sequence, 4 * _GIB, total // 8))
         return int(min(wanted + page_bytes, free // 2))  # vLLM keeps one page back.
@@ -65,6 +68,7 @@ def _memory(runner: ModelRunner) -> tuple[int, int] | None:
 def working_bytes(runner: ModelRunner) -> int:
     """A bound on a step's temporaries. Those of one step may be held while the next is started."""
     width = max(_activations(runner.plan.local(layer)) for layer in set(runner.config.layers))
+    width += 3 * math.prod(runner.config.vocab.layer_inputs or (0,))
     itemsize = 4 if runner.preparer.method.quantized else runner.backend.product_bytes(runner.dtype)
     forward = runner.token_buckets.largest * width * itemsize
     logits = 4 * runner.row_buckets.largest * runner.config.vocab.size
@@ -75,7 +79,10 @@ def _activations(layer: LayerConfig) -> int:
     """How many numbers a token has in a layer, were none freed."""
     attention = layer.attention
     mlp = layer.mlp
-    queries = attention.heads * max(attention.head_dim, token_shape(attention)[2])
+    if isinstance(attention, DeltaNetConfig):
+        queries = 3 * attention.channels  # Most of these are in float32.
+    else:
+        queries = attention.heads * max(attention.head_dim, token_shape(attention)[2])
     if isinstance(mlp, MoeConfig):
         hidden = mlp.chosen * (3 * mlp.expert.width + 2 * layer.embed_dim)
         hidden += 3 * mlp.shared.width if mlp.shared else 0

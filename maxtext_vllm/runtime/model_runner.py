@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +14,8 @@ from jaxtyping import Array
 
 from maxtext_vllm import nvidia
 from maxtext_vllm.architecture import ModelConfig
-from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.config import Config
+from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import check_dtype
 from maxtext_vllm.integers import cdiv
 from maxtext_vllm.layers.block import apply_layers
@@ -23,7 +23,8 @@ from maxtext_vllm.mesh_axes import DATA
 from maxtext_vllm.runtime import batching
 from maxtext_vllm.runtime.batching import Buckets, SequenceChunk, padded
 from maxtext_vllm.runtime.block_tables import BlockTables
-from maxtext_vllm.runtime.forward import ForwardPrograms, Stage, StepInputs
+from maxtext_vllm.runtime.cache_layout import CacheLayout, CachePlanner, Reach
+from maxtext_vllm.runtime.forward import ForwardPrograms, PassBatch, Stage, StepInputs
 from maxtext_vllm.runtime.kv_cache import KVCache
 from maxtext_vllm.runtime.paged_layer import Activations, paged_layer
 from maxtext_vllm.runtime.sampler import LogprobOptions, Sampler
@@ -44,7 +45,8 @@ class Limits:
     max_length: int
     max_sequences: int
     max_tokens: int
-    page_size: int | None = None  # By default, the back end's.
+    page_size: int | None = None  # By default, the back end's. A cache group's may be a multiple.
+    cache_groups: bool = False  # Whether the front end keeps a list of pages for each.
 
 
 class PassOutput(NamedTuple):
@@ -84,7 +86,7 @@ class ModelRunner:
             mesh.devices.flat[0].device_kind,
             runner.backend.name,
             runner.backend.matmul_name,
-            " and ".join(sorted({kernel.name for kernel in runner.attention_kernels})),
+            " and ".join(sorted({kernel.name for kernel in runner.kv_cache.layout.kernels})),
         )
         if not isinstance(source, ModelConfig):
             runner.weights.update(runner.prepare(source, progress=progress))
@@ -95,9 +97,6 @@ class ModelRunner:
         self.backend = backend = preparer.backend
         self.dtype = dtype = preparer.dtype
         self.limits = limits
-        self.page_size = limits.page_size or backend.page_size(
-            limits.max_length, limits.max_sequences
-        )
         token_sizes = [size * plan.size(DATA) for size in backend.token_buckets(dtype)]
         self.token_buckets = Buckets.covering(token_sizes, limits.max_tokens)
         # A prompt's log-probabilities take many rows, however few sequences there are.
@@ -106,9 +105,10 @@ class ModelRunner:
         self._options = backend.compiler_options(preparer.method.quantized)
         self.sampler = Sampler(backend, plan.sharding(), limits.max_sequences, logprobs)
         self._set_model(preparer)
-        pairs = zip(self.config.layers, self.attention_kernels, strict=True)
-        page = [kernel.page(plan.local(layer).attention, dtype) for layer, kernel in pairs]
-        self.kv_cache = KVCache(page, plan, backend)
+        layout = self._cache_layout()
+        self.page_size = layout.page_size
+        self.kv_cache = KVCache(layout, plan, backend)
+        self._writes_first = all(getattr(each, "writes_first", True) for each in layout.kernels)
         self.set_programs()
         self.set_max_length(limits.max_length)
 
@@ -116,41 +116,58 @@ class ModelRunner:
         self.preparer = preparer
         self.config = preparer.config
         self.weights = ServingWeights(preparer)
-        int8 = preparer.settings.quantize_kvcache
-        self.attention_kernels = [
-            self.backend.paged_attention(attention, self.dtype, self.page_size, int8)
-            for attention in (self.plan.local(layer).attention for layer in self.config.layers)
-        ]
-        self._writes_first = all(kernel.writes_first for kernel in self.attention_kernels)
+
+    def _cache_layout(self) -> CacheLayout:
+        limits = self.limits
+        planner = CachePlanner(
+            mixers=tuple(self.plan.local(layer).attention for layer in self.config.layers),
+            owners=tuple(self.config.cache_owners),
+            backend=self.backend,
+            dtype=self.dtype,
+            quantized=self.preparer.settings.cache_quantization,
+        )
+        size = limits.page_size or self.backend.page_size(limits.max_length, limits.max_sequences)
+        if limits.cache_groups:
+            return planner.by_reach(size, limits.max_length)
+        return planner.one_group(
+            limits.page_size or planner.roomy_page_size(size, limits.max_length)
+        )
 
     def set_config(self, config: ModelConfig) -> None:
         """Drops the weights. The model may differ from the first only in its convention."""
+        if self.kv_cache.layout.frees_pages and _reaches(config) != _reaches(self.config):
+            raise WeightsError(
+                "These weights are of a model whose layers have other windows than those that the "
+                "KV cache was laid out for. Start the engine with this model."
+            )
         self._set_model(self._preparer_for(config))
         self.set_programs()
 
     def set_programs(self, options: Mapping[str, Any] | None = None) -> None:
         """`options` are XLA's, beside the back end's own."""
         spec = self.plan.spec(("devices",))
+        layout = self.kv_cache.layout
         layers = [
             paged_layer(layer, self.backend, kernel, self.plan, spec)
-            for layer, kernel in zip(self.config.layers, self.attention_kernels, strict=True)
+            for layer, kernel in zip(self.config.layers, layout.kernels, strict=True)
         ]
         options = {**self._options, **(options or {})}
         formats = self.kv_cache.formats
         self.programs = ForwardPrograms(
-            self.config, self.dtype, self.plan, layers, formats, options
+            self.config, self.dtype, self.plan, layers, layout.routes, formats, options
         )
 
     def set_max_length(self, max_length: int) -> None:
         self.limits = dataclasses.replace(self.limits, max_length=max_length)
         width = cdiv(max_length, self.page_size)
-        self.block_tables = BlockTables(self.limits.max_sequences, width, self.plan.sharding())
+        rows = self.limits.max_sequences * len(self.kv_cache.layout.groups)
+        self.block_tables = BlockTables(rows, width, self.plan.sharding())
 
     def prepare(self, source: Source, *, progress: bool = True) -> Weights:
         """Serving weights, for `weights.update`. First the kernels are checked on the device."""
         preparer = self._preparer_for(source.config)
         device = self.plan.mesh.local_devices[0]
-        kernels = dict(zip(self.config.layers, self.attention_kernels, strict=True))
+        kernels = dict(zip(self.config.layers, self.kv_cache.layout.kernels, strict=True))
         for layer, kernel in kernels.items():
             local = self.plan.local(layer)
             self.backend.check_serving(local, kernel, preparer.method, self.dtype, device)
@@ -189,9 +206,12 @@ class ModelRunner:
         return outputs
 
     def _pieces(self, chunks: Sequence[SequenceChunk]) -> Iterator[list[SequenceChunk]]:
-        groups = [chunks] if self._writes_first else batching.independent(chunks, self.page_size)
-        for group in groups:
-            yield from batching.split(group, self.token_buckets.largest, self.limits.max_sequences)
+        runs: Iterable[Sequence[SequenceChunk]] = [chunks]
+        if not self._writes_first:
+            page_sizes = [group.page_size for group in self.kv_cache.layout.groups]
+            runs = batching.independent(chunks, page_sizes)
+        for run in runs:
+            yield from batching.split(run, self.token_buckets.largest, self.limits.max_sequences)
 
     def step_inputs(
         self,
@@ -201,11 +221,13 @@ class ModelRunner:
     ) -> StepInputs:
         """For a pass of `size` tokens."""
         num_sequences = min(size, self.limits.max_sequences)
-        pages = [chunk.pages for chunk in chunks]
-        rows, updates = self.block_tables.assign(pages, capacity=_SPARE_TABLE_UPDATES + size)
+        groups = len(self.kv_cache.layout.groups)
+        pages = [table for chunk in chunks for table in chunk.tables]
+        assert len(pages) == groups * len(chunks), "a list of pages for each cache group"
+        rows, updates = self.block_tables.assign(pages, _SPARE_TABLE_UPDATES + groups * size)
         return StepInputs(
             chunks=batching.pack(chunks, size, num_sequences),
-            table_rows=padded(rows, num_sequences),
+            table_rows=padded(rows, groups * num_sequences).reshape(-1, groups).T,
             table_updates=updates,
             logits_indices=padded(logits_indices, self.row_buckets.largest),
         )
@@ -224,24 +246,27 @@ class ModelRunner:
         cache.ensure_allocated()
         arguments = self.block_tables.take(), self.sampler.last_tokens, inputs
         if stages is None:
-            x, selected, cache.layers, tables = self.programs.whole(
-                weights.outer, weights.layers, cache.layers, *arguments
+            x, selected, cache.pools, tables = self.programs.whole(
+                weights.outer, weights.layers, cache.pools, *arguments
             )
         else:
             x, batch, tables = self.programs.embed(weights.outer, *arguments)
             layers = [functools.partial(self._run_stage, stage) for stage in stages]
-            x, _ = apply_layers(layers, x, [None] * len(layers), batch, hidden_states)
+            count = len(layers)
+            x, _ = apply_layers(layers, x, [None], [0] * count, [batch] * count, hidden_states)
             selected = self.programs.select(x, inputs.logits_indices)
         self.block_tables.give_back(tables)
         return x, selected
 
     def _run_stage(
-        self, stage: Stage, x: Activations, _: None, batch: ForwardBatch
+        self, stage: Stage, x: Activations, _: None, batch: PassBatch
     ) -> tuple[Activations, None]:
         """Stores the new cache at once, since the old is donated and a later stage may fail."""
-        caches = self.kv_cache.layers
-        weights = self.weights.layers[stage.layers]
-        x, caches[stage.layers] = stage.program(weights, x, caches[stage.layers], batch)
+        pools = self.kv_cache.pools
+        own = [pools[index] for index in stage.pools]
+        x, own = stage.program(self.weights.layers[stage.layers], x, own, stage.part_of(batch))
+        for index, pool in zip(stage.pools, own, strict=True):
+            pools[index] = pool
         return x, None
 
     def logits(
@@ -273,3 +298,7 @@ class ModelRunner:
         for first in range(bisect.bisect_left(indices, offset), end, self.row_buckets.largest):
             block = slice(first, min(first + self.row_buckets.largest, end))
             yield block, [index - offset for index in indices[block]]
+
+
+def _reaches(config: ModelConfig) -> list[Reach]:
+    return [Reach.of(layer.attention) for layer in config.layers]

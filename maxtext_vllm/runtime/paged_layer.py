@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +11,15 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from maxtext_vllm.architecture import AttentionConfig, LayerConfig
+from maxtext_vllm.architecture import AttentionConfig, DeltaNetConfig, LayerConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages, PagedAttention, quarantine
+from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights, PagedRecurrence
 from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.layers.block import Block
 from maxtext_vllm.layers.parameters import fill
 from maxtext_vllm.mesh_axes import DATA, EXPERT
+from maxtext_vllm.runtime.cache_layout import put_back, seen_as
 from maxtext_vllm.runtime.sharding_plan import WIDE, ShardingPlan
 from maxtext_vllm.runtime.weight_preparer import ServingWeight, serving_specs
 
@@ -29,7 +32,7 @@ class PagedContext:
 
     batch: ForwardBatch
     backend: Backend
-    attention: PagedAttention
+    kernel: Any  # For attention or for the recurrence, as the layer needs.
     plan: ShardingPlan
     dtype: jnp.dtype
 
@@ -41,21 +44,49 @@ class PagedContext:
     def num_tokens(self) -> Array:
         return self.batch.query_start_loc[-1] - self._rank(DATA) * self._local_size
 
+    @property
+    def layer_input(self) -> Array | None:
+        return None if self.batch.layer_input is None else self._local(self.batch.layer_input)
+
+    @property
+    def head_shard(self) -> tuple[Array | int, int]:
+        axes = self.plan.head_axes
+        shards = self.plan.size(*axes)
+        return jax.lax.axis_index(axes) if shards > 1 else 0, shards
+
     def attend(
         self,
         config: AttentionConfig,
         q: Array,
-        k: Array,
+        k: Array | None,
         v: Array | None,
         sinks: Array | None,
         cache: KVPages | None,
     ) -> tuple[Array, KVPages]:
         assert cache is not None
-        k, v = quarantine(config, k, v)
-        if self.plan.size(DATA) > 1:  # Any sequence may share any page, so all hold every one.
-            q, k, v = jax.lax.all_gather((q, k, v), DATA, tiled=True)
-        output, cache = self.attention(config, q, k, v, sinks, cache, self.batch)
-        return self._local(output), cache
+        if k is not None:
+            k, v = quarantine(config, k, v)
+        q, k, v = self._all_tokens((q, k, v))
+        pages = seen_as(cache, self.kernel.page(config, self.dtype))
+        output, pages = self.kernel(config, q, k, v, sinks, pages, self.batch)
+        return self._local(output), put_back(cache, pages)
+
+    def recur(
+        self,
+        config: DeltaNetConfig,
+        inputs: DeltaInputs,
+        weights: DeltaWeights,
+        cache: KVPages | None,
+    ) -> tuple[Array, KVPages]:
+        output, written = self.kernel(config, self._all_tokens(inputs), weights, cache, self.batch)
+        return self._local(output), written
+
+    def _all_tokens(self, arrays: Any) -> Any:
+        """Any sequence may share any page, so every device on the data axis holds every one."""
+        return jax.lax.all_gather(arrays, DATA, tiled=True) if self.plan.size(DATA) > 1 else arrays
+
+    def mean_over_head_shards(self, x: Array) -> Array:
+        return jax.lax.pmean(x, self.plan.head_axes) if self.head_shard[1] > 1 else x
 
     def all_reduce_heads(self, x: Array) -> Array:
         return self._all_reduce(x, self.plan.head_axes)
@@ -91,7 +122,7 @@ def with_weights[M: nnx.Module](module: M, weights: Mapping[str, ServingWeight])
 def paged_layer(
     layer: LayerConfig,
     backend: Backend,
-    attention: PagedAttention,
+    kernel: PagedAttention | PagedRecurrence,
     plan: ShardingPlan,
     cache_spec: PartitionSpec,
 ) -> jax.stages.Wrapped:
@@ -101,7 +132,7 @@ def paged_layer(
     def run_layer(
         weights: Mapping[str, ServingWeight], x: Activations, cache: KVPages, batch: ForwardBatch
     ) -> tuple[Activations, KVPages | None]:
-        context = PagedContext(batch, backend, attention, plan, x.dtype)
+        context = PagedContext(batch, backend, kernel, plan, x.dtype)
         return with_weights(Block(local), weights)(local, x, cache, context)
 
     if plan.mesh.size == 1:

@@ -11,7 +11,13 @@ from dataclasses import replace
 
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from maxtext_vllm.architecture import AttentionConfig, LayerConfig, ModelConfig, MoeConfig
+from maxtext_vllm.architecture import (
+    AttentionConfig,
+    DeltaNetConfig,
+    LayerConfig,
+    ModelConfig,
+    MoeConfig,
+)
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.integers import cdiv
 from maxtext_vllm.layers.parameters import Axes
@@ -67,8 +73,15 @@ class ShardingPlan:
         """What one device computes. Its router still chooses among all the experts."""
         head_shards = self.size(*self.head_axes)
         wide = self.size(*WIDE)
-        heads = layer.attention.heads // head_shards
-        kv_heads = cdiv(layer.attention.kv_heads, head_shards)
+        attention = layer.attention
+        if isinstance(attention, DeltaNetConfig):
+            key_heads = attention.key_heads // head_shards
+            attention = replace(
+                attention, key_heads=key_heads, value_heads=key_heads * attention.group
+            )
+        else:
+            kv_heads = cdiv(attention.kv_heads, head_shards)
+            attention = replace(attention, heads=attention.heads // head_shards, kv_heads=kv_heads)
         mlp = layer.mlp
         if isinstance(mlp, MoeConfig):
             expert = replace(mlp.expert, width=mlp.expert.width // self.size(MODEL))
@@ -76,7 +89,6 @@ class ShardingPlan:
             mlp = replace(mlp, expert=expert, shared=shared)
         else:
             mlp = replace(mlp, width=mlp.width // wide)
-        attention = replace(layer.attention, heads=heads, kv_heads=kv_heads)
         return replace(layer, attention=attention, mlp=mlp)
 
 
@@ -90,7 +102,9 @@ def check_sharding(config: ModelConfig, expert: int, tensor: int) -> None:
         )
 
 
-def _splits(attention: AttentionConfig, shards: int) -> bool:
+def _splits(attention: AttentionConfig | DeltaNetConfig, shards: int) -> bool:
+    if isinstance(attention, DeltaNetConfig):
+        return attention.key_heads % shards == 0
     repeats = shards % attention.kv_heads == 0
     return attention.heads % shards == 0 and (repeats or attention.kv_heads % shards == 0)
 
@@ -103,6 +117,8 @@ def _fault(config: ModelConfig, expert: int, tensor: int) -> str | None:
         attention = layer.attention
         mlp = layer.mlp
         if not _splits(attention, tensor):
+            if isinstance(attention, DeltaNetConfig):
+                return f"the delta net's {attention.key_heads} key heads"
             return f"{attention.heads} heads with {attention.kv_heads} KV heads"
         if isinstance(mlp, MoeConfig) and (mlp.experts % expert or mlp.expert.width % tensor):
             return f"{mlp.experts} experts of width {mlp.expert.width}"

@@ -28,18 +28,20 @@ def choose_layouts(runner: ModelRunner, num_tokens: int, options: Mapping[str, A
     size = runner.token_buckets.fit(min(num_tokens, runner.token_buckets.largest))
     arguments = runner.block_tables.take(), runner.sampler.last_tokens, runner.step_inputs(size)
     x, batch, _ = runner.programs.embed(runner.weights.outer, *arguments)
-    caches = runner.kv_cache.layers
+    caches = runner.kv_cache.pools
 
     @functools.cache
     def formats_for(layer: Any, tree: Any, leaves: tuple[Any, ...]) -> Any:
         weights, cache = jax.tree.unflatten(tree, leaves)
-        return preferred_formats(layer, weights, x, cache, batch)
+        own = batch.groups[0]._replace(layer_input=next(iter(batch.layer_inputs), None))
+        return preferred_formats(layer, weights, x, cache, own)
 
-    for index, layer in enumerate(runner.programs.layers):
-        arrays = runner.weights.layers[index], caches[index]
+    routes = runner.kv_cache.layout.routes
+    for index, (layer, route) in enumerate(zip(runner.programs.layers, routes, strict=True)):
+        arrays = runner.weights.layers[index], caches[route.pool]
         leaves, tree = jax.tree.flatten(arrays)
         shapes = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in leaves)
-        weights, caches[index] = jax.tree.map(_move, arrays, formats_for(layer, tree, shapes))
+        weights, caches[route.pool] = jax.tree.map(_move, arrays, formats_for(layer, tree, shapes))
         runner.weights.layers[index].update(weights)
     runner.kv_cache.formats = tuple(jax.tree.map(lambda array: array.format, caches))
     runner.set_programs(options)

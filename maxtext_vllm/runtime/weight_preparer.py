@@ -23,7 +23,7 @@ from maxtext_vllm.backends.select import serving_backend
 from maxtext_vllm.config import Config
 from maxtext_vllm.layers.embedding import TiedTable, round_to, rounds_head
 from maxtext_vllm.layers.linear import Matrices
-from maxtext_vllm.layers.parameters import Axes, MoEBiasVar, weights
+from maxtext_vllm.layers.parameters import Axes, stays_float32, weights
 from maxtext_vllm.quant.base import Arrays, LinearMethod, ServingMatrix
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
 from maxtext_vllm.sharding import moved
@@ -175,7 +175,7 @@ class WeightPreparer:
         exactness = _BFLOAT16 if self.weight_dtype == _BFLOAT16 else source
         if spec.matrices or tied:
             dtype = self.method.input_dtype(exactness, self.dtype)
-        elif path == EMBEDDING:
+        elif declared.logical_axes[0] == "vocab":
             dtype = self.backend.linear_method(int8=False).input_dtype(exactness, self.dtype)
         else:  # A kernel that a layer reads for itself, or a norm's scale, a bias or sinks.
             dtype = self.dtype if path.rpartition("/")[2] == "kernel" else _FLOAT32
@@ -183,7 +183,7 @@ class WeightPreparer:
             plan=self.plan,
             axes=declared.logical_axes,
             serving_axes=spec.axes,
-            rounding=_FLOAT32 if isinstance(declared, MoEBiasVar) else self.weight_dtype,
+            rounding=_FLOAT32 if stays_float32(declared) else self.weight_dtype,
             dtype=dtype,
             method=self.method,
             matrices=spec.matrices and spec.matrices._replace(paths=()),

@@ -139,14 +139,14 @@ def test_one_long_sequence_occupies_every_multiprocessor():
 
 
 @pytest.mark.parametrize(
-    "name", [slow_unless(n in ("gpt-oss", "deepseek3"), n) for n in models.FAMILIES]
+    "name", [slow_unless(n in ("gpt-oss", "deepseek3", "qwen3.5"), n) for n in models.FAMILIES]
 )
 def test_every_family_gives_maxtexts_logits(name):
     fixture = Fixture(name)
     keys = {"load_parameters_path": fixture.path, "model_name": fixture.model_name}
     with serving_on(BACKEND):
         runner = runner_for(fixture.hf, **keys)
-    assert_close(in_two_chunks(runner), fixture.logits)
+    assert_close(in_two_chunks(runner), fixture.logits, fixture.tolerance)
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
@@ -164,8 +164,8 @@ class IgnoresWindows(GpuAttention):
 
 
 class WrongAttention(GpuBackend):
-    def paged_attention(self, config, dtype, page_size, int8):
-        return IgnoresWindows(page_size, self.gpu, int8)
+    def paged_attention(self, config, dtype, page_size, quantized):
+        return IgnoresWindows(page_size, self.gpu, quantized)
 
 
 class WrongExperts(GpuBackend):
@@ -222,14 +222,15 @@ def test_a_training_steps_temporaries_grow_with_the_length(topology, chip):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED)
-@pytest.mark.parametrize("kind", ["bfloat16", "float32", "int8"])
+@pytest.mark.parametrize("kind", ["bfloat16", "float32", "int8", "fp8"])
 def test_published_head_sizes_compile_for_ampere_and_hopper_or_run_on_this_gpu(name, kind):
     config = PUBLISHED[name]
-    dtype = jnp.dtype("bfloat16" if kind == "int8" else kind)
+    quantized = kind if kind.endswith("8") else None
+    dtype = jnp.dtype("bfloat16" if quantized else kind)
     if ON_GPU:
         layer = Fixture("llama3.1").load().config.layers[0]
         layer = dataclasses.replace(layer, attention=config)
-        kernel = BACKEND.paged_attention(config, dtype, 16, kind == "int8")
+        kernel = BACKEND.paged_attention(config, dtype, 16, quantized)
         BACKEND.check_serving(layer, kernel, BACKEND.linear_method(False), dtype, jax.devices()[0])
         return
     parts, kv_heads, dim = token_shape(config)
@@ -237,7 +238,7 @@ def test_published_head_sizes_compile_for_ampere_and_hopper_or_run_on_this_gpu(n
     sinks = jax.ShapeDtypeStruct((config.heads,), jnp.float32) if config.sinks else None
     batch = jax.eval_shape(lambda: forward_batch([], 128, 8, 64))
     for topology, chip in ("h100-1", Gpu()), ("a100-1", Gpu((8, 0), 108)):
-        kernel = GpuAttention(16, chip, kind == "int8")
+        kernel = GpuAttention(16, chip, quantized)
         pages = kernel.page(config, dtype)
         cache = jax.tree.map(lambda page: page.update(shape=(99, *page.shape)), pages)
         arguments = q, k, k if parts == 2 else None, sinks, cache, batch

@@ -15,7 +15,7 @@ from maxtext_vllm.backends.cpu.attention import CpuAttention
 from maxtext_vllm.backends.gpu.attention import GpuAttention
 from maxtext_vllm.backends.gpu.kernel_tools import Gpu
 from maxtext_vllm.backends.paged import quarantine, token_shape
-from maxtext_vllm.backends.xla.attention import Int8XlaAttention, XlaAttention
+from maxtext_vllm.backends.xla.attention import QuantizedXlaAttention, XlaAttention
 from maxtext_vllm.runtime.batching import SequenceChunk
 from tests.attention import by_definition, forward_batch
 from tests.models import assert_close
@@ -26,6 +26,7 @@ FANCY = dataclasses.replace(
     PLAIN, heads=14, kv_heads=1, head_dim=80, window=8, soft_cap=2.0, sinks=True
 )
 ODD = dataclasses.replace(PLAIN, heads=2, head_dim=10, window=40)
+CHUNKED = dataclasses.replace(PLAIN, chunk=12)
 FANCY_128 = dataclasses.replace(FANCY, head_dim=128)
 WIDE = dataclasses.replace(PLAIN, heads=4, head_dim=256, window=40, soft_cap=2.0)
 LATENT = dataclasses.replace(
@@ -52,13 +53,19 @@ def compiled(kernel, config):
         (XlaAttention(16, decode_rows=2, query_tile=16, key_tile=32), PLAIN, "float32", 1e-5),
         (XlaAttention(14, query_tile=8, key_tile=16), FANCY, "float32", 1e-5),
         (XlaAttention(16), ODD, "bfloat16", 2**-5),
-        (CpuAttention(16, int8=True), FANCY, "float32", 1e-5),
-        (Int8XlaAttention(16), PLAIN, "float32", 1e-5),
+        (CpuAttention(16, quantized="int8"), FANCY, "float32", 1e-5),
+        (QuantizedXlaAttention(16), PLAIN, "float32", 1e-5),
         (XlaAttention(16), LATENT, "float32", 1e-5),
+        (CpuAttention(16), CHUNKED, "float32", 1e-5),
+        (XlaAttention(16, query_tile=8, key_tile=16), CHUNKED, "float32", 1e-5),
+        (GpuAttention(16, gpu()), CHUNKED, "float32", 1e-5),
+        (CpuAttention(16, quantized="fp8"), FANCY, "float32", 1e-5),
+        (QuantizedXlaAttention(16, kind="fp8"), PLAIN, "float32", 1e-5),
+        (GpuAttention(16, gpu(), quantized="fp8"), PLAIN, "float32", 1e-5),
         (GpuAttention(16, gpu()), PLAIN, "float32", 1e-5),
         (GpuAttention(32, gpu()), FANCY_128, "bfloat16", 2**-5),
         (GpuAttention(64, gpu()), PLAIN, "float16", 2**-8),
-        (GpuAttention(14, gpu(), int8=True), FANCY, "float32", 1e-5),
+        (GpuAttention(14, gpu(), quantized="int8"), FANCY, "float32", 1e-5),
         (GpuAttention(16, gpu()), ODD, "float32", 1e-5),
         (GpuAttention(16, gpu()), WIDE, "bfloat16", 2**-5),
         (GpuAttention(16, gpu()), LATENT, "float32", 1e-5),
@@ -84,10 +91,13 @@ def test_two_steps_over_a_pool_of_nans_equal_the_definition(
     whole = [[rng.normal(size=(sum(c), h, dim)).astype(dtype) for h in heads] for c in chunks]
     if config.latent:
         whole = [[q, k, k[..., : config.latent.kv_rank]] for q, k, _ in whole]
-    if kernel.page(config, dtype)[0].dtype == np.int8:  # Values that 8 bits hold exactly.
-        for x in (x for _, *stored in whole for x in stored):
-            step = np.abs(x).max(-1, keepdims=True) / 127
-            x[...] = np.round(x / step) * step
+    held_as = kernel.page(config, dtype)[0].dtype
+    for x in (x for _, *stored in whole for x in stored):  # Values that 8 bits hold exactly.
+        largest = np.abs(x).max(-1, keepdims=True)
+        if held_as == np.int8:
+            x[...] = np.round(x / largest * 127) * largest / 127
+        if held_as == np.uint8:
+            x[...] = (x / largest * 448).astype(jnp.float8_e4m3fn).astype(dtype) * largest / 448
     tables = rng.permutation(SEQUENCES * WIDTH).reshape(SEQUENCES, WIDTH)
     pool = jax.tree.map(lambda page: nans(tables.size, page), kernel.page(config, dtype))
     for spans in [slice(0, a) for a, _ in chunks], [slice(a, a + b) for a, b in chunks]:
@@ -117,13 +127,13 @@ def test_two_steps_over_a_pool_of_nans_equal_the_definition(
     ("kernel", "config"),
     [
         (CpuAttention(16), PLAIN),
-        (CpuAttention(16, int8=True), dataclasses.replace(FANCY, window=None)),
+        (CpuAttention(16, quantized="int8"), dataclasses.replace(FANCY, window=None)),
         (XlaAttention(16, decode_rows=2, query_tile=16, key_tile=32), PLAIN),
         (XlaAttention(16), LATENT),
-        (Int8XlaAttention(16), LATENT),
+        (QuantizedXlaAttention(16), LATENT),
         (GpuAttention(16, gpu()), PLAIN),
         (GpuAttention(16, gpu()), LATENT),
-        (GpuAttention(16, gpu(), int8=True), LATENT),
+        (GpuAttention(16, gpu(), quantized="int8"), LATENT),
     ],
 )
 @settings(max_examples=10)
@@ -161,17 +171,17 @@ def test_one_bad_number_fails_the_positions_from_its_own_on_and_no_other(
     assert_close(poisoned, clean, 0)
 
 
-@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("quantized", [None, "int8"])
 @pytest.mark.parametrize("heads", [2, 6])
 @settings(max_examples=15)
 @given(
     samples=st.lists(st.tuples(st.integers(0, 4), st.integers(1, 30)), min_size=2, max_size=7),
     seed=st.integers(0, 2**16),
 )
-def test_sharing_pages_changes_no_bit_of_a_decode_step(heads, int8, samples, seed):
+def test_sharing_pages_changes_no_bit_of_a_decode_step(heads, quantized, samples, seed):
     """Each sample has so many of the prompt's pages, then so many tokens of its own."""
     assert library.available()
-    rng, kernel = np.random.default_rng(seed), CpuAttention(16, int8)
+    rng, kernel = np.random.default_rng(seed), CpuAttention(16, quantized)
     config = dataclasses.replace(PLAIN, heads=heads)
     pages = kernel.page(config, jnp.dtype("float32"))
     pool = jax.tree.map(

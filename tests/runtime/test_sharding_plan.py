@@ -28,9 +28,10 @@ def mesh_of(sizes):
 def test_every_family_gives_the_same_logits_from_both_formats(case):
     fixture, mesh = Fixture(case[0]), mesh_of(case[1])
     keys = {"load_parameters_path": fixture.path, "model_name": fixture.model_name}
-    assert_close(in_two_chunks(runner_for(fixture.hf, mesh=mesh, **keys)), fixture.logits)
+    logits = in_two_chunks(runner_for(fixture.hf, mesh=mesh, **keys))
+    assert_close(logits, fixture.logits, fixture.tolerance)
     logits = in_two_chunks(runner_for(fixture.hf, mesh=mesh))
-    assert_close(logits, models.reference_logits(fixture.hf))
+    assert_close(logits, models.reference_logits(fixture.hf), fixture.tolerance)
 
 
 def test_biases_and_sinks_count_once_and_an_odd_vocabulary_is_padded(tmp_path):

@@ -68,11 +68,11 @@ def test_the_pool_is_updated_in_place():
     runner = runner_for(Fixture("llama3.1").hf)
     before = [
         array.unsafe_buffer_pointer()
-        for array in jax.tree.leaves(jax.block_until_ready(runner.kv_cache.layers))
+        for array in jax.tree.leaves(jax.block_until_ready(runner.kv_cache.pools))
     ]
     in_two_chunks(runner)
     assert [
-        array.unsafe_buffer_pointer() for array in jax.tree.leaves(runner.kv_cache.layers)
+        array.unsafe_buffer_pointer() for array in jax.tree.leaves(runner.kv_cache.pools)
     ] == before
 
 
@@ -133,7 +133,10 @@ def test_splitting_keeps_every_token_in_order_and_in_bounds(lengths, most_tokens
 def test_a_kernel_that_writes_late_gets_a_shared_page_from_an_earlier_pass():
     filler, other = SequenceChunk([0] * 20, 0, [1, 2]), SequenceChunk([0], 17, [5, 6])
     reader = SequenceChunk([0] * 4, 16, [1, 3])
-    assert list(independent([filler, other, reader, reader], 16)) == [[filler, other], [reader] * 2]
+    assert list(independent([filler, other, reader, reader], [16])) == [
+        [filler, other],
+        [reader] * 2,
+    ]
 
 
 @pytest.mark.parametrize("tensor", [1, 2])

@@ -26,7 +26,7 @@ QUERY = "decoder/layers/self_attention/query/kernel"
 @pytest.mark.parametrize("fixture", models.CHECKPOINTS, ids=str)
 def test_every_checkpoint_gives_maxtexts_logits(fixture):
     model = fixture.load(maxtext_config=fixture.meta["overrides"] | fixture.meta["run_overrides"])
-    assert_close(model(TOKENS), fixture.logits)
+    assert_close(model(TOKENS), fixture.logits, fixture.tolerance)
     assert fixture.load(model_name=None).config == model.config
 
 

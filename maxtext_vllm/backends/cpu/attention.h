@@ -13,14 +13,16 @@ namespace maxtext {
 
 template <class C>
 struct PagedAttention {
-  static constexpr bool kScaled = std::is_same_v<C, int8_t>;
+  static constexpr bool kScaled = sizeof(C) == 1;
   const float *q, *k, *v, *new_scales, *sinks;
   C *keys, *values;
   float* scales;
   const int32_t *starts, *lengths, *table;
   float* out;
-  int64_t tokens, sequences, table_width, heads, kv_heads, dim, padded_dim, page_size, window;
+  int64_t tokens, sequences, table_width, heads, kv_heads, dim, padded_dim, page_size;
+  int64_t window, chunk;
   float scale, soft_cap;
+  bool writes;
 
   int64_t group() const { return heads / kv_heads; }
   int64_t Position(int64_t seq, int64_t token) const {
@@ -40,6 +42,7 @@ struct PagedAttention {
     return scales + Page(seq, head, position) * 2 * page_size + position % page_size;
   }
   int64_t Oldest(int64_t position) const {
+    if (chunk) return position - position % chunk;
     return window ? std::max<int64_t>(0, position - window + 1) : 0;
   }
 
@@ -221,7 +224,8 @@ struct PagedAttention {
 
   // How many positions two one-token sequences read from the same pages, in whole vector pairs.
   int64_t Shared(int64_t a, int64_t b) const {
-    if (window || starts[a + 1] - starts[a] != 1 || starts[b + 1] - starts[b] != 1) return 0;
+    if (window || chunk) return 0;
+    if (starts[a + 1] - starts[a] != 1 || starts[b + 1] - starts[b] != 1) return 0;
     const int32_t *ours = table + a * table_width, *theirs = table + b * table_width;
     const int64_t full = std::min(lengths[a], lengths[b]) / page_size;
     const int64_t pages = std::mismatch(ours, ours + full, theirs).first - ours;
@@ -249,7 +253,8 @@ struct PagedAttention {
     }
     std::fill(out + starts[sequences] * heads * dim, out + tokens * heads * dim, 0.0f);
     // All writes come first: a sequence may read a prefix that another fills in this same step.
-    Pool::Get().For(used * kv_heads, [&](int64_t i) { WriteHead(i / kv_heads, i % kv_heads); });
+    const int64_t written = writes ? used * kv_heads : 0;
+    Pool::Get().For(written, [&](int64_t i) { WriteHead(i / kv_heads, i % kv_heads); });
     // Head by head, so that the pages that tiles share stay in the cache.
     const int64_t count = tiles.size();
     Pool::Get().For(count * kv_heads, [&](int64_t i) { Attend(tiles[i % count], i / count); });

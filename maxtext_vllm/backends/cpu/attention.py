@@ -16,7 +16,7 @@ from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.cpu.matmul import DTYPES
 from maxtext_vllm.backends.paged import KVPages, stored_dtype
 from maxtext_vllm.batch import ForwardBatch
-from maxtext_vllm.quant.int8 import Quantized
+from maxtext_vllm.quant.eight_bit import STORED, EightBit, Quantized
 
 _LANES = 16  # Of the widest vector that the kernel may be built for.
 
@@ -24,7 +24,7 @@ _LANES = 16  # Of the widest vector that the kernel may be built for.
 @dataclasses.dataclass(frozen=True)
 class CpuAttention:
     page_size: int
-    int8: bool = False
+    quantized: EightBit | None = None
     name = "the CPU kernel"
     writes_first = True
 
@@ -34,35 +34,36 @@ class CpuAttention:
     def page(self, config: AttentionConfig, dtype: jnp.dtype) -> KVPages:
         heads = config.kv_heads
         dim = config.head_dim
-        stored = jnp.int8 if self.int8 else stored_dtype(dtype)
+        stored = STORED[self.quantized] if self.quantized else stored_dtype(dtype)
         scales = jax.ShapeDtypeStruct((heads, 2, self.page_size), jnp.float32)
         return KVPages(
             keys=jax.ShapeDtypeStruct((heads, dim, self.page_size), stored),
             values=jax.ShapeDtypeStruct((heads, self.page_size, dim + -dim % _LANES), stored),
-            scales=scales if self.int8 else None,
+            scales=scales if self.quantized else None,
         )
 
     def __call__(
         self,
         config: AttentionConfig,
         q: Array,
-        k: Array,
+        k: Array | None,
         v: Array | None,
         sinks: Array | None,
         cache: KVPages,
         batch: ForwardBatch,
     ) -> tuple[Array, KVPages]:
-        assert v is not None
+        if k is None or v is None:  # Given no tokens, the kernel writes none.
+            k = v = jnp.zeros((0, config.kv_heads, config.head_dim))
         sinks = jnp.full(config.heads, -jnp.inf) if sinks is None else sinks
         new_scales = jnp.zeros(0)  # The handler always takes scales.
-        if self.int8:
-            both = Quantized.of(jnp.stack([k, v], axis=2), (3,))
+        if self.quantized:
+            both = Quantized.of(jnp.stack([k, v], axis=2), (3,), self.quantized)
             k, v = jnp.unstack(both.values, axis=2)
             new_scales = both.scales
-        arrays = cache.keys, cache.values, cache.scales if self.int8 else jnp.zeros(0)
+        arrays = cache.keys, cache.values, cache.scales if self.quantized else jnp.zeros(0)
         results = [jax.ShapeDtypeStruct(q.shape, jnp.float32)]
         results += [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
-        aliases = {8 + index: 1 + index for index in range(3 if self.int8 else 2)}
+        aliases = {8 + index: 1 + index for index in range(3 if self.quantized else 2)}
         call = jax.ffi.ffi_call("maxtext_attention", results, input_output_aliases=aliases)
         output, keys, values, scales = call(
             *(x.astype(jnp.float32) for x in (q, k, v, new_scales, sinks)),
@@ -71,7 +72,8 @@ class CpuAttention:
             batch.block_tables,
             *arrays,
             window=np.int64(config.window or 0),
+            chunk=np.int64(config.chunk or 0),
             scale=np.float32(config.query_scale),
             soft_cap=np.float32(config.soft_cap or 0),
         )
-        return output.astype(q.dtype), KVPages(keys, values, scales if self.int8 else None)
+        return output.astype(q.dtype), KVPages(keys, values, scales if self.quantized else None)

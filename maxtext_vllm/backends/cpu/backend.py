@@ -7,12 +7,15 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from maxtext_vllm import host
-from maxtext_vllm.architecture import AttentionConfig
+from maxtext_vllm.architecture import AttentionConfig, DeltaNetConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.cpu.attention import CpuAttention
 from maxtext_vllm.backends.cpu.linear import PackedLinearMethod
+from maxtext_vllm.backends.cpu.recurrence import CpuRecurrence
 from maxtext_vllm.backends.paged import PagedAttention
+from maxtext_vllm.backends.recurrence import PagedRecurrence
 from maxtext_vllm.quant.base import LinearMethod
+from maxtext_vllm.quant.eight_bit import EightBit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,12 +31,17 @@ class CpuBackend(Backend):
         return PackedLinearMethod(quantized=int8)
 
     def paged_attention(
-        self, config: AttentionConfig, dtype: jnp.dtype, page_size: int, int8: bool
+        self, config: AttentionConfig, dtype: jnp.dtype, page_size: int, quantized: EightBit | None
     ) -> PagedAttention:
-        kernel = CpuAttention(page_size, int8)
+        kernel = CpuAttention(page_size, quantized)
         if kernel.serves(config, dtype):
             return kernel
-        return super().paged_attention(config, dtype, page_size, int8)
+        return super().paged_attention(config, dtype, page_size, quantized)
+
+    def paged_recurrence(
+        self, config: DeltaNetConfig, dtype: jnp.dtype, page_size: int
+    ) -> PagedRecurrence:
+        return CpuRecurrence(page_size)
 
     def empty(self, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
         """Nothing is written, so the host commits memory as pages are used."""

@@ -1,6 +1,7 @@
 // The kernels as XLA foreign functions.
 #include "attention.h"
 #include "matmul.h"
+#include "recurrence.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace maxtext {
@@ -39,8 +40,8 @@ ffi::Error Matmul(F32 x, S32 sizes, ffi::RemainingArgs operands, ffi::RemainingR
 // The pool's three arrays are aliased to the last three results, and are changed through those.
 ffi::Error Attention(F32 q, F32 k, F32 v, F32 new_scales, F32 sinks, S32 starts, S32 lengths,
                      S32 table, Any, Any, F32, ffi::Result<F32> out, ffi::Result<Any> keys,
-                     ffi::Result<Any> values, ffi::Result<F32> scales, int64_t window, float scale,
-                     float soft_cap) {
+                     ffi::Result<Any> values, ffi::Result<F32> scales, int64_t window,
+                     int64_t chunk, float scale, float soft_cap) {
   const auto run = [&](auto element) {
     using C = decltype(element);
     const PagedAttention<C> attention{
@@ -49,7 +50,7 @@ ffi::Error Attention(F32 q, F32 k, F32 v, F32 new_scales, F32 sinks, S32 starts,
         scales->typed_data(), starts.typed_data(), lengths.typed_data(), table.typed_data(),
         out->typed_data(), q.dimensions()[0], table.dimensions()[0], table.dimensions()[1],
         q.dimensions()[1], k.dimensions()[1], q.dimensions()[2], values->dimensions()[3],
-        values->dimensions()[2], window, scale, soft_cap};
+        values->dimensions()[2], window, chunk, scale, soft_cap, k.element_count() > 0};
     if (!attention.InBounds(keys->dimensions()[0])) {
       return ffi::Error::InvalidArgument("the batch points outside its tokens or the KV pool");
     }
@@ -59,7 +60,29 @@ ffi::Error Attention(F32 q, F32 k, F32 v, F32 new_scales, F32 sinks, S32 starts,
   if (keys->element_type() == ffi::U16) return run(uint16_t{});
   if (keys->element_type() == ffi::F32) return run(float{});
   if (keys->element_type() == ffi::S8) return run(int8_t{});
-  return ffi::Error::InvalidArgument("KV pages must be uint16, float32 or int8");
+  if (keys->element_type() == ffi::U8) return run(Fp8{});
+  return ffi::Error::InvalidArgument("KV pages must be uint16, float32 or bytes");
+}
+
+// Likewise for the two arrays that hold the states.
+ffi::Error Recurrence(F32 qkv, F32 beta, F32 decay, F32 taps, S32 starts, S32 sources, S32 targets,
+                      Any, Any, ffi::Result<F32> out, ffi::Result<Any> first,
+                      ffi::Result<Any> second, int64_t key_heads, int64_t key_dim) {
+  const int64_t pages = first->dimensions()[0];
+  const auto span = [&](Any& array) {
+    return Span{static_cast<char*>(array.untyped_data()), int64_t(array.size_bytes()) / pages};
+  };
+  const DeltaRule rule{
+      qkv.typed_data(), beta.typed_data(), decay.typed_data(), taps.typed_data(),
+      starts.typed_data(), sources.typed_data(), targets.typed_data(),
+      {span(*first), span(*second)}, out->typed_data(), qkv.dimensions()[0],
+      sources.dimensions()[0], key_heads, out->dimensions()[1] / key_heads, key_dim,
+      out->dimensions()[2], taps.dimensions()[0]};
+  if (!rule.InBounds(pages)) {
+    return ffi::Error::InvalidArgument("the batch points outside its tokens or the KV pool");
+  }
+  rule.Run();
+  return ffi::Error::Success();
 }
 
 // Leaves its result as it was allocated. `jax.lax.empty` would fill it, and so commit its memory.
@@ -78,7 +101,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
         .Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
         .Arg<S32>().Arg<S32>().Arg<S32>().Arg<Any>().Arg<Any>().Arg<F32>()
         .Ret<F32>().Ret<Any>().Ret<Any>().Ret<F32>()
-        .Attr<int64_t>("window").Attr<float>("scale").Attr<float>("soft_cap"));
+        .Attr<int64_t>("window").Attr<int64_t>("chunk")
+        .Attr<float>("scale").Attr<float>("soft_cap"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    maxtext_recurrence, Recurrence,
+    ffi::Ffi::Bind()
+        .Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
+        .Arg<S32>().Arg<S32>().Arg<S32>().Arg<Any>().Arg<Any>()
+        .Ret<F32>().Ret<Any>().Ret<Any>()
+        .Attr<int64_t>("key_heads").Attr<int64_t>("key_dim"));
 
 extern "C" void maxtext_start_threads(int threads) { Pool::Get().Start(threads); }
 

@@ -46,7 +46,7 @@ def _register() -> bool:
             getattr(error, "stderr", None) or error,
         )
         return False
-    for name in ("maxtext_matmul", "maxtext_attention", "maxtext_reserve"):
+    for name in ("maxtext_matmul", "maxtext_attention", "maxtext_recurrence", "maxtext_reserve"):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     library.maxtext_start_threads(host.cpu_threads())
     return True

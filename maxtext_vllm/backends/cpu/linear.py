@@ -9,7 +9,7 @@ from jaxtyping import Array
 from maxtext_vllm.backends.cpu import matmul
 from maxtext_vllm.backends.cpu.matmul import Packed
 from maxtext_vllm.quant.base import Arrays, LinearMethod
-from maxtext_vllm.quant.int8 import Quantized
+from maxtext_vllm.quant.eight_bit import Quantized
 
 type PackedParts = tuple[Packed, ...]
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from maxtext_vllm.quant.int8 import Quantized
+from maxtext_vllm.quant.eight_bit import Quantized
 
 PANEL = 32
 DTYPES = (jnp.bfloat16, jnp.float32)

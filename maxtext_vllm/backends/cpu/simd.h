@@ -26,6 +26,10 @@ typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+
+enum class Half : uint16_t {};  // The bits of a float16.
+enum class Fp8 : uint8_t {};    // Those of an e4m3, which is never NaN here.
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
@@ -57,10 +61,38 @@ INLINE Floats Load(const int8_t* from) {
   return __builtin_convertvector(wide, Floats);
 }
 
+INLINE Floats FromHalves(Halves bits) {
+#if defined(__AVX512F__)
+  return (Floats)_mm512_cvtph_ps((__m256i)bits);
+#elif defined(__AVX2__) && defined(__F16C__)
+  return (Floats)_mm256_cvtph_ps((__m128i)bits);
+#else  // By way of integers, since the processor may be set to take a subnormal float for 0.
+  const Words wide = __builtin_convertvector(bits, Words), size = wide & 0x7fff;
+  const Words normal = (size << 13) + (112u << 23) + ((Words)(size >= 0x7c00) & (112u << 23));
+  const Floats small = __builtin_convertvector((Ints)size, Floats) * 0x1p-24f;
+  return (Floats)((size < 0x400 ? (Words)small : normal) | (wide & 0x8000) << 16);
+#endif
+}
+INLINE Floats Load(const Half* from) { return FromHalves(Read<Halves>(from)); }
+
+// With one more bit of exponent, an e4m3 is the start of a float16 that is 256 times smaller.
+INLINE Floats Load(const Fp8* from) {
+#if defined(__AVX512F__)
+  const Halves wide = (Halves)_mm256_cvtepi8_epi16(Read<__m128i>(from));
+#elif defined(__AVX2__)
+  const Halves wide = (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(Read<int64_t>(from)));
+#else
+  Halves wide = __builtin_convertvector(Read<Bytes>(from), Halves);
+  wide |= (wide & 0x80) << 1;
+#endif
+  return FromHalves(wide << 7 & 0xbfff) * 256.0f;
+}
+
 // The value came from the narrower type, so cutting it loses nothing.
 INLINE void Store(uint16_t* to, float value) { *to = Read<uint32_t>(&value) >> 16; }
 INLINE void Store(float* to, float value) { *to = value; }
 INLINE void Store(int8_t* to, float value) { *to = static_cast<int8_t>(value); }
+INLINE void Store(Fp8* to, float bits) { *to = Fp8{static_cast<uint8_t>(bits)}; }
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

@@ -18,6 +18,7 @@ from maxtext_vllm.backends.gpu.attention_plan import Tiling
 from maxtext_vllm.backends.gpu.kernel_tools import LEAST_SIDE, Gpu, tile_size
 from maxtext_vllm.backends.paged import (
     KVPages,
+    is_local,
     quantize_tokens,
     stack_parts,
     token_shape,
@@ -26,6 +27,7 @@ from maxtext_vllm.backends.paged import (
 )
 from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.integers import cdiv
+from maxtext_vllm.quant.eight_bit import STORED, EightBit
 
 _SHORT_STEP = 64  # Up to so many tokens, a second launch costs more than tall tiles save.
 _MOST_SHORT_ITEMS = 256  # Past that a program takes several, so that idle ones cost little.
@@ -35,28 +37,29 @@ _MOST_SHORT_ITEMS = 256  # Past that a program takes several, so that idle ones 
 class GpuAttention:
     page_size: int
     gpu: Gpu
-    int8: bool = False
+    quantized: EightBit | None = None
     name = "the Pallas kernel"
     writes_first = True
 
     def page(self, config: AttentionConfig, dtype: jnp.dtype) -> KVPages:
         shape = (self.page_size, *token_shape(config))
-        if not self.int8:
+        if not self.quantized:
             return KVPages(jax.ShapeDtypeStruct(shape, dtype))
         scales = jax.ShapeDtypeStruct(shape[:-1], jnp.float32)
-        return KVPages(jax.ShapeDtypeStruct(shape, jnp.int8), scales=scales)
+        return KVPages(jax.ShapeDtypeStruct(shape, STORED[self.quantized]), scales=scales)
 
     def __call__(
         self,
         config: AttentionConfig,
         q: Array,
-        k: Array,
+        k: Array | None,
         v: Array | None,
         sinks: Array | None,
         cache: KVPages,
         batch: ForwardBatch,
     ) -> tuple[Array, KVPages]:
-        cache = write_tokens(cache, self._encode(stack_parts(k, v)), batch, self.page_size)
+        if k is not None:
+            cache = write_tokens(cache, self._encode(stack_parts(k, v)), batch, self.page_size)
         num_tokens = len(q)
         num_sequences = len(batch.seq_lens)
         short, tall = (
@@ -79,7 +82,7 @@ class GpuAttention:
         return output.reshape(num_tokens, config.heads, -1), cache
 
     def _encode(self, tokens: Array) -> KVPages:
-        return quantize_tokens(tokens) if self.int8 else KVPages(tokens)
+        return quantize_tokens(tokens, self.quantized) if self.quantized else KVPages(tokens)
 
     def tilings(self, config: AttentionConfig, dtype: jnp.dtype) -> tuple[Tiling, Tiling]:
         """Short and tall. A row's running sums must fit the registers."""
@@ -92,7 +95,7 @@ class GpuAttention:
         keys = 64 if narrow and dtype.itemsize == 2 else 32
         short = self._fitted(config, dtype, short_rows, keys)
         tall = self._fitted(config, dtype, tall_rows, keys)
-        plain = not (config.window or config.soft_cap or config.latent or self.int8)
+        plain = not (is_local(config) or config.soft_cap or config.latent or self.quantized)
         if self.gpu.compute_capability == (9, 0) and tall.rows == 128 and plain:
             # This just fits Hopper's registers and shared memory, and saves a fifth of the
             # instructions between products.
@@ -147,9 +150,7 @@ def _launch(
     tiling = kernels.tiling
     gpu = kernels.gpu
     width = value_dim(config)
-    items, merges = attention_plan.plan(
-        batch, selected, kernels.group, config.window, tiling, max_tiles
-    )
+    items, merges = attention_plan.plan(batch, selected, kernels.group, config, tiling, max_tiles)
     places = attention_plan.max_slots(tiling) * kernels.kv_heads * tiling.rows
     results = (
         jax.ShapeDtypeStruct((len(q) * config.heads, width), q.dtype),

@@ -17,8 +17,17 @@ from jaxtyping import Array
 
 from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.gpu.attention_plan import Items, Merges, Tiles, Tiling, visible_range
-from maxtext_vllm.backends.gpu.kernel_tools import Gpu, below, div_mod, dot, load, store, tile_size
-from maxtext_vllm.backends.paged import KVPages, token_shape, value_dim
+from maxtext_vllm.backends.gpu.kernel_tools import (
+    Gpu,
+    below,
+    div_mod,
+    dot,
+    load,
+    store,
+    tile_size,
+    widen,
+)
+from maxtext_vllm.backends.paged import KVPages, first_visible, is_local, token_shape, value_dim
 from maxtext_vllm.backends.xla.dense_attention import MASKED
 from maxtext_vllm.integers import cdiv
 
@@ -87,14 +96,16 @@ class AttentionKernels:
         real, tokens, heads = self._locate(tile, head, rows)
         q_rows = (tile.first_token + tokens) * config.heads + heads
         queries = [_load_segment(q_ref, q_rows, *part, real) for part in key_segments(config)]
-        first_key, last_key = visible_range(tile, self.group, config.window, tiling.rows)
+        first_key, last_key = visible_range(tile, self.group, config, tiling.rows)
 
         def absorb(block: Array, state: Softmax, masked: bool) -> Softmax:
             positions = block * tiling.keys + jnp.arange(tiling.keys)
             visible = None
             if masked:
-                age = (tile.context + tokens)[:, None] - positions
-                visible = (age >= 0) & (age < config.window) if config.window else age >= 0
+                own = (tile.context + tokens)[:, None]
+                visible = positions <= own
+                if is_local(config):
+                    visible &= positions >= first_visible(config, own)
                 # Other slots may hold NaN, so a key that no row sees is read from one that some do.
                 positions = jnp.minimum(jnp.maximum(positions, first_key), last_key)
             slots = self._slots(tables_ref, tile.sequence, block, positions)
@@ -106,7 +117,7 @@ class AttentionKernels:
             peak = jnp.where(split == 0, sinks_ref[heads] * _LOG2_E, peak)
         weighted = jnp.zeros((tiling.rows, tile_size(value_dim(config))), jnp.float32)
         state = peak, jnp.ones(tiling.rows, jnp.float32), weighted
-        if tiling.rows >= 64 and not config.window:  # Most blocks are visible to every row.
+        if tiling.rows >= 64 and not is_local(config):  # Most blocks are visible to every row.
             first_query = tile.context + div_mod(tile.first_row, self.group)[0]
             end_plain = jnp.minimum(div_mod(first_query + 1, tiling.keys)[0], end_block)
             plain = functools.partial(absorb, masked=False)
@@ -147,7 +158,7 @@ class AttentionKernels:
         key_rows = slots * (parts * kv_heads) + head
         value_rows = key_rows + (parts - 1) * kv_heads
         segments = key_segments(config)
-        keys = [_load_segment(cache.keys, key_rows, *part).astype(dtype) for part in segments]
+        keys = [widen(_load_segment(cache.keys, key_rows, *part), dtype) for part in segments]
         products = [dot(q, k, (1, 1)) for q, k in zip(queries, keys, strict=True)]
         scores = functools.reduce(jnp.add, products)
         if cache.scales is not None:
@@ -169,7 +180,7 @@ class AttentionKernels:
             weights = jnp.where(weights == 0, 0, weights * cache.scales[value_rows])
         values = keys[0]
         if not config.latent:
-            values = _load_segment(cache.keys, value_rows, *segments[0]).astype(dtype)
+            values = widen(_load_segment(cache.keys, value_rows, *segments[0]), dtype)
         return new_peak, total, weighted * decay[:, None] + dot(weights.astype(dtype), values)
 
     def merge_kernel(

@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from maxtext_vllm.architecture import AttentionConfig
+from maxtext_vllm.backends.paged import first_visible
 from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.integers import cdiv
 
@@ -66,7 +68,7 @@ def plan(
     batch: ForwardBatch,
     selected: Bool[Array, " sequences"],
     group: int,
-    window: int | None,
+    config: AttentionConfig,
     tiling: Tiling,
     max_tiles: int,
 ) -> tuple[Items, Merges]:
@@ -81,7 +83,7 @@ def plan(
         first_row=index * tiling.rows,
         num_rows=num_rows[sequence],
     )
-    first_key, last_key = visible_range(tiles, group, window, tiling.rows)
+    first_key, last_key = visible_range(tiles, group, config, tiling.rows)
     first_block = first_key // tiling.keys
     end_block = last_key // tiling.keys + 1
     blocks = jnp.where(jnp.arange(max_tiles) < num_tiles, end_block - first_block, 0)
@@ -107,14 +109,14 @@ def plan(
     return items, Merges(num_merges, merged_tiles, first_slot[merged], slots[merged])
 
 
-def visible_range(tiles: Tiles, group: int, window: int | None, rows: int) -> tuple[Array, Array]:
+def visible_range(
+    tiles: Tiles, group: int, config: AttentionConfig, rows: int
+) -> tuple[Array, Array]:
     """The positions of the first and last keys that any of a tile's rows sees."""
     last_row = jnp.minimum(tiles.first_row + rows, tiles.num_rows) - 1
     last_key = tiles.context + jax.lax.div(last_row, jnp.int32(group))
-    if not window:
-        return jnp.zeros_like(last_key), last_key
     first_query = tiles.context + jax.lax.div(tiles.first_row, jnp.int32(group))
-    return jnp.maximum(first_query - window + 1, 0), last_key
+    return first_visible(config, first_query), last_key
 
 
 def _spread(counts: Int[Array, " owners"], size: int) -> tuple[Array, Array, Int[Array, "1"]]:

@@ -7,16 +7,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import AttentionConfig, LayerConfig
+from maxtext_vllm.architecture import AttentionConfig, DeltaNetConfig, LayerConfig
 from maxtext_vllm.backends import self_check
 from maxtext_vllm.backends.base import GPU_SETTING, Backend
 from maxtext_vllm.backends.gpu.attention import GpuAttention
 from maxtext_vllm.backends.gpu.flash_attention import flash_attention
 from maxtext_vllm.backends.gpu.grouped_matmul import grouped_matmul
 from maxtext_vllm.backends.gpu.kernel_tools import Gpu
+from maxtext_vllm.backends.gpu.recurrence import GpuRecurrence
 from maxtext_vllm.backends.paged import PagedAttention
+from maxtext_vllm.backends.recurrence import PagedRecurrence
 from maxtext_vllm.batch import DenseBatch
 from maxtext_vllm.quant.base import LinearMethod
+from maxtext_vllm.quant.eight_bit import EightBit
 
 # Each is a program to compile. Up to 128 tokens a step only waits for its weights.
 _TOKEN_BUCKETS = 8, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192
@@ -42,9 +45,14 @@ class GpuBackend(Backend):
         return {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
     def paged_attention(
-        self, config: AttentionConfig, dtype: jnp.dtype, page_size: int, int8: bool
+        self, config: AttentionConfig, dtype: jnp.dtype, page_size: int, quantized: EightBit | None
     ) -> PagedAttention:
-        return GpuAttention(page_size, self.gpu, int8)
+        return GpuAttention(page_size, self.gpu, quantized)
+
+    def paged_recurrence(
+        self, config: DeltaNetConfig, dtype: jnp.dtype, page_size: int
+    ) -> PagedRecurrence:
+        return GpuRecurrence(page_size, self.gpu)
 
     def dense_attention(
         self,
@@ -90,13 +98,13 @@ class GpuBackend(Backend):
     def check_serving(
         self,
         layer: LayerConfig,
-        attention: PagedAttention,
+        kernel: PagedAttention | PagedRecurrence,
         method: LinearMethod,
         dtype: jnp.dtype,
         device: jax.Device,
     ) -> None:
         check = self_check.SelfCheck(self, dtype, device, GPU_SETTING)
-        self_check.paged_attention(check, layer.attention, attention)
+        self_check.paged_kernel(check, layer, kernel)
         self_check.grouped_matmul(check, layer, int8=method.quantized)
 
     def check_training(self, layer: LayerConfig, dtype: jnp.dtype, device: jax.Device) -> None:

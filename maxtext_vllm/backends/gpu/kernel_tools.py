@@ -99,6 +99,15 @@ def dot(a: Array, b: Array, axes: tuple[int, int] = (1, 0)) -> Array:
     return jax.lax.dot_general(a, b, contracted, precision(a.dtype), jnp.float32)
 
 
+def widen(values: Array, dtype: jnp.dtype) -> Array:
+    """Unsigned bytes are FP8: with one more bit of exponent, a float16, 256 times smaller."""
+    if values.dtype != jnp.uint8:
+        return values.astype(dtype)
+    bits = values.astype(jnp.uint16)
+    halves = jax.lax.bitcast_convert_type((bits & 0x80) << 8 | (bits & 0x7F) << 7, jnp.float16)
+    return (halves.astype(jnp.float32) * 256).astype(dtype)
+
+
 def load(ref: Any, rows: Array, columns: Array, *masks: Array | None) -> Array:
     """`[*rows.shape, len(columns)]` of a matrix, with zeros where any mask is false."""
     view, mask = _view(ref, rows, columns, masks)

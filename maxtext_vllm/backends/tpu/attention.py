@@ -18,6 +18,13 @@ from maxtext_vllm.batch import ForwardBatch
 logger = logging.getLogger(__name__)
 
 
+def distribution(batch: ForwardBatch) -> Array:
+    """These kernels have a quicker loop for the one-token sequences that lead the batch."""
+    query_lens = jnp.diff(batch.query_start_loc)
+    decodes = jnp.cumprod(query_lens == 1).sum()
+    return jnp.stack([decodes, decodes, (query_lens > 0).sum()]).astype(jnp.int32)
+
+
 @dataclasses.dataclass(frozen=True)
 class TpuAttention:
     """Heads of 64 have a kernel, and a cache layout, of their own."""
@@ -39,19 +46,18 @@ class TpuAttention:
         self,
         config: AttentionConfig,
         q: Array,
-        k: Array,
+        k: Array | None,
         v: Array | None,
         sinks: Array | None,
         cache: KVPages,
         batch: ForwardBatch,
     ) -> tuple[Array, KVPages]:
-        # The kernel has a quicker loop for the one-token sequences that lead the batch.
-        query_lens = jnp.diff(batch.query_start_loc)
-        decodes = jnp.cumprod(query_lens == 1).sum()
-        distribution = jnp.stack([decodes, decodes, (query_lens > 0).sum()]).astype(jnp.int32)
         attend = self.general
         if config.head_dim == 64:
             attend = functools.partial(self.for_64, attention_sink=sinks)
+        if k is None:
+            attend = functools.partial(attend, update_kv_cache=False)
+            k = v = jnp.zeros((len(q), config.kv_heads, config.head_dim), q.dtype)
         output, written = attend(
             q,
             k,
@@ -60,7 +66,7 @@ class TpuAttention:
             batch.seq_lens,
             batch.block_tables.ravel(),
             batch.query_start_loc,
-            distribution,
+            distribution(batch),
             sm_scale=config.query_scale,
             sliding_window=config.window,
             soft_cap=config.soft_cap,
@@ -69,12 +75,13 @@ class TpuAttention:
 
 
 @functools.cache
-def serves(config: AttentionConfig, dtype: jnp.dtype, int8: bool) -> bool:
+def serves(config: AttentionConfig, dtype: jnp.dtype, quantized: bool) -> bool:
     lacks = {
-        "latent attention": config.latent,
+        "attention within chunks": config.chunk,
+        "shared KV for heads that are 64 wide": config.shared_kv and config.head_dim == 64,
         "attention sinks unless heads are 64 wide": config.sinks and config.head_dim != 64,
         "float16": dtype == jnp.float16,
-        "8-bit cache": int8,
+        "8-bit cache": quantized,
     }
     if missing := [feature for feature, needed in lacks.items() if needed]:
         logger.warning("The TPU kernel has no %s, so XLA's slower attention serves.", missing[0])

@@ -13,6 +13,7 @@ from jaxtyping import Array, Int
 from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.paged import (
     KVPages,
+    first_visible,
     quantize_tokens,
     stack_parts,
     stored_dtype,
@@ -24,6 +25,7 @@ from maxtext_vllm.backends.xla.dense_attention import MASKED, scale_scores
 from maxtext_vllm.backends.xla.matmul import einsum
 from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.integers import cdiv
+from maxtext_vllm.quant.eight_bit import STORED, EightBit, numbers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,13 +58,14 @@ class XlaAttention:
         self,
         config: AttentionConfig,
         q: Array,
-        k: Array,
+        k: Array | None,
         v: Array | None,
         sinks: Array | None,
         cache: KVPages,
         batch: ForwardBatch,
     ) -> tuple[Array, KVPages]:
-        cache = write_tokens(cache, self.encode(k, v, cache), batch, self.page_size)
+        if k is not None:
+            cache = write_tokens(cache, self.encode(k, v, cache), batch, self.page_size)
         starts = batch.query_start_loc
         query_lens = jnp.diff(starts)
         output = jnp.zeros((*q.shape[:2], value_dim(config)), q.dtype)
@@ -116,9 +119,8 @@ class XlaAttention:
         grouped = q[tokens].reshape(rows, queries, kv_heads, -1, q.shape[-1])
         pages_per_tile = max(1, self.key_tile // self.page_size)
         tile = pages_per_tile * self.page_size
-        first = jnp.zeros(rows, jnp.int32)
-        if config.window:
-            first = jnp.maximum(positions[:, 0] - config.window + 1, 0) // tile
+        oldest = first_visible(config, jnp.maximum(positions, 0))
+        first = oldest[:, 0] // tile
         last = positions.max(axis=1)
 
         def absorb(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -131,9 +133,12 @@ class XlaAttention:
             if values is None:  # In 8 bits they share the key's scale, and so its NaN.
                 values = jnp.nan_to_num(keys[..., : output.shape[-1]])
             slots = index * tile + jnp.arange(tile)
-            values = jnp.where((slots <= last[:, None])[..., None, None], values, 0)
-            age = (positions[:, :, None] - slots[:, None, :])[:, None, None]
-            visible = (age >= 0) & (age < config.window) if config.window else age >= 0
+            seen = (slots >= oldest[:, :1]) & (slots <= last[:, None])
+            values = jnp.where(seen[..., None, None], values, 0)
+            visible = (slots[:, None] >= oldest[..., None]) & (
+                slots[:, None] <= positions[..., None]
+            )
+            visible = visible[:, None, None]
             scores = scale_scores(config, einsum("rqkgd,rskd->rkgqs", grouped, keys))
             scores = jnp.where(visible, scores, MASKED)
             new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
@@ -156,18 +161,20 @@ class XlaAttention:
 
 
 @dataclasses.dataclass(frozen=True)
-class Int8XlaAttention(XlaAttention):
+class QuantizedXlaAttention(XlaAttention):
     """A token's key and its value each have a scale for each KV head."""
+
+    kind: EightBit = "int8"
 
     def page(self, config: AttentionConfig, dtype: jnp.dtype) -> KVPages:
         parts, kv_heads, _ = token_shape(config)
         scales = jax.ShapeDtypeStruct((self.page_size, parts, kv_heads), jnp.float32)
-        return super().page(config, jnp.dtype(jnp.int8))._replace(scales=scales)
+        return super().page(config, STORED[self.kind])._replace(scales=scales)
 
     def encode(self, k: Array, v: Array | None, cache: KVPages) -> KVPages:
-        both = quantize_tokens(stack_parts(k, v))
+        both = quantize_tokens(stack_parts(k, v), self.kind)
         return KVPages(*jnp.unstack(both.keys, axis=1))._replace(scales=both.scales)
 
     def decode(self, config: AttentionConfig, stored: KVPages, dtype: jnp.dtype) -> KVPages:
         pairs = zip(stored, jnp.unstack(stored.scales, axis=2), strict=False)
-        return KVPages(*((values * scales[..., None]).astype(dtype) for values, scales in pairs))
+        return KVPages(*((numbers(x) * scales[..., None]).astype(dtype) for x, scales in pairs))

@@ -29,14 +29,16 @@ def test_both_ways_agree_with_maxtexts_own_converter(fixture, tmp_path):
     ours, theirs = open_checkpoint(tmp_path / "mt"), open_checkpoint(fixture.path)
     assert ours.keys == theirs.keys
     for name, array in theirs.arrays.items():
-        # MaxText scales Gemma 3's table by sqrt(32) rounded to bfloat16, which is 1e-4 off.
-        slack = 2e-4 if (fixture.name, name) == ("gemma3", "token_embedder/embedding") else 1e-6
+        # MaxText scales Gemma's table by sqrt(32) rounded to bfloat16, which is 1e-4 off.
+        scaled = fixture.name.startswith(("gemma3", "gemma4")) and name.endswith("/embedding")
+        slack = 2e-4 if scaled else 1e-6
         np.testing.assert_allclose(
             ours.arrays[name].read().result(), array.read().result(), rtol=slack, err_msg=name
         )
 
     assert convert(tmp_path / "mt", tmp_path / "hf", "--load-parameters-path", tmp_path / "mt") == 0
-    assert_close(models.reference_logits(tmp_path / "hf"), models.reference_logits(fixture.hf))
+    expected = models.reference_logits(fixture.hf)
+    assert_close(models.reference_logits(tmp_path / "hf"), expected, fixture.tolerance)
 
 
 def test_a_trained_checkpoint_is_exported_as_maxtext_exports_it(tmp_path):

@@ -56,7 +56,7 @@ def kernel():
             expected = np.concatenate([by_definition(config, *x, sinks)[s] for x, s in pairs])
             np.testing.assert_allclose(mixed, expected, atol=1e-5)
     with_sinks = AttentionConfig(4, 2, 128, Rope(1e4), 1, sinks=True)
-    assert not serves(with_sinks, jnp.dtype("float32"), int8=False)
+    assert not serves(with_sinks, jnp.dtype("float32"), quantized=False)
 
 
 def lowering():

@@ -129,14 +129,14 @@ def test_a_sync_leaves_no_stale_prefix_keeps_the_pool_and_compiles_nothing(
     assert gap(rollout, actor) < 1e-4
     rl.perturb(actor)
     assert gap(rollout, actor) > 1e-2
-    pool = jax.tree.leaves(rollout._runner.core.kv_cache.layers)[0].unsafe_buffer_pointer()
+    pool = jax.tree.leaves(rollout._runner.core.kv_cache.pools)[0].unsafe_buffer_pointer()
     compilations.clear()
     with rl.mesh_of([0]):
         with jax.transfer_guard_host_to_device("disallow_explicit"):
             rollout.update_params(nnx.state(actor, nnx.Param))
         sampled(rollout, rollout_config(top_k=5), [TOKENS[0, :n] for n in range(1, 48)])
     assert compilations == []
-    assert jax.tree.leaves(rollout._runner.core.kv_cache.layers)[0].unsafe_buffer_pointer() == pool
+    assert jax.tree.leaves(rollout._runner.core.kv_cache.pools)[0].unsafe_buffer_pointer() == pool
     assert gap(rollout, actor) < 1e-4
 
 
@@ -175,7 +175,7 @@ def test_a_refused_sync_leaves_the_old_weights_whole(rollout, actor, tiny_llama,
 def test_freed_weights_are_an_error_until_a_good_sync(rollout, actor):
     rollout.release_for_training(free_weights=True)
     core = rollout._runner.core
-    assert not core.weights.by_name() and not core.kv_cache.layers
+    assert not core.weights.by_name() and not core.kv_cache.pools
     with pytest.raises(WeightsError):
         rollout.update_params({})
     rollout.restore_after_training()
@@ -229,10 +229,11 @@ def live_state(fixture):
     return nnx.from_flat_state(state)
 
 
-def assert_serves(rollout, logits):
+def assert_serves(rollout, logits, tolerance=2e-4):
     logps = models.log_softmax(logits / rollout_config().temperature)
     expected = np.take_along_axis(logps[:, :-1], TOKENS[:, 1:, None], 2)
-    assert_close(rollout.get_per_token_logps(TOKENS[:, :1], TOKENS[:, 1:]), expected[..., 0])
+    found = rollout.get_per_token_logps(TOKENS[:, :1], TOKENS[:, 1:])
+    assert_close(found, expected[..., 0], tolerance)
 
 
 QUICK = [Fixture("llama3.1"), Fixture("qwen3", "unscanned"), Fixture("deepseek3")]
@@ -245,10 +246,10 @@ def test_the_live_state_of_maxtexts_own_model_gives_maxtexts_logits(fixture):
     rollout = rollout_of(actor, config=initialize(model_name=fixture.model_name))
     state = live_state(fixture)
     rollout.update_params(state)
-    assert_serves(rollout, fixture.logits)
+    assert_serves(rollout, fixture.logits, fixture.tolerance)
     rollout.release_for_training()
     rollout.update_params(nnx.filter_state(state, nnx.Param))  # Which loses a router's bias.
-    assert_serves(rollout, fixture.logits)
+    assert_serves(rollout, fixture.logits, fixture.tolerance)
 
 
 def test_an_actor_that_is_not_ours_needs_its_config():

@@ -39,21 +39,20 @@ def test_a_maxtext_checkpoint_gives_maxtexts_logits(fixture):
     with engine(
         fixture.hf, additional_config={"maxtext_config": keys}, hf_overrides=overrides, **RAW
     ) as llm:
-        assert_close(served_logits(llm), fixture.logits)
+        assert_close(served_logits(llm), fixture.logits, fixture.tolerance)
 
 
 @pytest.mark.parametrize(
     "name", [slow_unless(n == "gemma3", n) for n in models.FAMILIES + models.TRAINED]
 )
 def test_a_hugging_face_checkpoint_gives_transformers_logits(name):
-    folder = Fixture(name).hf
+    folder, tolerance = Fixture(name).hf, Fixture(name).tolerance
     with engine(folder, **RAW) as llm:
-        assert_close(served_logits(llm), models.reference_logits(folder))
+        assert_close(served_logits(llm), models.reference_logits(folder), tolerance)
         (result,) = generate(llm, [TOKENS[0, :30]], max_tokens=4, logprobs=-1)
     output = result.outputs[0]
-    assert_close(
-        as_array(output.logprobs), models.reference_rows(folder, TOKENS[0, :30], output.token_ids)
-    )
+    expected = models.reference_rows(folder, TOKENS[0, :30], output.token_ids)
+    assert_close(as_array(output.logprobs), expected, tolerance)
 
 
 def test_each_step_under_a_window_equals_a_full_pass(tmp_path):

@@ -164,7 +164,7 @@ def test_random_weights_only_when_asked_for(tmp_path, compilations):
         assert "jit(run_layers)" in compilations
         assert runner_of(llm).dtype == "bfloat16"
         assert (
-            sum(array.nbytes for array in jax.tree.leaves(runner_of(llm).kv_cache.layers))
+            sum(array.nbytes for array in jax.tree.leaves(runner_of(llm).kv_cache.pools))
             == 20 * 6144
         )
 
@@ -178,7 +178,7 @@ def test_config_path_and_memory_share(tmp_path):
         models.assert_greedy(LLAMA.hf, TOKENS[0], tokens_of(generate(llm, TOKENS[:1]))[0])
         assert (
             0.9 * 2**26
-            < sum(array.nbytes for array in jax.tree.leaves(runner_of(llm).kv_cache.layers))
+            < sum(array.nbytes for array in jax.tree.leaves(runner_of(llm).kv_cache.pools))
             < 2**26
         )
 

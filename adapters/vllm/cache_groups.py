@@ -1,0 +1,115 @@
+"""Our cache groups, as vLLM's scheduler is told of them.
+
+vLLM only hands out page numbers, and we lay out the memory. So each group is described as one
+layer, whose page is as large as all that a number costs.
+"""
+
+import logging
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import (
+    ChunkedLocalAttentionSpec,
+    FullAttentionSpec,
+    KVCacheConfig,
+    KVCacheSpec,
+    MambaSpec,
+    SlidingWindowSpec,
+)
+
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.runtime.cache_layout import CacheGroup
+from maxtext_vllm.runtime.model_runner import ModelRunner
+
+logger = logging.getLogger(__name__)
+
+_NULL_PAGE = 0
+
+
+def prepare_scheduler(vllm_config: VllmConfig, core: ModelRunner) -> None:
+    """vLLM would find these in a model's class. This process has yet to make its scheduler."""
+    cache = vllm_config.cache_config
+    scheduler = vllm_config.scheduler_config
+    if not core.config.delta_net:
+        return
+    if scheduler.disable_hybrid_kv_cache_manager:
+        raise ConfigError(
+            "A model with recurrent layers needs cache groups. Drop "
+            "--disable-hybrid-kv-cache-manager."
+        )
+    if cache.enable_prefix_caching and not scheduler.enable_chunked_prefill:
+        raise ConfigError(
+            "With recurrent layers, prefix caching needs chunked prefill. Drop "
+            "--no-enable-chunked-prefill, or add --no-enable-prefix-caching."
+        )
+    logger.info("A page has %d tokens, so that a recurrent state fits in one.", core.page_size)
+    cache.mamba_cache_mode = "align" if cache.enable_prefix_caching else "none"
+    # A state is kept only where a step ends. On a CPU a step that ends at every page is no slower.
+    if cache.enable_prefix_caching and core.plan.on_cpu:
+        scheduler.long_prefill_token_threshold = (
+            scheduler.long_prefill_token_threshold or core.page_size
+        )
+
+
+def cache_specs(vllm_config: VllmConfig, core: ModelRunner) -> dict[str, KVCacheSpec]:
+    layout = core.kv_cache.layout
+    mode = vllm_config.cache_config.mamba_cache_mode
+    return {_name(group): _spec(group, layout.page_bytes, mode) for group in layout.groups}
+
+
+def _name(group: CacheGroup) -> str:
+    return f"layers.{group.layers[0]}.{group.reach.kind}"
+
+
+def _spec(group: CacheGroup, page_bytes: int, mamba_mode: str) -> KVCacheSpec:
+    kind, size = group.reach
+    if kind == "state":
+        return MambaSpec(
+            block_size=group.page_size,
+            shapes=((page_bytes,),),
+            dtypes=(torch.uint8,),
+            mamba_cache_mode=mamba_mode,
+        )
+    page = {
+        "block_size": group.page_size,
+        "num_kv_heads": 1,
+        "head_size": page_bytes // group.page_size,
+        "head_size_v": 0,
+        "dtype": torch.uint8,
+        "page_size_padded": page_bytes if page_bytes % group.page_size else None,
+    }
+    if kind == "window":
+        return SlidingWindowSpec(**page, sliding_window=size)
+    if kind == "chunk":
+        return ChunkedLocalAttentionSpec(**page, attention_chunk_size=size)
+    return FullAttentionSpec(**page)
+
+
+class PageLists:
+    """Keeps a request's list of pages for each of our groups, from vLLM's for each of its own."""
+
+    def __init__(self, core: ModelRunner, config: KVCacheConfig) -> None:
+        theirs = {
+            (*group.layer_names, group.kv_cache_spec.block_size): index
+            for index, group in enumerate(config.kv_cache_groups)
+        }
+        groups = core.kv_cache.layout.groups
+        # A KeyError here would be vLLM's merging groups, whose layers share their memory.
+        self._places = [theirs[_name(group), group.page_size] for group in groups]
+        self._recurrent = [group.reach.kind == "state" for group in groups]
+
+    def empty(self) -> tuple[list[int], ...]:
+        return tuple([] for _ in self._places)
+
+    def extend(self, tables: tuple[list[int], ...], block_ids: tuple[list[int], ...]) -> None:
+        for table, place, recurrent in zip(tables, self._places, self._recurrent, strict=True):
+            table += _without_gaps(block_ids[place]) if recurrent else block_ids[place]
+
+
+def _without_gaps(pages: list[int]) -> list[int]:
+    """A state has a page only where vLLM's step ends. A pass that ends sooner takes the next."""
+    filled = list(pages)
+    for index in reversed(range(len(filled) - 1)):
+        if filled[index] == _NULL_PAGE:
+            filled[index] = filled[index + 1]
+    return filled

@@ -1,0 +1,165 @@
+"""The gated delta rule, and what every kernel for it is given and must do.
+
+Queries, keys and values pass through a short causal convolution. Then, for each token, a value
+head's state S decays, moves its answer to the key k a share beta of the way to the value v, and
+answers the query q:
+
+    S *= exp(log_decay);  S += outer(k, beta * (v - k @ S));  output = q @ S
+"""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from maxtext_vllm.architecture import DeltaNetConfig
+from maxtext_vllm.backends.paged import KVPages
+from maxtext_vllm.batch import ForwardBatch
+
+type Dot = Callable[[Array, Array, tuple[int, int]], Array]
+"""A product of two matrices, over the given axis of each."""
+
+UNIT_EPSILON = 1e-6
+
+
+class DeltaInputs(NamedTuple):
+    qkv: Float[Array, "*tokens channels"]
+    beta_logits: Float[Array, "*tokens value_heads"]
+    step_logits: Float[Array, "*tokens value_heads"]
+
+
+class DeltaWeights(NamedTuple):
+    """The last of the `taps` is the current token's."""
+
+    taps: Float[Array, "width channels"]
+    log_rates: Float[Array, " value_heads"]
+    step_bias: Float[Array, " value_heads"]
+
+
+class DeltaTokens(NamedTuple):
+    """The rule's operands, in float32. A token with `beta` and `log_decay` 0 changes nothing."""
+
+    q: Float[Array, "*tokens key_heads key_dim"]
+    k: Float[Array, "*tokens key_heads key_dim"]
+    v: Float[Array, "*tokens value_heads value_dim"]
+    beta: Float[Array, "*tokens value_heads"]
+    log_decay: Float[Array, "*tokens value_heads"]
+
+
+class PagedRecurrence(Hashable, Protocol):
+    """A page holds the state after the last token that was computed in it.
+
+    So a chunk starts from the page of the token before it, and leaves its state in the page of its
+    own last token. One that starts at position 0 reads nothing.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def page_size(self) -> int: ...
+
+    @property
+    def borrows_pages(self) -> bool:
+        """Whether a state can lie in an attention layer's page, if it `fits`."""
+
+    def page(self, config: DeltaNetConfig, dtype: jnp.dtype) -> KVPages:
+        """The shape and dtype of one state, in a page of its own."""
+
+    def fits(self, config: DeltaNetConfig, page: KVPages) -> bool: ...
+
+    def __call__(
+        self,
+        config: DeltaNetConfig,
+        inputs: DeltaInputs,
+        weights: DeltaWeights,
+        cache: KVPages,
+        batch: ForwardBatch,
+    ) -> tuple[Float[Array, "tokens value_heads value_dim"], KVPages]:
+        """Padding may hold anything, NaN included, and so may its results."""
+
+
+class StatePages(NamedTuple):
+    source: Int[Array, " sequences"]
+    target: Int[Array, " sequences"]
+    continues: Bool[Array, " sequences"]  # Otherwise the source is not to be read.
+    used: Bool[Array, " sequences"]
+
+    @classmethod
+    def of(cls, batch: ForwardBatch, page_size: int) -> "StatePages":
+        def page_of_last(lengths: Array) -> Array:
+            columns = jnp.maximum(lengths - 1, 0) // page_size
+            return batch.block_tables[jnp.arange(len(lengths)), columns]
+
+        query_lens = jnp.diff(batch.query_start_loc)
+        before = batch.seq_lens - query_lens
+        return cls(page_of_last(before), page_of_last(batch.seq_lens), before > 0, query_lens > 0)
+
+
+def gates(inputs: DeltaInputs, weights: DeltaWeights) -> tuple[Array, Array]:
+    """`beta` and `log_decay`."""
+    steps = jax.nn.softplus(inputs.step_logits + weights.step_bias)
+    return jax.nn.sigmoid(inputs.beta_logits), -jnp.exp(weights.log_rates) * steps
+
+
+def delta_tokens(
+    config: DeltaNetConfig, history: list[Array], inputs: DeltaInputs, weights: DeltaWeights
+) -> DeltaTokens:
+    """`history` has, for each token, the earlier `qkv` that the convolution reaches, in order."""
+
+    def unit(x: Array) -> Array:
+        x = x.reshape(*x.shape[:-1], config.key_heads, -1)
+        return x * jax.lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + UNIT_EPSILON)
+
+    window = zip([*history, inputs.qkv], weights.taps, strict=True)
+    mixed = jax.nn.silu(sum(x.astype(jnp.float32) * tap for x, tap in window))
+    keys = config.key_heads * config.key_dim
+    q, k, v = jnp.split(mixed, [keys, 2 * keys], axis=-1)
+    v = v.reshape(*v.shape[:-1], config.value_heads, -1)
+    return DeltaTokens(unit(q) * config.key_dim**-0.5, unit(k), v, *gates(inputs, weights))
+
+
+def one_token(state: Array, token: DeltaTokens) -> tuple[Array, Array]:
+    """The rule as it is defined, for one head. Gives the new state, and the output."""
+    state *= jnp.exp(token.log_decay)
+    error = token.v - (token.k[:, None] * state).sum(axis=0)
+    state += token.k[:, None] * (token.beta * error)[None, :]
+    return state, (token.q[:, None] * state).sum(axis=0)
+
+
+def one_chunk(
+    state: Array, tokens: DeltaTokens, dot: Dot, resets: Int[Array, " chunk"] | None = None
+) -> tuple[Array, Array]:
+    """The same for a run of one head's tokens, as matrix products. Their count is a power of 2.
+
+    `resets` counts the sequences that have begun in the chunk, up to and with each token.
+    """
+    q, k, v, beta, log_decay = tokens
+    size = len(beta)
+    rows = jax.lax.broadcasted_iota(jnp.int32, (size, size), 0)
+    columns = jax.lax.broadcasted_iota(jnp.int32, (size, size), 1)
+    # Summed between each pair: a difference of running sums would lose small decays beside large.
+    between = jnp.cumsum(jnp.where(rows > columns, log_decay[:, None], 0), axis=0)
+    decays = jnp.where(rows >= columns, jnp.exp(between), 0)
+    from_start = jnp.exp(jnp.cumsum(log_decay))
+    if resets is not None:
+        decays = jnp.where(resets[:, None] == resets, decays, 0)
+        from_start = jnp.where(resets == 0, from_start, 0)
+
+    # Each token's write depends on those before it. The triangular system is inverted in blocks
+    # that double in size, which is stable where a series in its powers is not.
+    overlaps = jnp.where(rows > columns, beta[:, None] * decays * dot(k, k, (1, 1)), 0)
+    inverse = jnp.where(rows == columns, 1, jnp.where(rows >> 1 == columns >> 1, -overlaps, 0))
+    for level in range(1, size.bit_length() - 1):
+        corner = jnp.where((rows >> level) ^ (columns >> level) == 1, overlaps, 0)
+        inverse -= dot(dot(inverse, corner, (1, 0)), inverse, (1, 0))
+    errors = v - from_start[:, None] * dot(k, state, (1, 0))
+    writes = dot(inverse, beta[:, None] * errors, (1, 0))
+
+    output = from_start[:, None] * dot(q, state, (1, 0))
+    output += dot(decays * dot(q, k, (1, 1)), writes, (1, 0))
+    to_end = jnp.where(rows == size - 1, decays, 0).sum(axis=0)
+    kept = jnp.where(jnp.arange(size) == size - 1, from_start, 0).sum()
+    return kept * state + dot(to_end[:, None] * k, writes, (0, 0)), output
