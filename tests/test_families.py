@@ -32,6 +32,8 @@ DELTA_NET = {
     "linear_num_value_heads": 6,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 12,
+    # With less, the norm of a head whose output is near 0 magnifies float32's noise past 2e-4.
+    "rms_norm_eps": 0.01,
 }
 SHARED_EXPERT = {
     "num_experts": 16,
@@ -49,7 +51,7 @@ ROWS = {
     "gemma2": {},
     "gemma3_text": {},
     "gpt_oss": {"num_local_experts": 16},
-    "deepseek_v2": LATENT | {"num_experts_per_tok": 2, "first_k_dense_replace": 1},
+    "deepseek_v2": LATENT | {"num_experts_per_tok": 2, "first_k_dense_replace": 1, "norm_topk_prob": False},
     "deepseek_v3": LATENT,
     "olmo3": {},
     "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 16},

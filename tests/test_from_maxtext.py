@@ -81,9 +81,9 @@ def test_nested_keys_merge_across_files_arguments_and_variables(tmp_path, monkey
 def test_a_model_name_alone_names_maxtexts_hub_model():
     assert initialize(model_name="qwen3-0.6b").source == "Qwen/Qwen3-0.6B"
     for family in FAMILIES.values():
-        assert {family_of_model_name(name).model_type for name in family.maxtext.hub_names} == {
-            family.model_type
-        }
+        assert family.maxtext.hub_names or family.model_type == "llama4_text"  # MaxText names none.
+        for name in family.maxtext.hub_names:
+            assert family_of_model_name(name) is family
 
 
 def through_tunix(config):

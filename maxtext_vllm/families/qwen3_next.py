@@ -13,6 +13,7 @@ from maxtext_vllm.architecture import (
     MoeConfig,
     Norm,
 )
+from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import common, tensors
 from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel, ScanFolders, TrainingRun
 from maxtext_vllm.families.fields import Fields
@@ -142,6 +143,11 @@ def _sizes(shapes: LayerShapes) -> Sizes:
 
 def _config_fields(run: TrainingRun) -> dict[str, Any]:
     key_heads = run.settings["gdn_num_key_heads"]
+    if run.sizes["linear_num_value_heads"] % key_heads or run.sizes["linear_key_size"] % key_heads:
+        raise ConfigError(
+            f"The checkpoint's delta net cannot have {key_heads} key heads, and shapes do not show "
+            "how many it has. Give the run's gdn_num_key_heads=..."
+        )
     return {
         "linear_num_key_heads": key_heads,
         "linear_key_head_dim": run.sizes["linear_key_size"] // key_heads,

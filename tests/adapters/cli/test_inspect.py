@@ -12,7 +12,8 @@ LLAMA = Fixture("llama3.1")
 
 @pytest.mark.parametrize("fixture", models.CHECKPOINTS, ids=str)
 def test_inspect_writes_the_config_that_the_model_came_from(fixture, tmp_path, capsys):
-    hidden = ("sliding_window_size", "soft_cap", "per_tok", "routing_group", "routing_groups")
+    hidden = ("window_size", "soft_cap", "per_tok", "routing_group", "routing_groups")
+    hidden += ("gdn_num_key_heads",)
     keys = [
         f"{key}={value}" for key, value in fixture.meta["overrides"].items() if key.endswith(hidden)
     ]
@@ -28,6 +29,9 @@ def test_inspect_writes_the_config_that_the_model_came_from(fixture, tmp_path, c
         json.loads((tmp_path / "config.json").read_text()),
         models.config_of(fixture.name),
     )
+    if fixture.name == "olmo3":  # MaxText gives every layer the YaRN.
+        ropes = original["rope_parameters"]
+        ropes["sliding_attention"] = ropes["full_attention"]
     assert read_config(written).layers == read_config(original).layers
     assert read_config(written).vocab == read_config(original).vocab
     assert f"layout {fixture.layout}" in " ".join(capsys.readouterr().out.split())
