@@ -10,6 +10,9 @@ from typing import Literal
 
 from maxtext_vllm.errors import ConfigError
 
+type Code = Literal["int8", "fp8", "int4", "fp4"]
+"""How a quantized weight holds each number. The floats are e4m3 and e2m1."""
+
 
 @dataclass(frozen=True)
 class Llama3Scaling:

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping, Set
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 from tqdm import tqdm
@@ -12,6 +12,7 @@ from maxtext_vllm import host
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.layers.parameters import weights
+from maxtext_vllm.quant.coded import Layout
 from maxtext_vllm.transformer import Transformer
 
 type Shapes = Mapping[str, tuple[int, ...]]
@@ -31,6 +32,17 @@ class Source(Protocol):
         """
 
 
+@runtime_checkable
+class QuantizedSource(Source, Protocol):
+    """Its `tensors` are decoded."""
+
+    layouts: dict[str, Layout]
+    """Of the weights that can be had as they are stored."""
+
+    def coded_tensors(self, paths: Set[str]) -> Iterator[tuple[str, Any]]:
+        """As `tensors`, but a `CodedMatrix` for each of these paths."""
+
+
 @functools.lru_cache(maxsize=8)
 def model_shapes(config: ModelConfig) -> Shapes:
     """Every weight's shape, largest first."""
@@ -42,12 +54,17 @@ def parameter_count(config: ModelConfig) -> int:
     return sum(map(math.prod, model_shapes(config).values()))
 
 
-def with_progress(source: Source, title: str, *, shown: bool = True) -> Iterator[tuple[str, Any]]:
+def with_progress(
+    source: Source, title: str, *, shown: bool = True, coded: Set[str] = frozenset()
+) -> Iterator[tuple[str, Any]]:
     total = parameter_count(source.config)
+    tensors = (
+        source.coded_tensors(coded) if isinstance(source, QuantizedSource) else source.tensors()
+    )
     with tqdm(
         desc=title, total=total, unit=" parameters", unit_scale=True, disable=not shown
     ) as bar:
-        for path, tensor in source.tensors():
+        for path, tensor in tensors:
             yield path, tensor
             bar.update(tensor.size)
             del tensor  # Or it would live on while the next is read.
@@ -61,7 +78,7 @@ def device_memory(device: jax.Device) -> Mapping[str, int]:
         return {}
 
 
-def require_room(config: ModelConfig, itemsize: int, devices: list[jax.Device]) -> None:
+def require_room(config: ModelConfig, itemsize: float, devices: list[jax.Device]) -> None:
     needed = parameter_count(config) * itemsize
     device = next(each for each in devices if each.process_index == jax.process_index())
     if limit := device_memory(device).get("bytes_limit"):

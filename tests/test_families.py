@@ -51,7 +51,8 @@ ROWS = {
     "gemma2": {},
     "gemma3_text": {},
     "gpt_oss": {"num_local_experts": 16},
-    "deepseek_v2": LATENT | {"num_experts_per_tok": 2, "first_k_dense_replace": 1, "norm_topk_prob": False},
+    "deepseek_v2": LATENT
+    | {"num_experts_per_tok": 2, "first_k_dense_replace": 1, "norm_topk_prob": False},
     "deepseek_v3": LATENT,
     "olmo3": {},
     "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 16},
@@ -108,13 +109,13 @@ def test_a_published_multimodal_gemma_config():
         ("llama3.1", {"num_key_value_heads": 3}, "num_key_value_heads"),
         ("llama3.1", {"hidden_size": "48"}, "hidden_size"),
         ("llama3.1", {"num_hidden_layers": 10**9}, "num_hidden_layers"),
-        ("llama3.1", {"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'"),
+        ("llama3.1", {"quantization_config": {"quant_method": "hqq"}}, "quant_method is 'hqq'"),
         ("qwen2.5", {"dual_chunk_attention_config": {"local_size": 8}}, "dual_chunk"),
         ("qwen3", {"layer_types": ["linear_attention"] * 3}, "layer_types"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok"),
         ("deepseek3", {"scoring_func": "softmax"}, "scoring_func"),
-        ("deepseek3", {"quantization_config": {"quant_method": "fp8"}}, "fp8"),
+        ("deepseek3", {"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "e5m2"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(name, changes, named):

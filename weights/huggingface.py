@@ -1,28 +1,33 @@
 """Weights from a Hugging Face checkpoint, with transformers' values and conventions."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Set
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import consolidated, family_of
+from maxtext_vllm.families.quantization import Scheme
 from maxtext_vllm.families.tensors import Form
+from maxtext_vllm.quant.coded import CodedMatrix, Layout
 from maxtext_vllm.source import model_shapes
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.matching import require_match, with_own_head
+from maxtext_vllm.weights.quantized import QuantizedTensor, with_quantized
 from maxtext_vllm.weights.tables import ExpertStack, Link, links
 from maxtext_vllm.weights.tensor_files import Stored, list_tensors
 
 _HEAD = "lm_head.weight"
 _TABLE = "model.embed_tokens.weight"
+_INPUTS_FIRST = Form.SAME, Form.EVEN, Form.ODD
 
 
 class HuggingFaceWeights:
-    def __init__(self, config: ModelConfig, files: ModelFiles) -> None:
-        self._stored = _decoder_tensors(config, list_tensors(files))
+    def __init__(self, config: ModelConfig, files: ModelFiles, scheme: Scheme | None) -> None:
+        self._stored = _decoder_tensors(config, with_quantized(list_tensors(files), scheme))
         if config.vocab.tied and self._has_own_head():
             config = with_own_head(config, files)
         elif config.vocab.tied and (head := self._stored.pop(_HEAD, None)):
@@ -35,13 +40,23 @@ class HuggingFaceWeights:
                 expected[stack.name] = stack.their_shape
             else:
                 expected |= link.their_shapes
+        for name in self._stored.keys() - expected.keys():
+            if self._is_idle_bias(name):
+                del self._stored[name]
         require_match({name: s.shape for name, s in self._stored.items()}, expected, str(files))
         for name, stored in self._stored.items():
-            if "float" not in stored.dtype:
+            if "float" not in stored.dtype and not isinstance(stored, QuantizedTensor):
                 raise WeightsError(
-                    f"{name} in {files} is {stored.dtype}: quantized weights are not read. "
+                    f"{name} in {files} is {stored.dtype}, in no quantized format that is read. "
                     "Use the model's bfloat16 or float32 checkpoint."
                 )
+        layouts = {path: self._layout(path, link) for path, link in self._links.items()}
+        self.layouts = {path: layout for path, layout in layouts.items() if layout}
+
+    def _is_idle_bias(self, name: str) -> bool:
+        """AutoGPTQ gave every layer a bias."""
+        weight = self._stored.get(name.removesuffix("bias") + "weight")
+        return isinstance(weight, QuantizedTensor) and not self._stored[name].read().any()
 
     def _has_own_head(self) -> bool:
         head = self._stored.get(_HEAD)
@@ -56,6 +71,41 @@ class HuggingFaceWeights:
         for path, link in self._links.items():
             yield path, self._read(path, link)
 
+    def coded_tensors(self, paths: Set[str]) -> Iterator[tuple[str, np.ndarray | CodedMatrix]]:
+        for path, link in self._links.items():
+            yield path, self._read_coded(path, link) if path in paths else self._read(path, link)
+
+    def _quantized(self, path: str, link: Link) -> list[QuantizedTensor]:
+        """The tensors of a weight, if they are all quantized."""
+        stack = self._stack_of(path, link)
+        stored = [self._stored[name] for name in ([stack.name] if stack else link.names)]
+        quantized = [each for each in stored if isinstance(each, QuantizedTensor)]
+        return quantized if len(quantized) == len(stored) else []
+
+    def _layout(self, path: str, link: Link) -> Layout | None:
+        """None unless scales run along the weight's own inputs, alike in all of its tensors."""
+        layouts = {each.layout for each in self._quantized(path, link)}
+        if len(layouts) != 1:
+            return None
+        (layout,) = layouts
+        stack = self._stack_of(path, link)
+        inputs_first = stack.inputs_first if stack else link.form in _INPUTS_FIRST
+        if inputs_first != (layout.code == "fp4") or (link.columns and layout.act_order):
+            return None
+        return layout
+
+    def _read_coded(self, path: str, link: Link) -> CodedMatrix:
+        first, *others = (each.coded() for each in self._quantized(path, link))
+        if stack := self._stack_of(path, link):
+            return first.with_columns(lambda array: array[..., stack.outputs])
+        if link.columns:
+            order = np.argsort(np.concatenate(link.columns))
+            return first.with_columns(lambda *parts: np.hstack(parts)[:, order], *others)
+        if link.form is Form.EXPERTS:
+            experts: CodedMatrix = jax.tree.map(lambda *parts: np.stack(parts), first, *others)
+            return experts
+        return first.with_columns(link.view) if link.form in (Form.EVEN, Form.ODD) else first
+
     def _read(self, path: str, link: Link) -> np.ndarray:
         if stack := self._stack_of(path, link):
             return stack.view(self._stored[stack.name].read())
@@ -64,10 +114,28 @@ class HuggingFaceWeights:
             return link.view(rows[np.argsort(np.concatenate(link.columns))])
         if link.form is not Form.EXPERTS:
             return link.view(self._stored[link.name].read())
-        experts = np.empty((len(link.names), *link.their_shape), self._stored[link.names[0]].dtype)
+        dtypes = {self._stored[name].dtype for name in link.names}
+        dtype = min(dtypes) if len(dtypes) == 1 and "float" in min(dtypes) else "float32"
+        experts = np.empty((len(link.names), *link.their_shape), dtype)
         for expert, name in zip(experts, link.names, strict=True):
             expert[...] = self._stored[name].read()
         return experts.swapaxes(1, 2)
+
+
+def expected_layouts(config: ModelConfig, scheme: Scheme) -> dict[str, Layout]:
+    """What `layouts` would be if one scheme were used throughout, with no file to look at."""
+    scales = np.dtype(np.float32 if scheme.code == "fp8" else jnp.bfloat16)
+    layouts = {}
+    for path, link in links(config, model_shapes(config)).items():
+        module = link.names[0].removesuffix(".weight")
+        skipped = any(re.match(pattern, module) for pattern in scheme.skipped)
+        if ".layers." in module and len(link.shape) > 1 and not skipped:
+            inputs = link.shape[-2] if link.form in _INPUTS_FIRST else link.their_shape[-1]
+            group = min(scheme.blocks[0][1] or inputs, inputs)
+            layouts[path] = Layout(
+                scheme.code, group, scales, not scheme.symmetric, scheme.act_order
+            )
+    return layouts
 
 
 def _decoder_tensors(config: ModelConfig, tensors: dict[str, Stored]) -> dict[str, Stored]:
@@ -104,4 +172,6 @@ def _from_consolidated(config: ModelConfig, name: str, stored: Stored) -> tuple[
             .reshape(stored.shape)
         )
 
-    return name, replace(stored, read=read)
+    return name, Stored(
+        stored.shape, "float32" if isinstance(stored, QuantizedTensor) else stored.dtype, read
+    )

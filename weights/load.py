@@ -14,6 +14,7 @@ from maxtext_vllm import nvidia
 from maxtext_vllm.backends.select import training_backend
 from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.families import hub_name
+from maxtext_vllm.families.quantization import read_scheme
 from maxtext_vllm.layers.parameters import fill, stays_float32, weights
 from maxtext_vllm.sharding import sharding_for
 from maxtext_vllm.source import Source, require_room, with_progress
@@ -98,7 +99,7 @@ def open_weights(values: Mapping[str, Any], files: ModelFiles, settings: Config)
     if settings.load_format == "dummy":
         narrow = "bfloat16" in (values.get("dtype"), values.get("torch_dtype"))
         return RandomWeights(config, jnp.bfloat16 if narrow else jnp.float32)
-    return HuggingFaceWeights(config, files)
+    return HuggingFaceWeights(config, files, read_scheme(values))
 
 
 def build_model(source: Source, settings: Config, mesh: Mesh | None) -> Transformer:

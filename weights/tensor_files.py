@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import zlib
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
@@ -20,7 +21,7 @@ INDEX = "model.safetensors.index.json"
 CHECKSUM_PREFIX = "crc32:"  # In the metadata of a file that we wrote, before each tensor's name.
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8"}
-_FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
+_EIGHT_BIT_FLOATS = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Stored:
 
 
 def list_tensors(files: ModelFiles) -> dict[str, Stored]:
-    """From the files' headers alone. MXFP4 pairs appear as the bfloat16 tensors they encode."""
+    """From the files' headers alone."""
     tensors: dict[str, Stored] = {}
     for path in shards(files):
         for name, stored in _header(path).items():
@@ -40,11 +41,6 @@ def list_tensors(files: ModelFiles) -> dict[str, Stored]:
                     f"{name} is in {path} and in another shard. Download them again."
                 )
             tensors[name] = stored
-    for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
-        if f"{name}_scales" in tensors:
-            tensors[name] = _mxfp4(
-                name, tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")
-            )
     return tensors
 
 
@@ -119,7 +115,8 @@ def checksum(tensor: np.ndarray) -> str:
 def _read(path: Path, name: str, expected: str | None) -> np.ndarray:
     # Opened for each tensor: pages of an open file's mapping would count as this process's memory.
     with safetensors.safe_open(path, "numpy") as file:
-        tensor = np.asarray(file.get_tensor(name))
+        dtype = _EIGHT_BIT_FLOATS.get(file.get_slice(name).get_dtype())
+        tensor = _read_as(path, name, dtype) if dtype else np.asarray(file.get_tensor(name))
     if expected and checksum(tensor) != expected:
         raise WeightsError(
             f"{name} in {path} is damaged: it does not match its checksum. Copy the file again. If "
@@ -128,23 +125,13 @@ def _read(path: Path, name: str, expected: str | None) -> np.ndarray:
     return tensor
 
 
-def _mxfp4(name: str, blocks: Stored, scales: Stored) -> Stored:
-    """Blocks are `[experts, outputs, groups, 16]` bytes of two values, low nibble first."""
-    if (blocks.dtype, scales.dtype, blocks.shape) != ("uint8", "uint8", (*scales.shape[:3], 16)):
-        raise WeightsError(
-            f"{name}_blocks {blocks.shape} and _scales {scales.shape} are not MXFP4."
+def _read_as(path: Path, name: str, dtype: type) -> np.ndarray:
+    """safetensors gives NumPy no 8-bit floats."""
+    with path.open("rb") as file:
+        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
+        start, end = entry["data_offsets"]
+        return (
+            np.fromfile(file, np.uint8, end - start, offset=start)
+            .view(dtype)
+            .reshape(entry["shape"])
         )
-    experts, outputs, groups = scales.shape
-    shape = experts, groups * 32, outputs
-
-    def read() -> np.ndarray:
-        result = np.empty(shape, ml_dtypes.bfloat16)
-        for expert, packed, exponents in zip(result, blocks.read(), scales.read(), strict=True):
-            values = _FP4[np.stack([packed & 15, packed >> 4], axis=-1)].reshape(
-                outputs, groups, 32
-            )
-            scaled = np.ldexp(values, exponents[..., None].astype(np.int32) - 127)
-            expert[...] = scaled.reshape(outputs, -1).T
-        return result
-
-    return Stored(shape, "bfloat16", read)

@@ -1,20 +1,33 @@
 """Runs one model in several ways on the same tokens, and measures how far they agree."""
 
+import contextlib
+import copy
 import dataclasses
 import itertools
+import json
+import logging
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from safetensors.numpy import save_file
 
 from maxtext_vllm.config import Config
+from maxtext_vllm.families.quantization import read_scheme
 from maxtext_vllm.integers import cdiv
 from maxtext_vllm.runtime.batching import SequenceChunk
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.source import Source
 from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.quantized import with_quantized
+from maxtext_vllm.weights.tensor_files import SINGLE, list_tensors
+
+logger = logging.getLogger(__name__)
 
 _CHUNK = 29
 _DECODED = 8
@@ -88,20 +101,44 @@ def paged_trace(source: Source, mesh: Mesh, settings: Config, tokens: np.ndarray
     return Trace(list(np.concatenate(layers, axis=1)), np.concatenate(logits))
 
 
+@contextlib.contextmanager
+def _unquantized(files: ModelFiles, config: ModelFiles) -> Iterator[tuple[Any, Any]]:
+    """Where transformers finds the weights and the config. We decode quantized weights for it.
+
+    It decodes MXFP4 itself. For the rest it needs other packages, and may quantize activations.
+    """
+    values = copy.deepcopy(dict(config.config()))
+    scheme = read_scheme(values)
+    if scheme is None or scheme.method == "mxfp4":
+        yield files.for_transformers(), None if config is files else config.for_transformers()
+        return
+    logger.warning("transformers gets the weights as they are decoded here, which is not checked.")
+    for part in values, values.get("text_config") or {}:
+        part.pop("quantization_config", None)
+    stored = with_quantized(list_tensors(files), scheme)
+    decoded = {name: np.ascontiguousarray(each.read()) for name, each in stored.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        save_file(decoded, Path(folder, SINGLE), {"format": "pt"})
+        del decoded
+        Path(folder, "config.json").write_text(json.dumps(values))
+        yield folder, None
+
+
 def transformers_trace(files: ModelFiles, config_path: str | None, tokens: np.ndarray) -> Trace:
     import torch
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        files.for_transformers(),
-        config=config_path and ModelFiles(config_path).for_transformers(),
-        token=files.token,
-        dtype=torch.float32,
-        use_safetensors=True,
-        trust_remote_code=False,
-        attn_implementation="eager",  # The others leave out soft caps.
-        experts_implementation="eager",
-    )
+    with _unquantized(files, ModelFiles(config_path) if config_path else files) as (folder, config):
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=config,
+            token=files.token,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            attn_implementation="eager",  # The others leave out soft caps.
+            experts_implementation="eager",
+        )
     layers: list[np.ndarray] = []
 
     def record(module: Any, inputs: Any, output: Any) -> None:

@@ -16,6 +16,7 @@ from maxtext_vllm.compat.cross_compile import as_if_on
 from maxtext_vllm.compat.gpu_topology import GpuHost
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families.quantization import read_scheme
 from maxtext_vllm.integers import cdiv
 from maxtext_vllm.runtime import aot, hlo
 from maxtext_vllm.runtime.memory import DEFAULT_SHARE, working_bytes
@@ -24,7 +25,8 @@ from maxtext_vllm.runtime.sampler import LogprobOptions
 from maxtext_vllm.runtime.sharding_plan import WIDE, check_sharding
 from maxtext_vllm.sharding import configured_mesh, parallelism_of, serving_mesh
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.load import config_values
+from maxtext_vllm.weights.huggingface import expected_layouts
+from maxtext_vllm.weights.load import checkpoint_path, config_values
 from maxtext_vllm.weights.overrides import checked_config
 
 logger = logging.getLogger(__name__)
@@ -37,7 +39,10 @@ def run(args: argparse.Namespace) -> int:
     settings = settings_of(args)
     target = _target(args.topology)
     files = ModelFiles(args.model, token=settings.token)
-    config = checked_config(config_values(files, settings), settings)
+    values = config_values(files, settings)
+    config = checked_config(values, settings)
+    scheme = None if checkpoint_path(files, settings) else read_scheme(values)
+    layouts = expected_layouts(config, scheme) if scheme else {}
     if min(args.max_num_seqs, args.max_num_batched_tokens, args.max_model_len or 1) < 1:
         raise ConfigError("The lengths and counts must be 1 or more.")
     log_to_stderr()
@@ -56,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
             f"expert parallelism, with heads that divide. {sizes} is not that. Use a smaller slice."
         )
     with as_if_on(mesh):
-        runner.weights.update(runner.preparer.abstract(runner.dtype))
+        runner.weights.update(runner.preparer.abstract(runner.dtype, layouts))
         room = int(target.bytes_per_chip * (settings.hbm_utilization_vllm or DEFAULT_SHARE))
         report = {
             "topology": target.name,

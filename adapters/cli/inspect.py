@@ -10,11 +10,13 @@ from maxtext_vllm.adapters.cli.shared import print_table, settings_of
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import read_config
+from maxtext_vllm.families.quantization import read_scheme
 from maxtext_vllm.weights import tensor_files
 from maxtext_vllm.weights.describe import describe
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.orbax_files import Checkpoint, open_checkpoint
 from maxtext_vllm.weights.overrides import checked_config, maxtext_settings
+from maxtext_vllm.weights.quantized import with_quantized
 from maxtext_vllm.weights.synthesize import synthesize
 from maxtext_vllm.weights.writers import write_config
 
@@ -53,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _huggingface(files: ModelFiles) -> dict[str, Any]:
     config = read_config(files.config())
-    tensors = tensor_files.list_tensors(files).values()
+    tensors = with_quantized(tensor_files.list_tensors(files), read_scheme(files.config())).values()
     return {
         "path": files.folder,
         "kind": "Hugging Face",

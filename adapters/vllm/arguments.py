@@ -15,6 +15,7 @@ from maxtext_vllm.compat import vllm_hooks
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import family_of_config_json, hub_name, read_config
+from maxtext_vllm.families.quantization import read_scheme
 from maxtext_vllm.weights.hf_overrides import overridden
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.orbax_folders import folder_with_config, is_checkpoint_folder
@@ -33,6 +34,7 @@ def prepare_arguments(arguments: Any) -> None:
     if not ours:
         return
     _apply_settings(arguments, settings)
+    _take_quantization(arguments, settings)
     engine_flags.check_arguments(arguments)
     # vLLM's default of 0 would let a prefix of a model with windows hit in only a few places.
     arguments.prefix_cache_retention_interval = arguments.prefix_cache_retention_interval or None
@@ -134,3 +136,44 @@ def _apply_settings(arguments: Any, settings: Config) -> None:
                 "Drop one of them."
             )
         setattr(arguments, name, value)
+
+
+def _take_quantization(arguments: Any, settings: Config) -> None:
+    """Moves two flags into `maxtext_config`: vLLM would set up kernels of its own for them."""
+    taken: dict[str, Any] = {}
+    if asked := arguments.quantization:
+        scheme = read_scheme(_config_values(arguments))
+        names_checkpoint = scheme and scheme.method == asked.removesuffix("_marlin")
+        if asked in ("fp8", "int8") and not (
+            names_checkpoint and _reads_files(arguments, settings)
+        ):
+            taken["quantization"] = asked
+        elif not names_checkpoint:
+            stored = f"is {scheme.method}" if scheme else "is not quantized"
+            raise ConfigError(
+                f"--quantization is {asked}, and the checkpoint {stored}. Drop the flag, or give "
+                "fp8 or int8 to quantize weights as they are loaded."
+            )
+        arguments.quantization = None
+    if arguments.kv_cache_dtype in ("fp8", "fp8_e4m3"):
+        taken |= {"quantize_kvcache": True, "kv_quant_dtype": "fp8"}
+        arguments.kv_cache_dtype = "auto"
+    if not taken:
+        return
+    additional = arguments.additional_config or {}
+    given = additional.get("maxtext_config") or {}
+    for name, value in taken.items():
+        if given.get(name) not in (None, "", value):
+            raise ConfigError(
+                f"A flag sets {name} to {value}, and maxtext_config sets it to {given[name]}. "
+                "Drop one of them."
+            )
+    arguments.additional_config = {**additional, "maxtext_config": {**given, **taken}}
+
+
+def _reads_files(arguments: Any, settings: Config) -> bool:
+    """Whether the weights come from the files that config.json describes."""
+    elsewhere = settings.load_parameters_path or is_checkpoint_folder(
+        ModelFiles(arguments.model).folder
+    )
+    return arguments.load_format != "dummy" and not elsewhere

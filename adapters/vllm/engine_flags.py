@@ -127,7 +127,7 @@ FLAGS = [
     _Flag(
         "--quantization",
         "model_config.quantization",
-        remedy="Set quantization=int8 in maxtext_config",
+        remedy="Use fp8 or int8. A quantized checkpoint needs no flag",
     ),
     _Flag("--quantization-config", "model_config.quantization_config"),
     _Flag("--enable-prompt-embeds", "model_config.enable_prompt_embeds", remedy="Send token ids"),
@@ -151,7 +151,7 @@ FLAGS = [
         "--kv-cache-dtype",
         "cache_config.cache_dtype",
         _AUTO,
-        "Set quantize_kvcache in maxtext_config",
+        "Use auto or fp8, or set quantize_kvcache in maxtext_config for int8",
     ),
     _Flag("--kv-cache-dtype-skip-layers", "cache_config.kv_cache_dtype_skip_layers"),
     _Flag("--kv-sharing-fast-prefill", "cache_config.kv_sharing_fast_prefill"),

@@ -51,10 +51,10 @@ class _ConfigHooks(VerifyAndUpdateConfig):
             setattr(model_config.hf_config, _VALUES, _read_values(model_config))
         read_config(config_values(model_config))
         vars(model_config.hf_config).pop("dual_chunk_attention_config", None)  # See `_fit_length`.
-        if hasattr(model_config.hf_config, "quantization_config"):
-            # MXFP4 is decoded as it is loaded, so vLLM must not set up its own quantization.
-            del model_config.hf_config.quantization_config
-            model_config.model_arch_config = model_config.get_model_arch_config()
+        for config in model_config.hf_config, model_config.hf_text_config:
+            # Or vLLM would set up kernels of its own for it.
+            if vars(config).pop("quantization_config", None):
+                model_config.model_arch_config = model_config.get_model_arch_config()
         # Otherwise vLLM turns cache groups off, for the sake of its own kernels' speed.
         model_config.attention_chunk_size = None
         # vLLM would keep the replicas of a model with experts in lock step, to share those.

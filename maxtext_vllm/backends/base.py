@@ -15,9 +15,11 @@ from maxtext_vllm.backends.xla.attention import QuantizedXlaAttention, XlaAttent
 from maxtext_vllm.backends.xla.dense_attention import dense_attention
 from maxtext_vllm.backends.xla.recurrence import XlaRecurrence
 from maxtext_vllm.batch import DenseBatch
-from maxtext_vllm.quant.base import LinearMethod
+from maxtext_vllm.quant.base import FloatLinearMethod, PreparingMethod
+from maxtext_vllm.quant.coded import CodedMatrix, Layout
 from maxtext_vllm.quant.eight_bit import EightBit
 from maxtext_vllm.quant.int8 import Int8LinearMethod
+from maxtext_vllm.quant.scaled import ScaledLinearMethod, ScaledMatrix
 from maxtext_vllm.quant.unquantized import UnquantizedLinearMethod
 
 # Set to "xla", each gives its devices this back end.
@@ -68,8 +70,11 @@ class Backend:
     def compiler_options(self, quantized: bool) -> dict[str, Any]:
         return {}
 
-    def linear_method(self, int8: bool) -> LinearMethod:
+    def linear_method(self, int8: bool) -> FloatLinearMethod:
         return Int8LinearMethod(self) if int8 else UnquantizedLinearMethod(self)
+
+    def scaled_method(self, layout: Layout, depth: int) -> PreparingMethod[CodedMatrix]:
+        return ScaledLinearMethod(self, layout.code)
 
     def paged_attention(
         self, config: AttentionConfig, dtype: jnp.dtype, page_size: int, quantized: EightBit | None
@@ -108,6 +113,12 @@ class Backend:
         """Differentiable."""
         return matmul.grouped_matmul(x, kernels, group_sizes)
 
+    def scaled_matmul(self, x: Array, matrix: ScaledMatrix, *, in_float32: bool = False) -> Array:
+        return matmul.scaled_matmul(x, matrix)
+
+    def scaled_grouped_matmul(self, x: Array, matrices: ScaledMatrix, group_sizes: Array) -> Array:
+        return matmul.grouped_matmul(x, matrices, group_sizes)
+
     def sort_by_group(self, groups: Array, count: int) -> tuple[Array, Array, Array]:
         """The order that sorts rows by group, each row's place in it, and the groups' sizes.
 
@@ -127,11 +138,14 @@ class Backend:
         self,
         layer: LayerConfig,
         kernel: PagedAttention | PagedRecurrence,
-        method: LinearMethod,
+        method: FloatLinearMethod,
         dtype: jnp.dtype,
         device: jax.Device,
     ) -> None:
         """Raises unless the kernels for this layer agree with their plain twins on the device."""
+
+    def check_layout(self, layout: Layout, dtype: jnp.dtype, device: jax.Device) -> None:
+        """Likewise for products with matrices that are quantized in this way."""
 
     def check_training(self, layer: LayerConfig, dtype: jnp.dtype, device: jax.Device) -> None:
         """Likewise for the dense pass."""

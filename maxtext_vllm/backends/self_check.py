@@ -6,6 +6,7 @@ A driver, a compiler or a chip that we have never met then gives an error, and n
 import dataclasses
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -21,7 +22,9 @@ from maxtext_vllm.batch import DenseBatch, ForwardBatch
 from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.integers import cdiv
+from maxtext_vllm.quant.coded import CodedMatrix, Layout, bits_of
 from maxtext_vllm.quant.eight_bit import STORED
+from maxtext_vllm.quant.scaled import ScaledMatrix
 
 # Of the largest difference in a row, as a share of that row's largest value.
 _TOLERANCE = {2: 2**-4, 4: 2**-10}
@@ -214,3 +217,37 @@ def grouped_matmul(
         return check.run(each_case, kernels, cases)
 
     check.require_close("grouped product", results(check.backend), results(check.plain))
+
+
+def scaled_matmul(check: SelfCheck, layout: Layout) -> None:
+    group = min(layout.group, 256)
+    depth = 4 * group
+    matrices = ScaledMatrix.of(random_matrix(replace(layout, group=group), (_EXPERTS, depth, 256)))
+    cases = [(check.random(1, sum(sizes) + 5, depth), np.array(sizes)) for sizes in _GROUP_SIZES]
+
+    def results(backend: Backend) -> Any:
+        def each_case(matrices: ScaledMatrix, cases: Any) -> list[Any]:
+            return [backend.scaled_grouped_matmul(x, matrices, sizes) for x, sizes in cases]
+
+        return check.run(each_case, matrices, cases)
+
+    check.require_close(f"{layout.code} product", results(check.backend), results(check.plain))
+
+
+def random_matrix(layout: Layout, shape: tuple[int, ...], seed: int = 0) -> CodedMatrix:
+    """With every code but NaN, and weights of about 1 at most."""
+    rng = np.random.default_rng(seed)
+    like = layout.abstract(shape)
+    count = 2 ** bits_of(layout.code)
+    codes = rng.integers(0, count, shape, np.uint8)
+    if layout.code == "fp8":
+        codes[codes % 128 == 127] = 0
+    in_order = np.broadcast_to(np.arange(shape[-2], dtype=np.int32) // layout.group, shape[:-1])
+    zeros = rng.integers(-count // 2, count // 2, like.scales.shape, np.int8)
+    return replace(
+        like,
+        codes=codes.view(like.codes.dtype),
+        scales=(rng.uniform(0.5, 2, like.scales.shape) / count).astype(layout.scale_dtype),
+        zeros=zeros if layout.has_zeros else None,
+        row_groups=rng.permuted(in_order, axis=-1)[..., None] if layout.act_order else None,
+    )

@@ -88,7 +88,7 @@ class Config(
     load_format: Literal["auto", "dummy"] = "auto"
     dtype: Dtype = None
     weight_dtype: Dtype = None
-    quantization: Annotated[Literal["int8"] | None, BeforeValidator(_unset)] = None
+    quantization: Annotated[Literal["int8", "fp8"] | None, BeforeValidator(_unset)] = None
     quantize_kvcache: bool = False
     kv_quant_dtype: Literal["int8", "fp8"] = "int8"
     architecture: dict[str, Any] = {}

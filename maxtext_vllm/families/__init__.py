@@ -27,6 +27,7 @@ from maxtext_vllm.families import (
 )
 from maxtext_vllm.families.family import Family
 from maxtext_vllm.families.fields import Fields
+from maxtext_vllm.families.quantization import read_scheme
 from maxtext_vllm.families.rope import is_dynamic
 from maxtext_vllm.format_version import check_version
 
@@ -126,10 +127,8 @@ def text_config(values: Mapping[str, Any]) -> Mapping[str, Any]:
 def read_config(values: Mapping[str, Any]) -> ModelConfig:
     """The model that transformers would build from this config.json."""
     check_version(values, "config.json", ConfigError)
-    quantization = Fields(values).mapping("quantization_config")
     family = family_of_config_json(values)
-    if quantization:
-        _check_quantization(family, quantization)
+    read_scheme(values)
     fields = Fields(text_config(values), family.defaults)
     for name, value in _FIXED.items():
         if name not in family.own_fields:
@@ -149,14 +148,3 @@ def _with_length_limit(config: ModelConfig, fields: Fields) -> ModelConfig:
     if is_dynamic(fields):
         return dataclasses.replace(config, longer_needs="dynamic RoPE scaling")
     return config
-
-
-def _check_quantization(family: Family, quantization: Mapping[str, Any]) -> None:
-    method = quantization.get("quant_method")
-    if isinstance(method, str) and method in family.quantizations:
-        return
-    supported = [name for each in FAMILIES.values() for name in each.quantizations.values()]
-    Fields(quantization, prefix="quantization_config.").refuse(
-        "quant_method",
-        f"only {' or '.join(supported)} is read. Use the model's unquantized checkpoint",
-    )

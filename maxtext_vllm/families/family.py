@@ -143,7 +143,5 @@ class Family:
     renamed_tensors: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Parts of names as transformers has them in memory, each with its spelling in `tensors`."""
     overflows_float16: bool = False
-    quantizations: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """Each `quant_method` that is read, with its name in messages."""
     reasoning_parser: str | None = None
     """vLLM's, where the model's answers cannot be read without one."""

@@ -57,7 +57,6 @@ FAMILY = Family(
     defaults=_DEFAULTS,
     read=_read,
     tensors=_TENSORS,
-    quantizations={"mxfp4": "gpt-oss's MXFP4"},
     reasoning_parser="openai_gptoss",
     maxtext=MaxTextModel(
         decoder_block="gpt_oss",

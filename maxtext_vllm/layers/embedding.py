@@ -12,7 +12,7 @@ from maxtext_vllm.backends.xla.matmul import matmul
 from maxtext_vllm.layers.linear import Dense, kernels_of
 from maxtext_vllm.layers.norm import RMSNorm
 from maxtext_vllm.layers.parameters import declare
-from maxtext_vllm.quant.base import ServingMatrix
+from maxtext_vllm.quant.base import FloatLinearMethod, ServingMatrix
 
 
 @jax.tree_util.register_dataclass
@@ -20,7 +20,7 @@ from maxtext_vllm.quant.base import ServingMatrix
 class TiedTable:
     """A served table that is also the head. It has `rows` only if the head is rounded apart."""
 
-    head: ServingMatrix
+    head: ServingMatrix[FloatLinearMethod]
     rows: Float[Array, "vocab embed"] | None = None
 
     def __getitem__(self, token_ids: Array) -> Array:

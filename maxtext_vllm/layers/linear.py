@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from maxtext_vllm.backends.xla.matmul import matmul
 from maxtext_vllm.layers.parameters import Axes, declare
-from maxtext_vllm.quant.base import ServingMatrix
+from maxtext_vllm.quant.base import LinearMethod, ServingMatrix
 
 
 class Matrices(NamedTuple):
@@ -70,7 +70,7 @@ def project(x: Array, layers: Sequence[Dense], num_tokens: Array | None) -> list
 
 def _served_products(
     x: Array,
-    kernel: ServingMatrix,
+    kernel: ServingMatrix[LinearMethod],
     layers: Sequence[Dense],
     num_tokens: Array | None,
     in_float32: bool,

@@ -38,20 +38,7 @@ class Products(Hashable, Protocol):
 
 
 class LinearMethod(abc.ABC):
-    """One format for matrices. Methods are hashable: they are part of a compiled program's key.
-
-    On a mesh, each array that `prepare` gives is partitioned as the matrix is. So it has the
-    matrix's rank, and sizes that the shards divide.
-    """
-
-    quantized = False
-
-    @abc.abstractmethod
-    def input_dtype(self, source: jnp.dtype, dtype: jnp.dtype) -> jnp.dtype:
-        """What `prepare` takes, for a weight as exact as `source` and activations of `dtype`."""
-
-    @abc.abstractmethod
-    def prepare(self, matrix: Float[Array, "*groups depth width"], depth_shards: int) -> Arrays: ...
+    """One format for matrices. Methods are hashable: they are part of a compiled program's key."""
 
     def fuse(
         self, fused: Arrays | None, part: Arrays, index: int, widths: tuple[int, ...]
@@ -83,6 +70,25 @@ class LinearMethod(abc.ABC):
         group_sizes: Int[Array, " groups"],
     ) -> Sequence[Float[Array, "rows width"]]: ...
 
+
+class PreparingMethod[Matrix](LinearMethod):
+    @abc.abstractmethod
+    def prepare(self, matrix: Matrix, depth_shards: int) -> Arrays:
+        """From `[*groups, depth, width]`. On a mesh, each array is partitioned as the matrix is.
+
+        So it has the matrix's rank, and sizes that the shards divide.
+        """
+
+
+class FloatLinearMethod(PreparingMethod[Array]):
+    """Takes matrices of floats, which it may quantize."""
+
+    quantized = False
+
+    @abc.abstractmethod
+    def input_dtype(self, source: jnp.dtype, dtype: jnp.dtype) -> jnp.dtype:
+        """What `prepare` takes, for a weight as exact as `source` and activations of `dtype`."""
+
     @abc.abstractmethod
     def prepare_table(self, table: Float[Array, "vocab embed"]) -> Arrays:
         """An embedding table that is also the output head."""
@@ -98,11 +104,11 @@ class LinearMethod(abc.ABC):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class ServingMatrix:
+class ServingMatrix[Method: LinearMethod]:
     """A matrix, or several that are fused, with the method that multiplies by it."""
 
     arrays: Arrays
-    method: LinearMethod = dataclasses.field(metadata={"static": True})
+    method: Method = dataclasses.field(metadata={"static": True})
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4), donate_argnums=0)
@@ -121,3 +127,14 @@ def _write_columns(
 
 def split_columns(y: Array, widths: Sequence[int]) -> Sequence[Array]:
     return jax.lax.split(y, widths, axis=y.ndim - 1)
+
+
+def put_part(parts: tuple[Any, ...] | None, part: Any, index: int, count: int) -> tuple[Any, ...]:
+    """Fuses by keeping each part as it is."""
+    parts = parts or (None,) * count
+    return *parts[:index], part, *parts[index + 1 :]
+
+
+def group_of_rows(rows: int, group_sizes: Array) -> Int[Array, " rows"]:
+    """Rows past the last group count as its own."""
+    return (jnp.arange(rows)[:, None] >= jnp.cumsum(group_sizes)[:-1]).sum(axis=1)

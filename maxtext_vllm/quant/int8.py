@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxtext_vllm.quant.base import LinearMethod, Products, split_columns
+from maxtext_vllm.quant.base import FloatLinearMethod, Products, group_of_rows, split_columns
 from maxtext_vllm.quant.eight_bit import Quantized
 
 
 @dataclasses.dataclass(frozen=True)
-class Int8LinearMethod(LinearMethod):
+class Int8LinearMethod(FloatLinearMethod):
     """Each output has a scale."""
 
     products: Products
@@ -39,7 +39,7 @@ class Int8LinearMethod(LinearMethod):
     def grouped_matmul(
         self, x: Array, arrays: Quantized, widths: Sequence[int], group_sizes: Array
     ) -> Sequence[Array]:
-        groups = (jnp.arange(len(x))[:, None] >= jnp.cumsum(group_sizes)[:-1]).sum(axis=1)
+        groups = group_of_rows(len(x), group_sizes)
         y = self.products.grouped_matmul(x, arrays.values, group_sizes)
         return split_columns(y * arrays.scales[groups, 0], widths)
 

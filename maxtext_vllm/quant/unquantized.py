@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxtext_vllm.quant.base import LinearMethod, Products, split_columns
+from maxtext_vllm.quant.base import FloatLinearMethod, Products, split_columns
 
 
 @dataclasses.dataclass(frozen=True)
-class UnquantizedLinearMethod(LinearMethod):
+class UnquantizedLinearMethod(FloatLinearMethod):
     products: Products
 
     def input_dtype(self, source: jnp.dtype, dtype: jnp.dtype) -> jnp.dtype:

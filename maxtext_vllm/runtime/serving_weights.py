@@ -1,5 +1,7 @@
 """A model's serving weights, kept as the forward pass takes them."""
 
+import functools
+import logging
 import math
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
@@ -7,18 +9,36 @@ from typing import Any
 import jax
 
 from maxtext_vllm.layers.block import Block
+from maxtext_vllm.quant.base import ServingMatrix
 from maxtext_vllm.runtime.weight_preparer import ServingWeight, WeightPreparer, serving_specs
-from maxtext_vllm.source import Source, require_room, with_progress
+from maxtext_vllm.source import QuantizedSource, Source, require_room, with_progress
+
+logger = logging.getLogger(__name__)
 
 type Weights = dict[str, ServingWeight]
 
 
 def prepare_weights(source: Source, preparer: WeightPreparer, *, progress: bool = True) -> Weights:
-    devices = list(preparer.plan.mesh.devices.flat)
-    require_room(source.config, preparer.least_bytes_per_parameter, devices)
-    weights = dict(preparer.prepare(with_progress(source, "Loading weights", shown=progress)))
+    mesh = preparer.plan.mesh
+    coded = preparer.matrices_of(source.layouts) if isinstance(source, QuantizedSource) else {}
+    require_room(source.config, preparer.least_bytes_per_parameter(coded), list(mesh.devices.flat))
+    for layout in set(preparer.layouts(coded).values()):
+        preparer.backend.check_layout(layout, preparer.dtype, mesh.local_devices[0])
+    if coded:
+        codes = " and ".join(sorted({layout.code for layout in coded.values()}))
+        logger.info("%d matrices stay in %s. Activations are not quantized.", len(coded), codes)
+    tensors = with_progress(source, "Loading weights", shown=progress, coded=coded.keys())
+    weights = dict(preparer.prepare(tensors, coded))
     preparer.backend.weights_loaded(jax.tree.leaves(weights))
     return weights
+
+
+@functools.cache
+def _warn_of_floats() -> None:
+    logger.warning(
+        "Synced weights do not take the checkpoint's quantized format, so they may need more "
+        "memory. Set quantization to fp8 or int8 to keep them in 8 bits."
+    )
 
 
 class ServingWeights:
@@ -70,11 +90,19 @@ class ServingWeights:
 
         def making_room() -> Iterable[tuple[str, Any]]:
             for path, tensor in tensors:
+                self._warn_if_it_grows(path)
                 self.free([path])
                 yield path, tensor
 
         for name, weight in self._preparer.prepare(making_room()):
             self.update({name: weight})
+
+    def _warn_if_it_grows(self, path: str) -> None:
+        spec = self._preparer.specs[path]
+        home, key = self._homes[spec.name]
+        held = home.get(key)
+        if isinstance(held, ServingMatrix) and held.method != self._preparer.sync_method(spec):
+            _warn_of_floats()
 
     def free(self, paths: Iterable[str]) -> None:
         """Of parameters. Those that are fused with one go too."""

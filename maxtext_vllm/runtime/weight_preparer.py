@@ -8,7 +8,8 @@ import functools
 import logging
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -18,21 +19,40 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
-from maxtext_vllm.architecture import ModelConfig, VocabConfig
+from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.backends.select import serving_backend
 from maxtext_vllm.config import Config
-from maxtext_vllm.layers.embedding import TiedTable, round_to, rounds_head
+from maxtext_vllm.layers.embedding import TiedTable
 from maxtext_vllm.layers.linear import Matrices
 from maxtext_vllm.layers.parameters import Axes, stays_float32, weights
-from maxtext_vllm.quant.base import Arrays, LinearMethod, ServingMatrix
+from maxtext_vllm.quant.base import (
+    Arrays,
+    LinearMethod,
+    PreparingMethod,
+    ServingMatrix,
+)
+from maxtext_vllm.quant.coded import CodedMatrix, Layout, bits_of
+from maxtext_vllm.quant.separate import Part, SeparateLinearMethod
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
+from maxtext_vllm.runtime.weight_conversion import (
+    Recipe,
+    convert,
+    matrix_shape,
+    prepare_coded,
+    resized,
+    shard_counts,
+    sharded_fuser,
+)
 from maxtext_vllm.sharding import moved
-from maxtext_vllm.transformer import EMBEDDING, Transformer, default_dtype
+from maxtext_vllm.transformer import EMBEDDING, HEAD, Transformer, default_dtype
 
 logger = logging.getLogger(__name__)
 
-type ServingWeight = jax.Array | ServingMatrix | TiedTable
+type ServingWeight = jax.Array | ServingMatrix[Any] | TiedTable
+type _Move = Callable[[Any, NamedSharding], Any]
+type Layouts = Mapping[str, Layout]
 
+_NO_LAYOUTS: Layouts = MappingProxyType({})
 _FLOAT32 = jnp.dtype(jnp.float32)
 _BFLOAT16 = jnp.dtype(jnp.bfloat16)
 
@@ -67,20 +87,6 @@ def serving_specs(module: nnx.Module) -> dict[str, ServingSpec]:
     return specs
 
 
-@dataclasses.dataclass(frozen=True)
-class _Recipe:
-    """Parameters with equal recipes and shapes share one compiled conversion."""
-
-    plan: ShardingPlan
-    axes: Axes
-    serving_axes: Axes
-    rounding: jnp.dtype
-    dtype: jnp.dtype
-    method: LinearMethod
-    matrices: Matrices | None
-    tied_vocab: VocabConfig | None
-
-
 class WeightPreparer:
     """`dtype` is that of activations and the KV cache; weights are rounded to `weight_dtype`."""
 
@@ -96,79 +102,167 @@ class WeightPreparer:
         self.dtype = jnp.dtype(settings.dtype or default_dtype(mesh.devices.flat[0]))
         self.weight_dtype = jnp.dtype(settings.weight_dtype or self.dtype)
         self.backend = serving_backend(mesh, self.dtype)
-        self.method = self.backend.linear_method(int8=bool(settings.quantization))
+        self.method = self.backend.linear_method(int8=settings.quantization == "int8")
         model = Transformer(config)
         self.declared = weights(model)
         self.specs = serving_specs(model)
 
-    @property
-    def least_bytes_per_parameter(self) -> int:
-        if self.method.quantized:
-            return 1
-        return self.method.input_dtype(_BFLOAT16, self.dtype).itemsize
+    def matrices_of(self, layouts: Layouts) -> Layouts:
+        """Without the weights that a layer reads for itself, which must be decoded."""
+        return {path: layout for path, layout in layouts.items() if self.specs[path].matrices}
 
-    def prepare(self, tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, ServingWeight]]:
+    def layouts(self, coded: Layouts) -> Layouts:
+        """Of the matrices that come coded, and of those that are to be rounded to FP8."""
+        return {**self._rounded, **coded}
+
+    @functools.cached_property
+    def _rounded(self) -> Layouts:
+        if self.settings.quantization != "fp8":
+            return _NO_LAYOUTS
+        # As in vLLM, the output head stays: three bits of mantissa would show in the logits.
+        paths = [path for path, spec in self.specs.items() if spec.matrices and path != HEAD]
+        return {path: Layout("fp8", self._matrix_shape(path)[-2], _FLOAT32) for path in paths}
+
+    def sync_method(self, spec: ServingSpec) -> LinearMethod:
+        """For matrices that come as floats."""
+        return self._method(spec, self._rounded)
+
+    def least_bytes_per_parameter(self, coded: Layouts) -> float:
+        floats = (
+            1 if self.method.quantized else self.method.input_dtype(_BFLOAT16, self.dtype).itemsize
+        )
+        return min([floats, *(bits_of(each.code) / 8 for each in self.layouts(coded).values())])
+
+    def prepare(
+        self, tensors: Iterable[tuple[str, Any]], coded: Layouts = _NO_LAYOUTS
+    ) -> Iterator[tuple[str, ServingWeight]]:
         """Each serving weight by name, once its last part has come.
 
         It is a new buffer on the mesh, which aliases no tensor. A device gets only its shard.
+        `coded` has the layouts of the tensors that are a `CodedMatrix`.
         """
+        layouts = self.layouts(coded)
         begun: dict[str, Any] = {}
         seen = set()
         for path, tensor in tensors:
             spec = self.specs[path]
-            arrays = self._add(begun.pop(spec.name, None), path, self._convert(path, tensor))
+            arrays = self._add(begun.pop(spec.name, None), path, tensor, layouts, moved)
             begun[spec.name] = jax.block_until_ready(arrays)
             del tensor, arrays  # Or they would live on while the next is read.
             seen.add(path)
             if seen.issuperset(spec.paths):
-                yield spec.name, self._finish(spec, begun.pop(spec.name))
+                yield spec.name, self._finish(spec, begun.pop(spec.name), layouts)
 
-    def abstract(self, stored: DTypeLike) -> dict[str, ServingWeight]:
-        """The shapes and shardings that `prepare` gives, for parameters of this dtype."""
+    def abstract(self, stored: DTypeLike, coded: Layouts = _NO_LAYOUTS) -> dict[str, ServingWeight]:
+        """The shapes and shardings that `prepare` gives, for other parameters of this dtype."""
+        coded = self.matrices_of(coded)
+        layouts = self.layouts(coded)
+
+        def tensor(path: str) -> Any:
+            if path in coded:
+                return coded[path].abstract(self._matrix_shape(path))
+            return jax.ShapeDtypeStruct(self.declared[path].shape, stored)
 
         def prepared(spec: ServingSpec, values: list[Any]) -> ServingWeight:
             arrays = None
             for path, value in zip(spec.paths, values, strict=True):
-                arrays = self._add(arrays, path, _convert(self._recipe(path, value.dtype), value))
-            return self._finish(spec, arrays)
+                arrays = self._add(arrays, path, value, layouts, lambda array, sharding: array)
+            return self._finish(spec, arrays, layouts)
 
         result = {}
         for spec in dict.fromkeys(self.specs.values()):
-            values = [jax.ShapeDtypeStruct(self.declared[p].shape, stored) for p in spec.paths]
-            shapes = jax.eval_shape(functools.partial(prepared, spec), values)
+            shapes = jax.eval_shape(functools.partial(prepared, spec), [*map(tensor, spec.paths)])
             sharding = self.plan.sharding(*spec.axes)
             result[spec.name] = jax.tree.map(
                 operator.methodcaller("update", sharding=sharding), shapes
             )
         return result
 
-    def _convert(self, path: str, value: Any) -> Any:
-        axes = self.declared[path].logical_axes
-        if isinstance(value, np.ndarray):
-            value = _resized(value, axes, self.plan.shape(axes, value.shape), np)
-        placed = moved(value, self._placement(axes, value.shape))
-        return _convert(self._recipe(path, placed.dtype), placed)
+    def _matrix_shape(self, path: str) -> tuple[int, ...]:
+        matrices = self.specs[path].matrices
+        assert matrices is not None
+        return matrix_shape(self.declared[path].shape, matrices)
 
-    def _add(self, fused: Arrays | None, path: str, part: Any) -> Any:
+    def _part_method(self, path: str, layouts: Layouts) -> PreparingMethod[Any]:
+        if path not in layouts:
+            return self.method
+        return self.backend.scaled_method(layouts[path], self._matrix_shape(path)[-2])
+
+    def _method(self, spec: ServingSpec, layouts: Layouts) -> LinearMethod:
+        methods = tuple(self._part_method(path, layouts) for path in spec.paths)
+        found = {layouts.get(path) for path in spec.paths}
+        if len(found) > 1 or any(layout and layout.act_order for layout in found):
+            return SeparateLinearMethod(methods)
+        return methods[0]
+
+    def _add(
+        self, fused: Arrays | None, path: str, value: Any, layouts: Layouts, move: _Move
+    ) -> Any:
         spec = self.specs[path]
-        if len(spec.paths) == 1:
-            return part
+        method = self._method(spec, layouts)
+        if isinstance(value, CodedMatrix):
+            part = self._coded_part(path, value, self._part_method(path, layouts), move)
+        else:
+            part = Part(self._float_part(path, value, layouts, move))
+        index = spec.paths.index(path)
         # Their other sizes are equal.
         declared = (self.declared[each] for each in spec.paths)
         widths = tuple(math.prod(self.plan.shape(v.logical_axes, v.shape)) for v in declared)
-        index = spec.paths.index(path)
+        if isinstance(method, SeparateLinearMethod):
+            return method.fuse(fused, part, index, widths)
+        if len(spec.paths) == 1:
+            return part.arrays
         if self.plan.mesh.size == 1:
-            return self.method.fuse(fused, part, index, widths)
-        return _sharded_fuser(self.method, self.plan, spec.axes, index, widths)(fused, part)
+            return method.fuse(fused, part.arrays, index, widths)
+        return sharded_fuser(method, self.plan, spec.axes, index, widths)(fused, part.arrays)
 
-    def _finish(self, spec: ServingSpec, arrays: Any) -> ServingWeight:
-        return ServingMatrix(arrays, self.method) if spec.matrices else arrays
+    def _float_part(self, path: str, value: Any, layouts: Layouts, move: _Move) -> Arrays:
+        axes = self.declared[path].logical_axes
+        if isinstance(value, np.ndarray):
+            value = resized(value, axes, self.plan.shape(axes, value.shape), np)
+        placed = move(value, self._placement(axes, value.shape))
+        recipe = self._recipe(path, placed.dtype)
+        if path in layouts:
+            in_fp8 = self._part_method(path, layouts)
+            recipe = dataclasses.replace(recipe, dtype=_FLOAT32, in_fp8=in_fp8)
+        return convert(recipe, placed)
+
+    def _coded_part(
+        self, path: str, matrix: CodedMatrix, method: PreparingMethod[CodedMatrix], move: _Move
+    ) -> Part:
+        spec = self.specs[path]
+        declared = self.declared[path]
+        assert spec.matrices is not None
+        xp = np if isinstance(matrix.codes, np.ndarray) else jnp
+        outputs = slice(spec.matrices.grouped + spec.matrices.input_axes, None)
+        axes = declared.logical_axes[outputs]
+        sizes = declared.shape[outputs]
+
+        def padded(array: Any) -> Any:
+            rows = array.shape[:-1]
+            shape = *rows, *self.plan.shape(axes, sizes)
+            all_axes = (None,) * len(rows) + axes
+            return resized(array.reshape(*rows, *sizes), all_axes, shape, xp).reshape(*rows, -1)
+
+        matrix = matrix.with_columns(padded)
+        sharding = self.plan.sharding(*spec.axes)
+        depth_shards, width_shards = shard_counts(sharding, matrix.codes.shape)
+        order = None
+        if matrix.row_groups is not None and depth_shards == 1:
+            matrix, order = matrix.sorted_by_group(xp)
+            order = move(order.repeat(width_shards, axis=-1), sharding)
+        matrix = matrix.for_shards(depth_shards, width_shards)
+        placed = jax.tree.map(lambda array: move(array, sharding), matrix)
+        return Part(prepare_coded(method, sharding, placed), order)
+
+    def _finish(self, spec: ServingSpec, arrays: Any, layouts: Layouts) -> ServingWeight:
+        return ServingMatrix(arrays, self._method(spec, layouts)) if spec.matrices else arrays
 
     def _placement(self, axes: Axes, shape: tuple[int, ...]) -> NamedSharding:
         sizes = zip(axes, shape, self.plan.shape(axes, shape), strict=True)
         return self.plan.sharding(*(axis if now == then else None for axis, now, then in sizes))
 
-    def _recipe(self, path: str, source: jnp.dtype) -> _Recipe:
+    def _recipe(self, path: str, source: jnp.dtype) -> Recipe:
         spec = self.specs[path]
         declared = self.declared[path]
         tied = path == EMBEDDING and self.config.vocab.tied
@@ -179,7 +273,7 @@ class WeightPreparer:
             dtype = self.backend.linear_method(int8=False).input_dtype(exactness, self.dtype)
         else:  # A kernel that a layer reads for itself, or a norm's scale, a bias or sinks.
             dtype = self.dtype if path.rpartition("/")[2] == "kernel" else _FLOAT32
-        return _Recipe(
+        return Recipe(
             plan=self.plan,
             axes=declared.logical_axes,
             serving_axes=spec.axes,
@@ -189,46 +283,3 @@ class WeightPreparer:
             matrices=spec.matrices and spec.matrices._replace(paths=()),
             tied_vocab=self.config.vocab if tied else None,
         )
-
-
-def _resized(value: Any, axes: Axes, shape: tuple[int, ...], xp: Any) -> Any:
-    for index, (axis, now, then) in enumerate(zip(axes, value.shape, shape, strict=True)):
-        if now != then and axis == "kv_heads":
-            value = xp.repeat(value, then // now, axis=index)
-    padding = [(0, then - now) for now, then in zip(value.shape, shape, strict=True)]
-    return value if value.shape == shape else xp.pad(value, padding)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _convert(recipe: _Recipe, value: jax.Array) -> Any:
-    value = _resized(value, recipe.axes, recipe.plan.shape(recipe.axes, value.shape), jnp)
-    if recipe.rounding not in (value.dtype, recipe.dtype):
-        value = round_to(value, recipe.rounding)
-    result: Any = value.astype(recipe.dtype)
-    sharding = recipe.plan.sharding(*recipe.serving_axes)
-    if recipe.tied_vocab:
-        result = _tied_table(result, recipe.tied_vocab, recipe.method)
-    elif recipe.matrices:
-        groups = value.shape[: recipe.matrices.grouped]
-        depth = math.prod(value.shape[len(groups) :][: recipe.matrices.input_axes])
-        matrix = result.reshape(*groups, depth, -1)
-        depth_shards = depth // sharding.shard_shape(matrix.shape)[-2]
-        result = recipe.method.prepare(matrix, depth_shards)
-    return jax.tree.map(lambda x: jax.lax.with_sharding_constraint(jnp.copy(x), sharding), result)
-
-
-def _tied_table(table: jax.Array, vocab: VocabConfig, method: LinearMethod) -> TiedTable:
-    if method.quantized or not rounds_head(vocab, table.dtype):
-        return TiedTable(ServingMatrix(method.prepare_table(table), method))
-    head = round_to(table, _BFLOAT16).astype(method.input_dtype(_BFLOAT16, table.dtype))
-    return TiedTable(ServingMatrix(method.prepare_table(head), method), rows=table)
-
-
-@functools.cache
-def _sharded_fuser(
-    method: LinearMethod, plan: ShardingPlan, axes: Axes, index: int, widths: tuple[int, ...]
-) -> jax.stages.Wrapped:
-    spec = plan.spec(axes)
-    fuse = functools.partial(method.fuse, index=index, widths=widths)
-    sharded = jax.shard_map(fuse, mesh=plan.mesh, in_specs=spec, out_specs=spec, check_vma=False)
-    return jax.jit(sharded, donate_argnums=0)

@@ -112,7 +112,8 @@ def test_a_plan_covers_each_tiles_keys_once_in_slots_of_its_own(chunks, window):
     sequences = [SequenceChunk([0] * count, start, []) for start, count in chunks]
     batch = forward_batch(sequences, 128, 6, 1)
     plan = jax.jit(attention_plan.plan, static_argnums=(2, 3, 4, 5))
-    items, merges = jax.device_get(plan(batch, np.ones(6, bool), 3, window, tiling, 30))
+    config = attention(3, 1, 16, window=window)
+    items, merges = jax.device_get(plan(batch, np.ones(6, bool), 3, config, tiling, 30))
     found = [
         (items.tiles.sequence[i], items.tiles.first_row[i], block)
         for i in range(items.total[0])
@@ -134,7 +135,7 @@ def test_a_plan_covers_each_tiles_keys_once_in_slots_of_its_own(chunks, window):
 def test_one_long_sequence_occupies_every_multiprocessor():
     short, _ = GpuAttention(16, Gpu()).tilings(PUBLISHED["Llama"], jnp.dtype("bfloat16"))
     batch = forward_batch([SequenceChunk([0], 16_000, [])], 8, 8, 1)
-    items, _ = attention_plan.plan(batch, np.ones(8, bool), 4, None, short, 10)
+    items, _ = attention_plan.plan(batch, np.ones(8, bool), 4, PUBLISHED["Llama"], short, 10)
     assert items.total[0] * 8 >= 132
 
 

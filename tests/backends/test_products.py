@@ -7,10 +7,20 @@ from hypothesis import strategies as st
 
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.cpu import library, matmul
-from maxtext_vllm.quant.int8 import Int8LinearMethod, Quantized
+from maxtext_vllm.backends.self_check import random_matrix
+from maxtext_vllm.quant.coded import CodedMatrix, Layout
+from maxtext_vllm.quant.eight_bit import Quantized
+from maxtext_vllm.quant.int8 import Int8LinearMethod
 from tests.models import assert_close
 
-pack, fuse = jax.jit(matmul.pack), jax.jit(matmul.matmul)
+fuse = jax.jit(matmul.matmul)
+
+
+@jax.jit
+def pack(kernels):
+    if isinstance(kernels, Quantized):
+        kernels = CodedMatrix("int8", kernels.values.shape[1], kernels.values, kernels.scales)
+    return matmul.pack_coded(kernels) if isinstance(kernels, CodedMatrix) else matmul.pack(kernels)
 
 
 @jax.jit
@@ -36,6 +46,7 @@ def _on_cpu():
         (7, 5, "bfloat16", True),
         (2100, 97, "bfloat16", True),
         (33, 64, "float32", True),
+        (33, 70, "float16", True),
         (33, 20, "float32", False),
         (33, 45, "int8", True),
         (33, 20, "int8", False),
@@ -71,19 +82,20 @@ def test_fused_products_of_any_kinds_equal_separate_ones(live, seed):
         np.testing.assert_array_equal(fused, product(x, each, sizes))
 
 
-def test_a_rows_product_does_not_depend_on_its_batch():
+@pytest.mark.parametrize("code", [None, "int4", "fp8"])
+def test_a_rows_product_does_not_depend_on_its_batch(code):
     rng = np.random.default_rng(0)
-    x, weights = (
-        rng.normal(size=(64, 300)).astype(np.float32),
-        pack(rng.normal(size=(1, 300, 70)).astype(jnp.bfloat16)),
-    )
+    x = rng.normal(size=(64, 320)).astype(np.float32)
+    weights = pack(rng.normal(size=(1, 320, 70)).astype(jnp.bfloat16))
+    if code:
+        weights = pack(random_matrix(Layout(code, 32, np.dtype("float16")), (1, 320, 70)))
     first_rows = [
         np.asarray(product(x, weights, np.array([live], np.int32)))[0] for live in range(1, 65)
     ]
     assert all(np.array_equal(row, first_rows[0]) for row in first_rows)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_a_packed_head_is_also_the_embedding_table(dtype):
     table = np.random.default_rng(0).normal(size=(70, 9)).astype(jnp.dtype(dtype))
     rows = jax.jit(matmul.columns)(pack(table.T[None]), np.arange(70))

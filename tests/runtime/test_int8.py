@@ -12,25 +12,31 @@ from tests.models import TOKENS, Fixture, assert_close
 from tests.runners import in_two_chunks, runner_for
 
 
-def logits_with_rounded_weights(folder):
-    """transformers, with each row of each matrix that is multiplied by rounded to 255 levels."""
+def logits_with_rounded_weights(folder, kind):
+    """transformers, with a scale for each row of each matrix that is multiplied by."""
     import torch
 
     model = models.reference_model.__wrapped__(folder)
     for name, weight in model.named_parameters():
         table = "embed_tokens" in name and not model.config.tie_word_embeddings
-        if weight.ndim > 1 and not table and not name.endswith("gate.weight"):
-            scales = weight.abs().amax(-1, keepdim=True) / 127
-            weight.copy_((weight / scales).round() * scales)
+        if weight.ndim == 1 or table or name.endswith("gate.weight"):
+            continue
+        largest = weight.abs().amax(-1, keepdim=True)
+        if kind == "int8":
+            weight.copy_((weight / (largest / 127)).round() * (largest / 127))
+        elif ".layers." in name:
+            codes = (weight / (largest / 448)).to(torch.float8_e4m3fn)
+            weight.copy_(codes.float() * (largest / 448))
     return model(torch.tensor(TOKENS).long()).logits.numpy()
 
 
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
 @pytest.mark.parametrize("name", ["qwen3", "mixtral"])
 @pytest.mark.parametrize("tensor", [1, 4], ids=["CPU kernel", "XLA on 4 shards"])
-def test_weights_are_rounded_to_a_scale_for_each_output(name, tensor):
+def test_weights_are_rounded_to_a_scale_for_each_output(name, tensor, kind):
     folder, mesh = Fixture(name).hf, serving_mesh(tensor=tensor)
-    runner = runner_for(folder, mesh=mesh, quantization="int8")
-    assert_close(in_two_chunks(runner), logits_with_rounded_weights(folder))
+    runner = runner_for(folder, mesh=mesh, quantization=kind)
+    assert_close(in_two_chunks(runner), logits_with_rounded_weights(folder, kind))
     assert runner.weights.nbytes < 0.5 * runner_for(folder, mesh=mesh).weights.nbytes
 
 
@@ -46,14 +52,16 @@ def test_the_cache_is_a_third_the_size_and_alike_on_both_back_ends(monkeypatch):
     assert np.median(np.abs(native - xla)) < 1e-5  # A value at a tie may round either way.
 
 
-def test_a_sync_quantizes_as_a_load_does():
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_a_sync_quantizes_as_a_load_does(kind):
     folder = Fixture("qwen3").hf
     actor = rl.actor_of(folder)
     rl.perturb(actor)
-    config = initialize(quantization="int8")
+    config = initialize(quantization=kind)
     rollout = MaxTextRollout(actor, None, None, rl.rollout_config(temperature=1.0), config=config)
     rollout.update_params(nnx.state(load_model(folder)))
-    logps = models.log_softmax(logits_with_rounded_weights(folder))[0, range(47), TOKENS[0, 1:]]
+    logits = logits_with_rounded_weights(folder, kind)
+    logps = models.log_softmax(logits)[0, range(47), TOKENS[0, 1:]]
     assert_close(rollout.get_per_token_logps(TOKENS[:1, :1], TOKENS[:1, 1:])[0], logps)
 
 
@@ -61,7 +69,7 @@ def test_a_sync_quantizes_as_a_load_does():
     ("keys", "message"),
     [
         ({"quantization": "int8"}, "never quantized"),
-        ({"quantization": "fp8"}, "quantization='fp8'.*int8"),
+        ({"quantization": "int4"}, "quantization='int4'.*int8"),
         ({"kv_quant_dtype": "int4"}, "kv_quant_dtype='int4'.*int8"),
     ],
 )

@@ -15,6 +15,9 @@ DENSE = {name: [(1, 1, 4), (2, 1, 4), (4, 1, 1)] for name in models.FAMILIES}
 MESHES = DENSE | {
     name: [(1, 4, 1), (1, 4, 2), (2, 2, 2), (1, 1, 4)] for name in ("qwen3-moe", "deepseek3")
 }
+# Their delta nets have two key heads.
+MESHES |= {"qwen3.5": [(1, 1, 2), (2, 1, 2)]}
+MESHES |= {name: [(1, 1, 2), (1, 2, 1), (2, 2, 2)] for name in ("qwen3-next", "qwen3.5-moe")}
 QUICK = {("gemma2", (1, 1, 4)), ("qwen2.5", (2, 1, 4)), ("deepseek3", (1, 4, 2))}
 
 

@@ -1,6 +1,7 @@
 """The back end for one CPU device, with products and attention in C++."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,13 @@ from maxtext_vllm import host
 from maxtext_vllm.architecture import AttentionConfig, DeltaNetConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.cpu.attention import CpuAttention
-from maxtext_vllm.backends.cpu.linear import PackedLinearMethod
+from maxtext_vllm.backends.cpu.linear import PackedLinearMethod, PackedScaledMethod
+from maxtext_vllm.backends.cpu.matmul import ROWS_IN_WORD
 from maxtext_vllm.backends.cpu.recurrence import CpuRecurrence
 from maxtext_vllm.backends.paged import PagedAttention
 from maxtext_vllm.backends.recurrence import PagedRecurrence
-from maxtext_vllm.quant.base import LinearMethod
+from maxtext_vllm.quant.base import FloatLinearMethod, PreparingMethod
+from maxtext_vllm.quant.coded import CodedMatrix, Layout, bits_of
 from maxtext_vllm.quant.eight_bit import EightBit
 
 
@@ -27,8 +30,13 @@ class CpuBackend(Backend):
         """The kernels skip padding. Longer passes only spill out of the processor's caches."""
         return 1, 4, 16, 32, 64, 128, 256, 512
 
-    def linear_method(self, int8: bool) -> LinearMethod:
+    def linear_method(self, int8: bool) -> FloatLinearMethod:
         return PackedLinearMethod(quantized=int8)
+
+    def scaled_method(self, layout: Layout, depth: int) -> PreparingMethod[CodedMatrix]:
+        if bits_of(layout.code) == 4 and math.gcd(layout.group, depth) % ROWS_IN_WORD:
+            return super().scaled_method(layout, depth)
+        return PackedScaledMethod(layout.code)
 
     def paged_attention(
         self, config: AttentionConfig, dtype: jnp.dtype, page_size: int, quantized: EightBit | None

@@ -1,4 +1,6 @@
 // The kernels as XLA foreign functions.
+#include <optional>
+
 #include "attention.h"
 #include "matmul.h"
 #include "recurrence.h"
@@ -12,26 +14,57 @@ using F32 = ffi::Buffer<ffi::F32>;
 using S32 = ffi::Buffer<ffi::S32>;
 using Any = ffi::AnyBuffer;
 
-// Each result has two operands: packed weights, and their scales if they are bytes.
-ffi::Error Matmul(F32 x, S32 sizes, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+using Weights = decltype(Product::weights);
+
+template <class T>
+const T* Data(const Any& buffer) {
+  return static_cast<const T*>(buffer.untyped_data());
+}
+
+template <class C, bool kHasZeros = false>
+Weights WithScales(const Any& codes, const Any& scales, const Any& zeros, int64_t depth) {
+  Coded<C, kHasZeros> coded{Data<C>(codes), Data<float>(scales), Data<int8_t>(zeros),
+                            depth / scales.dimensions()[2]};
+  if (scales.element_type() == ffi::U16) coded.scales = Data<uint16_t>(scales);
+  if (scales.element_type() == ffi::S16) coded.scales = Data<Half>(scales);
+  return coded;
+}
+
+enum Code { kFloats, kInt8, kFp8, kInt4, kFp4 };
+
+std::optional<Weights> WeightsOf(int code, Any panels, Any scales, Any zeros, int64_t depth) {
+  const ffi::DataType type = panels.element_type();
+  if (code == kFloats) {
+    if (type == ffi::U32) return Data<uint32_t>(panels);
+    if (type == ffi::S16) return Data<Half>(panels);
+    if (type == ffi::F32) return Data<float>(panels);
+    return std::nullopt;
+  }
+  const int64_t step = type == ffi::U32 ? 8 : 1;
+  if (scales.dimensions().size() != 4 || depth % (scales.dimensions()[2] * step)) return std::nullopt;
+  if (zeros.element_count() == 0) {
+    if (code == kInt8 && type == ffi::S8) return WithScales<int8_t>(panels, scales, zeros, depth);
+    if (code == kFp8 && type == ffi::U8) return WithScales<Fp8>(panels, scales, zeros, depth);
+    if (code == kInt4 && step == 8) return WithScales<Int4s>(panels, scales, zeros, depth);
+    if (code == kFp4 && step == 8) return WithScales<Fp4s>(panels, scales, zeros, depth);
+  } else if (zeros.element_count() == scales.element_count()) {
+    if (code == kInt8 && type == ffi::S8) return WithScales<int8_t, true>(panels, scales, zeros, depth);
+    if (code == kInt4 && step == 8) return WithScales<Int4s, true>(panels, scales, zeros, depth);
+  }
+  return std::nullopt;
+}
+
+// Each result has a code and three operands: packed weights, their scales and their zero points.
+ffi::Error Matmul(F32 x, S32 sizes, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Span<const int32_t> codes) {
   const int64_t rows = x.dimensions()[0], depth = x.dimensions()[1];
   std::vector<Product> products;
   for (size_t i = 0; i < results.size(); ++i) {
-    const Any weights = *operands.get<Any>(2 * i);
-    const F32 scales = *operands.get<F32>(2 * i + 1), out = **results.get<F32>(i);
-    Product product{{}, nullptr, out.dimensions()[1], out.typed_data()};
-    if (weights.element_type() == ffi::U32) {
-      product.weights = weights.typed_data<uint32_t>();
-    } else if (weights.element_type() == ffi::F32) {
-      product.weights = weights.typed_data<float>();
-    } else if (weights.element_type() == ffi::S8 &&
-               scales.element_count() * depth == weights.element_count()) {
-      product.weights = weights.typed_data<int8_t>();
-      product.scales = scales.typed_data();
-    } else {
-      return ffi::Error::InvalidArgument("weights must be uint32, float32, or int8 with scales");
-    }
-    products.push_back(product);
+    const auto operand = [&](int n) { return *operands.get<Any>(3 * i + n); };
+    const auto weights = WeightsOf(codes[i], operand(0), operand(1), operand(2), depth);
+    if (!weights) return ffi::Error::InvalidArgument("the weights are not packed for their code");
+    const F32 out = **results.get<F32>(i);
+    products.push_back({*weights, out.dimensions()[1], out.typed_data()});
   }
   GroupedMatmul(x.typed_data(), products, sizes.typed_data(), sizes.element_count(), rows, depth);
   return ffi::Error::Success();
@@ -92,8 +125,10 @@ ffi::Error Reserve(ffi::Result<Any>) { return ffi::Error::Success(); }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtext_reserve, Reserve, ffi::Ffi::Bind().Ret<Any>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtext_matmul, Matmul,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<S32>().RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    maxtext_matmul, Matmul,
+    ffi::Ffi::Bind().Arg<F32>().Arg<S32>().RemainingArgs().RemainingRets()
+        .Attr<ffi::Span<const int32_t>>("codes"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     maxtext_attention, Attention,

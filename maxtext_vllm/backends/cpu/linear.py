@@ -1,39 +1,34 @@
-"""Matrices packed for the CPU kernel, in floats or in bytes."""
+"""Matrices packed for the CPU kernel, in floats or in codes."""
 
 import dataclasses
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from maxtext_vllm.architecture import Code
 from maxtext_vllm.backends.cpu import matmul
 from maxtext_vllm.backends.cpu.matmul import Packed
-from maxtext_vllm.quant.base import Arrays, LinearMethod
+from maxtext_vllm.quant.base import (
+    Arrays,
+    FloatLinearMethod,
+    LinearMethod,
+    PreparingMethod,
+    put_part,
+)
+from maxtext_vllm.quant.coded import CodedMatrix
 from maxtext_vllm.quant.eight_bit import Quantized
 
 type PackedParts = tuple[Packed, ...]
 
 
-@dataclasses.dataclass(frozen=True)
-class PackedLinearMethod(LinearMethod):
-    quantized: bool = False
-
-    def input_dtype(self, source: jnp.dtype, dtype: jnp.dtype) -> jnp.dtype:
-        if self.quantized:
-            return jnp.dtype(jnp.float32)
-        # The kernel widens bfloat16 exactly as it reads, so float32 arithmetic needs no more.
-        return source if source == jnp.bfloat16 else dtype
-
-    def prepare(self, matrix: Array, depth_shards: int) -> PackedParts:
-        matrices = matrix.reshape(-1, *matrix.shape[-2:])
-        return (matmul.pack(Quantized.of(matrices, (1,)) if self.quantized else matrices),)
-
+class _PackedProducts(LinearMethod):
     def fuse(
         self, fused: Arrays | None, part: PackedParts, index: int, widths: tuple[int, ...]
     ) -> Arrays:
         """The kernel takes several matrices in one parallel loop, so none is copied."""
-        parts = fused or (None,) * len(widths)
-        return *parts[:index], *part, *parts[index + 1 :]
+        return put_part(fused, part[0], index, len(widths))
 
     def matmul(
         self,
@@ -51,6 +46,26 @@ class PackedLinearMethod(LinearMethod):
     ) -> Sequence[Array]:
         return matmul.matmul(x, arrays, group_sizes)
 
+
+@dataclasses.dataclass(frozen=True)
+class PackedLinearMethod(_PackedProducts, FloatLinearMethod):
+    quantized: bool = False
+
+    def input_dtype(self, source: jnp.dtype, dtype: jnp.dtype) -> jnp.dtype:
+        if self.quantized:
+            return jnp.dtype(jnp.float32)
+        # The kernel widens 16 bits exactly as it reads, so float32 arithmetic needs no more.
+        exact = source == jnp.bfloat16 or (source == jnp.float16 and dtype == jnp.float32)
+        return source if exact else dtype
+
+    def prepare(self, matrix: Array, depth_shards: int) -> PackedParts:
+        matrices = _with_groups(matrix)
+        if not self.quantized:
+            return (matmul.pack(matrices),)
+        rounded = Quantized.of(matrices, (1,))
+        coded = CodedMatrix("int8", matrices.shape[1], rounded.values, rounded.scales)
+        return (matmul.pack_coded(coded),)
+
     def prepare_table(self, table: Array) -> PackedParts:
         return self.prepare(table.T, depth_shards=1)
 
@@ -59,3 +74,15 @@ class PackedLinearMethod(LinearMethod):
 
     def table_as_head(self, arrays: PackedParts) -> PackedParts:
         return arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedScaledMethod(_PackedProducts, PreparingMethod[CodedMatrix]):
+    code: Code
+
+    def prepare(self, matrix: CodedMatrix, depth_shards: int) -> PackedParts:
+        return (matmul.pack_coded(jax.tree.map(_with_groups, matrix)),)
+
+
+def _with_groups(matrix: Array) -> Array:
+    return matrix.reshape(-1, *matrix.shape[-2:])

@@ -1,6 +1,6 @@
 // Grouped products of float32 rows with packed weights; matmul.py describes the packing.
 //
-// Every output is one float32 sum in the order of the depth axis, however many rows there are,
+// Every output is summed in float32 in the order of the depth axis, however many rows there are,
 // so a row's result does not depend on what it is batched with.
 #pragma once
 
@@ -8,75 +8,17 @@
 #include <variant>
 #include <vector>
 
+#include "coded_tiles.h"
+#include "panels.h"
 #include "pool.h"
-#include "simd.h"
 
 namespace maxtext {
 
-constexpr int kPanel = 32;
-constexpr int kStrips = kPanel / (2 * kLanes);
-
-// A strip is one vector from each half of a panel's row.
-template <class W>
-INLINE void LoadStrip(const W* row, int strip, Floats& low, Floats& high) {
-  low = Load(row + strip * kLanes);
-  high = Load(row + strip * kLanes + kPanel / 2);
-}
-INLINE void LoadStrip(const uint32_t* row, int strip, Floats& low, Floats& high) {
-  const Words pairs = Read<Words>(row + strip * kLanes);
-  low = (Floats)(pairs << 16);
-  high = (Floats)(pairs & 0xffff0000u);
-}
-
-template <class W>
-constexpr int kRowLength = std::is_same_v<W, uint32_t> ? kPanel / 2 : kPanel;
-
-// One of the matrices that the same rows are multiplied by, and its result.
-struct Product {
-  std::variant<const uint32_t*, const float*, const int8_t*> weights;
-  const float* scales;
-  int64_t width;
-  float* out;
-  int64_t panels() const { return CeilDiv(width, kPanel); }
-};
-
-// Writes one row of a strip of panel p. Bytes have a scale for each column.
-INLINE void Finish(const Product& product, int64_t group, int64_t p, int strip, int64_t row,
-                   Floats low, Floats high) {
-  if (product.scales) {
-    Floats a, b;
-    LoadStrip(product.scales + (group * product.panels() + p) * kPanel, strip, a, b);
-    low *= a;
-    high *= b;
-  }
-  UNROLL for (int half = 0; half < 2; ++half) {
-    const int64_t column = p * kPanel + half * kPanel / 2 + strip * kLanes;
-    const Floats sums = half ? high : low;
-    float* to = product.out + row * product.width + column;
-    if (column + kLanes <= product.width) {
-      Write(to, sums);
-    } else if (column < product.width) {
-      std::memcpy(to, &sums, (product.width - column) * sizeof(float));
-    }
-  }
-}
-
-// The address may lie past the weights' end.
-template <int kLocality>
-INLINE void Prefetch(const void* base, int64_t bytes) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + bytes;
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
-}
-
-// A few rows wait on memory. Up to Zen 3, one core reads several distant streams faster than one.
-// Zen 4 does best with one, fetched far ahead and marked as read once, which spares the caches.
-#if defined(__AVX512F__) && defined(__SSE4A__)
-constexpr bool kOneStream = true;
-#else
-constexpr bool kOneStream = false;
-#endif
-template <int R>
-constexpr int kStreams = kOneStream ? 1 : std::min(3, kRows / (R * kStrips));
+// Codes wait on arithmetic instead, and one row's two sums would not keep it busy.
+template <int R, class Weights>
+constexpr int kStreams = !std::is_pointer_v<Weights> ? (R == 1 ? 2 : 1)
+                         : kOneStream                ? 1
+                                                     : std::min(3, kRows / (R * kStrips));
 
 // x[depth, R] times N panels, from p and `apart` from each other.
 template <int R, int N, class W>
@@ -102,7 +44,7 @@ void StreamTile(const float* x, int64_t depth, const W* weights, const Product& 
   UNROLL for (int n = 0; n < N; ++n) {
     UNROLL for (int r = 0; r < R; ++r) {
       UNROLL for (int s = 0; s < kStrips; ++s) {
-        Finish(product, group, p + n * apart, s, row + r, low[n][r][s], high[n][r][s]);
+        Finish(product, p + n * apart, s, row + r, low[n][r][s], high[n][r][s]);
       }
     }
   }
@@ -134,7 +76,7 @@ void PanelTile(const float* x, int64_t depth, const W* weights, const Product& p
       UNROLL for (int i = 0; i < kUnroll; ++i) add(k + i);
     }
     for (; k < depth; ++k) add(k);
-    UNROLL for (int r = 0; r < R; ++r) Finish(product, group, p, strip, row + r, low[r], high[r]);
+    UNROLL for (int r = 0; r < R; ++r) Finish(product, p, strip, row + r, low[r], high[r]);
   }
 }
 
@@ -146,15 +88,15 @@ struct RowBlock {
 };
 
 // The block's rows times panels [first, end).
-template <class W>
-void Multiply(const RowBlock& block, const float* tiled, int64_t depth, const W* weights,
+template <class Weights>
+void Multiply(const RowBlock& block, const float* tiled, int64_t depth, const Weights& weights,
               const Product& product, int64_t first, int64_t end) {
   if (block.rows * kStrips <= kRows) {
     return WithRows<kRows / kStrips>(block.rows, [&](auto R) {
       while (first < end) {
-        const int64_t streams = std::min<int64_t>(kStreams<R>, end - first);
+        const int64_t streams = std::min<int64_t>(kStreams<R, Weights>, end - first);
         const int64_t apart = (end - first) / streams;
-        WithRows<kStreams<R>>(streams, [&](auto N) {
+        WithRows<kStreams<R, Weights>>(streams, [&](auto N) {
           for (int64_t p = first; p < first + apart; ++p) {
             StreamTile<R, N>(tiled + block.first * depth, depth, weights, product, block.group,
                              block.first, p, apart);
@@ -220,7 +162,7 @@ inline void GroupedMatmul(const float* x, const std::vector<Product>& products,
     const int64_t part = task % parts;
     int64_t first = panels * part / parts, end = panels * (part + 1) / parts;
     for (const Product& product : products) {
-      const auto multiply = [&](const auto* weights) {
+      const auto multiply = [&](const auto& weights) {
         Multiply(blocks[task / parts], tiled, depth, weights, product, std::max<int64_t>(first, 0),
                  std::min(end, product.panels()));
       };

@@ -15,11 +15,14 @@ from maxtext_vllm.backends.gpu.flash_attention import flash_attention
 from maxtext_vllm.backends.gpu.grouped_matmul import grouped_matmul
 from maxtext_vllm.backends.gpu.kernel_tools import Gpu
 from maxtext_vllm.backends.gpu.recurrence import GpuRecurrence
+from maxtext_vllm.backends.gpu.scaled_matmul import scaled_matmul
 from maxtext_vllm.backends.paged import PagedAttention
 from maxtext_vllm.backends.recurrence import PagedRecurrence
 from maxtext_vllm.batch import DenseBatch
-from maxtext_vllm.quant.base import LinearMethod
+from maxtext_vllm.quant.base import FloatLinearMethod
+from maxtext_vllm.quant.coded import Layout
 from maxtext_vllm.quant.eight_bit import EightBit
+from maxtext_vllm.quant.scaled import ScaledMatrix
 
 # Each is a program to compile. Up to 128 tokens a step only waits for its weights.
 _TOKEN_BUCKETS = 8, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192
@@ -78,6 +81,13 @@ class GpuBackend(Backend):
             kernels = kernels.astype(x.dtype)
         return grouped_matmul(self.gpu, x, kernels, group_sizes)
 
+    def scaled_matmul(self, x: Array, matrix: ScaledMatrix, *, in_float32: bool = False) -> Array:
+        dtype = jnp.dtype(jnp.float32) if in_float32 else x.dtype
+        return scaled_matmul(self.gpu, x, matrix[None], jnp.array([len(x)]), dtype)
+
+    def scaled_grouped_matmul(self, x: Array, matrices: ScaledMatrix, group_sizes: Array) -> Array:
+        return scaled_matmul(self.gpu, x, matrices, group_sizes, x.dtype)
+
     def sort_by_group(self, groups: Array, count: int) -> tuple[Array, Array, Array]:
         """By counting, which takes fewer launches than a sort."""
         rows = jnp.arange(len(groups))
@@ -99,13 +109,16 @@ class GpuBackend(Backend):
         self,
         layer: LayerConfig,
         kernel: PagedAttention | PagedRecurrence,
-        method: LinearMethod,
+        method: FloatLinearMethod,
         dtype: jnp.dtype,
         device: jax.Device,
     ) -> None:
         check = self_check.SelfCheck(self, dtype, device, GPU_SETTING)
         self_check.paged_kernel(check, layer, kernel)
         self_check.grouped_matmul(check, layer, int8=method.quantized)
+
+    def check_layout(self, layout: Layout, dtype: jnp.dtype, device: jax.Device) -> None:
+        self_check.scaled_matmul(self_check.SelfCheck(self, dtype, device, GPU_SETTING), layout)
 
     def check_training(self, layer: LayerConfig, dtype: jnp.dtype, device: jax.Device) -> None:
         check = self_check.SelfCheck(self, dtype, device, GPU_SETTING)

@@ -4,6 +4,7 @@ Each program finds its own tile from the groups' sizes, so a product is one laun
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ from maxtext_vllm.backends.gpu.kernel_tools import (
     below,
     div_mod,
     dot,
+    down,
     load,
     store,
     tile_size,
@@ -85,15 +87,53 @@ def _multiply(
     if transposed:
         depth, width = width, depth
     tiling = tiling_for(gpu, len(x), (groups, depth, width), x.dtype)
-    max_tiles = min(len(x) // tiling.rows + groups + 1, len(x))
-    multiply = gpu.launch(
-        functools.partial(_multiply_tile, tiling, transposed),
+    return launch_tiles(
+        gpu,
+        tiling,
+        functools.partial(_product, transposed, width),
+        x,
+        kernels.reshape(-1, kernels.shape[-1]),
+        group_sizes,
         jax.ShapeDtypeStruct((len(x), width), dtype),
-        max_tiles * cdiv(width, tiling.width),
+    )
+
+
+class Tile(NamedTuple):
+    """One program's part of a product. `real` and `in_width` mask its rows and columns."""
+
+    tiling: Tiling
+    group: Array
+    rows: Array
+    real: Array
+    columns: Array
+    in_width: Array | None
+    has_group: Array
+
+    def total(self, steps: int, add: Callable[[Array, Array], Array]) -> Array:
+        zeros = jnp.zeros((self.tiling.rows, self.tiling.width), jnp.float32)
+        result: Array = jax.lax.fori_loop(0, self.has_group.astype(jnp.int32) * steps, add, zeros)
+        return result
+
+
+def launch_tiles(
+    gpu: Gpu,
+    tiling: Tiling,
+    product: Callable[[Tile, Any, Any], Array],
+    x: Array,
+    kernels: Any,
+    group_sizes: Array,
+    result: jax.ShapeDtypeStruct,
+) -> Array:
+    """`product` gets a tile, and references to `x` and to the tree of arrays `kernels`."""
+    max_tiles = min(len(x) // tiling.rows + len(group_sizes) + 1, len(x))
+    multiply = gpu.launch(
+        functools.partial(_multiply_tile, tiling, product),
+        result,
+        max_tiles * cdiv(result.shape[1], tiling.width),
         warps=tiling.warps,
         stages=tiling.stages,
     )
-    return multiply(x, kernels.reshape(-1, kernels.shape[-1]), group_sizes.astype(jnp.int32))
+    return multiply(x, kernels, group_sizes.astype(jnp.int32))
 
 
 def _load_sizes(sizes_ref: Any) -> tuple[Array, Array]:
@@ -104,10 +144,14 @@ def _load_sizes(sizes_ref: Any) -> tuple[Array, Array]:
 
 
 def _multiply_tile(
-    tiling: Tiling, transposed: bool, x_ref: Any, kernels_ref: Any, sizes_ref: Any, y_ref: Any
+    tiling: Tiling,
+    product: Callable[[Tile, Any, Any], Array],
+    x_ref: Any,
+    kernels_ref: Any,
+    sizes_ref: Any,
+    y_ref: Any,
 ) -> None:
-    num_rows, depth = x_ref.shape
-    width = y_ref.shape[1]
+    num_rows, width = y_ref.shape
     num_groups = sizes_ref.shape[0]
     tile, column_block = div_mod(pl.program_id(0), cdiv(width, tiling.width))
     groups, sizes = _load_sizes(sizes_ref)
@@ -123,22 +167,27 @@ def _multiply_tile(
         rows = jnp.where(earlier, sizes, 0).sum() + within
         columns = column_block * tiling.width + jnp.arange(tiling.width)
         in_width = below(columns, width, tiling.width)
+        own = Tile(tiling, group, rows, real, columns, in_width, group < num_groups)
+        store(y_ref, rows, columns, product(own, x_ref, kernels_ref), real, in_width)
 
-        def accumulate(step: Array, y: Array) -> Array:
-            inner = step * tiling.depth + jnp.arange(tiling.depth)
-            in_depth = below(inner, depth, tiling.depth)
-            x = load(x_ref, rows, inner, real, in_depth)
-            if transposed:
-                kernel = load(
-                    kernels_ref, group * width + columns, inner, _down(in_width), in_depth
-                )
-                return y + dot(x, kernel.astype(x.dtype), (1, 1))
-            kernel = load(kernels_ref, group * depth + inner, columns, _down(in_depth), in_width)
-            return y + dot(x, kernel.astype(x.dtype))
 
-        steps = (group < num_groups).astype(jnp.int32) * cdiv(depth, tiling.depth)
-        zeros = jnp.zeros((tiling.rows, tiling.width), jnp.float32)
-        store(y_ref, rows, columns, jax.lax.fori_loop(0, steps, accumulate, zeros), real, in_width)
+def _product(transposed: bool, width: int, tile: Tile, x_ref: Any, kernels_ref: Any) -> Array:
+    depth = x_ref.shape[1]
+    step_size = tile.tiling.depth
+
+    def add(step: Array, y: Array) -> Array:
+        inner = step * step_size + jnp.arange(step_size)
+        in_depth = below(inner, depth, step_size)
+        x = load(x_ref, tile.rows, inner, tile.real, in_depth)
+        if transposed:
+            rows = tile.group * width + tile.columns
+            kernel = load(kernels_ref, rows, inner, down(tile.in_width), in_depth)
+            return y + dot(x, kernel.astype(x.dtype), (1, 1))
+        rows = tile.group * depth + inner
+        kernel = load(kernels_ref, rows, tile.columns, down(in_depth), tile.in_width)
+        return y + dot(x, kernel.astype(x.dtype))
+
+    return tile.total(cdiv(depth, step_size), add)
 
 
 def _kernels_gradient(gpu: Gpu, x: Array, dy: Array, group_sizes: Array, dtype: jnp.dtype) -> Array:
@@ -179,9 +228,4 @@ def _gradient_tile(tiling: Tiling, x_ref: Any, dy_ref: Any, sizes_ref: Any, out_
 
     zeros = jnp.zeros((tiling.depth, tiling.width), jnp.float32)
     total = jax.lax.fori_loop(0, cdiv(size, tiling.rows), accumulate, zeros)
-    store(out_ref, group * depth + inner, columns, total, _down(in_depth), in_width)
-
-
-def _down(mask: Array | None) -> Array | None:
-    """As a mask of rows."""
-    return None if mask is None else mask[:, None]
+    store(out_ref, group * depth + inner, columns, total, down(in_depth), in_width)

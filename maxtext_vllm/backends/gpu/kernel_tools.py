@@ -13,6 +13,7 @@ from jaxtyping import Array
 from maxtext_vllm.backends.xla.matmul import precision
 from maxtext_vllm.compat import triton_offsets
 from maxtext_vllm.integers import next_power_of_2
+from maxtext_vllm.quant.scaled import numbers
 
 triton_offsets.widen_for_bytes()
 
@@ -100,12 +101,8 @@ def dot(a: Array, b: Array, axes: tuple[int, int] = (1, 0)) -> Array:
 
 
 def widen(values: Array, dtype: jnp.dtype) -> Array:
-    """Unsigned bytes are FP8: with one more bit of exponent, a float16, 256 times smaller."""
-    if values.dtype != jnp.uint8:
-        return values.astype(dtype)
-    bits = values.astype(jnp.uint16)
-    halves = jax.lax.bitcast_convert_type((bits & 0x80) << 8 | (bits & 0x7F) << 7, jnp.float16)
-    return (halves.astype(jnp.float32) * 256).astype(dtype)
+    """Unsigned bytes are FP8."""
+    return (numbers("fp8", values) if values.dtype == jnp.uint8 else values).astype(dtype)
 
 
 def load(ref: Any, rows: Array, columns: Array, *masks: Array | None) -> Array:
@@ -122,6 +119,11 @@ def store(ref: Any, rows: Array, columns: Array, value: Array, *masks: Array | N
 def below(columns: Array, end: int, step: int) -> Array | None:
     """A mask of columns that come `step` at a time, or None if they never pass `end`."""
     return None if end % step == 0 else columns < end
+
+
+def down(mask: Array | None) -> Array | None:
+    """As a mask of rows."""
+    return None if mask is None else mask[:, None]
 
 
 def _view(

@@ -13,7 +13,7 @@ from maxtext_vllm.backends.paged import PagedAttention
 from maxtext_vllm.backends.recurrence import PagedRecurrence
 from maxtext_vllm.backends.tpu.flash_attention import flash_attention
 from maxtext_vllm.batch import DenseBatch
-from maxtext_vllm.quant.base import LinearMethod
+from maxtext_vllm.quant.base import FloatLinearMethod
 from maxtext_vllm.quant.eight_bit import EightBit
 
 
@@ -55,7 +55,7 @@ class TpuBackend(Backend):
         self,
         layer: LayerConfig,
         kernel: PagedAttention | PagedRecurrence,
-        method: LinearMethod,
+        method: FloatLinearMethod,
         dtype: jnp.dtype,
         device: jax.Device,
     ) -> None:

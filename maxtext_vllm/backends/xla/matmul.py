@@ -7,6 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.integers import cdiv
+from maxtext_vllm.quant.scaled import ScaledMatrix
+
+type Kernels = Float[Array, "groups depth width"] | ScaledMatrix
 
 
 def precision(dtype: jnp.dtype) -> jax.lax.Precision | None:
@@ -32,9 +35,15 @@ def matmul(x: Array, kernel: Array, axes: int = 1) -> Array:
     )
 
 
+def scaled_matmul(x: Float[Array, "rows depth"], matrix: ScaledMatrix) -> Array:
+    if matrix.has_column_scales:
+        return matmul(x, matrix.numbers()) * matrix.scales
+    return matmul(x, matrix.astype(x.dtype))
+
+
 def grouped_matmul(
     x: Float[Array, "rows depth"],
-    kernels: Float[Array, "groups depth width"],
+    kernels: Kernels,
     group_sizes: Int[Array, " groups"],
 ) -> Float[Array, "rows width"]:
     """The first `group_sizes[0]` rows times `kernels[0]`, and so on. Later rows give 0."""
@@ -48,7 +57,7 @@ def grouped_matmul(
     )
 
 
-def _ragged_dot(x: Array, kernels: Array, group_sizes: Array) -> Array:
+def _ragged_dot(x: Array, kernels: Kernels, group_sizes: Array) -> Array:
     y = jax.lax.ragged_dot(
         x,
         kernels.astype(x.dtype),
@@ -59,7 +68,7 @@ def _ragged_dot(x: Array, kernels: Array, group_sizes: Array) -> Array:
     return jnp.where(jnp.arange(len(x))[:, None] < group_sizes.sum(), y, 0)
 
 
-def _tile_by_tile(x: Array, kernels: Array, group_sizes: Array, max_tile: int) -> Array:
+def _tile_by_tile(x: Array, kernels: Kernels, group_sizes: Array, max_tile: int) -> Array:
     """Off TPU, `ragged_dot` multiplies every row by every group's kernel, under a mask."""
     rows = len(x)
     groups = len(group_sizes)
@@ -79,7 +88,9 @@ def _tile_by_tile(x: Array, kernels: Array, group_sizes: Array, max_tile: int) -
         owner, ids = item
         return jax.lax.cond(
             ids[0] < rows,
-            lambda: einsum("rd,dw->rw", x.at[ids].get(mode="fill", fill_value=0), kernels[owner]),
+            lambda: matmul(
+                x.at[ids].get(mode="fill", fill_value=0), kernels[owner].astype(x.dtype)
+            ),
             lambda: jnp.zeros((tile, kernels.shape[-1]), jnp.float32),
         )
 

@@ -31,7 +31,7 @@ def configure(folder=LLAMA.hf, **arguments):
     ("arguments", "message"),
     [
         ({"enable_lora": True}, "--enable-lora"),
-        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2"),
         ({"load_format": "pt"}, "--load-format pt"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
         ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
@@ -40,7 +40,7 @@ def configure(folder=LLAMA.hf, **arguments):
             "--speculative-config",
         ),
         ({"attention_backend": "TRITON_ATTN"}, "--attention-backend"),
-        ({"quantization": "fp8"}, "quantization"),
+        ({"quantization": "awq"}, "--quantization is awq, and the checkpoint is not quantized"),
         ({"device_ids": [0]}, "--device-ids"),
         ({"ignore_patterns": ["*.safetensors"]}, "--ignore-patterns"),
         ({"attention_config": {"flash_attn_version": 3}}, "--attention-config"),

@@ -1,0 +1,80 @@
+// Packed weights and their products' results; matmul.py describes the packing.
+#pragma once
+
+#include <variant>
+
+#include "simd.h"
+
+namespace maxtext {
+
+constexpr int kPanel = 32;
+constexpr int kStrips = kPanel / (2 * kLanes);
+
+// A strip is one vector from each half of a panel's row.
+template <class W>
+INLINE void LoadStrip(const W* row, int strip, Floats& low, Floats& high) {
+  low = Load(row + strip * kLanes);
+  high = Load(row + strip * kLanes + kPanel / 2);
+}
+INLINE void LoadStrip(const uint32_t* row, int strip, Floats& low, Floats& high) {
+  const Words pairs = Read<Words>(row + strip * kLanes);
+  low = (Floats)(pairs << 16);
+  high = (Floats)(pairs & 0xffff0000u);
+}
+
+template <class W>
+constexpr int kRowLength = std::is_same_v<W, uint32_t> ? kPanel / 2 : kPanel;
+
+enum class Int4s : uint32_t {};  // Eight rows of a column.
+enum class Fp4s : uint32_t {};
+
+// Codes have scales, and perhaps zero points, for each column and every `group_size` rows.
+template <class C, bool kHasZeros = false>
+struct Coded {
+  const C* codes;
+  std::variant<const float*, const uint16_t*, const Half*> scales;
+  const int8_t* zeros;
+  int64_t group_size;
+};
+
+// One of the matrices that the same rows are multiplied by, and its result.
+struct Product {
+  std::variant<const uint32_t*, const Half*, const float*, Coded<int8_t>, Coded<int8_t, true>,
+               Coded<Fp8>, Coded<Int4s>, Coded<Int4s, true>, Coded<Fp4s>>
+      weights;
+  int64_t width;
+  float* out;
+  int64_t panels() const { return CeilDiv(width, kPanel); }
+};
+
+// Writes one row of a strip of panel p.
+INLINE void Finish(const Product& product, int64_t p, int strip, int64_t row, Floats low,
+                   Floats high) {
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int64_t column = p * kPanel + half * kPanel / 2 + strip * kLanes;
+    const Floats sums = half ? high : low;
+    float* to = product.out + row * product.width + column;
+    if (column + kLanes <= product.width) {
+      Write(to, sums);
+    } else if (column < product.width) {
+      std::memcpy(to, &sums, (product.width - column) * sizeof(float));
+    }
+  }
+}
+
+// The address may lie past the weights' end.
+template <int kLocality>
+INLINE void Prefetch(const void* base, int64_t bytes) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + bytes;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
+}
+
+// A few rows wait on memory. Up to Zen 3, one core reads several distant streams faster than one.
+// Zen 4 does best with one, fetched far ahead and marked as read once, which spares the caches.
+#if defined(__AVX512F__) && defined(__SSE4A__)
+constexpr bool kOneStream = true;
+#else
+constexpr bool kOneStream = false;
+#endif
+
+}  // namespace maxtext

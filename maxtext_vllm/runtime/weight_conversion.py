@@ -1,0 +1,111 @@
+"""The compiled programs that pad, round, pack and fuse a weight for `WeightPreparer`."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+from maxtext_vllm.architecture import VocabConfig
+from maxtext_vllm.layers.embedding import TiedTable, round_to, rounds_head
+from maxtext_vllm.layers.linear import Matrices
+from maxtext_vllm.layers.parameters import Axes
+from maxtext_vllm.quant.base import (
+    Arrays,
+    FloatLinearMethod,
+    LinearMethod,
+    PreparingMethod,
+    ServingMatrix,
+)
+from maxtext_vllm.quant.coded import CodedMatrix
+from maxtext_vllm.runtime.sharding_plan import ShardingPlan
+
+_BFLOAT16 = jnp.dtype(jnp.bfloat16)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Parameters with equal recipes and shapes share one compiled conversion."""
+
+    plan: ShardingPlan
+    axes: Axes
+    serving_axes: Axes
+    rounding: jnp.dtype
+    dtype: jnp.dtype
+    method: FloatLinearMethod
+    matrices: Matrices | None
+    tied_vocab: VocabConfig | None
+    in_fp8: PreparingMethod[CodedMatrix] | None = None
+
+
+def resized(value: Any, axes: Axes, shape: tuple[int, ...], xp: Any) -> Any:
+    for index, (axis, now, then) in enumerate(zip(axes, value.shape, shape, strict=True)):
+        if now != then and axis == "kv_heads":
+            value = xp.repeat(value, then // now, axis=index)
+    padding = [(0, then - now) for now, then in zip(value.shape, shape, strict=True)]
+    return value if value.shape == shape else xp.pad(value, padding)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def convert(recipe: Recipe, value: jax.Array) -> Any:
+    value = resized(value, recipe.axes, recipe.plan.shape(recipe.axes, value.shape), jnp)
+    if recipe.rounding not in (value.dtype, recipe.dtype):
+        value = round_to(value, recipe.rounding)
+    result: Any = value.astype(recipe.dtype)
+    sharding = recipe.plan.sharding(*recipe.serving_axes)
+    if recipe.tied_vocab:
+        result = _tied_table(result, recipe.tied_vocab, recipe.method)
+    elif recipe.matrices:
+        matrix = result.reshape(matrix_shape(value.shape, recipe.matrices))
+        shards = shard_counts(sharding, matrix.shape)
+        if recipe.in_fp8:
+            result = recipe.in_fp8.prepare(
+                CodedMatrix.in_fp8(matrix).for_shards(*shards), shards[0]
+            )
+        else:
+            result = recipe.method.prepare(matrix, shards[0])
+    return _new_buffers(result, sharding)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def prepare_coded(
+    method: PreparingMethod[CodedMatrix], sharding: NamedSharding, matrix: CodedMatrix
+) -> Arrays:
+    depth_shards, _ = shard_counts(sharding, matrix.codes.shape)
+    return _new_buffers(method.prepare(matrix, depth_shards), sharding)
+
+
+def _new_buffers(arrays: Arrays, sharding: NamedSharding) -> Arrays:
+    return jax.tree.map(lambda x: jax.lax.with_sharding_constraint(jnp.copy(x), sharding), arrays)
+
+
+def matrix_shape(shape: tuple[int, ...], matrices: Matrices) -> tuple[int, ...]:
+    groups = shape[: matrices.grouped]
+    sizes = shape[len(groups) :]
+    return *groups, math.prod(sizes[: matrices.input_axes]), math.prod(sizes[matrices.input_axes :])
+
+
+def shard_counts(sharding: NamedSharding, shape: tuple[int, ...]) -> tuple[int, int]:
+    """Along a matrix's depth, and along its width."""
+    *_, depth, width = sharding.shard_shape(shape)
+    return shape[-2] // depth, shape[-1] // width
+
+
+def _tied_table(table: jax.Array, vocab: VocabConfig, method: FloatLinearMethod) -> TiedTable:
+    if method.quantized or not rounds_head(vocab, table.dtype):
+        return TiedTable(ServingMatrix(method.prepare_table(table), method))
+    head = round_to(table, _BFLOAT16).astype(method.input_dtype(_BFLOAT16, table.dtype))
+    return TiedTable(ServingMatrix(method.prepare_table(head), method), rows=table)
+
+
+@functools.cache
+def sharded_fuser(
+    method: LinearMethod, plan: ShardingPlan, axes: Axes, index: int, widths: tuple[int, ...]
+) -> jax.stages.Wrapped:
+    spec = plan.spec(axes)
+    fuse = functools.partial(method.fuse, index=index, widths=widths)
+    sharded = jax.shard_map(fuse, mesh=plan.mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    return jax.jit(sharded, donate_argnums=0)

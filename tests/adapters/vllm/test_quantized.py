@@ -1,0 +1,40 @@
+"""Quantized checkpoints, and vLLM's flags for quantization."""
+
+import numpy as np
+import pytest
+
+from tests import models
+from tests.adapters.vllm.test_families import RAW, served_logits
+from tests.engines import engine, runner_of
+from tests.models import Fixture, assert_close, log_softmax, slow_unless
+from tests.quantized import DATA, FORMATS, expected_logprobs
+from tests.runners import in_two_chunks, runner_for
+
+
+@pytest.mark.parametrize("name", [slow_unless(n == "int4", n) for n in FORMATS])
+def test_a_quantized_checkpoint_needs_no_flag(name):
+    with engine(DATA / name, **RAW) as llm:
+        assert_close(log_softmax(served_logits(llm)[0]), expected_logprobs(name)[0], 0.02)
+
+
+def test_the_flag_may_name_the_checkpoints_method_and_no_other():
+    with engine(DATA / "awq", quantization="awq_marlin", tensor_parallel_size=2, **RAW) as llm:
+        assert_close(log_softmax(served_logits(llm)[0]), expected_logprobs("awq")[0], 0.02)
+    message = "--quantization is gptq, and the checkpoint is awq"
+    with pytest.raises(ValueError, match=message), engine(DATA / "awq", quantization="gptq", **RAW):
+        pass
+
+
+def test_quantization_fp8_rounds_the_weights():
+    folder = Fixture("qwen3").hf
+    with engine(folder, quantization="fp8", **RAW) as llm:
+        assert_close(served_logits(llm), in_two_chunks(runner_for(folder, quantization="fp8")))
+
+
+def test_kv_cache_dtype_fp8_shrinks_the_cache():
+    folder = Fixture("llama3.1").hf
+    with engine(folder, kv_cache_dtype="fp8", **RAW) as llm:
+        errors = served_logits(llm) - models.reference_logits(folder)
+        page_bytes = runner_of(llm).kv_cache.page_bytes
+    assert page_bytes * 16 == runner_for(folder).kv_cache.page_bytes * 5
+    assert 1e-3 < np.std(errors) < 0.12  # Four times int8's bound: FP8 has 3 bits of mantissa.
