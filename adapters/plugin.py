@@ -49,6 +49,7 @@ def _install_checks() -> None:
 
     vllm_hooks.check_engine_arguments(arguments.prepare_arguments)
     vllm_hooks.check_every_request(refusals.check_request)
+    vllm_hooks.check_media(refusals.refuse_media)
     vllm_hooks.check_before_sleep(engine_flags.check_sleep)
     vllm_hooks.replace_grammar_manager(_grammar_manager, model.is_ours)
     vllm_hooks.load_tokenizers_within(lambda name: ModelFiles(name).read_by_transformers())

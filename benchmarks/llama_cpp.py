@@ -14,16 +14,21 @@ from maxtext_vllm import host
 
 
 def gguf(source: Path, model: str, precision: str) -> Path:
-    """By llama.cpp's own converter, once."""
+    """By llama.cpp's own tools, once."""
     path = source / "build" / f"{Path(model).name}-{precision}.gguf"
-    if not path.exists():
+    if not path.exists() and precision == "q4_0":
+        command = [source / "build/bin/llama-quantize", gguf(source, model, "f16"), path, "Q4_0"]
+        subprocess.run(command, check=True, capture_output=True)
+    elif not path.exists():
         folder = snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt"])
         command = [sys.executable, source / "convert_hf_to_gguf.py", folder, "--outfile", path]
         subprocess.run([*command, "--outtype", precision], check=True, capture_output=True)
     return path
 
 
-def rate(source: Path, weights: Path, workload: Workload, flags: list[str]) -> float:
+def rate(
+    source: Path, weights: Path, workload: Workload, flags: list[str], *, decode_only: bool = False
+) -> float:
     sequences = workload.prompts * workload.samples
     sizes = {"-npp": workload.length, "-ntg": NEW_TOKENS - 1, "-npl": sequences}
     sizes |= {"-t": host.cpu_threads(), "-c": sequences * (workload.length + 256)}
@@ -32,7 +37,8 @@ def rate(source: Path, weights: Path, workload: Workload, flags: list[str]) -> f
     command += ["-pps"] * (workload.samples > 1)
     output = subprocess.run([*command, *flags], check=True, capture_output=True, text=True).stdout
     (line,) = (line for line in output.splitlines() if line.startswith("{"))
-    return float(sequences * NEW_TOKENS / json.loads(line)["t"])
+    result = json.loads(line)
+    return float(result["speed_tg"] if decode_only else sequences * NEW_TOKENS / result["t"])
 
 
 def at_its_best(source: Path, model: str, precision: str) -> Callable[[Workload], float]:

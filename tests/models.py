@@ -55,10 +55,13 @@ class Fixture:
         return np.load(DATA / self.name / "expected.npz")["logits"]
 
     @property
+    def noise(self):
+        """How far float32 is from float64, for families that magnify rounding."""
+        return json.loads((DATA / self.name / "check.json").read_text()).get("float32_noise", 0)
+
+    @property
     def tolerance(self):
-        """A recurrence magnifies rounding. `float32_noise` is how far float32 is from float64."""
-        noise = json.loads((DATA / self.name / "check.json").read_text()).get("float32_noise", 0)
-        return max(2e-4, 4 * noise)
+        return max(2e-4, 4 * self.noise)
 
     @property
     def live_state(self):

@@ -51,6 +51,32 @@ GEMMA_12B = llama(3840, 15_360, 48, 16, 262_208) | _GEMMA | {"head_dim": 256}
 GEMMA_27B = llama(5376, 21_504, 62, 32, 262_208, 16) | _GEMMA | {"head_dim": 128}
 GPT_OSS_20B = llama(2880, 2880, 24, 64, 201_088) | _OSS
 DEEPSEEK_V3_8_LAYERS = llama(7168, 18_432, 8, 128, 129_280, 128) | _DEEPSEEK
+DEEPSEEK_V3_FP8 = DEEPSEEK_V3_8_LAYERS | {"num_hidden_layers": 61}
+DEEPSEEK_V3_FP8 |= {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+QWEN_35B = llama(2048, 512, 40, 16, 248_320, 2) | {
+    "model_type": "qwen3_5_moe_text",
+    "head_dim": 256,
+    "full_attention_interval": 4,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+GEMMA_31B = llama(5376, 21_504, 60, 32, 262_144, 16) | {
+    "model_type": "gemma4_text",
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 4,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "sliding_window": 1024,
+    "final_logit_softcapping": 30.0,
+}
 
 
 def compiled(folder, values, topology, *flags):

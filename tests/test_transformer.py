@@ -9,7 +9,7 @@ from maxtext_vllm.architecture import Rope
 from maxtext_vllm.layers.parameters import weights
 from maxtext_vllm.layers.rope import rotate
 from tests import models
-from tests.models import TOKENS, Fixture, assert_close
+from tests.models import TOKENS, Fixture, assert_close, slow_unless
 
 
 @pytest.mark.parametrize("name", models.FAMILIES + models.TRAINED)
@@ -117,6 +117,21 @@ def test_gradients_through_experts_are_torchs():
     block = theirs.model.layers[0].mlp
     assert_close(ours["wo"][...], block.experts.down_proj.grad.numpy().swapaxes(1, 2), 1e-5)
     assert_close(ours["gate"]["kernel"][...], block.gate.weight.grad.numpy().T, 1e-5)
+
+
+@pytest.mark.parametrize("name", [slow_unless(n == "qwen3.5", n) for n in models.FAMILIES])
+def test_the_gradient_through_every_layer_is_torchs(name):
+    import torch
+
+    folder = Fixture(name).hf
+    loss = nnx.jit(nnx.grad(lambda model: (model(TOKENS) ** 2).mean()))
+    gradients = loss(load_model(folder, dtype="float32"))
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
+    theirs = models.reference_model.__wrapped__(folder).requires_grad_(True)
+    (theirs(torch.tensor(TOKENS).long(), use_cache=False).logits ** 2).mean().backward()
+    expected = theirs.get_input_embeddings().weight.grad.numpy()
+    tolerance = Fixture(name).tolerance * np.abs(expected).max()
+    assert_close(gradients["token_embedder"]["embedding"][...], expected, tolerance)
 
 
 def test_a_mesh_shards_weights_by_their_logical_axes():

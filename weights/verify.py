@@ -146,7 +146,8 @@ def transformers_trace(files: ModelFiles, config_path: str | None, tokens: np.nd
             (output[0] if isinstance(output, tuple) else output)[0].float().numpy().copy()
         )
 
-    for layer in model.get_decoder().layers:
+    decoder = model.get_decoder()
+    for layer in getattr(decoder, "model", decoder).layers:  # Llama 4's still has its head.
         layer.register_forward_hook(record)
     with torch.no_grad():
         logits = model(torch.from_numpy(tokens[None]).long(), use_cache=False).logits

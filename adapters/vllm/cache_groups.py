@@ -42,12 +42,31 @@ def prepare_scheduler(vllm_config: VllmConfig, core: ModelRunner) -> None:
             "With recurrent layers, prefix caching needs chunked prefill. Drop "
             "--no-enable-chunked-prefill, or add --no-enable-prefix-caching."
         )
+    _refuse_state_flags(vllm_config)
     logger.info("A page has %d tokens, so that a recurrent state fits in one.", core.page_size)
     cache.mamba_cache_mode = "align" if cache.enable_prefix_caching else "none"
     # A state is kept only where a step ends. On a CPU a step that ends at every page is no slower.
     if cache.enable_prefix_caching and core.plan.on_cpu:
         scheduler.long_prefill_token_threshold = (
             scheduler.long_prefill_token_threshold or core.page_size
+        )
+
+
+def _refuse_state_flags(vllm_config: VllmConfig) -> None:
+    """Each would change how a state is kept. For any other model they mean nothing."""
+    cache = vllm_config.cache_config
+    rounds_at_random = vllm_config.mamba_config.enable_stochastic_rounding
+    given = {
+        "--mamba-block-size": cache.mamba_block_size is not None,
+        "--mamba-cache-dtype": cache.mamba_cache_dtype != "auto",
+        "--mamba-ssm-cache-dtype": cache.mamba_ssm_cache_dtype not in ("auto", "float32"),
+        "--enable-mamba-cache-stochastic-rounding": rounds_at_random,
+        "--use-replayssm": cache.use_replayssm,
+    }
+    if refused := [flag for flag, is_given in given.items() if is_given]:
+        raise ConfigError(
+            f"maxtext-vllm does not implement {refused[0]}. Drop it: a recurrent state is float32, "
+            "and is kept at the ends of pages."
         )
 
 

@@ -19,6 +19,7 @@ HONOURED = frozenset(
     data_parallel_address data_parallel_backend data_parallel_external_lb data_parallel_hybrid_lb
     data_parallel_multi_port_external_lb data_parallel_rank data_parallel_rpc_port
     data_parallel_size data_parallel_size_local data_parallel_start_rank device_ids
+    disable_hybrid_kv_cache_manager mamba_cache_mode prefix_cache_retention_interval
     disable_log_stats disable_sliding_window distributed_executor_backend download_dir dtype
     enable_chunked_prefill enable_expert_parallel enable_log_requests
     enable_logging_iteration_details enable_prefix_caching enforce_eager fail_on_environ_validation
@@ -67,12 +68,13 @@ _HARMLESS_BY_REASON = {
         gdn_prefill_backend jit_monitor_verbose kda_decode_backend kda_prefill_backend
         optimization_level prefill_schedule_interval sparse_indexer_topk_backend
     """,
-    "caches of several kinds": """
-        disable_hybrid_kv_cache_manager enable_mamba_cache_stochastic_rounding
-        enable_mamba_shared_prefix_checkpoint mamba_backend mamba_block_size mamba_cache_dtype
-        mamba_cache_mode mamba_cache_philox_rounds mamba_config mamba_ssm_cache_dtype
-        mamba_ssu_algorithm prefix_cache_retention_interval replayssm_buffer_len swa_bounded_replay
-        use_replayssm
+    "vLLM's own recurrent kernels, and speculation with them": """
+        enable_mamba_shared_prefix_checkpoint mamba_backend mamba_cache_philox_rounds
+        mamba_ssu_algorithm replayssm_buffer_len swa_bounded_replay
+    """,
+    "a recurrent state, and is refused in cache_groups.py for a model that has one": """
+        enable_mamba_cache_stochastic_rounding mamba_block_size mamba_cache_dtype mamba_config
+        mamba_ssm_cache_dtype use_replayssm
     """,
 }
 HARMLESS = frozenset(" ".join(_HARMLESS_BY_REASON.values()).split())

@@ -95,5 +95,11 @@ def check_request(request: Any, vllm_config: VllmConfig) -> None:
         structured._backend = plan.backend
 
 
+def refuse_media(modality: str) -> NoReturn:
+    refuse(
+        modality, "input is not implemented: only a checkpoint's text model is served. Send text"
+    )
+
+
 def refuse(name: str, reason: str) -> NoReturn:
     raise VLLMValidationError(f"{name} {reason}.", parameter=name)

@@ -35,6 +35,10 @@ def serving_backend(mesh: Mesh, dtype: jnp.dtype) -> Backend:
     one_cpu = device.platform == "cpu" and mesh.size == 1
     if one_cpu and dtype in matmul.DTYPES and library.available():
         return CpuBackend()
+    if device.platform == "tpu" and _wants_kernels(TPU_SETTING):
+        from maxtext_vllm.backends.tpu.backend import TpuServingBackend
+
+        return TpuServingBackend()
     return training_backend(device)
 
 

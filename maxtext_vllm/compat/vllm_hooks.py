@@ -1,4 +1,4 @@
-"""Calls our code at five places where vLLM has no hook. Each can go when it gets one."""
+"""Calls our code at six places where vLLM has no hook. Each can go when it gets one."""
 
 import functools
 from collections.abc import Callable
@@ -46,6 +46,30 @@ def check_every_request(check: Callable[[Any, Any], None]) -> None:
         return request
 
     InputProcessor.process_inputs = checked
+
+
+def check_media(check: Callable[[str], None]) -> None:
+    """`check` is given a modality. vLLM would say that the checkpoint is not multimodal."""
+    from vllm.renderers.base import BaseRenderer
+    from vllm.renderers.chat_utils.item_tracker import BaseMultiModalItemTracker
+
+    add = BaseMultiModalItemTracker.add
+    process = BaseRenderer._process_multimodal
+
+    @functools.wraps(add)
+    def adding(self: Any, modality: str, *args: Any, **kwargs: Any) -> Any:
+        if _active:
+            check(modality)
+        return add(self, modality, *args, **kwargs)
+
+    @functools.wraps(process)
+    def processing(self: Any, prompt: Any, mm_data: Any, *args: Any, **kwargs: Any) -> Any:
+        if _active:
+            check(" and ".join(mm_data))
+        return process(self, prompt, mm_data, *args, **kwargs)
+
+    BaseMultiModalItemTracker.add = adding
+    BaseRenderer._process_multimodal = processing
 
 
 def replace_grammar_manager(make: Callable[[Any], Any], applies: Callable[[Any], bool]) -> None:

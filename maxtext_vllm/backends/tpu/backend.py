@@ -1,4 +1,4 @@
-"""The back end for TPUs. XLA has its own kernel for grouped products there."""
+"""The back ends for TPUs. Training takes XLA's own kernel for grouped products."""
 
 import dataclasses
 
@@ -14,7 +14,9 @@ from maxtext_vllm.backends.recurrence import PagedRecurrence
 from maxtext_vllm.backends.tpu.flash_attention import flash_attention
 from maxtext_vllm.batch import DenseBatch
 from maxtext_vllm.quant.base import FloatLinearMethod
+from maxtext_vllm.quant.coded import Layout
 from maxtext_vllm.quant.eight_bit import EightBit
+from maxtext_vllm.quant.scaled import ScaledMatrix
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,13 +25,32 @@ class TpuBackend(Backend):
 
     name = "TPU"
 
+    def dense_attention(
+        self,
+        config: AttentionConfig,
+        q: Array,
+        k: Array,
+        v: Array,
+        sinks: Array | None,
+        batch: DenseBatch,
+    ) -> Array:
+        return flash_attention(config, q, k, v, sinks, batch)
+
+    def check_training(self, layer: LayerConfig, dtype: jnp.dtype, device: jax.Device) -> None:
+        check = self_check.SelfCheck(self, dtype, device, TPU_SETTING)
+        self_check.dense_attention(check, layer.attention)
+
+
+@dataclasses.dataclass(frozen=True)
+class TpuServingBackend(TpuBackend):
+    """With tpu-inference's kernels. Each is imported when needed: that changes the process."""
+
     def page_size(self, max_length: int, max_sequences: int) -> int:
         return tpu.page_size(max_length, max_sequences)
 
     def paged_attention(
         self, config: AttentionConfig, dtype: jnp.dtype, page_size: int, quantized: EightBit | None
     ) -> PagedAttention:
-        # Not at the top: a trainer needs no tpu-inference.
         from maxtext_vllm.backends.tpu import attention, latent_attention
 
         if not attention.serves(config, dtype, bool(quantized)):
@@ -62,18 +83,29 @@ class TpuBackend(Backend):
         check = self_check.SelfCheck(self, dtype, device, TPU_SETTING, stale=0)
         if isinstance(layer.attention, DeltaNetConfig) or layer.attention.latent:
             self_check.paged_kernel(check, layer, kernel)
+        self_check.grouped_matmul(check, layer, int8=method.quantized)
 
-    def dense_attention(
-        self,
-        config: AttentionConfig,
-        q: Array,
-        k: Array,
-        v: Array,
-        sinks: Array | None,
-        batch: DenseBatch,
-    ) -> Array:
-        return flash_attention(config, q, k, v, sinks, batch)
+    def check_layout(self, layout: Layout, dtype: jnp.dtype, device: jax.Device) -> None:
+        self_check.scaled_matmul(self_check.SelfCheck(self, dtype, device, TPU_SETTING), layout)
 
-    def check_training(self, layer: LayerConfig, dtype: jnp.dtype, device: jax.Device) -> None:
-        check = self_check.SelfCheck(self, dtype, device, TPU_SETTING)
-        self_check.dense_attention(check, layer.attention)
+    def grouped_matmul(self, x: Array, kernels: Array, group_sizes: Array) -> Array:
+        from maxtext_vllm.backends.tpu import grouped_matmul
+
+        if grouped_matmul.serves(x, kernels):
+            return grouped_matmul.grouped_matmul(x, kernels, group_sizes)
+        return super().grouped_matmul(x, kernels, group_sizes)
+
+    def scaled_matmul(self, x: Array, matrix: ScaledMatrix, *, in_float32: bool = False) -> Array:
+        from maxtext_vllm.backends.tpu import grouped_matmul
+
+        if grouped_matmul.serves_scaled(x, matrix):
+            dtype = jnp.dtype(jnp.float32) if in_float32 else None
+            return grouped_matmul.scaled_matmul(x, matrix[None], jnp.array([len(x)]), dtype)
+        return super().scaled_matmul(x, matrix, in_float32=in_float32)
+
+    def scaled_grouped_matmul(self, x: Array, matrices: ScaledMatrix, group_sizes: Array) -> Array:
+        from maxtext_vllm.backends.tpu import grouped_matmul
+
+        if grouped_matmul.serves_scaled(x, matrices):
+            return grouped_matmul.scaled_matmul(x, matrices, group_sizes)
+        return super().scaled_grouped_matmul(x, matrices, group_sizes)

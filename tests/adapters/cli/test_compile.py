@@ -23,6 +23,9 @@ MODELS = {
     "Gemma 3 12B": (published.GEMMA_12B, "h100-1", 11.77e9),
     "gpt-oss 20B": (published.GPT_OSS_20B, "h100-1", 20.9e9),
     "DeepSeek V3, 8 layers": (published.DEEPSEEK_V3_8_LAYERS, "h100-8", 61.1e9),
+    "Qwen 3.5 35B-A3B": (published.QWEN_35B, "h100-8", 34.66e9),
+    "Gemma 4 31B": (published.GEMMA_31B, "h100-8", 30.7e9),
+    "DeepSeek V3 in FP8": (published.DEEPSEEK_V3_FP8, "h200-8", 671e9),
 }
 
 
@@ -37,7 +40,8 @@ def test_a_step_is_three_programs_that_never_wait_for_the_host(name, tmp_path):
     assert report["host_round_trips"] == 0
     assert report["programs_per_step"] <= 3
     assert set(RELEASED_KEYS) <= report.keys()
-    share = report["weight_bytes_per_chip"] * report["chips"] / (2 * parameters)
+    on_disk = parameters * (1 if "FP8" in name else 2)
+    share = report["weight_bytes_per_chip"] * report["chips"] / on_disk
     assert 0.99 < share < 1.06
 
 

@@ -38,3 +38,11 @@ def test_the_first_layer_that_departs_is_named(tmp_path, capsys):
     assert verify(folder, Fixture("llama3.1")) == 1
     assert "MISMATCH, first at layer 1" in capsys.readouterr().out
     assert verify(folder, Fixture("llama3.1"), "--no-transformers") == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3-next", "gemma4-small", "llama4"])
+def test_states_shared_caches_and_chunks_pass(name):
+    folder = str(Fixture(name).hf)
+    assert main(["verify", folder, "--length", "40"]) == 0
+    assert main(["verify", folder, "--length", "24", "--rollout"]) == 0

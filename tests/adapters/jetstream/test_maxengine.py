@@ -22,7 +22,7 @@ from maxtext_vllm.adapters.jetstream.pages import OutOfPagesError
 from maxtext_vllm.errors import ConfigError
 from tests import models
 from tests.maxengines import Driver
-from tests.models import TOKENS, Fixture, assert_close
+from tests.models import TOKENS, Fixture, assert_close, slow_unless
 
 LLAMA = Fixture("llama3.1").hf
 PROMPT = TOKENS[0, :20].tolist()
@@ -100,7 +100,26 @@ def test_any_order_of_calls_gives_transformers_tokens_and_leaks_no_page():
     run_machine(Machine, settings=settings(max_examples=25, stateful_step_count=30))
 
 
-@pytest.mark.parametrize("name", ["llama3.1", "gemma2"])
+def test_slots_that_share_a_recurrent_prefix_each_have_a_state_of_their_own():
+    folder = Fixture("qwen3.5").hf
+    driver = Driver(folder)
+    prefix = driver.prefill(PROMPT)
+    streams = {}
+    for slot in range(3):  # Each is two steps behind the last.
+        driver.insert(prefix, slot)
+        streams[slot] = [prefix["tokens"].item()]
+        for _ in range(2):
+            for each, token in driver.step().items():
+                streams[each].append(token)
+    for tokens in streams.values():
+        models.assert_greedy(folder, PROMPT, tokens)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["llama3.1", "gemma2", "qwen3.5"]
+    + [slow_unless(False, n) for n in ("qwen3-next", "gemma4-small", "llama4", "olmo3")],
+)
 def test_chunked_equals_unchunked_around_every_boundary(name):
     folder = Fixture(name).hf
     driver, expected = Driver(folder), models.reference_logits(folder)[0]
@@ -110,7 +129,7 @@ def test_chunked_equals_unchunked_around_every_boundary(name):
         for size in 16, 12:
             chunks = gen_chunked_padded_tokens(prompt, size, driver)
             prefix, first = do_chunked_prefill(driver.engine, driver.params, chunks)
-            assert_close(prefix["logits"], whole["logits"], 1e-5)
+            assert_close(prefix["logits"], whole["logits"], max(1e-5, 2 * Fixture(name).noise))
             assert_close(prefix["logits"][0, 0], expected[length - 1])
             assert first.get_result_at_slot(0).tokens.item() == whole["tokens"].item()
             models.assert_greedy(folder, prompt, driver.complete(prefix, 3))

@@ -5,6 +5,7 @@ memory figure. Naming the devices gives a plain mesh.
 """
 
 import os
+import re
 import sys
 from unittest import mock
 
@@ -59,20 +60,21 @@ def kernel():
     assert not serves(with_sinks, jnp.dtype("float32"), quantized=False)
 
 
-def lowering():
-    """Every program of the step, for a TPU. With no libtpu, that is as far as it can be taken."""
+def lowered(values, tensor):
+    """The forward program, once all of the step's are lowered. With no libtpu, that is the end."""
     import types
 
     import jax
     import numpy as np
 
     from maxtext_vllm import initialize
-    from maxtext_vllm.backends.tpu.backend import TpuBackend
+    from maxtext_vllm.backends.tpu.backend import TpuServingBackend
     from maxtext_vllm.families import read_config
+    from maxtext_vllm.families.quantization import read_scheme
     from maxtext_vllm.runtime import aot
     from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
     from maxtext_vllm.sharding import serving_mesh
-    from tests.published import SMALL, SMALL_MOE
+    from maxtext_vllm.weights.huggingface import expected_layouts
     from tests.runners import serving_on
 
     chip = types.SimpleNamespace(device_kind="TPU v6 lite", platform="tpu")
@@ -84,25 +86,49 @@ def lowering():
             mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device
         )
 
+    mesh = serving_mesh(tensor=tensor)
+    config = read_config(values)
+    scheme = read_scheme(values)
+    layouts = expected_layouts(config, scheme) if scheme else {}
+    with serving_on(TpuServingBackend()):
+        runner = ModelRunner.build(config, mesh, Limits(256, 8, 64), initialize(dtype="bfloat16"))
+    jax.clear_caches()  # Some hold the mesh as it was described before.
+    with (
+        mock.patch.object(jax, "devices", lambda *_: [chip]),
+        mock.patch.object(jax.sharding.Mesh, "abstract_mesh", described),
+        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+    ):
+        runner.weights.update(runner.preparer.abstract(np.float32, layouts))
+        traced = [aot.trace_forward(runner, 64, num_pages=16), aot.trace_head(runner, 8)]
+        traced += aot.trace_samplers(runner, 8)
+        forward, *rest = (each.lower(lowering_platforms=("tpu",)).as_text() for each in traced)
+    assert len(rest) > 1
+    return forward
+
+
+def lowering():
+    from tests.published import SMALL, SMALL_MOE
+
     for values, tensor in (SMALL, 2), (SMALL_MOE, 1):
-        mesh = serving_mesh(tensor=tensor)
-        with serving_on(TpuBackend()):
-            settings = initialize(dtype="bfloat16")
-            runner = ModelRunner.build(read_config(values), mesh, Limits(256, 8, 64), settings)
-        jax.clear_caches()  # Some hold the mesh as it was described before.
-        with (
-            mock.patch.object(jax, "devices", lambda *_: [chip]),
-            mock.patch.object(jax.sharding.Mesh, "abstract_mesh", described),
-            jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
-        ):
-            runner.weights.update(runner.preparer.abstract(np.float32))
-            traced = [aot.trace_forward(runner, 64, num_pages=16), aot.trace_head(runner, 8)]
-            traced += aot.trace_samplers(runner, 8)
-            forward, *rest = (each.lower(lowering_platforms=("tpu",)).as_text() for each in traced)
+        forward = lowered(values, tensor)
         assert "tpu_custom_call" in forward and "RPA" in forward
-        assert ("ragged_dot" in forward) == (values is SMALL_MOE)
+        assert ("gmm_v2" in forward) == (values is SMALL_MOE)
         assert forward.count("tf.aliasing_output") + forward.count("jax.buffer_donor") == 3
-        assert len(rest) > 1
+
+
+def published_shapes():
+    """One of each kind of layer."""
+    from tests import published
+
+    for values, layers, kernels in (
+        (published.QWEN_35B, 4, ["RPA", "gdn", "gmm_v2"]),
+        (published.GEMMA_31B, 6, ["RPA"]),
+        (published.DEEPSEEK_V3_FP8, 4, ["MLA", "gmm_v2"]),
+    ):
+        forward = lowered(values | {"num_hidden_layers": layers}, 2)
+        names = set(re.findall(r'kernel_name = "([^"]*)"', forward))
+        assert all(kernel in " ".join(names) for kernel in kernels), names
+        assert "ragged_dot" not in forward
 
 
 def substitute():

@@ -24,6 +24,8 @@ MODELS = {
     "Qwen3 30B-A3B": (published.QWEN_30B, "v6e-8", 30.5e9),
     "Gemma 3 27B": (published.GEMMA_27B, "v5p-8", 27.0e9),
     "gpt-oss 20B": (published.GPT_OSS_20B, "v5e-4", 20.9e9),
+    "Qwen 3.5 35B-A3B": (published.QWEN_35B, "v6e-8", 34.66e9),
+    "Gemma 4 31B": (published.GEMMA_31B, "v6e-8", 30.7e9),
 }
 
 
@@ -67,7 +69,12 @@ def test_with_no_libtpu_the_error_names_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "checks", ["lowering kernel fallback worker", slow_unless(False, "experts tunix scheduling")]
+    "checks",
+    [
+        "lowering kernel fallback worker",
+        slow_unless(False, "experts tunix scheduling"),
+        slow_unless(False, "published_shapes"),
+    ],
 )
 def test_against_tpu_inference(checks):
     command = [sys.executable, "-m", "tests.adapters.tpu.on_cpu", *checks.split()]

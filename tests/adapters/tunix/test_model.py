@@ -16,15 +16,24 @@ from tests.models import TOKENS, Fixture, assert_close
 LLAMA = Fixture("llama3.1").hf
 
 
-@pytest.mark.parametrize("chunk", [0, 4])
-def test_unpadded_left_padded_and_packed_score_alike_when_the_pad_id_is_eos(chunk):
+@pytest.mark.parametrize(
+    ("name", "chunk"),
+    [
+        ("llama3.1", 0),
+        ("llama3.1", 4),
+        ("qwen3.5", 0),
+        *(pytest.param(name, 0, marks=pytest.mark.slow) for name in ("llama4", "gemma4-small")),
+    ],
+)
+def test_unpadded_left_padded_and_packed_score_alike_when_the_pad_id_is_eos(name, chunk):
+    folder = Fixture(name).hf
     row, eos = TOKENS[0, :20].copy(), 2
     row[[5, 19]] = eos
-    logits = models.reference_logits(LLAMA, [row])[0]
+    logits = models.reference_logits(folder, [row])[0]
     expected = models.log_softmax(logits)[np.arange(11, 19), row[12:]]
 
     def score(prompt, completion, **more):
-        split, ids = nnx.split(rl.actor_of(LLAMA)), {"pad_id": eos, "eos_id": eos}
+        split, ids = nnx.split(rl.actor_of(folder)), {"pad_id": eos, "eos_id": eos}
         rows = np.array([prompt], np.int32), np.array([completion], np.int32)
         return common.compute_per_token_logps(*split, *rows, **ids, chunk_size=chunk, **more)[0]
 

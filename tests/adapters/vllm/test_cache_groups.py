@@ -60,6 +60,12 @@ def test_a_state_does_not_outlive_its_request():
     models.assert_greedy(folder, first[:1], tokens)
 
 
+def test_a_flag_for_a_recurrent_state_is_refused():
+    refusal = pytest.raises(ValueError, match="--mamba-ssm-cache-dtype")
+    with refusal, engine(Fixture("qwen3.5").hf, mamba_ssm_cache_dtype="float16", **PLAIN):
+        pass
+
+
 def test_gemma_3s_windows_make_room_for_four_times_the_sequences(tmp_path):
     """The layers of Gemma 3 27B, narrower, and 32k tokens in each sequence."""
     sizes = {"num_hidden_layers": 62, "sliding_window": 1024, "max_position_embeddings": 2**17}

@@ -67,6 +67,14 @@ def test_each_step_under_a_window_equals_a_full_pass(tmp_path):
         )
 
 
+def test_kimi_k2_needs_none_of_the_code_that_its_config_names(tmp_path):
+    routing = {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.827}
+    expected = models.reference_logits(models.copy_of("deepseek3", tmp_path / "v3", **routing))
+    own = {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "configuration.DeepseekV3Config"}}
+    with engine(models.copy_of("deepseek3", tmp_path / "k2", **routing, **own), **RAW) as llm:
+        assert_close(served_logits(llm), expected)
+
+
 def test_mxfp4_files(tmp_path):
     plain, packed = models.mxfp4_pair(tmp_path)
     with engine(packed, **RAW) as llm:
