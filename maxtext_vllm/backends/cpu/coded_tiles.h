@@ -10,93 +10,133 @@ namespace maxtext {
 template <class C>
 constexpr int kRowsInCode = sizeof(C) == 4 ? 8 : 1;
 
-// The numbers of the four bits of each word that start at `shift`.
-INLINE Floats Nibbles(Int4s, Words words, int shift) {
-  return __builtin_convertvector((Ints)(words << (28 - shift)) >> 28, Floats);
-}
-INLINE Floats Nibbles(Fp4s, Words words, int shift) {
-  const Words bits = words >> shift, size = bits & 7;
-  const Words normal = (size << 22) + (126u << 23);
-  return (Floats)((size < 2 ? (Words)(size == 1) & (126u << 23) : normal) | (bits & 8) << 28);
+// A mask alone leaves row i of a word of Int4s as 16^i times its number plus 8. So these take their
+// inputs in blocks of nine: eight that are divided to match, and the eight's sum.
+template <class C>
+constexpr int kInputsInCode = std::is_same_v<C, Int4s> ? 9 : kRowsInCode<C>;
+
+// From x[depth, R].
+template <int R>
+void InputsForInt4s(const float* __restrict x, int64_t depth, float* __restrict to) {
+  for (int64_t k = 0; k < depth; k += 8, x += 8 * R, to += 9 * R) {
+    for (int r = 0; r < R; ++r) {
+      float sum = 0;
+      UNROLL for (int i = 0; i < 8; ++i) {
+        to[i * R + r] = x[i * R + r] * (1.0f / (1 << 4 * (i % 7)));
+        sum += x[i * R + r];
+      }
+      to[8 * R + r] = sum;
+    }
+  }
 }
 
 // Row i of those that a vector of codes holds.
 template <class C>
-INLINE Floats Numbers(const C* from, int i) {
-  if constexpr (kRowsInCode<C> == 1) {
-    return Load(from);
-  } else {
+INLINE Floats Numbers(const C* from, int) {
+  return Load(from);
+}
+INLINE Floats Numbers(const Int4s* from, int i) {
+  const Words words = Read<Words>(from);
+  return __builtin_convertvector((Ints)(i == 7 ? words >> 28 : words & 15u << 4 * i), Floats);
+}
+INLINE Floats Numbers(const Fp4s* from, int i) {
+  const Words bits = Read<Words>(from) >> 4 * i;
 #if defined(__AVX512F__)
-    const Floats table = Nibbles(C{}, Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}, 0);
-    return (Floats)_mm512_permutexvar_ps((__m512i)(Read<Words>(from) >> 4 * i), (__m512)table);
+  const Floats table = {0, .5, 1, 1.5, 2, 3, 4, 6, 0, -.5, -1, -1.5, -2, -3, -4, -6};
+  return (Floats)_mm512_permutexvar_ps((__m512i)bits, (__m512)table);
+#elif defined(__AVX2__)
+  const Floats table = {0, .5, 1, 1.5, 2, 3, 4, 6};
+  return (Floats)((Words)_mm256_permutevar8x32_ps((__m256)table, (__m256i)bits) | (bits & 8) << 28);
 #else
-    return Nibbles(C{}, Read<Words>(from), 4 * i);
+  const Words size = bits & 7, normal = (size << 22) + (126u << 23);
+  return (Floats)((size < 2 ? (Words)(size == 1) & (126u << 23) : normal) | (bits & 8) << 28);
 #endif
+}
+
+template <class Scales>
+INLINE Floats LoadScales(const Scales& scales, int64_t place) {
+  if (const auto floats = std::get_if<const float*>(&scales)) return Load(*floats + place);
+  if (const auto halves = std::get_if<const Half*>(&scales)) return Load(*halves + place);
+  return Load(*std::get_if<const uint16_t*>(&scales) + place);
+}
+
+// x[depth, R] times S strips, from `strip` on, of N panels, from p and `apart` from each other.
+template <int R, int N, int S, class C, bool kHasZeros>
+void CodedTile(const float* x, int64_t depth, const Coded<C, kHasZeros>& weights,
+               const Product& product, int64_t group, int64_t row, int64_t p, int64_t apart,
+               int strip) {
+  constexpr bool kBiased = std::is_same_v<C, Int4s>;
+  constexpr int kStep = kRowsInCode<C>, kVectors = 2 * S * N;
+  const int64_t length = depth / kStep * kPanel, scale_rows = depth / weights.group_size;
+  const int64_t first = group * product.panels() + p;
+  const auto panel = [&](int v) { return v / (2 * S) * apart; };
+  const auto column = [&](int v) { return v % 2 * kPanel / 2 + (strip + v / 2 % S) * kLanes; };
+  const C* from = weights.codes + first * length;
+  Floats total[R][kVectors] = {};
+  for (int64_t g = 0; g < scale_rows; ++g) {
+    const auto place = [&](int v) {
+      return ((first + panel(v)) * scale_rows + g) * kPanel + column(v);
+    };
+    Floats sums[R][kVectors] = {}, zeros[kVectors] = {};
+    float input_sums[R] = {};
+    if constexpr (kHasZeros) {
+      UNROLL for (int v = 0; v < kVectors; ++v) zeros[v] = Load(weights.zeros + place(v));
+    }
+    for (int64_t k = 0; k < weights.group_size; k += kStep) {
+      UNROLL for (int n = 0; n < N; ++n) {
+        Prefetch<3>(from + n * apart * length, 2048);
+        if constexpr (kStep > 1) Prefetch<3>(from + n * apart * length, 2048 + 64);
+      }
+      UNROLL for (int i = 0; i < kStep; ++i) {
+        UNROLL for (int v = 0; v < kVectors; v += 2) {
+          Floats low = Numbers(from + panel(v) * length + column(v), i);
+          Floats high = Numbers(from + panel(v) * length + column(v + 1), i);
+          if constexpr (kHasZeros && !kBiased) {
+            low -= zeros[v];
+            high -= zeros[v + 1];
+          }
+          UNROLL for (int r = 0; r < R; ++r) {
+            sums[r][v] += low * x[i * R + r];
+            sums[r][v + 1] += high * x[i * R + r];
+          }
+        }
+        // Or the compiler keeps words and masks in registers, and the sums in memory.
+        if constexpr (R > 1) asm volatile("" ::: "memory");
+      }
+      if constexpr (kBiased) {
+        UNROLL for (int r = 0; r < R; ++r) input_sums[r] += x[kStep * R + r];
+      }
+      from += kPanel;
+      x += kInputsInCode<C> * R;
+    }
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Floats scales = LoadScales(weights.scales, place(v));
+      UNROLL for (int r = 0; r < R; ++r) {
+        if constexpr (kBiased) sums[r][v] -= (zeros[v] + 8) * input_sums[r];
+        total[r][v] += sums[r][v] * scales;
+      }
+    }
+  }
+  for (int r = 0; r < R; ++r) {
+    for (int v = 0; v < kVectors; v += 2) {
+      Finish(product, p + panel(v), strip + v / 2 % S, row + r, total[r][v], total[r][v + 1]);
+    }
   }
 }
 
-// x[depth, R] times N panels, from p and `apart` from each other, a strip at a time.
 template <int R, int N, class C, bool kHasZeros>
 void StreamTile(const float* x, int64_t depth, const Coded<C, kHasZeros>& weights,
                 const Product& product, int64_t group, int64_t row, int64_t p, int64_t apart) {
-  constexpr int kStep = kRowsInCode<C>;
-  const int64_t length = depth / kStep * kPanel, scale_rows = depth / weights.group_size;
-  const int64_t first = group * product.panels() + p;
-  for (int strip = 0; strip < kStrips; ++strip) {
-    Floats total[N][R][2] = {};
-    const C* from = weights.codes + first * length + strip * kLanes;
-    const float* inputs = x;
-    for (int64_t g = 0; g < scale_rows; ++g) {
-      const auto place = [&](int n) { return ((first + n * apart) * scale_rows + g) * kPanel; };
-      Floats sums[N][R][2] = {}, zeros[N][2];
-      if constexpr (kHasZeros) {
-        UNROLL for (int n = 0; n < N; ++n) {
-          LoadStrip(weights.zeros + place(n), strip, zeros[n][0], zeros[n][1]);
-        }
-      }
-      for (int64_t k = 0; k < weights.group_size; k += kStep, from += kPanel, inputs += kStep * R) {
-        UNROLL for (int n = 0; n < N; ++n) {
-          Prefetch<3>(from + n * apart * length, 2048);
-          if constexpr (kStep > 1) Prefetch<3>(from + n * apart * length, 2048 + 64);
-        }
-        UNROLL for (int i = 0; i < kStep; ++i) {
-          UNROLL for (int n = 0; n < N; ++n) {
-            UNROLL for (int half = 0; half < 2; ++half) {
-              Floats numbers = Numbers(from + n * apart * length + half * kPanel / 2, i);
-              if constexpr (kHasZeros) numbers -= zeros[n][half];
-              UNROLL for (int r = 0; r < R; ++r) sums[n][r][half] += numbers * inputs[i * R + r];
-            }
-          }
-        }
-      }
-      UNROLL for (int n = 0; n < N; ++n) {
-        Floats low, high;
-        if (const auto floats = std::get_if<const float*>(&weights.scales)) {
-          LoadStrip(*floats + place(n), strip, low, high);
-        } else if (const auto halves = std::get_if<const Half*>(&weights.scales)) {
-          LoadStrip(*halves + place(n), strip, low, high);
-        } else {
-          LoadStrip(*std::get_if<const uint16_t*>(&weights.scales) + place(n), strip, low, high);
-        }
-        UNROLL for (int r = 0; r < R; ++r) {
-          total[n][r][0] += sums[n][r][0] * low;
-          total[n][r][1] += sums[n][r][1] * high;
-        }
-      }
-    }
-    for (int n = 0; n < N; ++n) {
-      for (int r = 0; r < R; ++r) {
-        Finish(product, p + n * apart, strip, row + r, total[n][r][0], total[n][r][1]);
-      }
-    }
-  }
+  CodedTile<R, N, kStrips>(x, depth, weights, product, group, row, p, apart, 0);
 }
 
 // A panel of codes is small enough to stay in the cache from one tile of rows to the next.
 template <int R, class C, bool kHasZeros>
 void PanelTile(const float* x, int64_t depth, const Coded<C, kHasZeros>& weights,
                const Product& product, int64_t group, int64_t row, int64_t p, int64_t, int64_t) {
-  StreamTile<R, 1>(x, depth, weights, product, group, row, p, 0);
+  for (int strip = 0; strip < kStrips; ++strip) {
+    CodedTile<R, 1, 1>(x, depth, weights, product, group, row, p, 0, strip);
+  }
 }
 
 }  // namespace maxtext

@@ -41,14 +41,17 @@ std::optional<Weights> WeightsOf(int code, Any panels, Any scales, Any zeros, in
     return std::nullopt;
   }
   const int64_t step = type == ffi::U32 ? 8 : 1;
-  if (scales.dimensions().size() != 4 || depth % (scales.dimensions()[2] * step)) return std::nullopt;
+  if (scales.dimensions().size() != 4) return std::nullopt;
+  if (depth % (scales.dimensions()[2] * step)) return std::nullopt;
   if (zeros.element_count() == 0) {
     if (code == kInt8 && type == ffi::S8) return WithScales<int8_t>(panels, scales, zeros, depth);
     if (code == kFp8 && type == ffi::U8) return WithScales<Fp8>(panels, scales, zeros, depth);
     if (code == kInt4 && step == 8) return WithScales<Int4s>(panels, scales, zeros, depth);
     if (code == kFp4 && step == 8) return WithScales<Fp4s>(panels, scales, zeros, depth);
   } else if (zeros.element_count() == scales.element_count()) {
-    if (code == kInt8 && type == ffi::S8) return WithScales<int8_t, true>(panels, scales, zeros, depth);
+    if (code == kInt8 && type == ffi::S8) {
+      return WithScales<int8_t, true>(panels, scales, zeros, depth);
+    }
     if (code == kInt4 && step == 8) return WithScales<Int4s, true>(panels, scales, zeros, depth);
   }
   return std::nullopt;

@@ -16,7 +16,7 @@ namespace maxtext {
 
 // Codes wait on arithmetic instead, and one row's two sums would not keep it busy.
 template <int R, class Weights>
-constexpr int kStreams = !std::is_pointer_v<Weights> ? (R == 1 ? 2 : 1)
+constexpr int kStreams = !std::is_pointer_v<Weights> ? (R * kStrips == 1 ? 2 : 1)
                          : kOneStream                ? 1
                                                      : std::min(3, kRows / (R * kStrips));
 
@@ -87,10 +87,27 @@ struct RowBlock {
   int64_t start(int64_t tile) const { return first + rows * tile / tiles(); }
 };
 
+template <class Weights>
+constexpr bool kIsInt4 =
+    std::is_same_v<Weights, Coded<Int4s>> || std::is_same_v<Weights, Coded<Int4s, true>>;
+
+// The rows of x in tiles, each [depth, its rows]; and the same as InputsForInt4s makes them.
+struct Inputs {
+  float* plain;
+  float* for_int4s;
+  int64_t depth;
+  template <bool kForInt4s>
+  float* tile(int64_t row) const {
+    return kForInt4s ? for_int4s + row * (depth / 8 * 9) : plain + row * depth;
+  }
+};
+
 // The block's rows times panels [first, end).
 template <class Weights>
-void Multiply(const RowBlock& block, const float* tiled, int64_t depth, const Weights& weights,
+void Multiply(const RowBlock& block, const Inputs& inputs, const Weights& weights,
               const Product& product, int64_t first, int64_t end) {
+  const int64_t depth = inputs.depth;
+  const auto tile_at = [&](int64_t row) { return inputs.tile<kIsInt4<Weights>>(row); };
   if (block.rows * kStrips <= kRows) {
     return WithRows<kRows / kStrips>(block.rows, [&](auto R) {
       while (first < end) {
@@ -98,7 +115,7 @@ void Multiply(const RowBlock& block, const float* tiled, int64_t depth, const We
         const int64_t apart = (end - first) / streams;
         WithRows<kStreams<R, Weights>>(streams, [&](auto N) {
           for (int64_t p = first; p < first + apart; ++p) {
-            StreamTile<R, N>(tiled + block.first * depth, depth, weights, product, block.group,
+            StreamTile<R, N>(tile_at(block.first), depth, weights, product, block.group,
                              block.first, p, apart);
           }
         });
@@ -110,7 +127,7 @@ void Multiply(const RowBlock& block, const float* tiled, int64_t depth, const We
     for (int64_t tile = 0; tile < block.tiles(); ++tile) {
       const int64_t row = block.start(tile);
       WithRows(block.start(tile + 1) - row, [&](auto R) {
-        PanelTile<R>(tiled + row * depth, depth, weights, product, block.group, row, p, tile,
+        PanelTile<R>(tile_at(row), depth, weights, product, block.group, row, p, tile,
                      block.tiles());
       });
     }
@@ -139,8 +156,11 @@ inline void GroupedMatmul(const float* x, const std::vector<Product>& products,
   const int64_t count = blocks.size();
 
   static thread_local std::vector<float> scratch;
-  scratch.resize(std::max<size_t>(scratch.size(), live * depth));
-  float* tiled = scratch.data();
+  const bool has_int4s = std::any_of(products.begin(), products.end(), [](const Product& product) {
+    return std::visit([](auto weights) { return kIsInt4<decltype(weights)>; }, product.weights);
+  });
+  scratch.resize(std::max<size_t>(scratch.size(), live * (depth + has_int4s * depth / 8 * 9)));
+  const Inputs inputs{scratch.data(), scratch.data() + live * depth, depth};
   const int64_t ways = std::min<int64_t>(pool.threads(), blocks[0].tiles());
   pool.For(count * ways, [&](int64_t task) {
     const RowBlock& block = blocks[task / ways];
@@ -148,10 +168,11 @@ inline void GroupedMatmul(const float* x, const std::vector<Product>& products,
       const int64_t start = block.start(tile);
       WithRows(block.start(tile + 1) - start, [&](auto R) {
         const float* __restrict from = x + start * depth;
-        float* __restrict to = tiled + start * depth;
+        float* __restrict to = inputs.tile<false>(start);
         for (int64_t k = 0; k < depth; ++k) {
           UNROLL for (int r = 0; r < R; ++r) to[k * R + r] = from[r * depth + k];
         }
+        if (has_int4s) InputsForInt4s<R>(to, depth, inputs.tile<true>(start));
       });
     }
   });
@@ -163,7 +184,7 @@ inline void GroupedMatmul(const float* x, const std::vector<Product>& products,
     int64_t first = panels * part / parts, end = panels * (part + 1) / parts;
     for (const Product& product : products) {
       const auto multiply = [&](const auto& weights) {
-        Multiply(blocks[task / parts], tiled, depth, weights, product, std::max<int64_t>(first, 0),
+        Multiply(blocks[task / parts], inputs, weights, product, std::max<int64_t>(first, 0),
                  std::min(end, product.panels()));
       };
       std::visit(multiply, product.weights);

@@ -3,7 +3,7 @@
 A matrix is cut into panels of 32 columns, each contiguous, so that a product reads memory once
 and in order. A bfloat16 panel row is 16 words: word j holds column j in its low half and column
 j + 16 in its high half, and a shift or a mask widens either to float32, exactly. 4-bit codes go
-eight rows to a word, the first row lowest.
+eight rows to a word, the first row lowest, and integers with 8 added.
 """
 
 import dataclasses
@@ -49,7 +49,8 @@ def pack_coded(matrices: CodedMatrix) -> Packed:
     codes = matrices.codes
     groups, _, width = codes.shape
     if bits_of(matrices.code) == 4:
-        rows = codes.reshape(groups, -1, ROWS_IN_WORD, width)
+        unsigned = codes ^ 8 if matrices.code == "int4" else codes
+        rows = unsigned.reshape(groups, -1, ROWS_IN_WORD, width)
         codes = sum(rows[:, :, i].astype(jnp.uint32) << 4 * i for i in range(ROWS_IN_WORD))
     zeros = None if matrices.zeros is None else _panels(matrices.zeros)
     return Packed(_panels(codes), width, matrices.code, _panels(matrices.scales), zeros)
