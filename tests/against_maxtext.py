@@ -39,13 +39,17 @@ def main(python, *names):
 
     with tempfile.TemporaryDirectory() as root:
         ours = {}
+        allowed = {}
         for name in names or models.FAMILIES:
             source = models.Fixture(name).hf if name in models.FAMILIES else name
-            for layout in "scanned", "unscanned":
+            scans = name != "gemma4-small"  # MaxText cannot.
+            for layout in ("scanned", "unscanned") if scans else ("unscanned",):
                 out = Path(root, f"{Path(name).name}-{layout}")
                 keys = to_maxtext(
                     ModelFiles(source), initialize(), out, scanned=layout == "scanned"
                 )
+                known = name in models.FAMILIES
+                allowed[out.name] = models.Fixture(name).tolerance if known else TOLERANCE
                 (out / "keys.json").write_text(json.dumps(keys))
                 np.save(out / "tokens.npy", models.TOKENS)
                 model = load_model(out, load_parameters_path=out, dtype="float32")
@@ -55,7 +59,7 @@ def main(python, *names):
         gaps = {Path(k).name: np.abs(np.load(f"{k}/logits.npy") - v).max() for k, v in ours.items()}
     for name, gap in gaps.items():
         print(f"{name:32} largest logit gap {gap:.1e}")
-    return int(not all(gap <= TOLERANCE for gap in gaps.values()))
+    return int(not all(gap <= allowed[name] for name, gap in gaps.items()))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from pathlib import Path
 import pytest
 
 import maxtext_vllm
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families import family_of_model_name
 from tests import servers
 
 ROOT = Path(__file__).parents[1]
@@ -60,6 +62,19 @@ def test_links(page):
 
 def test_the_reference_has_every_public_name():
     assert all(f"`{name}" in PAGES[ROOT / "docs/api.md"] for name in maxtext_vllm.__all__)
+
+
+def test_the_tables_of_presets_are_true():
+    page = PAGES[ROOT / "docs/models.md"]
+    _, running, refused = re.split(r"### Presets that .*", page)
+    rows = re.findall(r"^\| (\w+) \| (`.*) \|", running, re.MULTILINE)
+    families = {name: family for family, names in rows for name in re.findall("`(.*?)`", names)}
+    assert families == {name: family_of_model_name(name).model_type for name in families}
+    others = re.findall("`(.*?)`", refused)
+    for name in others:
+        with pytest.raises(ConfigError, match=name):
+            family_of_model_name(name)
+    assert f"has {len(families) + len(others)} current presets, and {len(families)} of" in page
 
 
 def test_troubleshooting_quotes_real_messages():
