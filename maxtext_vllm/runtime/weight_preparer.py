@@ -20,6 +20,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.select import serving_backend
 from maxtext_vllm.config import Config
 from maxtext_vllm.layers.embedding import TiedTable
@@ -186,7 +187,11 @@ class WeightPreparer:
     def _part_method(self, path: str, layouts: Layouts) -> PreparingMethod[Any]:
         if path not in layouts:
             return self.method
-        return self.backend.scaled_method(layouts[path], self._matrix_shape(path)[-2])
+        # Only layers run inside `shard_map`, and XLA cannot partition a kernel.
+        in_layer = path.split("/")[1] in self.config.blocks
+        has_kernels = in_layer or self.plan.mesh.size == 1
+        backend = self.backend if has_kernels else Backend(self.backend.platform)
+        return backend.scaled_method(layouts[path], self._matrix_shape(path)[-2])
 
     def _method(self, spec: ServingSpec, layouts: Layouts) -> LinearMethod:
         methods = tuple(self._part_method(path, layouts) for path in spec.paths)

@@ -60,7 +60,7 @@ def kernel():
     assert not serves(with_sinks, jnp.dtype("float32"), quantized=False)
 
 
-def lowered(values, tensor):
+def lowered(values, tensor, layouts=None):
     """The forward program, once all of the step's are lowered. With no libtpu, that is the end."""
     import types
 
@@ -89,7 +89,7 @@ def lowered(values, tensor):
     mesh = serving_mesh(tensor=tensor)
     config = read_config(values)
     scheme = read_scheme(values)
-    layouts = expected_layouts(config, scheme) if scheme else {}
+    layouts = expected_layouts(config, scheme) if scheme else layouts or {}
     with serving_on(TpuServingBackend()):
         runner = ModelRunner.build(config, mesh, Limits(256, 8, 64), initialize(dtype="bfloat16"))
     jax.clear_caches()  # Some hold the mesh as it was described before.
@@ -118,6 +118,10 @@ def lowering():
 
 def published_shapes():
     """One of each kind of layer."""
+    import numpy as np
+
+    from maxtext_vllm.quant.coded import Layout
+    from maxtext_vllm.transformer import HEAD
     from tests import published
 
     for values, layers, kernels in (
@@ -129,6 +133,8 @@ def published_shapes():
         names = set(re.findall(r'kernel_name = "([^"]*)"', forward))
         assert all(kernel in " ".join(names) for kernel in kernels), names
         assert "ragged_dot" not in forward
+    # A kernel for a quantized head could not be partitioned.
+    lowered(published.SMALL, 2, {HEAD: Layout("fp8", 128, np.dtype("float32"))})
 
 
 def substitute():
