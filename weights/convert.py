@@ -18,6 +18,7 @@ from maxtext_vllm.families import (
     read_config,
     text_config,
 )
+from maxtext_vllm.families.quantization import SCHEME_KEYS
 from maxtext_vllm.layers.parameters import stays_float32, weights
 from maxtext_vllm.source import Source, with_progress
 from maxtext_vllm.transformer import Transformer
@@ -167,7 +168,8 @@ def _write_companions(
         shutil.copyfile(path, folder / name)
     shared = {key: values[key] for key in ("eos_token_id", "dtype", "torch_dtype") if key in values}
     text = {**text_config(values), **shared}
-    text.pop("quantization_config", None)
+    for key in SCHEME_KEYS:
+        text.pop(key, None)
     text["architectures"] = [family_of_config_json(values).architecture]
     writers.write_config(folder / "config.json", text)
 

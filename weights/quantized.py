@@ -119,6 +119,15 @@ def _layout(code: Code, group: int, scales: Stored, zeros: bool, act_order: bool
     return Layout(code, group, dtype, zeros, act_order)
 
 
+def _read_scales(name: str, scales: Stored, layout: Layout, scheme: Scheme) -> np.ndarray:
+    """Bytes are exponents of 2."""
+    _require("float" in scales.dtype or scales.dtype in ("uint8", "F8_E8M0"), name, scheme)
+    values = scales.read()
+    if scales.dtype == "uint8":
+        values = values.view(ml_dtypes.float8_e8m0fnu)
+    return values.astype(layout.scale_dtype)
+
+
 def _row_groups(
     name: str, indices: Stored | None, layout: Layout, depth: int, scheme: Scheme
 ) -> np.ndarray | None:
@@ -183,6 +192,7 @@ def _with_scales(
     rows, group = _block(name, shape, scales.shape, scheme)
     has_zeros = bool(zeros) and code != "fp8"
     _require(has_zeros or scheme.symmetric or len(scheme.blocks) > 1, name, scheme)
+    _require(bool(indices) or not scheme.act_order or len(scheme.blocks) > 1, name, scheme)
     layout = _layout(code, group, scales, has_zeros, act_order=bool(indices))
     counts = *experts, cdiv(outputs, rows), cdiv(inputs, group)
 
@@ -200,7 +210,7 @@ def _with_scales(
             code,
             group,
             codes=codes().swapaxes(-1, -2),
-            scales=by_column(scales.read().astype(layout.scale_dtype)),
+            scales=by_column(_read_scales(name, scales, layout, scheme)),
             zeros=by_column(zero_points(zeros)) if zeros and has_zeros else None,
             row_groups=_row_groups(name, indices, layout, inputs, scheme),
         )
@@ -237,13 +247,14 @@ def _gptq_or_awq(module: str, tensors: Tensors, scheme: Scheme) -> QuantizedTens
     def coded() -> CodedMatrix:
         ones = np.uint32(0xFFFFFFFF // (2**bits - 1) if scheme.zeros_less_one else 0)
         points = _centred_zeros(along_rows(zeros.read().view(np.uint32) + ones), code)
-        require(layout.has_zeros or not points.any())
+        # Symmetric codes are centred, whichever of the two formats their zero points were saved in.
+        require(layout.has_zeros or np.unique(points).tolist() in ([-1], [0], [1]))
         unsigned = along_rows(words.read()) if is_awq else _unpack(words.read(), bits, 0)
         return CodedMatrix(
             code,
             group,
             codes=_centred_codes(unsigned, code),
-            scales=scales.read().astype(layout.scale_dtype),
+            scales=_read_scales(module, scales, layout, scheme),
             zeros=points if layout.has_zeros else None,
             row_groups=_row_groups(module, indices, layout, inputs, scheme),
         )

@@ -3,13 +3,16 @@
 import dataclasses
 import functools
 import json
+import os
 import zlib
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
 import safetensors
+from numpy.typing import DTypeLike
 
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import consolidated
@@ -21,7 +24,12 @@ INDEX = "model.safetensors.index.json"
 CHECKSUM_PREFIX = "crc32:"  # In the metadata of a file that we wrote, before each tensor's name.
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8"}
-_EIGHT_BIT_FLOATS = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
+_NUMPY_DTYPES: dict[str, DTypeLike] = {
+    **_DTYPES,
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,24 +89,59 @@ def _listed_shards(files: ModelFiles, index: Path) -> list[Path]:
 
 
 def _header(path: Path) -> dict[str, Stored]:
+    """safetensors checks it. To read a tensor it would parse it again, and it has no FP8."""
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            check_version(metadata, str(path))
-            slices = {name: file.get_slice(name) for name in file.offset_keys()}
-            return {
-                name: Stored(
-                    tuple(part.get_shape()),
-                    _DTYPES.get(part.get_dtype(), part.get_dtype()),
-                    functools.partial(_read, path, name, metadata.get(CHECKSUM_PREFIX + name)),
-                )
-                for name, part in slices.items()
-            }
+        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
+            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            contents = _Contents(path, file.tell(), _identity(file))
     except safetensors.SafetensorError as error:
         refuse_lfs_pointer(path)
         raise WeightsError(
             f"{path} is truncated or damaged ({error}). Download it again."
         ) from None
+    metadata = entries.pop("__metadata__", None) or {}
+    check_version(metadata, str(path))
+    return {
+        name: Stored(
+            tuple(entry["shape"]),
+            _DTYPES.get(entry["dtype"], entry["dtype"]),
+            functools.partial(contents.read, name, entry, metadata.get(CHECKSUM_PREFIX + name)),
+        )
+        for name, entry in entries.items()
+    }
+
+
+def _identity(file: BinaryIO) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
+
+
+@dataclasses.dataclass(frozen=True)
+class _Contents:
+    """What follows a file's header."""
+
+    path: Path
+    start: int
+    identity: tuple[int, int]
+
+    def read(self, name: str, entry: dict[str, Any], expected: str | None) -> np.ndarray:
+        if entry["dtype"] not in _NUMPY_DTYPES:
+            raise WeightsError(
+                f"{name} in {self.path} is {entry['dtype']}, which is not read. Use the model's "
+                "bfloat16 or float32 checkpoint."
+            )
+        first, end = entry["data_offsets"]
+        with self.path.open("rb") as file:
+            data = np.fromfile(file, np.uint8, end - first, offset=self.start + first)
+            if _identity(file) != self.identity:
+                raise WeightsError(f"{self.path} changed while it was loaded. Load it again.")
+        if expected and checksum(data) != expected:
+            raise WeightsError(
+                f"{name} in {self.path} is damaged: it does not match its checksum. Copy the file "
+                "again. If you changed the tensor on purpose, save it without the old file's "
+                "metadata."
+            )
+        return data.view(_NUMPY_DTYPES[entry["dtype"]]).reshape(entry["shape"])
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -110,28 +153,3 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 def checksum(tensor: np.ndarray) -> str:
     return f"{zlib.crc32(np.ravel(tensor).view(np.uint8).data):08x}"
-
-
-def _read(path: Path, name: str, expected: str | None) -> np.ndarray:
-    # Opened for each tensor: pages of an open file's mapping would count as this process's memory.
-    with safetensors.safe_open(path, "numpy") as file:
-        dtype = _EIGHT_BIT_FLOATS.get(file.get_slice(name).get_dtype())
-        tensor = _read_as(path, name, dtype) if dtype else np.asarray(file.get_tensor(name))
-    if expected and checksum(tensor) != expected:
-        raise WeightsError(
-            f"{name} in {path} is damaged: it does not match its checksum. Copy the file again. If "
-            "you changed the tensor on purpose, save it without the old file's metadata."
-        )
-    return tensor
-
-
-def _read_as(path: Path, name: str, dtype: type) -> np.ndarray:
-    """safetensors gives NumPy no 8-bit floats."""
-    with path.open("rb") as file:
-        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
-        start, end = entry["data_offsets"]
-        return (
-            np.fromfile(file, np.uint8, end - start, offset=start)
-            .view(dtype)
-            .reshape(entry["shape"])
-        )

@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from safetensors.numpy import save_file
 
 from maxtext_vllm.config import Config
-from maxtext_vllm.families.quantization import read_scheme
+from maxtext_vllm.families.quantization import SCHEME_KEYS, read_scheme
 from maxtext_vllm.integers import cdiv
 from maxtext_vllm.runtime.batching import SequenceChunk
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
@@ -114,7 +114,8 @@ def _unquantized(files: ModelFiles, config: ModelFiles) -> Iterator[tuple[Any, A
         return
     logger.warning("transformers gets the weights as they are decoded here, which is not checked.")
     for part in values, values.get("text_config") or {}:
-        part.pop("quantization_config", None)
+        for key in SCHEME_KEYS:
+            part.pop(key, None)
     stored = with_quantized(list_tensors(files), scheme)
     decoded = {name: np.ascontiguousarray(each.read()) for name, each in stored.items()}
     with tempfile.TemporaryDirectory() as folder:

@@ -24,6 +24,14 @@ from maxtext_vllm.weights.tokenizer import has_tokenizer
 logger = logging.getLogger(__name__)
 
 
+# vLLM names its kernels for a checkpoint's method in these ways too.
+_OTHER_NAMES = {
+    "gptq": ("gptq_marlin", "auto_gptq", "moe_wna16"),
+    "awq": ("awq_marlin", "auto_awq", "moe_wna16"),
+    "mxfp4": ("gpt_oss_mxfp4",),
+}
+
+
 def prepare_arguments(arguments: Any) -> None:
     share_log()
     settings = maxtext_settings(arguments.additional_config)
@@ -143,7 +151,7 @@ def _take_quantization(arguments: Any, settings: Config) -> None:
     taken: dict[str, Any] = {}
     if asked := arguments.quantization:
         scheme = read_scheme(_config_values(arguments))
-        names_checkpoint = scheme and scheme.method == asked.removesuffix("_marlin")
+        names_checkpoint = scheme and asked in (scheme.method, *_OTHER_NAMES.get(scheme.method, ()))
         if asked in ("fp8", "int8") and not (
             names_checkpoint and _reads_files(arguments, settings)
         ):

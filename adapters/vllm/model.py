@@ -13,6 +13,7 @@ from maxtext_vllm.adapters.vllm.environment import uses_tpu_inference
 from maxtext_vllm.adapters.vllm.parallel import fold_expert_flag
 from maxtext_vllm.errors import ConfigError, suggest
 from maxtext_vllm.families import consolidated, family_of_config_json, read_config, text_config
+from maxtext_vllm.families.quantization import SCHEME_KEYS
 from maxtext_vllm.weights.hf_overrides import overridden
 from maxtext_vllm.weights.hub import ModelFiles
 
@@ -53,7 +54,8 @@ class _ConfigHooks(VerifyAndUpdateConfig):
         vars(model_config.hf_config).pop("dual_chunk_attention_config", None)  # See `_fit_length`.
         for config in model_config.hf_config, model_config.hf_text_config:
             # Or vLLM would set up kernels of its own for it.
-            if vars(config).pop("quantization_config", None):
+            removed = [vars(config).pop(key, None) for key in SCHEME_KEYS]
+            if any(removed):
                 model_config.model_arch_config = model_config.get_model_arch_config()
         # Otherwise vLLM turns cache groups off, for the sake of its own kernels' speed.
         model_config.attention_chunk_size = None

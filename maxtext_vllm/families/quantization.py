@@ -11,6 +11,9 @@ from maxtext_vllm.families.fields import Fields
 type Block = tuple[int, int]
 """The outputs and the inputs that share a scale. 0 is all of them."""
 
+SCHEME_KEYS = "quantization_config", "compression_config"
+"""Where a config gives its scheme. The second is the key of older compressed-tensors."""
+
 PER_CHANNEL: Block = 1, 0
 PER_TENSOR: Block = 0, 0
 
@@ -38,11 +41,12 @@ class Scheme:
 
 
 def read_scheme(values: Mapping[str, Any]) -> Scheme | None:
-    given = Fields(values).mapping("quantization_config")
-    given = given or Fields(Fields(values).mapping("text_config")).mapping("quantization_config")
-    if not given:
+    parts = Fields(values), Fields(Fields(values).mapping("text_config"))
+    found = [(key, part.mapping(key)) for part in parts for key in SCHEME_KEYS if part.mapping(key)]
+    if not found:
         return None
-    fields = Fields(given, prefix="quantization_config.")
+    key, given = found[0]
+    fields = Fields(given, prefix=f"{key}.")
     scheme = fields.choice("quant_method", _READERS)(fields)
     return dataclasses.replace(scheme, skipped=scheme.skipped + _skipped(fields))
 
@@ -88,7 +92,7 @@ def _fp8(fields: Fields) -> Scheme:
 def _gptq(fields: Fields) -> Scheme:
     key = "checkpoint_format" if fields.get("checkpoint_format") else "format"
     rules = fields.mapping("dynamic")
-    if not all(pattern.startswith("-:") for pattern in rules):
+    if any(changes for pattern, changes in rules.items() if not pattern.startswith("-:")):
         fields.refuse("dynamic", "only rules that leave modules out are implemented")
     fields.only("is_marlin_format", False)
     fields.only("pack_dtype", "int32")
@@ -103,7 +107,7 @@ def _gptq(fields: Fields) -> Scheme:
         symmetric=fields.flag("sym", True),
         act_order=scattered and block != PER_CHANNEL,
         zeros_less_one=fields.choice(key, {"gptq": True, "gptq_v2": False}, "gptq"),
-        skipped=tuple(pattern[2:] for pattern in rules),
+        skipped=tuple(pattern[2:] for pattern in rules if pattern.startswith("-:")),
     )
 
 

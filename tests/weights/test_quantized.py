@@ -1,6 +1,7 @@
 """Quantized checkpoints: their values, their size in memory, and those that are refused."""
 
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -15,6 +16,8 @@ from maxtext_vllm.layers.parameters import weights
 from maxtext_vllm.quant.base import ServingMatrix
 from maxtext_vllm.runtime import serving_weights
 from maxtext_vllm.sharding import serving_mesh
+from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.tensor_files import list_tensors
 from tests import models, quantized
 from tests.models import TOKENS, Fixture, assert_close, log_softmax, slow_unless
 from tests.quantized import DATA, FORMATS, expected_logprobs
@@ -105,6 +108,7 @@ def test_the_commands_take_a_quantized_checkpoint(name, tmp_path, capsys):
     assert_close(converted, expected_logprobs(name), TOLERANCE)
 
 
+REORDERED = {"weights": {"num_bits": 4, "strategy": "group", "group_size": 32, "actorder": "group"}}
 NVFP4 = {"weights": {"num_bits": 4, "type": "float", "strategy": "tensor_group"}}
 
 
@@ -131,7 +135,7 @@ def test_a_scheme_that_is_not_implemented_is_refused_by_name(name, changes, mess
         ("gptq", {"group_size": 32}),
         ("gptq", {"bits": 8}),
         ("gptq", {"quant_method": "awq"}),
-        ("gptq", {"checkpoint_format": "gptq_v2"}),
+        ("int4", {"config_groups": {"all": REORDERED}}),
         ("gptq-act-order", {"desc_act": False}),
         ("gptq-act-order", {"sym": True}),
         ("awq", {"quant_method": "gptq", "sym": False}),
@@ -140,6 +144,48 @@ def test_a_scheme_that_is_not_implemented_is_refused_by_name(name, changes, mess
 def test_a_config_that_is_not_the_files_own_is_refused(name, changes, tmp_path):
     with pytest.raises(WeightsError, match=r"config\.json that was saved with these weights"):
         load_model(quantized.changed_copy(name, tmp_path / "m", **changes))
+
+
+def test_gptq_as_qwen_publishes_it(tmp_path):
+    """With rules that change nothing, and zero points that are not less 1."""
+    rules = {"lm_head": {}, "-:.*visual.*": {}}
+    folder = quantized.changed_copy("gptq", tmp_path / "m", dynamic=rules)
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("qzeros")]:
+        tensors[name] = np.full(tensors[name].shape, 0x88888888, np.uint32).view(np.int32)
+    save_file(tensors, folder / "model.safetensors")
+    assert_close(dense_logits(folder), dense_logits(DATA / "gptq"), 0)
+
+
+def test_scales_that_are_bytes_are_exponents(tmp_path):
+    import safetensors.torch as files
+    import torch
+
+    logits = []
+    for kind in "floats", "bytes":
+        folder = quantized.changed_copy("fp8-block-moe", tmp_path / kind)
+        tensors = files.load_file(folder / "model.safetensors")
+        for name in [name for name in tensors if name.endswith("_scale")]:
+            exponents = tensors[name].float().log2().round()
+            tensors[name] = 2**exponents if kind == "floats" else (exponents + 127).to(torch.uint8)
+        files.save_file(tensors, folder / "model.safetensors")
+        logits.append(dense_logits(folder))
+    assert_close(*logits, 0)
+
+
+def test_compressed_tensors_older_key(tmp_path):
+    folder = quantized.changed_copy("int4", tmp_path / "m")
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace("quantization_config", "compression_config"))
+    assert_close(dense_logits(folder), dense_logits(DATA / "int4"), 0)
+
+
+def test_a_file_that_changes_while_it_is_loaded_is_refused(tmp_path):
+    folder = quantized.changed_copy("gptq", tmp_path / "m")
+    stored = list_tensors(ModelFiles(folder))[f"{DOWN}.scales"]
+    shutil.copy(DATA / "gptq-int8/model.safetensors", folder)
+    with pytest.raises(WeightsError, match="changed while it was loaded"):
+        stored.read()
 
 
 def test_missing_scales_and_a_missing_scheme_are_named(tmp_path):
