@@ -33,6 +33,7 @@ LAYOUTS = {
     "mxfp4": Layout("fp4", 32, BF16),
     "tiny groups": Layout("int4", 4, F32),
     "act order": Layout("int4", 32, F16, has_zeros=True, act_order=True),
+    "wide act order": Layout("int4", 128, F32, has_zeros=True, act_order=True),
 }
 ROWS, DEPTH, WIDTH = 40, 320, 70  # The last group of 128 is short.
 
@@ -51,7 +52,7 @@ def products(method):
 @pytest.mark.parametrize(
     ("backend", "name"),
     # On one device, rows are sorted by group before a method sees them.
-    [(b, name) for b in BACKENDS for name in LAYOUTS if (b, name) != ("cpu", "act order")],
+    [(b, name) for b in BACKENDS for name in LAYOUTS if b != "cpu" or "act order" not in name],
 )
 @settings(max_examples=8)
 @given(sizes=st.lists(st.integers(0, 13), min_size=3, max_size=3), seed=st.integers(0, 2**16))
@@ -84,9 +85,8 @@ def test_a_wrong_product_stops_the_start():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LAYOUTS)
-@pytest.mark.parametrize(
-    ("topology", "chip", "rows"), [("h100-1", Gpu(), 2048), ("a100-1", Gpu((8, 0), 108), 8)]
-)
+@pytest.mark.parametrize("rows", [8, 256, 2048])
+@pytest.mark.parametrize(("topology", "chip"), [("h100-1", Gpu()), ("a100-1", Gpu((8, 0), 108))])
 def test_the_kernel_compiles_and_makes_no_decoded_copy(name, topology, chip, rows):
     matrices = jax.eval_shape(ScaledMatrix.of, LAYOUTS[name].abstract((8, 4096, 1536)))
     x = jax.ShapeDtypeStruct((rows, 4096), BF16)

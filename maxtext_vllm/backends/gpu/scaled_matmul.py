@@ -42,7 +42,30 @@ def _tiling(gpu: Gpu, x: Array, matrices: ScaledMatrix) -> Tiling:
     if programs < gpu.multiprocessors:
         tiling = tiling._replace(width=min(tiling.width, _NARROW), warps=4)
     step = math.gcd(tiling.depth, stored_rows, depth // matrices.scales.shape[1])
-    return tiling._replace(depth=step) if step >= _LEAST_STEP else tiling
+    step = max(step, min(tiling.depth, _LEAST_STEP))
+    tiling = tiling._replace(depth=step)
+    return tiling._replace(stages=_stages_that_fit(gpu, tiling, x, matrices))
+
+
+def _has_one_scale(matrices: ScaledMatrix, depth: int, group_size: int, step: int) -> bool:
+    """Whether the rows of each step share their scales."""
+    stored_rows = depth * bits_of(matrices.code) // 8
+    return matrices.row_groups is None and math.gcd(group_size, stored_rows) % step == 0
+
+
+def _stages_that_fit(gpu: Gpu, tiling: Tiling, x: Array, matrices: ScaledMatrix) -> int:
+    """Each stage holds one step's loads in shared memory, beside one step's decoded tiles."""
+    depth = x.shape[1]
+    one_scale = _has_one_scale(matrices, depth, depth // matrices.scales.shape[1], tiling.depth)
+    scale_rows = 1 if one_scale else tiling.depth
+    scale_bytes = sum(a.dtype.itemsize for a in (matrices.scales, matrices.zeros) if a is not None)
+    halves = 8 // bits_of(matrices.code)
+    codes = tiling.depth * tiling.width
+    inputs = halves * tiling.rows * tiling.depth * x.dtype.itemsize
+    scales = halves * scale_rows * tiling.width * scale_bytes
+    decoded = halves * codes * x.dtype.itemsize
+    fitting = (gpu.shared_memory - decoded) // (codes + inputs + scales)
+    return max(1, min(tiling.stages, fitting))
 
 
 def _product(scale_rows: int, tile: Tile, x_ref: Any, refs: ScaledMatrix) -> Array:
@@ -50,7 +73,7 @@ def _product(scale_rows: int, tile: Tile, x_ref: Any, refs: ScaledMatrix) -> Arr
     stored_rows = depth * bits_of(refs.code) // 8
     step_size = tile.tiling.depth
     group_size = depth // scale_rows
-    one_scale = refs.row_groups is None and math.gcd(group_size, stored_rows) % step_size == 0
+    one_scale = _has_one_scale(refs, depth, group_size, step_size)
 
     def scale_rows_of(inner: Array, first: Array, in_depth: Array | None) -> Array:
         if one_scale:
