@@ -1,6 +1,8 @@
 import contextlib
+import gc
 import os
 import sys
+from pathlib import Path
 
 import absl.logging
 import pytest
@@ -30,6 +32,31 @@ def _compile_cache():
     from maxtext_vllm.runtime.compile_cache import enable_compile_cache
 
     enable_compile_cache()
+
+
+def drop_programs(mappings):
+    """JAX keeps each program that it has compiled, and each kernel of one is mapped on its own.
+
+    Linux allows a process 65,530 mappings, and XLA hangs when they run out.
+    """
+    import jax
+
+    if Path("/proc/self/maps").read_bytes().count(b"\n") > mappings:
+        jax.clear_caches()
+        gc.collect()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _room_for_the_next_file():
+    yield
+    drop_programs(mappings=15_000)
+
+
+@pytest.fixture(autouse=True)
+def _room_for_the_next_test():
+    """Rarely, since the tests of a file may share an engine that has been warmed up."""
+    yield
+    drop_programs(mappings=40_000)
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -127,7 +128,13 @@ def random_model(folder, model_type, **fields):
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
-        tensor.copy_(1 + 0.3 * noise if "norm" in name else noise * 1.5 / tensor.shape[-1] ** 0.5)
+        if "norm" in name:
+            tensor.add_(0.3 * noise)  # To 1, or to 0 in a family that adds 1 itself.
+        else:
+            tensor.copy_(noise * 1.5 / tensor.shape[-1] ** 0.5)
+        # Or a deep model is chaotic, and float32's rounding alone moves its logits by 1e-3.
+        if re.search(r"\.(o|out|down)_proj", name):
+            tensor.mul_(min(1, 2 / config.num_hidden_layers) ** 2)
     model.save_pretrained(folder)
     # As it was given, not as transformers rewrites it.
     (folder / "config.json").write_text(

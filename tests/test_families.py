@@ -32,7 +32,7 @@ DELTA_NET = {
     "linear_num_value_heads": 6,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 12,
-    # With less, the norm of a head whose output is near 0 magnifies float32's noise past 2e-4.
+    # With less, the norm of a head whose output is near 0 magnifies float32's noise to 2e-4.
     "rms_norm_eps": 0.01,
 }
 SHARED_EXPERT = {

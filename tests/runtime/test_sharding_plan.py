@@ -10,14 +10,15 @@ from maxtext_vllm.sharding import serving_mesh
 from tests import models
 from tests.models import Fixture, assert_close, slow_unless
 from tests.runners import in_two_chunks, runner_for
+from tests.test_families import ROWS
 
 DENSE = {name: [(1, 1, 4), (2, 1, 4), (4, 1, 1)] for name in models.FAMILIES}
 MESHES = DENSE | {
     name: [(1, 4, 1), (1, 4, 2), (2, 2, 2), (1, 1, 4)] for name in ("qwen3-moe", "deepseek3")
 }
-# Their delta nets have two key heads.
+# Their delta nets have two key heads. The last two have 5 and 6 experts, of width 10.
 MESHES |= {"qwen3.5": [(1, 1, 2), (2, 1, 2)]}
-MESHES |= {name: [(1, 1, 2), (1, 2, 1), (2, 2, 2)] for name in ("qwen3-next", "qwen3.5-moe")}
+MESHES |= {"qwen3-next": [(2, 1, 2), (1, 5, 1)], "qwen3.5-moe": [(1, 1, 2), (2, 2, 1)]}
 QUICK = {("gemma2", (1, 1, 4)), ("qwen2.5", (2, 1, 4)), ("deepseek3", (1, 4, 2))}
 
 
@@ -40,6 +41,14 @@ def test_every_family_gives_the_same_logits_from_both_formats(case):
 def test_biases_and_sinks_count_once_and_an_odd_vocabulary_is_padded(tmp_path):
     sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "vocab_size": 259}
     folder = models.random_model(tmp_path, "gpt_oss", sliding_window=8, **sizes)
+    logits = in_two_chunks(runner_for(folder, mesh=mesh_of((2, 2, 2))))
+    assert_close(logits, models.reference_logits(folder))
+
+
+@pytest.mark.slow
+def test_a_hybrid_is_split_on_every_axis_at_once(tmp_path):
+    fields = ROWS["qwen3_next"] | {"num_hidden_layers": 4}
+    folder = models.random_model(tmp_path, "qwen3_next", **fields)
     logits = in_two_chunks(runner_for(folder, mesh=mesh_of((2, 2, 2))))
     assert_close(logits, models.reference_logits(folder))
 
