@@ -82,13 +82,19 @@ def test_fused_products_of_any_kinds_equal_separate_ones(live, seed):
         np.testing.assert_array_equal(fused, product(x, each, sizes))
 
 
-@pytest.mark.parametrize("code", [None, "int4", "fp8"])
-def test_a_rows_product_does_not_depend_on_its_batch(code):
-    rng = np.random.default_rng(0)
+@pytest.mark.parametrize(
+    "kind",
+    ["bfloat16", "float16", "float32"]
+    + [Layout(code, 32, np.dtype("float16")) for code in ("int8", "fp8", "int4", "fp4")]
+    + [Layout(code, 32, np.dtype("float16"), has_zeros=True) for code in ("int8", "int4")],
+)
+def test_a_rows_product_does_not_depend_on_its_batch(kind):
+    rng, shape = np.random.default_rng(0), (1, 320, 70)
     x = rng.normal(size=(64, 320)).astype(np.float32)
-    weights = pack(rng.normal(size=(1, 320, 70)).astype(jnp.bfloat16))
-    if code:
-        weights = pack(random_matrix(Layout(code, 32, np.dtype("float16")), (1, 320, 70)))
+    if isinstance(kind, Layout):
+        weights = pack(random_matrix(kind, shape))
+    else:
+        weights = pack(rng.normal(size=shape).astype(jnp.dtype(kind)))
     first_rows = [
         np.asarray(product(x, weights, np.array([live], np.int32)))[0] for live in range(1, 65)
     ]

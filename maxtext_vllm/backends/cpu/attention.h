@@ -124,8 +124,8 @@ struct PagedAttention {
         if (kLanes == 16) __builtin_prefetch(after + d * page_size, 0, 2);
         const Floats x = Load(left + d * page_size), y = Load(right + d * page_size);
         UNROLL for (int r = 0; r < R; ++r) {
-          a[r] += x * rows.query[d * kRows + r];
-          b[r] += y * rows.query[d * kRows + r];
+          AddProduct(a[r], x, rows.query[d * kRows + r]);
+          AddProduct(b[r], y, rows.query[d * kRows + r]);
         }
       }
       UNROLL for (int r = 0; r < R; ++r) {
@@ -165,8 +165,8 @@ struct PagedAttention {
           if (kLanes == 16) __builtin_prefetch(next + t * padded_dim + e, 0, 2);
           const Floats x = Load(page + t * padded_dim + d), y = Load(page + t * padded_dim + e);
           UNROLL for (int r = 0; r < R; ++r) {
-            a[r] += x * weights[r * rows.width + t];
-            b[r] += y * weights[r * rows.width + t];
+            AddProduct(a[r], x, weights[r * rows.width + t]);
+            AddProduct(b[r], y, weights[r * rows.width + t]);
           }
         }
         UNROLL for (int r = 0; r < R; ++r) {

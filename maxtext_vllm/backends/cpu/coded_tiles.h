@@ -96,8 +96,8 @@ void CodedTile(const float* x, int64_t depth, const Coded<C, kHasZeros>& weights
             high -= zeros[v + 1];
           }
           UNROLL for (int r = 0; r < R; ++r) {
-            sums[r][v] += low * x[i * R + r];
-            sums[r][v + 1] += high * x[i * R + r];
+            AddProduct(sums[r][v], low, x[i * R + r]);
+            AddProduct(sums[r][v + 1], high, x[i * R + r]);
           }
         }
         // Or the compiler keeps words and masks in registers, and the sums in memory.
@@ -112,8 +112,8 @@ void CodedTile(const float* x, int64_t depth, const Coded<C, kHasZeros>& weights
     UNROLL for (int v = 0; v < kVectors; ++v) {
       const Floats scales = LoadScales(weights.scales, place(v));
       UNROLL for (int r = 0; r < R; ++r) {
-        if constexpr (kBiased) sums[r][v] -= (zeros[v] + 8) * input_sums[r];
-        total[r][v] += sums[r][v] * scales;
+        if constexpr (kBiased) AddProduct(sums[r][v], -8 - zeros[v], input_sums[r]);
+        AddProduct(total[r][v], sums[r][v], scales);
       }
     }
   }

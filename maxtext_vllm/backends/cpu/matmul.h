@@ -35,8 +35,8 @@ void StreamTile(const float* x, int64_t depth, const W* weights, const Product& 
         Floats a, b;
         LoadStrip(from, s, a, b);
         UNROLL for (int r = 0; r < R; ++r) {
-          low[n][r][s] += a * x[k * R + r];
-          high[n][r][s] += b * x[k * R + r];
+          AddProduct(low[n][r][s], a, x[k * R + r]);
+          AddProduct(high[n][r][s], b, x[k * R + r]);
         }
       }
     }
@@ -65,8 +65,8 @@ void PanelTile(const float* x, int64_t depth, const W* weights, const Product& p
       Floats a, b;
       LoadStrip(panel + k * kRowLength<W>, strip, a, b);
       UNROLL for (int r = 0; r < R; ++r) {
-        low[r] += a * x[k * R + r];
-        high[r] += b * x[k * R + r];
+        AddProduct(low[r], a, x[k * R + r]);
+        AddProduct(high[r], b, x[k * R + r]);
       }
     };
     int64_t k = 0;

@@ -5,8 +5,10 @@
 #include <cstring>
 #include <type_traits>
 
-#ifdef __AVX2__
+#if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 namespace maxtext {
@@ -42,6 +44,21 @@ INLINE V Read(const void* from) {
 }
 
 INLINE void Write(float* to, Floats value) { std::memcpy(to, &value, sizeof value); }
+
+// Left to itself, GCC fuses a loop's multiply and add for some numbers of rows and not for others,
+// and a row would be rounded differently in another batch.
+INLINE void AddProduct(Floats& sum, Floats a, Floats b) {
+#if defined(__AVX512F__)
+  sum = _mm512_fmadd_ps(a, b, sum);
+#elif defined(__AVX2__) && defined(__FMA__)
+  sum = _mm256_fmadd_ps(a, b, sum);
+#elif defined(__aarch64__)
+  sum = vfmaq_f32(sum, a, b);
+#else
+  sum += a * b;
+#endif
+}
+INLINE void AddProduct(Floats& sum, Floats a, float b) { AddProduct(sum, a, b - Floats{}); }
 
 // A uint16_t is always the bits of a bfloat16: the upper half of a float.
 INLINE Floats Load(const float* from) { return Read<Floats>(from); }
