@@ -13,7 +13,7 @@ LLAMA = Fixture("llama3.1")
 @pytest.mark.parametrize("fixture", models.CHECKPOINTS, ids=str)
 def test_inspect_writes_the_config_that_the_model_came_from(fixture, tmp_path, capsys):
     hidden = ("window_size", "soft_cap", "per_tok", "routing_group", "routing_groups")
-    hidden += ("gdn_num_key_heads",)
+    hidden += ("gdn_num_key_heads", "partial_rotary_factor")
     keys = [
         f"{key}={value}" for key, value in fixture.meta["overrides"].items() if key.endswith(hidden)
     ]

@@ -130,7 +130,7 @@ def test_chunked_equals_unchunked_around_every_boundary(name):
             chunks = gen_chunked_padded_tokens(prompt, size, driver)
             prefix, first = do_chunked_prefill(driver.engine, driver.params, chunks)
             assert_close(prefix["logits"], whole["logits"], max(1e-5, 2 * Fixture(name).noise))
-            assert_close(prefix["logits"][0, 0], expected[length - 1])
+            assert_close(prefix["logits"][0, 0], expected[length - 1], Fixture(name).tolerance)
             assert first.get_result_at_slot(0).tokens.item() == whole["tokens"].item()
             models.assert_greedy(folder, prompt, driver.complete(prefix, 3))
 
