@@ -97,11 +97,13 @@ def _spec(group: CacheGroup, page_bytes: int, mamba_mode: str) -> KVCacheSpec:
         "dtype": torch.uint8,
         "page_size_padded": page_bytes if page_bytes % group.page_size else None,
     }
-    if kind == "window":
-        return SlidingWindowSpec(**page, sliding_window=size)
-    if kind == "chunk":
+    if kind == "full":
+        return FullAttentionSpec(**page)
+    # If chunks may start inside a page, vLLM reports prefix hits whose pages it has freed. A window
+    # of the same size keeps all that a chunk needs.
+    if kind == "chunk" and size % group.page_size == 0:
         return ChunkedLocalAttentionSpec(**page, attention_chunk_size=size)
-    return FullAttentionSpec(**page)
+    return SlidingWindowSpec(**page, sliding_window=size)
 
 
 class PageLists:

@@ -30,11 +30,18 @@ def count_preemptions(llm, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", [slow_unless(n == "qwen3.5", n) for n in ("qwen3.5", "gemma4-small", "llama4")]
+    "case",
+    [
+        slow_unless(True, ("qwen3.5", 24, {})),
+        slow_unless(False, ("qwen3.5", 256, {})),
+        slow_unless(False, ("gemma4-small", 24, {})),
+        slow_unless(False, ("llama4", 24, {"attention_chunk_size": 20})),
+        slow_unless(False, ("llama4", 24, {"attention_chunk_size": 32})),
+    ],
 )
-@pytest.mark.parametrize("budget", [slow_unless(True, 24), slow_unless(False, 256)])
-def test_prefix_hits_and_preemption_change_no_token(name, budget, monkeypatch):
-    folder = Fixture(name).hf
+def test_prefix_hits_and_preemption_change_no_token(case, tmp_path, monkeypatch):
+    name, budget, changes = case
+    folder = models.copy_of(name, tmp_path / "model", **changes)
     prompts = prompts_sharing(130)
     with engine(folder, enable_prefix_caching=False, **PLAIN) as llm:
         expected = tokens_of(generate(llm, prompts, max_tokens=90))
