@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -15,11 +16,15 @@ from maxtext_vllm.backends.xla.attention import XlaAttention
 class FusedCacheAttention(XlaAttention):
     """A token's keys and then its values fill the start of its slot in one array."""
 
+    slot: tuple[int, ...] = dataclasses.field(kw_only=True)  # Its shape, on one device.
+
+    def page(self, config: AttentionConfig, dtype: jnp.dtype) -> KVPages:
+        return KVPages(jax.ShapeDtypeStruct((self.page_size, *self.slot), dtype))
+
     def encode(self, k: Array, v: Array | None, cache: KVPages) -> KVPages:
-        slot = cache.keys.shape[2:]
         flat = stack_parts(k, v).reshape(len(k), -1)
-        padding = math.prod(slot) - flat.shape[1]
-        return KVPages(jnp.pad(flat, ((0, 0), (0, padding))).reshape(-1, *slot))
+        padding = math.prod(self.slot) - flat.shape[1]
+        return KVPages(jnp.pad(flat, ((0, 0), (0, padding))).reshape(-1, *self.slot))
 
     def decode(self, config: AttentionConfig, stored: KVPages, dtype: jnp.dtype) -> KVPages:
         shape = token_shape(config)

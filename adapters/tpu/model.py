@@ -78,13 +78,15 @@ class MaxTextForCausalLM(nnx.Module):
     def _outer(self, weights: ServingWeights) -> Transformer:
         return embedding_and_head(self.plan.preparer.config, self.plan.preparer.plan, weights.outer)
 
-    def _layer(self, layer: LayerConfig, page_size: int) -> Program:
+    def _layer(self, layer: LayerConfig, cache: Array) -> Program:
         preparer = self.plan.preparer
+        _, page_size, heads, *rest = cache.shape
         attention = preparer.plan.local(layer).attention
         assert isinstance(attention, AttentionConfig)
         kernel = preparer.backend.paged_attention(attention, preparer.dtype, page_size, None)
         if not isinstance(kernel, TpuAttention):  # Only that one knows the runner's cache.
-            kernel = FusedCacheAttention(page_size)
+            slot = heads // preparer.plan.size(*WIDE), *rest
+            kernel = FusedCacheAttention(page_size, slot=slot)
         cache_spec = PartitionSpec(None, None, WIDE)
         return paged_layer(layer, preparer.backend, kernel, preparer.plan, cache_spec)
 
@@ -95,8 +97,7 @@ class MaxTextForCausalLM(nnx.Module):
         preparer = self.plan.preparer
         weights = self._weights()
         batch = _forward_batch(input_ids, attention_metadata)
-        page_size = kv_caches[0].shape[1]
-        layers = [self._layer(layer, page_size) for layer in preparer.config.layers]
+        layers = list(map(self._layer, preparer.config.layers, kv_caches))
         routes = [Route(pool=index, group=0) for index in range(len(layers))]
         with jax.sharding.use_abstract_mesh(preparer.plan.mesh.abstract_mesh):
             x = self._outer(weights).token_embedder(input_ids, preparer.dtype)
