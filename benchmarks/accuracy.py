@@ -19,8 +19,10 @@ from maxtext_vllm.weights.load import configured_weights
 LENGTH, TEXTS = 512, 4
 CASES = {
     "default": [],
-    "8-bit weights": ["quantization=int8"],
-    "8-bit cache": ["quantize_kvcache=1"],
+    "int8 weights": ["quantization=int8"],
+    "FP8 weights": ["quantization=fp8"],
+    "int8 cache": ["quantize_kvcache=1"],
+    "FP8 cache": ["quantize_kvcache=1", "kv_quant_dtype=fp8"],
 }
 
 

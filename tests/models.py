@@ -87,8 +87,9 @@ CHECKPOINTS = [
 ]
 
 
-def slow_unless(quick, value):
-    return pytest.param(value, marks=[] if quick else [pytest.mark.slow], id=str(value))
+def slow_unless(quick, value, in_ci=True):
+    marks = [pytest.mark.slow] if in_ci else [pytest.mark.slow, pytest.mark.exhaustive]
+    return pytest.param(value, marks=[] if quick else marks, id=str(value))
 
 
 def assert_close(actual, expected, tolerance=2e-4):

@@ -113,7 +113,9 @@ def serving(model, folder, *flags, environment=None, vllm=VLLM, ready=True):
     ]
     with (folder / "server.log").open("w") as log:
         variables = watched_environment(folder) | (environment or {})
-        # In a process group of its own, as a shell would start it.
+        # As a terminal would start it: in its own process group, and not deaf to Ctrl-C, as the
+        # children of a background job are.
+        command = ["env", "--default-signal=INT", *command]
         process = subprocess.Popen(
             command, env=variables, cwd=folder, stdout=log, stderr=log, process_group=0
         )

@@ -147,7 +147,7 @@ def test_weights_and_adapters_name_no_family():
     for path in paths:
         for line, word in family_names_in(path.read_text()):
             is_help_text = path == ROOT / "adapters/cli/main.py" and " " in word
-            is_vllms_field = word == "is_deepseek_mla"
-            if not is_help_text and not is_vllms_field:
+            is_vllms_name = word in ("is_deepseek_mla", "gpt_oss_mxfp4")
+            if not is_help_text and not is_vllms_name:
                 found.append(f"{path.relative_to(ROOT)}:{line}: {word}")
     assert not found, "Ask the `Family` instead:\n" + "\n".join(found)

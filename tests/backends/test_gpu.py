@@ -140,7 +140,13 @@ def test_one_long_sequence_occupies_every_multiprocessor():
 
 
 @pytest.mark.parametrize(
-    "name", [slow_unless(n in ("gpt-oss", "deepseek3", "qwen3.5"), n) for n in models.FAMILIES]
+    "name",
+    [
+        slow_unless(
+            n in ("gpt-oss", "deepseek3", "qwen3.5"), n, in_ci=n in ("gemma4-small", "llama4")
+        )
+        for n in models.FAMILIES
+    ],
 )
 def test_every_family_gives_maxtexts_logits(name):
     fixture = Fixture(name)
@@ -221,9 +227,14 @@ def test_a_training_steps_temporaries_grow_with_the_length(topology, chip):
     assert host_round_trips(programs[1].as_text()) == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED)
-@pytest.mark.parametrize("kind", ["bfloat16", "float32", "int8", "fp8"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        slow_unless(False, kind, in_ci=kind in ("bfloat16", "fp8"))
+        for kind in ("bfloat16", "float32", "int8", "fp8")
+    ],
+)
 def test_published_head_sizes_compile_for_ampere_and_hopper_or_run_on_this_gpu(name, kind):
     config = PUBLISHED[name]
     quantized = kind if kind.endswith("8") else None

@@ -27,7 +27,12 @@ def mesh_of(sizes):
 
 
 @pytest.mark.parametrize(
-    "case", [slow_unless((n, m) in QUICK, (n, m)) for n, meshes in MESHES.items() for m in meshes]
+    "case",
+    [
+        slow_unless((name, mesh) in QUICK, (name, mesh), in_ci=mesh == meshes[1])
+        for name, meshes in MESHES.items()
+        for mesh in meshes
+    ],
 )
 def test_every_family_gives_the_same_logits_from_both_formats(case):
     fixture, mesh = Fixture(case[0]), mesh_of(case[1])

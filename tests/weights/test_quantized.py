@@ -64,7 +64,13 @@ def test_the_gpu_back_end_serves_each_format(name):
 
 
 @pytest.mark.parametrize(
-    "name", [slow_unless(n in ("deepseek3", "qwen3-next"), n) for n in models.FAMILIES]
+    "name",
+    [
+        slow_unless(
+            n in ("deepseek3", "qwen3-next"), n, in_ci=n in ("gemma4-moe", "gpt-oss", "llama4")
+        )
+        for n in models.FAMILIES
+    ],
 )
 def test_every_family_in_block_wise_fp8(name, tmp_path):
     plain, packed = quantized.fp8_pair(Fixture(name).hf, tmp_path)

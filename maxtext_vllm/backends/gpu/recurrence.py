@@ -72,7 +72,7 @@ class GpuRecurrence:
         planes = _planes(pool.dtype)
         size = planes * math.prod(recent_shape(config))
         stored = pool[pages.source, :size].reshape(-1, planes, *recent_shape(config))
-        # Or XLA repeats this read in the last write, and copies the whole pool to keep it till then.
+        # Or XLA repeats this read in the last write, and copies the whole pool to do so.
         stored, pool = jax.lax.optimization_barrier((stored, pool))
         recent = jnp.where(pages.continues[:, None, None], _joined(jnp.unstack(stored, axis=1)), 0)
         tokens, recent = convolved(config, inputs, weights, recent, batch)

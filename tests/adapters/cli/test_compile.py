@@ -29,7 +29,9 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", [slow_unless(name == "small", name) for name in MODELS])
+@pytest.mark.parametrize(
+    "name", [slow_unless(name == "small", name, in_ci="small" in name) for name in MODELS]
+)
 def test_a_step_is_three_programs_that_never_wait_for_the_host(name, tmp_path):
     values, topology, parameters = MODELS[name]
     flags = SHORT if name.startswith("small") else ()
@@ -43,6 +45,12 @@ def test_a_step_is_three_programs_that_never_wait_for_the_host(name, tmp_path):
     on_disk = parameters * (1 if "FP8" in name else 2)
     share = report["weight_bytes_per_chip"] * report["chips"] / on_disk
     assert 0.99 < share < 1.06
+
+
+@pytest.mark.slow
+def test_a_recurrent_state_is_updated_in_place(tmp_path):
+    _, report = compiled(tmp_path, published.QWEN_35B | {"num_hidden_layers": 8}, "h100-8")
+    assert report["cache_updated_in_place"] and report["host_round_trips"] == 0
 
 
 def test_the_plain_back_ends_loops_are_counted(tmp_path, monkeypatch):

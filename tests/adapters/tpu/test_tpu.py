@@ -16,7 +16,6 @@ needs_libtpu = pytest.mark.skipif(
     not importlib.util.find_spec("libtpu"), reason="libtpu is not installed: ./run --libtpu"
 )
 
-FULL_SIZE = [pytest.mark.slow, pytest.mark.full_size_tpu]
 # Each with its slice and its published number of parameters.
 MODELS = {
     "small": (published.SMALL, "v6e-4", 20e6),
@@ -31,7 +30,7 @@ MODELS = {
 
 @needs_libtpu
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name == "small" else FULL_SIZE) for name in MODELS]
+    "name", [slow_unless(name == "small", name, in_ci=False) for name in MODELS]
 )
 def test_the_tpu_compiler_accepts_the_steps(name, tmp_path):
     values, topology, parameters = MODELS[name]

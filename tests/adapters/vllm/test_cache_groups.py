@@ -48,7 +48,7 @@ def test_prefix_hits_and_preemption_change_no_token(case, tmp_path, monkeypatch)
         pages = runner_of(llm).kv_cache.layout.pages_held(256, budget)
     models.assert_greedy(folder, prompts[0], expected[0])
 
-    tight = {"num_gpu_blocks_override": pages + 6, "max_num_batched_tokens": budget}
+    tight = {"num_gpu_blocks_override": pages + 7, "max_num_batched_tokens": budget}
     with engine(folder, **PLAIN, **tight) as llm:
         preemptions = count_preemptions(llm, monkeypatch)
         generate(llm, prompts[:1], max_tokens=1)

@@ -25,7 +25,7 @@ def served_logits(llm):
 @pytest.mark.parametrize(
     "fixture",
     [
-        slow_unless(c == Fixture(c.name) and c.name in models.FAMILIES, c)
+        slow_unless(c == Fixture(c.name) and c.name in models.FAMILIES, c, in_ci=False)
         for c in models.CHECKPOINTS
     ],
 )

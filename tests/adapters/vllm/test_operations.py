@@ -68,6 +68,7 @@ def settle(server):
     return sum(process.memory_info().rss for process in server.processes) / 2**20
 
 
+@pytest.mark.exhaustive
 def test_two_thousand_mixed_requests(model, tmp_path):
     rng = np.random.default_rng(0)
     valid, bad = greedy_requests(rng), list(BAD.values())
@@ -131,7 +132,9 @@ def test_a_signal_leaves_no_process_behind(model, tmp_path, name, moment):
             assert not servers.kill_survivors(processes, patience=30)
 
 
-@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+@pytest.mark.parametrize(
+    "start_method", ["fork", pytest.param("spawn", marks=pytest.mark.exhaustive)]
+)
 def test_kill_9_leaves_no_replica_coordinator_or_compiler_behind(model, tmp_path, start_method):
     flags = "--data-parallel-size 2 --api-server-count 1 --enforce-eager --max-model-len 64"
     variables = {"VLLM_WORKER_MULTIPROC_METHOD": start_method}

@@ -30,7 +30,7 @@ CASES = {
 @pytest.mark.parametrize(
     "case",
     [
-        slow_unless((name, orbax) in [("ep4", False), ("mixed", True)], (name, orbax))
+        slow_unless((name, orbax) in [("ep4", False), ("mixed", True)], (name, orbax), in_ci=orbax)
         for name in CASES
         for orbax in (False, True)
     ],
