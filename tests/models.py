@@ -92,6 +92,14 @@ def slow_unless(quick, value, in_ci=True):
     return pytest.param(value, marks=[] if quick else marks, id=str(value))
 
 
+def sampled(fixtures):
+    """Parameters for a test of each checkpoint. A few that are unlike each other are quick."""
+    quick = ("llama3.1", "deepseek3", "gemma4-moe", "qwen3.5")
+    return [
+        slow_unless(each == Fixture(each.name) and each.name in quick, each) for each in fixtures
+    ]
+
+
 def assert_close(actual, expected, tolerance=2e-4):
     np.testing.assert_allclose(
         np.asarray(actual), expected, atol=tolerance, rtol=0, equal_nan=False

@@ -52,6 +52,7 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["maxtext", "huggingface"])
 def test_a_full_disk_is_named_and_changes_nothing(tmp_path, to):
     result = convert_over_notes(tmp_path / "out", to, _FULL)
@@ -90,6 +91,7 @@ print(product(np.ones((3, 3), np.float32)).tolist())
 """
 
 
+@pytest.mark.slow
 def test_damaged_programs_and_kernels_are_rebuilt(tmp_path, monkeypatch):
     def compute():
         result = subprocess.run([sys.executable, "-c", _COMPUTE], capture_output=True, text=True)

@@ -33,6 +33,7 @@ def ids(text):
     return [int(word[1:]) for word in text.split()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--use_tunix", "--use_tunix=True --seed 42"])
 def test_the_inference_tutorials_command(flags, tiny_llama, capsys):
     trained = Fixture("llama3.1-sft")
@@ -90,6 +91,7 @@ def through_tunix(config):
     return decode_with_tunix(config, load_model(config.source))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function", [decode_with_vllm, through_tunix, lambda config: decode_multi(config)[0]]
 )

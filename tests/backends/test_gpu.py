@@ -143,7 +143,7 @@ def test_one_long_sequence_occupies_every_multiprocessor():
     "name",
     [
         slow_unless(
-            n in ("gpt-oss", "deepseek3", "qwen3.5"), n, in_ci=n in ("gemma4-small", "llama4")
+            n == "gpt-oss", n, in_ci=n in ("deepseek3", "qwen3.5", "gemma4-small", "llama4")
         )
         for n in models.FAMILIES
     ],

@@ -30,6 +30,7 @@ def logits_with_rounded_weights(folder, kind):
     return model(torch.tensor(TOKENS).long()).logits.numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["int8", "fp8"])
 @pytest.mark.parametrize("name", ["qwen3", "mixtral"])
 @pytest.mark.parametrize("tensor", [1, 4], ids=["CPU kernel", "XLA on 4 shards"])

@@ -23,7 +23,7 @@ LLAMA = Fixture("llama3.1")
 QUERY = "decoder/layers/self_attention/query/kernel"
 
 
-@pytest.mark.parametrize("fixture", models.CHECKPOINTS, ids=str)
+@pytest.mark.parametrize("fixture", models.sampled(models.CHECKPOINTS))
 def test_every_checkpoint_gives_maxtexts_logits(fixture):
     model = fixture.load(maxtext_config=fixture.meta["overrides"] | fixture.meta["run_overrides"])
     assert_close(model(TOKENS), fixture.logits, fixture.tolerance)

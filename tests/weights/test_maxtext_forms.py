@@ -60,7 +60,9 @@ def log(caplog, monkeypatch):
     return caplog
 
 
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize(
+    "name", [models.slow_unless(n in ("llama2", "pipeline"), n) for n in FORMS]
+)
 def test_a_form_loads_syncs_and_is_described(name):
     model = loaded(name)
     assert gap(model, name) < 2e-4
@@ -104,6 +106,7 @@ def test_a_pipeline_loses_gemma3s_pattern_and_the_log_says_so(log):
     assert "window is None in config.json and 16 in MaxText" in log.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fuse", [False, True])
 @pytest.mark.parametrize("name", ["mixtral", "gpt-oss", "deepseek3"])
 def test_flattened_experts(name, fuse, tmp_path):

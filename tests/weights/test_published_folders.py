@@ -138,6 +138,7 @@ def add_consolidated_files(folder, **params):
     save_file(tensors, folder / "consolidated.safetensors")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "fields", "params"),
     [

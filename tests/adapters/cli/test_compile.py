@@ -53,6 +53,7 @@ def test_a_recurrent_state_is_updated_in_place(tmp_path):
     assert report["cache_updated_in_place"] and report["host_round_trips"] == 0
 
 
+@pytest.mark.slow
 def test_the_plain_back_ends_loops_are_counted(tmp_path, monkeypatch):
     monkeypatch.setenv("MAXTEXT_VLLM_GPU_ATTENTION", "xla")
     flags = "--max-num-batched-tokens", "8", "--max-num-seqs", "8"

@@ -19,7 +19,7 @@ def convert(*arguments):
 
 
 @pytest.mark.parametrize(
-    "fixture", [c for c in models.CHECKPOINTS if c.name in models.FAMILIES], ids=str
+    "fixture", models.sampled(c for c in models.CHECKPOINTS if c.name in models.FAMILIES)
 )
 def test_both_ways_agree_with_maxtexts_own_converter(fixture, tmp_path):
     assert (

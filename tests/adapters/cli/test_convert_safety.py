@@ -109,6 +109,7 @@ def test_every_chat_template_is_kept(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["maxtext", "huggingface"])
 def test_no_flipped_bit_changes_a_weight_without_an_error(to, tmp_path):
     def weights():

@@ -29,9 +29,9 @@ def reward(prompts, completions, **_):
     ("engine", "lora", "family"),
     [
         (MaxTextRollout, False, "mixtral"),
-        (MaxTextRollout, True, "qwen3"),
-        ("vllm", False, "llama3.1"),
-        ("vllm", True, "llama3.1"),
+        pytest.param(MaxTextRollout, True, "qwen3", marks=pytest.mark.slow),
+        pytest.param("vllm", False, "llama3.1", marks=pytest.mark.slow),
+        pytest.param("vllm", True, "llama3.1", marks=pytest.mark.slow),
     ],
     ids=["ours-full-moe", "ours-lora", "stock-full", "stock-lora"],
 )
@@ -65,6 +65,7 @@ def test_the_sampler_follows_the_trainer_through_grpo(engine, lora, family, tmp_
     assert gap(cluster.rollout, initial) > 1e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("server", [False, True], ids=["offline", "server"])
 def test_the_stock_rollout_starts_on_dummy_weights_and_equals_ours(server, tiny_llama):
     fixture, tokenizer = Fixture("llama3.1-sft"), rl.tokenizer_of(tiny_llama)

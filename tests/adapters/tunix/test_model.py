@@ -64,6 +64,7 @@ def test_hidden_states_a_plain_padding_mask_and_bad_arguments():
         actor(TOKENS, cache={})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 def test_remat_gives_the_same_gradients_and_keeps_less(lora):
     def gradients(remat):
@@ -81,6 +82,7 @@ def test_remat_gives_the_same_gradients_and_keeps_less(lora):
     assert few_kept < all_kept / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_sft_trainer_lowers_the_loss_on_a_sharded_model(lora, tmp_path):
     mesh = rl.mesh_of(range(4), (2, 2))

@@ -280,6 +280,7 @@ def test_head_sizes_after_a_sync(head_dim, kernels, monkeypatch, tmp_path):
     assert_serves(rollout, models.reference_logits(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "sampler"),
     [([0], [0]), ([0, 1], [2, 3]), ([3, 2], [0, 1, 2, 3])],

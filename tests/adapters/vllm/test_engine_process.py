@@ -10,14 +10,12 @@ import pytest
 
 from tests import servers
 from tests.engines import engine
-from tests.models import slow_unless
 
 FLAGS = ["--max-model-len", "64", "--max-num-seqs", "2", "--enforce-eager"]
 
 
-@pytest.mark.parametrize(
-    "thread", ["process_output_sockets", slow_unless(False, "process_input_sockets")]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("thread", ["process_output_sockets", "process_input_sockets"])
 def test_the_death_of_a_thread_ends_the_server(thread, tiny_llama, tmp_path):
     fault = {"WATCH_KILL_THREAD": thread}
     with servers.serving(tiny_llama, tmp_path, *FLAGS, environment=fault) as server:

@@ -22,13 +22,7 @@ def served_logits(llm):
     ]
 
 
-@pytest.mark.parametrize(
-    "fixture",
-    [
-        slow_unless(c == Fixture(c.name) and c.name in models.FAMILIES, c, in_ci=False)
-        for c in models.CHECKPOINTS
-    ],
-)
+@pytest.mark.parametrize("fixture", models.sampled(models.CHECKPOINTS))
 def test_a_maxtext_checkpoint_gives_maxtexts_logits(fixture):
     keys = {
         "model_name": fixture.model_name,

@@ -27,6 +27,7 @@ def assert_serves(reference, folder, **arguments):
         models.assert_greedy(reference, TOKENS[0], tokens_of(generate(llm, TOKENS[:1]))[0])
 
 
+@pytest.mark.slow
 def test_converts_output_is_served_with_no_flag(converted, tiny_llama, tmp_path):
     with servers.serving(converted, tmp_path) as server:
         text = server.complete(prompt="w7 w8", max_tokens=8, ignore_eos=True)["text"]
@@ -39,6 +40,7 @@ def test_a_folder_within_converts_output(within, converted, tiny_llama):
     assert_serves(tiny_llama, converted / within)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["hf_config_path", "tokenizer"])
 def test_a_run_folder_needs_one_flag(flag, tiny_llama):
     assert_serves(TRAINED.hf, RUN, **{flag: str(tiny_llama)})
@@ -82,7 +84,7 @@ def no_weights(model):
     ("fault", "start_method"),
     [
         (no_config, "fork"),
-        (no_weights, "fork"),
+        pytest.param(no_weights, "fork", marks=pytest.mark.slow),
         pytest.param(bad_field, "fork", marks=pytest.mark.slow),
         pytest.param(no_weights, "spawn", marks=pytest.mark.slow),
     ],

@@ -67,6 +67,7 @@ def test_a_bfloat16_checkpoint_is_not_widened_in_memory(llm):
     assert runner_of(llm).weights.nbytes < 2.01 * 134_515_008
 
 
+@pytest.mark.slow
 def test_converted_to_maxtext_it_gives_the_same_text(llm, smollm, prompts, tmp_path):
     assert main(["convert", smollm, str(tmp_path / "out")]) == 0
     settings = {"maxtext_config": {"load_parameters_path": str(tmp_path / "out")}}
