@@ -101,6 +101,15 @@ def test_a_rows_product_does_not_depend_on_its_batch(kind):
     assert all(np.array_equal(row, first_rows[0]) for row in first_rows)
 
 
+@pytest.mark.parametrize("power", [-40, 40])
+def test_a_4_bit_product_is_as_exact_for_very_small_and_large_rows(power):
+    x = np.random.default_rng(0).normal(size=(9, 320)).astype(np.float32)
+    weights = pack(random_matrix(Layout("int4", 32, np.dtype("float16")), (1, 320, 70)))
+    sizes = np.array([9], np.int32)
+    scaled = np.asarray(product(x * 2.0**power, weights, sizes))
+    np.testing.assert_array_equal(scaled / 2.0**power, product(x, weights, sizes))
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_a_packed_head_is_also_the_embedding_table(dtype):
     table = np.random.default_rng(0).normal(size=(70, 9)).astype(jnp.dtype(dtype))

@@ -10,6 +10,27 @@ namespace maxtext {
 template <class C>
 constexpr int kRowsInCode = sizeof(C) == 4 ? 8 : 1;
 
+// Zen 3 multiplies subnormal floats at full speed. So there an Int4s' masked bits are read as a
+// float 2^149 times too small, which saves converting them. Larger inputs keep the sums in range.
+#if defined(__znver3__) && !defined(__AVX512F__)
+constexpr int kMaskedRows = 6;
+constexpr float kInt4InputScale = 0x1p80f, kInt4SumScale = 0x1p-69f;
+INLINE Floats FromMasked(Words bits) { return (Floats)bits; }
+
+// XLA sets its threads to take subnormals for 0.
+struct Int4Mode {
+  const unsigned before = _mm_getcsr();
+  Int4Mode() { Set(before & ~(_MM_DENORMALS_ZERO_MASK | _MM_FLUSH_ZERO_MASK)); }
+  ~Int4Mode() { Set(before); }
+  static void Set(unsigned mode) { asm volatile("vldmxcsr %0" : : "m"(mode) : "memory"); }
+};
+#else
+constexpr int kMaskedRows = 7;
+constexpr float kInt4InputScale = 1, kInt4SumScale = 1;
+INLINE Floats FromMasked(Words bits) { return __builtin_convertvector((Ints)bits, Floats); }
+struct Int4Mode {};
+#endif
+
 // A mask alone leaves row i of a word of Int4s as 16^i times its number plus 8. So these take their
 // inputs in blocks of nine: eight that are divided to match, and the eight's sum.
 template <class C>
@@ -22,10 +43,10 @@ void InputsForInt4s(const float* __restrict x, int64_t depth, float* __restrict 
     for (int r = 0; r < R; ++r) {
       float sum = 0;
       UNROLL for (int i = 0; i < 8; ++i) {
-        to[i * R + r] = x[i * R + r] * (1.0f / (1 << 4 * (i % 7)));
+        to[i * R + r] = x[i * R + r] * (kInt4InputScale / (1 << 4 * (i % kMaskedRows)));
         sum += x[i * R + r];
       }
-      to[8 * R + r] = sum;
+      to[8 * R + r] = sum * kInt4SumScale;
     }
   }
 }
@@ -36,8 +57,8 @@ INLINE Floats Numbers(const C* from, int) {
   return Load(from);
 }
 INLINE Floats Numbers(const Int4s* from, int i) {
-  const Words words = Read<Words>(from);
-  return __builtin_convertvector((Ints)(i == 7 ? words >> 28 : words & 15u << 4 * i), Floats);
+  const Words words = Read<Words>(from) >> (i < kMaskedRows ? 0 : 4 * kMaskedRows);
+  return FromMasked(words & 15u << 4 * (i % kMaskedRows));
 }
 INLINE Floats Numbers(const Fp4s* from, int i) {
   const Words bits = Read<Words>(from) >> 4 * i;
@@ -66,6 +87,8 @@ void CodedTile(const float* x, int64_t depth, const Coded<C, kHasZeros>& weights
                const Product& product, int64_t group, int64_t row, int64_t p, int64_t apart,
                int strip) {
   constexpr bool kBiased = std::is_same_v<C, Int4s>;
+  constexpr float kUnscale = kBiased ? 1 / kInt4SumScale : 1;
+  [[maybe_unused]] const std::conditional_t<kBiased, Int4Mode, std::monostate> mode{};
   constexpr int kStep = kRowsInCode<C>, kVectors = 2 * S * N;
   const int64_t length = depth / kStep * kPanel, scale_rows = depth / weights.group_size;
   const int64_t first = group * product.panels() + p;
@@ -119,7 +142,8 @@ void CodedTile(const float* x, int64_t depth, const Coded<C, kHasZeros>& weights
   }
   for (int r = 0; r < R; ++r) {
     for (int v = 0; v < kVectors; v += 2) {
-      Finish(product, p + panel(v), strip + v / 2 % S, row + r, total[r][v], total[r][v + 1]);
+      Finish(product, p + panel(v), strip + v / 2 % S, row + r, total[r][v] * kUnscale,
+             total[r][v + 1] * kUnscale);
     }
   }
 }
