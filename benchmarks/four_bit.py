@@ -55,8 +55,8 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODELS[-1])
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--sequences", type=int, nargs="+", default=[1, 16])
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--sequences", type=int, nargs="+", default=[1])
     parser.add_argument("--llama-cpp", type=Path, required=True, help="as for `throughput`")
     args = parser.parse_args()
     gguf = llama_cpp.gguf(args.llama_cpp, args.model, "q4_0")
