@@ -94,7 +94,7 @@ def slow_unless(quick, value, in_ci=True):
 
 def sampled(fixtures):
     """Parameters for a test of each checkpoint. A few that are unlike each other are quick."""
-    quick = ("llama3.1", "deepseek3", "gemma4-moe", "qwen3.5")
+    quick = ("llama3.1", "deepseek3", "qwen3.5")
     return [
         slow_unless(each == Fixture(each.name) and each.name in quick, each) for each in fixtures
     ]

@@ -157,6 +157,7 @@ def test_every_family_gives_maxtexts_logits(name):
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.slow
 def test_sharded_and_in_8_bits_it_is_the_plain_back_end():
     folder = Fixture("qwen3-moe").hf
     keys = {"mesh": serving_mesh(expert=2, tensor=2), "quantization": "int8"}
@@ -204,8 +205,9 @@ def test_a_wrong_gradient_stops_a_trainers_start():
 
 @pytest.mark.parametrize(
     ("topology", "chip"),
-    [("h100-1", Gpu()), pytest.param("a100-1", Gpu((8, 0), 108), marks=pytest.mark.slow)],
+    [("h100-1", Gpu()), ("a100-1", Gpu((8, 0), 108))],
 )
+@pytest.mark.slow
 def test_a_training_steps_temporaries_grow_with_the_length(topology, chip):
     config = read_config(published.SMALL_MOE | {"num_hidden_layers": 1})
 

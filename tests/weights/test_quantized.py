@@ -67,7 +67,7 @@ def test_the_gpu_back_end_serves_each_format(name):
     "name",
     [
         slow_unless(
-            n in ("deepseek3", "qwen3-next"), n, in_ci=n in ("gemma4-moe", "gpt-oss", "llama4")
+            n == "deepseek3", n, in_ci=n in ("qwen3-next", "gemma4-moe", "gpt-oss", "llama4")
         )
         for n in models.FAMILIES
     ],

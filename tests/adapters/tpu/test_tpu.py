@@ -70,8 +70,8 @@ def test_with_no_libtpu_the_error_names_it(tmp_path):
 @pytest.mark.parametrize(
     "checks",
     [
-        "lowering kernel",
-        slow_unless(False, "fallback worker experts tunix scheduling"),
+        "lowering",
+        slow_unless(False, "kernel fallback worker experts tunix scheduling"),
         slow_unless(False, "published_shapes"),
     ],
 )

@@ -84,11 +84,12 @@ def no_weights(model):
     ("fault", "start_method"),
     [
         (no_config, "fork"),
-        pytest.param(no_weights, "fork", marks=pytest.mark.slow),
-        pytest.param(bad_field, "fork", marks=pytest.mark.slow),
-        pytest.param(no_weights, "spawn", marks=pytest.mark.slow),
+        (no_weights, "fork"),
+        (bad_field, "fork"),
+        (no_weights, "spawn"),
     ],
 )
+@pytest.mark.slow
 def test_the_cause_is_the_last_line(fault, start_method, tiny_llama, tmp_path):
     model, cause = fault(shutil.copytree(tiny_llama, tmp_path / "model"))
     variables = {"VLLM_WORKER_MULTIPROC_METHOD": start_method}

@@ -30,7 +30,7 @@ CASES = {
 @pytest.mark.parametrize(
     "case",
     [
-        slow_unless((name, orbax) in [("ep4", False), ("mixed", True)], (name, orbax), in_ci=orbax)
+        slow_unless((name, orbax) == ("ep4", False), (name, orbax), in_ci=orbax)
         for name in CASES
         for orbax in (False, True)
     ],
