@@ -35,7 +35,9 @@ def count_preemptions(llm, monkeypatch):
         slow_unless(True, ("qwen3.5", 24, {})),
         slow_unless(False, ("qwen3.5", 256, {})),
         slow_unless(False, ("gemma4-small", 24, {})),
+        slow_unless(False, ("gemma4-small", 256, {}), in_ci=False),
         slow_unless(False, ("llama4", 24, {"attention_chunk_size": 20})),
+        slow_unless(False, ("llama4", 256, {"attention_chunk_size": 20}), in_ci=False),
         slow_unless(False, ("llama4", 24, {"attention_chunk_size": 32})),
     ],
 )
@@ -54,7 +56,8 @@ def test_prefix_hits_and_preemption_change_no_token(case, tmp_path, monkeypatch)
         generate(llm, prompts[:1], max_tokens=1)
         (second,) = generate(llm, prompts[1:2], max_tokens=1)
         assert second.num_cached_tokens >= 64
-        assert tokens_of(generate(llm, prompts, max_tokens=90)) == expected
+        copies = 2 if budget == 256 else 1  # Larger steps need a larger pool.
+        assert tokens_of(generate(llm, prompts * copies, max_tokens=90)) == expected * copies
         assert preemptions
 
 
