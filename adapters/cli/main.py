@@ -133,9 +133,18 @@ def _parser() -> argparse.ArgumentParser:
     compile_.add_argument("--max-num-batched-tokens", type=int, default=2048, help="default: 2048")
     compile_.add_argument("--json", action="store_true", help="print one JSON object")
 
+    train_rl = command(
+        "train-rl",
+        "Train a model with GRPO or GSPO, through Tunix. Run it again to resume.",
+        "examples/train_rl/rl.yml base_output_directory=runs run_name=first",
+        "rl.yml hf_model_name=Qwen/Qwen3-0.6B dataset_name=train.jsonl "
+        "reward_functions_path=reward.py reward_functions=correct "
+        "base_output_directory=runs run_name=first",
+    )
+
     command("doctor", "Show versions, devices, worker and kernels; exit 1 on a fault.", "")
 
-    for each in (decode, inspect, convert, verify, compile_):
+    for each in (decode, inspect, convert, verify, compile_, train_rl):
         each.add_argument(
             "settings",
             nargs="*",
@@ -163,7 +172,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         log.propagate = False
     before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that clean-up runs.
     try:
-        return int(importlib.import_module(f"{__package__}.{args.command}").run(args) or 0)
+        module = importlib.import_module(f"{__package__}.{args.command.replace('-', '_')}")
+        return int(module.run(args) or 0)
     except (ConfigError, WeightsError, OSError, ModuleNotFoundError) as error:
         print(f"maxtext-vllm {args.command}: {error}", file=sys.stderr)
         return 2
