@@ -18,6 +18,7 @@ from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.runtime.serving_weights import ServingWeights
 from maxtext_vllm.source import Source
+from maxtext_vllm.weights import tunix_models
 from maxtext_vllm.weights.live import LiveWeights
 from maxtext_vllm.weights.parcel import PARCEL
 
@@ -103,7 +104,9 @@ class SyncingRunner(Runner):
 
     def _warn_of_differences(self, actor: Any) -> None:
         """Tunix's own rollout takes these from the model's folder, and not from the trainer."""
-        if (dtype := actor.base.dtype) != self.core.dtype:
+        tunix_model = tunix_models.described(actor)
+        dtype = tunix_model[1] if tunix_model else actor.base.dtype
+        if dtype != self.core.dtype:
             logger.warning(
                 "The sampler is in %s and the trainer in %s. Set dtype in rollout_vllm_kwargs.",
                 self.core.dtype,
@@ -129,6 +132,7 @@ def _dtypes(weights: ServingWeights) -> dict[str, list[np.dtype]]:
 
 def _unmapped() -> WeightsError:
     return WeightsError(
-        "None of the trainer's weights reached the sampler. Wrap the model in maxtext-vllm's "
-        "TunixMaxTextAdapter and leave rollout_mapping_config unset, or use MaxTextRollout."
+        "None of the trainer's weights reached the sampler. Leave rollout_mapping_config unset, "
+        "with a TunixMaxTextAdapter or one of Tunix's own models as the actor; or use "
+        "MaxTextRollout."
     )

@@ -1,11 +1,15 @@
-"""Reads the LoRA rules that Qwix keeps, privately, on an adapted model.
+"""Reads the LoRA rules that Qwix keeps, privately, on an adapted model, and steers their matching.
 
-This can go when the model's state records LoRA's scale.
+The reading can go when the model's state records LoRA's scale. The steering can go when Qwix lets a
+module have other names, and refuses a rule that matches nothing.
 """
 
 import re
 from collections.abc import Iterable
 from typing import Any
+
+NO_NAME = "\n"
+"""Not even `.*` matches it."""
 
 
 def providers(modules: Iterable[Any]) -> list[Any]:
@@ -13,11 +17,58 @@ def providers(modules: Iterable[Any]) -> list[Any]:
     return [module._qwix_provider for module in modules if hasattr(module, "_qwix_provider")]
 
 
-def matmul_rule(provider: Any, module: Any) -> Any | None:
-    """The rule by which Qwix adapts the module's `dot_general`: the first that matches."""
-    path = "/".join(map(str, getattr(module, "qwix_path", ())))
-    for rule in provider._rules:
-        covers_matmul = not rule.op_names or "dot_general" in rule.op_names
-        if covers_matmul and re.fullmatch(rule.module_path, path):
-            return rule
-    return None
+def rules(provider: Any) -> list[Any]:
+    return list(provider._rules)
+
+
+def name_of(module: Any) -> str:
+    """What Qwix matches a rule's `module_path` with."""
+    return "/".join(map(str, getattr(module, "qwix_path", ())))
+
+
+def rename(module: Any, name: str) -> None:
+    """For Qwix's matching alone. The paths of the module's parameters stay as they are."""
+    module.qwix_path = tuple(name.split("/"))
+
+
+def matches(rule: Any, name: str, operation: str = "dot_general") -> bool:
+    covers_it = not rule.op_names or operation in rule.op_names
+    return covers_it and re.fullmatch(rule.module_path, name) is not None
+
+
+def matmul_rule(provider: Any, module: Any, operation: str = "dot_general") -> Any | None:
+    """The rule by which Qwix adapts the module's product: the first that matches."""
+    name = name_of(module)
+    return next((rule for rule in rules(provider) if matches(rule, name, operation)), None)
+
+
+def einsum_subscripts(module: Any, weight: str) -> str | None:
+    """For the product of A and B in the weight's shape, in one of Tunix's `Einsum` modules."""
+    adapted = getattr(module, f"{weight}_lora_einsum_str", None)
+    if adapted is None or not hasattr(module, "einsum_str"):
+        return None
+    _, a, b, _ = re.split(",|->", adapted)
+    _, kernel, _ = re.split(",|->", module.einsum_str)
+    return f"{a},{b}->{kernel}"
+
+
+def original_class(model: Any) -> type:
+    """Qwix gives the model that it adapts a class of its own."""
+    kind: type = getattr(type(model), "_unquantized_type", type(model))
+    return kind
+
+
+def is_being_adapted(module: Any) -> bool:
+    """Whether this is the call in which Qwix adds its parameters."""
+    return bool(getattr(module, "disable_quant_stats_update", False))
+
+
+def active_rules() -> list[Any]:
+    """Those of the provider that is watching this thread's call, whichever module it began in."""
+    from qwix._src.interception import interception_manager as manager
+
+    for interceptor in manager._interceptors:
+        if manager.is_active(interceptor) and "jax.lax.dot_general" in interceptor:
+            provider = getattr(interceptor["jax.lax.dot_general"], "__self__", None)
+            return rules(provider) if provider else []
+    return []

@@ -1,0 +1,165 @@
+"""Tunix's own models as the actor."""
+
+import json
+
+import jax.numpy as jnp
+import pytest
+import qwix
+from flax import nnx
+from tunix.models.gemma3 import vision
+from tunix.models.gemma4 import model as gemma4
+from tunix.rl.rollout.vllm_rollout import VllmRollout
+
+from maxtext_vllm import MaxTextRollout, initialize, versions
+from maxtext_vllm.adapters.vllm import tunix_actors
+from maxtext_vllm.errors import ConfigError, WeightsError
+from maxtext_vllm.weights.live import LiveWeights
+from maxtext_vllm.weights.tunix_models import described
+from tests import models, rl
+from tests.rl import gap, rollout_config
+from tests.tunix_models import KINDS, tunix_model
+
+tunix_actors.install()
+
+PROJECTIONS = ".*_proj|.*_einsum|.*router|lm_head"
+HF_SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 48,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+}
+FOLDERS = {
+    "llama3": {"model_type": "llama", "architectures": ["LlamaForCausalLM"]},
+    "qwen3-moe": {
+        "model_type": "qwen3_moe",
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "moe_intermediate_size": 64,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+    },
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "architectures": ["Gemma3ForCausalLM"],
+        "num_hidden_layers": 6,
+        "sliding_window": 8,
+        "vocab_size": 320,  # As the published ones have 64 ids more than Tunix's.
+    },
+}
+
+
+def with_lora(actor, **rule):
+    provider = qwix.LoraProvider(module_path=PROJECTIONS, rank=4, alpha=6.0, **rule)
+    return qwix.apply_lora_to_model(actor, provider, **actor.get_model_input(), rngs=nnx.Rngs(0))
+
+
+def stock_rollout(actor, folder, fields):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(HF_SIZES | fields))
+    options = {"enforce_eager": True, "dtype": "float32"}
+    config = rollout_config(rollout_vllm_model_version=str(folder), rollout_vllm_kwargs=options)
+    return VllmRollout(actor, models.write_tokenizer(folder), 128, rl.mesh_of([0]), config)
+
+
+def assert_follows(rollout, actor, trained):
+    assert gap(rollout, actor) < 1e-4
+    rl.perturb(actor, trained)
+    assert gap(rollout, actor) > 1e-2
+    rollout.update_params(nnx.state(actor, trained))
+    assert gap(rollout, actor) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "kind", [models.slow_unless(False, kind, in_ci=kind in ("qwen2", "gemma2")) for kind in KINDS]
+)
+def test_our_rollout_has_the_actors_log_probabilities(kind):
+    actor = tunix_model(kind)
+    assert_follows(MaxTextRollout(actor, None, None, rollout_config()), actor, nnx.Param)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rule"),
+    [
+        pytest.param("gemma", {"weight_qtype": "nf4", "tile_size": 8}, marks=pytest.mark.slow),
+        *(
+            pytest.param(kind, rule, marks=[pytest.mark.slow, pytest.mark.exhaustive])
+            for kind, rule in [
+                ("llama3", {"weight_qtype": "int8"}),
+                ("qwen2", {}),
+                ("qwen3", {}),
+                ("qwen3-moe", {}),
+                ("gemma2", {}),
+                ("gemma3", {}),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_our_rollout_merges_the_actors_lora(kind, rule):
+    actor = with_lora(tunix_model(kind), **rule)
+    assert_follows(MaxTextRollout(actor, None, None, rollout_config()), actor, nnx.LoRAParam)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "lora"),
+    [
+        ("qwen3-moe", True),
+        ("gemma3", False),
+        pytest.param("llama3", False, marks=pytest.mark.exhaustive),
+        pytest.param("gemma3", True, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_stock_rollout_follows_the_actor_where_the_folder_differs(kind, lora, tmp_path):
+    actor = with_lora(tunix_model(kind)) if lora else tunix_model(kind)
+    rollout = stock_rollout(actor, tmp_path / "m", FOLDERS[kind])
+    assert_follows(rollout, actor, nnx.LoRAParam if lora else nnx.Param)
+
+
+def test_the_stock_rollout_refuses_a_folder_of_another_size(tmp_path):
+    """Tunix's own mapper would pad the weights to fit."""
+    with pytest.raises(WeightsError, match=r"(?s)The actor does not fit.*\[48, 64\], not \[48, 96"):
+        stock_rollout(
+            tunix_model("llama3"), tmp_path / "m", FOLDERS["llama3"] | {"intermediate_size": 96}
+        )
+
+
+BIAS = ("layers", 1, "attn", "k_bias")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda state: state.pop(BIAS), "Missing: layers/1/attn/k_bias"),
+        (lambda state: state.update({("lm_head", "w"): jnp.ones((48, 256))}), "Unexpected: lm_h"),
+        (lambda state: state.update({BIAS: jnp.ones(16)}), r"k_bias is \[16\], not \[32\]"),
+    ],
+    ids=["missing", "extra", "misshapen"],
+)
+def test_a_damaged_state_is_refused(damage, message):
+    actor = tunix_model("qwen2")
+    state = dict(nnx.to_flat_state(nnx.state(actor)))
+    damage(state)
+    with pytest.raises(WeightsError, match=message):
+        LiveWeights(state, described(actor)[0], actor, initialize())
+
+
+def test_the_dtype_is_that_of_the_activations():
+    assert described(tunix_model("qwen3", dtype=jnp.bfloat16))[1] == jnp.bfloat16
+    assert described(tunix_model("gemma3", param_dtype=jnp.bfloat16))[1] == jnp.bfloat16
+    assert described(tunix_model("llama3"))[1] == jnp.float32
+
+
+def test_other_models_and_older_releases_are_refused_by_name(monkeypatch):
+    assert described(nnx.Linear(1, 1, rngs=nnx.Rngs(0))) is None
+    with pytest.raises(ConfigError, match=r"Gemma4 cannot be the actor.*Llama3, Qwen2"):
+        described(object.__new__(gemma4.Gemma4))
+    actor = tunix_model("gemma3")
+    actor.config.vision_config = vision.SigLIPConfig()
+    with pytest.raises(ConfigError, match="text_only=True"):
+        described(actor)
+    monkeypatch.setitem(versions.TESTED, "google-tunix", "0.1.10")
+    with pytest.raises(ConfigError, match=r"pip install .*google-tunix==0\.1\.10"):
+        described(tunix_model("qwen3"))
