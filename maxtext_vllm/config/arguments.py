@@ -19,10 +19,16 @@ _TEXT = ("prompt", "system_prompt", "hf_access_token")
 
 def initialize(argv: Sequence[str | os.PathLike[str]] = (), **overrides: Any) -> Config:
     """Settings from `argv`. Later ones win: the file, `M_KEY` variables, `key=value`, keywords."""
+    return make_config(read_arguments(argv) | flattened(overrides))
+
+
+def read_arguments(argv: Sequence[str | os.PathLike[str]]) -> dict[str, Any]:
+    """The keys that `argv` and the environment give, flattened and not yet checked."""
     arguments = [os.fspath(argument) for argument in argv[1:]]
     values: dict[str, Any] = {}
-    if arguments and arguments[0].endswith((".yml", ".yaml")) and not _is_pair(arguments[0]):
-        values = _read_yaml(_located(arguments.pop(0)), ())
+    if file := settings_file(argv):
+        values = _read_yaml(file, ())
+        del arguments[0]
     for key in known_keys():
         if (text := os.environ.get(f"M_{key.upper()}")) is not None:
             values[key] = _parse(key, text)
@@ -33,7 +39,12 @@ def initialize(argv: Sequence[str | os.PathLike[str]] = (), **overrides: Any) ->
             )
         key, _, text = argument.partition("=")
         values |= flattened({key: _parse(key, text)})
-    return make_config(values | flattened(overrides))
+    return values
+
+
+def settings_file(argv: Sequence[str | os.PathLike[str]]) -> Path | None:
+    first = os.fspath(argv[1]) if len(argv) > 1 else ""
+    return _located(first) if first.endswith((".yml", ".yaml")) and not _is_pair(first) else None
 
 
 def _located(name: str) -> Path:

@@ -1,0 +1,1 @@
+"""`maxtext-vllm train-rl`: from MaxText's RL settings to a run of Tunix's learner."""

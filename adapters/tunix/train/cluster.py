@@ -1,0 +1,193 @@
+"""The settings as Tunix's configs, and a cluster that says when a step has ended."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import Mesh
+from tunix.perf.export import PerfMetricsExport
+from tunix.perf.metrics import PerfMetricsConfig
+from tunix.rl import rl_cluster
+from tunix.rl.grpo.grpo_learner import GRPOConfig
+from tunix.rl.rl_cluster import Mode, Role
+from tunix.rl.rollout.base_rollout import RolloutConfig
+from tunix.sft import metrics_logger
+
+from maxtext_vllm.adapters.tunix.model import NO_TOKEN
+from maxtext_vllm.adapters.tunix.rollout import MaxTextRollout
+from maxtext_vllm.adapters.tunix.seeds import RowSeeds
+from maxtext_vllm.adapters.tunix.train.models import BATCH_AXES
+from maxtext_vllm.adapters.tunix.train.settings import Settings, completion_length, prompt_length
+from maxtext_vllm.config import Config
+from maxtext_vllm.prompts import sampling_options
+
+_LOGITS_AT_ONCE = 256  # Tokens of each completion.
+
+
+class Rollout(MaxTextRollout):
+    def restart_seeds(self) -> None:
+        self._seeds = RowSeeds(by_prompt=False)
+
+
+class Cluster(rl_cluster.RLCluster):
+    """A learner syncs once a step, when the batch is used up and no sample is in flight."""
+
+    after_step: Callable[[], None]
+
+    def sync_weights(self, *, increment_global_steps: bool = True) -> None:
+        super().sync_weights(increment_global_steps=increment_global_steps)
+        if increment_global_steps:
+            self.after_step()
+
+    def seed(self, mode: Mode, *entropy: int) -> None:
+        """The next samples depend on `entropy`, and not on how many this process has drawn."""
+        self.get_rollout_config(mode).seed = int(np.random.default_rng(entropy).integers(2**31))
+        self.rollout.restart_seeds()
+
+
+class _Tensorboard(metrics_logger.TensorboardBackend):
+    """Tunix's trainer counts its updates from the start of this process."""
+
+    def __init__(self, folder: str, period: int, updates_before: int) -> None:
+        super().__init__(folder, flush_every_n_steps=period)
+        self._updates_before = updates_before
+
+    def log_scalar(self, event: str, value: Any, **details: Any) -> None:
+        if "step" in details:  # JAX's own events have none.
+            earlier = self._updates_before if event.startswith("actor/") else 0
+            super().log_scalar(event, value, step=details["step"] + earlier)
+
+
+def make_cluster(
+    actor: nnx.Module,
+    reference: nnx.Module | None,
+    tokenizer: Any,
+    meshes: tuple[Mesh, Mesh],
+    settings: Settings,
+    config: Config,
+    logs: Path,
+    first_step: int,
+) -> Cluster:
+    trainer, sampler = meshes
+    cluster_config = rl_cluster.ClusterConfig(
+        role_to_mesh={Role.ACTOR: trainer, Role.REFERENCE: trainer, Role.ROLLOUT: sampler},
+        rollout_engine=functools.partial(Rollout, config=config, pad_id=NO_TOKEN),
+        gc_collect_after_weight_sync=settings.gc_collect_after_weight_sync,
+        training_config=_training_config(actor, settings, config, logs, first_step),
+        rollout_config=_rollout_configs(settings, config),
+    )
+    timing = None
+    if settings.enable_tunix_perf_metrics:
+        timing = PerfMetricsConfig()
+        timing.custom_export_fn = PerfMetricsExport.from_cluster_config(cluster_config)
+    return Cluster(
+        actor=actor,
+        reference=reference,
+        tokenizer=tokenizer,
+        cluster_config=cluster_config,
+        perf_config=timing,
+    )
+
+
+def algorithm(settings: Settings) -> GRPOConfig:
+    return GRPOConfig(
+        num_generations=settings.num_generations,
+        num_iterations=settings.num_iterations,
+        beta=settings.grpo_beta,
+        epsilon=settings.grpo_epsilon,
+        epsilon_high=settings.epsilon_high,
+        loss_algo=settings.loss_algo,
+        loss_agg_mode=settings.loss_agg_mode,
+        # With one update a batch and no log-probabilities from the sampler, Tunix needs no pass
+        # to find the old policy's: they are the new one's.
+        use_rollout_logps=settings.use_rollout_logps or settings.num_iterations == 1,
+    )
+
+
+def optimizer(settings: Settings) -> optax.GradientTransformation:
+    """MaxText's for RL. Tunix logs the learning rate if it is an injected hyperparameter."""
+    updates = settings.learning_rate_schedule_steps or settings.steps * settings.num_iterations
+    warmup = int(settings.warmup_steps_fraction * updates)
+    schedule = optax.warmup_cosine_decay_schedule(0.0, settings.learning_rate, warmup, updates)
+
+    def adamw(learning_rate: jax.Array) -> optax.GradientTransformation:
+        threshold = settings.gradient_clipping_threshold
+        return optax.chain(
+            optax.clip_by_global_norm(threshold) if threshold else optax.identity(),
+            optax.adamw(
+                learning_rate,
+                b1=settings.adam_b1,
+                b2=settings.adam_b2,
+                eps=settings.adam_eps,
+                eps_root=settings.adam_eps_root,
+                mu_dtype=settings.mu_dtype,
+                weight_decay=settings.adam_weight_decay,
+            ),
+        )
+
+    return optax.inject_hyperparams(adamw)(learning_rate=schedule)
+
+
+def _training_config(
+    actor: nnx.Module, settings: Settings, config: Config, logs: Path, first_step: int
+) -> rl_cluster.RLTrainingConfig:
+    logging = None
+    if settings.enable_tensorboard:
+        updates_before = first_step * settings.num_iterations
+        backend = functools.partial(_Tensorboard, str(logs), settings.log_period, updates_before)
+        # Tunix's default back ends would also start a run on Weights & Biases.
+        logging = metrics_logger.MetricsLoggerOptions(
+            log_dir="", backend_kwargs={"custom_backend": [backend]}
+        )
+    profile = None
+    if config.profiler:
+        profile = rl_cluster.RLProfileConfig(
+            start_invocation=settings.profiler_start_invocation,
+            num_invocations=settings.profiler_num_invocations,
+            output_dir=str(logs),
+        )
+    # Qwix adapts the head only within the model's own call, which gives every token's logits.
+    adapted = (path for path, _ in nnx.to_flat_state(nnx.state(actor, nnx.LoRAParam)))
+    whole = any("logits_dense" in path for path in adapted)
+    updates = (settings.steps - first_step) * settings.num_iterations
+    return rl_cluster.RLTrainingConfig(
+        actor_optimizer=optimizer(settings),
+        max_steps=updates,
+        eval_every_n_steps=updates,  # Unused: the learner is given no data to evaluate on.
+        mini_batch_size=settings.batch_size,
+        train_micro_batch_size=settings.train_micro_batch_size,
+        rollout_micro_batch_size=settings.rollout_micro_batch_size,
+        compute_logps_chunk_size=0 if whole else min(completion_length(config), _LOGITS_AT_ONCE),
+        data_sharding_axis=(BATCH_AXES,),
+        metrics_logging_options=logging,
+        rl_profiler_config=profile,
+    )
+
+
+def _rollout_configs(settings: Settings, config: Config) -> dict[Mode, RolloutConfig]:
+    on_cpu = jax.default_backend() == "cpu"
+    shared = {
+        "max_prompt_length": prompt_length(config),
+        "max_tokens_to_generate": completion_length(config),
+        "kv_cache_size": (config.max_target_length or 0) + settings.kv_cache_buffer,
+        "rollout_vllm_hbm_utilization": None if on_cpu else config.hbm_utilization_vllm,
+        "rollout_vllm_free_kv_cache_during_weight_sync": settings.free_kv_cache_during_weight_sync,
+        "rollout_vllm_kwargs": {"enforce_eager": True},  # Each shape is compiled when first met.
+    }
+    strategy = settings.eval_sampling
+    return {
+        Mode.TRAIN: RolloutConfig(
+            **shared, **sampling_options(config), return_logprobs=settings.use_rollout_logps
+        ),
+        Mode.EVAL: RolloutConfig(
+            **shared,
+            temperature=strategy.eval_temperature,
+            top_k=max(strategy.eval_top_k, 0),
+            top_p=strategy.eval_top_p,
+        ),
+    }

@@ -1,0 +1,134 @@
+"""A run's folder: what the run was started with, and what it has measured."""
+
+import contextlib
+import fcntl
+import json
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from maxtext_vllm.adapters.tunix.train.settings import Settings
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.weights.hub import read_json
+
+logger = logging.getLogger(__name__)
+
+RECORD = "train_rl.json"
+METRICS = "metrics.jsonl"
+SET_ASIDE = "metrics_interrupted.jsonl"
+_LOCK = ".train_rl.lock"
+_NEW_RUN = "Give another run_name to start a new run."
+
+
+class RunFolder:
+    """`history` has a line of metrics.jsonl for each step, and one for each evaluation."""
+
+    def __init__(self, path: Path, despite: list[str]) -> None:
+        self.path = path
+        self.history = _read_lines(path / METRICS)
+        self._despite = despite
+        self._recorded = read_json(path / RECORD) if (path / RECORD).exists() else {}
+
+    def steps(self) -> list[dict[str, Any]]:
+        return [line for line in self.history if "reward" in line]
+
+    def evaluations(self) -> list[dict[str, Any]]:
+        return [line for line in self.history if "held_out_reward" in line]
+
+    def require_same(self, values: dict[str, Any]) -> None:
+        """As they were when the run started, but for those named in `resume_despite`."""
+        given = json.loads(json.dumps(values))
+        changes = {
+            name: f"{name} was {self._recorded[name]!r} and is now {value!r}"
+            for name, value in given.items()
+            if self._recorded.get(name, value) != value
+        }
+        if not changes.keys() <= set(self._despite):
+            raise ConfigError(
+                f"{self.path} holds a run that differs: {'; '.join(changes.values())}. {_NEW_RUN} "
+                f"To go on with this one anyway, add resume_despite={','.join(changes)}."
+            )
+        for change in changes.values():
+            logger.warning("Resuming, though %s.", change)
+
+    def start(self, values: dict[str, Any]) -> None:
+        """An earlier start that took no step binds nothing."""
+        self._recorded = {}
+        self.record(values)
+
+    def record(self, values: dict[str, Any]) -> None:
+        self._recorded |= values
+        self.write(RECORD, json.dumps(self._recorded, indent=2) + "\n")
+
+    def rewind(self, step: int) -> None:
+        """Sets aside the steps after a checkpoint, which are about to be taken again."""
+        kept = [line for line in self.history if step and line["step"] <= step]
+        if dropped := self.history[len(kept) :]:
+            with (self.path / SET_ASIDE).open("a") as file:
+                file.write(_as_text(dropped))
+        self.history = kept
+        self.write(METRICS, _as_text(kept))
+
+    def append(self, line: dict[str, Any]) -> None:
+        self.history.append(line)
+        with (self.path / METRICS).open("a") as file:
+            file.write(_as_text([line]))
+            file.flush()
+            os.fsync(file.fileno())  # A checkpoint must never be ahead of its history.
+
+    def write(self, name: str, content: str | bytes) -> None:
+        """Whole or not at all, wherever the process is killed."""
+        partial = self.path / f".{name}.partial"
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(self.path / name)
+
+
+def folder_of(settings: Settings) -> Path:
+    """Where the run goes. It must be empty, or be a run's."""
+    base = settings.base_output_directory or "maxtext_output"
+    if "://" in base:
+        raise ConfigError(
+            f"base_output_directory={base!r} is not a local folder. Give one, or mount the bucket."
+        )
+    path = (Path(base).expanduser() / (settings.run_name or "")).absolute()
+    if path.exists() and not (path / RECORD).exists():
+        ours = {_LOCK, f".{RECORD}.partial"}
+        if not path.is_dir() or {child.name for child in path.iterdir()} - ours:
+            raise ConfigError(f"{path} exists, and is not a run of train-rl. {_NEW_RUN}")
+    return path
+
+
+@contextlib.contextmanager
+def opened(path: Path, despite: list[str]) -> Iterator[RunFolder]:
+    """For this process alone. The lock ends with the process, however that ends."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = (path / _LOCK).open("a")
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write to {path}: {error.strerror}. Give another base_output_directory."
+        ) from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(f"Another train-rl is running in {path}. {_NEW_RUN}") from None
+        yield RunFolder(path, despite)
+
+
+def _as_text(lines: list[dict[str, Any]]) -> str:
+    return "".join(json.dumps(line) + "\n" for line in lines)
+
+
+def _read_lines(path: Path) -> list[dict[str, Any]]:
+    """What follows the last newline was being written when the run was killed."""
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    try:
+        return [json.loads(line) for line in lines]
+    except ValueError as error:
+        raise ConfigError(f"{path} is damaged: {error}. Remove the line that is no JSON.") from None

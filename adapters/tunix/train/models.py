@@ -1,0 +1,132 @@
+"""The devices of a run, and the models on them."""
+
+import hashlib
+import logging
+import math
+import re
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import qwix
+from flax import nnx
+from jax.sharding import Mesh
+
+from maxtext_vllm.adapters.tunix.model import TunixMaxTextAdapter
+from maxtext_vllm.adapters.tunix.train.settings import Settings
+from maxtext_vllm.config import Config
+from maxtext_vllm.config.schema import whole_experts
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.sharding import serving_mesh
+from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.load import configured_model
+
+logger = logging.getLogger(__name__)
+
+BATCH_AXES = ("data", "fsdp")
+_PROJECTIONS = ".*/(query|key|value|out|wi_0|wi_1|wo)"
+
+
+def meshes(settings: Settings, config: Config) -> tuple[Mesh, Mesh]:
+    """The trainer's and the sampler's. As in MaxText, they share the devices of a single VM."""
+    trainer = sampler = devices = jax.devices()
+    if settings.use_pathways and len(devices) // settings.chips_per_vm >= 2:
+        trainer = devices[: int(len(devices) * settings.trainer_devices_fraction)]
+        sampler = devices[len(devices) - int(len(devices) * settings.sampler_devices_fraction) :]
+    training = {
+        "ici_data_parallelism": config.ici_data_parallelism,
+        "ici_fsdp_parallelism": settings.ici_fsdp_parallelism,
+        "ici_expert_parallelism": config.ici_expert_parallelism,
+        "ici_tensor_parallelism": config.ici_tensor_parallelism,
+    }
+    grid = np.array(trainer).reshape(_shape(training, trainer, "trainer"))
+    names = (f"rollout_{axis}_parallelism" for axis in ("data", "expert", "tensor"))
+    data, expert, tensor = _shape({n: getattr(settings, n) for n in names}, sampler, "sampler")
+    if config.enable_expert_parallel:
+        expert, tensor = whole_experts(expert, tensor)
+    return (
+        Mesh(grid, (*BATCH_AXES, "expert", "tensor")),
+        serving_mesh(sampler, data=data, expert=expert, tensor=tensor),
+    )
+
+
+def _shape(sizes: dict[str, int], devices: Sequence[jax.Device], role: str) -> list[int]:
+    if not devices:
+        raise ConfigError(f"{role}_devices_fraction leaves the {role} no device. Raise it.")
+    values = list(sizes.values())
+    rest = len(devices) // max(abs(math.prod(values)), 1)
+    shape = [rest if size == -1 else size for size in values]
+    if values.count(-1) > 1 or math.prod(shape) != len(devices):
+        given = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        raise ConfigError(
+            f"{given} must multiply to the {role}'s {len(devices)} device(s). One may be -1, for "
+            "all the rest."
+        )
+    return shape
+
+
+def load_base(settings: Settings, config: Config, mesh: Mesh) -> TunixMaxTextAdapter:
+    model = configured_model(ModelFiles(config.source, token=config.token), config, mesh)
+    if (stored := config.weight_dtype or config.dtype) not in (None, "float32"):
+        logger.warning(
+            "The weights are %s, which rounds small updates away. weight_dtype=float32 keeps them.",
+            stored,
+        )
+    return TunixMaxTextAdapter(model, remat=settings.remat_policy != "none")
+
+
+def make_actor(base: TunixMaxTextAdapter, settings: Settings) -> TunixMaxTextAdapter:
+    """It starts on the arrays of `base`, which an update replaces and never writes to."""
+    if not settings.enable_lora:
+        return nnx.clone(base)
+    provider = qwix.LoraProvider(
+        module_path=lora_pattern(settings),
+        rank=settings.lora_rank,
+        alpha=settings.lora_alpha,
+        weight_qtype=settings.lora_weight_qtype,
+        tile_size=settings.lora_tile_size,
+    )
+    rngs = nnx.Rngs(settings.init_weights_seed)
+    actor: TunixMaxTextAdapter = qwix.apply_lora_to_model(
+        base, provider, **base.get_model_input(), rngs=rngs
+    )
+    if not nnx.state(actor, nnx.LoRAParam):  # Tunix would train every weight instead.
+        raise ConfigError(
+            f"lora.lora_module_path={settings.lora_module_path!r} matches no projection. It must "
+            "match a whole path, such as decoder/layers_0/self_attention/query."
+        )
+    return actor
+
+
+def lora_pattern(settings: Settings) -> str:
+    """MaxText's patterns start at the decoder, and write `layers/` for any layer."""
+    pattern = settings.lora_module_path or _PROJECTIONS
+    try:
+        re.compile(whole := f"(?:base/)?(?:{pattern.replace('layers/', r'layers(?:_\d+)?/')})")
+    except re.error as error:
+        raise ConfigError(
+            f"lora.lora_module_path={pattern!r} is not a regular expression: {error.msg}."
+        ) from None
+    return whole
+
+
+def digest(model: nnx.Module) -> str:
+    """The same on any mesh, since it is of sums of integers."""
+    sums = [_sum_of_bits(leaf) for leaf in jax.tree.leaves(nnx.state(model, nnx.Param))]
+    return hashlib.sha256(np.array(jax.device_get(sums)).tobytes()).hexdigest()[:16]
+
+
+def is_finite(model: nnx.Module) -> bool:
+    leaves = jax.tree.leaves(nnx.state(model, nnx.LoRAParam) or nnx.state(model, nnx.Param))
+    return all(jax.device_get([_all_finite(leaf) for leaf in leaves]))
+
+
+@jax.jit
+def _sum_of_bits(array: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type(array.astype(jnp.float32), jnp.uint32).sum()
+
+
+@jax.jit
+def _all_finite(array: jax.Array) -> jax.Array:
+    return jnp.isfinite(array).all()

@@ -1,0 +1,186 @@
+"""Runs Tunix's learner, and measures and saves between its steps.
+
+Tunix's trainer can save by itself, but not so that a run resumes rightly. It saves between the
+updates of one batch, and also when it is interrupted within an update. And on restoring, its
+learner skips a batch for each update, so with `num_iterations` above 1 it skips too many.
+"""
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from orbax.checkpoint import v1 as ocp
+from tunix.rl.grpo.grpo_learner import GRPOLearner
+from tunix.rl.rl_cluster import Mode
+from tunix.sft.checkpoint_manager import CheckpointManager
+from tunix.sft.checkpoint_options import TunixCheckpointingOptions
+
+from maxtext_vllm.adapters.tunix.train import models, report
+from maxtext_vllm.adapters.tunix.train.cluster import Cluster, algorithm
+from maxtext_vllm.adapters.tunix.train.data import Data
+from maxtext_vllm.adapters.tunix.train.folder import RunFolder
+from maxtext_vllm.adapters.tunix.train.prompts import Row
+from maxtext_vllm.adapters.tunix.train.rewards import Rewards
+from maxtext_vllm.adapters.tunix.train.settings import Settings
+from maxtext_vllm.errors import ConfigError
+
+CHECKPOINTS = "checkpoints/actor"
+
+
+def checkpoint_manager(folder: RunFolder, settings: Settings) -> CheckpointManager:
+    options = TunixCheckpointingOptions(
+        preservation_policy=ocp.training.preservation_policies.LatestN(
+            settings.max_num_checkpoints_to_keep
+        ),
+        enable_async_checkpointing=settings.async_checkpointing,
+    )
+    root = folder.path / CHECKPOINTS
+    return CheckpointManager(str(root) if settings.enable_checkpointing else None, options)
+
+
+class Training:
+    """The steps of a run from `first_step` on. `end_texts` are the model's end tokens."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        checkpoints: CheckpointManager,
+        folder: RunFolder,
+        data: Data,
+        rewards: Rewards,
+        settings: Settings,
+        *,
+        seed: int,
+        end_texts: Sequence[str],
+    ) -> None:
+        self._cluster = cluster
+        self._checkpoints = checkpoints
+        self._folder = folder
+        self._data = data
+        self._rewards = rewards
+        self._settings = settings
+        self._seed = seed
+        self._end_texts = end_texts
+        self._scores: list[dict[str, np.ndarray]] = []
+        self._started = 0.0
+
+    def run(self, first_step: int) -> None:
+        learner = GRPOLearner(self._cluster, algorithm(self._settings), self.reward)
+        self._cluster.global_steps = first_step
+        self._cluster.after_step = self._after_step
+        self._evaluate_if_due(first_step)
+        if first_step < self._settings.steps:
+            self._begin_step(first_step)
+            learner.train(self._batches(first_step))
+        else:
+            self._cluster.close()
+
+    def _batches(self, first_step: int) -> Iterator[dict[str, np.ndarray]]:
+        """Tunix repeats and flattens each column as an array. So it gets only the rows' numbers."""
+        for step in range(first_step, self._settings.steps):
+            indices = self._data.batch(step, self._settings.batch_size)
+            prompts = [self._data.training[index].prompt for index in indices]
+            yield {"prompts": np.array(prompts), "row": np.array(indices)}
+
+    def reward(self, prompts: Any, completions: list[str], row: np.ndarray) -> list[float]:
+        rows = [self._data.training[index] for index in row]
+        texts = self._without_ends(completions)
+        scores = self._rewards(rows, texts)
+        self._scores.append(scores)
+        total = _total(scores)
+        if self._settings.debug:
+            report.say(f"{rows[0].prompt!r} -> {texts[0]!r}: reward {total[0]:g}")
+        return list(total)
+
+    def _without_ends(self, texts: Sequence[str]) -> list[str]:
+        def stripped(text: str) -> str:
+            return text.removesuffix(next((e for e in self._end_texts if text.endswith(e)), ""))
+
+        return [stripped(text) for text in texts]
+
+    def _begin_step(self, step: int) -> None:
+        self._cluster.seed(Mode.TRAIN, self._seed, step + 1)
+        self._scores = []
+        self._started = time.monotonic()
+
+    def _after_step(self) -> None:
+        settings = self._settings
+        step = self._cluster.global_steps
+        if not models.is_finite(self._cluster.actor_trainer.model):
+            raise ConfigError(
+                f"Training diverged in step {step}: a weight is not finite. Lower learning_rate."
+            )
+        scores = _joined(self._scores)
+        groups = _total(scores).reshape(-1, settings.num_generations)
+        self._log(
+            step=step,
+            reward=float(groups.mean()),
+            rewards={name: float(values.mean()) for name, values in scores.items()},
+            groups_with_signal=float(np.mean(np.ptp(groups, axis=1) > 0)),
+            seconds=round(time.monotonic() - self._started, 2),
+        )
+        saving = step % settings.checkpoint_period == 0 or step == settings.steps
+        if saving:
+            trainer = self._cluster.actor_trainer
+            self._checkpoints.save(
+                step,
+                trainer.model,
+                trainer.optimizer,
+                save_only_lora_params=settings.enable_lora,
+                force=True,
+            )
+        if self._evaluate_if_due(step) or saving or step % settings.log_period == 0:
+            report.plot(self._folder)
+        self._begin_step(step)
+
+    def _evaluate_if_due(self, step: int) -> bool:
+        settings = self._settings
+        periodic = settings.eval_interval > 0 and step % settings.eval_interval == 0
+        due = bool(self._data.held_out) and (periodic or step in (0, settings.steps))
+        if not due or any(line["step"] == step for line in self._folder.evaluations()):
+            return False
+        self._cluster.seed(Mode.EVAL, self._seed, 0)
+        rows = self._data.held_out * settings.num_eval_passes
+        output = self._cluster.generate(
+            [row.prompt for row in rows],
+            mode=Mode.EVAL,
+            micro_batch_size=settings.eval_batch_size,
+        )
+        texts = self._without_ends(output.text)
+        total = _total(self._rewards(rows, texts))
+        figures = {"held_out_reward": float(total.mean())}
+        if settings.eval_mode == "pass" and settings.num_eval_passes > 1:
+            passes = total.reshape(settings.num_eval_passes, -1)
+            figures["held_out_best"] = float(passes.max(axis=0).mean())
+        if settings.eval_make_lst:
+            self._write_completions(step, rows, texts, total)
+        for name, value in figures.items():
+            jax.monitoring.record_scalar(f"rewards/eval/{name}", value, step=step)
+        self._log(step=step, **figures)
+        return True
+
+    def _write_completions(
+        self, step: int, rows: list[Row], texts: list[str], total: np.ndarray
+    ) -> None:
+        lines = (
+            json.dumps({"prompt": row.prompt, "completion": text, "reward": reward}) + "\n"
+            for row, text, reward in zip(rows, texts, total.tolist(), strict=True)
+            if reward > 0 or not self._settings.eval_corr_lst
+        )
+        self._folder.write(f"held_out_{step}.jsonl", "".join(lines))
+
+    def _log(self, **line: Any) -> None:
+        self._folder.append(line)
+        report.show(line, self._settings.steps)
+
+
+def _joined(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _total(scores: dict[str, np.ndarray]) -> np.ndarray:
+    total: np.ndarray = np.sum(list(scores.values()), axis=0)
+    return total

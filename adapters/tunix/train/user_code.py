@@ -1,0 +1,59 @@
+"""Loads the user's functions, and says where one failed."""
+
+import contextlib
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from maxtext_vllm.errors import ConfigError, suggest
+
+
+@contextlib.contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """For a call into the user's code. The error has the part of the traceback that is theirs."""
+    try:
+        yield
+    except Exception as error:
+        ours = (str(Path(__file__).parent), "<frozen", importlib.__file__)
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
+        lines = [*traceback.format_list(theirs), *traceback.format_exception_only(error)]
+        raise ConfigError(f"{what} failed:\n{''.join(lines).rstrip()}") from error
+
+
+def load_module(name: str) -> ModuleType:
+    """A Python file, which may import those beside it; or a module, as `python -m` finds it."""
+    if not name.endswith(".py"):
+        _search(Path.cwd())
+        with blaming(f"Importing {name}"):
+            return importlib.import_module(name)
+    path = Path(name).expanduser().resolve()
+    spec = importlib.util.spec_from_file_location(f"train_rl_{path.stem}", path)
+    if not (path.is_file() and spec and spec.loader):
+        raise ConfigError(f"Found no Python file {name!r}. Give its path from {Path.cwd()}.")
+    _search(path.parent)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module  # Dataclasses and pickle look a module up by its name.
+    with blaming(f"Importing {name}"):
+        spec.loader.exec_module(module)
+    return module
+
+
+def function_in(module: ModuleType, name: str) -> Callable[..., Any]:
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise ConfigError(
+            f"{module.__file__} has no function {name!r}.{suggest(name, dir(module))}"
+        )
+    return function
+
+
+def _search(folder: Path) -> None:
+    """Last, so that a file of the user's never stands in for a library."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
