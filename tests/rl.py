@@ -1,5 +1,8 @@
 """Tunix's parts, small."""
 
+import contextlib
+import time
+
 import jax
 import numpy as np
 import qwix
@@ -63,3 +66,32 @@ def gap(rollout, actor, config=None):
     # The prompts are random ids, so pad with one that cannot be among them.
     output.left_padded_prompt_tokens = np.array([[-1] * (24 - len(p)) + p for p in PROMPTS])
     return np.abs(log_ratios(actor, output, -1, config)).max()
+
+
+@contextlib.contextmanager
+def recorded_steps(runner, before=lambda count: None):
+    """For each step, how many tokens of each sequence it computes."""
+    steps = []
+    forward = runner.core.forward
+
+    def recording(chunks, *arguments, **options):
+        before(len(steps))
+        steps.append([len(chunk.token_ids) for chunk in chunks])
+        return forward(chunks, *arguments, **options)
+
+    runner.core.forward = recording
+    try:
+        yield steps
+    finally:
+        del runner.core.forward
+
+
+def queue_up(rollout, pool, calls):
+    """Each from a thread of its own, in this order. The engine's thread must be held."""
+    futures = []
+    for call in calls:
+        queued = rollout._calls._jobs.qsize()
+        futures.append(pool.submit(call))
+        while rollout._calls._jobs.qsize() == queued and not futures[-1].done():
+            time.sleep(0.001)
+    return futures

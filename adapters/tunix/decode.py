@@ -30,15 +30,13 @@ def decode_with_tunix(config: Config, model: nnx.Module, mesh: Mesh | None = Non
         "rollout_vllm_hbm_utilization": config.hbm_utilization_vllm,
         "rollout_vllm_max_num_seqs": config.max_num_seqs or 1,
         "rollout_vllm_kwargs": {"enforce_eager": True},  # One prompt needs few shapes.
+        "rollout_vllm_sampling_kwargs": {"skip_special_tokens": True},  # As in the text below.
         **sampling_options(config),
     }
     known = {field.name for field in dataclasses.fields(RolloutConfig)}
     rollout_config = RolloutConfig(**{name: values[name] for name in values.keys() & known})
     actor = TunixMaxTextAdapter(base_model=model) if isinstance(model, Transformer) else model
-    unstopped = config.model_copy(update={"stop_strings": None})
-    rollout = MaxTextRollout(
-        actor, tokenizer, mesh, rollout_config, config=unstopped, pad_id=NO_TOKEN
-    )
+    rollout = MaxTextRollout(actor, tokenizer, mesh, rollout_config, config=config, pad_id=NO_TOKEN)
     with profile:
         (tokens,) = rollout.generate(None, rollout_config, prompt_token_ids=[ids]).tokens
     return up_to_stop(config, tokenizer.decode(tokens.tolist(), skip_special_tokens=True))

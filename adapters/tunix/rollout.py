@@ -1,8 +1,7 @@
 """A Tunix rollout on vLLM that takes everything it needs from the actor."""
 
-import dataclasses
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,24 +11,26 @@ from flax import nnx
 from jax.sharding import Mesh
 from tunix.rl.rollout.base_rollout import BaseRollout, RolloutOutput
 
-from maxtext_vllm.adapters.tunix import settings
-from maxtext_vllm.adapters.tunix.tokens import RolloutTokens
+from maxtext_vllm.adapters.tunix import hosts, settings
+from maxtext_vllm.adapters.tunix.actors import check_lora_config, describe
+from maxtext_vllm.adapters.tunix.outputs import chosen_logprobs, rollout_output
+from maxtext_vllm.adapters.tunix.requests import Requests
+from maxtext_vllm.adapters.tunix.seeds import RowSeeds
+from maxtext_vllm.adapters.tunix.tokens import RolloutTokens, whole_numbers
 from maxtext_vllm.adapters.vllm.from_memory import engine_for
 from maxtext_vllm.config import Config
-from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.runtime.call_queue import Call, CallQueue
-from maxtext_vllm.transformer import Transformer, default_dtype
-from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.runtime.call_queue import Call, CallQueue, Pending
 from maxtext_vllm.weights.live import LiveWeights
-from maxtext_vllm.weights.load import companion_files, config_values
-from maxtext_vllm.weights.overrides import checked_config
 
 
 class MaxTextRollout(BaseRollout):
     """Give the class to `ClusterConfig(rollout_engine=...)`, or make one and call `generate`.
 
+    Calls from several threads share the engine's steps. A sync waits for those that came before it.
+
     Args:
-        rollout_actor: A `TunixMaxTextAdapter` or a `Transformer`, with LoRA or not.
+        rollout_actor: A `TunixMaxTextAdapter`, a `Transformer`, or one of Tunix's own Llama, Qwen
+            and Gemma models, with LoRA or not.
         tokenizer: Any that Tunix takes. With None, prompts are token ids.
         mesh: The devices to sample on.
         rollout_config: Tunix's `RolloutConfig`.
@@ -51,33 +52,23 @@ class MaxTextRollout(BaseRollout):
         settings.check(rollout_config)
         self._actor = rollout_actor
         self._rollout_config = rollout_config
-        self._settings = config or Config()
-        self._generations = 0
         self._calls = CallQueue()
+        self._seeds = RowSeeds(by_prompt=getattr(rollout_config, "rollout_vllm_server_mode", False))
         self._mesh = devices = settings.rollout_mesh(mesh, rollout_config)
-        settings.check_seed(rollout_config, devices)
-        base = getattr(rollout_actor, "base", rollout_actor)
-        if isinstance(base, Transformer):
-            model = base.config
-            dtype = base.dtype
-            ends = base.end_tokens
-        elif config:
-            files = ModelFiles(config.source, token=config.token)
-            model = checked_config(config_values(files, config), config)
-            ends = companion_files(files, config).end_tokens()
-            dtype = jnp.dtype(config.dtype or default_dtype(devices.devices.flat[0]))
-        else:
-            raise ConfigError(
-                f"A {type(base).__name__} is not from load_model. For MaxText's own model, pass "
-                "config=initialize(hf_model_name=..., model_name=...)."
-            )
+        hosts.check_config(rollout_config, devices)
+        about = settings.about_the_model(rollout_config, config or Config())
+        model, dtype, ends, self._settings = describe(rollout_actor, config, about, devices)
+        check_lora_config(rollout_actor, getattr(rollout_config, "rollout_vllm_lora_config", None))
         self._tokens = RolloutTokens(tokenizer, ends, pad_id)
+        if self._settings.stop_strings:
+            self._tokens.require_tokenizer("stop_strings")
         source = LiveWeights(rollout_actor, model, rollout_actor, self._settings)
         arguments = settings.engine_arguments(rollout_config, devices, dtype, model.max_positions)
         arguments = settings.with_maxtext_settings(arguments, rollout_config, self._settings)
         self._llm = engine_for(source, devices, arguments)
         engine = self._llm.llm_engine
         self._runner = engine.model_executor.driver_worker.model_runner
+        self._requests = Requests(engine, self._tokens)
         self._runner.prompt_temperature = rollout_config.temperature or 1.0
         weakref.finalize(self, engine.engine_core.shutdown).atexit = False
 
@@ -91,40 +82,24 @@ class MaxTextRollout(BaseRollout):
         """One completion a row, with its end token. Equal prompts share their prefill."""
         settings.check(rollout_config)
         settings.check_same_engine(rollout_config, self._rollout_config)
+        hosts.check_config(rollout_config, self._mesh)
         if prompt_token_ids is not None and prompts is None:
-            rows = [np.asarray(row).tolist() for row in prompt_token_ids]
+            rows = [whole_numbers(row) for row in prompt_token_ids]
         elif prompt_token_ids is None and prompts is not None:
             texts = [prompts] if isinstance(prompts, str) else prompts
             rows = [self._tokens.encode(str(text)) for text in texts]
         else:
             raise ValueError("Give exactly one of prompts and prompt_token_ids.")
-        return self._calls.run(lambda call: self._generate(call, rows, rollout_config))
+        options = settings.sampling_options(rollout_config, self._settings, self._tokens.ends)
 
-    def _generate(self, call: Call, rows: list[list[int]], rollout_config: Any) -> RolloutOutput:
-        options = settings.sampling_options(rollout_config, self._tokens.ends)
-        settings.check_seed(rollout_config, self._mesh)
-        seeds = settings.row_seeds(rollout_config.seed, self._generations, len(rows))
-        self._generations += 1
-        call.on_undo(self._uncount, self._generations)
-        results = self._run(call, rows, [{**options, "seed": seed} for seed in seeds])
-        outputs = [result.outputs[0] for result in results]
-        self._tokens.watch_for_pad([*rows, *(output.token_ids for output in outputs)])
-        width = rollout_config.max_prompt_length
-        fields = {
-            "text": [self._tokens.decode(list(output.token_ids)) for output in outputs],
-            "tokens": [np.array(output.token_ids, np.int32) for output in outputs],
-            "left_padded_prompt_tokens": self._tokens.left_padded(rows, width),
-            "prompt_lengths": np.array(list(map(len, rows)), np.int32),
-            **_scores(outputs, options["logprobs"]),
-        }
-        return RolloutOutput(
-            **{f.name: fields.get(f.name) for f in dataclasses.fields(RolloutOutput)}
-        )
+        def finish(results: list[Any]) -> RolloutOutput:
+            return rollout_output(results, options, rollout_config, self._tokens)
 
-    def _uncount(self, generation: int) -> None:
-        """So that a repeat gets the same seeds, unless another call has had the next ones."""
-        if self._generations == generation:
-            self._generations -= 1
+        def start(call: Call) -> Pending[RolloutOutput]:
+            seeds = self._seeds.take(call, rollout_config.seed, rows)
+            return self._start(call, rows, [options | {"seed": seed} for seed in seeds], finish)
+
+        return self._share_steps(start)
 
     def get_per_token_logps(
         self, prompt_tokens: jax.Array, completion_tokens: jax.Array, completion_mask: Any = None
@@ -135,52 +110,38 @@ class MaxTextRollout(BaseRollout):
         real = completions != self.pad_id() if completion_mask is None else completion_mask
         real = np.asarray(real, bool)
         rows = [
-            [*prompt[prompt != self.pad_id()].tolist(), *completion[kept].tolist()]
+            whole_numbers(np.concatenate([prompt[prompt != self.pad_id()], completion[kept]]))
             for prompt, completion, kept in zip(prompts, completions, real, strict=True)
         ]
         scoring = {"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False}
         logps = np.zeros(completions.shape, np.float32)
-        results = self._calls.run(lambda call: self._run(call, rows, [scoring] * len(rows)))
+        results = self._share_steps(
+            lambda call: self._start(call, rows, [scoring] * len(rows), list)
+        )
         for index, result in enumerate(results):
             first = len(rows[index]) - real[index].sum()
-            logps[index, real[index]] = _chosen(rows[index][first:], result.prompt_logprobs[first:])
+            logps[index, real[index]] = chosen_logprobs(
+                rows[index][first:], result.prompt_logprobs[first:]
+            )
         return jnp.asarray(logps)
 
-    def _run(self, call: Call, rows: list[list[int]], options: list[dict[str, Any]]) -> list[Any]:
-        from vllm import SamplingParams
+    def _share_steps[T](self, start: Callable[[Call], Pending[T]]) -> T:
+        """Not across hosts: a call would join at another step on each."""
+        if self._mesh.is_multi_process:
+            return self._calls.run(lambda call: start(call).run_alone(call))
+        return self._calls.run_shared(start)
 
-        if not rows or not all(rows):
-            raise ValueError("There is no prompt, or one is empty.")
-        vocab = self._runner.core.config.vocab.size
-        if not 0 <= min(map(min, rows)) <= max(map(max, rows)) < vocab:
-            raise ValueError(f"A token id is outside the vocabulary of {vocab}. Is it padding?")
-        needed = max(map(len, rows)) + options[0]["max_tokens"]
-        if needed > (room := self._llm.llm_engine.model_config.max_model_len):
-            raise ValueError(
-                f"A prompt and its completion need {needed} tokens, and there is room for {room}. "
-                "Shorten them, or raise kv_cache_size in the config that the rollout was made "
-                "with: in a cluster, the one for training."
-            )
-        params = [SamplingParams(**each) for each in options]
-        if params[0].n != 1:
-            raise ConfigError("A rollout gives one sample a row. Repeat the prompt, and drop n.")
+    def _start[T](
+        self,
+        call: Call,
+        rows: list[list[int]],
+        options: list[dict[str, Any]],
+        finish: Callable[[list[Any]], T],
+    ) -> Pending[T]:
+        hosts.require_same_call(self._mesh, rows, options)
         if not self._runner.core.weights.complete:
             raise RuntimeError("The sampler's weights were freed. Call update_params first.")
-        engine = self._llm.llm_engine
-        prompts = [{"prompt_token_ids": row} for row in rows]
-        call.on_undo(self._abort, self._llm.enqueue(prompts, params, use_tqdm=False))
-        results = []
-        while engine.has_unfinished_requests():
-            if call.abandoned:
-                raise InterruptedError
-            results += [result for result in engine.step() if result.finished]
-        results.sort(key=lambda result: int(result.request_id))
-        if any(result.outputs[0].finish_reason == "error" for result in results):
-            raise FloatingPointError("The logits are not finite. Has the training diverged?")
-        return results
-
-    def _abort(self, request_ids: list[str]) -> None:
-        self._llm.llm_engine.abort_request(request_ids, internal=True)
+        return self._requests.start(call, rows, options, finish)
 
     def update_params(self, params: Any, filter_types: Any = None) -> None:
         """Checks the whole state, whichever filter made it, then replaces the weights."""
@@ -188,6 +149,7 @@ class MaxTextRollout(BaseRollout):
         def sync(call: Call) -> None:
             self._forget_prefixes()
             self._runner.sync(params, self._actor, self._settings)
+            self._seeds.count_sync()
 
         self._calls.run(sync)
 
@@ -221,24 +183,3 @@ class MaxTextRollout(BaseRollout):
 
     def model(self) -> None:
         """Not the actor: Tunix would take the weights for shared, and never sync them."""
-
-
-def _chosen(tokens: Sequence[int], logprobs: Sequence[Any]) -> np.ndarray:
-    pairs = zip(tokens, logprobs, strict=True)
-    return np.array([given[token].logprob for token, given in pairs], np.float32)
-
-
-def _scores(outputs: list[Any], best: int | None) -> dict[str, list[np.ndarray]]:
-    if best is None:
-        return {}
-    scores = {"logprobs": [_chosen(output.token_ids, output.logprobs) for output in outputs]}
-    if best > 1:
-        ranked = [
-            np.array(
-                [sorted((-v.logprob, t) for t, v in step.items())[:best] for step in o.logprobs]
-            )
-            for o in outputs
-        ]
-        scores["topk_token_ids"] = [each[..., 1].astype(np.int32) for each in ranked]
-        scores["topk_logprobs"] = [-each[..., 0].astype(np.float32) for each in ranked]
-    return scores

@@ -1,16 +1,13 @@
 """Tunix's `RolloutConfig`, as vLLM's arguments. Older versions of Tunix lack some fields."""
 
-import secrets
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 
-from maxtext_vllm.config import Config
+from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.config.schema import STORAGE_SETTINGS
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.runtime.sampler import key_words
 from maxtext_vllm.sharding import parallelism_of, serving_mesh
 
 _NOT_IMPLEMENTED = (
@@ -20,8 +17,10 @@ _NOT_IMPLEMENTED = (
     "return_routed_experts",
     "rollout_mapping_config",
     "rollout_vllm_enable_dp_attention",
-    "rollout_vllm_lora_config",
-    "rollout_vllm_server_mode",
+)
+_SERVER_MODE_WAITS = (
+    "rollout_vllm_server_mode_submission_threshold",
+    "rollout_vllm_server_mode_submission_timeout_s",
 )
 _ARGUMENTS = {
     "additional_config": "rollout_vllm_additional_config",
@@ -36,6 +35,8 @@ _OF_THE_ENGINE = (
     *(f"{axis}_parallel_size" for axis in ("data", "expert", "tensor")),
     "data_type",
     "rollout_vllm_kwargs",
+    "rollout_vllm_lora_config",
+    "rollout_vllm_server_mode",
 )
 # vLLM's arguments that could have no effect, each with the value that is used.
 _FIXED: dict[str, object] = {
@@ -51,11 +52,11 @@ def check(rollout_config: Any) -> None:
     for name in _NOT_IMPLEMENTED:
         if getattr(rollout_config, name, None):
             raise ConfigError(f"MaxTextRollout does not implement {name}. Leave it unset.")
-    for name in "stop", "bad_words":
-        if getattr(rollout_config, "rollout_vllm_sampling_kwargs", {}).get(name):
+    for name in _SERVER_MODE_WAITS:
+        if getattr(rollout_config, name, None) and rollout_config.rollout_vllm_server_mode:
             raise ConfigError(
-                f"MaxTextRollout samples token ids, and does not implement {name}. Use eos_tokens, "
-                'or rollout_engine="vllm".'
+                f"MaxTextRollout does not implement {name}: each call joins the next step. Leave "
+                "it at 0."
             )
     if "seed" in getattr(rollout_config, "rollout_vllm_sampling_kwargs", {}):
         raise ConfigError("One seed would make a group's samples equal. Set RolloutConfig.seed.")
@@ -114,11 +115,6 @@ def with_maxtext_settings(
     arguments: dict[str, Any], rollout_config: Any, config: Config
 ) -> dict[str, Any]:
     """MaxText's settings for the engine, where the `RolloutConfig` leaves them at its defaults."""
-    if config.stop_strings:
-        raise ConfigError(
-            "MaxTextRollout samples token ids, and does not implement stop_strings. Use "
-            'eos_tokens, or rollout_engine="vllm".'
-        )
     default = type(rollout_config)()
     chosen = {"max_model_len", *getattr(rollout_config, "rollout_vllm_kwargs", {})}
     for name, field in _ARGUMENTS.items():
@@ -132,7 +128,18 @@ def with_maxtext_settings(
     return arguments | flags | {"additional_config": additional | given | {"maxtext_config": keys}}
 
 
-def sampling_options(rollout_config: Any, ends: list[int]) -> dict[str, Any]:
+def about_the_model(rollout_config: Any, config: Config) -> Config:
+    """The name and the architecture keys that are given among vLLM's arguments."""
+    additional = getattr(rollout_config, "rollout_vllm_additional_config", None) or {}
+    additional = getattr(rollout_config, "rollout_vllm_kwargs", {}).get(
+        "additional_config", additional
+    )
+    keys = config.vllm_additional({"model_name": config.model_name})["maxtext_config"]
+    given = make_config(keys | additional.get("maxtext_config", {}))
+    return Config(model_name=given.model_name, architecture=given.architecture)
+
+
+def sampling_options(rollout_config: Any, config: Config, ends: list[int]) -> dict[str, Any]:
     best = getattr(rollout_config, "num_logprobs", 1)
     wanted = getattr(rollout_config, "return_logprobs", True)
     options = {
@@ -141,24 +148,12 @@ def sampling_options(rollout_config: Any, ends: list[int]) -> dict[str, Any]:
         "top_p": rollout_config.top_p or 1.0,
         "top_k": rollout_config.top_k or 0,
         "logprobs": best if best > 1 else 0 if wanted else None,
-        "detokenize": False,
+        "stop": config.stop_strings,
+        "include_stop_str_in_output": True,  # As in Tunix's rollout, and in MaxText's.
+        "skip_special_tokens": False,  # Stop strings are looked for in the text that is returned.
     }
     options |= getattr(rollout_config, "rollout_vllm_sampling_kwargs", {})
+    options["detokenize"] = bool(options["stop"])
     stops = [*(options.get("stop_token_ids") or ()), *(rollout_config.eos_tokens or ())]
     # The engine has no tokenizer, and so no end token of its own.
     return options | {"stop_token_ids": stops + ([] if options.get("ignore_eos") else ends)}
-
-
-def check_seed(rollout_config: Any, mesh: Mesh) -> None:
-    if rollout_config.seed is None and rollout_config.temperature and mesh.is_multi_process:
-        raise ConfigError(
-            "The rollout's mesh spans hosts, and with no seed each would sample other tokens. Set "
-            "RolloutConfig.seed, to the same value on every host."
-        )
-
-
-def row_seeds(seed: Any, call: int, rows: int) -> list[int]:
-    """One seed for all the rows would make a group's samples equal, and its advantages zero."""
-    words = [secrets.randbits(64)] if seed is None else key_words(seed)
-    rng = np.random.default_rng([call, *words])
-    return list(rng.integers(2**63, size=rows).tolist())

@@ -14,6 +14,14 @@ from maxtext_vllm.errors import ConfigError
 logger = logging.getLogger(__name__)
 
 
+def whole_numbers(row: Any) -> list[int]:
+    """Anything else would fail within a step, which other calls share."""
+    values = np.asarray(row)
+    if values.ndim != 1 or values.dtype.kind not in "iuf" or (values % 1 != 0).any():
+        raise ValueError("A row of token ids must be a flat list of whole numbers.")
+    return list(values.astype(np.int64).tolist())
+
+
 class RolloutTokens:
     """Tunix's trainer takes every token that equals the pad id for padding.
 
@@ -37,6 +45,12 @@ class RolloutTokens:
         spare = (id_ for id_ in pads if id_ is not None and id_ not in (self._bos, *self.ends))
         self.pad: int = next(spare, NO_TOKEN) if pad_id is None else pad_id
         self._warned = False
+        # SentencePiece takes neither of transformers' keywords, and decodes no special token.
+        self._from_transformers = hasattr(tokenizer, "all_special_ids")
+
+    def require_tokenizer(self, option: str) -> None:
+        if self._tokenizer is None:
+            raise ConfigError(f"{option} needs a tokenizer. Give the rollout one, or drop it.")
 
     def encode(self, text: str) -> list[int]:
         """With exactly one BOS if the tokenizer has one, as in Tunix's own rollouts."""
@@ -47,7 +61,16 @@ class RolloutTokens:
             del ids[0]
         return [self._bos, *ids] if (self._bos or 0) > 0 and ids[:1] != [self._bos] else ids
 
-    def decode(self, ids: list[int]) -> str:
+    def encode_words(self, text: str) -> list[int]:
+        """As they would stand within a text."""
+        if self._from_transformers:
+            return list(self._tokenizer.encode(text, add_special_tokens=False))
+        added = self._tokenizer.encode("")
+        return [id_ for id_ in self._tokenizer.encode(text) if id_ not in added]
+
+    def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
+        if skip_special_tokens and self._from_transformers:
+            return str(self._tokenizer.decode(ids, skip_special_tokens=True))
         return "" if self._tokenizer is None else str(self._tokenizer.decode(ids))
 
     def left_padded(self, rows: Sequence[Sequence[int]], least: int) -> np.ndarray:

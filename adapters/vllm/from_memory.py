@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from maxtext_vllm import host
 from maxtext_vllm.adapters.vllm.decode import start_engine
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, prepare_environment
+from maxtext_vllm.config import make_config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import PLACEHOLDER_MODEL_TYPE
 from maxtext_vllm.source import Source
@@ -21,7 +22,11 @@ if TYPE_CHECKING:
 
 
 def engine_for(source: Source, mesh: Mesh, arguments: dict[str, Any]) -> "LLM":
-    """It takes and gives token ids. vLLM needs a config.json, for the vocabulary and the length."""
+    """It takes and gives token ids. vLLM needs a config.json, for the vocabulary and the length.
+
+    The rest of that file is a placeholder, so the caller checks MaxText's name for the model and
+    its architecture keys against `source`, and the engine is not shown them.
+    """
     if host.on_tpu():
         os.environ.setdefault(TPU_WORKER, "maxtext")
     prepare_environment()
@@ -32,6 +37,7 @@ def engine_for(source: Source, mesh: Mesh, arguments: dict[str, Any]) -> "LLM":
     from maxtext_vllm.adapters.vllm.model import ARCHITECTURE
     from maxtext_vllm.adapters.vllm.sync import GIVEN, Given
 
+    arguments = _for_the_engine(arguments)
     values = {
         "model_type": PLACEHOLDER_MODEL_TYPE,
         "architectures": [ARCHITECTURE],
@@ -53,6 +59,19 @@ def engine_for(source: Source, mesh: Mesh, arguments: dict[str, Any]) -> "LLM":
     finally:
         GIVEN.reset(token)
         renderer.removeFilter(_is_error)
+
+
+def _for_the_engine(arguments: dict[str, Any]) -> dict[str, Any]:
+    additional = arguments.get("additional_config", {})
+    given = make_config(additional.get("maxtext_config", {}))
+    if given.load_parameters_path:
+        raise ConfigError(
+            "load_parameters_path in maxtext_config would have no effect: this engine takes its "
+            "weights from the actor. Give it to load_model."
+        )
+    about_the_model = {"architecture", "model_name", "unused"}
+    keys = given.model_dump(exclude=about_the_model, exclude_defaults=True)
+    return arguments | {"additional_config": additional | {"maxtext_config": keys}}
 
 
 def _is_error(record: logging.LogRecord) -> bool:

@@ -1,4 +1,4 @@
-"""Makes an engine's calls happen one at a time, and each whole or not at all.
+"""Makes each of an engine's calls happen whole or not at all: alone, or sharing steps with others.
 
 Ctrl-C can land between any two instructions of the main thread, so no clean-up there is safe. The
 work runs on a thread of its own instead, which signals never reach. An interrupted caller leaves at
@@ -6,10 +6,12 @@ once, and its call is taken back before any later one runs.
 """
 
 import contextlib
+import dataclasses
+import functools
 import queue
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -22,12 +24,28 @@ _GUARDS = (
 )
 
 
-class Call:
-    """The work says how to take back each of its changes. Long work stops once `abandoned`."""
+@dataclasses.dataclass(frozen=True)
+class Pending[T]:
+    """A call that has begun. `step` advances every call that is pending with it."""
 
-    def __init__(self, work: Callable[["Call"], Any]) -> None:
+    step: Callable[[], None]
+    done: Callable[[], bool]
+    result: Callable[[], T]
+
+    def run_alone(self, call: "Call") -> T:
+        while not self.done():
+            if call.abandoned:
+                raise InterruptedError
+            self.step()
+        return self.result()
+
+
+class Call:
+    """The work says how to take back each of its changes."""
+
+    def __init__(self) -> None:
         self.abandoned = False
-        self._work = work
+        self.thread = threading.get_ident()  # The caller's.
         self._guards = [guard.value for guard in _GUARDS]
         self._undo = contextlib.ExitStack()
         self._result: Any = None
@@ -36,15 +54,28 @@ class Call:
     def on_undo(self, function: Callable[..., object], *arguments: Any) -> None:
         self._undo.callback(function, *arguments)
 
-    def run(self) -> None:
+    @contextlib.contextmanager
+    def transfer_guards(self) -> Iterator[None]:
+        with contextlib.ExitStack() as guards:
+            for guard, value in zip(_GUARDS, self._guards, strict=True):
+                guards.enter_context(guard(value))
+            yield
+
+    def attempt[T](self, work: Callable[[], T]) -> T | None:
+        """None if the work fails, or the caller has left."""
         try:
-            with contextlib.ExitStack() as guards:
-                for guard, value in zip(_GUARDS, self._guards, strict=True):
-                    guards.enter_context(guard(value))
-                self._result = None if self.abandoned else self._work(self)
+            with self.transfer_guards():
+                return None if self.abandoned else work()
         except BaseException as error:
-            self._error = error
-            self.undo()
+            self.fail(error)
+            return None
+
+    def finish(self, work: Callable[[], Any]) -> None:
+        self._result = self.attempt(work)
+
+    def fail(self, error: BaseException) -> None:
+        self._error = error
+        self.undo()
 
     def undo(self) -> None:
         self._result = None
@@ -59,21 +90,74 @@ class Call:
             self._error = None  # Its traceback holds this call.
 
 
+class _PendingCalls:
+    """Only the engine's thread uses this. Each call has a lock, on which its caller waits."""
+
+    def __init__(self) -> None:
+        self.calls: dict[Call, tuple[Pending[Any], threading.Lock]] = {}
+
+    def start(self, call: Call, start: Callable[[Call], Pending[Any]], done: Any) -> None:
+        if pending := call.attempt(lambda: start(call)):
+            self.calls[call] = pending, done
+        else:
+            done.release()
+
+    def step(self) -> None:
+        for call in [call for call in self.calls if call.abandoned]:
+            del self.calls[call]
+            call.undo()
+        if not self.calls:
+            return
+        oldest = next(iter(self.calls))
+        try:
+            with oldest.transfer_guards():
+                self.calls[oldest][0].step()
+        except BaseException as error:  # The engine's own fault, which ends every call in it.
+            for call in list(self.calls):
+                call.fail(error)
+                self.calls.pop(call)[1].release()
+        for call in [call for call, (pending, _) in self.calls.items() if pending.done()]:
+            call.finish(self.calls[call][0].result)
+            self.calls.pop(call)[1].release()
+
+    def finish(self) -> None:
+        while self.calls:
+            self.step()
+
+
 class CallQueue:
+    """Calls begin in the order in which they were made, so none can be starved."""
+
     def __init__(self) -> None:
         # This queue and a bare lock are written in C, so an interrupt cannot leave them half done.
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        thread = threading.Thread(target=_serve, args=[self._jobs], name="engine", daemon=True)
+        self._pending = _PendingCalls()
+        thread = threading.Thread(
+            target=_serve, args=[self._jobs, self._pending], name="engine", daemon=True
+        )
         thread.start()
         weakref.finalize(self, _stop, self._jobs, thread)
 
     def run[T](self, work: Callable[[Call], T]) -> T:
-        """Return this straight to the user: what follows it is not covered."""
-        call = Call(work)
+        """Alone, once the earlier calls have ended.
+
+        Return this straight to the user: what follows it is not covered.
+        """
+        call = Call()
         done = threading.Lock()
+        return self._wait(call, done, (functools.partial(_alone, self._pending, call, work), done))
+
+    def run_shared[T](self, start: Callable[[Call], Pending[T]]) -> T:
+        """Like `run`, but it starts between two steps of the other calls of this kind."""
+        call = Call()
+        done = threading.Lock()
+        job = functools.partial(self._pending.start, call, start, done)
+        return self._wait(call, done, (job, None))
+
+    def _wait(self, call: Call, done: threading.Lock, job: tuple[Any, Any]) -> Any:
         done.acquire()
         try:
-            self._jobs.put((call.run, done))
+            self._jobs.put(job)
             done.acquire()
             return call.result()
         except BaseException:
@@ -82,8 +166,15 @@ class CallQueue:
             raise
 
 
-def _serve(jobs: queue.SimpleQueue[Any]) -> None:
+def _alone(pending: _PendingCalls, call: Call, work: Callable[[Call], Any]) -> None:
+    pending.finish()
+    call.finish(lambda: work(call))
+
+
+def _serve(jobs: queue.SimpleQueue[Any], pending: _PendingCalls) -> None:
     while True:
+        while pending.calls and jobs.empty():
+            pending.step()
         job, done = jobs.get()
         if job is None:
             return

@@ -83,9 +83,9 @@ def test_a_seed_repeats_a_run_but_no_row_and_no_call(actor, seed):
 
 
 def test_samples_share_their_prompts_prefill(rollout):
-    rows = [TOKENS[0, :40].tolist()] * 4
-    results = rollout._calls.run(lambda call: rollout._run(call, rows, [{"max_tokens": 1}] * 4))
-    assert [result.num_cached_tokens for result in results] == [0, 32, 32, 32]
+    with rl.recorded_steps(rollout._runner) as steps:
+        sampled(rollout, rollout_config(max_tokens_to_generate=1), [TOKENS[0, :40]] * 4)
+    assert sum(map(sum, steps)) == 40 + 3 * 8
 
 
 def test_scores_of_given_tokens_and_of_the_likeliest(rollout, tiny_llama):
@@ -192,16 +192,45 @@ def test_bad_requests_name_the_remedy_and_harm_nothing(rollout, actor):
         sampled(rollout, GREEDY, [[]])
     with pytest.raises(ValueError, match="vocab"):
         sampled(rollout, GREEDY, [[5], [256]])
-    with pytest.raises(ConfigError, match="implement stop"):
-        sampled(rollout, rollout_config(rollout_vllm_sampling_kwargs={"stop": ["w5"]}))
     with pytest.raises(ConfigError, match="beam_size"):
         sampled(rollout, rollout_config(beam_size=2))
     assert gap(rollout, actor) < 1e-4
 
 
+def additional(**keys):
+    return rollout_config(rollout_vllm_additional_config={"maxtext_config": keys})
+
+
+def test_a_model_name_and_sizes_among_vllms_arguments_are_held_to_the_actor():
+    actor = rl.actor_of(Fixture("qwen3").hf)
+    layers = len(actor.base.config.layers)
+    right = additional(model_name="qwen3-0.6b", base_num_decoder_layers=layers)
+    rollout = MaxTextRollout(actor, None, None, right)
+    assert gap(rollout, actor, right) < 1e-4
+    with pytest.raises(ConfigError, match="stop needs a tokenizer"):
+        sampled(rollout, rollout_config(rollout_vllm_sampling_kwargs={"stop": ["w5"]}))
+    for keys, message in [
+        ({"model_name": "llama3.1-8b"}, "is a llama model, but the actor is a qwen3 model"),
+        ({"base_num_decoder_layers": 1}, f"which gives {layers}"),
+        ({"load_parameters_path": "elsewhere"}, "takes its weights from the actor"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            MaxTextRollout(actor, None, None, additional(**keys))
+
+
+def test_a_lora_config_must_describe_the_actor(actor):
+    with pytest.raises(ConfigError, match="actor has no LoRA"):
+        MaxTextRollout(actor, None, None, rollout_config(rollout_vllm_lora_config={"rank": 4}))
+    for wrong in {"rank": 8}, {"rank": 4, "alpha": 4}:
+        config = rollout_config(rollout_vllm_lora_config=wrong)
+        with pytest.raises(ConfigError, match="but the actor's"):
+            MaxTextRollout(rl.with_lora(actor), None, None, config)
+
+
 def test_lora_synced_twice_does_not_accumulate(actor):
     actor = rl.with_lora(actor)
-    rollout = rollout_of(actor)
+    config = rollout_config(rollout_vllm_lora_config={"rank": 4, "alpha": 6.0})
+    rollout = MaxTextRollout(actor, None, None, config)
     rl.perturb(actor, nnx.LoRAParam)
     assert gap(rollout, actor) > 1e-2
     for kind in nnx.LoRAParam, nnx.LoRAParam, nnx.Param, ...:

@@ -1,0 +1,87 @@
+"""What a rollout has to know about its actor, and whether the user's settings agree with it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh
+
+from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.config import Config
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families import family_of_model_name
+from maxtext_vllm.transformer import Transformer, default_dtype
+from maxtext_vllm.weights import lora, tunix_models
+from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.load import companion_files, config_values
+from maxtext_vllm.weights.overrides import check_overrides, checked_config
+from maxtext_vllm.weights.stacking import tree_path
+
+
+class Description(NamedTuple):
+    model: ModelConfig
+    dtype: jnp.dtype
+    end_tokens: tuple[int, ...]
+    settings: Config
+
+
+def describe(actor: nnx.Module, config: Config | None, about: Config, mesh: Mesh) -> Description:
+    """`about` holds the name and the architecture keys that were given among vLLM's arguments."""
+    settings = config or Config()
+    architecture = settings.architecture | about.architecture
+    settings = settings.model_copy(
+        update={"model_name": about.model_name, "architecture": architecture}
+    )
+    base = getattr(actor, "base", actor)
+    if isinstance(base, Transformer):
+        _check(base.config, about)
+        return Description(base.config, base.dtype, tuple(base.end_tokens), settings)
+    if theirs := tunix_models.described(actor):
+        model, dtype = theirs
+        _check(model, about)
+        return Description(model, dtype, (), settings)  # Only the tokenizer knows its end token.
+    if config is None:
+        raise ConfigError(
+            f"A {type(base).__name__} is not from load_model, nor one of Tunix's own Llama, Qwen "
+            "and Gemma models. For MaxText's own model, pass "
+            "config=initialize(hf_model_name=..., model_name=...)."
+        )
+    files = ModelFiles(settings.source, token=settings.token)
+    model = checked_config(config_values(files, settings), settings)
+    ends = companion_files(files, settings).end_tokens()
+    dtype = jnp.dtype(settings.dtype or default_dtype(mesh.devices.flat[0]))
+    return Description(model, dtype, tuple(ends), settings)
+
+
+def _check(model: ModelConfig, about: Config) -> None:
+    if about.model_name:
+        family = family_of_model_name(about.model_name).model_type
+        if family != model.family:
+            raise ConfigError(
+                f"model_name {about.model_name!r} is a {family} model, but the actor is a "
+                f"{model.family} model. Give the actor's name, or none."
+            )
+    check_overrides(model, about.architecture)
+
+
+def check_lora_config(actor: nnx.Module, given: Mapping[str, Any] | None) -> None:
+    """It asks for the actor's adapters to be served, and each sync merges those."""
+    if not given:
+        return
+    state = nnx.to_flat_state(nnx.state(actor, nnx.LoRAParam))
+    adapters = {tree_path(list(map(str, keys))): leaf.get_value() for keys, leaf in state}
+    if not adapters:
+        raise ConfigError(
+            "rollout_vllm_lora_config is set, but the actor has no LoRA, and the rollout serves "
+            "only the actor. Apply LoRA to that with qwix.apply_lora_to_model, or drop the setting."
+        )
+    for path, scale in lora.scales(actor, adapters).items():
+        rank = adapters[path + lora.SUFFIXES[0]].shape[-1]
+        for name, value in {"rank": rank, "alpha": scale * rank}.items():
+            if not math.isclose(given.get(name, value), value):
+                raise ConfigError(
+                    f"rollout_vllm_lora_config has {name} {given[name]}, but the actor's {path} "
+                    f"has {value:g}. Drop the setting: the actor's LoRA is served without it."
+                )

@@ -1,0 +1,57 @@
+"""vLLM's completions, as Tunix's `RolloutOutput`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from tunix.rl.rollout.base_rollout import RolloutOutput
+
+from maxtext_vllm.adapters.tunix.tokens import RolloutTokens
+
+
+def rollout_output(
+    results: list[Any], options: dict[str, Any], rollout_config: Any, tokens: RolloutTokens
+) -> RolloutOutput:
+    rows = [result.prompt_token_ids for result in results]
+    outputs = [result.outputs[0] for result in results]
+    tokens.watch_for_pad([*rows, *(output.token_ids for output in outputs)])
+    fields = {
+        "text": [_text(output, options, tokens) for output in outputs],
+        "tokens": [np.array(output.token_ids, np.int32) for output in outputs],
+        "left_padded_prompt_tokens": tokens.left_padded(rows, rollout_config.max_prompt_length),
+        "prompt_lengths": np.array(list(map(len, rows)), np.int32),
+        **_scores(outputs, options["logprobs"]),
+    }
+    # Older versions of Tunix lack some fields.
+    return RolloutOutput(**{f.name: fields.get(f.name) for f in dataclasses.fields(RolloutOutput)})
+
+
+def _text(output: Any, options: dict[str, Any], tokens: RolloutTokens) -> str:
+    """That of all the tokens, as in Tunix's own rollouts, unless a stop string is to be cut."""
+    text = tokens.decode(list(output.token_ids))
+    if options["include_stop_str_in_output"] or not isinstance(output.stop_reason, str):
+        return text
+    # vLLM's text continues the prompt's, and so may have a space before its first word.
+    return str(output.text if text.startswith(" ") else output.text.removeprefix(" "))
+
+
+def chosen_logprobs(tokens: Sequence[int], logprobs: Sequence[Any]) -> np.ndarray:
+    pairs = zip(tokens, logprobs, strict=True)
+    return np.array([given[token].logprob for token, given in pairs], np.float32)
+
+
+def _scores(outputs: list[Any], best: int | None) -> dict[str, list[np.ndarray]]:
+    if best is None:
+        return {}
+    scores = {"logprobs": [chosen_logprobs(each.token_ids, each.logprobs) for each in outputs]}
+    if best > 1:
+        ranked = [
+            np.array(
+                [sorted((-v.logprob, t) for t, v in step.items())[:best] for step in o.logprobs]
+            )
+            for o in outputs
+        ]
+        scores["topk_token_ids"] = [each[..., 1].astype(np.int32) for each in ranked]
+        scores["topk_logprobs"] = [-each[..., 0].astype(np.float32) for each in ranked]
+    return scores
