@@ -11,7 +11,8 @@ from benchmarks.common import MODEL, median_times, report, timed
 from maxtext_vllm import initialize
 from maxtext_vllm.families import read_config
 from maxtext_vllm.runtime.batching import SequenceChunk
-from maxtext_vllm.runtime.forward import run_layers
+from maxtext_vllm.runtime.cache_layout import Route
+from maxtext_vllm.runtime.forward import PassBatch, run_layers
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.weights.hub import ModelFiles
@@ -34,17 +35,22 @@ def main() -> None:
         return jax.tree.map(jnp.zeros_like, runner.kv_cache.pools)
 
     def in_groups(size: int) -> Callable[..., Any]:
-        group = jax.jit(functools.partial(run_layers, (program,) * size), donate_argnums=2)
+        routes = [Route(pool=index, group=0) for index in range(size)]
+        group = jax.jit(functools.partial(run_layers, (program,) * size, routes), donate_argnums=2)
 
         def run(layers: Any, pages: Any, x: Any, batch: Any) -> Any:
             for i in range(0, len(layers), size):
-                x, pages[i : i + size] = group(layers[i : i + size], x, pages[i : i + size], batch)
+                part = slice(i, i + size)
+                x, pages[part], _ = group(layers[part], x, pages[part], batch)
             return x, pages
 
         return run
 
-    def scanned(layers: Any, pages: Any, x: Any, batch: Any) -> Any:
-        return jax.lax.scan(lambda x, item: program(item[0], x, item[1], batch), x, (layers, pages))
+    def scanned(layers: Any, pages: Any, x: Any, batch: PassBatch) -> Any:
+        def one(x: Any, item: Any) -> Any:
+            return program(item[0], x, item[1], batch.groups[0])[:2]
+
+        return jax.lax.scan(one, x, (layers, pages))
 
     def stack(trees: list[Any]) -> Any:
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
@@ -56,7 +62,7 @@ def main() -> None:
 
         return step
 
-    jax.eval_shape(program, each[0], x, pool()[0], batch)  # All share this trace.
+    jax.eval_shape(program, each[0], x, pool()[0], batch.groups[0])  # All share this trace.
     cases = {
         "one program, called for each layer": stepper(in_groups(1), each, pool()),
         "one program, called for each six": stepper(in_groups(6), each, pool()),

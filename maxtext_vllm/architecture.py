@@ -219,6 +219,11 @@ class ModelConfig:
         return next((mixer for mixer in mixers if isinstance(mixer, DeltaNetConfig)), None)
 
     @property
+    def moe(self) -> MoeConfig | None:
+        mlps = (layer.mlp for layer in self.layers)
+        return next((mlp for mlp in mlps if isinstance(mlp, MoeConfig)), None)
+
+    @property
     def cache_owners(self) -> list[int]:
         """Whose cache each layer reads: its own, or that of the layer that lends to its window."""
         owners = list(range(len(self.layers)))

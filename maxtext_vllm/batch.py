@@ -10,7 +10,8 @@ class ForwardBatch(NamedTuple):
 
     Sequence s owns tokens `query_start_loc[s]:query_start_loc[s + 1]`, which are the last of its
     `seq_lens[s]` so far. Prefill, chunks, prefix hits and decode differ only in those numbers.
-    Unused sequences come last, and are empty. The last two fields are those of one layer.
+    Unused sequences come last, and are empty. `block_tables` and `layer_input` are one layer's.
+    `lora_slots` says which adapter each token has, or -1 for none.
     """
 
     token_ids: Int[Array, " tokens"]
@@ -19,6 +20,7 @@ class ForwardBatch(NamedTuple):
     seq_lens: Int[Array, " sequences"]
     block_tables: Int[Array, "sequences pages"]
     layer_input: Float[Array, "tokens width"] | None = None
+    lora_slots: Int[Array, " tokens"] | None = None
 
 
 class DenseBatch(NamedTuple):

@@ -1,5 +1,6 @@
 """The transformer, with MaxText's unscanned parameter tree, and its dense forward pass."""
 
+import dataclasses
 import functools
 import itertools
 from typing import Any, cast
@@ -92,6 +93,7 @@ class Transformer(nnx.Module):
         mask: ArrayLike | None = None,
         hidden: bool = False,
         remat: bool = False,
+        forced_experts: ArrayLike | None = None,
     ) -> Float[Array, "batch length vocab"]:
         """Float32 logits for `[batch, length]` tokens.
 
@@ -102,8 +104,16 @@ class Transformer(nnx.Module):
             mask: `[batch, length, length]`; hides a key from a query where it is false.
             hidden: Gives the last hidden states, normed, instead of logits.
             remat: Recomputes each layer in the backward pass, and keeps only its input.
+            forced_experts: `[batch, length, layers, top_k]`; each token's experts, in place of
+                the router's choice. A token with a -1 in a layer is routed freely there.
         """
         x, contexts = self.embed(tokens, positions, segment_ids, mask)
+        if forced_experts is not None:
+            by_layer = _experts_by_layer(self.config, x.shape[:2], forced_experts)
+            contexts = [
+                dataclasses.replace(context, forced_experts=experts)
+                for context, experts in zip(contexts, by_layer, strict=True)
+            ]
         x = self.decoder.decoder_norm(self.decode(x, contexts, remat=remat))
         return x if hidden else self.logits(x)
 
@@ -196,6 +206,23 @@ def _checked_ids(tokens: Any, vocab_size: int) -> Int[Array, "batch length"]:
             f"tokens run from {ids.min()} to {ids.max()}, outside the vocabulary of {vocab_size}."
         )
     return jnp.asarray(ids)
+
+
+def _experts_by_layer(config: ModelConfig, tokens: tuple[int, ...], experts: Any) -> list[Array]:
+    """While tracing, an id past the last expert cannot be refused. It gives NaN."""
+    if config.moe is None:
+        raise ValueError("This model has no experts to force. Leave forced_experts unset.")
+    traced = isinstance(experts, jax.core.Tracer)
+    ids = experts if traced else np.asarray(experts)
+    shape = *tokens, len(config.layers), config.moe.chosen
+    if ids.shape != shape or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ValueError(
+            f"forced_experts must be integers [batch, length, layers, top_k], here {shape}, not "
+            f"{ids.dtype} {ids.shape}."
+        )
+    if not traced and ids.max() >= config.moe.experts:
+        raise ValueError(f"forced_experts holds {ids.max()}, of only {config.moe.experts} experts.")
+    return list(jnp.unstack(jnp.asarray(ids), axis=2))
 
 
 def _like(tokens: Array, name: str, values: Any) -> Array:

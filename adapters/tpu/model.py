@@ -102,7 +102,7 @@ class MaxTextForCausalLM(nnx.Module):
         with jax.sharding.use_abstract_mesh(preparer.plan.mesh.abstract_mesh):
             x = self._outer(weights).token_embedder(input_ids, preparer.dtype)
             pools = list(map(KVPages, kv_caches))
-            x, caches = run_layers(layers, routes, weights.layers, x, pools, PassBatch([batch]))
+            x, caches, _ = run_layers(layers, routes, weights.layers, x, pools, PassBatch([batch]))
         return [cache.keys for cache in caches], x, [], None
 
     def compute_logits(self, hidden_states: Array) -> Array:

@@ -1,6 +1,7 @@
 """The plain XLA back end, which the others specialise."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -19,6 +20,7 @@ from maxtext_vllm.quant.base import FloatLinearMethod, PreparingMethod
 from maxtext_vllm.quant.coded import CodedMatrix, Layout
 from maxtext_vllm.quant.eight_bit import EightBit
 from maxtext_vllm.quant.int8 import Int8LinearMethod
+from maxtext_vllm.quant.lora import LoraStacks
 from maxtext_vllm.quant.scaled import ScaledLinearMethod, ScaledMatrix
 from maxtext_vllm.quant.unquantized import UnquantizedLinearMethod
 
@@ -118,6 +120,12 @@ class Backend:
 
     def scaled_grouped_matmul(self, x: Array, matrices: ScaledMatrix, group_sizes: Array) -> Array:
         return matmul.grouped_matmul(x, matrices, group_sizes)
+
+    def lora_matmul(
+        self, x: Array, products: Sequence[Array], stacks: LoraStacks, slots: Array
+    ) -> Sequence[Array]:
+        """Each of `x`'s products, with the update of each row's adapter added."""
+        return matmul.lora_matmul(x, products, stacks, slots)
 
     def sort_by_group(self, groups: Array, count: int) -> tuple[Array, Array, Array]:
         """The order that sorts rows by group, each row's place in it, and the groups' sizes.

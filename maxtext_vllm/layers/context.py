@@ -54,6 +54,9 @@ class ForwardContext(Protocol):
         cache: KVPages | None,
     ) -> tuple[Float[Array, "*tokens value_heads value_dim"], KVPages | None]: ...
 
+    def route(self, experts: Int[Array, "tokens top_k"]) -> Int[Array, "tokens top_k"]:
+        """The experts to use, given the router's choice. A sampler records, a trainer replays."""
+
     def mean_over_head_shards(self, x: Array) -> Array: ...
 
     def all_reduce_heads(self, x: Array) -> Array:

@@ -25,6 +25,7 @@ class DenseContext:
     batch: DenseBatch
     backend: Backend = dataclasses.field(metadata={"static": True})
     layer_input: Array | None = None
+    forced_experts: Array | None = None
     num_tokens = None
     head_shard = 0, 1
 
@@ -54,6 +55,12 @@ class DenseContext:
         cache: KVPages | None,
     ) -> tuple[Array, None]:
         return dense_recurrence(config, inputs, weights, self.batch), None
+
+    def route(self, experts: Array) -> Array:
+        if self.forced_experts is None:
+            return experts
+        forced = self.forced_experts.reshape(experts.shape).astype(experts.dtype)
+        return jnp.where((forced >= 0).all(axis=-1, keepdims=True), forced, experts)
 
     def mean_over_head_shards(self, x: Array) -> Array:
         return x

@@ -27,7 +27,7 @@ class Router(nnx.Module):
             self.bias = declare((config.experts,), (None,))
 
     def __call__(
-        self, x: Float[Array, "tokens embed"]
+        self, x: Float[Array, "tokens embed"], context: ForwardContext
     ) -> tuple[Float[Array, "tokens top_k"], Int[Array, "tokens top_k"]]:
         config = self.config
         logits = matmul(x, self.kernel[...])
@@ -37,8 +37,11 @@ class Router(nnx.Module):
         ranking = scores + self.bias[...] if config.selection_bias else logits
         if config.chosen_groups < config.groups:
             ranking = self._within_best_groups(ranking)
-        best, experts = jax.lax.top_k(ranking, config.chosen)
+        best, chosen = jax.lax.top_k(ranking, config.chosen)
+        experts = context.route(chosen)
         if config.scoring == "softmax" and config.normalize:  # The other experts cancel out.
+            if experts is not chosen:
+                best = jnp.take_along_axis(logits, experts, axis=-1)
             return jax.nn.softmax(best) * config.scale, experts
         routing_weights = jnp.take_along_axis(scores, experts, axis=-1)
         if config.normalize:
@@ -88,7 +91,7 @@ class Moe(nnx.Module):
         config = self.config
         tokens = x.reshape(-1, x.shape[-1])
         routed = tokens if router_input is None else router_input.reshape(tokens.shape)
-        routing_weights, experts = self.gate(routed)
+        routing_weights, experts = self.gate(routed, context)
         if config.sharing == "normed":
             routing_weights *= self.per_expert_scale[...][experts]
         outputs = self._local_outputs(tokens, experts, routing_weights, context)

@@ -1,5 +1,6 @@
 """Compiles a runner's programs ahead of time: to warm it up, or for devices that are absent."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,19 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxtext_vllm import host
+from maxtext_vllm.runtime.batching import padded
+from maxtext_vllm.runtime.forward import StepInputs
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
 from maxtext_vllm.runtime.sampling_ops import Logits
 
 type Traced = jax.stages.Traced
 
 
-def trace_forward(runner: ModelRunner, size: int, num_pages: int) -> Traced:
+def trace_forward(runner: ModelRunner, size: int, num_pages: int, lora: bool = False) -> Traced:
     """A pass of `size` tokens, as one program."""
-    weights = runner.weights
+    inputs = _empty_inputs(runner, size, lora)
     caches = runner.kv_cache.pools or runner.kv_cache.shapes(num_pages)
     tables = _replicated(runner, runner.block_tables.shape, jnp.int32)
-    arguments = tables, _last_tokens(runner), runner.step_inputs(size)
-    return runner.programs.whole.trace(weights.outer, weights.layers, caches, *arguments)
+    weights = runner.weights.outer, runner.layer_weights(inputs)
+    return runner.programs.whole.trace(*weights, caches, tables, _last_tokens(runner), inputs)
 
 
 def trace_head(runner: ModelRunner, rows: int) -> Traced:
@@ -48,22 +51,35 @@ def warm_up(runner: ModelRunner) -> list[Logits]:
     runner.kv_cache.ensure_allocated()
     if runner.backend.fuses_step:
         compile_all(_trace_everything(runner))
-    for size in runner.token_buckets.sizes:
+    for size, lora in _passes(runner):
+        inputs = _empty_inputs(runner, size, lora)
         stages = None
         if not runner.backend.fuses_step:
-            stages = runner.programs.distinct_stages(size, runner.weights.layers)
-        hidden, selected = runner.run_pass(runner.step_inputs(size), stages)
-        output = PassOutput(hidden, 0, selected, [])
+            stages = runner.programs.distinct_stages(size, runner.layer_weights(inputs))
+        hidden, selected, experts = runner.run_pass(inputs, stages)
+        output = PassOutput(hidden, 0, selected, [], experts)
         jax.block_until_ready(runner.logits_at(output, [0]))
     blocks = [runner.logits_at(output, [0] * rows) for rows in runner.row_buckets.sizes]
     for logits in blocks:
         runner.sampler.warm_up(logits)
+    if runner.lora:
+        runner.lora.warm_up()
     return blocks
 
 
+def _passes(runner: ModelRunner) -> list[tuple[int, bool]]:
+    """Each size, with adapters and without."""
+    kinds = (False, True) if runner.lora else (False,)
+    return list(itertools.product(runner.token_buckets.sizes, kinds))
+
+
+def _empty_inputs(runner: ModelRunner, size: int, lora: bool) -> StepInputs:
+    return runner.step_inputs(size)._replace(lora_slots=padded([], size, -1) if lora else None)
+
+
 def _trace_everything(runner: ModelRunner) -> Iterator[Traced]:
-    for size in reversed(runner.token_buckets.sizes):
-        yield trace_forward(runner, size, runner.kv_cache.num_pages)
+    for size, lora in reversed(_passes(runner)):
+        yield trace_forward(runner, size, runner.kv_cache.num_pages, lora)
     for rows in runner.row_buckets.sizes:
         yield trace_head(runner, rows)
         yield from trace_samplers(runner, rows)

@@ -18,6 +18,7 @@ class SequenceChunk(NamedTuple):
     token_ids: Sequence[int]
     start: int
     pages: list[int] | tuple[list[int], ...]  # A list for each cache group, if there are several.
+    lora_slot: int = -1
 
     @property
     def tables(self) -> tuple[list[int], ...]:
@@ -67,7 +68,7 @@ def split(
         done = 0
         while done < len(chunk.token_ids):
             part = chunk.token_ids[done : done + room]
-            piece.append(SequenceChunk(part, chunk.start + done, chunk.pages))
+            piece.append(chunk._replace(token_ids=part, start=chunk.start + done))
             done += len(part)
             room -= len(part)
             if not room or len(piece) == max_sequences:
@@ -106,6 +107,14 @@ def padded(values: Any, size: int, fill: int = 0) -> np.ndarray:
     result = np.full(size, fill, np.int32)
     result[: len(values)] = values
     return result
+
+
+def lora_slots(chunks: Sequence[SequenceChunk], num_tokens: int) -> np.ndarray | None:
+    """For each token. None if no token has an adapter, so that the plain programs run."""
+    if all(chunk.lora_slot < 0 for chunk in chunks):
+        return None
+    slots = np.repeat([c.lora_slot for c in chunks], [len(c.token_ids) for c in chunks])
+    return padded(slots, num_tokens, fill=-1)
 
 
 def pack(chunks: Sequence[SequenceChunk], num_tokens: int, num_sequences: int) -> PackedChunks:

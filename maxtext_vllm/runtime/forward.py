@@ -27,6 +27,7 @@ from maxtext_vllm.transformer import Transformer
 
 type Program = Any  # What `jax.jit` gives. Its declared type is not hashable.
 type Options = tuple[tuple[str, Any], ...]
+type Experts = list[Int[Array, "tokens top_k"] | None]  # By layer, where they are asked for.
 
 # In a short step, calling a program costs a good part of running one layer. The layers of one
 # program are a whole number of the model's repeating pattern, if it has one of these.
@@ -41,6 +42,7 @@ class StepInputs(NamedTuple):
     table_rows: Any  # For each cache group.
     table_updates: Any
     logits_indices: Any
+    lora_slots: Any = None
 
 
 class PassBatch(NamedTuple):
@@ -58,9 +60,17 @@ class Stage(NamedTuple):
     groups: tuple[int, ...]
     program: Program
 
-    def part_of(self, batch: PassBatch) -> PassBatch:
+    def run(
+        self, weights: Sequence[Weights], x: Activations, pools: list[KVPages], batch: PassBatch
+    ) -> tuple[Activations, Experts]:
+        """Stores the new pools at once, since the old are donated and a later stage may fail."""
         groups = [batch.groups[group] for group in self.groups]
-        return PassBatch(groups, batch.layer_inputs[self.layers])
+        own_batch = PassBatch(groups, batch.layer_inputs[self.layers])
+        own_pools = [pools[index] for index in self.pools]
+        x, written, experts = self.program(weights[self.layers], x, own_pools, own_batch)
+        for index, pool in zip(self.pools, written, strict=True):
+            pools[index] = pool
+        return x, experts
 
 
 class ForwardPrograms:
@@ -127,14 +137,22 @@ def run_layers(
     x: Activations,
     pools: Sequence[KVPages],
     batch: PassBatch,
-) -> tuple[Activations, list[KVPages]]:
-    bound = [functools.partial(layer, own) for layer, own in zip(layers, weights, strict=True)]
+) -> tuple[Activations, list[KVPages], Experts]:
+    experts: Experts = []
+
+    def run(layer: Program, own: Weights, *arguments: Any) -> tuple[Activations, KVPages]:
+        x, cache, chosen = layer(own, *arguments)
+        experts.append(chosen)
+        return x, cache
+
+    bound = [functools.partial(run, *pair) for pair in zip(layers, weights, strict=True)]
     inputs: Sequence[Array | None] = batch.layer_inputs or [None] * len(layers)
     batches = [
         batch.groups[route.group]._replace(layer_input=own)
         for route, own in zip(routes, inputs, strict=True)
     ]
-    return apply_layers(bound, x, pools, [route.pool for route in routes], batches)
+    x, written = apply_layers(bound, x, pools, [route.pool for route in routes], batches)
+    return x, written, experts
 
 
 def _repeats(config: ModelConfig, period: int) -> bool:
@@ -161,7 +179,10 @@ def _embed_program(outer: ModelConfig, dtype: jnp.dtype, plan: ShardingPlan) -> 
         given = inputs.chunks.token_ids
         token_ids = jnp.where(given < 0, last_tokens[jnp.maximum(placeholder(given), 0)], given)
         chunks = inputs.chunks._replace(token_ids=token_ids)
-        groups = [ForwardBatch(*chunks, tables[rows]) for rows in inputs.table_rows]
+        groups = [
+            ForwardBatch(*chunks, tables[rows], lora_slots=inputs.lora_slots)
+            for rows in inputs.table_rows
+        ]
         model = embedding_and_head(outer, plan, weights)
         x = model.token_embedder(token_ids, dtype)
         return x, PassBatch(groups, model.layer_inputs(token_ids, x)), tables
@@ -179,7 +200,7 @@ def _layers_program(
     options: Options,
 ) -> Program:
     program = functools.partial(run_layers, layers, routes)
-    shardings = plan.sharding("tokens"), list(formats) or plan.sharding("devices")
+    shardings = plan.sharding("tokens"), list(formats) or plan.sharding("devices"), plan.sharding()
     return jax.jit(
         program, donate_argnums=2, out_shardings=shardings, compiler_options=dict(options)
     )
@@ -210,16 +231,17 @@ def _whole_program(
         tables: Array,
         last_tokens: Array,
         inputs: StepInputs,
-    ) -> tuple[Activations, Array, list[KVPages], Array]:
+    ) -> tuple[Activations, Array, list[KVPages], Array, Experts]:
         x, batch, tables = embed(outer, tables, last_tokens, inputs)
-        x, caches = run_layers(layers, routes, weights, x, caches, batch)
-        return x, x[inputs.logits_indices], caches, tables
+        x, caches, experts = run_layers(layers, routes, weights, x, caches, batch)
+        return x, x[inputs.logits_indices], caches, tables, experts
 
     cache_shardings = list(formats) or plan.sharding("devices")
+    whole = plan.sharding()
     return jax.jit(
         forward,
         donate_argnames=("caches", "tables"),
-        out_shardings=(plan.sharding("tokens"), plan.sharding(), cache_shardings, plan.sharding()),
+        out_shardings=(plan.sharding("tokens"), whole, cache_shardings, whole, whole),
         compiler_options=dict(options),
     )
 

@@ -42,7 +42,7 @@ def kv_cache_bytes(
         wanted = max(one_sequence, min(every_sequence, 4 * _GIB, total // 8))
         return int(min(wanted + page_bytes, free // 2))  # vLLM keeps one page back.
     share = share or DEFAULT_SHARE
-    weight_bytes = runner.weights.nbytes
+    weight_bytes = runner.weights.nbytes + (runner.lora.nbytes if runner.lora else 0)
     size = min(int(total * share) - weight_bytes, free) - working_bytes(runner)
     if size < 2 * page_bytes:
         raise ConfigError(

@@ -2,7 +2,6 @@
 
 import bisect
 import dataclasses
-import functools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,14 +17,14 @@ from maxtext_vllm.config import Config
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import check_dtype
 from maxtext_vllm.integers import cdiv
-from maxtext_vllm.layers.block import apply_layers
 from maxtext_vllm.mesh_axes import DATA
 from maxtext_vllm.runtime import batching
 from maxtext_vllm.runtime.batching import Buckets, SequenceChunk, padded
 from maxtext_vllm.runtime.block_tables import BlockTables
 from maxtext_vllm.runtime.cache_layout import CacheLayout, CachePlanner, Reach
-from maxtext_vllm.runtime.forward import ForwardPrograms, PassBatch, Stage, StepInputs
+from maxtext_vllm.runtime.forward import Experts, ForwardPrograms, Stage, StepInputs
 from maxtext_vllm.runtime.kv_cache import KVCache
+from maxtext_vllm.runtime.lora_slots import LoraLimits, LoraSlots
 from maxtext_vllm.runtime.paged_layer import Activations, paged_layer
 from maxtext_vllm.runtime.sampler import LogprobOptions, Sampler
 from maxtext_vllm.runtime.sampling_ops import Logits
@@ -47,6 +46,8 @@ class Limits:
     max_tokens: int
     page_size: int | None = None  # By default, the back end's. A cache group's may be a multiple.
     cache_groups: bool = False  # Whether the front end keeps a list of pages for each.
+    returns_experts: bool = False
+    lora: LoraLimits | None = None
 
 
 class PassOutput(NamedTuple):
@@ -56,6 +57,7 @@ class PassOutput(NamedTuple):
     num_tokens: int
     selected: Array
     logits_indices: list[int]
+    experts: Experts
 
 
 class ModelRunner:
@@ -116,6 +118,7 @@ class ModelRunner:
         self.preparer = preparer
         self.config = preparer.config
         self.weights = ServingWeights(preparer)
+        self.lora = self.limits.lora and LoraSlots(preparer, self.limits.lora)
 
     def _cache_layout(self) -> CacheLayout:
         limits = self.limits
@@ -148,7 +151,7 @@ class ModelRunner:
         spec = self.plan.spec(("devices",))
         layout = self.kv_cache.layout
         layers = [
-            paged_layer(layer, self.backend, kernel, self.plan, spec)
+            paged_layer(layer, self.backend, kernel, self.plan, spec, self.limits.returns_experts)
             for layer, kernel in zip(self.config.layers, layout.kernels, strict=True)
         ]
         options = {**self._options, **(options or {})}
@@ -200,8 +203,8 @@ class ModelRunner:
             if hidden_states is not None:
                 stages = self.programs.one_by_one
             inputs = self.step_inputs(size, piece, indices)
-            hidden, selected = self.run_pass(inputs, stages, hidden_states)
-            outputs.append(PassOutput(hidden, count, selected, indices))
+            hidden, selected, experts = self.run_pass(inputs, stages, hidden_states)
+            outputs.append(PassOutput(hidden, count, selected, indices, experts))
             offset += count
         return outputs
 
@@ -230,44 +233,43 @@ class ModelRunner:
             table_rows=padded(rows, groups * num_sequences).reshape(-1, groups).T,
             table_updates=updates,
             logits_indices=padded(logits_indices, self.row_buckets.largest),
+            lora_slots=batching.lora_slots(chunks, size),
         )
+
+    def layer_weights(self, inputs: StepInputs) -> list[Weights]:
+        if self.lora is None or inputs.lora_slots is None:
+            return self.weights.layers
+        return [own | lora for own, lora in zip(self.weights.layers, self.lora.layers, strict=True)]
 
     def run_pass(
         self,
         inputs: StepInputs,
         stages: Sequence[Stage] | None,
         hidden_states: list[Array] | None = None,
-    ) -> tuple[Activations, Array]:
+    ) -> tuple[Activations, Array, Experts]:
         """The last hidden states, and those selected. With no `stages` it is one program."""
-        weights = self.weights
-        if not weights.complete:
+        if not self.weights.complete:
             raise RuntimeError("The weights have been freed, or a sync was cut short. Sync again.")
+        outer = self.weights.outer
+        weights = self.layer_weights(inputs)
         cache = self.kv_cache
         cache.ensure_allocated()
         arguments = self.block_tables.take(), self.sampler.last_tokens, inputs
         if stages is None:
-            x, selected, cache.pools, tables = self.programs.whole(
-                weights.outer, weights.layers, cache.pools, *arguments
+            x, selected, cache.pools, tables, experts = self.programs.whole(
+                outer, weights, cache.pools, *arguments
             )
         else:
-            x, batch, tables = self.programs.embed(weights.outer, *arguments)
-            layers = [functools.partial(self._run_stage, stage) for stage in stages]
-            count = len(layers)
-            x, _ = apply_layers(layers, x, [None], [0] * count, [batch] * count, hidden_states)
+            x, batch, tables = self.programs.embed(outer, *arguments)
+            experts = []
+            for stage in stages:
+                x, chosen = stage.run(weights, x, cache.pools, batch)
+                experts += chosen
+                if hidden_states is not None:
+                    hidden_states.append(x)
             selected = self.programs.select(x, inputs.logits_indices)
         self.block_tables.give_back(tables)
-        return x, selected
-
-    def _run_stage(
-        self, stage: Stage, x: Activations, _: None, batch: PassBatch
-    ) -> tuple[Activations, None]:
-        """Stores the new cache at once, since the old is donated and a later stage may fail."""
-        pools = self.kv_cache.pools
-        own = [pools[index] for index in stage.pools]
-        x, own = stage.program(self.weights.layers[stage.layers], x, own, stage.part_of(batch))
-        for index, pool in zip(stage.pools, own, strict=True):
-            pools[index] = pool
-        return x, None
+        return x, selected, experts
 
     def logits(
         self, outputs: Sequence[PassOutput], indices: Sequence[int]

@@ -19,7 +19,9 @@ from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.layers.block import Block
 from maxtext_vllm.layers.parameters import fill
 from maxtext_vllm.mesh_axes import DATA, EXPERT
+from maxtext_vllm.quant.lora import LORA, LoraStacks, with_adapters
 from maxtext_vllm.runtime.cache_layout import put_back, seen_as
+from maxtext_vllm.runtime.serving_weights import Weights
 from maxtext_vllm.runtime.sharding_plan import WIDE, ShardingPlan
 from maxtext_vllm.runtime.weight_preparer import ServingWeight, serving_specs
 
@@ -35,6 +37,7 @@ class PagedContext:
     kernel: Any  # For attention or for the recurrence, as the layer needs.
     plan: ShardingPlan
     dtype: jnp.dtype
+    routed: list[Array] = dataclasses.field(default_factory=list)
 
     @property
     def positions(self) -> Array:
@@ -47,6 +50,10 @@ class PagedContext:
     @property
     def layer_input(self) -> Array | None:
         return None if self.batch.layer_input is None else self._local(self.batch.layer_input)
+
+    @property
+    def lora_slots(self) -> Array | None:
+        return None if self.batch.lora_slots is None else self._local(self.batch.lora_slots)
 
     @property
     def head_shard(self) -> tuple[Array | int, int]:
@@ -80,6 +87,10 @@ class PagedContext:
     ) -> tuple[Array, KVPages]:
         output, written = self.kernel(config, self._all_tokens(inputs), weights, cache, self.batch)
         return self._local(output), written
+
+    def route(self, experts: Array) -> Array:
+        self.routed.append(experts)
+        return experts
 
     def _all_tokens(self, arrays: Any) -> Any:
         """Any sequence may share any page, so every device on the data axis holds every one."""
@@ -125,25 +136,35 @@ def paged_layer(
     kernel: PagedAttention | PagedRecurrence,
     plan: ShardingPlan,
     cache_spec: PartitionSpec,
+    returns_experts: bool = False,
 ) -> jax.stages.Wrapped:
     """Traced once, however many programs it is part of."""
     local = plan.local(layer)
 
     def run_layer(
-        weights: Mapping[str, ServingWeight], x: Activations, cache: KVPages, batch: ForwardBatch
-    ) -> tuple[Activations, KVPages | None]:
+        weights: Weights, x: Activations, cache: KVPages, batch: ForwardBatch
+    ) -> tuple[Activations, KVPages | None, Array | None]:
         context = PagedContext(batch, backend, kernel, plan, x.dtype)
-        return with_weights(Block(local), weights)(local, x, cache, context)
+        if (slots := context.lora_slots) is not None:
+            weights = with_adapters(weights, slots, backend.lora_matmul)
+        x, written = with_weights(Block(local), weights)(local, x, cache, context)
+        return x, written, context.routed[0] if returns_experts and context.routed else None
 
     if plan.mesh.size == 1:
         return jax.jit(run_layer)
-    specs = {spec.name: plan.spec(spec.axes) for spec in serving_specs(Block(layer)).values()}
-    state = plan.spec(("tokens",)), cache_spec
-    sharded = jax.shard_map(
-        run_layer,
-        mesh=plan.mesh,
-        in_specs=(specs, *state, PartitionSpec()),
-        out_specs=state,
-        check_vma=False,
-    )
-    return jax.jit(sharded)
+    specs: dict[str, Any] = {}
+    for spec in serving_specs(Block(layer)).values():
+        specs[spec.name] = plan.spec(spec.axes)
+        specs[spec.name + LORA] = LoraStacks.specs(plan.spec(spec.axes))
+    tokens = plan.spec(("tokens",))
+
+    def run_sharded(weights: Weights, x: Activations, cache: KVPages, batch: ForwardBatch) -> Any:
+        return jax.shard_map(
+            run_layer,
+            mesh=plan.mesh,
+            in_specs=({name: specs[name] for name in weights}, tokens, cache_spec, PartitionSpec()),
+            out_specs=(tokens, cache_spec, tokens),
+            check_vma=False,
+        )(weights, x, cache, batch)
+
+    return jax.jit(run_sharded)

@@ -16,7 +16,7 @@ def preferred_formats(layer: Any, weights: Any, x: Any, cache: Any, batch: Any) 
     program = jax.jit(
         layer,
         in_shardings=(free[0], None, free[1], None),
-        out_shardings=(None, free[1]),
+        out_shardings=(None, free[1], None),
         donate_argnums=2,
     )
     formats, _ = program.lower(weights, x, cache, batch).compile().input_formats

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from maxtext_vllm.architecture import AttentionConfig, DeltaNetConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.cpu.attention import CpuAttention
 from maxtext_vllm.backends.cpu.linear import PackedLinearMethod, PackedScaledMethod
+from maxtext_vllm.backends.cpu.lora import lora_matmul
 from maxtext_vllm.backends.cpu.matmul import ROWS_IN_WORD
 from maxtext_vllm.backends.cpu.recurrence import CpuRecurrence
 from maxtext_vllm.backends.paged import PagedAttention
@@ -19,6 +21,7 @@ from maxtext_vllm.backends.recurrence import PagedRecurrence
 from maxtext_vllm.quant.base import FloatLinearMethod, PreparingMethod
 from maxtext_vllm.quant.coded import CodedMatrix, Layout, bits_of
 from maxtext_vllm.quant.eight_bit import EightBit
+from maxtext_vllm.quant.lora import LoraStacks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +40,13 @@ class CpuBackend(Backend):
         if bits_of(layout.code) == 4 and math.gcd(layout.group, depth) % ROWS_IN_WORD:
             return super().scaled_method(layout, depth)
         return PackedScaledMethod(layout.code)
+
+    def lora_matmul(
+        self, x: Array, products: Sequence[Array], stacks: LoraStacks, slots: Array
+    ) -> Sequence[Array]:
+        if all(array.dtype == jnp.float32 for array in (x, *products)):
+            return lora_matmul(x, products, stacks, slots)
+        return super().lora_matmul(x, products, stacks, slots)
 
     def paged_attention(
         self, config: AttentionConfig, dtype: jnp.dtype, page_size: int, quantized: EightBit | None

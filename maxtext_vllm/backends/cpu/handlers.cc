@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "attention.h"
+#include "lora.h"
 #include "matmul.h"
 #include "recurrence.h"
 #include "xla/ffi/api/ffi.h"
@@ -73,6 +74,25 @@ ffi::Error Matmul(F32 x, S32 sizes, ffi::RemainingArgs operands, ffi::RemainingR
   return ffi::Error::Success();
 }
 
+// Each result has four operands: the product that it is aliased to, A, B and the ranks.
+ffi::Error Lora(F32 x, S32 slots, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  std::vector<LoraStack> stacks;
+  int64_t num_slots = 0;
+  for (size_t i = 0; i < results.size(); ++i) {
+    const F32 a = *operands.get<F32>(4 * i + 1), b = *operands.get<F32>(4 * i + 2);
+    const S32 ranks = *operands.get<S32>(4 * i + 3);
+    const F32 out = **results.get<F32>(i);
+    if (a.dimensions()[2] != x.dimensions()[1] || b.dimensions()[2] != out.dimensions()[1]) {
+      return ffi::Error::InvalidArgument("the adapters are not of this matrix");
+    }
+    num_slots = a.dimensions()[0];
+    stacks.push_back({a.typed_data(), b.typed_data(), ranks.typed_data(), out.typed_data(),
+                      a.dimensions()[1], a.dimensions()[2], b.dimensions()[2]});
+  }
+  AddLora(x.typed_data(), slots.typed_data(), x.dimensions()[0], num_slots, stacks);
+  return ffi::Error::Success();
+}
+
 // The pool's three arrays are aliased to the last three results, and are changed through those.
 ffi::Error Attention(F32 q, F32 k, F32 v, F32 new_scales, F32 sinks, S32 starts, S32 lengths,
                      S32 table, Any, Any, F32, ffi::Result<F32> out, ffi::Result<Any> keys,
@@ -132,6 +152,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     maxtext_matmul, Matmul,
     ffi::Ffi::Bind().Arg<F32>().Arg<S32>().RemainingArgs().RemainingRets()
         .Attr<ffi::Span<const int32_t>>("codes"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    maxtext_lora, Lora, ffi::Ffi::Bind().Arg<F32>().Arg<S32>().RemainingArgs().RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     maxtext_attention, Attention,

@@ -46,7 +46,8 @@ def _register() -> bool:
             getattr(error, "stderr", None) or error,
         )
         return False
-    for name in ("maxtext_matmul", "maxtext_attention", "maxtext_recurrence", "maxtext_reserve"):
+    for kernel in ("matmul", "lora", "attention", "recurrence", "reserve"):
+        name = f"maxtext_{kernel}"
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     library.maxtext_start_threads(host.cpu_threads())
     return True

@@ -1,12 +1,14 @@
 """Matrix products in plain JAX. All of them accumulate in float32, and give that."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.integers import cdiv
+from maxtext_vllm.quant.lora import LoraStacks
 from maxtext_vllm.quant.scaled import ScaledMatrix
 
 type Kernels = Float[Array, "groups depth width"] | ScaledMatrix
@@ -33,6 +35,21 @@ def matmul(x: Array, kernel: Array, axes: int = 1) -> Array:
         precision=precision(x.dtype),
         preferred_element_type=jnp.float32,
     )
+
+
+def lora_matmul(
+    x: Float[Array, "rows depth"],
+    products: Sequence[Float[Array, "rows width"]],
+    stacks: LoraStacks,
+    slots: Int[Array, " rows"],
+) -> list[Array]:
+    """Every row meets every slot, in two plain products, and keeps the part for its own."""
+    own = (slots[:, None] == jnp.arange(len(stacks.a[0])))[..., None]
+    adapted = []
+    for product, a, b in zip(products, stacks.a, stacks.b, strict=True):
+        low_rank = jnp.where(own, einsum("td,srd->tsr", x, a), 0).astype(x.dtype)
+        adapted.append((product + einsum("tsr,srw->tw", low_rank, b)).astype(product.dtype))
+    return adapted
 
 
 def scaled_matmul(x: Float[Array, "rows depth"], matrix: ScaledMatrix) -> Array:
