@@ -12,10 +12,12 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
+from maxtext_vllm import lora_targets
 from maxtext_vllm.architecture import LayerConfig, ModelConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.batch import DenseBatch
+from maxtext_vllm.compat import qwix_rules
 from maxtext_vllm.format_version import FORMAT_VERSION, check_marker
 from maxtext_vllm.layers.block import Block, apply_layers
 from maxtext_vllm.layers.dense_context import DenseContext
@@ -108,6 +110,10 @@ class Transformer(nnx.Module):
                 the router's choice. A token with a -1 in a layer is routed freely there.
         """
         x, contexts = self.embed(tokens, positions, segment_ids, mask)
+        if qwix_rules.is_being_adapted(self):
+            lora_targets.aim_rules(self, self.config)
+            # QLoRA's scales and adapters take the dtype of this call, and must have the weights'.
+            x = x.astype(self.token_embedder.embedding.dtype)
         if forced_experts is not None:
             by_layer = _experts_by_layer(self.config, x.shape[:2], forced_experts)
             contexts = [

@@ -1,5 +1,6 @@
 """Tunix's model interface over the transformer. It imports nothing of Tunix's until a sync."""
 
+import dataclasses
 import importlib.metadata
 from collections.abc import Callable
 from typing import Any
@@ -12,12 +13,37 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from maxtext_vllm.adapters.vllm.environment import uses_tpu_inference
+from maxtext_vllm.compat import qwix_quantized, qwix_rules
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights.parcel import PARCEL, Parcel
 
 NO_TOKEN = -1
 """Padding that no sampler can produce."""
+
+
+_NO_CACHE = (
+    "This model keeps no cache for Tunix's own sampler. Set rollout_engine to "
+    'MaxTextRollout or "vllm".'
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ShardingConfig:
+    score_weight_d1: tuple[()] = ()  # A score head is one column, which every device holds.
+
+
+@dataclasses.dataclass(frozen=True)
+class _ModelConfig:
+    """What Tunix reads from the `config` of its own models."""
+
+    embed_dim: int
+    shd_config: _ShardingConfig = _ShardingConfig()
+
+    @property
+    def num_layers(self) -> int:
+        """Only Tunix's own sampler asks, to make its cache."""
+        raise ConfigError(_NO_CACHE)
 
 
 class TunixMaxTextAdapter(nnx.Module):
@@ -55,7 +81,7 @@ class TunixMaxTextAdapter(nnx.Module):
         attention_mask: ArrayLike | None = None,
         decoder_segment_ids: ArrayLike | None = None,
         output_hidden_states: bool = False,
-        forced_routed_experts: None = None,
+        forced_routed_experts: ArrayLike | None = None,
         *,
         segment_ids: ArrayLike | None = None,
         skip_lm_head: bool = False,
@@ -64,14 +90,12 @@ class TunixMaxTextAdapter(nnx.Module):
 
         Only `attention_mask` (`[batch, length, length]` or `[batch, length]`) and the segment ids
         say what is padding. A token's id does only with `pad_id`: it is often the end token too.
+
+        `forced_routed_experts` is `[batch, length, layers, top_k]`: the experts that each input
+        token is to use. Layers with no experts count too, and -1 leaves the choice to the router.
         """
         if cache is not None:
-            raise ConfigError(
-                "This model keeps no cache for Tunix's own sampler. Set rollout_engine to "
-                'MaxTextRollout or "vllm".'
-            )
-        if forced_routed_experts is not None:
-            raise ConfigError("forced_routed_experts is not implemented. Leave it None.")
+            raise ConfigError(_NO_CACHE)
         if segment_ids is not None and decoder_segment_ids is not None:
             raise ValueError("segment_ids and decoder_segment_ids are one thing. Give only one.")
         xp = jnp if isinstance(input_tokens, Array) else np
@@ -82,26 +106,58 @@ class TunixMaxTextAdapter(nnx.Module):
         mask = None if attention_mask is None else _square(attention_mask, tokens.shape)
         if positions is None and mask is not None:
             positions = jnp.maximum(jnp.cumsum(jnp.diagonal(mask, axis1=1, axis2=2), axis=1) - 1, 0)
-        hidden = skip_lm_head or output_hidden_states
+        hidden = skip_lm_head or output_hidden_states or self._is_critic
 
-        def forward(
-            base: Transformer, tokens: Any, positions: Any, segments: Any, mask: Any
-        ) -> Array:
-            return base(tokens, positions, segments, mask=mask, hidden=hidden, remat=self.remat)
+        def forward(base: Transformer, *inputs: Any) -> Array:
+            *rows, mask, experts = inputs
+            return base(*rows, mask=mask, forced_experts=experts, hidden=hidden, remat=self.remat)
 
         tokens = xp.where(tokens == NO_TOKEN, 0, tokens)
-        result = _automatically_sharded(forward, self.base, tokens, positions, segments, mask)
+        inputs = tokens, positions, segments, mask, forced_routed_experts
+        result = _automatically_sharded(forward, self.base, *inputs)
         if output_hidden_states:
             self.sow(nnx.Intermediate, "all_hidden_states", result)
-        return self.compute_final_logits(result) if hidden and not skip_lm_head else result, None
+        return self._head(result) if hidden and not skip_lm_head else result, None
 
     def compute_final_logits(self, hidden: Float[Array, "... embed"]) -> Float[Array, "... vocab"]:
-        if hasattr(getattr(self.base.decoder, "logits_dense", None), "kernel_lora_a"):
+        head = getattr(self.base.decoder, "logits_dense", None)
+        if head and (hasattr(head, "kernel_lora_a") or qwix_quantized.is_box(head.kernel)):
             raise ConfigError(
-                "Qwix would leave out the LoRA on logits_dense here. Do not adapt that module, or "
-                "set compute_logps_chunk_size to 0."
+                "Qwix does not watch this call, and would leave out its changes to logits_dense. "
+                "Do not adapt that module (Tunix's lm_head), or set compute_logps_chunk_size to 0."
             )
+        return self._head(hidden)
+
+    def _head(self, hidden: Array) -> Array:
+        if self._is_critic:
+            return self.value_head(hidden.astype(jnp.float32))
         return _automatically_sharded(Transformer.logits, self.base, hidden)
+
+    @property
+    def _is_critic(self) -> bool:
+        return hasattr(self, "value_head")
+
+    @property
+    def lm_head(self) -> Any:
+        """For Tunix's `create_critic_model`, which reads its shape and then replaces it."""
+        if self._is_critic:
+            return self.value_head
+        vocab = self.base.config.vocab
+        return jax.ShapeDtypeStruct((vocab.embed_dim, vocab.size), self.base.dtype)
+
+    @lm_head.setter
+    def lm_head(self, head: nnx.Linear) -> None:
+        if hasattr(self.base.decoder, "logits_dense"):  # The optimizer would keep state for it.
+            del self.base.decoder.logits_dense
+        qwix_rules.rename(head, qwix_rules.NO_NAME)
+        if jax.tree.leaves(nnx.state(self, nnx.LoRAParam)):  # Tunix then trains no other kind.
+            head.kernel = nnx.LoRAParam(head.kernel.get_value())
+        self.value_head = head
+
+    @property
+    def config(self) -> _ModelConfig:
+        """For Tunix's `TransformerWithScoreHead`. The model's own is `base.config`."""
+        return _ModelConfig(self.base.config.vocab.embed_dim)
 
     @property
     def num_embed(self) -> int:
@@ -147,6 +203,11 @@ def _automatically_sharded(function: Callable[..., Array], base: Transformer, *r
     mesh = jax.typeof(base.decoder.decoder_norm.scale.get_value()).sharding.mesh
     if not mesh.explicit_axes:
         return function(base, *rest)
+    if qwix_rules.is_being_adapted(base):
+        raise ConfigError(
+            "On a mesh with explicit axes, Qwix would adapt only a copy of the model. Apply it to "
+            "the model as load_model returns it, and move that to the mesh afterwards."
+        )
     batch = tuple(jax.typeof(rest[0]).sharding.spec)[:1]
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(function, out_sharding=jax.P(*batch))(base, *rest)

@@ -67,8 +67,6 @@ def active_rules() -> list[Any]:
     """Those of the provider that is watching this thread's call, whichever module it began in."""
     from qwix._src.interception import interception_manager as manager
 
-    for interceptor in manager._interceptors:
-        if manager.is_active(interceptor) and "jax.lax.dot_general" in interceptor:
-            provider = getattr(interceptor["jax.lax.dot_general"], "__self__", None)
-            return rules(provider) if provider else []
-    return []
+    active = filter(manager.is_active, manager._interceptors)
+    owners = (getattr(hook, "__self__", None) for each in active for hook in each.values())
+    return next((rules(owner) for owner in owners if hasattr(owner, "_rules")), [])

@@ -113,3 +113,53 @@ def test_the_sft_trainer_lowers_the_loss_on_a_sharded_model(lora, tmp_path):
     assert not any(x.sharding.is_fully_replicated for x in moments)
     if not lora:
         assert_close(load_model(LLAMA, load_parameters_path=tmp_path)(TOKENS), logits)
+
+
+@pytest.mark.parametrize(
+    ("packed", "chunk", "explicit"),
+    [(False, 0, False), pytest.param(True, 4, True, marks=pytest.mark.slow)],
+    ids=["padded", "packed, chunked, explicit axes"],
+)
+def test_the_experts_that_tunix_forces_reach_their_tokens(packed, chunk, explicit):
+    """Against torch, whose routers are overruled by a hook."""
+    import torch
+
+    folder, row = Fixture("mixtral").hf, TOKENS[0, :20]
+    theirs = models.reference_model.__wrapped__(folder)
+    top_k = theirs.config.num_experts_per_tok
+    for layer in theirs.model.layers:
+        layer.mlp.gate.weight.zero_()  # So that any choice of experts has the same weights.
+    experts = np.random.default_rng(0).random((20, len(theirs.model.layers), 4)).argsort()
+    experts = experts[..., :top_k]
+    for index, layer in enumerate(theirs.model.layers):
+        chosen = torch.tensor(experts[:, index])
+        layer.mlp.gate.register_forward_hook(lambda _, x, y, chosen=chosen: (*y[:2], chosen))
+    logits = theirs(torch.tensor(row[None]).long()).logits[0].numpy()
+    expected = models.log_softmax(logits)[np.arange(11, 19), row[12:]]
+
+    actor = rl.actor_of(folder, remat=packed)
+    for block, _ in actor.base.layers():
+        block.MoeBlock_0.gate.kernel[...] *= 0
+    if explicit:
+        everywhere = jax.NamedSharding(jax.make_mesh((2, 1), ("fsdp", "tp")), jax.P())
+        nnx.update(actor, jax.device_put(nnx.state(actor), everywhere))
+    forced = common.align_routed_experts([experts], [8], prompt_width=15, completion_width=10)
+    tokens = np.array([[-1] * 3 + [*row] + [-1] * 2], np.int32)
+    if packed:
+        tokens[0, :3] = TOKENS[1, :3]
+        rows = tokens[:, :0], tokens
+        layout = {
+            "segment_ids": np.array([[1] * 3 + [2] * 20 + [0] * 2]),
+            "segment_positions": np.array([[*range(3), *range(20), 0, 0]]),
+        }
+    else:
+        rows = tokens[:, :15], tokens[:, 15:]
+        layout = {}
+
+    def score(routed):
+        options = {"pad_id": -1, "eos_id": -1, "chunk_size": chunk, "routed_experts": routed}
+        logps = common.compute_per_token_logps(*nnx.split(actor), *rows, **options, **layout)
+        return np.asarray(logps)[0, -10:-2]
+
+    assert_close(score(forced), expected)
+    assert np.abs(score(np.full_like(forced, -1)) - expected).max() > 1e-2
