@@ -44,7 +44,7 @@ def register() -> None:
 @functools.cache
 def _install_checks() -> None:
     from maxtext_vllm.adapters.vllm import arguments, engine_flags, model, refusals
-    from maxtext_vllm.compat import start_errors
+    from maxtext_vllm.compat import engine_core, failed_pooling, routed_experts, start_errors
     from maxtext_vllm.weights.hub import ModelFiles
 
     vllm_hooks.check_engine_arguments(arguments.prepare_arguments)
@@ -53,6 +53,9 @@ def _install_checks() -> None:
     vllm_hooks.check_before_sleep(engine_flags.check_sleep)
     vllm_hooks.replace_grammar_manager(_grammar_manager, model.is_ours)
     vllm_hooks.load_tokenizers_within(lambda name: ModelFiles(name).read_by_transformers())
+    engine_core.link_worker()
+    failed_pooling.report_missing_results()
+    routed_experts.leave_check_to_worker()
     start_errors.carry_engine_errors()
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from maxtext_vllm.adapters.tunix.model import TunixMaxTextAdapter
     from maxtext_vllm.adapters.tunix.rollout import MaxTextRollout
     from maxtext_vllm.adapters.vllm.decode import decode_with_vllm
+    from maxtext_vllm.adapters.vllm.update_server import update_server
     from maxtext_vllm.config import Config, initialize
     from maxtext_vllm.transformer import Transformer
     from maxtext_vllm.weights.load import load_model
@@ -33,6 +34,7 @@ __all__ = [
     "decode_with_vllm",
     "initialize",
     "load_model",
+    "update_server",
 ]
 
 # Imported on first use: vLLM loads this package in every process, and most need no JAX.
@@ -48,6 +50,7 @@ _HOMES = {
     "decode_with_vllm": "adapters.vllm.decode",
     "initialize": "config",
     "load_model": "weights.load",
+    "update_server": "adapters.vllm.update_server",
 }
 
 host.stay_off_the_network()

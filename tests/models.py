@@ -258,3 +258,19 @@ def mxfp4_pair(root):
         json.dumps(values | {"quantization_config": {"quant_method": "mxfp4"}})
     )
     return plain, packed
+
+
+def with_score_head(family, folder, kind, **fields):
+    """Writes a fixture's decoder as transformers' `Sequence` or `Token` classifier."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    classifier = getattr(transformers, f"AutoModelFor{kind}Classification")
+    model = classifier.from_pretrained(
+        DATA / family / "hf", dtype=torch.float32, attn_implementation="eager", **fields
+    )
+    for parameter in model.requires_grad_(False).score.parameters():
+        parameter.normal_(std=0.2)
+    model.save_pretrained(folder)
+    return model

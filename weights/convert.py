@@ -1,8 +1,8 @@
-"""Hugging Face to MaxText, and back."""
+"""Hugging Face to MaxText, and back; and a LoRA adapter to PEFT's format."""
 
 import logging
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,20 @@ from maxtext_vllm.families.quantization import SCHEME_KEYS
 from maxtext_vllm.layers.parameters import stays_float32, weights
 from maxtext_vllm.source import Source, with_progress
 from maxtext_vllm.transformer import Transformer
-from maxtext_vllm.weights import conventions, staging, tensor_files, writers
+from maxtext_vllm.weights import conventions, peft_adapter, staging, tensor_files, writers
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.load import checkpoint_path, companion_files, config_values, open_weights
+from maxtext_vllm.weights.load import (
+    checkpoint_path,
+    companion_files,
+    config_values,
+    configured_adapter,
+    open_base,
+    open_weights,
+)
 from maxtext_vllm.weights.maxtext import AS_PUBLISHED
-from maxtext_vllm.weights.orbax_files import open_checkpoint
+from maxtext_vllm.weights.orbax_folders import find_item, is_checkpoint_folder
 from maxtext_vllm.weights.overrides import maxtext_settings
+from maxtext_vllm.weights.peft_config import CONFIG as PEFT_CONFIG
 from maxtext_vllm.weights.refold import Refolded
 
 logger = logging.getLogger(__name__)
@@ -110,15 +118,32 @@ def to_huggingface(files: ModelFiles, settings: Config, out: Path, *, force: boo
         )
 
 
+def to_peft(files: ModelFiles, settings: Config, out: Path, *, force: bool = False) -> None:
+    if settings.dtype not in (None, "float32"):
+        raise ConfigError("An adapter is written in float32. Drop --dtype.")
+    values, base = _open(files, settings, out, force, open_base)
+    if (adapter := configured_adapter(base, values, settings)) is None:
+        raise ConfigError("--to peft writes an adapter. Name one with lora.lora_restore_path=RUN.")
+    theirs = read_config(values)
+    _require_same_maths(conventions.departures(theirs, base.config), "this checkpoint")
+    with staging.staged(out, force=force) as folder:
+        peft_adapter.write_adapter(folder, adapter.refolded(theirs), str(files), values)
+
+
 def _open(
-    files: ModelFiles, settings: Config, out: Path, force: bool
+    files: ModelFiles,
+    settings: Config,
+    out: Path,
+    force: bool,
+    opener: Callable[[Mapping[str, Any], ModelFiles, Config], Source] = open_weights,
 ) -> tuple[dict[str, Any], Source]:
     settings.require_unquantized("A checkpoint")
     named = files.folder, settings.load_parameters_path, settings.hf_config_path
-    folders = [Path(path).expanduser() for path in (*named, settings.tokenizer_path) if path]
+    more = settings.tokenizer_path, settings.lora_restore_path, settings.hf_lora_adapter_path
+    folders = [Path(path).expanduser() for path in (*named, *more) if path]
     staging.check_destination(out, force=force, inputs=folders)
     values = config_values(files, settings)
-    source = open_weights(values, files, settings)
+    source = opener(values, files, settings)
     staging.check_destination(out, force=force, inputs=_files_read(files, settings))
     if source.config.vocab.tied != read_config(values).vocab.tied:
         values["tie_word_embeddings"] = False
@@ -131,13 +156,23 @@ def _files_read(files: ModelFiles, settings: Config) -> Iterator[Path]:
     yield from filter(None, [config_files.find("config.json")])
     yield from _companions(files, settings).values()
     if path := checkpoint_path(files, settings):
-        item = Path(str(open_checkpoint(path).path))
-        yield from item.parent.glob("_CHECKPOINT_METADATA")
-        for folder, _, names in item.walk(follow_symlinks=True):
-            yield from (folder / name for name in names)
+        yield from _checkpoint_files(path)
     elif settings.load_format != "dummy":
         yield from filter(None, [files.find(tensor_files.INDEX)])
         yield from tensor_files.shards(files)
+    if adapter := settings.lora_restore_path or settings.hf_lora_adapter_path:
+        adapter_files = ModelFiles(adapter, token=files.token)
+        if is_checkpoint_folder(adapter_files.folder) or "://" in adapter:
+            yield from _checkpoint_files(adapter)
+        else:
+            yield from filter(None, map(adapter_files.find, (PEFT_CONFIG, peft_adapter.WEIGHTS)))
+
+
+def _checkpoint_files(location: str) -> Iterator[Path]:
+    item = Path(str(find_item(location)))
+    yield from item.parent.glob("_CHECKPOINT_METADATA")
+    for folder, _, names in item.walk(follow_symlinks=True):
+        yield from (folder / name for name in names)
 
 
 def _companions(files: ModelFiles, settings: Config) -> dict[str, Path]:

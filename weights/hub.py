@@ -91,6 +91,11 @@ class ModelFiles:
         path = None if self.consolidated else self.find("config.json")
         if path is None and (params := self.find(consolidated.CONFIG)):
             return consolidated.config_json(read_json(params))
+        if path is None and self.find("adapter_config.json"):
+            raise ConfigError(
+                f"{self} is a LoRA adapter. Name its base as the model, and give the adapter as "
+                "hf_lora_adapter_path, or with --enable-lora --lora-modules."
+            )
         if path is None:
             offline = "" if self.folder else " (is HF_HUB_OFFLINE unset?)"
             raise ConfigError(

@@ -26,8 +26,12 @@ _INPUTS_FIRST = Form.SAME, Form.EVEN, Form.ODD
 
 
 class HuggingFaceWeights:
-    def __init__(self, config: ModelConfig, files: ModelFiles, scheme: Scheme | None) -> None:
-        self._stored = _decoder_tensors(config, with_quantized(list_tensors(files), scheme))
+    def __init__(
+        self, config: ModelConfig, files: ModelFiles, scheme: Scheme | None, *, unread: str = ""
+    ) -> None:
+        """`unread` is a pattern for tensors that are another reader's."""
+        stored = _decoder_tensors(config, with_quantized(list_tensors(files), scheme))
+        self._stored = {n: each for n, each in stored.items() if not re.fullmatch(unread, n)}
         if config.vocab.tied and self._has_own_head():
             config = with_own_head(config, files)
         elif config.vocab.tied and (head := self._stored.pop(_HEAD, None)):
@@ -142,14 +146,14 @@ def _decoder_tensors(config: ModelConfig, tensors: dict[str, Stored]) -> dict[st
     """By the names in the family's table, without what transformers' text model does not read."""
     if consolidated.EMBEDDING in tensors:
         tensors = dict(_from_consolidated(config, *pair) for pair in tensors.items())
-    named = {_usual_name(config, name): stored for name, stored in tensors.items()}
+    named = {usual_name(config, name): stored for name, stored in tensors.items()}
     if len(named) < len(tensors):
         raise WeightsError("The files hold one tensor under two names. Save the model again.")
     unread = [r".*\.rotary_emb\.inv_freq", *family_of(config).unread_tensors(config, named)]
     return {name: each for name, each in named.items() if not re.fullmatch("|".join(unread), name)}
 
 
-def _usual_name(config: ModelConfig, name: str) -> str:
+def usual_name(config: ModelConfig, name: str) -> str:
     name = name.replace("language_model.", "", 1)
     for in_memory, in_files in family_of(config).renamed_tensors.items():
         name = name.replace(in_memory, in_files)

@@ -13,18 +13,22 @@ from jax.typing import DTypeLike
 from maxtext_vllm import nvidia
 from maxtext_vllm.backends.select import training_backend
 from maxtext_vllm.config import Config, make_config
+from maxtext_vllm.config.schema import LORA_SETTINGS
 from maxtext_vllm.families import hub_name
 from maxtext_vllm.families.quantization import read_scheme
 from maxtext_vllm.layers.parameters import fill, stays_float32, weights
 from maxtext_vllm.sharding import sharding_for
 from maxtext_vllm.source import Source, require_room, with_progress
 from maxtext_vllm.transformer import HF_CONVENTION, Transformer, default_dtype
+from maxtext_vllm.weights import orbax_adapter
+from maxtext_vllm.weights.adapter import Adapter, Merged
+from maxtext_vllm.weights.adapter_reader import AdapterReader
 from maxtext_vllm.weights.hf_overrides import overridden
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface import HuggingFaceWeights
 from maxtext_vllm.weights.maxtext import MaxTextWeights
 from maxtext_vllm.weights.orbax_files import open_checkpoint
-from maxtext_vllm.weights.orbax_folders import folder_with_config, is_checkpoint_folder
+from maxtext_vllm.weights.orbax_folders import find_item, folder_with_config, is_checkpoint_folder
 from maxtext_vllm.weights.overrides import checked_config
 from maxtext_vllm.weights.random_weights import RandomWeights
 
@@ -90,16 +94,30 @@ def checkpoint_path(files: ModelFiles, settings: Config) -> str | None:
 
 
 def open_weights(values: Mapping[str, Any], files: ModelFiles, settings: Config) -> Source:
-    """Checks everything that can be checked without reading a tensor."""
-    settings.require_same_for_vllm({"architecture", "load_parameters_path", "model_name"})
+    """Checks everything that can be checked without reading one of the model's tensors."""
+    base = open_base(values, files, settings)
+    adapter = configured_adapter(base, values, settings)
+    return Merged(base, adapter) if adapter else base
+
+
+def open_base(values: Mapping[str, Any], files: ModelFiles, settings: Config) -> Source:
+    names = {"architecture", "load_parameters_path", "model_name", *LORA_SETTINGS}
+    settings.require_same_for_vllm(names)
     config = checked_config(values, settings)
     if path := checkpoint_path(files, settings):
         checkpoint = open_checkpoint(path)
+        if settings.lora_restore_path and find_item(settings.lora_restore_path) == checkpoint.path:
+            checkpoint = orbax_adapter.without_adapter(checkpoint)
         return MaxTextWeights(config, checkpoint, settings.model_name, settings.architecture)
     if settings.load_format == "dummy":
         narrow = "bfloat16" in (values.get("dtype"), values.get("torch_dtype"))
         return RandomWeights(config, jnp.bfloat16 if narrow else jnp.float32)
     return HuggingFaceWeights(config, files, read_scheme(values))
+
+
+def configured_adapter(base: Source, values: Mapping[str, Any], settings: Config) -> Adapter | None:
+    location = settings.lora_restore_path or settings.hf_lora_adapter_path
+    return AdapterReader.of(base, values, settings).read(location) if location else None
 
 
 def build_model(source: Source, settings: Config, mesh: Mesh | None) -> Transformer:

@@ -35,6 +35,7 @@ class MaxTextWeights:
         model_name: str | None,
         settings: Mapping[str, Any],
     ) -> None:
+        self.path = str(checkpoint.path)
         self._checkpoint = checkpoint
         self._settings = settings
         _refuse_unservable(checkpoint)
@@ -90,8 +91,9 @@ def _refuse_unservable(checkpoint: Checkpoint) -> None:
     for name, array in checkpoint.arrays.items():
         if "_lora_" in name:
             raise WeightsError(
-                f"{checkpoint.path} holds LoRA weights ({name}), and a checkpoint does not record "
-                "their scale. Merge them into the base weights and save those."
+                f"{checkpoint.path} holds LoRA weights ({name}). Give it as "
+                "lora.lora_restore_path, with the run's lora.lora_alpha, and name the weights that "
+                "it was trained on as the model or as load_parameters_path."
             )
         if array.dtype.name not in ("float32", "bfloat16", "float16", "float64"):
             raise WeightsError(

@@ -43,7 +43,7 @@ def list_tensors(files: ModelFiles) -> dict[str, Stored]:
     """From the files' headers alone."""
     tensors: dict[str, Stored] = {}
     for path in shards(files):
-        for name, stored in _header(path).items():
+        for name, stored in tensors_in(path).items():
             if name in tensors:
                 raise WeightsError(
                     f"{name} is in {path} and in another shard. Download them again."
@@ -88,7 +88,7 @@ def _listed_shards(files: ModelFiles, index: Path) -> list[Path]:
     return paths
 
 
-def _header(path: Path) -> dict[str, Stored]:
+def tensors_in(path: Path) -> dict[str, Stored]:
     """safetensors checks it. To read a tensor it would parse it again, and it has no FP8."""
     try:
         with safetensors.safe_open(path, "numpy"), path.open("rb") as file:

@@ -80,12 +80,9 @@ def write_huggingface(
     shards: list[list[str]] = []
     shard: dict[str, np.ndarray] = {}
     total = 0
-    metadata = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)}
 
     def flush() -> None:
-        checksums = {CHECKSUM_PREFIX + name: checksum(tensor) for name, tensor in shard.items()}
-        with _writing():
-            safetensors.numpy.save_file(shard, folder / f"{len(shards)}.part", metadata | checksums)
+        write_tensors(folder / f"{len(shards)}.part", shard)
         shards.append(list(shard))
         shard.clear()
 
@@ -97,10 +94,18 @@ def write_huggingface(
     flush()
     files = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
     for index, file in enumerate([SINGLE] if len(files) == 1 else files):
-        (folder / f"{index}.part").rename(folder / file).chmod(0o644)
+        (folder / f"{index}.part").rename(folder / file)
     if len(files) > 1:
         names = {name: file for file, held in zip(files, shards, strict=True) for name in held}
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": names})
+
+
+def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    metadata = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)}
+    checksums = {CHECKSUM_PREFIX + name: checksum(tensor) for name, tensor in tensors.items()}
+    with _writing():
+        safetensors.numpy.save_file(tensors, path, metadata | checksums)
+    path.chmod(0o644)
 
 
 def _their_tensors(config: ModelConfig, tensors: Tensors) -> Tensors:

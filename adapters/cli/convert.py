@@ -22,11 +22,13 @@ def run(args: argparse.Namespace) -> None:
     settings_files = [Path(text).expanduser() for text in args.settings[1:] if "=" not in text]
     staging.check_destination(out, force=args.force, inputs=settings_files)
     files = ModelFiles(args.model, token=settings.token)
-    usual = "huggingface" if checkpoint_path(files, settings) else "maxtext"
-    if (args.to or usual) == "huggingface":
+    has_adapter = settings.lora_restore_path or settings.hf_lora_adapter_path
+    usual = "huggingface" if checkpoint_path(files, settings) or has_adapter else "maxtext"
+    if (target := args.to or usual) != "maxtext":
         if args.unscanned:
             raise ConfigError("--unscanned is a layout of MaxText's. Drop it, or add --to maxtext.")
-        convert.to_huggingface(files, settings, out, force=args.force)
+        write = convert.to_peft if target == "peft" else convert.to_huggingface
+        write(files, settings, out, force=args.force)
         print(f"Wrote {out}")
         return
     keys = convert.to_maxtext(files, settings, out, scanned=not args.unscanned, force=args.force)

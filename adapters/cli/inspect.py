@@ -11,12 +11,14 @@ from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import read_config
 from maxtext_vllm.families.quantization import read_scheme
-from maxtext_vllm.weights import tensor_files
+from maxtext_vllm.weights import orbax_adapter, peft_adapter, tensor_files
 from maxtext_vllm.weights.describe import describe
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.orbax_files import Checkpoint, open_checkpoint
 from maxtext_vllm.weights.overrides import checked_config, maxtext_settings
+from maxtext_vllm.weights.peft_config import PeftConfig
 from maxtext_vllm.weights.quantized import with_quantized
+from maxtext_vllm.weights.stacking import is_scanned
 from maxtext_vllm.weights.synthesize import synthesize
 from maxtext_vllm.weights.writers import write_config
 
@@ -29,9 +31,14 @@ def run(args: argparse.Namespace) -> None:
             raise ConfigError(
                 f"{args.path} is a Hugging Face model: --write-config is for MaxText's."
             )
-        print_table(_huggingface(files))
+        print_table(_peft(files) if files.find(peft_adapter.WEIGHTS) else _huggingface(files))
         return
     checkpoint = open_checkpoint(args.path)
+    if orbax_adapter.ranks(checkpoint):
+        if args.write_config:
+            raise ConfigError(f"{args.path} holds a LoRA adapter. Use its base's config.json.")
+        print_table(_orbax_adapter(checkpoint))
+        return
     shapes = checkpoint.shapes
     marked = checkpoint.hf_convention
     found = describe(shapes, settings.architecture.get("param_scan_axis"))
@@ -64,6 +71,40 @@ def _huggingface(files: ModelFiles) -> dict[str, Any]:
         **maxtext_settings(config),
         **_memory((tensor.shape for tensor in tensors), (tensor.dtype for tensor in tensors)),
     }
+
+
+def _peft(files: ModelFiles) -> dict[str, Any]:
+    config = PeftConfig.read(files)
+    tensors = peft_adapter.stored_tensors(files)
+    modules = {name.partition(".lora_")[0] for name in tensors}
+    return {
+        "path": files.folder,
+        "kind": "LoRA adapter, PEFT",
+        "modules": _listed(module.rpartition(".")[2] for module in modules),
+        "rank": _listed(map(config.rank, modules)),
+        "alpha": config.lora_alpha,
+        "scale": _listed(round(config.scale(module), 6) for module in modules),
+        "parameters": f"{sum(math.prod(tensor.shape) for tensor in tensors.values()):,}",
+    }
+
+
+def _orbax_adapter(checkpoint: Checkpoint) -> dict[str, Any]:
+    ranks = orbax_adapter.ranks(checkpoint)
+    with_base = ", with its base's weights" if orbax_adapter.has_base(checkpoint) else ""
+    return {
+        "path": checkpoint.path,
+        "kind": f"LoRA adapter, {checkpoint.kind}{with_base}",
+        "layout": "scanned" if is_scanned(ranks) else "unscanned",
+        "step": "unknown" if checkpoint.step is None else checkpoint.step,
+        "modules": _listed(name.removesuffix("/kernel").rpartition("/")[2] for name in ranks),
+        "rank": _listed(ranks.values()),
+        "alpha": "not stored: give the run's as lora.lora_alpha",
+        "parameters": f"{sum(map(math.prod, checkpoint.shapes.values())):,}",
+    }
+
+
+def _listed(values: Iterable[Any]) -> str:
+    return ", ".join(map(str, sorted(set(values))))
 
 
 def _memory(shapes: Iterable[tuple[int, ...]], dtypes: Iterable[str]) -> dict[str, str]:

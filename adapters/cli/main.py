@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
         "RUN --write-config DIR model_name=llama3.1-8b rope_max_timescale=10000",
     )
     inspect.add_argument(
-        "path", metavar="PATH", help="a MaxText checkpoint, or a Hugging Face folder"
+        "path", metavar="PATH", help="a MaxText checkpoint, a Hugging Face folder, or an adapter"
     )
     inspect.add_argument(
         "--write-config",
@@ -70,14 +70,16 @@ def _parser() -> argparse.ArgumentParser:
         "Convert Hugging Face weights to a MaxText checkpoint, or back.",
         "HuggingFaceTB/SmolLM2-135M OUT",
         "meta-llama/Llama-3.1-8B OUT --load-parameters-path RUN --model-name llama3.1-8b",
+        "Qwen/Qwen3-8B OUT --to peft lora.lora_restore_path=RUN lora.lora_alpha=16",
     )
     convert.add_argument("model", metavar="MODEL", help=_MODEL)
     convert.add_argument("out", metavar="OUT", help="the folder to write")
     checkpoint_options(convert)
     convert.add_argument(
         "--to",
-        choices=("maxtext", "huggingface"),
-        help="default: the format that the weights are not in",
+        choices=("maxtext", "huggingface", "peft"),
+        help="peft writes only the LoRA adapter, and the others merge it (default: the format "
+        "that the weights are not in, or huggingface with an adapter)",
     )
     convert.add_argument(
         "--unscanned", action="store_true", help="write MaxText's scan_layers=false"

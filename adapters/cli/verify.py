@@ -12,6 +12,7 @@ from maxtext_vllm.sharding import configured_mesh
 from maxtext_vllm.source import Source
 from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights import tensor_files, verify
+from maxtext_vllm.weights.adapter import Merged
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import build_model, configured_weights
 from maxtext_vllm.weights.orbax_files import open_checkpoint
@@ -41,7 +42,11 @@ def run(args: argparse.Namespace) -> int:
     narrow = settings.dtype != "float32"
     coarse = narrow or bool(settings.quantization) or settings.quantize_kvcache
     pairs = {"paged against dense": (paged, dense, coarse)}
-    if not args.no_transformers and any(map(files.find, (tensor_files.SINGLE, tensor_files.INDEX))):
+    if isinstance(source, Merged):
+        print("transformers is left out: MODEL's own weights do not have the adapter.")
+    elif not args.no_transformers and any(
+        map(files.find, (tensor_files.SINGLE, tensor_files.INDEX))
+    ):
         reference = verify.transformers_trace(files, settings.hf_config_path, tokens)
         pairs["dense against transformers"] = dense, reference, narrow or _rounds(source, settings)
 

@@ -110,6 +110,15 @@ def _check_runner(vllm_config: "VllmConfig") -> None:
         raise ConfigError("USE_BATCHED_RPA_KERNEL has another cache layout. Unset it.")
     if engine_settings(vllm_config).quantize_kvcache:
         raise ConfigError(f"tpu-inference's worker has no quantize_kvcache. {_REMEDY}.")
+    for flag, given in {
+        "--enable-lora": vllm_config.lora_config,
+        "--enable-return-routed-experts": vllm_config.aux_output_config.enabled,
+        "--enable-sleep-mode": vllm_config.model_config.enable_sleep_mode,
+        "--runner pooling": vllm_config.model_config.runner_type == "pooling",
+        "--weight-transfer-config": vllm_config.weight_transfer_config,
+    }.items():
+        if given:
+            raise ConfigError(f"tpu-inference's worker has no {flag} for this model. {_REMEDY}.")
     if mesh_sizes(vllm_config)["data"] > 1:
         raise ConfigError(f"tpu-inference's worker has no data_parallelism. {_REMEDY}.")
     if vllm_config.cache_config.kv_cache_memory_bytes is not None:

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from maxtext_vllm.adapters.vllm import engine_flags
+from maxtext_vllm.adapters.vllm import engine_flags, reward_models
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, uses_tpu_inference
-from maxtext_vllm.adapters.vllm.model import ARCHITECTURE
+from maxtext_vllm.adapters.vllm.model import ARCHITECTURE, claim
 from maxtext_vllm.adapters.vllm.platform import share_log
 from maxtext_vllm.adapters.vllm.settings import maxtext_settings
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.compat import vllm_hooks
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
@@ -47,7 +46,11 @@ def prepare_arguments(arguments: Any) -> None:
     # vLLM's default of 0 would let a prefix of a model with windows hit in only a few places.
     arguments.prefix_cache_retention_interval = arguments.prefix_cache_retention_interval or None
     if "://" not in arguments.model and not callable(arguments.hf_overrides):
-        family_of_config_json(_config_values(arguments))  # vLLM's own error would not name us.
+        values = _config_values(arguments)
+        family_of_config_json(values)  # vLLM's own error would not name us.
+        if architecture := reward_models.reward_architecture(values):
+            claim(architecture)
+            reward_models.complete_arguments(arguments, architecture)
 
 
 def _find_description(arguments: Any, settings: Config) -> None:
@@ -87,10 +90,10 @@ def _claim_on_tpu(arguments: Any) -> bool:
         or (isinstance(overrides, Mapping) and overrides.get("architectures") == [ARCHITECTURE])
     )
     if asked_for and not callable(overrides):
-        _check_tpu_inference_runs(read_config(_config_values(arguments)))
+        _check_tpu_inference_runs(_config_values(arguments))
     if not asked_for:
         try:
-            _check_tpu_inference_runs(read_config(_config_values(arguments)))
+            _check_tpu_inference_runs(_config_values(arguments))
         except ConfigError as error:
             logger.warning(
                 "tpu-inference's own model serves %s, with none of maxtext-vllm's checks. %s.",
@@ -105,8 +108,13 @@ def _claim_on_tpu(arguments: Any) -> bool:
     return True
 
 
-def _check_tpu_inference_runs(config: ModelConfig) -> None:
-    """Its runner gives our model one cache of one shape for each layer."""
+def _check_tpu_inference_runs(values: Mapping[str, Any]) -> None:
+    """Its runner gives our model one cache of one shape for each layer, and asks for logits."""
+    config = read_config(values)
+    if reward_models.reward_architecture(values):
+        raise ConfigError(
+            f"maxtext-vllm runs a reward model only in its own worker: set {TPU_WORKER}=maxtext."
+        )
     shapes = {(each.kv_heads, each.head_dim, each.shared_kv) for each in config.attentions}
     if config.delta_net or config.vocab.layer_inputs or len(shapes) > 1:
         raise ConfigError(

@@ -26,7 +26,9 @@ _COMPLETING = _names("""
     spaces_between_special_tokens thinking_token_budget truncate_prompt_tokens truncation_side
     use_beam_search add_special_tokens
 """)
-_STREAMING = _names("prompt_logprobs stream stream_interval stream_options")
+_STREAMING = _names(
+    "prompt_logprobs routed_experts_prompt_start stream stream_interval stream_options"
+)
 _TEMPLATE = _names(
     "add_generation_prompt chat_template chat_template_kwargs continue_final_message messages"
 )
@@ -46,7 +48,22 @@ _COUNT = _names(
     "chat_template_kwargs messages model output_config system thinking tool_choice tools"
 )
 _MESSAGE = _COUNT | _names("cache_salt max_tokens stop_sequences stream temperature top_k top_p")
+_POOLED = _REQUEST - {"session_id"} | _names(
+    "truncate_prompt_tokens truncation_side use_activation"
+)
+_CLASSIFY = _POOLED | _TEMPLATE | _names("add_special_tokens input")
+_PAIRS = _POOLED | _names(
+    "chat_template_kwargs documents instruction max_tokens_per_doc max_tokens_per_query"
+)
+_SCORE = _PAIRS | _names("data_1 data_2 items queries text_1 text_2")
 
+# The routes that only a reward model has.
+POOLING = {
+    "/classify": _CLASSIFY,
+    "/pooling": _CLASSIFY | _names("embed_dtype encoding_format endianness task"),
+    **dict.fromkeys(("/score", "/v1/score"), _SCORE),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), _PAIRS | _names("query top_n")),
+}
 HONOURED: dict[str, frozenset[str]] = {
     "/detokenize": _names("model tokens"),
     "/generative_scoring": _REQUEST - {"session_id"}
@@ -90,9 +107,10 @@ REFUSED = {
     **dict.fromkeys(
         _names("""
             audio background_options compaction container content_parts conversation
+            data dimensions padding
             early_stopping ec_transfer_params fallback_credit_token fallbacks features image images
             kv_transfer_params max_tool_calls mcp_servers modalities moderation prompt_embeds
-            resumption return_token_offsets routed_experts_prompt_start thread verbosity
+            resumption return_token_offsets thread verbosity
             videos vllm_xargs watermarking web_search_options
         """),
         _LEAVE_OUT,
@@ -134,12 +152,15 @@ _IGNORED_BY_BEAM_SEARCH = _names("""
 IGNORE_FIELDS = "MAXTEXT_VLLM_IGNORE_FIELDS"
 
 
-def problem_with(route: str, values: Mapping[str, Any]) -> str | None:
-    if route == "/invocations":  # vLLM tells by the body which route is meant.
+def problem_with(route: str, values: Mapping[str, Any], *, pools: bool = False) -> str | None:
+    routes = HONOURED | POOLING
+    if route == "/invocations" and pools:
+        routes[route] = frozenset().union(*POOLING.values())
+    elif route == "/invocations":  # vLLM tells by the body which route is meant.
         route = "/v1/chat/completions" if "messages" in values else "/v1/completions"
-    if route not in HONOURED:
+    if route not in routes:
         return None
-    accepted = HONOURED[route] | HARMLESS | set(os.environ.get(IGNORE_FIELDS, "").split(","))
+    accepted = routes[route] | HARMLESS | set(os.environ.get(IGNORE_FIELDS, "").split(","))
     if values.get("best_of") == (values.get("n") or 1):
         accepted |= {"best_of"}
     problems = [_unknown(values, accepted, route)]

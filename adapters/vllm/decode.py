@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from maxtext_vllm.adapters.vllm import gpus
 from maxtext_vllm.adapters.vllm.environment import prepare_environment
 from maxtext_vllm.config import Config, make_config
-from maxtext_vllm.config.schema import STORAGE_SETTINGS
+from maxtext_vllm.config.schema import LORA_SETTINGS, STORAGE_SETTINGS
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.profiling import profiler
 from maxtext_vllm.prompts import generation_budget, sampling_options, templated
@@ -96,7 +96,9 @@ def engine_arguments(config: Config, max_length: int) -> dict[str, Any]:
         sizes |= {"tensor": sizes["expert"], "expert": 1}
     strategy = {"data_parallelism": sizes["data"], "expert_parallelism": sizes["expert"]}
     names = {"enable_dp_attention", "load_parameters_path", "model_name", *STORAGE_SETTINGS}
-    additional = config.vllm_additional(config.model_dump(include=names) | config.architecture)
+    keys = config.model_dump(include=names) | config.architecture
+    keys |= config.model_dump(include=set(LORA_SETTINGS), exclude_defaults=True)
+    additional = config.vllm_additional(keys)
     strategy |= (additional.get("sharding") or {}).get("sharding_strategy") or {}
     paths = {
         "model": config.source,

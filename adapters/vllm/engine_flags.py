@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 from vllm.config import CompilationConfig, VllmConfig
 
 from maxtext_vllm import host
+from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, uses_tpu_inference
 from maxtext_vllm.adapters.vllm.gpus import expects_gpu
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import consolidated
@@ -35,6 +36,9 @@ HONOURED = frozenset(
     show_hidden_metrics_for_version shutdown_timeout skip_tokenizer_init stream_interval
     structured_outputs_config tensor_parallel_size tokenizer tokenizer_mode tokenizer_revision
     tokens_only trust_remote_code use_tqdm_on_load watermark worker_extension_cls
+    sleep_preserve_parameter_names convert enable_lora enable_return_routed_experts
+    enable_sleep_mode lora_dtype lora_target_modules max_cpu_loras max_lora_rank max_loras
+    pooler_config weight_transfer_config
     """.split()
 )
 
@@ -53,13 +57,14 @@ _HARMLESS_BY_REASON = {
         allow_deprecated_quantization cp_kv_cache_interleave_size cpu_offload_params
         dbo_decode_token_threshold dbo_prefill_token_threshold dcp_comm_backend
         dcp_kv_cache_interleave_size dcp_q_replicate elastic_ep_max_dp_size
-        enable_mixed_moe_lora_format enable_moe_shared_loras enable_nccl_comm_suspend
-        enable_tower_connector_lora eplb_config fault_tolerance_config fully_sharded_loras
-        kv_offloading_backend lora_dtype lora_target_modules master_addr master_port max_cpu_loras
-        max_lora_cls_labels max_lora_rank max_loras offload_backend offload_num_in_group
-        offload_params offload_prefetch_step per_request_spec_decode_metrics pt_load_map_location
-        safetensors_prefetch_block_size safetensors_prefetch_num_threads
-        sleep_mode_offload_cudagraph sleep_preserve_parameter_names specialize_active_lora
+        eplb_config fault_tolerance_config kv_offloading_backend master_addr master_port
+        offload_backend offload_num_in_group offload_params offload_prefetch_step
+        per_request_spec_decode_metrics pt_load_map_location safetensors_prefetch_block_size
+        safetensors_prefetch_num_threads
+    """,
+    "adapters of experts, towers and score heads, which are refused": """
+        enable_mixed_moe_lora_format enable_moe_shared_loras enable_tower_connector_lora
+        max_lora_cls_labels
     """,
     "torch's kernels and collectives": """
         all2all_backend cpu_distributed_timeout_seconds disable_cascade_attn
@@ -67,6 +72,8 @@ _HARMLESS_BY_REASON = {
         dp_sync_interval enable_ep_weight_filter enable_flashinfer_autotune enable_shm_tensor_arena
         gdn_prefill_backend jit_monitor_verbose kda_decode_backend kda_prefill_backend
         optimization_level prefill_schedule_interval sparse_indexer_topk_backend
+        enable_nccl_comm_suspend fully_sharded_loras sleep_mode_offload_cudagraph
+        specialize_active_lora
     """,
     "vLLM's own recurrent kernels, and speculation with them": """
         enable_mamba_shared_prefix_checkpoint mamba_backend mamba_cache_philox_rounds
@@ -79,6 +86,7 @@ _HARMLESS_BY_REASON = {
 }
 HARMLESS = frozenset(" ".join(_HARMLESS_BY_REASON.values()).split())
 
+WEIGHT_TRANSFER = "checkpoint"
 _KERNELS = "Drop it: the kernels are chosen for the device"
 
 # At any value but vLLM's default. Each has its remedy.
@@ -86,8 +94,8 @@ REFUSED = {
     **dict.fromkeys(
         """
         cudagraph_metrics default_mm_loras enable_hc_sp enable_mfu_metrics enable_mm_embeds
-        enable_sleep_mode engram_config expert_placement_strategy io_processor_plugin
-        mm_encoder_fp8_scale_save_path mm_encoder_only node_rank pooler_config
+        engram_config expert_placement_strategy io_processor_plugin
+        mm_encoder_fp8_scale_save_path mm_encoder_only node_rank
         ray_workers_use_nsight
         """.split(),
         "Drop it",
@@ -121,8 +129,7 @@ class _Flag(NamedTuple):
 
 _AUTO = (None, "auto")
 FLAGS = [
-    _Flag("--runner", "model_config.runner_type", ("generate",), "Only generation is served"),
-    _Flag("--convert", "model_config.convert_type", ("none",), "Only generation is served"),
+    _Flag("--runner", "model_config.runner_type", ("generate", "pooling")),
     _Flag("--model-impl", "model_config.model_impl", ("auto", "vllm")),
     _Flag("--model-weights", "model_config.model_weights", remedy="Use a folder or a hub name"),
     _Flag("--model-class-overrides", "model_config.model_class_overrides"),
@@ -140,7 +147,7 @@ FLAGS = [
     ),
     _Flag("--use-fp64-gumbel", "model_config.use_fp64_gumbel"),
     _Flag("--enable-cumem-allocator", "model_config.enable_cumem_allocator"),
-    _Flag("--enable-return-routed-experts", "aux_output_config.enable_return_routed_experts"),
+    _Flag("max_bytes in --aux-output-config", "aux_output_config.max_bytes"),
     _Flag(
         "--load-format",
         "load_config.load_format",
@@ -178,13 +185,11 @@ FLAGS = [
     _Flag("--max-cudagraph-capture-size", "compilation_config.max_cudagraph_capture_size"),
     _Flag("--enable-layerwise-nvtx-tracing", "observability_config.enable_layerwise_nvtx_tracing"),
     _Flag("--profiler-config", "profiler_config.profiler", remedy="Use py-spy or jax.profiler"),
-    _Flag("--enable-lora", "lora_config", remedy="Merge the adapter into the weights"),
     _Flag("--speculative-config", "speculative_config"),
     _Flag("--watermark-config", "watermark_config"),
     _Flag("--diffusion-config", "diffusion_config"),
     _Flag("--kv-transfer-config", "kv_transfer_config"),
     _Flag("--ec-transfer-config", "ec_transfer_config"),
-    _Flag("--weight-transfer-config", "weight_transfer_config"),
     _Flag("VLLM_USE_V2_MODEL_RUNNER", "use_v2_model_runner", remedy="Unset it"),
 ]
 
@@ -195,6 +200,13 @@ def check_flags(vllm_config: VllmConfig) -> None:
         if value not in flag.accepted:
             shown = f" {value}" if type(value) in (str, int, float) else ""
             _refuse(flag.name + shown, flag.remedy)
+    model = vllm_config.model_config
+    transfer = vllm_config.weight_transfer_config
+    if transfer and transfer.backend != WEIGHT_TRANSFER:
+        remedy = f'Drop it, or use the back end "{WEIGHT_TRANSFER}"'
+        _refuse(f"--weight-transfer-config with {transfer.backend}", remedy)
+    if model.enable_sleep_mode and model.sleep_preserve_parameter_names:
+        _refuse("--sleep-preserve-parameter-names", "Drop it, and sleep at level 1")
 
 
 def check_arguments(arguments: Any) -> None:
@@ -205,6 +217,8 @@ def check_arguments(arguments: Any) -> None:
         if field.name not in judged_elsewhere and not _is_neutral(arguments, field):
             flag = "--" + field.name.replace("_", "-")
             _refuse(flag, REFUSED.get(field.name, "Drop it: it is newer than this package"))
+    if arguments.enable_lora and arguments.lora_dtype not in (None, "auto", arguments.dtype):
+        _refuse("--lora-dtype", "Drop it: adapters have the dtype of the activations")
     if arguments.device_ids and not (expects_gpu() or host.on_tpu()):
         _refuse("--device-ids on a CPU", "Drop it, or pin the server to cores with taskset")
     if arguments.device_ids and host.on_tpu():
@@ -225,5 +239,8 @@ def _refuse(flag: str, remedy: str) -> NoReturn:
 
 
 def check_sleep(level: int) -> None:
-    if level > 0:
-        _refuse(f"sleep at level {level}", "Nothing has changed. Level 0 pauses the engine")
+    if level not in (0, 1, 2):
+        _refuse(f"sleep at level {level}", "Nothing has changed. The levels are 0, 1 and 2")
+    if level and uses_tpu_inference():
+        remedy = f"Nothing has changed. On one host, {TPU_WORKER}=maxtext has it"
+        _refuse("sleep in tpu-inference's worker", remedy)

@@ -77,7 +77,9 @@ def _parsed(body: bytearray) -> dict[str, Any]:
 def _check(values: dict[str, Any], scope: Scope) -> None:
     state = scope["app"].state
     route = str(getattr(scope.get("route"), "path", scope["path"]))
-    if problem := body_fields.problem_with(route, values):
+    config = getattr(state, "vllm_config", None)
+    pools = bool(config and config.model_config.runner_type == "pooling")
+    if problem := body_fields.problem_with(route, values, pools=pools):
         _refuse(problem)
     for name in _CONSTRAINTS:
         given = values.get(name)
@@ -135,7 +137,8 @@ def _rows(value: Any, row: Any) -> list[Any]:
 
 def _check_count(values: dict[str, Any]) -> None:
     """vLLM makes every sequence of a request before it schedules any."""
-    kinds = {"prompt": (str, list), "messages": list, "items": (str, list)}
+    texts = dict.fromkeys(("documents", "input", "items", "prompt"), (str, list))
+    kinds = {"messages": list, **texts}
     prompts = max(len(_rows(values.get(name), row)) for name, row in kinds.items())
     if prompts * _number(int, values.get("n") or 1) > envs.VLLM_MAX_N_SEQUENCES:
         _refuse(
@@ -146,6 +149,6 @@ def _check_count(values: dict[str, Any]) -> None:
 
 def _check_ids(values: dict[str, Any], vocab_size: int) -> None:
     """The engine checks again, but vLLM may first give them to the tokenizer, which overflows."""
-    for ids in _rows(values.get("prompt"), list):
+    for ids in _rows(values.get("prompt") or values.get("input"), list):
         if isinstance(ids, list) and any(type(i) is int and not 0 <= i < vocab_size for i in ids):
             _refuse(f"The prompt holds a token id outside the vocabulary of {vocab_size}.")

@@ -10,9 +10,11 @@ from maxtext_vllm.adapters.vllm.parallel import asks_for_dp_attention
 from maxtext_vllm.adapters.vllm.settings import engine_settings
 from maxtext_vllm.config import Config
 from maxtext_vllm.families import consolidated
+from maxtext_vllm.runtime.scorer import HeadLayers
 from maxtext_vllm.source import Source
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import open_weights
+from maxtext_vllm.weights.reward_model import open_reward_model
 
 logger = logging.getLogger(__name__)
 
@@ -20,12 +22,9 @@ logger = logging.getLogger(__name__)
 def engine_weights(vllm_config: VllmConfig) -> Source:
     model = vllm_config.model_config
     settings = engine_settings(vllm_config)
-    folder = vllm_config.load_config.download_dir
     if settings.load_format == "dummy":
         logger.warning("The weights are random, as --load-format dummy asks.")
-    native = vllm_config.load_config.load_format == consolidated.VLLM_NAME
-    files = ModelFiles(model.model, model.revision, model.hf_token, folder, consolidated=native)
-    return open_weights(config_values(model), files, settings)
+    return open_weights(config_values(model), _files(vllm_config), settings)
 
 
 def runner_settings(vllm_config: VllmConfig) -> Config:
@@ -35,3 +34,15 @@ def runner_settings(vllm_config: VllmConfig) -> Config:
     settings = engine_settings(vllm_config)
     dp_attention = settings.enable_dp_attention or asks_for_dp_attention(vllm_config)
     return settings.model_copy(update={"dtype": name, "enable_dp_attention": dp_attention})
+
+
+def engine_reward_model(vllm_config: VllmConfig) -> tuple[Source, HeadLayers]:
+    values = config_values(vllm_config.model_config)
+    return open_reward_model(values, _files(vllm_config), engine_settings(vllm_config))
+
+
+def _files(vllm_config: VllmConfig) -> ModelFiles:
+    model = vllm_config.model_config
+    folder = vllm_config.load_config.download_dir
+    native = vllm_config.load_config.load_format == consolidated.VLLM_NAME
+    return ModelFiles(model.model, model.revision, model.hf_token, folder, consolidated=native)

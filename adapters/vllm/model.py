@@ -101,8 +101,12 @@ def register() -> None:
     ModelRegistry.register_model(ARCHITECTURE, MaxTextForCausalLM)
     names = [ARCHITECTURE] if uses_tpu_inference() else ModelRegistry.get_supported_archs()
     for name in list(names):
-        ModelRegistry.models[name] = ModelRegistry.models[ARCHITECTURE]
-        MODELS_CONFIG_MAP[name] = _ConfigHooks
+        claim(name)
+
+
+def claim(architecture: str) -> None:
+    ModelRegistry.models[architecture] = ModelRegistry.models[ARCHITECTURE]
+    MODELS_CONFIG_MAP[architecture] = _ConfigHooks
 
 
 def is_ours(vllm_config: VllmConfig) -> bool:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,6 +21,7 @@ from maxtext_vllm.runtime.sampling_ops import FAILED, Scores
 
 logger = logging.getLogger(__name__)
 
+NO_WEIGHTS = "The engine has no weights, as after a sleep at level 2. Update or reload them."
 _NOT_FINITE = "The model's logits are not finite. Check the weights and the dtype."
 _NO_CHOICE = BAD_REQUEST + (
     "One of allowed_token_ids, bad_words, logit_bias, min_tokens and the structured output rules "
@@ -74,7 +77,10 @@ class StepOutput(AsyncModelRunnerOutput):
         requests: dict[str, Request],
         blocks: list[SampledBlock],
         prompts: dict[str, PromptScores],
+        routed_experts: Callable[[], Any] | None = None,
     ) -> None:
+        self._routed_experts = routed_experts
+        self._failures = {id_: r.failure for id_, r in requests.items() if r.failure}
         self._requests = requests
         self._blocks = blocks
         self._prompts = prompts
@@ -87,11 +93,12 @@ class StepOutput(AsyncModelRunnerOutput):
             self._output = self._collect()
             self._blocks = []
             self._prompts = {}
+            self._routed_experts = None
         return self._output
 
     def _collect(self) -> ModelRunnerOutput:
         sampled: list[list[int]] = [[] for _ in self._requests]
-        failed = {}
+        failed = self._failures
         for block in self._blocks:
             tokens = np.asarray(block.tokens).tolist()
             for id_, position, token in zip(block.ids, block.positions, tokens, strict=False):
@@ -112,6 +119,7 @@ class StepOutput(AsyncModelRunnerOutput):
             prompt_logprobs_dict={
                 id_: scores.tensors() for id_, scores in self._prompts.items() if id_ not in failed
             },
+            aux_output_connector_output=self._routed_experts and self._routed_experts(),
             failures=failed,
         )
 

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import msgspec
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
+from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 
 from maxtext_vllm.compat.sampling_params import verify_fields
@@ -20,6 +21,7 @@ HONOURED = frozenset(
     output_kind presence_penalty prompt_logprobs repetition_detection repetition_penalty seed
     skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens stop stop_token_ids
     stream_interval structured_outputs temperature thinking_token_budget top_k top_p
+    routed_experts_prompt_start
     """.split()
 )
 # vLLM's own bookkeeping.
@@ -34,13 +36,15 @@ REFUSED = {
     "extra_args": "(vllm_xargs, kv_transfer_params) has no effect here. Leave it out",
     "prompt_logprob_start": _NOT_IMPLEMENTED,
     "prompt_logprob_token_ids": "is not implemented. Use prompt_logprobs",
-    "routed_experts_prompt_start": _NOT_IMPLEMENTED,
     "trace_decode_token_ids": "is not implemented. Use prompt_logprobs",
     "watermarking": _NOT_IMPLEMENTED,
 }
 
 
-def check_options(params: SamplingParams) -> None:
+def check_options(params: SamplingParams | PoolingParams) -> None:
+    if isinstance(params, PoolingParams):
+        _check_pooling(params)
+        return
     verify_fields(params)
     for name in set(params.__struct_fields__) - HONOURED - HARMLESS:
         if getattr(params, name):
@@ -70,6 +74,15 @@ def check_options(params: SamplingParams) -> None:
             refuse(name, "holds a number over 64 bits, or half of a surrogate pair. Correct it")
 
 
+def _check_pooling(params: PoolingParams) -> None:
+    """vLLM itself refuses the options of other tasks."""
+    for name in "extra_kwargs", "late_interaction_params":
+        if getattr(params, name):
+            refuse(name, _NOT_IMPLEMENTED)
+    if params.task == "token_classify" and params.skip_reading_prefix_cache is False:
+        refuse("skip_reading_prefix_cache", "must be true in token_classify: a hit has no scores")
+
+
 def check_request(request: Any, vllm_config: VllmConfig) -> None:
     """vLLM's `EngineCoreRequest`, whichever route or method it came from."""
     size = vllm_config.model_config.get_vocab_size()
@@ -83,7 +96,13 @@ def check_request(request: Any, vllm_config: VllmConfig) -> None:
         refuse("priority", "has no effect unless the engine has --scheduling-policy priority")
     if not -(2**63) <= request.priority < 2**63:
         refuse("priority", "does not fit in 64 bits")
-    if structured := request.sampling_params.structured_outputs:
+    if (params := request.sampling_params) is None:
+        return
+    if params.routed_experts_prompt_start and not vllm_config.aux_output_config.enabled:
+        refuse(
+            "routed_experts_prompt_start", "has no effect without --enable-return-routed-experts"
+        )
+    if structured := params.structured_outputs:
         # Not at the top: most servers never import the grammar libraries in their front end.
         from maxtext_vllm.adapters.vllm.structured.planning import plan_for
         from maxtext_vllm.adapters.vllm.structured.schemas import GrammarError

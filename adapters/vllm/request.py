@@ -10,6 +10,7 @@ from vllm.sampling_params import SamplingParams
 from maxtext_vllm.adapters.vllm.thinking import ThinkingBudget
 from maxtext_vllm.runtime.batching import placeholder
 from maxtext_vllm.runtime.sampler import LogitAdjustments, SamplingParameters, mask_words
+from maxtext_vllm.weights.adapter import Adapter
 
 _GREEDY_BELOW = 1e-5
 
@@ -22,6 +23,8 @@ class Request:
     seed: int
     vocab_size: int
     reasoning: ReasoningConfig | None = None
+    adapter: Adapter | None = None
+    failure: str | None = None  # Why it cannot be run.
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)

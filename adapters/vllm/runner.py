@@ -1,21 +1,40 @@
 """Carries out what vLLM's scheduler decides: update, run, sample."""
 
 import collections
+import functools
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 
 from maxtext_vllm.adapters.vllm.cache_groups import PageLists
-from maxtext_vllm.adapters.vllm.outputs import PromptScores, SampledBlock, StepOutput, columns
+from maxtext_vllm.adapters.vllm.lora import slots_for
+from maxtext_vllm.adapters.vllm.outputs import (
+    NO_WEIGHTS,
+    PromptScores,
+    SampledBlock,
+    StepOutput,
+    columns,
+)
 from maxtext_vllm.adapters.vllm.request import Request
+from maxtext_vllm.adapters.vllm.routed_experts import RoutedExperts
 from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.runtime import aot
 from maxtext_vllm.runtime.batching import SequenceChunk, padded
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
 from maxtext_vllm.runtime.sampler import mask_words
 from maxtext_vllm.runtime.sampling_ops import Logits, apply_temperature
+
+
+class _Started(NamedTuple):
+    """`requests` are all that were scheduled. One that has failed has no chunk."""
+
+    requests: dict[str, Request]
+    chunks: dict[str, SequenceChunk]
+    logits_indices: dict[str, int]
+    outputs: list[PassOutput]
 
 
 class Runner:
@@ -25,6 +44,7 @@ class Runner:
     """
 
     page_lists: PageLists  # Once vLLM has laid out the KV cache.
+    routed_experts: RoutedExperts | None = None
 
     def __init__(self, vllm_config: VllmConfig, core: ModelRunner) -> None:
         self.model_config = vllm_config.model_config
@@ -37,8 +57,7 @@ class Runner:
         self.prompt_temperature = 1.0  # vLLM scores a prompt at 1; a trainer may not.
         self._requests: dict[str, Request] = {}
         self._prompts: dict[str, PromptScores] = {}
-        self._started: tuple[dict[str, SequenceChunk], dict[str, int], list[PassOutput]] | None
-        self._started = None
+        self._started: _Started | None = None
         self._in_flight: collections.deque[StepOutput] = collections.deque()
 
     @no_ambient_mesh()
@@ -51,22 +70,33 @@ class Runner:
         # The device keeps only the newest tokens. A resumed request's are replaced.
         self._receive_tokens(leave=0 if scheduled.scheduled_cached_reqs.resumed_req_ids else 1)
         starts = self._update(scheduled)
+        requests = {id_: self._requests[id_] for id_ in scheduled.num_scheduled_tokens}
+        if not self.core.weights.complete:
+            for request in requests.values():
+                request.failure = NO_WEIGHTS
+        running = {id_: request for id_, request in requests.items() if not request.failure}
+        slots = slots_for(self.core, (r.adapter for r in running.values() if r.adapter))
         chunks = {}
         logits_indices = {}
         end = 0
-        for id_, count in scheduled.num_scheduled_tokens.items():
-            request = self._requests[id_]
+        for id_, request in running.items():
             start = starts[id_]
-            assert start + count <= len(request.tokens), "scheduled past the request's last token"
-            chunks[id_] = SequenceChunk(request.tokens[start : start + count], start, request.pages)
-            end += count
+            stop = start + scheduled.num_scheduled_tokens[id_]
+            assert stop <= len(request.tokens), "scheduled past the request's last token"
+            slot = slots[request.adapter.digest] if request.adapter else -1
+            chunks[id_] = SequenceChunk(request.tokens[start:stop], start, request.pages, slot)
+            end += stop - start
             # After a preemption a request recomputes its output, so the prompt's end is not enough.
-            if start + count == len(request.tokens):
+            if stop == len(request.tokens):
                 logits_indices[id_] = end - 1
-        if chunks:
+        if requests:
             outputs = self.core.forward(list(chunks.values()), list(logits_indices.values()))
-            self._started = chunks, logits_indices, outputs
-        return bool(chunks)
+            self._started = _Started(requests, chunks, logits_indices, outputs)
+        return bool(requests)
+
+    def finish_steps(self) -> None:
+        """Waits for those that have started, so that they hold no memory on the device."""
+        self._receive_tokens(leave=0)
 
     def _receive_tokens(self, leave: int) -> None:
         """Waits for all but the newest `leave` steps."""
@@ -91,6 +121,8 @@ class Runner:
                 seed,
                 self._vocab_size,
                 self._reasoning,
+                adapter=new.lora_request and new.lora_request.adapter,
+                failure=new.lora_request and new.lora_request.failure,
             )
             self.page_lists.extend(self._requests[new.req_id].pages, new.block_ids)
             starts[new.req_id] = new.num_computed_tokens
@@ -117,7 +149,7 @@ class Runner:
     @no_ambient_mesh()
     def sample(self, grammar: GrammarOutput | None) -> StepOutput:
         assert self._started is not None
-        chunks, logits_indices, outputs = self._started
+        requests, chunks, logits_indices, outputs = self._started
         self._started = None
         if not self._prompts.keys().isdisjoint(chunks):
             self._score_prompts(chunks, outputs)
@@ -130,7 +162,11 @@ class Runner:
             for rows, logits in self.core.logits(outputs, list(logits_indices.values()))
         ]
         prompts = {id_: self._prompts.pop(id_) for id_ in ready if id_ in self._prompts}
-        output = StepOutput({id_: self._requests[id_] for id_ in chunks}, blocks, prompts)
+        experts = None
+        if self.routed_experts:
+            sampled = {id_: requests[id_] for id_ in ready}
+            experts = functools.partial(self.routed_experts.of_step, chunks, outputs, sampled)
+        output = StepOutput(requests, blocks, prompts, experts)
         self._in_flight.append(output)
         return output
 

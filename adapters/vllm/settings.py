@@ -6,7 +6,7 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from maxtext_vllm.config import Config, make_config
-from maxtext_vllm.config.schema import VLLM_ARGUMENTS
+from maxtext_vllm.config.schema import LORA_SETTINGS, VLLM_ARGUMENTS
 from maxtext_vllm.errors import ConfigError, suggest
 
 _SECTIONS = ("maxtext_config", "sharding")
@@ -22,6 +22,7 @@ ENGINE_SETTINGS = {
     "quantization",
     "quantize_kvcache",
     "weight_dtype",
+    *LORA_SETTINGS,
     *VLLM_ARGUMENTS,
 }
 # A trainer's or MaxEngine's, which MaxText's users leave in. They cannot matter to vLLM.

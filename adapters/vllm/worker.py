@@ -1,6 +1,7 @@
 """The vLLM worker: one process that loads the model onto JAX's devices and runs its steps."""
 
 import time
+from typing import Any
 
 import jax
 from vllm.config import CacheConfig
@@ -9,13 +10,17 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from maxtext_vllm.adapters.vllm import cache_groups
+from maxtext_vllm.adapters.vllm import cache_groups, routed_experts
 from maxtext_vllm.adapters.vllm.gpus import share_of_pool
-from maxtext_vllm.adapters.vllm.loading import engine_weights, runner_settings
+from maxtext_vllm.adapters.vllm.loading import engine_reward_model, engine_weights, runner_settings
+from maxtext_vllm.adapters.vllm.lora import lora_limits
 from maxtext_vllm.adapters.vllm.outputs import columns
 from maxtext_vllm.adapters.vllm.parallel import engine_mesh
 from maxtext_vllm.adapters.vllm.platform import share_log
+from maxtext_vllm.adapters.vllm.pooling import PoolingRunner
+from maxtext_vllm.adapters.vllm.rl_calls import RlCalls
 from maxtext_vllm.adapters.vllm.sync import GIVEN, SyncingRunner
+from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.runtime.compile_cache import enable_compile_cache
 from maxtext_vllm.runtime.memory import kv_cache_bytes
@@ -23,8 +28,8 @@ from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.runtime.sampler import LogprobOptions
 
 
-class MaxTextWorker(WorkerBase):
-    model_runner: SyncingRunner
+class MaxTextWorker(RlCalls, WorkerBase):
+    model_runner: Any  # A `SyncingRunner`, or for a reward model a `PoolingRunner`.
 
     def init_device(self) -> None:
         share_log()
@@ -36,14 +41,12 @@ class MaxTextWorker(WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         given = self._given
         self._given = None
-        source = given.source if given else engine_weights(self.vllm_config)
-        limits = Limits(
-            max_length=self.model_config.max_model_len,
-            max_sequences=self.scheduler_config.max_num_seqs,
-            max_tokens=self.scheduler_config.max_num_batched_tokens,
-            page_size=self.cache_config.block_size,
-            cache_groups=not self.scheduler_config.disable_hybrid_kv_cache_manager,
-        )
+        head = None
+        if self.model_config.runner_type == "pooling":
+            source, head = engine_reward_model(self.vllm_config)
+        else:
+            source = given.source if given else engine_weights(self.vllm_config)
+        limits = self._limits(source.config)
         mode = self.model_config.logprobs_mode
         logprobs = LogprobOptions(
             max_logprobs=columns(self.model_config.max_logprobs, source.config.vocab.size),
@@ -59,7 +62,33 @@ class MaxTextWorker(WorkerBase):
             progress=self.load_config.use_tqdm_on_load,
         )
         cache_groups.prepare_scheduler(self.vllm_config, self._core)
-        self.model_runner = SyncingRunner(self.vllm_config, self._core)
+        if head:
+            self.model_runner = PoolingRunner(self.vllm_config, self._core, head)
+        else:
+            self.model_runner = SyncingRunner(self.vllm_config, self._core)
+        self._start_rl_calls(source)
+
+    def _limits(self, config: ModelConfig) -> Limits:
+        groups = not self.scheduler_config.disable_hybrid_kv_cache_manager
+        if returns_experts := self.vllm_config.aux_output_config.enabled:
+            routed_experts.check_model(config)
+            groups = groups and routed_experts.keeps_every_page(config)
+        return Limits(
+            max_length=self.model_config.max_model_len,
+            max_sequences=self.scheduler_config.max_num_seqs,
+            max_tokens=self.scheduler_config.max_num_batched_tokens,
+            page_size=self.cache_config.block_size,
+            cache_groups=groups,
+            returns_experts=returns_experts,
+            lora=self.lora_config and lora_limits(self.lora_config, config),
+        )
+
+    def admit(self, request: Any) -> None:
+        """vLLM's `EngineCoreRequest`, before it is hashed. This may run beside a step."""
+        if request.lora_request:
+            request.lora_request = self._adapters.resolved(request.lora_request)
+        if request.pooling_params:
+            self.model_runner.admit(request)
 
     def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
         return cache_groups.cache_specs(self.vllm_config, self._core)
@@ -84,6 +113,8 @@ class MaxTextWorker(WorkerBase):
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         self._core.kv_cache.allocate(kv_cache_config.num_blocks)
         self.model_runner.page_lists = cache_groups.PageLists(self._core, kv_cache_config)
+        if self._core.limits.returns_experts:
+            self.model_runner.routed_experts = routed_experts.RoutedExperts(self._core)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         start = time.perf_counter()
@@ -92,13 +123,17 @@ class MaxTextWorker(WorkerBase):
         return CompilationTimes(language_model=time.perf_counter() - start, encoder=0.0)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        pools = isinstance(self.model_runner, PoolingRunner)
+        return ("classify", "token_classify") if pools else ("generate",)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        if isinstance(self.model_runner, PoolingRunner):
+            return self.model_runner.execute(scheduler_output)
         return None if self.model_runner.execute(scheduler_output) else EMPTY_MODEL_RUNNER_OUTPUT
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncModelRunnerOutput:
-        return self.model_runner.sample(grammar_output)
+        output: AsyncModelRunnerOutput = self.model_runner.sample(grammar_output)
+        return output
 
     def delete_kv_cache(self) -> None:
         """Tunix calls this, once it has dropped the prefix cache."""
@@ -114,5 +149,5 @@ class MaxTextWorker(WorkerBase):
         """There is no encoder. vLLM calls this whenever it clears its caches."""
 
     def shutdown(self) -> None:
-        for name in ("model_runner", "_core"):
+        for name in ("model_runner", "_core", "_store", "_offloaded", "_update"):
             self.__dict__.pop(name, None)

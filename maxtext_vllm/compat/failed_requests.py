@@ -6,7 +6,7 @@ to end one request with an error of its choice.
 """
 
 import dataclasses
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -59,7 +59,7 @@ class FailsRequestsAlone(Scheduler):
 
 
 class ReportsFailures:
-    """Middleware. Every route generates through the one method that this wraps."""
+    """Middleware. Every route reaches the worker through a method that this wraps."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -70,7 +70,35 @@ class ReportsFailures:
         ):
             generate = engine.generate
             engine.generate = lambda *args, **kwargs: _raising(generate(*args, **kwargs))
+            engine.collective_rpc = _blaming(engine.collective_rpc)
+            models = scope["app"].state.openai_serving_models
+            models.load_lora_adapter = _answering_400(models.load_lora_adapter)
         await self._app(scope, receive, send)
+
+
+def _blaming(call: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+    async def calling(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return await call(*args, **kwargs)
+        except Exception as error:
+            if reason := str(error).partition(BAD_REQUEST)[2]:
+                raise VLLMValidationError(reason) from None
+            raise
+
+    return calling
+
+
+def _answering_400(load: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+    async def loading(*args: Any, **kwargs: Any) -> Any:
+        answer = await load(*args, **kwargs)
+        error = getattr(answer, "error", None)
+        if error and (reason := error.message.partition(BAD_REQUEST)[2]):
+            error.message = reason
+            error.type = "BadRequestError"
+            error.code = 400
+        return answer
+
+    return loading
 
 
 async def _raising(results: Any) -> AsyncIterator[Any]:

@@ -62,7 +62,7 @@ ARCHITECTURE: dict[str, Any] = {
 FIXED: dict[str, Any] = {
     **dict.fromkeys(
         """
-        checkpoint_is_quantized enable_lora fp8_moe load_from_prefill_dir moba
+        checkpoint_is_quantized fp8_moe load_from_prefill_dir moba
         rope_pairwise tokenizer_trust_remote_code use_audio use_indexer use_multimodal
         use_random_routing use_untrainable_positional_embedding
         """.split(),
@@ -71,8 +71,7 @@ FIXED: dict[str, Any] = {
     **dict.fromkeys(
         """
         audio_path autoregressive_decode_assert chat_template chat_template_path
-        hf_lora_adapter_path image_path load_full_state_path lora_input_adapters_path
-        lora_restore_path video_path engram_layers
+        image_path load_full_state_path lora_input_adapters_path video_path engram_layers
         """.split(),
         None,
     ),

@@ -58,6 +58,9 @@ type Keys = Annotated[dict[str, Any], BeforeValidator(_mapping)]
 type MeshSize = Annotated[int, Field(ge=-1)]
 
 STORAGE_SETTINGS = frozenset({"quantization", "quantize_kvcache", "kv_quant_dtype", "weight_dtype"})
+LORA_SETTINGS = frozenset(
+    {"enable_lora", "hf_lora_adapter_path", "lora_alpha", "lora_rank", "lora_restore_path"}
+)
 MAXENGINE_LENGTH = 2048
 # Settings that are arguments of vLLM, with its names for them.
 VLLM_ARGUMENTS = {
@@ -93,6 +96,12 @@ class Config(
     kv_quant_dtype: Literal["int8", "fp8"] = "int8"
     architecture: dict[str, Any] = {}
     unused: dict[str, Any] = Field(default={}, exclude=True, repr=False)
+
+    enable_lora: bool = False
+    lora_restore_path: Text = None
+    hf_lora_adapter_path: Text = None
+    lora_alpha: Annotated[float, Field(ge=0)] = 0  # As in MaxText, 0 is unset.
+    lora_rank: Annotated[int, Field(ge=0)] = 0
 
     ici_data_parallelism: MeshSize = 1
     ici_tensor_parallelism: MeshSize = 1
@@ -152,7 +161,8 @@ class Config(
         if name in SECTIONS:
             prefix = f"{name}."
             own = {k.removeprefix(prefix): v for k, v in unused.items() if k.startswith(prefix)}
-            return types.SimpleNamespace(**FIXED | unused | own)
+            lora = {key: "" if fields[key] is None else fields[key] for key in LORA_SETTINGS}
+            return types.SimpleNamespace(**FIXED | lora | unused | own)
         for values in (
             fields.get("architecture", {}),
             unused,
@@ -240,12 +250,24 @@ def make_config(values: Mapping[str, Any]) -> Config:
         else:
             raise ConfigError(f"Unknown setting {key!r}.{suggest(key, known_keys())}")
     try:
-        return Config(**own, architecture=architecture, unused=unused)
+        config = Config(**own, architecture=architecture, unused=unused)
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
         name = str(fault["loc"][0])
         shown = "" if name in ("hf_access_token", "vllm_additional_config") else f"={own[name]!r}"
         raise ConfigError(f"{name}{shown}: {fault['msg']}.") from None
+    _check_adapter(config)
+    return config
+
+
+def _check_adapter(config: Config) -> None:
+    if config.lora_restore_path and config.hf_lora_adapter_path:
+        raise ConfigError("lora_restore_path and hf_lora_adapter_path are both set. Drop one.")
+    if config.enable_lora and not (config.lora_restore_path or config.hf_lora_adapter_path):
+        raise ConfigError(
+            "enable_lora with no adapter is not implemented. Name one with lora.lora_restore_path "
+            "or hf_lora_adapter_path, or train one with `maxtext-vllm train-rl`."
+        )
 
 
 def known_keys() -> list[str]:

@@ -51,20 +51,26 @@ def warm_up(runner: ModelRunner) -> list[Logits]:
     runner.kv_cache.ensure_allocated()
     if runner.backend.fuses_step:
         compile_all(_trace_everything(runner))
-    for size, lora in _passes(runner):
-        inputs = _empty_inputs(runner, size, lora)
-        stages = None
-        if not runner.backend.fuses_step:
-            stages = runner.programs.distinct_stages(size, runner.layer_weights(inputs))
-        hidden, selected, experts = runner.run_pass(inputs, stages)
-        output = PassOutput(hidden, 0, selected, [], experts)
-        jax.block_until_ready(runner.logits_at(output, [0]))
+    output = warm_up_passes(runner)
     blocks = [runner.logits_at(output, [0] * rows) for rows in runner.row_buckets.sizes]
     for logits in blocks:
         runner.sampler.warm_up(logits)
     if runner.lora:
         runner.lora.warm_up()
     return blocks
+
+
+def warm_up_passes(runner: ModelRunner) -> PassOutput:
+    """All but the head and the sampler."""
+    for size, lora in _passes(runner):
+        inputs = _empty_inputs(runner, size, lora)
+        stages = None
+        if not runner.backend.fuses_step:
+            stages = runner.programs.distinct_stages(size, runner.layer_weights(inputs))
+        hidden, selected, experts = runner.run_pass(inputs, stages)
+        output = PassOutput(hidden, 1, selected, [], experts)
+        jax.block_until_ready(list(runner.hidden_rows([output], [0])))
+    return output
 
 
 def _passes(runner: ModelRunner) -> list[tuple[int, bool]]:

@@ -278,19 +278,38 @@ class ModelRunner:
 
         Each block comes with the slice of `indices` that its leading rows stand for.
         """
-        offset = 0
-        for output in outputs:
-            for block, rows in self._blocks(indices, offset, output.num_tokens):
-                yield block, self.logits_at(output, rows)
-            offset += output.num_tokens
+        for output, block, rows in self._blocks_by_pass(outputs, indices):
+            yield block, self.logits_at(output, rows)
 
     def logits_at(self, output: PassOutput, rows: list[int]) -> Logits:
         """For up to `row_buckets.largest` tokens of one pass."""
-        selected = output.selected
-        if rows != output.logits_indices:
-            selected = self.programs.select(output.hidden, padded(rows, self.row_buckets.largest))
+        selected = self._selected(output, rows)
         size = self.row_buckets.fit(len(rows))
         return self.programs.head(self.weights.outer, selected, np.int32(len(rows)), size)
+
+    def hidden_rows(
+        self, outputs: Sequence[PassOutput], indices: Sequence[int]
+    ) -> Iterator[tuple[slice, Array]]:
+        """As `logits`, but the last layer's output."""
+        for output, block, rows in self._blocks_by_pass(outputs, indices):
+            yield block, self._selected(output, rows)
+
+    def _selected(self, output: PassOutput, rows: list[int]) -> Array:
+        if rows == output.logits_indices:
+            return output.selected
+        selected: Array = self.programs.select(
+            output.hidden, padded(rows, self.row_buckets.largest)
+        )
+        return selected
+
+    def _blocks_by_pass(
+        self, outputs: Sequence[PassOutput], indices: Sequence[int]
+    ) -> Iterator[tuple[PassOutput, slice, list[int]]]:
+        offset = 0
+        for output in outputs:
+            for block, rows in self._blocks(indices, offset, output.num_tokens):
+                yield output, block, rows
+            offset += output.num_tokens
 
     def _blocks(
         self, indices: Sequence[int], offset: int, count: int

@@ -180,3 +180,24 @@ def test_vllm_hooks():
     assert "if self.backend is None" in inspect.getsource(StructuredOutputManager.grammar_init)
     sleep = inspect.getsource(core.EngineCore.sleep)
     assert sleep.index("pause_scheduler(") < sleep.index("model_executor.sleep(")
+
+
+def test_engine_core():
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    assert "model_executor" not in inspect.getsource(core.EngineCore.preprocess_add_request)
+    assert "reset" not in inspect.getsource(AsyncLLM.finish_weight_update)
+
+
+def test_routed_experts():
+    from vllm.config import VllmConfig
+
+    assert "model_config.is_moe" in inspect.getsource(VllmConfig._verify_aux_output_compatibility)
+
+
+def test_failed_pooling():
+    from vllm.v1.engine.output_processor import OutputProcessor
+
+    source = " ".join(inspect.getsource(OutputProcessor.process_outputs).split())
+    assert "if pooling_output is None: assert req_state.detokenizer is not None" in source
+    assert source.count("pooling_output = EMPTY_CPU_TENSOR") == 1

@@ -73,6 +73,28 @@ def test_the_body_of_every_route():
         assert body_fields.HONOURED[path] <= names | passed_on | extra, path
 
 
+def fields_of(kind):
+    if isinstance(kind, type):
+        return set(kind.model_fields)
+    members = [
+        each for each in typing.get_args(kind) if not isinstance(each, pydantic.fields.FieldInfo)
+    ]
+    return set().union(*map(fields_of, members))
+
+
+def test_the_body_of_every_route_of_a_reward_model():
+    from vllm.entrypoints.pooling.classify.api_router import router as classify
+    from vllm.entrypoints.pooling.pooling.api_router import router as pooling
+    from vllm.entrypoints.pooling.scoring.api_router import router as scoring
+
+    routes = [*classify.routes, *pooling.routes, *scoring.routes]
+    assert {route.path for route in routes} == body_fields.POOLING.keys()
+    for route in routes:
+        names = fields_of(route.body_field.field_info.annotation)
+        assert not unclassed(names, body_fields.POOLING[route.path]), route.path
+        assert body_fields.POOLING[route.path] <= names, route.path
+
+
 def test_options_within_a_body():
     formats = typing.get_args(protocol.AnyResponseFormat)
     within = {

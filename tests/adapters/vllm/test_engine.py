@@ -217,8 +217,8 @@ def test_a_priority_needs_its_policy(llm):
         llm.generate("w7", priority=[1])
 
 
-@pytest.mark.parametrize("level", [1, 2])
-def test_sleep_is_refused_and_changes_nothing(llm, tiny_llama, level):
+@pytest.mark.parametrize("level", [3, -1])
+def test_an_unknown_level_of_sleep_is_refused_and_changes_nothing(llm, tiny_llama, level):
     llm.enqueue({"prompt_token_ids": PROMPT}, SamplingParams(temperature=0, ignore_eos=True))
     llm.llm_engine.step()
     with pytest.raises(ValueError, match="sleep"):

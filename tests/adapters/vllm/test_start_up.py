@@ -30,7 +30,9 @@ def configure(folder=LLAMA.hf, **arguments):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"enable_lora": True}, "--enable-lora"),
+        ({"enable_lora": True, "lora_dtype": "float16"}, "--lora-dtype"),
+        ({"weight_transfer_config": {"backend": "nccl"}}, "--weight-transfer-config with nccl"),
+        ({"pooler_config": {"use_activation": False}}, "--pooler-config is for a reward model"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2"),
         ({"load_format": "pt"}, "--load-format pt"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),

@@ -1,0 +1,71 @@
+"""Each token's experts, kept on the host by its place in the KV cache, so a prefix hit has them."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+import numpy as np
+from vllm.distributed.aux_output_connector.connector import AuxRequestOutput
+
+from maxtext_vllm.adapters.vllm.request import Request
+from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.runtime.batching import SequenceChunk
+from maxtext_vllm.runtime.cache_layout import Reach
+from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
+
+NO_EXPERT = -1
+
+
+def check_model(config: ModelConfig) -> None:
+    if config.moe is None:
+        raise ConfigError("This model has no experts. Drop --enable-return-routed-experts.")
+
+
+def keeps_every_page(config: ModelConfig) -> bool:
+    """Whether it does so in some cache group. Otherwise there must be only one."""
+    return any(Reach.of(layer.attention).kind == "full" for layer in config.layers)
+
+
+class RoutedExperts:
+    def __init__(self, core: ModelRunner) -> None:
+        assert core.config.moe is not None
+        groups = core.kv_cache.layout.groups
+        self._group = next(i for i, group in enumerate(groups) if group.reach.kind == "full")
+        self._page_size = groups[self._group].page_size
+        slots = core.kv_cache.num_pages * self._page_size
+        self._rows = np.empty((slots, len(core.config.layers), core.config.moe.chosen), np.int16)
+
+    def _slots(self, chunk: SequenceChunk, start: int, stop: int) -> np.ndarray:
+        pages, places = np.divmod(np.arange(start, stop), self._page_size)
+        table = np.array(chunk.tables[self._group])
+        slots: np.ndarray = table[pages] * self._page_size + places
+        return slots
+
+    def _record(self, chunks: Sequence[SequenceChunk], outputs: Sequence[PassOutput]) -> None:
+        """Steps must come in order, since a page may pass to another request between two."""
+        spans = (self._slots(c, c.start, c.start + len(c.token_ids)) for c in chunks)
+        slots = np.concatenate([np.zeros(0, int), *spans])
+        for output in outputs:
+            count = output.num_tokens
+            rows = np.full((count, *self._rows.shape[1:]), NO_EXPERT, np.int16)
+            for layer, experts in enumerate(jax.device_get(output.experts)):
+                if experts is not None:
+                    rows[:, layer] = experts[:count]
+            self._rows[slots[:count]] = rows
+            slots = slots[count:]
+
+    def _new_rows(self, request: Request, chunk: SequenceChunk) -> AuxRequestOutput:
+        """For a chunk that a token was sampled from. The first token comes with the prompt's."""
+        stop = chunk.start + len(chunk.token_ids)
+        is_first = stop == request.prompt_length
+        start = request.params.routed_experts_prompt_start if is_first else stop - 1
+        return AuxRequestOutput(start, self._rows[self._slots(chunk, start, stop)])
+
+    def of_step(
+        self,
+        chunks: Mapping[str, SequenceChunk],
+        outputs: Sequence[PassOutput],
+        sampled: Mapping[str, Request],
+    ) -> dict[str, AuxRequestOutput]:
+        self._record(list(chunks.values()), outputs)
+        return {id_: self._new_rows(request, chunks[id_]) for id_, request in sampled.items()}

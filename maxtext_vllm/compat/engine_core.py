@@ -1,0 +1,38 @@
+"""Links vLLM's engine to a worker that runs in its process.
+
+vLLM shows a worker a request only once it has hashed and scheduled it, and leaves it to the client
+to drop the prefix cache after a weight update. This can go when a worker has a say in both.
+"""
+
+import functools
+import weakref
+from typing import Any
+
+
+def link_worker() -> None:
+    """A worker that has `admit` is given each request first, and a way to restart them all."""
+    from vllm.v1.engine.core import EngineCore
+
+    start = EngineCore.__init__
+    preprocess = EngineCore.preprocess_add_request
+
+    @functools.wraps(start)
+    def starting(self: Any, *args: Any, **kwargs: Any) -> None:
+        start(self, *args, **kwargs)
+        if worker := _worker(self):
+            scheduler = weakref.proxy(self.scheduler)
+            worker.restart_requests = lambda: scheduler.reset_prefix_cache(True)
+
+    @functools.wraps(preprocess)
+    def admitting(self: Any, request: Any) -> Any:
+        if worker := _worker(self):
+            worker.admit(request)
+        return preprocess(self, request)
+
+    EngineCore.__init__ = starting
+    EngineCore.preprocess_add_request = admitting
+
+
+def _worker(engine: Any) -> Any:
+    wrapper = getattr(engine.model_executor, "driver_worker", None)
+    return wrapper.worker if wrapper and hasattr(wrapper.worker, "admit") else None

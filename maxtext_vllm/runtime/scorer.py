@@ -1,0 +1,46 @@
+"""A reward model's head, in place of the one that gives logits."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from maxtext_vllm.architecture import Norm
+from maxtext_vllm.backends.xla.matmul import matmul
+from maxtext_vllm.layers.norm import RMSNorm
+from maxtext_vllm.layers.parameters import fill
+from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
+from maxtext_vllm.transformer import FINAL_NORM
+
+type HeadLayers = Sequence[tuple[np.ndarray, np.ndarray]]
+"""Float32 kernels `[inputs, outputs]` with their biases. A ReLU stands between two."""
+
+
+class Scorer:
+    def __init__(self, runner: ModelRunner, head: HeadLayers) -> None:
+        self._runner = runner
+        self._head = jax.device_put(head, runner.plan.sharding())
+        self.labels = len(head[-1][1])
+
+    def scores(self, outputs: Sequence[PassOutput], indices: Sequence[int]) -> np.ndarray:
+        """`[indices, labels]`, for some of a step's tokens."""
+        runner = self._runner
+        scale = runner.weights.outer[FINAL_NORM]
+        scores = np.zeros((len(indices), self.labels), np.float32)
+        for block, hidden in runner.hidden_rows(outputs, indices):
+            rows = _scores(runner.config.vocab.norm, scale, self._head, hidden)
+            scores[block] = np.asarray(rows)[: block.stop - block.start]
+        return scores
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _scores(
+    norm: Norm, scale: Array, head: Sequence[tuple[Array, Array]], x: Float[Array, "rows embed"]
+) -> Float[Array, "rows labels"]:
+    x = fill(RMSNorm(len(scale), norm), {"scale": scale})(x).astype(jnp.float32)
+    for index, (kernel, bias) in enumerate(head):
+        x = matmul(jax.nn.relu(x) if index else x, kernel) + bias
+    return x

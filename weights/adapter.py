@@ -1,0 +1,80 @@
+"""A LoRA adapter, whichever format it came from, and a model with one merged into its weights."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.source import Source, model_shapes
+from maxtext_vllm.weights.refold import folds
+
+
+class LowRank(NamedTuple):
+    """A kernel's update is `scale * a @ b`. Both are float32, and have their heads flattened."""
+
+    a: np.ndarray
+    b: np.ndarray
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return len(self.b)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Adapter:
+    """`updates` are by each kernel's path, for weights in `config`'s convention."""
+
+    location: str
+    config: ModelConfig
+    updates: Mapping[str, LowRank]
+
+    def __post_init__(self) -> None:
+        for path, update in self.updates.items():
+            if not all(np.isfinite(part).all() for part in update):
+                raise WeightsError(
+                    f"The update to {path} in {self.location} is not finite. Has the training "
+                    "diverged? Use an earlier step."
+                )
+
+    @functools.cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for path, (a, b, scale) in sorted(self.updates.items()):
+            digest.update(repr((path, a.shape, scale)).encode())
+            digest.update(a.tobytes())
+            digest.update(b.tobytes())
+        return digest.hexdigest()
+
+    def refolded(self, config: ModelConfig) -> "Adapter":
+        """For the same model in another convention. A kernel's fold is linear, and on outputs."""
+        updates = dict(self.updates)
+        shapes = model_shapes(config)
+        for path, fold in folds(self.config, config).items():
+            if update := updates.get(path):
+                by_head = update.b.reshape(update.rank, *shapes[path][1:])
+                updates[path] = update._replace(b=fold.apply(by_head).reshape(update.b.shape))
+        return Adapter(self.location, config, updates)
+
+
+class Merged:
+    """A `Source`. The adapted kernels are float32, since 16 bits would round an update away."""
+
+    def __init__(self, base: Source, adapter: Adapter) -> None:
+        self.config = base.config
+        self._base = base
+        self._updates = adapter.refolded(base.config).updates
+
+    def tensors(self) -> Iterator[tuple[str, Any]]:
+        for path, tensor in self._base.tensors():
+            if update := self._updates.get(path):
+                delta = update.a @ (np.float32(update.scale) * update.b)
+                yield path, np.asarray(tensor, np.float32) + delta.reshape(tensor.shape)
+            else:
+                yield path, tensor
+            del tensor  # Or it would live on while the next is read.

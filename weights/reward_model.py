@@ -1,0 +1,92 @@
+"""A decoder with a score head, from transformers' files or from a Tunix checkpoint of a critic."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.config import Config
+from maxtext_vllm.errors import ConfigError, WeightsError
+from maxtext_vllm.families.quantization import read_scheme
+from maxtext_vllm.format_version import check_marker
+from maxtext_vllm.runtime.scorer import HeadLayers
+from maxtext_vllm.source import Source
+from maxtext_vllm.transformer import HEAD, HF_CONVENTION
+from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.huggingface import HuggingFaceWeights
+from maxtext_vllm.weights.load import checkpoint_path
+from maxtext_vllm.weights.matching import require_match
+from maxtext_vllm.weights.maxtext import MaxTextWeights
+from maxtext_vllm.weights.orbax_files import Checkpoint, open_checkpoint
+from maxtext_vllm.weights.overrides import checked_config
+from maxtext_vllm.weights.quantized import with_quantized
+from maxtext_vllm.weights.tensor_files import list_tensors
+
+_HEADS = r"(score|lm_head)\..*"
+_TUNIX_HEADS = "score/kernel", "lm_head/kernel"
+
+
+def open_reward_model(
+    values: Mapping[str, Any], files: ModelFiles, settings: Config
+) -> tuple[Source, HeadLayers]:
+    """The source is described as tied, since it has no head for logits."""
+    if settings.lora_restore_path or settings.hf_lora_adapter_path:
+        raise ConfigError("A reward model's adapter is not read. Merge it, with its score head.")
+    if settings.load_format == "dummy":
+        raise ConfigError("A reward model has no random weights. Drop --load-format dummy.")
+    config = checked_config(values, settings)
+    headless = dataclasses.replace(config, vocab=dataclasses.replace(config.vocab, tied=True))
+    if path := checkpoint_path(files, settings):
+        return _from_tunix(open_checkpoint(path), headless, settings)
+    head = _stored_head(files, values, config.vocab.embed_dim)
+    return HuggingFaceWeights(headless, files, read_scheme(values), unread=_HEADS), head
+
+
+def _stored_head(files: ModelFiles, values: Mapping[str, Any], embed_dim: int) -> HeadLayers:
+    tensors = with_quantized(list_tensors(files), read_scheme(values))
+    stored = {name: each for name, each in tensors.items() if re.match(r"score\.", name)}
+    modules = ["score.0", "score.2"] if "score.0.weight" in stored else ["score"]
+    if f"{modules[-1]}.weight" not in stored:
+        raise _no_head(files)
+    labels = stored[f"{modules[-1]}.weight"].shape[0]
+    expected: dict[str, tuple[int, ...]] = {}
+    widths = dict.fromkeys(modules, embed_dim)
+    widths[modules[-1]] = len(values.get("id2label") or ()) or labels
+    for module, width in widths.items():
+        expected[f"{module}.weight"] = width, embed_dim
+        if f"{module}.bias" in stored:
+            expected[f"{module}.bias"] = (width,)
+    require_match({n: each.shape for n, each in stored.items()}, expected, f"The head in {files}")
+    read = {name: each.read().astype(np.float32) for name, each in stored.items()}
+    return [
+        (read[f"{module}.weight"].T, read.get(f"{module}.bias", np.zeros(width, np.float32)))
+        for module, width in widths.items()
+    ]
+
+
+def _from_tunix(
+    checkpoint: Checkpoint, config: ModelConfig, settings: Config
+) -> tuple[Source, HeadLayers]:
+    name = next((name for name in _TUNIX_HEADS if name in checkpoint.arrays), None)
+    if name is None:
+        raise _no_head(checkpoint.path)
+    (kernel,) = checkpoint.read(name)
+    require_match({name: kernel.shape}, {name: (config.vocab.embed_dim, 1)}, str(checkpoint.path))
+    arrays = {key.removeprefix("transformer/base/"): a for key, a in checkpoint.arrays.items()}
+    decoder = dataclasses.replace(
+        checkpoint, arrays={key: array for key, array in arrays.items() if key not in (name, HEAD)}
+    )
+    if decoder.hf_convention:
+        check_marker(decoder.read(HF_CONVENTION)[0], str(checkpoint.path))
+    keys = {"normalize_embedding_logits": False, **settings.architecture}  # There are no logits.
+    source = MaxTextWeights(config, decoder, settings.model_name, keys)
+    return source, [(kernel.astype(np.float32), np.zeros(1, np.float32))]
+
+
+def _no_head(where: object) -> WeightsError:
+    return WeightsError(
+        f"{where} has no score head. Name a reward model, or drop --runner pooling and --convert."
+    )
