@@ -1,5 +1,6 @@
 """The settings as Tunix's configs, and a cluster that says when a step has ended."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -53,12 +54,18 @@ class Cluster(rl_cluster.RLCluster):
 class _Tensorboard(metrics_logger.TensorboardBackend):
     """Tunix's trainer counts its updates from the start of this process."""
 
-    def __init__(self, folder: str, period: int, updates_before: int) -> None:
-        super().__init__(folder, flush_every_n_steps=period)
-        self._updates_before = updates_before
+    def __init__(self, folder: Path, settings: Settings, first_step: int) -> None:
+        super().__init__(str(folder), flush_every_n_steps=settings.log_period)
+        self._updates_before = first_step * settings.num_iterations
+        self._open = True
+
+    def close(self) -> None:
+        """JAX goes on calling it, with the figures of any later run in this process."""
+        self._open = False
+        super().close()
 
     def log_scalar(self, event: str, value: Any, **details: Any) -> None:
-        if "step" in details:  # JAX's own events have none.
+        if self._open and "step" in details:  # JAX's own events have no step.
             earlier = self._updates_before if event.startswith("actor/") else 0
             super().log_scalar(event, value, step=details["step"] + earlier)
 
@@ -72,13 +79,22 @@ def make_cluster(
     config: Config,
     logs: Path,
     first_step: int,
+    cleanup: contextlib.ExitStack,
 ) -> Cluster:
     trainer, sampler = meshes
+    training = _training_config(actor, settings, config, logs, first_step)
+    if settings.enable_tensorboard:
+        board = _Tensorboard(logs, settings, first_step)
+        cleanup.callback(board.close)  # Only a learner that has begun to train closes it.
+        # Tunix's default back ends would also start a run on Weights & Biases.
+        training.metrics_logging_options = metrics_logger.MetricsLoggerOptions(
+            log_dir="", backend_kwargs={"custom_backend": [lambda: board]}
+        )
     cluster_config = rl_cluster.ClusterConfig(
         role_to_mesh={Role.ACTOR: trainer, Role.REFERENCE: trainer, Role.ROLLOUT: sampler},
         rollout_engine=functools.partial(Rollout, config=config, pad_id=NO_TOKEN),
         gc_collect_after_weight_sync=settings.gc_collect_after_weight_sync,
-        training_config=_training_config(actor, settings, config, logs, first_step),
+        training_config=training,
         rollout_config=_rollout_configs(settings, config),
     )
     timing = None
@@ -136,14 +152,6 @@ def optimizer(settings: Settings) -> optax.GradientTransformation:
 def _training_config(
     actor: nnx.Module, settings: Settings, config: Config, logs: Path, first_step: int
 ) -> rl_cluster.RLTrainingConfig:
-    logging = None
-    if settings.enable_tensorboard:
-        updates_before = first_step * settings.num_iterations
-        backend = functools.partial(_Tensorboard, str(logs), settings.log_period, updates_before)
-        # Tunix's default back ends would also start a run on Weights & Biases.
-        logging = metrics_logger.MetricsLoggerOptions(
-            log_dir="", backend_kwargs={"custom_backend": [backend]}
-        )
     profile = None
     if config.profiler:
         profile = rl_cluster.RLProfileConfig(
@@ -164,7 +172,6 @@ def _training_config(
         rollout_micro_batch_size=settings.rollout_micro_batch_size,
         compute_logps_chunk_size=0 if whole else min(completion_length(config), _LOGITS_AT_ONCE),
         data_sharding_axis=(BATCH_AXES,),
-        metrics_logging_options=logging,
         rl_profiler_config=profile,
     )
 

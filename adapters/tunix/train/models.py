@@ -77,9 +77,8 @@ def load_base(settings: Settings, config: Config, mesh: Mesh) -> TunixMaxTextAda
 
 
 def make_actor(base: TunixMaxTextAdapter, settings: Settings) -> TunixMaxTextAdapter:
-    """It starts on the arrays of `base`, which an update replaces and never writes to."""
     if not settings.enable_lora:
-        return nnx.clone(base)
+        return base
     provider = qwix.LoraProvider(
         module_path=lora_pattern(settings),
         rank=settings.lora_rank,
@@ -91,11 +90,6 @@ def make_actor(base: TunixMaxTextAdapter, settings: Settings) -> TunixMaxTextAda
     actor: TunixMaxTextAdapter = qwix.apply_lora_to_model(
         base, provider, **base.get_model_input(), rngs=rngs
     )
-    if not nnx.state(actor, nnx.LoRAParam):  # Tunix would train every weight instead.
-        raise ConfigError(
-            f"lora.lora_module_path={settings.lora_module_path!r} matches no projection. It must "
-            "match a whole path, such as decoder/layers_0/self_attention/query."
-        )
     return actor
 
 

@@ -27,9 +27,9 @@ _REFUSED: dict[str, tuple[Any, str]] = {
     "opt_type": ("adamw", _AS_IT_IS),
     "adamw_mask": (None, "Weight decay applies to all that is trained. See adam_weight_decay."),
     "trainable_parameters_mask": (None, "To train less than the whole model, use LoRA."),
-    "lora_restore_path": (
-        None,
-        "Merge that adapter with `maxtext-vllm convert`, and train from the result.",
+    **dict.fromkeys(
+        ("lora_restore_path", "hf_lora_adapter_path"),
+        (None, "Merge that adapter with `maxtext-vllm convert`, and train from the result."),
     ),
     **dict.fromkeys(
         "dropout_rate load_balance_loss_weight routed_bias_update_rate z_loss_multiplier".split(),

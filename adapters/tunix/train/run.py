@@ -1,27 +1,28 @@
 """A run from start to end. All that can be checked is checked before the model loads."""
 
 import contextlib
+import dataclasses
 from typing import Any
 
-from etils import epath
+from flax import nnx
 from jax.sharding import Mesh
 from tunix.sft.checkpoint_manager import CheckpointManager
 
 from maxtext_vllm.adapters.tunix.tokens import RolloutTokens
 from maxtext_vllm.adapters.tunix.train import models, report
+from maxtext_vllm.adapters.tunix.train.checkpoints import CHECKPOINTS, checkpoint_manager, restore
 from maxtext_vllm.adapters.tunix.train.cluster import make_cluster
 from maxtext_vllm.adapters.tunix.train.data import Data, digest, load_data
 from maxtext_vllm.adapters.tunix.train.folder import RunFolder, folder_of, opened
 from maxtext_vllm.adapters.tunix.train.rewards import Rewards
 from maxtext_vllm.adapters.tunix.train.settings import Settings, Task
-from maxtext_vllm.adapters.tunix.train.training import CHECKPOINTS, Training, checkpoint_manager
+from maxtext_vllm.adapters.tunix.train.training import Training
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.prompts import sampling_options
 from maxtext_vllm.runtime.compile_cache import enable_compile_cache
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import config_values
-from maxtext_vllm.weights.orbax_folders import reading
 from maxtext_vllm.weights.overrides import checked_config
 from maxtext_vllm.weights.tokenizer import load_tokenizer
 
@@ -34,9 +35,48 @@ _KEPT = """
 _TRIAL_COMPLETION = "This tries the reward function."
 
 
+@dataclasses.dataclass(frozen=True)
+class _Inputs:
+    settings: Settings
+    config: Config
+    meshes: tuple[Mesh, Mesh]
+    tokenizer: Any
+    data: Data
+    rewards: Rewards
+
+    def identity(self) -> dict[str, Any]:
+        """What must be the same when the run resumes."""
+        return {
+            **self.settings.model_dump(include=set(Task.model_fields)),
+            **self.config.model_dump(include=set(_KEPT)),
+            "decode_sampling": sampling_options(self.config),
+            "training_data": digest(self.data.training),
+            "held_out_data": digest(self.data.held_out),
+            "reward_code": self.rewards.digest,
+        }
+
+
 def train(settings: Settings, config: Config) -> str:
     """Starts the run or resumes it, and returns its summary."""
     path = folder_of(settings)
+    inputs = _checked_inputs(settings, config)
+    identity = inputs.identity()
+    with opened(path, settings.resume_despite) as folder:
+        if folder.steps() or any((path / CHECKPOINTS).glob("*")):
+            folder.require_same(identity)
+        else:
+            folder.start(identity)
+        with contextlib.closing(checkpoint_manager(folder, settings)) as checkpoints:
+            step = _resumed_step(folder, checkpoints, settings)
+            evaluated = any(line["step"] == step for line in folder.evaluations())
+            if step < settings.steps or (inputs.data.held_out and not evaluated):
+                _describe(inputs.data, settings, step)
+                _train_from(step, inputs, identity, folder, checkpoints)
+        report.plot(folder)
+        return report.summary(folder, settings, config)
+
+
+def _checked_inputs(settings: Settings, config: Config) -> _Inputs:
     rewards = Rewards(settings, config)
     _check_length(config)
     models.lora_pattern(settings)
@@ -46,32 +86,7 @@ def train(settings: Settings, config: Config) -> str:
     for rows in filter(None, (data.training, data.held_out)):
         trial = rows[:1] * settings.num_generations
         rewards(trial, [_TRIAL_COMPLETION] * len(trial))
-    identity = {
-        **settings.model_dump(include=set(Task.model_fields)),
-        **config.model_dump(include=set(_KEPT)),
-        "decode_sampling": sampling_options(config),
-        "training_data": digest(data.training),
-        "held_out_data": digest(data.held_out),
-        "reward_code": rewards.digest,
-    }
-    with opened(path, settings.resume_despite) as folder:
-        if folder.steps() or any((path / CHECKPOINTS).glob("*")):
-            folder.require_same(identity)
-        else:
-            folder.start(identity)
-        with contextlib.closing(checkpoint_manager(folder, settings)) as checkpoints:
-            step = _resumed_step(folder, checkpoints, settings)
-            evaluated = any(line["step"] == step for line in folder.evaluations())
-            if step < settings.steps or (data.held_out and not evaluated):
-                _describe(data, settings, step)
-                training = _prepare(
-                    settings, config, meshes, tokenizer, folder, checkpoints, data, rewards, step
-                )
-                folder.record(identity)
-                folder.rewind(step)
-                training.run(step)
-        report.plot(folder)
-        return report.summary(folder, settings, config)
+    return _Inputs(settings, config, meshes, tokenizer, data, rewards)
 
 
 def _check_length(config: Config) -> None:
@@ -111,40 +126,44 @@ def _describe(data: Data, settings: Settings, step: int) -> None:
         report.say(f"Resuming from the checkpoint of step {step}.")
 
 
-def _prepare(
-    settings: Settings,
-    config: Config,
-    meshes: tuple[Mesh, Mesh],
-    tokenizer: Any,
+def _train_from(
+    step: int,
+    inputs: _Inputs,
+    identity: dict[str, Any],
     folder: RunFolder,
     checkpoints: CheckpointManager,
-    data: Data,
-    rewards: Rewards,
-    step: int,
-) -> Training:
+) -> None:
+    settings = inputs.settings
+    config = inputs.config
+    tokenizer = inputs.tokenizer
     enable_compile_cache()
-    base = models.load_base(settings, config, meshes[0])
+    base = models.load_base(settings, config, inputs.meshes[0])
     # The reference, and what LoRA leaves frozen, are read again and not from the checkpoint.
     weights = {"base_weights": models.digest(base)}
     folder.require_same(weights)
-    actor = models.make_actor(base, settings)
-    reference = base if settings.grpo_beta else None
-    logs = folder.path / "tensorboard"
-    cluster = make_cluster(actor, reference, tokenizer, meshes, settings, config, logs, step)
-    if step:
-        trainer = cluster.actor_trainer
-        with reading(epath.Path(folder.path / CHECKPOINTS), f"Step {step}"):
-            checkpoints.maybe_restore(trainer.model, trainer.optimizer, step, settings.enable_lora)
-        cluster.sync_weights(increment_global_steps=False)
-    folder.record(weights)
     ends = RolloutTokens(tokenizer, base.base.end_tokens, None).ends
-    return Training(
-        cluster,
-        checkpoints,
-        folder,
-        data,
-        rewards,
-        settings,
-        seed=settings.data_shuffle_seed if config.seed is None else config.seed,
-        end_texts=[text for end in ends if (text := tokenizer.decode([end]))],
-    )
+    actor = models.make_actor(base, settings)
+    del base  # QLoRA has no use for its arrays.
+    # It shares the actor's arrays, which an update replaces and never writes to.
+    reference = nnx.clone(actor) if settings.grpo_beta else None
+    logs = folder.path / "tensorboard"
+    with contextlib.ExitStack() as cleanup:
+        cluster = make_cluster(
+            actor, reference, tokenizer, inputs.meshes, settings, config, logs, step, cleanup
+        )
+        if step:
+            restore(checkpoints, cluster.actor_trainer, folder, step, settings)
+            cluster.sync_weights(increment_global_steps=False)
+        folder.record(identity | weights)
+        folder.rewind(step)
+        training = Training(
+            cluster,
+            checkpoints,
+            folder,
+            inputs.data,
+            inputs.rewards,
+            settings,
+            seed=settings.data_shuffle_seed if config.seed is None else config.seed,
+            end_texts=[text for end in ends if (text := tokenizer.decode([end]))],
+        )
+        training.run(step)

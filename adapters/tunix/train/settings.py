@@ -217,7 +217,6 @@ def read_settings(argv: Sequence[str | os.PathLike[str]]) -> tuple[Settings, Con
     refuse_unimplemented(given)
     given["generation_configs"] = _strategies(given)
     own = {key: given.pop(key) for key in Settings.model_fields if key in given}
-    given.pop("lora_restore_path", None)
     config = make_config(_CONFIG_DEFAULTS | {k: v for k, v in given.items() if v is not None})
     settings = _validated(own)
     _check_sampling(config)

@@ -1,9 +1,4 @@
-"""Runs Tunix's learner, and measures and saves between its steps.
-
-Tunix's trainer can save by itself, but not so that a run resumes rightly. It saves between the
-updates of one batch, and also when it is interrupted within an update. And on restoring, its
-learner skips a batch for each update, so with `num_iterations` above 1 it skips too many.
-"""
+"""Runs Tunix's learner, and measures and saves between its steps."""
 
 import json
 import time
@@ -12,11 +7,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from orbax.checkpoint import v1 as ocp
 from tunix.rl.grpo.grpo_learner import GRPOLearner
 from tunix.rl.rl_cluster import Mode
 from tunix.sft.checkpoint_manager import CheckpointManager
-from tunix.sft.checkpoint_options import TunixCheckpointingOptions
 
 from maxtext_vllm.adapters.tunix.train import models, report
 from maxtext_vllm.adapters.tunix.train.cluster import Cluster, algorithm
@@ -26,19 +19,6 @@ from maxtext_vllm.adapters.tunix.train.prompts import Row
 from maxtext_vllm.adapters.tunix.train.rewards import Rewards
 from maxtext_vllm.adapters.tunix.train.settings import Settings
 from maxtext_vllm.errors import ConfigError
-
-CHECKPOINTS = "checkpoints/actor"
-
-
-def checkpoint_manager(folder: RunFolder, settings: Settings) -> CheckpointManager:
-    options = TunixCheckpointingOptions(
-        preservation_policy=ocp.training.preservation_policies.LatestN(
-            settings.max_num_checkpoints_to_keep
-        ),
-        enable_async_checkpointing=settings.async_checkpointing,
-    )
-    root = folder.path / CHECKPOINTS
-    return CheckpointManager(str(root) if settings.enable_checkpointing else None, options)
 
 
 class Training:
@@ -75,8 +55,6 @@ class Training:
         if first_step < self._settings.steps:
             self._begin_step(first_step)
             learner.train(self._batches(first_step))
-        else:
-            self._cluster.close()
 
     def _batches(self, first_step: int) -> Iterator[dict[str, np.ndarray]]:
         """Tunix repeats and flattens each column as an array. So it gets only the rows' numbers."""
@@ -144,11 +122,9 @@ class Training:
             return False
         self._cluster.seed(Mode.EVAL, self._seed, 0)
         rows = self._data.held_out * settings.num_eval_passes
-        output = self._cluster.generate(
-            [row.prompt for row in rows],
-            mode=Mode.EVAL,
-            micro_batch_size=settings.eval_batch_size,
-        )
+        # Not the cluster's `generate`, which Tunix cannot time from within a sync.
+        sampling = self._cluster.get_rollout_config(Mode.EVAL)
+        output = self._cluster.rollout.generate([row.prompt for row in rows], sampling)
         texts = self._without_ends(output.text)
         total = _total(self._rewards(rows, texts))
         figures = {"held_out_reward": float(total.mean())}
