@@ -26,7 +26,7 @@ from maxtext_vllm.weights.quantized import with_quantized
 from maxtext_vllm.weights.tensor_files import list_tensors
 
 _HEADS = r"(score|lm_head)\..*"
-_TUNIX_HEADS = "score/kernel", "lm_head/kernel"
+_TUNIX_HEADS = "score/kernel", "value_head/kernel"
 
 
 def open_reward_model(

@@ -41,6 +41,8 @@ def complete_arguments(arguments: Any, architecture: str) -> None:
     if architecture == _OUTCOME_REWARD:
         pooler.use_activation = bool(pooler.use_activation)
     arguments.pooler_config = pooler
+    if pooler.tok_pooling_type == "STEP" and arguments.enable_chunked_prefill is None:
+        arguments.enable_chunked_prefill = True  # vLLM's own pooler could not.
 
 
 def check_pooler(vllm_config: VllmConfig) -> None:

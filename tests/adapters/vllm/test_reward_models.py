@@ -40,7 +40,8 @@ def test_classify(family, labels, tmp_path):
     )
     prompts = [*PROMPTS, PROMPTS[0] + [PAD, PAD]]
     expected = [model(torch.tensor([prompt])).logits[0] for prompt in prompts]
-    with engine(tmp_path, skip_tokenizer_init=True) as llm:
+    models.write_tokenizer(tmp_path)
+    with engine(tmp_path) as llm:
         raw = pooled(llm, prompts, "classify", use_activation=False)
         llm.sleep(2)
         llm.wake_up()
@@ -111,7 +112,10 @@ def test_a_tunix_checkpoint_with_a_head_is_served(kind, tmp_path):
     ("arguments", "message"),
     [
         ({"convert": "classify"}, "has no score head"),
-        ({"convert": "classify", "pooler_config": {"pooling_type": "MEAN"}}, "MEAN"),
+        (
+            {"convert": "classify", "pooler_config": {"pooling_type": "MEAN"}, "max_model_len": 16},
+            "MEAN",
+        ),
         ({"convert": "classify", "enable_lora": True}, "--enable-lora"),
     ],
 )
