@@ -66,12 +66,22 @@ def _check(model: ModelConfig, about: Config) -> None:
     check_overrides(model, about.architecture)
 
 
+def check_replay(actor: nnx.Module, model: ModelConfig) -> None:
+    if model.moe is None:
+        raise ConfigError("return_routed_experts is set, but the actor has no experts. Unset it.")
+    if tunix_models.described(actor):
+        raise ConfigError(
+            "return_routed_experts would have no effect: Tunix's own models cannot replay experts. "
+            "Unset it, or use TunixMaxTextAdapter(load_model(...)) as the actor."
+        )
+
+
 def check_lora_config(actor: nnx.Module, given: Mapping[str, Any] | None) -> None:
     """It asks for the actor's adapters to be served, and each sync merges those."""
     if not given:
         return
     state = nnx.to_flat_state(nnx.state(actor, nnx.LoRAParam))
-    adapters = {tree_path(list(map(str, keys))): leaf.get_value() for keys, leaf in state}
+    adapters = {tree_path([*map(str, keys)]) or keys[-1]: leaf.get_value() for keys, leaf in state}
     if not adapters:
         raise ConfigError(
             "rollout_vllm_lora_config is set, but the actor has no LoRA, and the rollout serves "

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from tunix.rl.rollout.base_rollout import RolloutOutput
 
+from maxtext_vllm.adapters.tunix.settings import returns_experts
 from maxtext_vllm.adapters.tunix.tokens import RolloutTokens
+from maxtext_vllm.compat.tunix_routing import for_every_token
 
 
 def rollout_output(
@@ -23,6 +25,11 @@ def rollout_output(
         "prompt_lengths": np.array(list(map(len, rows)), np.int32),
         **_scores(outputs, options["logprobs"]),
     }
+    if returns_experts(rollout_config):
+        fields["routed_experts"] = [
+            for_every_token(output.routed_experts, len(row) + len(output.token_ids))
+            for row, output in zip(rows, outputs, strict=True)
+        ]
     # Older versions of Tunix lack some fields.
     return RolloutOutput(**{f.name: fields.get(f.name) for f in dataclasses.fields(RolloutOutput)})
 

@@ -12,12 +12,13 @@ from jax.sharding import Mesh
 from tunix.rl.rollout.base_rollout import BaseRollout, RolloutOutput
 
 from maxtext_vllm.adapters.tunix import hosts, settings
-from maxtext_vllm.adapters.tunix.actors import check_lora_config, describe
+from maxtext_vllm.adapters.tunix.actors import check_lora_config, check_replay, describe
 from maxtext_vllm.adapters.tunix.outputs import chosen_logprobs, rollout_output
 from maxtext_vllm.adapters.tunix.requests import Requests
 from maxtext_vllm.adapters.tunix.seeds import RowSeeds
 from maxtext_vllm.adapters.tunix.tokens import RolloutTokens, whole_numbers
 from maxtext_vllm.adapters.vllm.from_memory import engine_for
+from maxtext_vllm.compat.tunix_routing import keep_routed_experts
 from maxtext_vllm.config import Config
 from maxtext_vllm.runtime.call_queue import Call, CallQueue, Pending
 from maxtext_vllm.weights.live import LiveWeights
@@ -59,6 +60,9 @@ class MaxTextRollout(BaseRollout):
         about = settings.about_the_model(rollout_config, config or Config())
         model, dtype, ends, self._settings = describe(rollout_actor, config, about, devices)
         check_lora_config(rollout_actor, getattr(rollout_config, "rollout_vllm_lora_config", None))
+        if settings.returns_experts(rollout_config):
+            check_replay(rollout_actor, model)
+            keep_routed_experts(MaxTextRollout)
         self._tokens = RolloutTokens(tokenizer, ends, pad_id)
         if self._settings.stop_strings:
             self._tokens.require_tokenizer("stop_strings")

@@ -14,7 +14,6 @@ _NOT_IMPLEMENTED = (
     "beam_size",
     "partial_rollout",
     "return_logits",
-    "return_routed_experts",
     "rollout_mapping_config",
     "rollout_vllm_enable_dp_attention",
 )
@@ -22,6 +21,7 @@ _SERVER_MODE_WAITS = (
     "rollout_vllm_server_mode_submission_threshold",
     "rollout_vllm_server_mode_submission_timeout_s",
 )
+_FIRST_ROUTED = "routed_experts_prompt_start"
 _ARGUMENTS = {
     "additional_config": "rollout_vllm_additional_config",
     "async_scheduling": "rollout_vllm_async_scheduling",
@@ -34,12 +34,14 @@ _OF_THE_ENGINE = (
     *_ARGUMENTS.values(),
     *(f"{axis}_parallel_size" for axis in ("data", "expert", "tensor")),
     "data_type",
+    "return_routed_experts",
     "rollout_vllm_kwargs",
     "rollout_vllm_lora_config",
     "rollout_vllm_server_mode",
 )
 # vLLM's arguments that could have no effect, each with the value that is used.
 _FIXED: dict[str, object] = {
+    "enable_return_routed_experts": False,
     "generation_config": "vllm",
     "model": None,
     "override_generation_config": {},
@@ -60,6 +62,8 @@ def check(rollout_config: Any) -> None:
             )
     if "seed" in getattr(rollout_config, "rollout_vllm_sampling_kwargs", {}):
         raise ConfigError("One seed would make a group's samples equal. Set RolloutConfig.seed.")
+    if getattr(rollout_config, "rollout_vllm_sampling_kwargs", {}).get(_FIRST_ROUTED):
+        raise ConfigError(f"With {_FIRST_ROUTED}, experts would go to the wrong tokens. Drop it.")
     for name, used in _FIXED.items():
         if getattr(rollout_config, "rollout_vllm_kwargs", {}).get(name, used) != used:
             raise ConfigError(
@@ -108,7 +112,12 @@ def engine_arguments(rollout_config: Any, mesh: Mesh, dtype: Any, longest: int) 
             arguments[name] = value
     if "gpu_memory_utilization" not in arguments and mesh.devices.flat[0].platform != "cpu":
         arguments["gpu_memory_utilization"] = 0.2  # As in Tunix: the trainer needs the rest.
-    return arguments | getattr(rollout_config, "rollout_vllm_kwargs", {})
+    arguments |= getattr(rollout_config, "rollout_vllm_kwargs", {})
+    return arguments | {"enable_return_routed_experts": returns_experts(rollout_config)}
+
+
+def returns_experts(rollout_config: Any) -> bool:
+    return bool(getattr(rollout_config, "return_routed_experts", False))
 
 
 def with_maxtext_settings(

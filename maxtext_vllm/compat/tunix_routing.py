@@ -1,0 +1,82 @@
+"""Carries a rollout's routed experts to Tunix's learners, each row on its own token.
+
+Three things are in the way, and each part can go when Tunix mends its own:
+- `RLEngine.generate` leaves `routed_experts` out of its result, so no learner replays any.
+- `align_routed_experts` counts on a row for the last token, which was never routed. Without one it
+  puts every row a token late.
+- The agentic learner's `_model_call` does not take the `routed_experts_prompt_start` that its own
+  collector passes from the second turn on.
+"""
+
+import contextvars
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+UNROUTED = -1
+
+_collected: contextvars.ContextVar[list[np.ndarray]] = contextvars.ContextVar("routed_experts")
+
+
+def for_every_token(rows: np.ndarray, length: int) -> np.ndarray:
+    missing = (0, length - len(rows))
+    return np.pad(rows.astype(np.int16), (missing, (0, 0), (0, 0)), constant_values=UNROUTED)
+
+
+@functools.cache
+def keep_routed_experts(rollout_class: Any) -> None:
+    """In every cluster whose rollout is of this class."""
+    _patch_cluster()
+    _patch_agentic_learner()
+    generate = rollout_class.generate
+
+    @functools.wraps(generate)
+    def collecting(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (rows := _collected.get(None)) is None:
+            return generate(self, *args, **kwargs)
+        output = generate(self, *args, **kwargs)
+        if output.routed_experts:
+            lengths = output.prompt_lengths + list(map(len, output.tokens))
+            rows.extend(map(for_every_token, output.routed_experts, lengths))
+        return output
+
+    rollout_class.generate = collecting
+
+
+@functools.cache
+def _patch_cluster() -> None:
+    from tunix.rl.rl_cluster import RLEngine  # Older versions lack it, and replay too.
+
+    generate = RLEngine.generate
+
+    @functools.wraps(generate)
+    def keeping(self: RLEngine, *args: Any, **kwargs: Any) -> Any:
+        rows: list[np.ndarray] = []
+        token = _collected.set(rows)
+        try:
+            output = generate(self, *args, **kwargs)
+        finally:
+            _collected.reset(token)
+        return dataclasses.replace(output, routed_experts=rows) if rows else output
+
+    RLEngine.generate = keeping
+
+
+@functools.cache
+def _patch_agentic_learner() -> None:
+    from tunix.rl.agentic.agentic_rl_learner import AgenticRLLearner
+
+    model_call = AgenticRLLearner._model_call
+
+    @functools.wraps(model_call)
+    def from_start(self: Any, *args: Any, routed_experts_prompt_start: int = 0, **kw: Any) -> Any:
+        output = model_call(self, *args, **kw)
+        if not output.routed_experts:
+            return output
+        # The collector takes a turn's last token from the next turn, which does route it.
+        rows = [each[routed_experts_prompt_start:-1] for each in output.routed_experts]
+        return dataclasses.replace(output, routed_experts=rows)
+
+    AgenticRLLearner._model_call = from_start

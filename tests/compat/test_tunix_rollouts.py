@@ -1,0 +1,29 @@
+"""Each test shows the fault that a patch for rollouts is for. When one fails, drop that patch."""
+
+import inspect
+
+import numpy as np
+from tunix.rl import common, rl_cluster
+from tunix.rl.agentic.agentic_rl_learner import AgenticRLLearner
+from tunix.rl.agentic.trajectory import trajectory_collect_engine
+from vllm import LLM
+
+
+def test_tunixs_cluster_drops_routed_experts():
+    assert "routed_experts" not in inspect.getsource(rl_cluster.RLEngine.generate)
+
+
+def test_tunix_puts_vllms_rows_a_token_late():
+    rows = np.arange(4).reshape(4, 1, 1)  # For a prompt of three tokens, and a completion of two.
+    aligned = common.align_routed_experts([rows], [2], prompt_width=3, completion_width=2)
+    assert aligned.ravel().tolist() == [-1, 0, 1, 2, 3]
+
+
+def test_the_agentic_learner_does_not_take_what_its_collector_passes():
+    name = "routed_experts_prompt_start"
+    assert name in inspect.getsource(trajectory_collect_engine)
+    assert name not in inspect.getsource(AgenticRLLearner._model_call)
+
+
+def test_vllm_takes_a_tokenizer_only_by_name():
+    assert inspect.signature(LLM).parameters["tokenizer"].annotation == str | None
