@@ -81,7 +81,7 @@ def check_lora_config(actor: nnx.Module, given: Mapping[str, Any] | None) -> Non
     if not given:
         return
     state = nnx.to_flat_state(nnx.state(actor, nnx.LoRAParam))
-    adapters = {tree_path([*map(str, keys)]) or keys[-1]: leaf.get_value() for keys, leaf in state}
+    adapters = {str(tree_path([*map(str, keys)])): leaf.get_value() for keys, leaf in state}
     if not adapters:
         raise ConfigError(
             "rollout_vllm_lora_config is set, but the actor has no LoRA, and the rollout serves "
