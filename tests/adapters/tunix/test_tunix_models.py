@@ -3,15 +3,21 @@
 import json
 
 import jax.numpy as jnp
+import numpy as np
+import optax
 import pytest
 import qwix
 from flax import nnx
+from tunix.generate.mappings import MappingConfig
 from tunix.models.gemma3 import vision
 from tunix.models.gemma4 import model as gemma4
+from tunix.rl import rl_cluster
+from tunix.rl.grpo.grpo_learner import GRPOConfig, GRPOLearner
 from tunix.rl.rollout.vllm_rollout import VllmRollout
 
 from maxtext_vllm import MaxTextRollout, initialize, versions
 from maxtext_vllm.adapters.vllm import tunix_actors
+from maxtext_vllm.compat import vllm_hooks
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.weights.live import LiveWeights
 from maxtext_vllm.weights.tunix_models import described
@@ -55,11 +61,15 @@ def with_lora(actor, **rule):
     return qwix.apply_lora_to_model(actor, provider, **actor.get_model_input(), rngs=nnx.Rngs(0))
 
 
-def stock_rollout(actor, folder, fields):
+def stock_config(folder, fields):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(HF_SIZES | fields))
     options = {"enforce_eager": True, "dtype": "float32"}
-    config = rollout_config(rollout_vllm_model_version=str(folder), rollout_vllm_kwargs=options)
+    return rollout_config(rollout_vllm_model_version=str(folder), rollout_vllm_kwargs=options)
+
+
+def stock_rollout(actor, folder, fields):
+    config = stock_config(folder, fields)
     return VllmRollout(actor, models.write_tokenizer(folder), 128, rl.mesh_of([0]), config)
 
 
@@ -116,6 +126,51 @@ def test_the_stock_rollout_follows_the_actor_where_the_folder_differs(kind, lora
     actor = with_lora(tunix_model(kind)) if lora else tunix_model(kind)
     rollout = stock_rollout(actor, tmp_path / "m", FOLDERS[kind])
     assert_follows(rollout, actor, nnx.LoRAParam if lora else nnx.Param)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("engine", "kind"), [(MaxTextRollout, "gemma2"), ("vllm", "qwen3-moe")])
+def test_the_sampler_follows_the_actor_through_grpo(engine, kind, tmp_path):
+    mesh = rl.mesh_of([0, 1])
+    actor = tunix_model(kind)
+    if engine == "vllm":
+        config = stock_config(tmp_path / "m", FOLDERS[kind])
+    else:
+        actor = with_lora(actor)
+        config = rollout_config(seed=0)
+    training = rl_cluster.RLTrainingConfig(
+        actor_optimizer=optax.adam(1e-2), max_steps=1, eval_every_n_steps=9
+    )
+    cluster = rl_cluster.RLCluster(
+        actor=actor,
+        tokenizer=models.write_tokenizer(tmp_path / "m"),
+        cluster_config=rl_cluster.ClusterConfig(
+            role_to_mesh=dict.fromkeys(rl_cluster.Role, mesh),
+            rollout_engine=engine,
+            training_config=training,
+            rollout_config=config,
+        ),
+    )
+    learner = GRPOLearner(
+        cluster, GRPOConfig(num_generations=4, beta=0.0), lambda **_: [0.0, 1.0] * 4
+    )
+    learner.train([{"prompts": np.array(["w7 w8", "w9"])}])
+    assert gap(cluster.rollout, cluster.actor_trainer.model) < 1e-4
+    assert gap(cluster.rollout, tunix_model(kind)) > 1e-2
+
+
+def test_in_tpu_inferences_worker_only_its_own_models_take_the_state(monkeypatch):
+    monkeypatch.setattr(tunix_actors, "uses_tpu_inference", lambda: True)
+    actor = tunix_model("llama3")
+    mapping = MappingConfig.build(model=actor, backend="vllm_jax")
+    assert mapping.to_hf_mappings == actor.to_hf_mappings()
+    state = nnx.state(actor)
+    monkeypatch.setattr(vllm_hooks, "_active", False)
+    assert mapping.preprocess_src_state(state, tp_size=1) is state
+    monkeypatch.setattr(vllm_hooks, "_active", True)
+    with pytest.raises(ConfigError, match="MAXTEXT_VLLM_TPU_WORKER=maxtext"):
+        mapping.preprocess_src_state(state, tp_size=1)
 
 
 def test_the_stock_rollout_refuses_a_folder_of_another_size(tmp_path):
