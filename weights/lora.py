@@ -63,7 +63,7 @@ def quantized_weights(
             "The actor quantizes its activations, and the sampler would not. Drop act_qtype."
         )
     boxes = {path: box for path, _, _, box in _attributes(actor) if qwix_quantized.is_box(box)}
-    expected = {}
+    expected: dict[str, Any] = {}
     for path, box in boxes.items():
         expected |= qwix_quantized.parts(path, box)
     require_match(
