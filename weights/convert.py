@@ -22,7 +22,14 @@ from maxtext_vllm.families.quantization import SCHEME_KEYS
 from maxtext_vllm.layers.parameters import stays_float32, weights
 from maxtext_vllm.source import Source, with_progress
 from maxtext_vllm.transformer import Transformer
-from maxtext_vllm.weights import conventions, peft_adapter, staging, tensor_files, writers
+from maxtext_vllm.weights import (
+    conventions,
+    peft_adapter,
+    peft_export,
+    staging,
+    tensor_files,
+    writers,
+)
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import (
     checkpoint_path,
@@ -127,7 +134,7 @@ def to_peft(files: ModelFiles, settings: Config, out: Path, *, force: bool = Fal
     theirs = read_config(values)
     _require_same_maths(conventions.departures(theirs, base.config), "this checkpoint")
     with staging.staged(out, force=force) as folder:
-        peft_adapter.write_adapter(folder, adapter.refolded(theirs), str(files), values)
+        peft_export.write_adapter(folder, adapter.refolded(theirs), str(files), values)
 
 
 def _open(

@@ -30,8 +30,8 @@ class HuggingFaceWeights:
         self, config: ModelConfig, files: ModelFiles, scheme: Scheme | None, *, unread: str = ""
     ) -> None:
         """`unread` is a pattern for tensors that are another reader's."""
-        stored = _decoder_tensors(config, with_quantized(list_tensors(files), scheme))
-        self._stored = {n: each for n, each in stored.items() if not re.fullmatch(unread, n)}
+        found = _decoder_tensors(config, with_quantized(list_tensors(files), scheme))
+        self._stored = {n: each for n, each in found.items() if not re.fullmatch(unread, n)}
         if config.vocab.tied and self._has_own_head():
             config = with_own_head(config, files)
         elif config.vocab.tied and (head := self._stored.pop(_HEAD, None)):

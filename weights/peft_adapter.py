@@ -1,9 +1,7 @@
-"""Reads and writes a LoRA adapter in PEFT's format, through the family's tensor table."""
+"""Reads a LoRA adapter in PEFT's format, through the family's tensor table."""
 
 import re
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -12,18 +10,17 @@ from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import family_of
 from maxtext_vllm.families.tensors import Form
 from maxtext_vllm.source import model_shapes
-from maxtext_vllm.weights import writers
 from maxtext_vllm.weights.adapter import Adapter, LowRank
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface import usual_name
 from maxtext_vllm.weights.matching import require_match
-from maxtext_vllm.weights.peft_config import CONFIG, PeftConfig
+from maxtext_vllm.weights.peft_config import PeftConfig
 from maxtext_vllm.weights.tables import Link, links
 from maxtext_vllm.weights.tensor_files import Stored, tensors_in
 
 WEIGHTS = "adapter_model.safetensors"
 
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.*)\.lora_[AB]\.weight")
 _LINEAR = Form.LINEAR, Form.MERGING, Form.QKV_AND_Z, Form.B_AND_A
 
@@ -44,7 +41,7 @@ def stored_tensors(files: ModelFiles) -> dict[str, Stored]:
             f"{files} has no {WEIGHTS}. A pickle can run code and is never opened: save the "
             "adapter with safe_serialization=True."
         )
-    return {name.removeprefix(_PREFIX): stored for name, stored in tensors_in(path).items()}
+    return {name.removeprefix(PREFIX): stored for name, stored in tensors_in(path).items()}
 
 
 def read_adapter(files: ModelFiles, config: ModelConfig) -> Adapter:
@@ -111,52 +108,3 @@ def _joined(link: Link, parts: Mapping[int, LowRank]) -> LowRank:
         b[:, link.columns[index]] = part.scale * part.b
         rows.append(b)
     return LowRank(np.hstack([part.a for part in parts.values()]), np.vstack(rows), 1.0)
-
-
-def write_adapter(folder: Path, adapter: Adapter, base: str, values: Mapping[str, Any]) -> None:
-    """`adapter` is in transformers' convention. `values` are the base's config.json."""
-    in_memory = _names_in_memory(adapter.config, values)
-    modules = {in_memory.get(name, name): update for name, update in _by_module(adapter)}
-    tensors = {}
-    for module, update in modules.items():
-        tensors[f"{_PREFIX}{module}.lora_A.weight"] = np.ascontiguousarray(update.a.T)
-        tensors[f"{_PREFIX}{module}.lora_B.weight"] = np.ascontiguousarray(update.b.T)
-    writers.write_tensors(folder / WEIGHTS, tensors)
-    ranks = {module: update.rank for module, update in modules.items()}
-    alphas = {module: round(u.scale * u.rank, 9) for module, u in modules.items()}
-    rank = max(ranks.values())
-    alpha = max(alphas.values())
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "r": rank,
-        "lora_alpha": alpha,
-        "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
-        "alpha_pattern": {module: own for module, own in alphas.items() if own != alpha},
-        "target_modules": sorted(modules),
-    }
-    writers.write_json(folder / CONFIG, config)
-
-
-def _by_module(adapter: Adapter) -> Iterator[tuple[str, LowRank]]:
-    table = linear_links(adapter.config)
-    for path, update in adapter.updates.items():
-        if path not in table:
-            raise WeightsError(f"PEFT cannot adapt {path}. Merge with --to huggingface instead.")
-        link = table[path]
-        for module, columns in zip(modules_of(link), link.columns or [slice(None)], strict=True):
-            yield module, update._replace(b=update.b[:, columns])
-
-
-def _names_in_memory(config: ModelConfig, values: Mapping[str, Any]) -> dict[str, str]:
-    """PEFT goes by those. A multimodal model nests its decoder, each family in its own way."""
-    if "text_config" not in values:
-        return {}
-    import torch
-    import transformers
-
-    with torch.device("meta"):
-        nested = transformers.AutoConfig.for_model(**values)
-        model = transformers.AutoModelForImageTextToText.from_config(nested)
-    return {usual_name(config, name): name for name, _ in model.named_modules()}

@@ -134,7 +134,7 @@ def _last_change(path: str) -> int:
     return max((file.stat().st_ctime_ns for file in files), default=0)
 
 
-def slots_for(core: ModelRunner, adapters: Iterable[Adapter]) -> Mapping[object, int]:
+def slots_for(core: ModelRunner, adapters: Iterable[Adapter]) -> Mapping[str, int]:
     """By each adapter's digest."""
     wanted = {each.digest: functools.partial(_factors, each, core.config) for each in adapters}
     return core.lora.activate(wanted) if core.lora and wanted else {}

@@ -136,7 +136,7 @@ class PoolingRunner:
     def _result(self, prompt: _Prompt) -> torch.Tensor:
         params = prompt.params
         rows = [prompt.scores[position] for position in sorted(prompt.scores)]
-        scores = np.array(rows, np.float32).reshape(len(rows), self._scorer.labels)
+        scores: np.ndarray = np.array(rows, np.float32).reshape(len(rows), self._scorer.labels)
         if params.task == "classify":
             (scores,) = scores
         elif params.returned_token_ids:

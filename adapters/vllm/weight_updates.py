@@ -33,7 +33,8 @@ def staged(source: Source) -> State:
         state[path] = np.asarray(tensor)
         if not np.isfinite(state[path]).all():
             raise WeightsError(f"{path} is not finite. Has the training diverged?")
-    state[EMBEDDING] = nnx.Param(state[EMBEDDING], **{MODEL_CONFIG: source.config})
+    state[EMBEDDING] = nnx.Param(state[EMBEDDING])
+    state[EMBEDDING].set_metadata(MODEL_CONFIG, source.config)
     return state
 
 

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -44,8 +44,8 @@ class LoraSlots:
     def free(self) -> None:
         self._layers: list[LayerStacks] = []
         # The least recently used comes first.
-        self._slots: collections.OrderedDict[Hashable, int] = collections.OrderedDict(
-            (object(), slot) for slot in range(self._limits.slots)
+        self._slots: collections.OrderedDict[str, int] = collections.OrderedDict(
+            (f"empty {slot}", slot) for slot in range(self._limits.slots)
         )
 
     @property
@@ -61,7 +61,7 @@ class LoraSlots:
         arrays = jax.tree.leaves(self.layers)
         return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in arrays)
 
-    def activate(self, adapters: Mapping[Hashable, Callable[[], Factors]]) -> dict[Hashable, int]:
+    def activate(self, adapters: Mapping[str, Callable[[], Factors]]) -> dict[str, int]:
         """A slot for each of one step's adapters. Those that have none are read, and take one."""
         assert len(adapters) <= self._limits.slots, "more adapters than slots"
         for key in adapters.keys() & self._slots.keys():
@@ -73,7 +73,7 @@ class LoraSlots:
         return {key: self._slots[key] for key in adapters}
 
     def warm_up(self) -> None:
-        self.activate({object(): dict})
+        self.activate({"warm-up": dict})
 
     def _adapted_specs(self, index: int) -> dict[str, ServingSpec]:
         """By their names within the layer."""

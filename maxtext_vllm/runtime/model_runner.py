@@ -118,7 +118,7 @@ class ModelRunner:
         self.preparer = preparer
         self.config = preparer.config
         self.weights = ServingWeights(preparer)
-        self.lora = self.limits.lora and LoraSlots(preparer, self.limits.lora)
+        self.lora = LoraSlots(preparer, self.limits.lora) if self.limits.lora else None
 
     def _cache_layout(self) -> CacheLayout:
         limits = self.limits
