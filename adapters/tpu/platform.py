@@ -115,6 +115,7 @@ def _check_runner(vllm_config: "VllmConfig") -> None:
         "--enable-return-routed-experts": vllm_config.aux_output_config.enabled,
         "--enable-sleep-mode": vllm_config.model_config.enable_sleep_mode,
         "--runner pooling": vllm_config.model_config.runner_type == "pooling",
+        "--speculative-config": vllm_config.speculative_config,
         "--weight-transfer-config": vllm_config.weight_transfer_config,
     }.items():
         if given:

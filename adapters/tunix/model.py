@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 from maxtext_vllm.adapters.vllm.environment import uses_tpu_inference
 from maxtext_vllm.compat import qwix_quantized, qwix_rules
+from maxtext_vllm.compat.tunix_routing import keep_routed_experts
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights.parcel import PARCEL, Parcel
@@ -170,6 +171,7 @@ class TunixMaxTextAdapter(nnx.Module):
     def to_hf_mappings(self, backend: str | None = None) -> dict[str, tuple[str, None]]:
         """With `preprocess_src_state`, this takes the state to the sampler, which checks it."""
         from tunix.generate.vllm_sampler import VllmSampler
+        from tunix.rl.rollout.vllm_rollout import VllmRollout
 
         if backend not in (None, "vllm_jax"):
             raise ConfigError(f'There is no mapping for {backend}. Use rollout_engine="vllm".')
@@ -180,6 +182,7 @@ class TunixMaxTextAdapter(nnx.Module):
                 f'rollout_engine="vllm" needs google-tunix 0.1.8, and this is '
                 f"{importlib.metadata.version('google-tunix')}. Upgrade, or use MaxTextRollout."
             )
+        keep_routed_experts(VllmRollout)
         return {PARCEL: (PARCEL, None)}
 
     def preprocess_src_state(self, backend: str | None = None) -> Callable[..., dict[str, Any]]:

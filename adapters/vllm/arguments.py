@@ -10,6 +10,7 @@ from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, uses_tpu_inferenc
 from maxtext_vllm.adapters.vllm.model import ARCHITECTURE, claim
 from maxtext_vllm.adapters.vllm.platform import share_log
 from maxtext_vllm.adapters.vllm.settings import maxtext_settings
+from maxtext_vllm.adapters.vllm.speculative import flags as speculative_flags
 from maxtext_vllm.compat import vllm_hooks
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
@@ -43,6 +44,7 @@ def prepare_arguments(arguments: Any) -> None:
     _apply_settings(arguments, settings)
     _take_quantization(arguments, settings)
     engine_flags.check_arguments(arguments)
+    speculative_flags.complete_arguments(arguments)
     # vLLM's default of 0 would let a prefix of a model with windows hit in only a few places.
     arguments.prefix_cache_retention_interval = arguments.prefix_cache_retention_interval or None
     if "://" not in arguments.model and not callable(arguments.hf_overrides):

@@ -17,8 +17,9 @@ from vllm.v1.kv_cache_interface import (
     SlidingWindowSpec,
 )
 
+from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.runtime.cache_layout import CacheGroup
+from maxtext_vllm.runtime.cache_layout import CacheGroup, Reach
 from maxtext_vllm.runtime.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
@@ -70,10 +71,18 @@ def _refuse_state_flags(vllm_config: VllmConfig) -> None:
         )
 
 
-def cache_specs(vllm_config: VllmConfig, core: ModelRunner) -> dict[str, KVCacheSpec]:
+def keeps_every_page(config: ModelConfig) -> bool:
+    """Whether it does so in some cache group. Otherwise there must be only one."""
+    return any(Reach.of(layer.attention).kind == "full" for layer in config.layers)
+
+
+def cache_specs(
+    vllm_config: VllmConfig, core: ModelRunner, draft: ModelRunner | None = None
+) -> dict[str, KVCacheSpec]:
+    page_bytes = sum(runner.kv_cache.page_bytes for runner in (core, draft) if runner)
     layout = core.kv_cache.layout
     mode = vllm_config.cache_config.mamba_cache_mode
-    return {_name(group): _spec(group, layout.page_bytes, mode) for group in layout.groups}
+    return {_name(group): _spec(group, page_bytes, mode) for group in layout.groups}
 
 
 def _name(group: CacheGroup) -> str:

@@ -39,6 +39,7 @@ HONOURED = frozenset(
     sleep_preserve_parameter_names convert enable_lora enable_return_routed_experts
     enable_sleep_mode lora_dtype lora_target_modules max_cpu_loras max_lora_rank max_loras
     pooler_config weight_transfer_config
+    per_request_spec_decode_metrics spec_method spec_model spec_tokens speculative_config
     """.split()
 )
 
@@ -59,7 +60,7 @@ _HARMLESS_BY_REASON = {
         dcp_kv_cache_interleave_size dcp_q_replicate elastic_ep_max_dp_size
         eplb_config fault_tolerance_config kv_offloading_backend master_addr master_port
         offload_backend offload_num_in_group offload_params offload_prefetch_step
-        per_request_spec_decode_metrics pt_load_map_location safetensors_prefetch_block_size
+        pt_load_map_location safetensors_prefetch_block_size
         safetensors_prefetch_num_threads
     """,
     "adapters of experts, towers and score heads, which are refused": """
@@ -112,8 +113,7 @@ REFUSED = {
 # These feed a field that `FLAGS` or the platform refuses.
 REFUSED_UNDER_ANOTHER_NAME = frozenset(
     """
-    aux_output_config enable_dbo scheduler_cls spec_method spec_model spec_tokens ubatch_size
-    worker_cls
+    aux_output_config enable_dbo scheduler_cls ubatch_size worker_cls
     """.split()
 )
 
@@ -185,7 +185,6 @@ FLAGS = [
     _Flag("--max-cudagraph-capture-size", "compilation_config.max_cudagraph_capture_size"),
     _Flag("--enable-layerwise-nvtx-tracing", "observability_config.enable_layerwise_nvtx_tracing"),
     _Flag("--profiler-config", "profiler_config.profiler", remedy="Use py-spy or jax.profiler"),
-    _Flag("--speculative-config", "speculative_config"),
     _Flag("--watermark-config", "watermark_config"),
     _Flag("--diffusion-config", "diffusion_config"),
     _Flag("--kv-transfer-config", "kv_transfer_config"),

@@ -1,6 +1,7 @@
 """A step's results: on the device until vLLM asks for them, then in vLLM's types."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -36,14 +37,17 @@ def columns(count: int | None, vocab_size: int) -> int:
 
 @dataclasses.dataclass
 class SampledBlock:
-    """`positions` are the tokens' in their requests. `values` scores the whole vocabulary."""
+    """`positions` are the tokens' in their requests. `values` scores the whole vocabulary.
+
+    A request has a row for each of its drafts, and one more.
+    """
 
     ids: list[str]
     positions: list[int]
     tokens: jax.Array
     scores: Scores | None
     values: jax.Array | None
-    without_choice: set[str]  # Those of `ids` whose options allow no token.
+    without_choice: set[int]  # The rows whose options allow no token.
 
 
 class PromptScores:
@@ -99,23 +103,12 @@ class StepOutput(AsyncModelRunnerOutput):
     def _collect(self) -> ModelRunnerOutput:
         sampled: list[list[int]] = [[] for _ in self._requests]
         failed = self._failures
-        for block in self._blocks:
-            tokens = np.asarray(block.tokens).tolist()
-            for id_, position, token in zip(block.ids, block.positions, tokens, strict=False):
-                # A failed request needs some token too: its next step may be scheduled already.
-                self._requests[id_].tokens[position] = max(token, 0)
-                if token != FAILED:
-                    sampled[self._index[id_]] = [token]
-                elif id_ in block.without_choice:
-                    failed[id_] = _NO_CHOICE
-                else:
-                    logger.error("Request %s fails: its logits are not finite.", id_)
-                    failed[id_] = _NOT_FINITE
+        kept = [self._accept(block, sampled) for block in self._blocks]
         return OutputWithFailures(
             req_ids=list(self._requests),
             req_id_to_index=self._index,
             sampled_token_ids=sampled,
-            logprobs=self._logprobs(),
+            logprobs=self._logprobs(sampled, kept),
             prompt_logprobs_dict={
                 id_: scores.tensors() for id_, scores in self._prompts.items() if id_ not in failed
             },
@@ -123,25 +116,56 @@ class StepOutput(AsyncModelRunnerOutput):
             failures=failed,
         )
 
-    def _logprobs(self) -> LogprobsLists | None:
+    def _accept(self, block: SampledBlock, sampled: list[list[int]]) -> dict[int, int]:
+        """Adds the tokens that stand. Gives the row of each, with its place among its request's."""
+        kept = {}
+        tokens = np.asarray(block.tokens).tolist()
+        for row, (id_, position) in enumerate(zip(block.ids, block.positions, strict=True)):
+            request = self._requests[id_]
+            own = sampled[self._index[id_]]
+            token = tokens[row]
+            if position >= len(request.tokens):  # It follows a rejected draft.
+                continue
+            if token == FAILED and own:  # The request may end before it comes to this.
+                request.reject_drafts(position)
+                continue
+            if 0 <= request.tokens[position] != token:
+                request.reject_drafts(position + 1)
+            # A failed request needs some token too: its next step may be scheduled already.
+            request.tokens[position] = max(token, 0)
+            if token != FAILED:
+                kept[row] = len(own)
+                own.append(token)
+            elif row in block.without_choice:
+                self._failures[id_] = _NO_CHOICE
+            else:
+                logger.error("Request %s fails: its logits are not finite.", id_)
+                self._failures[id_] = _NOT_FINITE
+        return kept
+
+    def _logprobs(
+        self, sampled: list[list[int]], kept: list[dict[int, int]]
+    ) -> LogprobsLists | None:
         if all(block.scores is None for block in self._blocks):
             return None
         requests = self._requests.values()
         width = 1 + max(columns(r.params.num_logprobs, r.vocab_size) for r in requests)
-        tokens = np.zeros((len(requests), width), np.int32)
-        values = np.full((len(requests), width), -np.inf, np.float32)
-        ranks = np.zeros(len(requests), np.int32)
-        for block in self._blocks:
+        offsets = list(itertools.accumulate(map(len, sampled), initial=0))
+        tokens = np.zeros((offsets[-1], width), np.int32)
+        values = np.full((offsets[-1], width), -np.inf, np.float32)
+        ranks = np.zeros(offsets[-1], np.int32)
+        for block, places in zip(self._blocks, kept, strict=True):
             if block.scores is None:
                 continue
             scores = jax.device_get(block.scores)
-            rows = [self._index[id_] for id_ in block.ids]
+            rows = list(places)
+            targets = [offsets[self._index[block.ids[row]]] + places[row] for row in rows]
             shared = min(width, scores.tokens.shape[1])
-            tokens[rows, :shared] = scores.tokens[: len(rows), :shared]
-            values[rows, :shared] = scores.values[: len(rows), :shared]
-            ranks[rows] = scores.ranks[: len(rows)]
-            for place, (id_, row) in enumerate(zip(block.ids, rows, strict=True)):
-                if named := self._requests[id_].params.logprob_token_ids:
-                    tokens[row, 1 : len(named) + 1] = named
-                    values[row, 1 : len(named) + 1] = np.asarray(block.values)[place, named]
-        return LogprobsLists(tokens, values, ranks)
+            tokens[targets, :shared] = scores.tokens[rows, :shared]
+            values[targets, :shared] = scores.values[rows, :shared]
+            ranks[targets] = scores.ranks[rows]
+            for row, target in zip(rows, targets, strict=True):
+                if named := self._requests[block.ids[row]].params.logprob_token_ids:
+                    tokens[target, 1 : len(named) + 1] = named
+                    values[target, 1 : len(named) + 1] = np.asarray(block.values)[row, named]
+        return LogprobsLists(tokens, values, ranks, offsets)

@@ -119,11 +119,13 @@ class MaxTextPlatform(Platform):
 def check_model(vllm_config: "VllmConfig") -> None:
     """The flags, the model and the MaxText settings, whichever worker is to run them."""
     from maxtext_vllm.adapters.vllm import engine_flags, model, reward_models, settings
+    from maxtext_vllm.adapters.vllm.speculative import flags as speculative_flags
     from maxtext_vllm.weights.overrides import checked_config
 
     share_log()
     engine_flags.check_flags(vllm_config)
     reward_models.check_pooler(vllm_config)
+    speculative_flags.check(vllm_config)
     engine = settings.engine_settings(vllm_config)
     checked_config(model.config_values(vllm_config.model_config), engine)
     if engine.dtype:

@@ -1,7 +1,8 @@
 """One request's tokens and pages, and what its sampling options mean for its next token."""
 
+import copy
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from vllm.config import ReasoningConfig
@@ -36,6 +37,7 @@ class Request:
             params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
         )
         self._thinking = self._thinking_budget()
+        self._thinking_at: dict[int, ThinkingBudget] = {}
         self.reads_its_output = bool(
             self._penalised or params.bad_words_token_ids or self._thinking
         )
@@ -55,13 +57,34 @@ class Request:
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
-    def expect_token(self, row: int) -> int:
-        """Appends a placeholder for the token that is being sampled. Gives its position."""
-        self.tokens.append(placeholder(row))
-        return len(self.tokens) - 1
+    def expect_tokens(
+        self, drafts: Sequence[int], masks: Iterable[np.ndarray | None], row: int
+    ) -> list[SamplingParameters]:
+        """How to sample in each draft's place and after the last, as if those before were right.
+
+        Appends the drafts, and a placeholder for the last token, which is sampled in `row`.
+        """
+        rows = []
+        self._thinking_at = {}
+        for token, mask in zip([*drafts, placeholder(row)], masks, strict=False):
+            rows.append(self.sampling_parameters(mask))
+            if self._thinking:
+                self._thinking_at[len(self.tokens)] = copy.copy(self._thinking)
+            self.tokens.append(token)
+        return rows
+
+    def reject_drafts(self, position: int) -> None:
+        """Drops those from this position on."""
+        del self.tokens[position:]
+        self._thinking = self._thinking_at.get(position - 1)
 
     def sampling_parameters(self, grammar: np.ndarray | None = None) -> SamplingParameters:
         """`grammar` is this step's mask of tokens, for a structured output."""
+        plain = self.draft_parameters(0)
+        return plain._replace(allowed=self._allowed(grammar), adjustments=self._adjustments())
+
+    def draft_parameters(self, ahead: int) -> SamplingParameters:
+        """With the target's own randomness, so that a like distribution gives the same token."""
         params = self.params
         return SamplingParameters(
             temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
@@ -69,9 +92,7 @@ class Request:
             top_p=params.top_p,
             min_p=params.min_p,
             seed=self.seed,
-            counter=self.generated,
-            allowed=self._allowed(grammar),
-            adjustments=self._adjustments(),
+            counter=self.generated + ahead,
         )
 
     def _allowed(self, grammar: np.ndarray | None) -> np.ndarray | None:

@@ -38,11 +38,13 @@ class RlCalls:
     vllm_config: VllmConfig
     model_runner: Any
     _core: ModelRunner
+    _draft: ModelRunner | None
     restart_requests: Callable[[], object]
     """Drops the prefix cache, and has the running requests compute their tokens' pages again."""
 
     def _start_rl_calls(self, source: Source) -> None:
         self._offloaded: OffloadedWeights | None = None
+        self._offloaded_draft: OffloadedWeights | None = None
         self._weights_asleep = False
         self._update = WeightUpdate()
         self._store: AdapterStore | None = None
@@ -50,6 +52,10 @@ class RlCalls:
             values = config_values(self.vllm_config.model_config)
             reader = AdapterReader.of(source, values, engine_settings(self.vllm_config))
             self._store = AdapterStore(reader, limits, self.vllm_config.lora_config.max_cpu_loras)
+
+    @property
+    def _runners(self) -> list[ModelRunner]:
+        return [self._core, self._draft] if self._draft else [self._core]
 
     @property
     def _adapters(self) -> AdapterStore:
@@ -76,13 +82,17 @@ class RlCalls:
         self.model_runner.finish_steps()
         self._offloaded = OffloadedWeights(self._core) if level == 1 else None
         self._weights_asleep = True
-        free_devices(self._core)
+        if self._draft:  # No update brings its weights back.
+            self._offloaded_draft = OffloadedWeights(self._draft)
+        for runner in self._runners:
+            free_devices(runner)
         if not self._core.plan.on_cpu:
             logger.info("JAX keeps the freed memory for this process. No other process gets it.")
 
     def discard(self, tags: Collection[str]) -> None:
         assert set(tags) == {"kv_cache"}, tags
-        self._core.kv_cache.free()
+        for runner in self._runners:
+            runner.kv_cache.free()
 
     @no_ambient_mesh()
     def wake_up(self, tags: Collection[str] | None = None) -> None:
@@ -92,10 +102,14 @@ class RlCalls:
             if self._offloaded and not self._core.weights.complete:
                 self._offloaded.restore(self._core)
                 self.restart_requests()
+            if self._draft and self._offloaded_draft:
+                self._offloaded_draft.restore(self._draft)
             self._offloaded = None
+            self._offloaded_draft = None
             self._weights_asleep = False
         if not tags or "kv_cache" in tags:
-            self._core.kv_cache.ensure_allocated()
+            for runner in self._runners:
+                runner.kv_cache.ensure_allocated()
 
     @_blaming_the_caller()
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
@@ -112,6 +126,10 @@ class RlCalls:
         if not isinstance(self.model_runner, SyncingRunner):
             raise ConfigError("A reward model's weights are not updated. Restart the server.")
         self._update.start()
+
+    @_blaming_the_caller()
+    def start_draft_weight_update(self) -> None:
+        raise ConfigError("A draft model's weights are not updated. Restart the server.")
 
     @_blaming_the_caller()
     def update_weights(self, update_info: Any) -> None:

@@ -10,7 +10,6 @@ from maxtext_vllm.adapters.vllm.request import Request
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime.batching import SequenceChunk
-from maxtext_vllm.runtime.cache_layout import Reach
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
 
 NO_EXPERT = -1
@@ -21,17 +20,12 @@ def check_model(config: ModelConfig) -> None:
         raise ConfigError("This model has no experts. Drop --enable-return-routed-experts.")
 
 
-def keeps_every_page(config: ModelConfig) -> bool:
-    """Whether it does so in some cache group. Otherwise there must be only one."""
-    return any(Reach.of(layer.attention).kind == "full" for layer in config.layers)
-
-
 class RoutedExperts:
     def __init__(self, core: ModelRunner) -> None:
         assert core.config.moe is not None
-        groups = core.kv_cache.layout.groups
-        self._group = next(i for i, group in enumerate(groups) if group.reach.kind == "full")
-        self._page_size = groups[self._group].page_size
+        layout = core.kv_cache.layout
+        self._group = layout.full_group
+        self._page_size = layout.groups[self._group].page_size
         slots = core.kv_cache.num_pages * self._page_size
         self._rows = np.empty((slots, len(core.config.layers), core.config.moe.chosen), np.int16)
 
@@ -54,18 +48,21 @@ class RoutedExperts:
             self._rows[slots[:count]] = rows
             slots = slots[count:]
 
-    def _new_rows(self, request: Request, chunk: SequenceChunk) -> AuxRequestOutput:
-        """For a chunk that a token was sampled from. The first token comes with the prompt's."""
+    def _new_rows(self, request: Request, chunk: SequenceChunk, first: int) -> AuxRequestOutput:
+        """For a chunk that gave tokens from `first` on. vLLM drops rejected drafts' rows."""
         stop = chunk.start + len(chunk.token_ids)
-        is_first = stop == request.prompt_length
-        start = request.params.routed_experts_prompt_start if is_first else stop - 1
+        is_first = first == request.prompt_length
+        start = request.params.routed_experts_prompt_start if is_first else first - 1
         return AuxRequestOutput(start, self._rows[self._slots(chunk, start, stop)])
 
     def of_step(
         self,
         chunks: Mapping[str, SequenceChunk],
         outputs: Sequence[PassOutput],
-        sampled: Mapping[str, Request],
+        requests: Mapping[str, Request],
+        first_sampled: Mapping[str, int],
     ) -> dict[str, AuxRequestOutput]:
         self._record(list(chunks.values()), outputs)
-        return {id_: self._new_rows(request, chunks[id_]) for id_, request in sampled.items()}
+        return {
+            id_: self._new_rows(requests[id_], chunks[id_], at) for id_, at in first_sampled.items()
+        }

@@ -3,11 +3,13 @@
 import collections
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.outputs import DraftTokenIds
 
 from maxtext_vllm.adapters.vllm.cache_groups import PageLists
 from maxtext_vllm.adapters.vllm.lora import slots_for
@@ -20,21 +22,33 @@ from maxtext_vllm.adapters.vllm.outputs import (
 )
 from maxtext_vllm.adapters.vllm.request import Request
 from maxtext_vllm.adapters.vllm.routed_experts import RoutedExperts
+from maxtext_vllm.adapters.vllm.speculative.speculation import Speculation
 from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.runtime import aot
 from maxtext_vllm.runtime.batching import SequenceChunk, padded
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
-from maxtext_vllm.runtime.sampler import mask_words
+from maxtext_vllm.runtime.sampler import SamplingParameters, mask_words
 from maxtext_vllm.runtime.sampling_ops import Logits, apply_temperature
 
 
 class _Started(NamedTuple):
-    """`requests` are all that were scheduled. One that has failed has no chunk."""
+    """`requests` are all that were scheduled. One that has failed has no chunk.
 
+    `drafts` has a key for each request that is to be sampled.
+    """
+
+    scheduled: SchedulerOutput
     requests: dict[str, Request]
     chunks: dict[str, SequenceChunk]
-    logits_indices: dict[str, int]
+    drafts: dict[str, list[int]]
+    logits_indices: list[int]
     outputs: list[PassOutput]
+
+
+class _Row(NamedTuple):
+    request_id: str
+    position: int
+    parameters: SamplingParameters
 
 
 class Runner:
@@ -45,6 +59,7 @@ class Runner:
 
     page_lists: PageLists  # Once vLLM has laid out the KV cache.
     routed_experts: RoutedExperts | None = None
+    speculation: Speculation | None = None
 
     def __init__(self, vllm_config: VllmConfig, core: ModelRunner) -> None:
         self.model_config = vllm_config.model_config
@@ -58,11 +73,14 @@ class Runner:
         self._requests: dict[str, Request] = {}
         self._prompts: dict[str, PromptScores] = {}
         self._started: _Started | None = None
+        self._verified: _Started | None = None
         self._in_flight: collections.deque[StepOutput] = collections.deque()
 
     @no_ambient_mesh()
     def warm_up(self) -> None:
         aot.warm_up(self.core)
+        if self.speculation:
+            self.speculation.warm_up()
 
     @no_ambient_mesh()
     def execute(self, scheduled: SchedulerOutput) -> bool:
@@ -77,22 +95,40 @@ class Runner:
         running = {id_: request for id_, request in requests.items() if not request.failure}
         slots = slots_for(self.core, (r.adapter for r in running.values() if r.adapter))
         chunks = {}
-        logits_indices = {}
+        drafts = {}
+        indices: list[int] = []
         end = 0
         for id_, request in running.items():
+            proposed = scheduled.scheduled_spec_decode_tokens.get(id_, ())
+            own_drafts = [token for token in proposed if token >= 0]  # vLLM pads with -1.
             start = starts[id_]
-            stop = start + scheduled.num_scheduled_tokens[id_]
+            stop = start + scheduled.num_scheduled_tokens[id_] - len(proposed)
             assert stop <= len(request.tokens), "scheduled past the request's last token"
             slot = slots[request.adapter.digest] if request.adapter else -1
-            chunks[id_] = SequenceChunk(request.tokens[start:stop], start, request.pages, slot)
-            end += stop - start
+            chunk = SequenceChunk(request.tokens[start:stop], start, request.pages, slot)
+            if self.speculation:
+                chunk = self.speculation.with_drafts(id_, request, chunk, own_drafts)
+            chunks[id_] = chunk
+            end += len(chunk.token_ids)
             # After a preemption a request recomputes its output, so the prompt's end is not enough.
             if stop == len(request.tokens):
-                logits_indices[id_] = end - 1
+                drafts[id_] = own_drafts
+                indices += range(end - 1 - len(own_drafts), end)
         if requests:
-            outputs = self.core.forward(list(chunks.values()), list(logits_indices.values()))
-            self._started = _Started(requests, chunks, logits_indices, outputs)
+            outputs = self.core.forward(list(chunks.values()), indices)
+            self._started = _Started(scheduled, requests, chunks, drafts, indices, outputs)
         return bool(requests)
+
+    @no_ambient_mesh()
+    def propose_drafts(self) -> DraftTokenIds | None:
+        """For the step after the one whose tokens vLLM has just taken."""
+        step = self._verified
+        self._verified = None
+        if not (step and self.speculation):
+            return None
+        most = step.scheduled.num_spec_tokens_to_schedule
+        drafts = self.speculation.propose(step.requests, step.chunks, list(step.drafts), most)
+        return DraftTokenIds(list(drafts), list(drafts.values()))
 
     def finish_steps(self) -> None:
         """Waits for those that have started, so that they hold no memory on the device."""
@@ -110,6 +146,8 @@ class Runner:
         for id_ in scheduled.finished_req_ids:  # An aborted request may never have been here.
             self._requests.pop(id_, None)
             self._prompts.pop(id_, None)
+        self._forget_drafts(scheduled.finished_req_ids)
+        self._forget_drafts(scheduled.scheduled_cached_reqs.resumed_req_ids)
         starts = {}
         for new in scheduled.scheduled_new_reqs:
             params = new.sampling_params
@@ -140,6 +178,11 @@ class Runner:
                 self.page_lists.extend(request.pages, pages)
         return starts
 
+    def _forget_drafts(self, ids: Iterable[str]) -> None:
+        if self.speculation:
+            for id_ in ids:
+                self.speculation.forget(id_)
+
     def _expect_prompt_scores(self, id_: str) -> None:
         """They go out with the first token. A reset of the prefix cache may have dropped both."""
         request = self._requests[id_]
@@ -148,56 +191,69 @@ class Runner:
 
     @no_ambient_mesh()
     def sample(self, grammar: GrammarOutput | None) -> StepOutput:
-        assert self._started is not None
-        requests, chunks, logits_indices, outputs = self._started
+        step = self._started
+        assert step is not None
         self._started = None
-        if not self._prompts.keys().isdisjoint(chunks):
-            self._score_prompts(chunks, outputs)
-        ready = list(logits_indices)
-        if any(self._requests[id_].reads_its_output for id_ in ready):
+        self._verified = step if self.speculation else None
+        if not self._prompts.keys().isdisjoint(step.chunks):
+            self._score_prompts(step.chunks, step.outputs)
+        if any(step.requests[id_].reads_its_output for id_ in step.drafts):
             self._receive_tokens(leave=0)
-        masks = self._grammar_masks(grammar)
-        blocks = [
-            self._sample_block(ready[rows], rows.start, logits, masks)
-            for rows, logits in self.core.logits(outputs, list(logits_indices.values()))
-        ]
-        prompts = {id_: self._prompts.pop(id_) for id_ in ready if id_ in self._prompts}
         experts = None
         if self.routed_experts:
-            sampled = {id_: requests[id_] for id_ in ready}
-            experts = functools.partial(self.routed_experts.of_step, chunks, outputs, sampled)
-        output = StepOutput(requests, blocks, prompts, experts)
+            firsts = {id_: len(step.requests[id_].tokens) for id_ in step.drafts}
+            arguments = step.chunks, step.outputs, step.requests, firsts
+            experts = functools.partial(self.routed_experts.of_step, *arguments)
+        rows = self._rows(step, self._grammar_masks(grammar, step.scheduled))
+        blocks = [
+            self._sample_block(rows[block], block.start, logits)
+            for block, logits in self.core.logits(step.outputs, step.logits_indices)
+        ]
+        prompts = {id_: self._prompts.pop(id_) for id_ in step.drafts if id_ in self._prompts}
+        output = StepOutput(step.requests, blocks, prompts, experts)
         self._in_flight.append(output)
         return output
 
-    def _grammar_masks(self, grammar: GrammarOutput | None) -> dict[str, np.ndarray]:
+    def _grammar_masks(
+        self, grammar: GrammarOutput | None, scheduled: SchedulerOutput
+    ) -> dict[str, list[np.ndarray]]:
+        """One for each of a request's drafts, and one more."""
         if grammar is None:
             return {}
         masks = grammar.grammar_bitmask.view(np.uint32)[:, : mask_words(self._vocab_size)]
-        masks = np.pad(masks, ((0, 0), (0, mask_words(self._vocab_size) - masks.shape[1])))
-        return dict(zip(grammar.structured_output_request_ids, masks, strict=False))
+        rows = iter(np.pad(masks, ((0, 0), (0, mask_words(self._vocab_size) - masks.shape[1]))))
+        drafts = scheduled.scheduled_spec_decode_tokens
+        return {
+            id_: list(itertools.islice(rows, 1 + len(drafts.get(id_, ()))))
+            for id_ in grammar.structured_output_request_ids
+        }
 
-    def _sample_block(
-        self, ids: list[str], offset: int, logits: Logits, masks: dict[str, np.ndarray]
-    ) -> SampledBlock:
-        requests = [self._requests[id_] for id_ in ids]
-        scored = [r.params for r in requests if r.params.num_logprobs is not None]
+    def _rows(self, step: _Started, masks: dict[str, list[np.ndarray]]) -> list[_Row]:
+        rows: list[_Row] = []
+        for id_, drafts in step.drafts.items():
+            request = step.requests[id_]
+            first = len(request.tokens)
+            own_masks = masks.get(id_) or itertools.repeat(None)
+            parameters = request.expect_tokens(drafts, own_masks, len(rows) + len(drafts))
+            rows += [_Row(id_, at, each) for at, each in enumerate(parameters, first)]
+        return rows
+
+    def _sample_block(self, rows: list[_Row], offset: int, logits: Logits) -> SampledBlock:
+        ids, positions, parameters = map(list, zip(*rows, strict=True))
+        options = (self._requests[id_].params for id_ in ids)
+        scored = [params for params in options if params.num_logprobs is not None]
         widths = (
             0 if p.logprob_token_ids else columns(p.logprobs, self._vocab_size) for p in scored
         )
-        pairs = zip(ids, requests, strict=True)
-        rows = {id_: request.sampling_parameters(masks.get(id_)) for id_, request in pairs}
         tokens, scores, values = self.core.sampler.sample(
             logits,
-            list(rows.values()),
+            parameters,
             num_logprobs=max(widths, default=None),
             keep_values=any(params.logprob_token_ids for params in scored),
             offset=offset,
         )
-        positions = [request.expect_token(row) for row, request in enumerate(requests, offset)]
-        stuck = {
-            id_ for id_, row in rows.items() if row.allowed is not None and not row.allowed.any()
-        }
+        masks = (each.allowed for each in parameters)
+        stuck = {row for row, mask in enumerate(masks) if mask is not None and not mask.any()}
         return SampledBlock(ids, positions, tokens, scores, values, stuck)
 
     def _score_prompts(self, chunks: dict[str, SequenceChunk], outputs: list[PassOutput]) -> None:

@@ -7,7 +7,12 @@ import jax
 from vllm.config import CacheConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.outputs import (
+    EMPTY_MODEL_RUNNER_OUTPUT,
+    AsyncModelRunnerOutput,
+    DraftTokenIds,
+    ModelRunnerOutput,
+)
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from maxtext_vllm.adapters.vllm import cache_groups, routed_experts
@@ -19,6 +24,8 @@ from maxtext_vllm.adapters.vllm.parallel import engine_mesh
 from maxtext_vllm.adapters.vllm.platform import share_log
 from maxtext_vllm.adapters.vllm.pooling import PoolingRunner
 from maxtext_vllm.adapters.vllm.rl_calls import RlCalls
+from maxtext_vllm.adapters.vllm.speculative.draft_model import load_draft
+from maxtext_vllm.adapters.vllm.speculative.speculation import Speculation
 from maxtext_vllm.adapters.vllm.sync import GIVEN, SyncingRunner
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
@@ -62,17 +69,26 @@ class MaxTextWorker(RlCalls, WorkerBase):
             progress=self.load_config.use_tqdm_on_load,
         )
         cache_groups.prepare_scheduler(self.vllm_config, self._core)
+        self._draft = load_draft(self.vllm_config, self._core) if self._has_draft_model else None
         if head:
             self.model_runner = PoolingRunner(self.vllm_config, self._core, head)
         else:
             self.model_runner = SyncingRunner(self.vllm_config, self._core)
+        if self.vllm_config.speculative_config:
+            self.model_runner.speculation = Speculation(self.vllm_config, self._core, self._draft)
         self._start_rl_calls(source)
+
+    @property
+    def _has_draft_model(self) -> bool:
+        speculative = self.vllm_config.speculative_config
+        return bool(speculative and speculative.uses_draft_model())
 
     def _limits(self, config: ModelConfig) -> Limits:
         groups = not self.scheduler_config.disable_hybrid_kv_cache_manager
         if returns_experts := self.vllm_config.aux_output_config.enabled:
             routed_experts.check_model(config)
-            groups = groups and routed_experts.keeps_every_page(config)
+        if returns_experts or self._has_draft_model:
+            groups = groups and cache_groups.keeps_every_page(config)
         return Limits(
             max_length=self.model_config.max_model_len,
             max_sequences=self.scheduler_config.max_num_seqs,
@@ -91,7 +107,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
             self.model_runner.admit(request)
 
     def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
-        return cache_groups.cache_specs(self.vllm_config, self._core)
+        return cache_groups.cache_specs(self.vllm_config, self._core, self._draft)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBNHC"]
@@ -102,16 +118,18 @@ class MaxTextWorker(RlCalls, WorkerBase):
         # vLLM's default is meant for a GPU of one's own. On a host it would take nearly all memory.
         unset = self._core.plan.on_cpu and share == CacheConfig().gpu_memory_utilization
         share = None if unset else share_of_pool(share)
-        return kv_cache_bytes(self._core, cache.kv_cache_memory_bytes, share)
+        return kv_cache_bytes(self._core, cache.kv_cache_memory_bytes, share, self._draft)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         """vLLM has cut it to fit the KV cache. It sets the width of every step's page table."""
         self.model_config.max_model_len = max_model_len
-        self._core.set_max_length(max_model_len)
+        for runner in self._runners:
+            runner.set_max_length(min(max_model_len, runner.limits.max_length))
 
     @no_ambient_mesh()
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        self._core.kv_cache.allocate(kv_cache_config.num_blocks)
+        for runner in self._runners:
+            runner.kv_cache.allocate(kv_cache_config.num_blocks)
         self.model_runner.page_lists = cache_groups.PageLists(self._core, kv_cache_config)
         if self._core.limits.returns_experts:
             self.model_runner.routed_experts = routed_experts.RoutedExperts(self._core)
@@ -135,9 +153,12 @@ class MaxTextWorker(RlCalls, WorkerBase):
         output: AsyncModelRunnerOutput = self.model_runner.sample(grammar_output)
         return output
 
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        return self.model_runner.propose_drafts()
+
     def delete_kv_cache(self) -> None:
         """Tunix calls this, once it has dropped the prefix cache."""
-        self._core.kv_cache.free()
+        self.discard(["kv_cache"])
 
     def reinitialize_kv_cache(self) -> None:
         """The next step does that, so that it also happens after a refused sync."""
@@ -149,5 +170,13 @@ class MaxTextWorker(RlCalls, WorkerBase):
         """There is no encoder. vLLM calls this whenever it clears its caches."""
 
     def shutdown(self) -> None:
-        for name in ("model_runner", "_core", "_store", "_offloaded", "_update"):
+        for name in (
+            "model_runner",
+            "_core",
+            "_draft",
+            "_offloaded_draft",
+            "_store",
+            "_offloaded",
+            "_update",
+        ):
             self.__dict__.pop(name, None)

@@ -83,6 +83,11 @@ class CacheLayout:
     def frees_pages(self) -> bool:
         return any(group.reach.kind != "full" for group in self.groups)
 
+    @property
+    def full_group(self) -> int:
+        """The first that keeps every page. There must be one."""
+        return [group.reach.kind for group in self.groups].index("full")
+
     def pages_held(self, length: int, in_flight: int = 0) -> int:
         return sum(group.pages_held(length, in_flight) for group in self.groups)
 

@@ -55,6 +55,14 @@ class KVCache:
         pages = np.array([source, target], np.int32)
         self.pools = _page_copier(self._plan, self.formats)(self.pools, pages)
 
+    def read_page(self, page: int) -> list[KVPages]:
+        """A copy, on the devices."""
+        copy: list[KVPages] = _page_reader(self._plan)(self.pools, np.int32(page))
+        return copy
+
+    def write_page(self, page: int, copy: list[KVPages]) -> None:
+        self.pools = _page_writer(self._plan)(self.pools, np.int32(page), copy)
+
 
 @functools.cache
 def _allocator(array: jax.ShapeDtypeStruct, backend: Backend) -> jax.stages.Wrapped:
@@ -75,3 +83,24 @@ def _page_copier(plan: ShardingPlan, formats: tuple[Any, ...]) -> jax.stages.Wra
     )
     shardings = list(formats) or plan.sharding("devices")
     return jax.jit(sharded, donate_argnums=0, out_shardings=shardings)
+
+
+@functools.cache
+def _page_reader(plan: ShardingPlan) -> jax.stages.Wrapped:
+    def read_page(pools: list[KVPages], page: Array) -> list[KVPages]:
+        return jax.tree.map(lambda array: array[page][None], pools)
+
+    spec = plan.spec(("devices",))
+    specs = spec, plan.spec(())
+    return jax.jit(jax.shard_map(read_page, mesh=plan.mesh, in_specs=specs, out_specs=spec))
+
+
+@functools.cache
+def _page_writer(plan: ShardingPlan) -> jax.stages.Wrapped:
+    def write_page(pools: list[KVPages], page: Array, copy: list[KVPages]) -> list[KVPages]:
+        return jax.tree.map(lambda array, one: array.at[page].set(one[0]), pools, copy)
+
+    spec = plan.spec(("devices",))
+    specs = spec, plan.spec(()), spec
+    sharded = jax.shard_map(write_page, mesh=plan.mesh, in_specs=specs, out_specs=spec)
+    return jax.jit(sharded, donate_argnums=0, out_shardings=plan.sharding("devices"))

@@ -14,9 +14,15 @@ DEFAULT_SHARE = 0.9
 
 
 def kv_cache_bytes(
-    runner: ModelRunner, exactly: int | None = None, share: float | None = None
+    runner: ModelRunner,
+    exactly: int | None = None,
+    share: float | None = None,
+    draft: ModelRunner | None = None,
 ) -> int:
-    """On each device. `share` is the part of JAX's memory for weights, cache and activations."""
+    """On each device. `share` is the part of JAX's memory for weights, cache and activations.
+
+    A `draft` model has a page for each of the runner's.
+    """
     if (memory := _memory(runner)) is None:
         if exactly is None:
             raise ConfigError(
@@ -33,7 +39,8 @@ def kv_cache_bytes(
             )
         return exactly
 
-    page_bytes = runner.kv_cache.page_bytes
+    runners = [runner, draft] if draft else [runner]
+    page_bytes = sum(each.kv_cache.page_bytes for each in runners)
     if share is None and runner.plan.on_cpu:
         in_flight = 2 * runner.limits.max_tokens
         pages = runner.kv_cache.layout.pages_held(runner.limits.max_length, in_flight)
@@ -42,8 +49,9 @@ def kv_cache_bytes(
         wanted = max(one_sequence, min(every_sequence, 4 * _GIB, total // 8))
         return int(min(wanted + page_bytes, free // 2))  # vLLM keeps one page back.
     share = share or DEFAULT_SHARE
-    weight_bytes = runner.weights.nbytes + (runner.lora.nbytes if runner.lora else 0)
-    size = min(int(total * share) - weight_bytes, free) - working_bytes(runner)
+    weight_bytes = sum(each.weights.nbytes for each in runners)
+    weight_bytes += runner.lora.nbytes if runner.lora else 0
+    size = min(int(total * share) - weight_bytes, free) - sum(map(working_bytes, runners))
     if size < 2 * page_bytes:
         raise ConfigError(
             f"{share:.2g} of {total / _GIB:.1f} GiB leaves no room for a KV cache beside "

@@ -1,9 +1,10 @@
 """A request's grammar as vLLM's scheduler sees it: timed, checked at its end, and failing alone."""
 
 import contextlib
+import itertools
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any, NoReturn
 
 import torch
@@ -26,12 +27,18 @@ class CheckedGrammar(StructuredOutputGrammar):
     """`inner` is any library's. On a failure `refuse` gets the reason, and no token is allowed."""
 
     def __init__(
-        self, inner: Any, plan: Plan, vocabulary: Vocabulary, refuse: Callable[[str], None]
+        self,
+        inner: Any,
+        plan: Plan,
+        vocabulary: Vocabulary,
+        refuse: Callable[[str], None],
+        stop_tokens: Set[int],
     ) -> None:
         self._inner = inner
         self._plan = plan
         self._vocabulary = vocabulary
         self._refuse = refuse
+        self._stop_tokens = stop_tokens
         self._failed = False
         self._tokens: list[int] = []
         self._overruns = 0
@@ -92,10 +99,23 @@ class CheckedGrammar(StructuredOutputGrammar):
             self._refuse(reason_for(error))
         self._seconds += time.thread_time() - start
 
-    def _without_drafts(self, *arguments: Any) -> NoReturn:
-        raise NotImplementedError("vLLM calls this only under speculative decoding.")
+    def validate_tokens(self, tokens: list[int]) -> list[int]:
+        """The drafts that the grammar allows, short of an end, where the answer is checked."""
+        valid = []
+        if not self._failed and not self._inner.is_terminated():
+            with self._step():
+                going_on = itertools.takewhile(lambda t: t not in self._stop_tokens, tokens)
+                valid = self._inner.validate_tokens(list(going_on))
+        return valid
 
-    validate_tokens = rollback = reset = _without_drafts
+    def rollback(self, num_tokens: int) -> None:
+        if not self._failed:
+            del self._tokens[-num_tokens:]
+            with self._step():
+                self._inner.rollback(num_tokens)
+
+    def reset(self) -> NoReturn:
+        raise NotImplementedError("vLLM does not call this.")
 
 
 def reason_for(error: Exception) -> str:

@@ -28,6 +28,7 @@ class GuidanceGrammar:
         self._spells_special = by_name or plan.special_tokens_as_text
         self._usable = ~self._stops if self._spells_special else vocabulary.ordinary & ~self._stops
         self._terminated = False
+        self._before_drafts = self._matcher
         self._mask: np.ndarray | None = self._compute_mask()  # Now, away from the engine's loop.
 
     def fill_bitmask(self, bitmask: torch.Tensor, index: int) -> None:
@@ -57,6 +58,15 @@ class GuidanceGrammar:
             if self._terminated:
                 return bool(self._matcher.is_accepting())
         return True
+
+    def validate_tokens(self, tokens: list[int]) -> list[int]:
+        self._before_drafts = self._matcher.deep_copy()
+        return tokens[: self._matcher.validate_tokens(tokens)]
+
+    def rollback(self, num_tokens: int) -> None:
+        """Of the drafts that were last validated. llguidance's own fails on some grammars."""
+        self._matcher = self._before_drafts
+        self._mask = None
 
     def is_terminated(self) -> bool:
         return self._terminated

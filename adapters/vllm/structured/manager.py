@@ -57,7 +57,9 @@ class GrammarManager(StructuredOutputManager):
             if request.is_finished():
                 raise GrammarError("The request was aborted before its turn to compile.")
             plan = plan_for(request.structured_output_request.params, self._config)
-            return CheckedGrammar(self._matcher(request, plan), plan, self._vocabulary, refuse)
+            matcher = self._matcher(request, plan)
+            stop_tokens = request.sampling_params.all_stop_token_ids
+            return CheckedGrammar(matcher, plan, self._vocabulary, refuse, stop_tokens)
         except Exception as error:
             refuse(reason := reason_for(error))
             raise GrammarError(reason) from None

@@ -3,10 +3,8 @@
 import numpy as np
 import pytest
 from tunix.rl.grpo.grpo_learner import GRPOConfig, GRPOLearner
-from tunix.rl.rollout.vllm_rollout import VllmRollout
 
 from maxtext_vllm import ConfigError, MaxTextRollout
-from maxtext_vllm.compat.tunix_routing import keep_routed_experts
 from tests import agents, models, rl
 from tests.adapters.vllm.test_routed_experts import reference_experts
 from tests.tunix_models import tunix_model
@@ -45,8 +43,6 @@ def first_batch(learner, cluster):
     ids=["ours", "stock"],
 )
 def test_both_learners_get_each_tokens_experts(engine, folder):
-    if engine == "vllm":
-        keep_routed_experts(VllmRollout)
     seed = None if engine == "vllm" else 0
     config = agents.config_of(folder, seed=seed, **REPLAY)
     config.rollout_vllm_sampling_kwargs["logit_bias"] = {0: -100}  # GRPO would take it for padding.

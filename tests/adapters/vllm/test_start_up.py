@@ -37,10 +37,6 @@ def configure(folder=LLAMA.hf, **arguments):
         ({"load_format": "pt"}, "--load-format pt"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
         ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
-        (
-            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
-            "--speculative-config",
-        ),
         ({"attention_backend": "TRITON_ATTN"}, "--attention-backend"),
         ({"quantization": "awq"}, "--quantization is awq, and the checkpoint is not quantized"),
         ({"device_ids": [0]}, "--device-ids"),

@@ -1,0 +1,59 @@
+"""Each key of `--speculative-config` is honoured, harmless or refused."""
+
+import dataclasses
+from typing import Any
+
+from vllm.config import SpeculativeConfig, VllmConfig
+
+from maxtext_vllm.errors import ConfigError
+
+METHODS = "ngram", "draft_model"
+_HONOURED = frozenset(
+    """
+    code_revision draft_tensor_parallel_size max_model_len method model num_speculative_tokens
+    num_speculative_tokens_per_batch_size prompt_lookup_max prompt_lookup_min revision
+    """.split()
+)
+# vLLM's own bookkeeping, and ways to draft that cannot change a token here.
+_HARMLESS = frozenset(
+    """
+    disable_eagle_block_drop disable_padded_drafter_batch draft_model_config draft_parallel_config
+    draft_sample_method enforce_eager target_model_config target_parallel_config
+    use_local_argmax_reduction
+    """.split()
+)
+
+
+def complete_arguments(arguments: Any) -> None:
+    """A drafter needs the last step's tokens on the host, so steps cannot overlap."""
+    if not (arguments.speculative_config or arguments.spec_method or arguments.spec_model):
+        return
+    if arguments.async_scheduling:
+        raise ConfigError("--async-scheduling does not work with --speculative-config. Drop it.")
+    arguments.async_scheduling = False
+    _check_method(arguments.spec_method or (arguments.speculative_config or {}).get("method"))
+
+
+def check(vllm_config: VllmConfig) -> None:
+    if (config := vllm_config.speculative_config) is None:
+        return
+    _check_method(config.method)
+    if vllm_config.model_config.runner_type != "generate":
+        raise ConfigError("A reward model generates nothing. Drop --speculative-config.")
+    for field in dataclasses.fields(SpeculativeConfig):
+        default = getattr(field.default, "default", field.default)
+        if field.name not in _HONOURED | _HARMLESS and getattr(config, field.name) != default:
+            raise ConfigError(
+                f"maxtext-vllm does not implement {field.name} in --speculative-config. Drop it."
+            )
+    tensor = vllm_config.parallel_config.tensor_parallel_size
+    if config.draft_tensor_parallel_size not in (None, tensor):
+        raise ConfigError("A draft model has the target's mesh. Drop draft_tensor_parallel_size.")
+
+
+def _check_method(method: str | None) -> None:
+    if method not in (None, *METHODS):
+        raise ConfigError(
+            f"maxtext-vllm does not implement the method {method} in --speculative-config. Use "
+            f"{' or '.join(METHODS)}."
+        )
