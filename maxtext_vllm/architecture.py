@@ -168,6 +168,19 @@ class LayerNames:
 
 
 @dataclass(frozen=True)
+class DraftHead:
+    """Makes a model of one layer read another's hidden states. See `families/draft_heads.py`."""
+
+    kind: Literal["mtp", "eagle3"]
+    taps: tuple[int, ...] = ()  # The target's layers whose inputs it reads. Or else its output.
+    tap_width: int = 0
+    normed_taps: bool = False
+    normed_residual: bool = False  # The features join the residual stream after their norm.
+    normed_features: bool = False  # Its own output is normed before it serves as features.
+    vocab_size: int | None = None  # Where it predicts only some of the target's ids.
+
+
+@dataclass(frozen=True)
 class LayerConfig:
     """Equal layers share one compiled program, so this holds no index."""
 
@@ -177,6 +190,7 @@ class LayerConfig:
     mlp: MlpConfig | MoeConfig
     names: LayerNames = LayerNames()
     input_width: int = 0  # Of the layer's own embedding of each token, if it has one.
+    draft_head: DraftHead | None = None
 
 
 @dataclass(frozen=True)
@@ -193,6 +207,7 @@ class VocabConfig:
     logits_scale: float = 1.0  # Convention: undoes that scale in a tied head.
     head_in_bfloat16: bool = False  # Convention: MaxText rounds a tied head, even in float32.
     layer_inputs: tuple[int, int] | None = None  # How many layers have an embedding, and its width.
+    draft_head: DraftHead | None = None
 
 
 @dataclass(frozen=True)

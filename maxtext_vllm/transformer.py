@@ -24,6 +24,7 @@ from maxtext_vllm.layers.dense_context import DenseContext
 from maxtext_vllm.layers.embedding import Embed, PerLayerEmbed
 from maxtext_vllm.layers.linear import Dense, Matrices, kernels_of
 from maxtext_vllm.layers.norm import RMSNorm
+from maxtext_vllm.layers.parameters import declare
 
 EMBEDDING = "token_embedder/embedding"
 FINAL_NORM = "decoder/decoder_norm/scale"
@@ -61,12 +62,23 @@ class Decoder(nnx.Module):
         self.decoder_norm = RMSNorm(vocab.embed_dim, vocab.norm)
         if vocab.layer_inputs:
             self.per_layer_embedder = PerLayerEmbed(vocab, *vocab.layer_inputs)
-        if not vocab.tied:
-            self.logits_dense = Dense((vocab.embed_dim,), (vocab.size,), ("embed_vocab", "vocab"))
+        embed = (vocab.embed_dim,)
+        head = vocab.draft_head
+        if head and head.vocab_size:
+            self.logits_dense = Dense(embed, (head.vocab_size,), ("embed_vocab", None))
+            self.predicted_ids = declare((head.vocab_size,), (None,), float32=True)
+        elif not vocab.tied:
+            self.logits_dense = Dense(embed, (vocab.size,), ("embed_vocab", "vocab"))
+        if head and head.taps:
+            width = len(head.taps) * head.tap_width
+            self.tap_projection = Dense((width,), embed, (None, "embed"))
+            if head.normed_taps:
+                self.tap_norm = RMSNorm(width, vocab.norm)
 
     @property
     def matrices(self) -> tuple[Matrices, ...]:
-        return (kernels_of("logits_dense"),) if hasattr(self, "logits_dense") else ()
+        names = "logits_dense", "tap_projection"
+        return tuple(kernels_of(name) for name in names if hasattr(self, name))
 
 
 class Transformer(nnx.Module):
@@ -173,6 +185,9 @@ class Transformer(nnx.Module):
             logits = self.token_embedder.attend(normed, live) * vocab.logits_scale
         else:
             logits = self.decoder.logits_dense(normed, live, in_float32=True)
+        if vocab.draft_head and vocab.draft_head.vocab_size:
+            ids = self.decoder.predicted_ids[...].astype(jnp.int32)
+            logits = jnp.full((*logits.shape[:-1], vocab.size), -jnp.inf).at[..., ids].set(logits)
         if vocab.soft_cap:
             logits = vocab.soft_cap * jnp.tanh(logits / vocab.soft_cap)
         if vocab.stored:

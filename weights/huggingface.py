@@ -13,7 +13,7 @@ from maxtext_vllm.families import consolidated, family_of
 from maxtext_vllm.families.quantization import Scheme
 from maxtext_vllm.families.tensors import Form
 from maxtext_vllm.quant.coded import CodedMatrix, Layout
-from maxtext_vllm.source import model_shapes
+from maxtext_vllm.source import Shapes, model_shapes
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.matching import require_match, with_own_head
 from maxtext_vllm.weights.quantized import QuantizedTensor, with_quantized
@@ -21,23 +21,19 @@ from maxtext_vllm.weights.tables import ExpertStack, Link, links
 from maxtext_vllm.weights.tensor_files import Stored, list_tensors
 
 _HEAD = "lm_head.weight"
-_TABLE = "model.embed_tokens.weight"
+TABLE = "model.embed_tokens.weight"
 _INPUTS_FIRST = Form.SAME, Form.EVEN, Form.ODD
 
 
-class HuggingFaceWeights:
+class LinkedTensors:
+    """The weights of these `shapes`, from tensors that have the names in the family's table."""
+
     def __init__(
-        self, config: ModelConfig, files: ModelFiles, scheme: Scheme | None, *, unread: str = ""
+        self, config: ModelConfig, tensors: dict[str, Stored], shapes: Shapes, files: str
     ) -> None:
-        """`unread` is a pattern for tensors that are another reader's."""
-        found = _decoder_tensors(config, with_quantized(list_tensors(files), scheme))
-        self._stored = {n: each for n, each in found.items() if not re.fullmatch(unread, n)}
-        if config.vocab.tied and self._has_own_head():
-            config = with_own_head(config, files)
-        elif config.vocab.tied and (head := self._stored.pop(_HEAD, None)):
-            self._stored.setdefault(_TABLE, head)
         self.config = config
-        self._links = links(config, model_shapes(config))
+        self._stored = tensors
+        self._links = links(config, shapes)
         expected: dict[str, tuple[int, ...]] = {}
         for path, link in self._links.items():
             if stack := self._stack_of(path, link):
@@ -47,7 +43,7 @@ class HuggingFaceWeights:
         for name in self._stored.keys() - expected.keys():
             if self._is_idle_bias(name):
                 del self._stored[name]
-        require_match({name: s.shape for name, s in self._stored.items()}, expected, str(files))
+        require_match({name: s.shape for name, s in self._stored.items()}, expected, files)
         for name, stored in self._stored.items():
             if "float" not in stored.dtype and not isinstance(stored, QuantizedTensor):
                 raise WeightsError(
@@ -61,11 +57,6 @@ class HuggingFaceWeights:
         """AutoGPTQ gave every layer a bias."""
         weight = self._stored.get(name.removesuffix("bias") + "weight")
         return isinstance(weight, QuantizedTensor) and not self._stored[name].read().any()
-
-    def _has_own_head(self) -> bool:
-        head = self._stored.get(_HEAD)
-        table = self._stored.get(_TABLE)
-        return bool(head and table and not np.array_equal(head.read(), table.read()))
 
     def _stack_of(self, path: str, link: Link) -> ExpertStack | None:
         stack = ExpertStack.of(self.config, path, link)
@@ -124,6 +115,26 @@ class HuggingFaceWeights:
         for expert, name in zip(experts, link.names, strict=True):
             expert[...] = self._stored[name].read()
         return experts.swapaxes(1, 2)
+
+
+class HuggingFaceWeights(LinkedTensors):
+    def __init__(
+        self, config: ModelConfig, files: ModelFiles, scheme: Scheme | None, *, unread: str = ""
+    ) -> None:
+        """`unread` is a pattern for tensors that are another reader's."""
+        found = _decoder_tensors(config, with_quantized(list_tensors(files), scheme))
+        stored = {name: each for name, each in found.items() if not re.fullmatch(unread, name)}
+        if config.vocab.tied and _has_own_head(stored):
+            config = with_own_head(config, files)
+        elif config.vocab.tied and (head := stored.pop(_HEAD, None)):
+            stored.setdefault(TABLE, head)
+        super().__init__(config, stored, model_shapes(config), str(files))
+
+
+def _has_own_head(stored: dict[str, Stored]) -> bool:
+    head = stored.get(_HEAD)
+    table = stored.get(TABLE)
+    return bool(head and table and not np.array_equal(head.read(), table.read()))
 
 
 def expected_layouts(config: ModelConfig, scheme: Scheme) -> dict[str, Layout]:

@@ -8,13 +8,21 @@ import numpy as np
 
 from maxtext_vllm.architecture import DeltaNetConfig, ModelConfig
 from maxtext_vllm.families import family_of
-from maxtext_vllm.families.tensors import Form, Table
+from maxtext_vllm.families.tensors import Form, Table, linear, norm
 from maxtext_vllm.transformer import EMBEDDING, FINAL_NORM, HEAD
 
 _EMBEDDING_AND_HEAD: Table = {
     EMBEDDING: ("model.embed_tokens.weight", Form.SAME),
     FINAL_NORM: ("model.norm.weight", Form.FLAT),
     HEAD: ("lm_head.weight", Form.LINEAR),
+    "decoder/predicted_ids": ("d2t", Form.FLAT),
+    **linear("decoder/tap_projection", "model.fc"),
+    **norm("decoder/tap_norm", "model.input_norm"),
+}
+_DRAFT_LAYER: Table = {
+    **linear("merge", "eh_proj"),
+    **norm("embedding_norm", "enorm"),
+    **norm("features_norm", "hnorm"),
 }
 
 
@@ -128,7 +136,7 @@ def links(config: ModelConfig, shapes: Mapping[str, tuple[int, ...]]) -> dict[st
     table = _EMBEDDING_AND_HEAD | family_of(config).outer_tensors
     for index, (block, layer) in enumerate(zip(config.blocks, config.layers, strict=True)):
         names = dataclasses.asdict(layer.names)
-        for ours, (theirs, form) in family_of(config).tensors.items():
+        for ours, (theirs, form) in (family_of(config).tensors | _DRAFT_LAYER).items():
             path = f"decoder/{block}/{ours.format(**names)}"
             table[path] = ("|".join(f"model.layers.{index}.{n}" for n in theirs.split("|")), form)
     delta_net = config.delta_net

@@ -48,9 +48,10 @@ class _ConfigHooks(VerifyAndUpdateConfig):
 
     @staticmethod
     def verify_and_update_model_config(model_config: ModelConfig) -> None:
-        if not hasattr(model_config.hf_config, _VALUES):
-            setattr(model_config.hf_config, _VALUES, _read_values(model_config))
-        read_config(config_values(model_config))
+        if model_config.runner != "draft":  # vLLM has rewritten that; the worker reads the file.
+            if not hasattr(model_config.hf_config, _VALUES):
+                setattr(model_config.hf_config, _VALUES, _read_values(model_config))
+            read_config(config_values(model_config))
         vars(model_config.hf_config).pop("dual_chunk_attention_config", None)  # See `_fit_length`.
         for config in model_config.hf_config, model_config.hf_text_config:
             # Or vLLM would set up kernels of its own for it.

@@ -22,6 +22,7 @@ from maxtext_vllm.adapters.vllm.outputs import (
 )
 from maxtext_vllm.adapters.vllm.request import Request
 from maxtext_vllm.adapters.vllm.routed_experts import RoutedExperts
+from maxtext_vllm.adapters.vllm.speculative.drafter import VerifiedStep
 from maxtext_vllm.adapters.vllm.speculative.speculation import Speculation
 from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.runtime import aot
@@ -127,7 +128,8 @@ class Runner:
         if not (step and self.speculation):
             return None
         most = step.scheduled.num_spec_tokens_to_schedule
-        drafts = self.speculation.propose(step.requests, step.chunks, list(step.drafts), most)
+        verified = VerifiedStep(step.requests, step.chunks, step.outputs)
+        drafts = self.speculation.propose(verified, list(step.drafts), most)
         return DraftTokenIds(list(drafts), list(drafts.values()))
 
     def finish_steps(self) -> None:

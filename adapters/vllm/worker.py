@@ -24,7 +24,7 @@ from maxtext_vllm.adapters.vllm.parallel import engine_mesh
 from maxtext_vllm.adapters.vllm.platform import share_log
 from maxtext_vllm.adapters.vllm.pooling import PoolingRunner
 from maxtext_vllm.adapters.vllm.rl_calls import RlCalls
-from maxtext_vllm.adapters.vllm.speculative.draft_model import load_draft
+from maxtext_vllm.adapters.vllm.speculative.loading import load_draft, open_draft
 from maxtext_vllm.adapters.vllm.speculative.speculation import Speculation
 from maxtext_vllm.adapters.vllm.sync import GIVEN, SyncingRunner
 from maxtext_vllm.architecture import ModelConfig
@@ -53,7 +53,8 @@ class MaxTextWorker(RlCalls, WorkerBase):
             source, head = engine_reward_model(self.vllm_config)
         else:
             source = given.source if given else engine_weights(self.vllm_config)
-        limits = self._limits(source.config)
+        draft = open_draft(self.vllm_config, source.config)
+        limits = self._limits(source.config, draft.config if draft else None)
         mode = self.model_config.logprobs_mode
         logprobs = LogprobOptions(
             max_logprobs=columns(self.model_config.max_logprobs, source.config.vocab.size),
@@ -69,7 +70,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
             progress=self.load_config.use_tqdm_on_load,
         )
         cache_groups.prepare_scheduler(self.vllm_config, self._core)
-        self._draft = load_draft(self.vllm_config, self._core) if self._has_draft_model else None
+        self._draft = load_draft(self.vllm_config, draft, self._core) if draft else None
         if head:
             self.model_runner = PoolingRunner(self.vllm_config, self._core, head)
         else:
@@ -78,16 +79,12 @@ class MaxTextWorker(RlCalls, WorkerBase):
             self.model_runner.speculation = Speculation(self.vllm_config, self._core, self._draft)
         self._start_rl_calls(source)
 
-    @property
-    def _has_draft_model(self) -> bool:
-        speculative = self.vllm_config.speculative_config
-        return bool(speculative and speculative.uses_draft_model())
-
-    def _limits(self, config: ModelConfig) -> Limits:
+    def _limits(self, config: ModelConfig, draft: ModelConfig | None) -> Limits:
+        head = draft and draft.vocab.draft_head
         groups = not self.scheduler_config.disable_hybrid_kv_cache_manager
         if returns_experts := self.vllm_config.aux_output_config.enabled:
             routed_experts.check_model(config)
-        if returns_experts or self._has_draft_model:
+        if returns_experts or draft:
             groups = groups and cache_groups.keeps_every_page(config)
         return Limits(
             max_length=self.model_config.max_model_len,
@@ -97,6 +94,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
             cache_groups=groups,
             returns_experts=returns_experts,
             lora=self.lora_config and lora_limits(self.lora_config, config),
+            taps=head.taps if head else (),
         )
 
     def admit(self, request: Any) -> None:

@@ -88,6 +88,16 @@ def _unread_tensors(config: ModelConfig, names: Collection[str]) -> list[str]:
     return [vision, rf"model\.layers\.{index}\..*"] if predicts else [vision]
 
 
+def _mtp_tensors(config: ModelConfig) -> tensors.Renames:
+    """Its embedding and head are copies of the model's."""
+    layer = rf"model\.layers\.{len(config.layers)}\."
+    return {
+        rf"{layer}(embed_tokens|shared_head\.head)\.": None,
+        rf"{layer}shared_head\.": "model.",
+        layer: "model.layers.0.",
+    }
+
+
 def _sizes(shapes: LayerShapes) -> Sizes:
     num_dense = sum(count for name, count in shapes.layer_counts.items() if "dense" in name)
     heads, value_dim, _ = shapes.find("out/kernel")
@@ -149,6 +159,7 @@ FAMILY = Family(
     read=read,
     tensors=_TENSORS,
     unread_tensors=_unread_tensors,
+    mtp_tensors=_mtp_tensors,
     aliases=("kimi_k2",),
     multimodal_type="kimi_k25",
     maxtext=MaxTextModel(

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from maxtext_vllm.architecture import AttentionConfig, ModelConfig
 from maxtext_vllm.families.fields import Fields
 from maxtext_vllm.families.shapes import LayerShapes, Sizes, layer_sizes
-from maxtext_vllm.families.tensors import Table
+from maxtext_vllm.families.tensors import Renames, Table
 
 ANY_NAME = ".+"
 
@@ -136,6 +136,8 @@ class Family:
     """Fields of config.json that `read` implements, and that other families refuse."""
     unread_tensors: Callable[[ModelConfig, Collection[str]], list[str]] = lambda config, names: []
     """Patterns for stored tensors that transformers' text model does not read either."""
+    mtp_tensors: Callable[[ModelConfig], Renames] | None = None
+    """Gives those of the first MTP layer the names of a model that has only that layer."""
     multimodal_type: str | None = None
     """The `model_type` of a multimodal model that holds this one under `text_config`."""
     aliases: tuple[str, ...] = ()

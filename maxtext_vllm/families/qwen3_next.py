@@ -99,6 +99,15 @@ def _unread_tensors(config: ModelConfig, names: Collection[str]) -> list[str]:
     return [r"(model\.)?(mtp|visual)\..*"]
 
 
+def _mtp_tensors(config: ModelConfig) -> tensors.Renames:
+    return {
+        r"(model\.)?mtp\.fc\.": "model.layers.0.eh_proj.",
+        r"(model\.)?mtp\.pre_fc_norm_embedding\.": "model.layers.0.enorm.",
+        r"(model\.)?mtp\.pre_fc_norm_hidden\.": "model.layers.0.hnorm.",
+        r"(model\.)?mtp\.(?=(norm|layers\.0)\.)": "model.",
+    }
+
+
 def _settings(config: ModelConfig) -> dict[str, Any]:
     settings: dict[str, Any] = {"use_mrope": None}
     if config.attentions:
@@ -196,6 +205,7 @@ FAMILY = Family(
     own_fields=(_FRACTION,),
     tensors=TENSORS,
     unread_tensors=_unread_tensors,
+    mtp_tensors=_mtp_tensors,
     maxtext=MaxTextModel(
         decoder_block="qwen3_next",
         name_pattern=r"qwen3-next-.+",

@@ -22,6 +22,9 @@ class Form(enum.Enum):
 
 # By our path within a layer, which may start with a field of `LayerNames`. Two names have a "|".
 type Table = dict[str, tuple[str, Form]]
+# Patterns for the start of a tensor's name, each with its replacement. The first that matches
+# applies. A tensor is left out if none does, or if the replacement is None.
+type Renames = dict[str, str | None]
 
 _OUR_MLP = ("wi_0", "wi_1", "wo")
 _THEIR_MLP = ("gate_proj", "up_proj", "down_proj")

@@ -25,11 +25,13 @@ class Attention(nnx.Module):
         self.config = config
         self.epsilon = layer.norm.epsilon
         embed = (layer.embed_dim,)
+        joined = layer.draft_head and layer.draft_head.kind == "eagle3"
+        inputs = (2 * layer.embed_dim,) if joined else embed
         dim = config.head_dim
         query_dim = 2 * dim if config.output_gate else dim
-        self.query = Dense(embed, (config.heads, query_dim), _QUERY_AXES, bias=config.qkv_bias)
+        self.query = Dense(inputs, (config.heads, query_dim), _QUERY_AXES, bias=config.qkv_bias)
         for name in self._projections[1:]:
-            kv = Dense(embed, (config.kv_heads, dim), _KV_AXES, bias=config.qkv_bias)
+            kv = Dense(inputs, (config.kv_heads, dim), _KV_AXES, bias=config.qkv_bias)
             setattr(self, name, kv)
         if layer.names.nests_attention:
             flat = (config.heads * dim,)

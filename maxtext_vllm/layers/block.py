@@ -38,10 +38,15 @@ class Block(nnx.Module):
                 self.per_layer_input_gate = Dense(embed, width, ("embed", None))
                 self.per_layer_projection = Dense(width, embed, (None, "embed"))
                 self.post_per_layer_input_norm = RMSNorm(layer.embed_dim, layer.norm)
+            if layer.draft_head:
+                self.features_norm = RMSNorm(layer.embed_dim, layer.norm)
+            if layer.draft_head and layer.draft_head.kind == "mtp":
+                self.embedding_norm = RMSNorm(layer.embed_dim, layer.norm)
+                self.merge = Dense((2 * layer.embed_dim,), (layer.embed_dim,), (None, "embed"))
 
     @property
     def matrices(self) -> list[Matrices]:
-        names = "per_layer_input_gate", "per_layer_projection"
+        names = "per_layer_input_gate", "per_layer_projection", "merge"
         return [kernels_of(name) for name in names if hasattr(self, name)]
 
     def __call__(
@@ -55,7 +60,11 @@ class Block(nnx.Module):
             return getattr(self, name)(y) if name else y
 
         names = layer.names
-        y, cache = getattr(self, names.attention)(norm(names.attention_norm, x), cache, context)
+        if layer.draft_head:
+            x, y = self._with_features(layer, x, context)
+        else:
+            y = norm(names.attention_norm, x)
+        y, cache = getattr(self, names.attention)(y, cache, context)
         x += norm(names.attention_output_norm, y)
         mlp = getattr(self, names.mlp)
         residual = [x] if isinstance(mlp, NormedMoe) else []
@@ -65,6 +74,22 @@ class Block(nnx.Module):
         if names.output_scale:
             x = (x * getattr(self, names.output_scale)[...].astype(jnp.float32)).astype(x.dtype)
         return x, cache
+
+    def _with_features(
+        self, layer: LayerConfig, embeddings: Array, context: ForwardContext
+    ) -> tuple[Array, Array]:
+        """A draft head's residual stream, and its attention's input."""
+        head = layer.draft_head
+        features = context.layer_input
+        assert head and layer.names.attention_norm and features is not None
+        attention_norm = getattr(self, layer.names.attention_norm)
+        normed = self.features_norm(features)
+        if head.kind == "eagle3":
+            joined = jnp.concatenate([attention_norm(embeddings), normed], axis=-1)
+            return normed if head.normed_residual else features, joined
+        joined = jnp.concatenate([self.embedding_norm(embeddings), normed], axis=-1)
+        x = self.merge(joined, context.num_tokens)
+        return x, attention_norm(x)
 
     def _from_layer_input(self, layer: LayerConfig, x: Array, context: ForwardContext) -> Array:
         assert context.layer_input is not None

@@ -67,8 +67,7 @@ def warm_up_passes(runner: ModelRunner) -> PassOutput:
         stages = None
         if not runner.backend.fuses_step:
             stages = runner.programs.distinct_stages(size, runner.layer_weights(inputs))
-        hidden, selected, experts = runner.run_pass(inputs, stages)
-        output = PassOutput(hidden, 1, selected, [], experts)
+        output = runner.run_pass(inputs, stages)._replace(num_tokens=1)
         jax.block_until_ready(list(runner.hidden_rows([output], [0])))
     return output
 
@@ -80,7 +79,16 @@ def _passes(runner: ModelRunner) -> list[tuple[int, bool]]:
 
 
 def _empty_inputs(runner: ModelRunner, size: int, lora: bool) -> StepInputs:
-    return runner.step_inputs(size)._replace(lora_slots=padded([], size, -1) if lora else None)
+    inputs = runner.step_inputs(size)._replace(features=no_features(runner, size))
+    return inputs._replace(lora_slots=padded([], size, -1) if lora else None)
+
+
+def no_features(runner: ModelRunner, size: int) -> Any:
+    """A draft head's, for an empty pass. Only their shape, if the devices are absent."""
+    if not runner.config.vocab.draft_head:
+        return None
+    shape = _replicated(runner, (size, runner.config.vocab.embed_dim), runner.dtype)
+    return jnp.zeros_like(shape, device=shape.sharding) if runner.kv_cache.pools else shape
 
 
 def _trace_everything(runner: ModelRunner) -> Iterator[Traced]:

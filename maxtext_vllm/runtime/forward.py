@@ -7,6 +7,7 @@ copies every layer's weights out of their stack. docs/performance.md has the mea
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -43,6 +44,7 @@ class StepInputs(NamedTuple):
     table_updates: Any
     logits_indices: Any
     lora_slots: Any = None
+    features: Any = None  # A draft head's, which are on the device already.
 
 
 class PassBatch(NamedTuple):
@@ -74,7 +76,10 @@ class Stage(NamedTuple):
 
 
 class ForwardPrograms:
-    """`formats` are those of the pools, if not the default. `options` are XLA's."""
+    """`formats` are those of the pools, if not the default. `options` are XLA's.
+
+    `taps` are layers whose inputs are wanted, so a stage starts at each.
+    """
 
     def __init__(
         self,
@@ -85,6 +90,7 @@ class ForwardPrograms:
         routes: tuple[Route, ...],
         formats: tuple[Any, ...],
         options: Mapping[str, Any],
+        taps: tuple[int, ...] = (),
     ) -> None:
         flags = tuple(options.items())
         outer = _without_layers(config)
@@ -92,7 +98,7 @@ class ForwardPrograms:
         self.embed = _embed_program(outer, dtype, plan)
         self.select = _select_program(plan)
         self.head = _head_program(outer, plan, flags)
-        self.whole = _whole_program(self.embed, self.layers, routes, plan, formats, flags)
+        self.whole = _whole_program(self.embed, self.layers, routes, plan, formats, flags, taps)
 
         def stage(part: slice) -> Stage:
             """It counts pools and groups afresh, so that like stages are one program."""
@@ -105,7 +111,8 @@ class ForwardPrograms:
 
         self.one_by_one = list(map(stage, _parts(len(layers), 1)))
         together = next((n for n in _LAYERS_TOGETHER if _repeats(config, n)), _LAYERS_TOGETHER[0])
-        self._grouped = list(map(stage, _parts(len(layers), together)))
+        ends = sorted({*(part.stop for part in _parts(len(layers), together)), 0, *taps})
+        self._grouped = [stage(slice(*pair)) for pair in itertools.pairwise(ends)]
 
     def stages(self, num_tokens: int) -> list[Stage]:
         return self._grouped if num_tokens <= _SHORT_STEP else self.one_by_one
@@ -137,6 +144,7 @@ def run_layers(
     x: Activations,
     pools: Sequence[KVPages],
     batch: PassBatch,
+    hidden_states: list[Array] | None = None,
 ) -> tuple[Activations, list[KVPages], Experts]:
     experts: Experts = []
 
@@ -151,7 +159,8 @@ def run_layers(
         batch.groups[route.group]._replace(layer_input=own)
         for route, own in zip(routes, inputs, strict=True)
     ]
-    x, written = apply_layers(bound, x, pools, [route.pool for route in routes], batches)
+    places = [route.pool for route in routes]
+    x, written = apply_layers(bound, x, pools, places, batches, hidden_states)
     return x, written, experts
 
 
@@ -185,7 +194,8 @@ def _embed_program(outer: ModelConfig, dtype: jnp.dtype, plan: ShardingPlan) -> 
         ]
         model = embedding_and_head(outer, plan, weights)
         x = model.token_embedder(token_ids, dtype)
-        return x, PassBatch(groups, model.layer_inputs(token_ids, x)), tables
+        layer_inputs = [inputs.features] if outer.vocab.draft_head else None
+        return x, PassBatch(groups, layer_inputs or model.layer_inputs(token_ids, x)), tables
 
     shardings = plan.sharding("tokens"), plan.sharding(), plan.sharding()
     return jax.jit(embed, donate_argnames="tables", out_shardings=shardings)
@@ -223,6 +233,7 @@ def _whole_program(
     plan: ShardingPlan,
     formats: tuple[Any, ...],
     options: Options,
+    taps: tuple[int, ...],
 ) -> Program:
     def forward(
         outer: Weights,
@@ -231,17 +242,19 @@ def _whole_program(
         tables: Array,
         last_tokens: Array,
         inputs: StepInputs,
-    ) -> tuple[Activations, Array, list[KVPages], Array, Experts]:
+    ) -> tuple[Activations, Array, list[KVPages], Array, Experts, list[Activations]]:
         x, batch, tables = embed(outer, tables, last_tokens, inputs)
-        x, caches, experts = run_layers(layers, routes, weights, x, caches, batch)
-        return x, x[inputs.logits_indices], caches, tables, experts
+        hidden = [x]
+        x, caches, experts = run_layers(layers, routes, weights, x, caches, batch, hidden)
+        return x, x[inputs.logits_indices], caches, tables, experts, [hidden[i] for i in taps]
 
     cache_shardings = list(formats) or plan.sharding("devices")
     whole = plan.sharding()
+    tokens = plan.sharding("tokens")
     return jax.jit(
         forward,
         donate_argnames=("caches", "tables"),
-        out_shardings=(plan.sharding("tokens"), whole, cache_shardings, whole, whole),
+        out_shardings=(tokens, whole, cache_shardings, whole, whole, tokens),
         compiler_options=dict(options),
     )
 

@@ -48,16 +48,19 @@ class Limits:
     cache_groups: bool = False  # Whether the front end keeps a list of pages for each.
     returns_experts: bool = False
     lora: LoraLimits | None = None
+    taps: tuple[int, ...] = ()  # The layers whose inputs a draft head reads.
 
 
 class PassOutput(NamedTuple):
     """`selected` leads with the rows of `hidden` at `logits_indices`."""
 
     hidden: Activations
-    num_tokens: int
     selected: Array
-    logits_indices: list[int]
     experts: Experts
+    taps: list[Activations]
+    chunks: Sequence[SequenceChunk] = ()
+    num_tokens: int = 0
+    logits_indices: Sequence[int] = ()
 
 
 class ModelRunner:
@@ -157,7 +160,14 @@ class ModelRunner:
         options = {**self._options, **(options or {})}
         formats = self.kv_cache.formats
         self.programs = ForwardPrograms(
-            self.config, self.dtype, self.plan, layers, layout.routes, formats, options
+            self.config,
+            self.dtype,
+            self.plan,
+            layers,
+            layout.routes,
+            formats,
+            options,
+            self.limits.taps,
         )
 
     def set_max_length(self, max_length: int) -> None:
@@ -198,15 +208,26 @@ class ModelRunner:
         for piece in self._pieces(chunks):
             count = sum(len(chunk.token_ids) for chunk in piece)
             _, indices = next(self._blocks(logits_indices, offset, count), (None, []))
-            size = self.token_buckets.fit(count)
-            stages = None if self.backend.fuses_step else self.programs.stages(size)
-            if hidden_states is not None:
-                stages = self.programs.one_by_one
-            inputs = self.step_inputs(size, piece, indices)
-            hidden, selected, experts = self.run_pass(inputs, stages, hidden_states)
-            outputs.append(PassOutput(hidden, count, selected, indices, experts))
+            outputs.append(self.forward_pass(piece, indices, hidden_states=hidden_states))
             offset += count
         return outputs
+
+    def forward_pass(
+        self,
+        chunks: Sequence[SequenceChunk],
+        logits_indices: list[int],
+        features: Activations | None = None,
+        hidden_states: list[Array] | None = None,
+    ) -> PassOutput:
+        """For chunks that fit one pass, and one block of rows."""
+        count = sum(len(chunk.token_ids) for chunk in chunks)
+        size = self.token_buckets.fit(count)
+        stages = None if self.backend.fuses_step else self.programs.stages(size)
+        if hidden_states is not None:
+            stages = self.programs.one_by_one
+        inputs = self.step_inputs(size, chunks, logits_indices)._replace(features=features)
+        output = self.run_pass(inputs, stages, hidden_states)
+        return output._replace(chunks=chunks, num_tokens=count, logits_indices=logits_indices)
 
     def _pieces(self, chunks: Sequence[SequenceChunk]) -> Iterator[list[SequenceChunk]]:
         runs: Iterable[Sequence[SequenceChunk]] = [chunks]
@@ -246,8 +267,8 @@ class ModelRunner:
         inputs: StepInputs,
         stages: Sequence[Stage] | None,
         hidden_states: list[Array] | None = None,
-    ) -> tuple[Activations, Array, Experts]:
-        """The last hidden states, and those selected. With no `stages` it is one program."""
+    ) -> PassOutput:
+        """With no `stages` it is one program."""
         if not self.weights.complete:
             raise RuntimeError("The weights have been freed, or a sync was cut short. Sync again.")
         outer = self.weights.outer
@@ -256,20 +277,22 @@ class ModelRunner:
         cache.ensure_allocated()
         arguments = self.block_tables.take(), self.sampler.last_tokens, inputs
         if stages is None:
-            x, selected, cache.pools, tables, experts = self.programs.whole(
+            x, selected, cache.pools, tables, experts, taps = self.programs.whole(
                 outer, weights, cache.pools, *arguments
             )
         else:
             x, batch, tables = self.programs.embed(outer, *arguments)
             experts = []
+            taps = [x] * self.limits.taps.count(0)
             for stage in stages:
                 x, chosen = stage.run(weights, x, cache.pools, batch)
+                taps += [x] * self.limits.taps.count(stage.layers.stop)
                 experts += chosen
                 if hidden_states is not None:
                     hidden_states.append(x)
             selected = self.programs.select(x, inputs.logits_indices)
         self.block_tables.give_back(tables)
-        return x, selected, experts
+        return PassOutput(x, selected, experts, taps)
 
     def logits(
         self, outputs: Sequence[PassOutput], indices: Sequence[int]
@@ -281,9 +304,9 @@ class ModelRunner:
         for output, block, rows in self._blocks_by_pass(outputs, indices):
             yield block, self.logits_at(output, rows)
 
-    def logits_at(self, output: PassOutput, rows: list[int]) -> Logits:
+    def logits_at(self, output: PassOutput, rows: Sequence[int]) -> Logits:
         """For up to `row_buckets.largest` tokens of one pass."""
-        selected = self._selected(output, rows)
+        selected = self.select(output, rows).selected
         size = self.row_buckets.fit(len(rows))
         return self.programs.head(self.weights.outer, selected, np.int32(len(rows)), size)
 
@@ -292,15 +315,14 @@ class ModelRunner:
     ) -> Iterator[tuple[slice, Array]]:
         """As `logits`, but the last layer's output."""
         for output, block, rows in self._blocks_by_pass(outputs, indices):
-            yield block, self._selected(output, rows)
+            yield block, self.select(output, rows).selected
 
-    def _selected(self, output: PassOutput, rows: list[int]) -> Array:
+    def select(self, output: PassOutput, rows: Sequence[int]) -> PassOutput:
+        """The same pass, with these as its `logits_indices`."""
         if rows == output.logits_indices:
-            return output.selected
-        selected: Array = self.programs.select(
-            output.hidden, padded(rows, self.row_buckets.largest)
-        )
-        return selected
+            return output
+        selected = self.programs.select(output.hidden, padded(rows, self.row_buckets.largest))
+        return output._replace(selected=selected, logits_indices=rows)
 
     def _blocks_by_pass(
         self, outputs: Sequence[PassOutput], indices: Sequence[int]

@@ -1,23 +1,25 @@
 """Each key of `--speculative-config` is honoured, harmless or refused."""
 
 import dataclasses
-from typing import Any
+from typing import Any, get_args
 
 from vllm.config import SpeculativeConfig, VllmConfig
+from vllm.config.speculative import MTPModelTypes
 
 from maxtext_vllm.errors import ConfigError
 
-METHODS = "ngram", "draft_model"
+METHODS = "ngram", "draft_model", "eagle3", "mtp"
 _HONOURED = frozenset(
     """
-    code_revision draft_tensor_parallel_size max_model_len method model num_speculative_tokens
-    num_speculative_tokens_per_batch_size prompt_lookup_max prompt_lookup_min revision
+    code_revision disable_eagle_block_drop draft_tensor_parallel_size max_model_len method model
+    num_speculative_tokens num_speculative_tokens_per_batch_size prompt_lookup_max
+    prompt_lookup_min revision
     """.split()
 )
 # vLLM's own bookkeeping, and ways to draft that cannot change a token here.
 _HARMLESS = frozenset(
     """
-    disable_eagle_block_drop disable_padded_drafter_batch draft_model_config draft_parallel_config
+    disable_padded_drafter_batch draft_model_config draft_parallel_config
     draft_sample_method enforce_eager target_model_config target_parallel_config
     use_local_argmax_reduction
     """.split()
@@ -46,14 +48,16 @@ def check(vllm_config: VllmConfig) -> None:
             raise ConfigError(
                 f"maxtext-vllm does not implement {field.name} in --speculative-config. Drop it."
             )
+    if config.max_model_len and config.method != "draft_model":
+        raise ConfigError("Only a draft model has a max_model_len of its own. Drop it.")
     tensor = vllm_config.parallel_config.tensor_parallel_size
     if config.draft_tensor_parallel_size not in (None, tensor):
         raise ConfigError("A draft model has the target's mesh. Drop draft_tensor_parallel_size.")
 
 
 def _check_method(method: str | None) -> None:
-    if method not in (None, *METHODS):
+    if method not in (None, *METHODS, *get_args(MTPModelTypes)):
         raise ConfigError(
             f"maxtext-vllm does not implement the method {method} in --speculative-config. Use "
-            f"{' or '.join(METHODS)}."
+            f"one of: {', '.join(METHODS)}."
         )

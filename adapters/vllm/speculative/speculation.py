@@ -1,31 +1,17 @@
 """Decides how many tokens each request may draft, and asks the drafter for them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Sequence
 
 from vllm.config import VllmConfig
 
 from maxtext_vllm.adapters.vllm.request import Request
+from maxtext_vllm.adapters.vllm.speculative.draft_head import HeadDrafter
 from maxtext_vllm.adapters.vllm.speculative.draft_model import ModelDrafter
+from maxtext_vllm.adapters.vllm.speculative.drafter import Drafter, VerifiedStep
 from maxtext_vllm.adapters.vllm.speculative.ngram import NgramDrafter
 from maxtext_vllm.adapters.vllm.speculative.recurrent import StateRollback
 from maxtext_vllm.runtime.batching import SequenceChunk
 from maxtext_vllm.runtime.model_runner import ModelRunner
-
-
-class Drafter(Protocol):
-    def propose(
-        self,
-        requests: Mapping[str, Request],
-        chunks: Mapping[str, SequenceChunk],
-        counts: Mapping[str, int],
-    ) -> dict[str, list[int]]:
-        """Up to `counts` drafts for some of the requests whose `chunks` have just been verified."""
-
-    def forget(self, id_: str) -> None:
-        """The request has ended, or lost its pages."""
-
-    def warm_up(self) -> None: ...
 
 
 class Speculation:
@@ -35,7 +21,9 @@ class Speculation:
         self._core = core
         most = vllm_config.num_speculative_tokens
         self._drafter: Drafter
-        if draft:
+        if draft and draft.config.vocab.draft_head:
+            self._drafter = HeadDrafter(draft, core)
+        elif draft:
             self._drafter = ModelDrafter(draft, core.kv_cache.layout.full_group)
         else:
             self._drafter = NgramDrafter(vllm_config)
@@ -53,17 +41,13 @@ class Speculation:
         return chunk
 
     def propose(
-        self,
-        requests: Mapping[str, Request],
-        chunks: Mapping[str, SequenceChunk],
-        sampled: Sequence[str],
-        most: int,
+        self, step: VerifiedStep, sampled: Sequence[str], most: int
     ) -> dict[str, list[int]]:
-        """After a step, for those of its requests that got tokens."""
+        """For those of the step's requests that got tokens."""
         if self._states:
-            self._states.settle(requests, chunks)
-        counts = {id_: min(most, self._room(id_, requests[id_])) for id_ in sampled}
-        return self._drafter.propose(requests, chunks, {i: n for i, n in counts.items() if n > 0})
+            self._states.settle(step.requests, step.chunks)
+        counts = {id_: min(most, self._room(id_, step.requests[id_])) for id_ in sampled}
+        return self._drafter.propose(step, {id_: n for id_, n in counts.items() if n > 0})
 
     def _room(self, id_: str, request: Request) -> int:
         """A step gives one token more than it accepts."""

@@ -111,11 +111,11 @@ def p_value(llm, folder):
     """Of the first three tokens' joint distribution. The prompt has a draft for any of them."""
     prompt = [7, 7, 8, 8, 7, 9, 9, 8, 9, 7, 5]
     allowed = FEW["allowed_token_ids"]
-    params = SamplingParams(n=300, seed=0, temperature=3.0, max_tokens=4, **FEW)
+    params = SamplingParams(n=300, seed=0, temperature=2.0, max_tokens=4, **FEW)
     seen = collections.Counter(tuple(t[:3]) for t in tokens_of(generate(llm, [prompt], params)))
     texts = [(a, b, c) for a in allowed for b in allowed for c in allowed]
     logits = models.reference_logits(folder, [[*prompt, *text[:2]] for text in texts])
-    steps = models.log_softmax(logits[:, -3:, allowed].astype(float) / 3.0)
+    steps = models.log_softmax(logits[:, -3:, allowed].astype(float) / 2.0)
     chosen = np.take_along_axis(steps, np.array(texts)[..., None] - allowed[0], axis=-1)
     expected = np.exp(chosen.sum(axis=(1, 2))) * params.n
     return scipy.stats.chisquare([seen[text] for text in texts], expected).pvalue
@@ -234,7 +234,7 @@ def test_a_rollout_gives_the_same_samples(tiny_llama, near):
 @pytest.mark.parametrize(
     ("config", "arguments", "message"),
     [
-        ({"method": "eagle3", "model": "x"}, {}, "method eagle3"),
+        ({"method": "medusa", "model": "x"}, {}, "method medusa"),
         (NGRAM, {"async_scheduling": True}, "--async-scheduling"),
         (
             NGRAM | {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2.0},

@@ -1,0 +1,75 @@
+"""Draft heads as models of one layer: a checkpoint's own MTP layer, or an EAGLE-3 head.
+
+A head reads the target's hidden states at one position, which are its *features*, and the token at
+the next. It predicts the token after that.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from maxtext_vllm.architecture import AttentionConfig, DraftHead, ModelConfig
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families import FAMILIES, family_of, read_config
+from maxtext_vllm.families.fields import Fields
+
+_TAPS = "eagle_aux_hidden_state_layer_ids"
+
+
+def mtp_config(model: ModelConfig, target: ModelConfig) -> ModelConfig:
+    """`model` has the MTP layer. The embedding and the output head are the `target`'s."""
+    if not family_of(model).mtp_tensors:
+        able = ", ".join(name for name, family in FAMILIES.items() if family.mtp_tensors)
+        raise ConfigError(
+            f"A {model.family} model has no MTP layer; only these do: {able}. Use another method, "
+            'or name the Hugging Face model that has the layer with "model".'
+        )
+    _require_same("vocab_size", model.vocab.size, target.vocab.size)
+    _require_same("hidden_size", model.vocab.embed_dim, target.vocab.embed_dim)
+    pairs = zip(model.blocks, model.layers, strict=True)
+    block, layer = [pair for pair in pairs if isinstance(pair[1].attention, AttentionConfig)][-1]
+    head = DraftHead("mtp", normed_features=True)
+    vocab = replace(target.vocab, norm=model.vocab.norm, draft_head=head)
+    return replace(model, vocab=vocab, layers=(replace(layer, draft_head=head),), blocks=(block,))
+
+
+def eagle3_config(values: Mapping[str, Any], target: ModelConfig) -> ModelConfig:
+    """From a config.json as EAGLE and SpecForge write it, or as the speculators library does."""
+    nested = Fields(values).mapping("transformer_layer_config")
+    fields = Fields({**nested, **values, **Fields(values).mapping("eagle_config")})
+    fields.only("use_aux_hidden_state", True)
+    fields.only("fc_norm", False)
+    fields.only("logit_scale", 1.0)
+    fields.only("num_hidden_layers", 1)
+    model = read_config({"model_type": "llama", **(nested or values), "tie_word_embeddings": False})
+    vocab = model.vocab
+    target_width = fields.count("target_hidden_size", vocab.embed_dim)
+    _require_same("vocab_size", vocab.size, target.vocab.size)
+    _require_same("target_hidden_size", target_width, target.vocab.embed_dim)
+    predicted = fields.count("draft_vocab_size", vocab.size)
+    head = DraftHead(
+        "eagle3",
+        taps=_taps(fields, len(target.layers)),
+        tap_width=target_width,
+        normed_taps=fields.flag("norm_before_fc"),
+        normed_residual=fields.flag("norm_before_residual", bool(nested)),
+        normed_features=fields.flag("norm_output"),
+        vocab_size=None if predicted == vocab.size else predicted,
+    )
+    layer = replace(model.layers[0], draft_head=head)
+    return replace(model, vocab=replace(vocab, draft_head=head), layers=(layer,))
+
+
+def _taps(fields: Fields, depth: int) -> tuple[int, ...]:
+    taps = fields.get(_TAPS) or [2, depth // 2, depth - 3]
+    if not isinstance(taps, list) or not all(tap in range(depth + 1) for tap in taps):
+        fields.refuse(_TAPS, f"the head must read layers of the target, which has {depth}")
+    return tuple(sorted(map(int, taps)))
+
+
+def _require_same(name: str, ours: int, targets: int) -> None:
+    if ours != targets:
+        raise ConfigError(
+            f"The draft head has a {name} of {ours}, and the target of {targets}. Use a head that "
+            "was trained for this model."
+        )

@@ -1,0 +1,91 @@
+"""The weights of an MTP layer or an EAGLE-3 head, without those that it takes from the target."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.families import family_of, read_config
+from maxtext_vllm.families.draft_heads import eagle3_config, mtp_config
+from maxtext_vllm.families.quantization import read_scheme
+from maxtext_vllm.families.tensors import Renames
+from maxtext_vllm.source import model_shapes
+from maxtext_vllm.transformer import EMBEDDING, HEAD
+from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.huggingface import TABLE, LinkedTensors, usual_name
+from maxtext_vllm.weights.orbax_folders import is_checkpoint_folder
+from maxtext_vllm.weights.quantized import with_quantized
+from maxtext_vllm.weights.tensor_files import Stored, list_tensors
+
+_EAGLE3: Renames = {
+    r"t2d": None,
+    r"(model\.)?(midlayer|layers\.0)\.hidden_norm\.": "model.layers.0.hnorm.",
+    r"(model\.)?(midlayer|layers\.0)\.": "model.layers.0.",
+    r"(model\.)?(?=(fc|input_norm|norm|embed_tokens)\.)": "model.",
+    r"": "",
+}
+
+
+def open_mtp(files: ModelFiles, target: ModelConfig) -> LinkedTensors:
+    if is_checkpoint_folder(files.folder):
+        raise WeightsError(
+            f"{files} is a MaxText checkpoint, whose MTP layers are not read. In "
+            '--speculative-config, name the Hugging Face model that it came from with "model".'
+        )
+    values = files.config()
+    model = read_config(values)
+    config = mtp_config(model, target)
+    renames = family_of(model).mtp_tensors
+    assert renames is not None
+    found = {usual_name(model, name): each for name, each in _tensors(files, values).items()}
+    stored = _renamed(found, renames(model))
+    if not stored:
+        raise WeightsError(
+            f"{files} has no MTP layer: transformers leaves it out when it saves a model. In "
+            '--speculative-config, name the published model with "model".'
+        )
+    return _linked(config, stored, files, borrowed={EMBEDDING, HEAD})
+
+
+def open_eagle3(files: ModelFiles, target: ModelConfig) -> LinkedTensors:
+    values = files.config()
+    config = eagle3_config(values, target)
+    stored = _renamed(_tensors(files, values), _EAGLE3)
+    if offsets := stored.pop("d2t", None):
+        ids = _target_ids(offsets, config.vocab.size, files)
+        if len(ids) < config.vocab.size:
+            stored["d2t"] = Stored(ids.shape, "float32", lambda: ids.astype(np.float32))
+    borrows = TABLE not in stored and config.vocab.embed_dim == target.vocab.embed_dim
+    return _linked(config, stored, files, borrowed={EMBEDDING} if borrows else set())
+
+
+def _tensors(files: ModelFiles, values: Mapping[str, Any]) -> dict[str, Stored]:
+    return with_quantized(list_tensors(files), read_scheme(values))
+
+
+def _renamed(tensors: Mapping[str, Stored], renames: Renames) -> dict[str, Stored]:
+    renamed = {}
+    for name, stored in tensors.items():
+        match = next(filter(None, (re.match(start, name) for start in renames)), None)
+        if match and (start := renames[match.re.pattern]) is not None:
+            renamed[start + name[match.end() :]] = stored
+    return renamed
+
+
+def _target_ids(offsets: Stored, vocab_size: int, files: ModelFiles) -> np.ndarray:
+    """`d2t` holds how far each of the head's ids is from the target's."""
+    ids = offsets.read().ravel()
+    ids = ids + np.arange(len(ids))
+    if not np.isin(ids, np.arange(vocab_size)).all():
+        raise WeightsError(f"d2t in {files} points outside the vocabulary. Download it again.")
+    return ids
+
+
+def _linked(
+    config: ModelConfig, stored: dict[str, Stored], files: ModelFiles, borrowed: set[str]
+) -> LinkedTensors:
+    shapes = {path: shape for path, shape in model_shapes(config).items() if path not in borrowed}
+    return LinkedTensors(config, stored, shapes, str(files))
