@@ -9,6 +9,18 @@ from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = [MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct"]
+_FILES = """
+    config.json generation_config.json merges.txt model.safetensors special_tokens_map.json
+    tokenizer.json tokenizer_config.json vocab.json
+""".split()
+
+
+def downloaded(model: str) -> Path:
+    """The folder of one of `MODELS`. Its files are named, since some mirrors do not list them."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    paths = [try_to_load_from_cache(model, name) or hf_hub_download(model, name) for name in _FILES]
+    return Path(paths[0]).parent
 
 
 def timed(work: Callable[[], object]) -> float:

@@ -12,10 +12,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import snapshot_download
 
 from benchmarks import llama_cpp
-from benchmarks.common import MODELS, machine, report, spread, timed
+from benchmarks.common import MODELS, downloaded, machine, report, spread, timed
 from benchmarks.workloads import NEW_TOKENS, Workload
 
 GROUP = 32
@@ -28,7 +27,7 @@ def write_int4(model: str, folder: Path) -> None:
     from compressed_tensors.compressors import pack_to_int32
     from safetensors.torch import load_file, save_file
 
-    source = snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    source = downloaded(model)
     shutil.copytree(source, folder, dirs_exist_ok=True)
     tensors = load_file(Path(source, "model.safetensors"))
     for name in [name for name in tensors if name.endswith("_proj.weight")]:

@@ -7,8 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
+from benchmarks.common import downloaded
 from benchmarks.workloads import NEW_TOKENS, Workload
 from maxtext_vllm import host
 
@@ -20,7 +19,7 @@ def gguf(source: Path, model: str, precision: str) -> Path:
         command = [source / "build/bin/llama-quantize", gguf(source, model, "f16"), path, "Q4_0"]
         subprocess.run(command, check=True, capture_output=True)
     elif not path.exists():
-        folder = snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+        folder = downloaded(model)
         command = [sys.executable, source / "convert_hf_to_gguf.py", folder, "--outfile", path]
         subprocess.run([*command, "--outtype", precision], check=True, capture_output=True)
     return path

@@ -1,4 +1,3 @@
-import contextlib
 import gc
 import os
 import sys
@@ -62,16 +61,9 @@ def _room_for_the_next_test():
 @pytest.fixture(scope="session")
 def smollm():
     """The folder of a real model, downloaded on first use."""
-    from huggingface_hub import snapshot_download
+    from benchmarks.common import MODEL, downloaded
 
-    name, patterns = "HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "*.safetensors", "*.txt"]
-    with contextlib.suppress(OSError):
-        folder = snapshot_download(name, allow_patterns=patterns, local_files_only=True)
-        if all(
-            os.path.exists(f"{folder}/{file}") for file in ("model.safetensors", "tokenizer.json")
-        ):
-            return folder
-    return snapshot_download(name, allow_patterns=patterns)
+    return str(downloaded(MODEL))
 
 
 @pytest.fixture(scope="session")

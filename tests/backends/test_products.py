@@ -45,6 +45,10 @@ def _on_cpu():
     [
         (7, 5, "bfloat16", True),
         (2100, 97, "bfloat16", True),
+        (96, 45, "bfloat16", True),
+        (5120, 97, "bfloat16", True),
+        (128, 45, "int8", True),
+        (5120, 97, "int8", True),
         (33, 64, "float32", True),
         (33, 70, "float16", True),
         (33, 20, "float32", False),
@@ -71,12 +75,13 @@ def test_grouped_products_equal_numpys(depth, width, dtype, packed, sizes, seed)
     )
 
 
+@pytest.mark.parametrize("depth", [33, 64])
 @settings(max_examples=10)
 @given(live=st.integers(0, 40), seed=st.integers(0, 2**16))
-def test_fused_products_of_any_kinds_equal_separate_ones(live, seed):
+def test_fused_products_of_any_kinds_equal_separate_ones(depth, live, seed):
     rng, sizes = np.random.default_rng(seed), np.array([live], np.int32)
-    x = rng.normal(size=(40, 33)).astype(np.float32)
-    a, b, c = (rng.normal(size=(1, 33, width)).astype(np.float32) for width in (200, 5, 97))
+    x = rng.normal(size=(40, depth)).astype(np.float32)
+    a, b, c = (rng.normal(size=(1, depth, width)).astype(np.float32) for width in (200, 5, 97))
     weights = [pack(a.astype(jnp.bfloat16)), pack(b), pack(Quantized.of(c, (1,)))]
     for fused, each in zip(fuse(x, weights, sizes), weights, strict=True):
         np.testing.assert_array_equal(fused, product(x, each, sizes))
@@ -84,7 +89,7 @@ def test_fused_products_of_any_kinds_equal_separate_ones(live, seed):
 
 @pytest.mark.parametrize(
     "kind",
-    ["bfloat16", "float16", "float32"]
+    ["bfloat16", "float16", "float32", Layout("int8", 320, np.dtype("float16"))]
     + [Layout(code, 32, np.dtype("float16")) for code in ("int8", "fp8", "int4", "fp4")]
     + [Layout(code, 32, np.dtype("float16"), has_zeros=True) for code in ("int8", "int4")],
 )
@@ -110,11 +115,37 @@ def test_a_4_bit_product_is_as_exact_for_very_small_and_large_rows(power):
     np.testing.assert_array_equal(scaled / 2.0**power, product(x, weights, sizes))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_a_packed_head_is_also_the_embedding_table(dtype):
-    table = np.random.default_rng(0).normal(size=(70, 9)).astype(jnp.dtype(dtype))
-    rows = jax.jit(matmul.columns)(pack(table.T[None]), np.arange(70))
-    np.testing.assert_array_equal(rows, table.astype(np.float32))
+def test_bfloat16_weights_take_every_bit_of_a_float32_row():
+    x = np.random.default_rng(0).normal(size=(40, 64)).astype(np.float32)
+    x *= 10.0 ** np.linspace(-20, 20, 64, dtype=np.float32)
+    identity = pack(np.eye(64, dtype=jnp.bfloat16)[None])
+    np.testing.assert_array_equal(product(x, identity, np.array([40], np.int32)), x)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_row_that_is_zero_tiny_huge_or_not_finite_harms_no_other(int8):
+    rng, sizes = np.random.default_rng(0), np.array([7], np.int32)
+    kernels = rng.normal(size=(1, 128, 40)).astype(np.float32)
+    weights = pack(Quantized.of(kernels, (1,)) if int8 else kernels.astype(jnp.bfloat16))
+    factors = np.array([[1], [2.0**-60], [2.0**60], [0], [1], [1], [1]], np.float32)
+    x = rng.normal(size=(1, 128)).astype(np.float32) * factors
+    x[5, 77], x[6, 3] = np.nan, -np.inf
+    result = np.asarray(product(x, weights, sizes))
+    np.testing.assert_array_equal(result[:5], result[0] * factors[:5])
+    assert np.isfinite(result[:5]).all() and not np.isfinite(result[5:]).any()
+
+
+@pytest.mark.parametrize("depth", [9, 64])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "int8"])
+def test_a_packed_head_is_also_the_embedding_table(dtype, depth):
+    head = np.random.default_rng(0).normal(size=(1, depth, 70)).astype(np.float32)
+    if dtype == "int8":
+        head = Quantized.of(head, (1,))
+        meant = np.asarray(head.values) * np.asarray(head.scales)
+    else:
+        meant = head = head.astype(jnp.dtype(dtype))
+    rows = jax.jit(matmul.columns)(pack(head), np.arange(70))
+    np.testing.assert_array_equal(rows, meant[0].T.astype(np.float32))
 
 
 def test_with_no_compiler_the_kernels_are_reported_absent(monkeypatch, tmp_path, caplog):

@@ -74,7 +74,6 @@ INLINE Floats Numbers(const Fp4s* from, int i) {
 #endif
 }
 
-template <class Scales>
 INLINE Floats LoadScales(const Scales& scales, int64_t place) {
   if (const auto floats = std::get_if<const float*>(&scales)) return Load(*floats + place);
   if (const auto halves = std::get_if<const Half*>(&scales)) return Load(*halves + place);

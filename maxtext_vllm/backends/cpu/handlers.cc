@@ -22,16 +22,19 @@ const T* Data(const Any& buffer) {
   return static_cast<const T*>(buffer.untyped_data());
 }
 
-template <class C, bool kHasZeros = false>
-Weights WithScales(const Any& codes, const Any& scales, const Any& zeros, int64_t depth) {
-  Coded<C, kHasZeros> coded{Data<C>(codes), Data<float>(scales), Data<int8_t>(zeros),
-                            depth / scales.dimensions()[2]};
-  if (scales.element_type() == ffi::U16) coded.scales = Data<uint16_t>(scales);
-  if (scales.element_type() == ffi::S16) coded.scales = Data<Half>(scales);
-  return coded;
+Scales ScalesOf(const Any& scales) {
+  if (scales.element_type() == ffi::U16) return Data<uint16_t>(scales);
+  if (scales.element_type() == ffi::S16) return Data<Half>(scales);
+  return Data<float>(scales);
 }
 
-enum Code { kFloats, kInt8, kFp8, kInt4, kFp4 };
+template <class C, bool kHasZeros = false>
+Weights WithScales(const Any& codes, const Any& scales, const Any& zeros, int64_t depth) {
+  return Coded<C, kHasZeros>{Data<C>(codes), ScalesOf(scales), Data<int8_t>(zeros),
+                             depth / scales.dimensions()[2]};
+}
+
+enum Code { kFloats, kInt8, kFp8, kInt4, kFp4, kBf16Pairs, kInt8Quads };
 
 std::optional<Weights> WeightsOf(int code, Any panels, Any scales, Any zeros, int64_t depth) {
   const ffi::DataType type = panels.element_type();
@@ -40,6 +43,14 @@ std::optional<Weights> WeightsOf(int code, Any panels, Any scales, Any zeros, in
     if (type == ffi::S16) return Data<Half>(panels);
     if (type == ffi::F32) return Data<float>(panels);
     return std::nullopt;
+  }
+  if (code == kBf16Pairs) {
+    if (!HasAmx() || depth % 32) return std::nullopt;
+    return Bf16Pairs{Data<uint32_t>(panels)};
+  }
+  if (code == kInt8Quads) {
+    if (!kHasVnni || depth % 64) return std::nullopt;
+    return Int8Quads{Data<uint32_t>(panels), ScalesOf(scales)};
   }
   const int64_t step = type == ffi::U32 ? 8 : 1;
   if (scales.dimensions().size() != 4) return std::nullopt;
@@ -70,7 +81,8 @@ ffi::Error Matmul(F32 x, S32 sizes, ffi::RemainingArgs operands, ffi::RemainingR
     const F32 out = **results.get<F32>(i);
     products.push_back({*weights, out.dimensions()[1], out.typed_data()});
   }
-  GroupedMatmul(x.typed_data(), products, sizes.typed_data(), sizes.element_count(), rows, depth);
+  const Groups groups{sizes.typed_data(), static_cast<int64_t>(sizes.element_count()), rows};
+  GroupedMatmul(x.typed_data(), products, groups, depth);
   return ffi::Error::Success();
 }
 
@@ -174,5 +186,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
         .Attr<int64_t>("key_heads").Attr<int64_t>("key_dim"));
 
 extern "C" void maxtext_start_threads(int threads) { Pool::Get().Start(threads); }
+extern "C" int maxtext_has_amx() { return HasAmx(); }
+extern "C" int maxtext_has_vnni() { return kHasVnni; }
 
 }  // namespace maxtext

@@ -32,11 +32,19 @@ def wanted() -> bool:
 
 def available() -> bool:
     """Whether the kernels can be called."""
-    return wanted() and _register()
+    return wanted() and _register() is not None
+
+
+def has_amx() -> bool:
+    return bool((library := _register()) and library.maxtext_has_amx())
+
+
+def has_vnni() -> bool:
+    return bool((library := _register()) and library.maxtext_has_vnni())
 
 
 @functools.cache
-def _register() -> bool:
+def _register() -> ctypes.CDLL | None:
     try:
         library = _load()
     except (OSError, subprocess.CalledProcessError) as error:
@@ -45,12 +53,12 @@ def _register() -> bool:
             "Install a C++17 compiler (g++ or clang++), or name one in CXX. Cause: %s",
             getattr(error, "stderr", None) or error,
         )
-        return False
+        return None
     for kernel in ("matmul", "lora", "attention", "recurrence", "reserve"):
         name = f"maxtext_{kernel}"
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     library.maxtext_start_threads(host.cpu_threads())
-    return True
+    return library
 
 
 def _load() -> ctypes.CDLL:

@@ -8,9 +8,11 @@
 #include <variant>
 #include <vector>
 
+#include "blocks.h"
 #include "coded_tiles.h"
 #include "panels.h"
 #include "pool.h"
+#include "word_matmul.h"
 
 namespace maxtext {
 
@@ -80,13 +82,6 @@ void PanelTile(const float* x, int64_t depth, const W* weights, const Product& p
   }
 }
 
-// Rows of one group that fit the second-level cache together, cut evenly into register tiles.
-struct RowBlock {
-  int64_t group, first, rows;
-  int64_t tiles() const { return CeilDiv(rows, kRows); }
-  int64_t start(int64_t tile) const { return first + rows * tile / tiles(); }
-};
-
 template <class Weights>
 constexpr bool kIsInt4 =
     std::is_same_v<Weights, Coded<Int4s>> || std::is_same_v<Weights, Coded<Int4s, true>>;
@@ -134,26 +129,14 @@ void Multiply(const RowBlock& block, const Inputs& inputs, const Weights& weight
   }
 }
 
-// Each out[rows, width]: the first sizes[0] rows of x times weights[0], and so on; then zeros.
-inline void GroupedMatmul(const float* x, const std::vector<Product>& products,
-                          const int32_t* sizes, int64_t groups, int64_t rows, int64_t depth) {
+inline void FloatMatmul(const float* x, const std::vector<Product>& products, const Groups& groups,
+                        int64_t depth) {
+  if (products.empty()) return;
   Pool& pool = Pool::Get();
   const int64_t most = std::max<int64_t>(4, (256 << 10) / (4 * depth * kRows)) * kRows;
-  std::vector<RowBlock> blocks;
-  int64_t live = 0, panels = 0;
-  for (int64_t group = 0; group < groups; ++group) {
-    const int64_t size = std::clamp<int64_t>(sizes[group], 0, rows - live);
-    for (int64_t n = CeilDiv(size, most), i = 0; i < n; ++i) {
-      blocks.push_back({group, live + size * i / n, size * (i + 1) / n - size * i / n});
-    }
-    live += size;
-  }
-  for (const Product& product : products) {
-    std::fill(product.out + live * product.width, product.out + rows * product.width, 0.0f);
-    panels += product.panels();
-  }
+  const std::vector<RowBlock> blocks = groups.Blocks(most);
   if (blocks.empty()) return;
-  const int64_t count = blocks.size();
+  const int64_t count = blocks.size(), live = groups.Live();
 
   static thread_local std::vector<float> scratch;
   const bool has_int4s = std::any_of(products.begin(), products.end(), [](const Product& product) {
@@ -178,20 +161,36 @@ inline void GroupedMatmul(const float* x, const std::vector<Product>& products,
   });
 
   const int64_t each = live > kRows ? 8 : kOneStream ? 4 : 1;  // Several streams need a long part.
-  const int64_t parts = std::min(panels, CeilDiv(pool.threads() * each, count));
-  pool.For(count * parts, [&](int64_t task) {
-    const int64_t part = task % parts;
-    int64_t first = panels * part / parts, end = panels * (part + 1) / parts;
-    for (const Product& product : products) {
-      const auto multiply = [&](const auto& weights) {
-        Multiply(blocks[task / parts], inputs, weights, product, std::max<int64_t>(first, 0),
-                 std::min(end, product.panels()));
-      };
-      std::visit(multiply, product.weights);
-      first -= product.panels();
-      end -= product.panels();
-    }
+  ForPanels(count, products, each, [&](int64_t block, const Product& product, auto... panels) {
+    const auto multiply = [&](const auto& weights) {
+      using Weights = std::decay_t<decltype(weights)>;
+      if constexpr (!std::is_same_v<Weights, Bf16Pairs> && !std::is_same_v<Weights, Int8Quads>) {
+        Multiply(blocks[block], inputs, weights, product, panels...);
+      }
+    };
+    std::visit(multiply, product.weights);
   });
+}
+
+// Each out[rows, width]: every group's rows of x times its own weights; then zeros.
+inline void GroupedMatmul(const float* x, const std::vector<Product>& products,
+                          const Groups& groups, int64_t depth) {
+  std::vector<Product> pairs, quads, others;
+  for (const Product& product : products) {
+    float* const out = product.out;
+    std::fill(out + groups.Live() * product.width, out + groups.rows * product.width, 0.0f);
+    (std::holds_alternative<Bf16Pairs>(product.weights)   ? pairs
+     : std::holds_alternative<Int8Quads>(product.weights) ? quads
+                                                          : others)
+        .push_back(product);
+  }
+#ifdef MAXTEXT_AMX
+  WordMatmul<Bf16Terms>(x, pairs, groups, depth);
+#endif
+#ifdef MAXTEXT_VNNI
+  WordMatmul<Int8Digits>(x, quads, groups, depth);
+#endif
+  FloatMatmul(x, others, groups, depth);
 }
 
 }  // namespace maxtext

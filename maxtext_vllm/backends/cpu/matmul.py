@@ -4,6 +4,9 @@ A matrix is cut into panels of 32 columns, each contiguous, so that a product re
 and in order. A bfloat16 panel row is 16 words: word j holds column j in its low half and column
 j + 16 in its high half, and a shift or a mask widens either to float32, exactly. 4-bit codes go
 eight rows to a word, the first row lowest, and integers with 8 added.
+
+AMX and VNNI multiply a word of several rows at once. Where the processor has them, a word holds two
+rows of bfloat16s, or four of int8s with 128 added.
 """
 
 import dataclasses
@@ -15,13 +18,17 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.architecture import Code
+from maxtext_vllm.backends.cpu import library
 from maxtext_vllm.quant.coded import CodedMatrix, bits_of
 
 PANEL = 32
 ROWS_IN_WORD = 8
 DTYPES = (jnp.bfloat16, jnp.float32)
 
-_CODES: tuple[Code | None, ...] = None, "int8", "fp8", "int4", "fp4"  # As in handlers.cc.
+_TILE_ROWS = 16  # Of words.
+_MOST_INT8_DEPTH = 2**15  # Its sums fit 32 bits.
+# A code and the rows in a word, in the order of handlers.cc.
+_FORMATS = (None, 1), ("int8", 1), ("fp8", 1), ("int4", 8), ("fp4", 8), (None, 2), ("int8", 4)
 
 
 @jax.tree_util.register_dataclass
@@ -34,26 +41,49 @@ class Packed:
     code: Code | None = dataclasses.field(default=None, metadata={"static": True})
     scales: Array | None = None
     zeros: Array | None = None
+    rows_in_word: int = dataclasses.field(default=1, metadata={"static": True})
 
 
 def pack(matrices: Float[Array, "groups depth width"]) -> Packed:
+    _, depth, width = matrices.shape
+    if matrices.dtype == jnp.bfloat16 and not depth % (2 * _TILE_ROWS) and library.has_amx():
+        bits = jax.lax.bitcast_convert_type(matrices, jnp.uint16)
+        return Packed(_panels(_words(bits, 2)), width, rows_in_word=2)
     panels = _panels(matrices)
     if matrices.dtype == jnp.bfloat16:
         low, high = jnp.split(panels, 2, axis=-1)
         panels = low.astype(jnp.uint32) | high.astype(jnp.uint32) << 16
-    return Packed(panels, matrices.shape[-1])
+    return Packed(panels, width)
 
 
 def pack_coded(matrices: CodedMatrix) -> Packed:
     """They have a first axis of groups, and no short or scattered group of rows."""
     codes = matrices.codes
-    groups, _, width = codes.shape
+    rows = 1
     if bits_of(matrices.code) == 4:
-        unsigned = codes ^ 8 if matrices.code == "int4" else codes
-        rows = unsigned.reshape(groups, -1, ROWS_IN_WORD, width)
-        codes = sum(rows[:, :, i].astype(jnp.uint32) << 4 * i for i in range(ROWS_IN_WORD))
+        rows = ROWS_IN_WORD
+        codes = _words(codes ^ 8 if matrices.code == "int4" else codes, rows)
+    elif _suits_vnni(matrices):
+        rows = 4
+        codes = _words(jax.lax.bitcast_convert_type(codes, jnp.uint8) ^ 128, rows)
+    scales = _panels(matrices.scales)
     zeros = None if matrices.zeros is None else _panels(matrices.zeros)
-    return Packed(_panels(codes), width, matrices.code, _panels(matrices.scales), zeros)
+    return Packed(_panels(codes), codes.shape[-1], matrices.code, scales, zeros, rows)
+
+
+def _suits_vnni(matrices: CodedMatrix) -> bool:
+    depth = matrices.codes.shape[1]
+    plain = matrices.code == "int8" and matrices.zeros is None and matrices.group >= depth
+    return (
+        plain and not depth % (4 * _TILE_ROWS) and depth <= _MOST_INT8_DEPTH and library.has_vnni()
+    )
+
+
+def _words(unsigned: Array, rows_in_word: int) -> Array:
+    groups, _, width = unsigned.shape
+    rows = unsigned.reshape(groups, -1, rows_in_word, width).astype(jnp.uint32)
+    bits = 32 // rows_in_word
+    return jnp.asarray(sum(rows[:, :, i] << bits * i for i in range(rows_in_word)))
 
 
 def _panels(matrices: Array) -> Array:
@@ -69,6 +99,12 @@ def _panels(matrices: Array) -> Array:
 def columns(weights: Packed, ids: Int[Array, " n"]) -> Float[Array, "n depth"]:
     """Columns of the first matrix, so that a tied output head is also the embedding table."""
     picked = weights.panels[0, ids // PANEL, :, ids % weights.panels.shape[-1]]
+    if weights.rows_in_word == 2:
+        pairs = jnp.stack([picked << 16, picked >> 16 << 16], axis=-1)
+        return jax.lax.bitcast_convert_type(pairs.reshape(len(ids), -1), jnp.float32)
+    if weights.rows_in_word == 4:
+        unsigned = jax.lax.bitcast_convert_type(picked, jnp.uint8).reshape(len(ids), -1)
+        picked = unsigned.astype(jnp.float32) - 128
     if weights.scales is not None:
         return picked * weights.scales[0, ids // PANEL, :, ids % PANEL]
     if picked.dtype == jnp.float32:
@@ -89,12 +125,12 @@ def matmul(
     operands = []
     for each in weights:
         groups, _, depth, _ = each.panels.shape
-        depth *= ROWS_IN_WORD if each.code and bits_of(each.code) == 4 else 1
+        depth *= each.rows_in_word
         if x.shape[1] != depth or sizes.shape != (groups,):
             raise ValueError(f"{x.shape} in {sizes.shape} groups does not fit {groups} x {depth}")
         optional = (jnp.zeros(0) if a is None else a for a in (each.scales, each.zeros))
         operands += [each.panels, *optional]
-    codes = np.array([_CODES.index(each.code) for each in weights], np.int32)
+    codes = np.array([_FORMATS.index((each.code, each.rows_in_word)) for each in weights], np.int32)
     results = [jax.ShapeDtypeStruct((len(x), each.width), jnp.float32) for each in weights]
     call = jax.ffi.ffi_call("maxtext_matmul", results)
     return call(x.astype(jnp.float32), sizes.astype(jnp.int32), *operands, codes=codes)

@@ -28,19 +28,30 @@ constexpr int kRowLength = std::is_same_v<W, uint32_t> ? kPanel / 2 : kPanel;
 enum class Int4s : uint32_t {};  // Eight rows of a column.
 enum class Fp4s : uint32_t {};
 
+using Scales = std::variant<const float*, const uint16_t*, const Half*>;
+
 // Codes have scales, and perhaps zero points, for each column and every `group_size` rows.
 template <class C, bool kHasZeros = false>
 struct Coded {
   const C* codes;
-  std::variant<const float*, const uint16_t*, const Half*> scales;
+  Scales scales;
   const int8_t* zeros;
   int64_t group_size;
+};
+
+// A word holds two rows of a column, or four. The latter have a scale for each column.
+struct Bf16Pairs {
+  const uint32_t* words;
+};
+struct Int8Quads {
+  const uint32_t* words;
+  Scales scales;
 };
 
 // One of the matrices that the same rows are multiplied by, and its result.
 struct Product {
   std::variant<const uint32_t*, const Half*, const float*, Coded<int8_t>, Coded<int8_t, true>,
-               Coded<Fp8>, Coded<Int4s>, Coded<Int4s, true>, Coded<Fp4s>>
+               Coded<Fp8>, Coded<Int4s>, Coded<Int4s, true>, Coded<Fp4s>, Bf16Pairs, Int8Quads>
       weights;
   int64_t width;
   float* out;
