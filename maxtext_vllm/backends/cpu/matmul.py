@@ -6,7 +6,7 @@ j + 16 in its high half, and a shift or a mask widens either to float32, exactly
 eight rows to a word, the first row lowest, and integers with 8 added.
 
 AMX and VNNI multiply a word of several rows at once. Where the processor has them, a word holds two
-rows of bfloat16s, or four of int8s with 128 added.
+rows of bfloat16s, or four of int8s with 128 added, and each half of a panel is contiguous.
 """
 
 import dataclasses
@@ -48,7 +48,7 @@ def pack(matrices: Float[Array, "groups depth width"]) -> Packed:
     _, depth, width = matrices.shape
     if matrices.dtype == jnp.bfloat16 and not depth % (2 * _TILE_ROWS) and library.has_amx():
         bits = jax.lax.bitcast_convert_type(matrices, jnp.uint16)
-        return Packed(_panels(_words(bits, 2)), width, rows_in_word=2)
+        return Packed(_halves(_panels(_words(bits, 2))), width, rows_in_word=2)
     panels = _panels(matrices)
     if matrices.dtype == jnp.bfloat16:
         low, high = jnp.split(panels, 2, axis=-1)
@@ -59,16 +59,17 @@ def pack(matrices: Float[Array, "groups depth width"]) -> Packed:
 def pack_coded(matrices: CodedMatrix) -> Packed:
     """They have a first axis of groups, and no short or scattered group of rows."""
     codes = matrices.codes
+    width = codes.shape[-1]
+    scales = _panels(matrices.scales)
+    if _suits_vnni(matrices):
+        words = _words(jax.lax.bitcast_convert_type(codes, jnp.uint8) ^ 128, 4)
+        return Packed(_halves(_panels(words)), width, "int8", scales, rows_in_word=4)
     rows = 1
     if bits_of(matrices.code) == 4:
         rows = ROWS_IN_WORD
         codes = _words(codes ^ 8 if matrices.code == "int4" else codes, rows)
-    elif _suits_vnni(matrices):
-        rows = 4
-        codes = _words(jax.lax.bitcast_convert_type(codes, jnp.uint8) ^ 128, rows)
-    scales = _panels(matrices.scales)
     zeros = None if matrices.zeros is None else _panels(matrices.zeros)
-    return Packed(_panels(codes), codes.shape[-1], matrices.code, scales, zeros, rows)
+    return Packed(_panels(codes), width, matrices.code, scales, zeros, rows)
 
 
 def _suits_vnni(matrices: CodedMatrix) -> bool:
@@ -96,9 +97,16 @@ def _panels(matrices: Array) -> Array:
     return padded.reshape(groups, depth, -1, PANEL).swapaxes(1, 2)
 
 
+def _halves(panels: Array) -> Array:
+    groups, _, depth, _ = panels.shape
+    split = panels.reshape(groups, -1, depth, 2, PANEL // 2)
+    return split.swapaxes(2, 3).reshape(groups, -1, depth, PANEL // 2)
+
+
 def columns(weights: Packed, ids: Int[Array, " n"]) -> Float[Array, "n depth"]:
     """Columns of the first matrix, so that a tied output head is also the embedding table."""
-    picked = weights.panels[0, ids // PANEL, :, ids % weights.panels.shape[-1]]
+    panel = PANEL if weights.rows_in_word == 1 else PANEL // 2
+    picked = weights.panels[0, ids // panel, :, ids % weights.panels.shape[-1]]
     if weights.rows_in_word == 2:
         pairs = jnp.stack([picked << 16, picked >> 16 << 16], axis=-1)
         return jax.lax.bitcast_convert_type(pairs.reshape(len(ids), -1), jnp.float32)

@@ -58,19 +58,20 @@ struct Product {
   int64_t panels() const { return CeilDiv(width, kPanel); }
 };
 
+INLINE void WriteColumns(const Product& product, int64_t row, int64_t column, Floats sums) {
+  float* to = product.out + row * product.width + column;
+  if (column + kLanes <= product.width) {
+    Write(to, sums);
+  } else if (column < product.width) {
+    std::memcpy(to, &sums, (product.width - column) * sizeof(float));
+  }
+}
+
 // Writes one row of a strip of panel p.
 INLINE void Finish(const Product& product, int64_t p, int strip, int64_t row, Floats low,
                    Floats high) {
-  UNROLL for (int half = 0; half < 2; ++half) {
-    const int64_t column = p * kPanel + half * kPanel / 2 + strip * kLanes;
-    const Floats sums = half ? high : low;
-    float* to = product.out + row * product.width + column;
-    if (column + kLanes <= product.width) {
-      Write(to, sums);
-    } else if (column < product.width) {
-      std::memcpy(to, &sums, (product.width - column) * sizeof(float));
-    }
-  }
+  WriteColumns(product, row, p * kPanel + strip * kLanes, low);
+  WriteColumns(product, row, p * kPanel + kPanel / 2 + strip * kLanes, high);
 }
 
 // The address may lie past the weights' end.

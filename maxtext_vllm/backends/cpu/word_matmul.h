@@ -31,51 +31,63 @@ struct TermBlock {
     }
   }
 
-  void Sum(int64_t tile, int count, const uint32_t* panel, Prefetcher& ahead,
-           TileSums& sums) const {
-    const Line* x = lines + tile * tile_lines();
-#ifdef MAXTEXT_AMX
-    if (HasAmx()) {
-      constexpr bool kBf16 = std::is_same_v<Form, Bf16Terms>;
-      const auto sum = count == 2 ? AmxTiles<kBf16, 2> : AmxTiles<kBf16, 1>;
-      return sum(x, Form::Height(each()), steps, panel, ahead, sums);
-    }
-#endif
-    WithRows<kRows / kTerms>(each(), [&](auto R) {
-      VnniTile<kTerms * R>(x, steps, panel, ahead, sums.rows[0]);
+  // Tiles from `tile` on, times strips from `strip` on that lie `apart`.
+  template <int kTiles, int kWide>
+  void Tiles(const Product& product, int64_t tile, int64_t strip, int64_t apart, int64_t ahead,
+             int64_t fetched) const {
+    const auto& weights = std::get<typename Form::Weights>(product.weights);
+    const int64_t base = block.group * product.panels() * 2, length = steps * kStepLines;
+    const Line* from = reinterpret_cast<const Line*>(weights.words) + (base + strip) * length;
+    const int rows = each();
+    const auto each_result = [&](auto visit) {
+      for (int t = 0; t < kTiles; ++t) {
+        const int64_t start = (tile + t) * rows;
+        for (int r = 0; r < rows && start + r < block.rows; ++r) {
+          UNROLL for (int s = 0; s < kWide; ++s) {
+            visit(t * kWide + s, r, start + r, strip + s * apart);
+          }
+        }
+      }
+    };
+    each_result([&](int, int, int64_t row, int64_t at) {
+      Prefetch<2>(product.out, 4 * ((block.first + row) * product.width + at * kLanes));
+    });
+    TileSums sums;
+    const Line* inputs = lines + tile * tile_lines();
+    Form::template Sum<kTiles, kWide>({inputs, rows, steps, from, apart * length, ahead, fetched},
+                                        sums);
+    each_result([&](int index, int r, int64_t row, int64_t at) {
+      const Floats total = Form::Total(sums[index], r, infos[row], weights, base + at);
+      WriteColumns(product, block.first + row, at * kLanes, total);
     });
   }
 
-  // With one pass over each panel, the weights are fetched a little ahead; else, a panel ahead.
+  // One tile waits on memory, and reads four distant strips at once. Several take a panel in turn,
+  // and each fetches its share of the next.
   void Multiply(const Product& product, int64_t first, int64_t end) const {
     if (first >= end) return;
-    const auto& weights = std::get<typename Form::Weights>(product.weights);
-    const int rows = each(), together = HasAmx() ? 2 : 1;
-    const int64_t length = steps * kStepWords, count = tiles(), passes = CeilDiv(count, together);
+    const bool amx = Form::UsesAmx(each());
 #ifdef MAXTEXT_AMX
     std::optional<AmxMode> mode;
-    if (HasAmx()) mode.emplace(Form::Height(rows));
+    if (amx) mode.emplace(Form::Height(each()));
 #endif
-    TileSums sums;
-    for (int64_t p = first; p < end; ++p) {
-      const int64_t index = block.group * product.panels() + p;
-      const uint32_t* panel = weights.words + index * length;
-      Prefetcher ahead{panel, passes > 1 ? 4 * length : 4096, CeilDiv(kStepWords / kLine, passes)};
-      for (int64_t tile = 0; tile < count; tile += together) {
-        for (int64_t r = tile * rows; r < std::min(block.rows, (tile + together) * rows); ++r) {
-          const float* out = product.out + (block.first + r) * product.width + p * kPanel;
-          Prefetch<2>(out, 0);
-          Prefetch<2>(out, kLine);
-        }
-        Sum(tile, std::min<int64_t>(together, count - tile), panel, ahead, sums);
-        for (int t = 0; t < together; ++t) {
-          const int64_t start = (tile + t) * rows;
-          for (int r = 0; r < rows && start + r < block.rows; ++r) {
-            const auto total = [&](int column) {
-              return Form::Total(sums.rows[t], r, column, infos[start + r], weights, index);
-            };
-            Finish(product, p, 0, block.first + start + r, total(0), total(kPanel / 2));
-          }
+    const int64_t count = tiles();
+    if (count == 1) {
+      const int64_t apart = (end - first) / 2, ahead = 2 * kStepLines;
+      for (int64_t i = 0; i < apart; ++i) {
+        Tiles<1, 4>(product, 0, 2 * first + i, apart, ahead, kStepLines);
+      }
+      if ((end - first) % 2) Tiles<1, 2>(product, 0, 2 * end - 2, 1, ahead, kStepLines);
+      return;
+    }
+    const int64_t together = amx ? 2 : 1, share = CeilDiv(kStepLines, CeilDiv(count, together));
+    for (int64_t strip = 2 * first; strip < 2 * end; strip += 2) {
+      int64_t ahead = 2 * steps * kStepLines;
+      for (int64_t tile = 0; tile < count; tile += together, ahead += steps * share) {
+        if (amx && tile + 1 < count) {
+          Tiles<2, 2>(product, tile, strip, 1, ahead, share);
+        } else {
+          Tiles<1, 2>(product, tile, strip, 1, ahead, share);
         }
       }
     }

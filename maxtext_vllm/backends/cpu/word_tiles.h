@@ -38,26 +38,32 @@ constexpr bool kHasVnni = false;
 constexpr bool kHasVnni = true;
 
 constexpr int kTerms = 3;
-constexpr int kLine = 64;                       // Bytes in a tile's row, and in the cache's.
-constexpr int kStepWords = kLine / 4 * kPanel;  // A step is the weights for a line of inputs.
+constexpr int kLine = 64;       // Bytes in a tile's row, and in the cache's.
+constexpr int kStepLines = 16;  // Of weights, for one line of inputs.
 
 struct alignas(kLine) Line {
   int8_t bytes[kLine];
 };
 
-// Fetches `lines` more of the weights in each quarter of a step. More at once would stall the loads.
-struct Prefetcher {
-  const void* base;
-  int64_t at, lines;
-  INLINE void Quarters(int count) {
-    for (int64_t i = 0; i < count * lines; ++i, at += kLine) Prefetch<2>(base, at);
+// What a kernel multiplies: strips of 16 columns that lie `apart`, by tiles of inputs. A tile is
+// [steps, terms, rows] lines of bfloat16s, or [steps, rows, terms] lines of digits.
+struct Operands {
+  const Line* inputs;
+  int64_t rows, steps;
+  const Line* weights;
+  int64_t apart;
+  int64_t ahead, fetched;  // Each step fetches this many lines of each strip, from this far on.
+
+  INLINE const Line* Step(int strip, int64_t step) const {
+    return weights + strip * apart + step * kStepLines;
+  }
+  INLINE void Fetch(int strip, int64_t step, int64_t line) const {
+    Prefetch<2>(weights, (strip * apart + ahead + step * fetched + line) * kLine);
   }
 };
 
-// The inputs of up to two tiles are [steps, terms, height] lines each. Their sums are these.
-struct alignas(kLine) TileSums {
-  int32_t rows[2][16][kPanel];
-};
+// For each tile of inputs and each strip: the rows' sums, which are floats or integers.
+using TileSums = Ints[4][16];
 
 #ifdef MAXTEXT_AMX
 // Registers 0 to 3 hold sums, 4 and 5 inputs, 6 and 7 weights.
@@ -76,41 +82,89 @@ struct AmxMode {
   ~AmxMode() { _tile_release(); }
 };
 
-template <bool kBf16, int kTiles>
-void AmxTiles(const Line* x, int height, int64_t steps, const uint32_t* weights, Prefetcher& ahead,
-              TileSums& sums) {
+// Two tiles by two strips, or one by two or four.
+template <bool kBf16, int kTiles, int kWide>
+void AmxTiles(const Operands of, TileSums& sums) {
   constexpr int kInTurn = kBf16 ? kTerms : 1;
-  const int64_t second = steps * kInTurn * height;
-#define MULTIPLY(sum, a, b) \
-  if constexpr (kBf16) _tile_dpbf16ps(sum, a, b); else _tile_dpbsud(sum, a, b)
+  const int64_t height = of.rows * kTerms / kInTurn, second = of.steps * kTerms * of.rows;
+#define MULTIPLY(left, right, inputs, from) \
+  _tile_loadd(inputs, from, kLine);         \
+  if constexpr (kBf16) {                    \
+    _tile_dpbf16ps(left, inputs, 6);        \
+    _tile_dpbf16ps(right, inputs, 7);       \
+  } else {                                  \
+    _tile_dpbsud(left, inputs, 6);          \
+    _tile_dpbsud(right, inputs, 7);         \
+  }
   _tile_zero(0);
   _tile_zero(1);
   _tile_zero(2);
   _tile_zero(3);
-  for (int64_t step = 0; step < steps; ++step, weights += kStepWords) {
-    _tile_loadd(6, weights, 4 * kPanel);
-    ahead.Quarters(kBf16 ? 1 : 2);
-    _tile_loadd(7, weights + kPanel / 2, 4 * kPanel);
-    UNROLL for (int term = 0; term < kInTurn; ++term, x += height) {
-      _tile_loadd(4, x, kLine);
-      MULTIPLY(0, 4, 6);
-      MULTIPLY(1, 4, 7);
-      ahead.Quarters(kBf16 ? 1 : 2);
-      if constexpr (kTiles == 2) {
-        _tile_loadd(5, x + second, kLine);
-        MULTIPLY(2, 5, 6);
-        MULTIPLY(3, 5, 7);
+  for (int64_t step = 0; step < of.steps; ++step) {
+    const Line* x = of.inputs + step * kTerms * of.rows;
+    // A few lines at a time, since a burst would hold up the tiles' own loads.
+    const auto fetch = [&](int part) __attribute__((always_inline)) {
+      constexpr int kParts = kWide / 2 * (1 + kInTurn);
+      for (int64_t i = of.fetched * part / kParts; i < of.fetched * (part + 1) / kParts; ++i) {
+        UNROLL for (int strip = 0; strip < kWide; ++strip) of.Fetch(strip, step, i);
+      }
+    };
+    UNROLL for (int strip = 0; strip < kWide; strip += 2) {
+      _tile_loadd(6, of.Step(strip, step), kLine);
+      _tile_loadd(7, of.Step(strip + 1, step), kLine);
+      fetch(strip / 2 * (1 + kInTurn));
+      UNROLL for (int term = 0; term < kInTurn; ++term) {
+        if (strip == 0) {
+          MULTIPLY(0, 1, 4, x + term * height)
+        }
+        if (strip == 2 || kTiles == 2) {
+          MULTIPLY(2, 3, 5, x + term * height + (kTiles - 1) * second)
+        }
+        fetch(strip / 2 * (1 + kInTurn) + 1 + term);
       }
     }
   }
 #undef MULTIPLY
-  _tile_stored(0, sums.rows[0][0], 4 * kPanel);
-  _tile_stored(1, sums.rows[0][0] + kPanel / 2, 4 * kPanel);
-  if constexpr (kTiles == 2) {
-    _tile_stored(2, sums.rows[1][0], 4 * kPanel);
-    _tile_stored(3, sums.rows[1][0] + kPanel / 2, 4 * kPanel);
+  _tile_stored(0, sums[0], kLine);
+  _tile_stored(1, sums[1], kLine);
+  if constexpr (kTiles * kWide == 4) {
+    _tile_stored(2, sums[2], kLine);
+    _tile_stored(3, sums[3], kLine);
   }
-  asm volatile("" : : "r"(&sums) : "memory");
+  asm volatile("" : : "r"(sums) : "memory");
+}
+
+// One row waits on memory, which vectors read faster. It is rounded as AMX rounds: in each step
+// and for each term, the even rows' sum and the odd rows' are added, and then join the total.
+template <int kWide>
+void Bf16Row(const Operands of, TileSums& sums) {
+  Floats totals[kWide] = {};
+  for (int64_t step = 0; step < of.steps; ++step) {
+    alignas(kLine) float x[kTerms][2][kLanes];
+    UNROLL for (int term = 0; term < kTerms; ++term) {
+      const Words pairs = Read<Words>(of.inputs + step * kTerms + term);
+      Write(x[term][0], (Floats)(pairs << 16));
+      Write(x[term][1], (Floats)(pairs & 0xffff0000u));
+    }
+    Floats even[kWide][kTerms] = {}, odd[kWide][kTerms] = {};
+    for (int k = 0; k < kStepLines; ++k) {
+      UNROLL for (int strip = 0; strip < kWide; ++strip) {
+        Prefetch<2>(of.Step(strip, step) + k, 2048);
+        const Words pairs = Read<Words>(of.Step(strip, step) + k);
+        UNROLL for (int term = 0; term < kTerms; ++term) {
+          AddProduct(even[strip][term], (Floats)(pairs << 16), x[term][0][k]);
+          AddProduct(odd[strip][term], (Floats)(pairs & 0xffff0000u), x[term][1][k]);
+        }
+        asm volatile("" ::: "memory");  // Or the inputs take the sums' registers.
+      }
+    }
+    UNROLL for (int strip = 0; strip < kWide; ++strip) {
+      UNROLL for (int term = 0; term < kTerms; ++term) {
+        totals[strip] += even[strip][term] + odd[strip][term];
+      }
+    }
+  }
+  UNROLL for (int strip = 0; strip < kWide; ++strip) sums[strip][0] = (Ints)totals[strip];
 }
 
 // A row's terms are multiplied in turn, into one sum.
@@ -120,6 +174,7 @@ struct Bf16Terms {
   struct RowInfo {};
   static int MostRows() { return 16; }
   static int Height(int rows) { return rows; }
+  static bool UsesAmx(int rows) { return rows > 1; }
 
   static RowInfo Cut(const float* x, int64_t steps, int rows, int row, Line* tile) {
     alignas(kLine) static constexpr uint16_t kUpperHalves[] = {
@@ -137,35 +192,42 @@ struct Bf16Terms {
     return {};
   }
 
-  static Floats Total(const int32_t (*sums)[kPanel], int row, int column, RowInfo, const Weights&,
-                      int64_t) {
-    return Read<Floats>(sums[row] + column);
+  template <int kTiles, int kWide>
+  static void Sum(const Operands& operands, TileSums& sums) {
+    if (operands.rows == 1) return Bf16Row<kWide>(operands, sums);
+    AmxTiles<true, kTiles, kWide>(operands, sums);
+  }
+
+  static Floats Total(const Ints* sums, int row, RowInfo, const Weights&, int64_t) {
+    return (Floats)sums[row];
   }
 };
 #endif
 
-template <int kHeight>
-void VnniTile(const Line* x, int64_t steps, const uint32_t* weights, Prefetcher& ahead,
-              int32_t (*sums)[kPanel]) {
-  __m512i low[kHeight] = {}, high[kHeight] = {};
-  // With the intrinsic, GCC 12 copies every sum to another register and back.
-  const auto add = [](__m512i& sum, __m512i codes, __m512i digits) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(digits));
-  };
-  for (int64_t step = 0; step < steps; ++step, x += kHeight) {
-    for (int k = 0; k < kLine; k += 4, weights += kPanel) {
-      if (k % (kLine / 4) == 0) ahead.Quarters(1);
-      const __m512i a = Read<__m512i>(weights), b = Read<__m512i>(weights + kPanel / 2);
+template <int kHeight, int kWide>
+void VnniTile(const Operands of, int first, TileSums& sums) {
+  Ints totals[kWide][kHeight] = {};
+  for (int64_t step = 0; step < of.steps; ++step) {
+    const Line* x = of.inputs + step * kHeight;
+    for (int k = 0; k < kStepLines; ++k) {
+      Ints codes[kWide];
+      UNROLL for (int strip = 0; strip < kWide; ++strip) {
+        if (k < of.fetched) of.Fetch(first + strip, step, k);
+        codes[strip] = Read<Ints>(of.Step(first + strip, step) + k);
+      }
       UNROLL for (int r = 0; r < kHeight; ++r) {
-        const __m512i digits = _mm512_set1_epi32(Read<int32_t>(x[r].bytes + k));
-        add(low[r], a, digits);
-        add(high[r], b, digits);
+        const Ints digits = Ints{} + Read<int32_t>(x[r].bytes + 4 * k);
+        UNROLL for (int strip = 0; strip < kWide; ++strip) {
+          // With the intrinsic, GCC 12 copies every sum to another register and back.
+          Ints total = totals[strip][r];
+          asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(codes[strip]), "v"(digits));
+          totals[strip][r] = total;
+        }
       }
     }
   }
-  UNROLL for (int r = 0; r < kHeight; ++r) {
-    _mm512_store_si512(sums[r], low[r]);
-    _mm512_store_si512(sums[r] + kPanel / 2, high[r]);
+  UNROLL for (int strip = 0; strip < kWide; ++strip) {
+    UNROLL for (int r = 0; r < kHeight; ++r) sums[first + strip][r] = totals[strip][r];
   }
 }
 
@@ -179,6 +241,7 @@ struct Int8Digits {
   };
   static int MostRows() { return HasAmx() ? 5 : kRows / kTerms; }
   static int Height(int rows) { return kTerms * rows; }
+  static bool UsesAmx(int rows) { return rows > 2 && HasAmx(); }
 
   static RowInfo Cut(const float* x, int64_t steps, int rows, int row, Line* tile) {
     __m512i peaks = {};  // Compared as integers, so that a NaN is the largest.
@@ -208,14 +271,27 @@ struct Int8Digits {
     return info;
   }
 
-  static Floats Total(const int32_t (*sums)[kPanel], int row, int column, const RowInfo& info,
-                      const Weights& weights, int64_t panel) {
+  template <int kTiles, int kWide>
+  static void Sum(const Operands& operands, TileSums& sums) {
+#ifdef MAXTEXT_AMX
+    if (UsesAmx(operands.rows)) return AmxTiles<false, kTiles, kWide>(operands, sums);
+#endif
+    WithRows<kRows / kTerms>(operands.rows, [&](auto R) {
+      constexpr int kTogether = R > 2 ? 2 : kWide;
+      for (int first = 0; first < kWide; first += kTogether) {
+        VnniTile<kTerms * R, kTogether>(operands, first, sums);
+      }
+    });
+  }
+
+  static Floats Total(const Ints* sums, int row, const RowInfo& info, const Weights& weights,
+                      int64_t strip) {
     Floats total = {};
     UNROLL for (int term = kTerms - 1; term >= 0; --term) {
-      const Ints sum = Read<Ints>(sums[row * kTerms + term] + column) - info.excess[term];
+      const Ints sum = sums[row * kTerms + term] - info.excess[term];
       total = total * 256.0f + __builtin_convertvector(sum, Floats);
     }
-    return total * info.unit * LoadScales(weights.scales, panel * kPanel + column);
+    return total * info.unit * LoadScales(weights.scales, strip * kLanes);
   }
 };
 #endif
