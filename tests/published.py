@@ -42,6 +42,11 @@ _DEEPSEEK = {
 }
 
 SMALL = llama(1024, 2048, 2, 8, vocab=1024, kv_heads=2)
+SMALL_EAGLE = SMALL | {
+    "num_hidden_layers": 1,
+    "draft_vocab_size": 512,
+    "eagle_aux_hidden_state_layer_ids": [0, 1, 2],
+}
 SMALL_MOE = SMALL | _QWEN | {"num_experts": 8, "num_experts_per_tok": 2}
 LLAMA_8B = llama(4096, 14_336, 32, 32)
 LLAMA_70B = llama(8192, 28_672, 80, 64)

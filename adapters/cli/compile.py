@@ -3,12 +3,13 @@
 import argparse
 import json
 import logging
-import re
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
+from maxtext_vllm.adapters.cli.compile_drafts import Drafts
+from maxtext_vllm.adapters.cli.compile_report import step_report
 from maxtext_vllm.adapters.cli.shared import log_to_stderr, print_table, settings_of
 from maxtext_vllm.adapters.tpu.topology import Slice
 from maxtext_vllm.architecture import ModelConfig
@@ -17,9 +18,7 @@ from maxtext_vllm.compat.gpu_topology import GpuHost
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families.quantization import read_scheme
-from maxtext_vllm.integers import cdiv
-from maxtext_vllm.runtime import aot, hlo
-from maxtext_vllm.runtime.memory import DEFAULT_SHARE, working_bytes
+from maxtext_vllm.runtime.memory import DEFAULT_SHARE
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.runtime.sampler import LogprobOptions
 from maxtext_vllm.runtime.sharding_plan import WIDE, check_sharding
@@ -31,7 +30,6 @@ from maxtext_vllm.weights.overrides import checked_config
 
 logger = logging.getLogger(__name__)
 
-_ATTENTION_KERNEL = re.compile(r"RPA|MLA|paged_attention_kernel")  # The TPU's, and the GPU's.
 _MAX_LOGPROBS = 20  # vLLM's default.
 
 
@@ -51,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
     length = args.max_model_len or settings.max_target_length or min(config.max_positions, 8192)
     limits = Limits(length, args.max_num_seqs, args.max_num_batched_tokens, cache_groups=True)
     logprobs = LogprobOptions(min(_MAX_LOGPROBS, config.vocab.size))
+    drafts = Drafts.asked_for(args, config, settings)
+    limits = drafts.target_limits(limits, config)
     runner = ModelRunner.build(config, mesh, limits, settings, logprobs=logprobs)
     sizes = parallelism_of(mesh)
     hosts = len({device.process_index for device in mesh.devices.flat})
@@ -62,6 +62,8 @@ def run(args: argparse.Namespace) -> int:
         )
     with as_if_on(mesh):
         runner.weights.update(runner.preparer.abstract(runner.dtype, layouts))
+        drafter, draft_bytes = drafts.abstract_runner(runner)
+        weight_bytes = runner.weights.nbytes + draft_bytes
         room = int(target.bytes_per_chip * (settings.hbm_utilization_vllm or DEFAULT_SHARE))
         report = {
             "topology": target.name,
@@ -69,8 +71,10 @@ def run(args: argparse.Namespace) -> int:
             **{f"{axis}_parallelism": size for axis, size in sizes.items()},
             "max_model_len": length,
             "memory_bytes_per_chip": target.bytes_per_chip,
-            "weight_bytes_per_chip": runner.weights.nbytes,
-            **_compiled(runner, room - runner.weights.nbytes, target.compiler_options),
+            "weight_bytes_per_chip": weight_bytes,
+            **step_report(
+                runner, drafter, drafts.count, room - weight_bytes, target.compiler_options
+            ),
         }
     report["fits"] = fits = report["kv_cache_tokens"] >= length
     if args.json:
@@ -105,66 +109,6 @@ def _mesh(config: ModelConfig, settings: Config, devices: list[jax.Device]) -> M
             continue
         return serving_mesh(devices, expert=count // tensor, tensor=tensor)
     return serving_mesh(devices, tensor=count)  # Whose refusal lists the sizes that work.
-
-
-def _compiled(runner: ModelRunner, room: int, options: dict[str, Any]) -> dict[str, Any]:
-    """Compiles the smallest and the largest step, and each way of sampling."""
-    cache = runner.kv_cache
-    if room < cache.page_bytes:
-        return {"kv_cache_tokens": 0, "compiled": False}
-    # Half of the room, so that the compiler reports a large step and does not refuse it.
-    pages = max(1, room // cache.page_bytes // 2)
-    sizes = sorted({runner.token_buckets.sizes[0], runner.token_buckets.largest})
-    rows = runner.row_buckets.largest
-    logger.info("Compiling steps of %s tokens.", " and ".join(map(str, sizes)))
-    forwards = aot.compile_all((aot.trace_forward(runner, size, pages) for size in sizes), options)
-    heads = aot.compile_all([aot.trace_head(runner, rows)], options)
-    samplers = aot.compile_all(aot.trace_samplers(runner, rows), options)
-    step = forwards, heads, samplers  # It runs one of each.
-
-    # On a chip, arrays are padded to whole tiles.
-    aliased = [_memory(program).alias_size_in_bytes for program in forwards]
-    page_bytes = max(cache.page_bytes, max(aliased) // pages)
-    arrays = {array.size // runner.plan.mesh.size for array in jax.tree.leaves(cache.shapes(pages))}
-    texts = [_text(program) for program in forwards]
-    copied = any(arrays & hlo.copied_sizes(text) for text in texts)
-    forward, head, sampler = (max(map(_temporary_bytes, choices)) for choices in step)
-    working = max(forward, head + sampler)
-    reserved = max(working, working_bytes(runner))  # A server cannot ask the compiler.
-    # A step that outgrows the buckets runs the programs again for each further pass or block.
-    limits = runner.limits
-    passes = cdiv(limits.max_tokens, runner.token_buckets.largest)
-    rounds = passes + cdiv(min(limits.max_sequences, limits.max_tokens), rows) - 1
-    return {
-        "working_bytes_per_chip": working,
-        "kv_cache_tokens": _tokens_held(runner, max(room - reserved, 0) // page_bytes),
-        "compiled": True,
-        "pallas_attention": all(map(_ATTENTION_KERNEL.search, texts)),
-        "cache_updated_in_place": min(aliased) >= pages * cache.page_bytes and not copied,
-        "programs_per_step": len(step) * rounds,
-        "host_round_trips": sum(
-            max(hlo.host_round_trips(_text(program)) for program in choices) for choices in step
-        ),
-    }
-
-
-def _tokens_held(runner: ModelRunner, pages: int) -> int:
-    """In sequences of the greatest length."""
-    length = cdiv(runner.limits.max_length, runner.page_size) * runner.page_size
-    return pages * length // runner.kv_cache.layout.pages_held(length)
-
-
-def _text(program: jax.stages.Compiled) -> str:
-    return str(program.as_text())
-
-
-def _memory(program: jax.stages.Compiled) -> Any:
-    return program.memory_analysis()
-
-
-def _temporary_bytes(program: jax.stages.Compiled) -> int:
-    memory = _memory(program)
-    return int(memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes)
 
 
 def _title(name: str) -> str:

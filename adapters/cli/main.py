@@ -133,6 +133,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     compile_.add_argument("--max-num-seqs", type=int, default=256, help="default: 256")
     compile_.add_argument("--max-num-batched-tokens", type=int, default=2048, help="default: 2048")
+    compile_.add_argument(
+        "--speculative-config",
+        metavar="JSON",
+        help="as for `vllm serve`: method, num_speculative_tokens and model",
+    )
     compile_.add_argument("--json", action="store_true", help="print one JSON object")
 
     train_rl = command(

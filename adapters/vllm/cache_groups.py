@@ -17,9 +17,8 @@ from vllm.v1.kv_cache_interface import (
     SlidingWindowSpec,
 )
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.runtime.cache_layout import CacheGroup, Reach
+from maxtext_vllm.runtime.cache_layout import CacheGroup
 from maxtext_vllm.runtime.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
@@ -46,6 +45,10 @@ def prepare_scheduler(vllm_config: VllmConfig, core: ModelRunner) -> None:
     _refuse_state_flags(vllm_config)
     logger.info("A page has %d tokens, so that a recurrent state fits in one.", core.page_size)
     cache.mamba_cache_mode = "align" if cache.enable_prefix_caching else "none"
+    # vLLM holds tokens back for a draft model, and would wait forever for room for a whole page.
+    if speculative := vllm_config.speculative_config:
+        room = scheduler.max_num_batched_tokens - speculative.max_num_new_slots_for_drafting
+        scheduler.max_num_scheduled_tokens = min(scheduler.max_num_scheduled_tokens, room)
     # A state is kept only where a step ends. On a CPU a step that ends at every page is no slower.
     if cache.enable_prefix_caching and core.plan.on_cpu:
         scheduler.long_prefill_token_threshold = (
@@ -69,11 +72,6 @@ def _refuse_state_flags(vllm_config: VllmConfig) -> None:
             f"maxtext-vllm does not implement {refused[0]}. Drop it: a recurrent state is float32, "
             "and is kept at the ends of pages."
         )
-
-
-def keeps_every_page(config: ModelConfig) -> bool:
-    """Whether it does so in some cache group. Otherwise there must be only one."""
-    return any(Reach.of(layer.attention).kind == "full" for layer in config.layers)
 
 
 def cache_specs(

@@ -93,6 +93,7 @@ class Request:
             min_p=params.min_p,
             seed=self.seed,
             counter=self.generated + ahead,
+            allowed=self._listed,
         )
 
     def _allowed(self, grammar: np.ndarray | None) -> np.ndarray | None:

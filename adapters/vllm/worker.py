@@ -30,6 +30,7 @@ from maxtext_vllm.adapters.vllm.sync import GIVEN, SyncingRunner
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.runtime.compile_cache import enable_compile_cache
+from maxtext_vllm.runtime.draft_runner import keeps_every_page
 from maxtext_vllm.runtime.memory import kv_cache_bytes
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.runtime.sampler import LogprobOptions
@@ -85,7 +86,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
         if returns_experts := self.vllm_config.aux_output_config.enabled:
             routed_experts.check_model(config)
         if returns_experts or draft:
-            groups = groups and cache_groups.keeps_every_page(config)
+            groups = groups and keeps_every_page(config)
         return Limits(
             max_length=self.model_config.max_model_len,
             max_sequences=self.scheduler_config.max_num_seqs,

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxtext_vllm import host
+from maxtext_vllm.runtime import head_features
 from maxtext_vllm.runtime.batching import padded
 from maxtext_vllm.runtime.forward import StepInputs
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
@@ -28,15 +29,26 @@ def trace_forward(runner: ModelRunner, size: int, num_pages: int, lora: bool = F
 
 
 def trace_head(runner: ModelRunner, rows: int) -> Traced:
-    shape = runner.row_buckets.largest, runner.config.vocab.embed_dim
-    selected = _replicated(runner, shape, runner.dtype)
-    return runner.programs.head.trace(runner.weights.outer, selected, np.int32(0), rows)
+    return runner.programs.head.trace(runner.weights.outer, _selected(runner), np.int32(0), rows)
 
 
 def trace_samplers(runner: ModelRunner, rows: int) -> Iterator[Traced]:
     """A step runs one of these. Only an accelerator has any."""
     logits = _replicated(runner, (rows, runner.config.vocab.size), jnp.float32)
     return runner.sampler.trace(logits, _last_tokens(runner))
+
+
+def trace_features(head: ModelRunner, target: ModelRunner, size: int) -> list[Traced]:
+    """A draft head runs one of these before each of its passes."""
+    shape = size, target.config.vocab.embed_dim
+    hidden = jax.ShapeDtypeStruct(shape, target.dtype, sharding=target.plan.sharding("tokens"))
+    owner = head if target.limits.taps else target
+    features = head_features.features_program(owner.config, owner.plan)
+    recycle = head_features.recycling_program(head.config, head.plan)
+    return [
+        features.trace(owner.weights.outer, [hidden] * max(len(target.limits.taps), 1)),
+        recycle.trace(head.weights.outer, _selected(head), padded([], size)),
+    ]
 
 
 def compile_all(programs: Iterable[Traced], options: Any = None) -> list[jax.stages.Compiled]:
@@ -97,6 +109,11 @@ def _trace_everything(runner: ModelRunner) -> Iterator[Traced]:
     for rows in runner.row_buckets.sizes:
         yield trace_head(runner, rows)
         yield from trace_samplers(runner, rows)
+
+
+def _selected(runner: ModelRunner) -> jax.ShapeDtypeStruct:
+    shape = runner.row_buckets.largest, runner.config.vocab.embed_dim
+    return _replicated(runner, shape, runner.dtype)
 
 
 def _last_tokens(runner: ModelRunner) -> jax.ShapeDtypeStruct:

@@ -1,5 +1,8 @@
 """XLA's GPU compiler, with no GPU."""
 
+import json
+import subprocess
+
 import pytest
 
 from tests import published
@@ -66,6 +69,54 @@ def test_the_plain_back_ends_loops_are_counted(tmp_path, monkeypatch):
 def test_more_sequences_than_the_largest_bucket_take_more_programs(tmp_path):
     _, report = compiled(tmp_path, published.SMALL, "h100-1", "--max-num-seqs", "2048")
     assert report["programs_per_step"] == 6
+
+
+EAGLE_8B = published.LLAMA_8B | {"num_hidden_layers": 1, "draft_vocab_size": 32_000}
+LLAMA_1B = published.llama(2048, 8192, 16, 32) | {"tie_word_embeddings": True}
+# Each with its method, its target, its drafter, their parameters, and the programs in a step.
+SPECULATIVE = {
+    "small": ("eagle3", published.SMALL, published.SMALL_EAGLE, 20e6 + 15.2e6, 15),
+    "ngram": ("ngram", published.LLAMA_8B, None, 8.03e9, 3),
+    "draft model": ("draft_model", published.LLAMA_8B, LLAMA_1B, 8.03e9 + 1.236e9, 12),
+    "EAGLE-3": ("eagle3", published.LLAMA_8B, EAGLE_8B, 8.03e9 + 0.95e9, 15),
+    "MTP": ("mtp", published.QWEN_35B, None, 34.66e9 + 0.845e9, 15),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [slow_unless(False, name, in_ci=name == "small") for name in SPECULATIVE]
+)
+def test_a_speculative_steps_programs_never_wait_for_the_host(name, tmp_path):
+    method, values, drafter, parameters, programs = SPECULATIVE[name]
+    config = {"method": method, "num_speculative_tokens": 3}
+    if drafter:
+        config["model"] = str(tmp_path / "drafter")
+        (tmp_path / "drafter").mkdir()
+        (tmp_path / "drafter/config.json").write_text(json.dumps(drafter))
+    flags = "--speculative-config", json.dumps(config), *SHORT
+    status, report = compiled(tmp_path, values, "h100-1", *flags)
+    print(report)
+    assert status == 0 and report["pallas_attention"] and report["cache_updated_in_place"]
+    assert (report["host_round_trips"], report["programs_per_step"]) == (0, programs)
+    assert report["weight_bytes_per_chip"] == pytest.approx(2 * parameters, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("{", "Invalid JSON"),
+        ('{"method": "medusa", "num_speculative_tokens": 2}', "'ngram', 'draft_model'"),
+        ('{"method": "ngram", "num_speculative_tokens": 2, "quantization": "fp8"}', "quantization"),
+        ('{"method": "eagle3", "num_speculative_tokens": 2}', 'needs a "model"'),
+        ('{"method": "mtp", "num_speculative_tokens": 2}', "no MTP layer"),
+    ],
+)
+def test_a_bad_speculative_config_is_refused(flag, message, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(published.SMALL))
+    command = ["compile", tmp_path, "--topology", "h100-1", "--speculative-config", flag]
+    result = subprocess.run([published.COMMAND, *command], capture_output=True, text=True)
+    assert result.returncode == 2 and message in result.stderr
 
 
 def test_llama_70b_does_not_fit_one_h100(tmp_path):

@@ -13,7 +13,7 @@ from tests import offline
 
 offline.apply()
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # With this, vLLM would choose its second model runner.
-os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2", SKIP_JAX_PRECOMPILE="1")
+os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", SKIP_JAX_PRECOMPILE="1")
 for name in "VLLM_PLUGINS", "VLLM_USE_V2_MODEL_RUNNER":
     os.environ.pop(name, None)
 
@@ -60,8 +60,11 @@ def kernel():
     assert not serves(with_sinks, jnp.dtype("float32"), quantized=False)
 
 
-def lowered(values, tensor, layouts=None):
-    """The forward program, once all of the step's are lowered. With no libtpu, that is the end."""
+def lowered(values, tensor, layouts=None, head=None):
+    """The forward program, once all of the step's are lowered. With no libtpu, that is the end.
+
+    `head` makes a draft head's config from the model's. The program is then the head's.
+    """
     import types
 
     import jax
@@ -72,6 +75,7 @@ def lowered(values, tensor, layouts=None):
     from maxtext_vllm.families import read_config
     from maxtext_vllm.families.quantization import read_scheme
     from maxtext_vllm.runtime import aot
+    from maxtext_vllm.runtime.draft_runner import draft_runner
     from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
     from maxtext_vllm.sharding import serving_mesh
     from maxtext_vllm.weights.huggingface import expected_layouts
@@ -90,8 +94,11 @@ def lowered(values, tensor, layouts=None):
     config = read_config(values)
     scheme = read_scheme(values)
     layouts = expected_layouts(config, scheme) if scheme else layouts or {}
+    draft = head and head(config)
+    limits = Limits(256, 8, 64, taps=draft.vocab.draft_head.taps if draft else ())
     with serving_on(TpuServingBackend()):
-        runner = ModelRunner.build(config, mesh, Limits(256, 8, 64), initialize(dtype="bfloat16"))
+        runner = ModelRunner.build(config, mesh, limits, initialize(dtype="bfloat16"))
+        drafter = draft and draft_runner(draft, runner, 256)
     jax.clear_caches()  # Some hold the mesh as it was described before.
     with (
         mock.patch.object(jax, "devices", lambda *_: [chip]),
@@ -101,6 +108,10 @@ def lowered(values, tensor, layouts=None):
         runner.weights.update(runner.preparer.abstract(np.float32, layouts))
         traced = [aot.trace_forward(runner, 64, num_pages=16), aot.trace_head(runner, 8)]
         traced += aot.trace_samplers(runner, 8)
+        if drafter:
+            drafter.weights.update(drafter.preparer.abstract(np.float32))
+            traced += [aot.trace_head(drafter, 8), *aot.trace_features(drafter, runner, 64)]
+            traced.insert(0, aot.trace_forward(drafter, 64, num_pages=16))
         forward, *rest = (each.lower(lowering_platforms=("tpu",)).as_text() for each in traced)
     assert len(rest) > 1
     return forward
@@ -114,6 +125,16 @@ def lowering():
         assert "tpu_custom_call" in forward and "RPA" in forward
         assert ("gmm_v2" in forward) == (values is SMALL_MOE)
         assert forward.count("tf.aliasing_output") + forward.count("jax.buffer_donor") == 3
+
+
+def speculation():
+    """On the four chips of a v6e-4."""
+    from maxtext_vllm.families.draft_heads import eagle3_config, mtp_config
+    from tests import published
+
+    eagle = lowered(published.SMALL, 4, head=lambda c: eagle3_config(published.SMALL_EAGLE, c))
+    mtp = lowered(published.QWEN_35B | {"num_hidden_layers": 4}, 4, head=lambda c: mtp_config(c, c))
+    assert "RPA" in eagle and "RPA" in mtp and "gmm_v2" in mtp
 
 
 def published_shapes():

@@ -72,7 +72,7 @@ def test_with_no_libtpu_the_error_names_it(tmp_path):
     [
         "lowering",
         slow_unless(False, "kernel fallback worker experts tunix scheduling"),
-        slow_unless(False, "published_shapes"),
+        slow_unless(False, "published_shapes speculation"),
     ],
 )
 def test_against_tpu_inference(checks):

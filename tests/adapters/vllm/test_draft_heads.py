@@ -44,7 +44,7 @@ def proposals(monkeypatch):
         assert {id_: len(tokens) for id_, tokens in drafts.items()} == counts
         for id_, tokens in drafts.items():
             request = step.requests[id_]
-            found.append((list(request.tokens), tokens, rows[request.seed]))
+            found.append((list(request.tokens), tokens, list(rows[request.seed])))
         return drafts
 
     monkeypatch.setattr(HeadDrafter, "propose", proposing)
@@ -57,21 +57,25 @@ def check(head, folder, config, proposals, tolerance=2e-4, **arguments):
     options = {"ignore_eos": True, "detokenize": False}
     hot = [SamplingParams(seed=i, temperature=2.0, max_tokens=12, **options) for i in (1, 2)]
     greedy = SamplingParams(temperature=0, max_tokens=42, **options, **FEW)
+    # A random head is often right only if it has next to no choice.
+    narrow = SamplingParams(
+        seed=3, max_tokens=24, temperature=2.0, allowed_token_ids=[7, 8], **options
+    )
     config = {**config, "num_speculative_tokens": 3}
     with drafting(folder, config, skip_tokenizer_init=True, **arguments) as llm:
         before = counts(llm)
-        first, *_ = generate(llm, PROMPTS, [greedy, *hot])
+        first, *_ = generate(llm, [*PROMPTS, PROMPTS[1]], [greedy, *hot, narrow])
         tokens = list(first.outputs[0].token_ids)
         (second,) = generate(llm, [[*PROMPTS[0], *tokens]], hot[:1])
         llm.sleep(1)
         llm.wake_up()
         generate(llm, PROMPTS[1:2], hot[1:])
         drafted, accepted = counts(llm) - before
-    assert second.num_cached_tokens and 3 < accepted < drafted
     rows = models.reference_rows(head.target, PROMPTS[0], tokens)
     assert tokens == (7 + rows[:, 7:10].argmax(-1)).tolist()
     for tokens, drafts, logits in proposals:
         assert_close(logits, head.logits(tokens, drafts), tolerance)
+    assert second.num_cached_tokens and 3 < accepted < drafted
 
 
 MTP = {

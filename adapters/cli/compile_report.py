@@ -1,0 +1,119 @@
+"""Compiles a step's programs, and reads from them what `maxtext-vllm compile` reports."""
+
+import logging
+import re
+from typing import Any, NamedTuple
+
+import jax
+
+from maxtext_vllm.integers import cdiv
+from maxtext_vllm.runtime import aot, hlo
+from maxtext_vllm.runtime.memory import working_bytes
+from maxtext_vllm.runtime.model_runner import ModelRunner
+
+logger = logging.getLogger(__name__)
+
+_ATTENTION_KERNEL = re.compile(r"RPA|MLA|paged_attention_kernel")  # The TPU's, and the GPU's.
+
+
+class _Findings(NamedTuple):
+    """About one model's programs."""
+
+    page_bytes: int
+    working_bytes: int
+    pallas_attention: bool
+    in_place: bool
+    round_trips: int
+
+
+def step_report(
+    target: ModelRunner,
+    drafter: ModelRunner | None,
+    num_drafts: int,
+    room: int,
+    options: dict[str, Any],
+) -> dict[str, Any]:
+    """`room` is what the weights leave on a chip."""
+    runners = [target, drafter] if drafter else [target]
+    page_bytes = sum(runner.kv_cache.page_bytes for runner in runners)
+    if room < page_bytes:
+        return {"kv_cache_tokens": 0, "compiled": False}
+    # Half of the room, so that the compiler reports a large step and does not refuse it.
+    pages = max(1, room // page_bytes // 2)
+    found = [_compile(runner, target, pages, options) for runner in runners]
+    working = sum(each.working_bytes for each in found)
+    reserved = max(working, sum(map(working_bytes, runners)))  # A server cannot ask the compiler.
+    pages_held = max(room - reserved, 0) // sum(each.page_bytes for each in found)
+    return {
+        "working_bytes_per_chip": working,
+        "kv_cache_tokens": _tokens_held(target, pages_held),
+        "compiled": True,
+        "pallas_attention": all(each.pallas_attention for each in found),
+        "cache_updated_in_place": all(each.in_place for each in found),
+        "programs_per_step": _programs(target, drafter, num_drafts),
+        "host_round_trips": sum(each.round_trips for each in found),
+    }
+
+
+def _compile(
+    runner: ModelRunner, target: ModelRunner, pages: int, options: dict[str, Any]
+) -> _Findings:
+    """The smallest and the largest pass, and each way of sampling."""
+    cache = runner.kv_cache
+    sizes = sorted({runner.token_buckets.sizes[0], runner.token_buckets.largest})
+    rows = runner.row_buckets.largest
+    logger.info("Compiling steps of %s tokens.", " and ".join(map(str, sizes)))
+    forwards = aot.compile_all((aot.trace_forward(runner, size, pages) for size in sizes), options)
+    heads = aot.compile_all([aot.trace_head(runner, rows)], options)
+    samplers = aot.compile_all(aot.trace_samplers(runner, rows), options)
+    step = [forwards, heads, samplers]  # It runs one of each.
+    if runner.config.vocab.draft_head:
+        step.append(aot.compile_all(aot.trace_features(runner, target, sizes[-1]), options))
+
+    # On a chip, arrays are padded to whole tiles.
+    aliased = [_memory(program).alias_size_in_bytes for program in forwards]
+    arrays = {array.size // runner.plan.mesh.size for array in jax.tree.leaves(cache.shapes(pages))}
+    texts = [_text(program) for program in forwards]
+    copied = any(arrays & hlo.copied_sizes(text) for text in texts)
+    forward, head, sampler, *features = (max(map(_temporary_bytes, choices)) for choices in step)
+    return _Findings(
+        page_bytes=max(cache.page_bytes, max(aliased) // pages),
+        working_bytes=max(forward + sum(features), head + sampler),
+        pallas_attention=all(map(_ATTENTION_KERNEL.search, texts)),
+        in_place=min(aliased) >= pages * cache.page_bytes and not copied,
+        round_trips=sum(
+            max(hlo.host_round_trips(_text(program)) for program in choices) for choices in step
+        ),
+    )
+
+
+def _programs(target: ModelRunner, drafter: ModelRunner | None, num_drafts: int) -> int:
+    """A step that outgrows the buckets runs the programs again for each further pass or block."""
+    limits = target.limits
+
+    def rounds(rows_for_each: int) -> int:
+        rows = min(limits.max_sequences * rows_for_each, limits.max_tokens)
+        passes = cdiv(limits.max_tokens, target.token_buckets.largest)
+        return passes + cdiv(rows, target.row_buckets.largest) - 1
+
+    for_each_draft = 0 if drafter is None else 4 if drafter.config.vocab.draft_head else 3
+    return 3 * rounds(1 + num_drafts) + num_drafts * for_each_draft * rounds(1)
+
+
+def _tokens_held(runner: ModelRunner, pages: int) -> int:
+    """In sequences of the greatest length."""
+    length = cdiv(runner.limits.max_length, runner.page_size) * runner.page_size
+    return pages * length // runner.kv_cache.layout.pages_held(length)
+
+
+def _text(program: jax.stages.Compiled) -> str:
+    return str(program.as_text())
+
+
+def _memory(program: jax.stages.Compiled) -> Any:
+    return program.memory_analysis()
+
+
+def _temporary_bytes(program: jax.stages.Compiled) -> int:
+    memory = _memory(program)
+    return int(memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes)
