@@ -32,8 +32,9 @@ type Experts = list[Int[Array, "tokens top_k"] | None]  # By layer, where they a
 
 # In a short step, calling a program costs a good part of running one layer. The layers of one
 # program are a whole number of the model's repeating pattern, if it has one of these.
-_SHORT_STEP = 16
+_SHORT_STEP = 32
 _LAYERS_TOGETHER = 6, 4, 5
+_NARROW_MODEL = 1024  # Up to this width even those calls show in a step of one token.
 
 
 class StepInputs(NamedTuple):
@@ -95,6 +96,7 @@ class ForwardPrograms:
         flags = tuple(options.items())
         outer = _without_layers(config)
         self.layers = tuple(layers)
+        self._narrow = config.vocab.embed_dim <= _NARROW_MODEL and len(layers) > _LAYERS_TOGETHER[0]
         self.embed = _embed_program(outer, dtype, plan)
         self.select = _select_program(plan)
         self.head = _head_program(outer, plan, flags)
@@ -114,17 +116,21 @@ class ForwardPrograms:
         ends = sorted({*(part.stop for part in _parts(len(layers), together)), 0, *taps})
         self._grouped = [stage(slice(*pair)) for pair in itertools.pairwise(ends)]
 
-    def stages(self, num_tokens: int) -> list[Stage]:
+    def stages(self, num_tokens: int) -> list[Stage] | None:
+        """None where a CPU too should run the `whole` program."""
+        if num_tokens == 1 and self._narrow:
+            return None
         return self._grouped if num_tokens <= _SHORT_STEP else self.one_by_one
 
-    def distinct_stages(self, num_tokens: int, weights: Sequence[Weights]) -> list[Stage]:
+    def distinct_stages(self, num_tokens: int, weights: Sequence[Weights]) -> list[Stage] | None:
         """One stage for each program that a pass of this size compiles."""
 
         def key(stage: Stage) -> object:
             leaves, tree = jax.tree.flatten(weights[stage.layers])
             return stage.program, tree, *(leaf.dtype for leaf in leaves)
 
-        return list({key(stage): stage for stage in self.stages(num_tokens)}.values())
+        stages = self.stages(num_tokens)
+        return stages and list({key(stage): stage for stage in stages}.values())
 
 
 def embedding_and_head(config: ModelConfig, plan: ShardingPlan, weights: Weights) -> Transformer:

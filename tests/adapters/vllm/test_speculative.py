@@ -151,9 +151,8 @@ CASES = {
 @pytest.mark.parametrize("family", [slow_unless(False, family) for family in CASES])
 def test_recurrent_state_windows_meshes_and_experts(family, method, tiny_llama):
     fixture = Fixture(family)
-    config = (
-        NGRAM if method == "ngram" else by_model(tiny_llama if family == "qwen3.5" else fixture.hf)
-    )
+    itself = (family, method) == ("gemma3", "draft_model")
+    config = NGRAM if method == "ngram" else by_model(fixture.hf if itself else tiny_llama)
     options = {"max_tokens": 50, "logprobs": 0, "detokenize": False, **FEW}
     with drafting(fixture.hf, config, skip_tokenizer_init=True, **CASES[family]) as llm:
         before = counts(llm)
@@ -162,7 +161,7 @@ def test_recurrent_state_windows_meshes_and_experts(family, method, tiny_llama):
         results += generate(llm, [turn], **options | {"max_tokens": 9})
         drafted, accepted = counts(llm) - before
     assert results[-1].num_cached_tokens > len(PROMPTS[0])
-    assert accepted < drafted and (accepted or method == "draft_model")
+    assert accepted and (accepted == drafted) == itself
     for result in results:
         (output,) = result.outputs
         rows = models.reference_rows(fixture.hf, result.prompt_token_ids, output.token_ids)
@@ -202,7 +201,7 @@ def test_grammars_and_thinking_budgets(smollm, tmp_path):
         for seed, each in enumerate(grammars)
     ]
     params.append(SamplingParams(seed=0, max_tokens=40, thinking_token_budget=7, **FEW))
-    prompts = [json.dumps(["cat", "dog"] * 3) + " one two three a b c <think>"] * len(params)
+    prompts = [json.dumps(["cat", "dog"] * 3) + " one two three a b c\n<think>"] * len(params)
     arguments = {
         "reasoning_config": {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
     }
