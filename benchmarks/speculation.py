@@ -13,7 +13,12 @@ from benchmarks.common import MODELS, in_turn, report, timed
 
 DRAFTS = {
     "none": None,
-    "ngram": {"method": "ngram", "num_speculative_tokens": 7},
+    "ngram": {
+        "method": "ngram",
+        "num_speculative_tokens": 7,
+        "prompt_lookup_min": 3,
+        "prompt_lookup_max": 5,
+    },
     "135M": {"method": "draft_model", "model": MODELS[0], "num_speculative_tokens": 3},
 }
 NEW_TOKENS = 128

@@ -68,6 +68,10 @@ INLINE Floats Numbers(const Fp4s* from, int i) {
 #elif defined(__AVX2__)
   const Floats table = {0, .5, 1, 1.5, 2, 3, 4, 6};
   return (Floats)((Words)_mm256_permutevar8x32_ps((__m256)table, (__m256i)bits) | (bits & 8) << 28);
+#elif defined(__aarch64__)  // The upper two bytes of each float. An index out of range gives 0.
+  const uint16x8_t sizes = {0, 0x3f00, 0x3f80, 0x3fc0, 0x4000, 0x4040, 0x4080, 0x40c0};
+  const uint8x16x2_t table = {{(uint8x16_t)sizes, (uint8x16_t)(sizes | 0x8000)}};
+  return (Floats)vqtbl2q_u8(table, (uint8x16_t)((bits & 15) * 0x02020000u + 0x0100ffffu));
 #else
   const Words size = bits & 7, normal = (size << 22) + (126u << 23);
   return (Floats)((size < 2 ? (Words)(size == 1) & (126u << 23) : normal) | (bits & 8) << 28);

@@ -58,12 +58,28 @@ INLINE void AddProduct(Floats& sum, Floats a, Floats b) {
   sum += a * b;
 #endif
 }
-INLINE void AddProduct(Floats& sum, Floats a, float b) { AddProduct(sum, a, b - Floats{}); }
+INLINE void AddProduct(Floats& sum, Floats a, float b) {
+#if defined(__aarch64__)
+  sum = vfmaq_n_f32(sum, a, b);
+#else
+  AddProduct(sum, a, b - Floats{});
+#endif
+}
+
+#if defined(__aarch64__)
+INLINE int16x4_t WidenBytes(const void* from) {
+  return vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(Read<uint32_t>(from)))));
+}
+#endif
 
 // A uint16_t is always the bits of a bfloat16: the upper half of a float.
 INLINE Floats Load(const float* from) { return Read<Floats>(from); }
 INLINE Floats Load(const uint16_t* from) {
+#if defined(__aarch64__)
+  return (Floats)vshll_n_u16(vld1_u16(from), 16);
+#else
   return (Floats)(__builtin_convertvector(Read<Halves>(from), Words) << 16);
+#endif
 }
 
 // GCC widens a vector of bytes in several steps, where these processors need one.
@@ -72,6 +88,8 @@ INLINE Floats Load(const int8_t* from) {
   const Ints wide = (Ints)_mm512_cvtepi8_epi32(Read<__m128i>(from));
 #elif defined(__AVX2__)
   const Ints wide = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(Read<int64_t>(from)));
+#elif defined(__aarch64__)
+  const Ints wide = (Ints)vmovl_s16(WidenBytes(from));
 #else
   const Ints wide = {from[0], from[1], from[2], from[3]};
 #endif
@@ -83,6 +101,8 @@ INLINE Floats FromHalves(Halves bits) {
   return (Floats)_mm512_cvtph_ps((__m256i)bits);
 #elif defined(__AVX2__) && defined(__F16C__)
   return (Floats)_mm256_cvtph_ps((__m128i)bits);
+#elif defined(__aarch64__)
+  return (Floats)vcvt_f32_f16((float16x4_t)bits);
 #else  // By way of integers, since the processor may be set to take a subnormal float for 0.
   const Words wide = __builtin_convertvector(bits, Words), size = wide & 0x7fff;
   const Words normal = (size << 13) + (112u << 23) + ((Words)(size >= 0x7c00) & (112u << 23));
@@ -98,6 +118,8 @@ INLINE Floats Load(const Fp8* from) {
   const Halves wide = (Halves)_mm256_cvtepi8_epi16(Read<__m128i>(from));
 #elif defined(__AVX2__)
   const Halves wide = (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(Read<int64_t>(from)));
+#elif defined(__aarch64__)
+  const Halves wide = (Halves)WidenBytes(from);
 #else
   Halves wide = __builtin_convertvector(Read<Bytes>(from), Halves);
   wide |= (wide & 0x80) << 1;
