@@ -1,0 +1,51 @@
+"""The kernels as other processors run them, against this one's, which the other tests check."""
+
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from maxtext_vllm.backends.cpu import library
+from tests.models import assert_close
+
+ARM_COMPILER = "aarch64-linux-gnu-g++"
+EMULATOR = "qemu-aarch64"
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.exhaustive,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="the reference is an x86-64's"),
+]
+
+
+def results(folder, *compiler, emulator=()):
+    program = folder / "kernels"
+    flags = "-std=c++17", "-O2", "-ffp-contract=fast", "-pthread", f"-I{library._SOURCES}"
+    source = Path(__file__).with_name("every_kernel.cc")
+    subprocess.run([*compiler, *flags, source, "-o", program], check=True)
+    values = np.frombuffer(subprocess.check_output([*emulator, program]), np.float32)
+    assert np.isfinite(values).all() and np.count_nonzero(values) > 0.9 * values.size
+    return values
+
+
+@pytest.fixture(scope="module")
+def native(tmp_path_factory):
+    return results(tmp_path_factory.mktemp("native"), "c++", "-march=native")
+
+
+@pytest.mark.parametrize(
+    "flags", ["-march=native -mno-amx-bf16", "-march=x86-64-v3", "-march=x86-64"]
+)
+def test_with_fewer_instructions(flags, native, tmp_path):
+    assert_close(results(tmp_path, "c++", *flags.split()), native, 1e-5)
+
+
+@pytest.mark.skipif(
+    not (shutil.which(ARM_COMPILER) and shutil.which(EMULATOR)),
+    reason="needs Debian's g++-aarch64-linux-gnu and qemu-user",
+)
+def test_neon_under_emulation(native, tmp_path):
+    assert_close(results(tmp_path, ARM_COMPILER, "-static", emulator=[EMULATOR]), native, 1e-5)
