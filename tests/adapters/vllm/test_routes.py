@@ -250,5 +250,5 @@ def test_anthropics_thinking(model, tmp_path):
 
 def test_an_unknown_level_of_sleep_is_refused_and_the_server_goes_on(server):
     status, text = server.post(b"", "sleep?level=3")
-    assert status == 400 and "sleep" in text
+    assert status == 400 and "level" in text
     assert server.complete(prompt="a", max_tokens=1)
