@@ -5,6 +5,20 @@ from typing import NamedTuple
 from jaxtyping import Array, Bool, Float, Int
 
 
+class GroupedBatch(NamedTuple):
+    """For data-parallel attention: each group's part of a `ForwardBatch`, packed afresh.
+
+    `tokens` and `sequences` index the whole batch. `places` says where each token has gone.
+    """
+
+    tokens: Int[Array, "groups capacity"]
+    sequences: Int[Array, "groups sequences"]
+    positions: Int[Array, "groups capacity"]
+    query_start_loc: Int[Array, "groups sequences_and_end"]
+    seq_lens: Int[Array, "groups sequences"]
+    places: Int[Array, " tokens"]
+
+
 class ForwardBatch(NamedTuple):
     """Chunks of new tokens from several sequences, end to end and then padded.
 
@@ -21,6 +35,7 @@ class ForwardBatch(NamedTuple):
     block_tables: Int[Array, "sequences pages"]
     layer_input: Float[Array, "tokens width"] | None = None
     lora_slots: Int[Array, " tokens"] | None = None
+    grouped: GroupedBatch | None = None
 
 
 class DenseBatch(NamedTuple):

@@ -137,14 +137,18 @@ def use_huge_pages(spans: Iterable[tuple[int, int]]) -> None:
         threading.Thread(target=collapse, daemon=True).start()
 
 
+def processor() -> str:
+    """A name that is the same for processors with the same instructions."""
+    lines = _read(Path("/proc/cpuinfo")).splitlines()
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return f"{platform.machine()}-{hashlib.sha256(features.encode()).hexdigest()[:8]}"
+
+
 def cache_dir() -> Path:
     """Where compiled code is kept. Machines that share a home get a folder for each processor."""
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     root = os.environ.get("MAXTEXT_VLLM_CACHE") or f"{caches}/maxtext-vllm"
-    lines = _read(Path("/proc/cpuinfo")).splitlines()
-    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    digest = hashlib.sha256(features.encode()).hexdigest()[:8]
-    folder = Path(root).expanduser() / f"{platform.machine()}-{digest}"
+    folder = Path(root).expanduser() / processor()
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder if os.access(folder, os.W_OK) else Path(_scratch().name)

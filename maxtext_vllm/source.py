@@ -43,6 +43,12 @@ class QuantizedSource(Source, Protocol):
         """As `tensors`, but a `CodedMatrix` for each of these paths."""
 
 
+@runtime_checkable
+class LazySource(Source, Protocol):
+    def lazy_tensors(self, coded: Set[str]) -> Iterator[tuple[str, Any]]:
+        """As `coded_tensors`, but a `LazyTensor` or `LazyExperts` wherever the format allows."""
+
+
 @functools.lru_cache(maxsize=8)
 def model_shapes(config: ModelConfig) -> Shapes:
     """Every weight's shape, largest first."""
@@ -55,12 +61,20 @@ def parameter_count(config: ModelConfig) -> int:
 
 
 def with_progress(
-    source: Source, title: str, *, shown: bool = True, coded: Set[str] = frozenset()
+    source: Source,
+    title: str,
+    *,
+    shown: bool = True,
+    coded: Set[str] = frozenset(),
+    lazy: bool = False,
 ) -> Iterator[tuple[str, Any]]:
     total = parameter_count(source.config)
-    tensors = (
-        source.coded_tensors(coded) if isinstance(source, QuantizedSource) else source.tensors()
-    )
+    if lazy and isinstance(source, LazySource):
+        tensors = source.lazy_tensors(coded)
+    elif isinstance(source, QuantizedSource):
+        tensors = source.coded_tensors(coded)
+    else:
+        tensors = source.tensors()
     with tqdm(
         desc=title, total=total, unit=" parameters", unit_scale=True, disable=not shown
     ) as bar:
@@ -84,7 +98,7 @@ def require_room(config: ModelConfig, itemsize: float, devices: list[jax.Device]
     if limit := device_memory(device).get("bytes_limit"):
         room = limit * len(devices)
     elif device.platform == "cpu":
-        room = host.memory()[0]
+        room = host.memory()[0] * len({each.process_index for each in devices})
     else:
         return
     if needed > room:

@@ -58,6 +58,8 @@ GPT_OSS_20B = llama(2880, 2880, 24, 64, 201_088) | _OSS
 DEEPSEEK_V3_8_LAYERS = llama(7168, 18_432, 8, 128, 129_280, 128) | _DEEPSEEK
 DEEPSEEK_V3_FP8 = DEEPSEEK_V3_8_LAYERS | {"num_hidden_layers": 61}
 DEEPSEEK_V3_FP8 |= {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+KIMI_K2_FP8 = DEEPSEEK_V3_FP8 | llama(7168, 18_432, 61, 64, 163_840, 64) | {"model_type": "kimi_k2"}
+KIMI_K2_FP8 |= {"n_routed_experts": 384, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
 QWEN_35B = llama(2048, 512, 40, 16, 248_320, 2) | {
     "model_type": "qwen3_5_moe_text",
     "head_dim": 256,

@@ -5,12 +5,14 @@ import time
 
 import jax
 import numpy as np
+import optax
 import qwix
 import transformers
 from flax import nnx
+from jax.experimental import multihost_utils
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
-from maxtext_vllm import TunixMaxTextAdapter, load_model
+from maxtext_vllm import MaxTextRollout, TunixMaxTextAdapter, load_model
 from maxtext_vllm.adapters.tunix.verify import log_ratios
 from tests.models import TOKENS
 
@@ -95,3 +97,44 @@ def queue_up(rollout, pool, calls):
         while rollout._calls._jobs.qsize() == queued and not futures[-1].done():
             time.sleep(0.001)
     return futures
+
+
+def whole_weights(model):
+    def whole(array):
+        return np.asarray(multihost_utils.process_allgather(array, tiled=True))
+
+    flat = nnx.to_flat_state(nnx.state(model, nnx.Param))
+    return {".".join(map(str, path)): whole(variable[...]) for path, variable in flat}
+
+
+def one_grpo_step(folder, devices=range(4), shape=(2, 2)):
+    """The new weights, and what was sampled for the step and after its sync."""
+    from tunix.rl import rl_cluster
+    from tunix.rl.grpo.grpo_learner import GRPOConfig, GRPOLearner
+
+    mesh = mesh_of(devices, shape)
+    config = rollout_config(seed=0)
+    training = rl_cluster.RLTrainingConfig(
+        actor_optimizer=optax.sgd(0.1), max_steps=1, eval_every_n_steps=9
+    )
+    cluster = rl_cluster.RLCluster(
+        actor=actor_of(folder, mesh=mesh),
+        tokenizer=tokenizer_of(folder),
+        cluster_config=rl_cluster.ClusterConfig(
+            role_to_mesh=dict.fromkeys(rl_cluster.Role, mesh),
+            rollout_engine=MaxTextRollout,
+            training_config=training,
+            rollout_config=config,
+            gc_collect_after_weight_sync=False,
+        ),
+    )
+    texts = []
+
+    def reward(prompts, completions, **_):
+        texts.extend(completions)
+        return [float(len(text) % 3) for text in completions]
+
+    learner = GRPOLearner(cluster, GRPOConfig(num_generations=4, beta=0.0), reward)
+    learner.train([{"prompts": np.array(["w7 w8", "w9"])}])
+    texts += cluster.rollout.generate(["w7 w8"] * 4, config).text
+    return whole_weights(cluster.actor_trainer.model), texts

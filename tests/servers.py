@@ -170,6 +170,7 @@ def local_ray(folder):
         "MAXTEXT_VLLM_CACHE": str(host.cache_dir().parent),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # Or other tests would starve its workers.
     }
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     environment = watched_environment(folder) | variables

@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
-from maxtext_vllm.source import Source, model_shapes
+from maxtext_vllm.lazy_tensor import Box, LazyTensor
+from maxtext_vllm.source import LazySource, Source, model_shapes
 from maxtext_vllm.weights.refold import folds
 
 
@@ -67,14 +68,33 @@ class Merged:
 
     def __init__(self, base: Source, adapter: Adapter) -> None:
         self.config = base.config
+        self.adapter_digest = adapter.digest
         self._base = base
         self._updates = adapter.refolded(base.config).updates
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
-        for path, tensor in self._base.tensors():
-            if update := self._updates.get(path):
-                delta = update.a @ (np.float32(update.scale) * update.b)
-                yield path, np.asarray(tensor, np.float32) + delta.reshape(tensor.shape)
-            else:
-                yield path, tensor
+        return self._merged(self._base.tensors())
+
+    def lazy_tensors(self, coded: Set[str]) -> Iterator[tuple[str, Any]]:
+        base = self._base
+        return self._merged(
+            base.lazy_tensors(coded) if isinstance(base, LazySource) else base.tensors()
+        )
+
+    def _merged(self, tensors: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        for path, tensor in tensors:
+            update = self._updates.get(path)
+            yield path, _updated(tensor, update) if update else tensor
             del tensor  # Or it would live on while the next is read.
+
+
+def _updated(kernel: Any, update: LowRank) -> Any:
+    delta = (update.a @ (np.float32(update.scale) * update.b)).reshape(kernel.shape)
+    if not isinstance(kernel, LazyTensor):
+        return np.asarray(kernel, np.float32) + delta
+
+    def read(boxes: Sequence[Box]) -> list[np.ndarray]:
+        pairs = zip(boxes, kernel.read(boxes), strict=True)
+        return [shard.astype(np.float32) + delta[box] for box, shard in pairs]
+
+    return LazyTensor(kernel.shape, read)

@@ -12,8 +12,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families.shapes import Shape
+from maxtext_vllm.lazy_tensor import LazyTensor
 from maxtext_vllm.source import Shapes
 
 QKV_SHARDS = "fused_qkv_shards"
@@ -52,7 +55,10 @@ def stored_shapes(shapes: Shapes, found: Shapes) -> Shapes:
 def split(
     path: str, tensor: Any, shapes: Shapes, settings: Mapping[str, Any]
 ) -> Iterator[tuple[str, Any]]:
-    """One layer's stored NumPy or JAX array, as the model's weights."""
+    """One layer's stored NumPy, JAX or lazy array, as the model's weights."""
+    if isinstance(tensor, LazyTensor):
+        yield from _split_lazily(path, tensor, shapes, settings)
+        return
     names = parts(path)
     if _EXPERTS.fullmatch(path) and tensor.ndim == 2:
         tensor = tensor.reshape(*shapes[names[0]][:2], -1)
@@ -63,6 +69,27 @@ def split(
     else:
         halves = tensor.reshape(*shapes[names[0]][:-1], 2, -1)
         yield from ((name, halves[..., index, :]) for index, name in enumerate(names))
+
+
+def _split_lazily(
+    path: str, tensor: LazyTensor, shapes: Shapes, settings: Mapping[str, Any]
+) -> Iterator[tuple[str, LazyTensor]]:
+    names = parts(path)
+    shape = shapes[names[0]]
+    if _EXPERTS.fullmatch(path) and tensor.ndim == 2:
+        tensor = tensor.unflattened(shape[0])
+    if len(names) == 1:
+        yield path, tensor
+    elif len(names) == 3:
+        numbers = np.arange(tensor.shape[-2])[:, None]
+        columns = {name: (shapes[name][-2], 1) for name in names}
+        for name, heads in _split_heads(names, numbers, columns, settings.get(QKV_SHARDS, 1)):
+            yield name, tensor.take(-2, heads.ravel())
+    elif tensor.ndim > len(shape):
+        yield from ((name, tensor.at(-2, index)) for index, name in enumerate(names))
+    else:
+        halves = np.arange(2 * shape[-1]).reshape(2, -1)
+        yield from ((name, tensor.take(-1, halves[index])) for index, name in enumerate(names))
 
 
 def check_shards(shapes: Shapes, settings: Mapping[str, Any]) -> None:

@@ -1,7 +1,10 @@
 """Weights from a Hugging Face checkpoint, with transformers' values and conventions."""
 
+import functools
+import math
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +15,7 @@ from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import consolidated, family_of
 from maxtext_vllm.families.quantization import Scheme
 from maxtext_vllm.families.tensors import Form
+from maxtext_vllm.lazy_tensor import Box, LazyExperts, LazyTensor, box_shape
 from maxtext_vllm.quant.coded import CodedMatrix, Layout
 from maxtext_vllm.source import Shapes, model_shapes
 from maxtext_vllm.weights.hub import ModelFiles
@@ -70,6 +74,42 @@ class LinkedTensors:
         for path, link in self._links.items():
             yield path, self._read_coded(path, link) if path in paths else self._read(path, link)
 
+    def lazy_tensors(self, coded: Set[str]) -> Iterator[tuple[str, Any]]:
+        for path, link in self._links.items():
+            by_expert = link.form is Form.EXPERTS and not self._stack_of(path, link)
+            if path not in coded:
+                read = self._expert_boxes if by_expert else functools.partial(self._boxes, path)
+                yield path, LazyTensor(link.shape, functools.partial(read, link))
+            elif by_expert:
+                yield path, _lazy_experts(self._quantized(path, link), link)
+            else:
+                yield path, self._read_coded(path, link)
+
+    def _boxes(self, path: str, link: Link, boxes: Sequence[Box]) -> list[np.ndarray]:
+        if stack := self._stack_of(path, link):
+            tensor = stack.view(self._stored[stack.name].lazily())
+        elif link.columns:
+            tensor = self._read(path, link)
+        else:
+            tensor = link.view(self._stored[link.name].lazily())
+        return [np.array(tensor[box]) for box in boxes]
+
+    def _expert_boxes(self, link: Link, boxes: Sequence[Box]) -> list[np.ndarray]:
+        shards = [np.empty(box_shape(box), self._experts_dtype(link)) for box in boxes]
+        for expert, name in enumerate(link.names):
+            holders = [i for i, box in enumerate(boxes) if box[0].start <= expert < box[0].stop]
+            if not holders:
+                continue
+            matrix = link.view(self._stored[name].lazily())
+            for index in holders:
+                experts, *within = boxes[index]
+                shards[index][expert - experts.start] = matrix[tuple(within)]
+        return shards
+
+    def _experts_dtype(self, link: Link) -> str:
+        dtypes = {self._stored[name].dtype for name in link.names}
+        return min(dtypes) if len(dtypes) == 1 and "float" in min(dtypes) else "float32"
+
     def _quantized(self, path: str, link: Link) -> list[QuantizedTensor]:
         """The tensors of a weight, if they are all quantized."""
         stack = self._stack_of(path, link)
@@ -109,9 +149,7 @@ class LinkedTensors:
             return link.view(rows[np.argsort(np.concatenate(link.columns))])
         if link.form is not Form.EXPERTS:
             return link.view(self._stored[link.name].read())
-        dtypes = {self._stored[name].dtype for name in link.names}
-        dtype = min(dtypes) if len(dtypes) == 1 and "float" in min(dtypes) else "float32"
-        experts = np.empty((len(link.names), *link.their_shape), dtype)
+        experts = np.empty((len(link.names), *link.their_shape), self._experts_dtype(link))
         for expert, name in zip(experts, link.names, strict=True):
             expert[...] = self._stored[name].read()
         return experts.swapaxes(1, 2)
@@ -129,6 +167,10 @@ class HuggingFaceWeights(LinkedTensors):
         elif config.vocab.tied and (head := stored.pop(_HEAD, None)):
             stored.setdefault(TABLE, head)
         super().__init__(config, stored, model_shapes(config), str(files))
+
+
+def _lazy_experts(tensors: list[QuantizedTensor], link: Link) -> LazyExperts:
+    return LazyExperts(len(tensors), math.prod(link.shape), lambda expert: tensors[expert].coded())
 
 
 def _has_own_head(stored: dict[str, Stored]) -> bool:

@@ -17,7 +17,7 @@ from maxtext_vllm.config.schema import LORA_SETTINGS
 from maxtext_vllm.families import hub_name
 from maxtext_vllm.families.quantization import read_scheme
 from maxtext_vllm.layers.parameters import fill, stays_float32, weights
-from maxtext_vllm.sharding import sharding_for
+from maxtext_vllm.sharding import moved, sharding_for
 from maxtext_vllm.source import Source, require_room, with_progress
 from maxtext_vllm.transformer import HF_CONVENTION, Transformer, default_dtype
 from maxtext_vllm.weights import orbax_adapter
@@ -132,12 +132,14 @@ def build_model(source: Source, settings: Config, mesh: Mesh | None) -> Transfor
     require_room(source.config, stored.itemsize, devices)
     declared = weights(model)
     values = {}
-    for path, tensor in with_progress(source, "Loading weights"):
+    lazy = bool(mesh and mesh.is_multi_process)
+    for path, tensor in with_progress(source, "Loading weights", lazy=lazy):
         variable = declared[path]
         where = sharding_for(mesh, variable.logical_axes, variable.shape) if mesh else None
         dtype = jnp.float32 if stays_float32(variable) else stored
-        values[path] = jax.block_until_ready(jax.device_put(tensor, where).astype(dtype))
-        del tensor
+        placed = moved(tensor, where) if where and lazy else jax.device_put(tensor, where)
+        values[path] = jax.block_until_ready(placed.astype(dtype))
+        del tensor, placed
         if where:  # Tunix shards the optimizer's state, and Qwix its adapters, by this.
             variable.set_metadata(out_sharding=tuple(where.spec), eager_sharding=False)
     if (marker := getattr(model, HF_CONVENTION, None)) is not None:

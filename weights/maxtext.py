@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from maxtext_vllm import host
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import family_of
+from maxtext_vllm.lazy_tensor import LazyTensor
 from maxtext_vllm.source import Shapes, model_shapes
 from maxtext_vllm.transformer import EMBEDDING, HEAD
 from maxtext_vllm.weights import conventions, fusion
@@ -51,12 +52,20 @@ class MaxTextWeights:
         self.config = config
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        return self._tensors(self._checkpoint.read)
+
+    def lazy_tensors(self, coded: Set[str]) -> Iterator[tuple[str, LazyTensor]]:
+        return self._tensors(self._checkpoint.lazy_layers)
+
+    def _tensors[T](
+        self, read: Callable[[str, tuple[int, ...]], list[T]]
+    ) -> Iterator[tuple[str, T]]:
         arrays = self._checkpoint.arrays
         shapes = model_shapes(self.config)
         sizes = {n: math.prod(arrays[n].shape) / len(s.paths) for n, s in self._stacks.items()}
         for name in sorted(sizes, key=lambda name: -sizes[name]):
             stack = self._stacks[name]
-            layers = self._checkpoint.read(name, stack.axes)
+            layers = read(name, stack.axes)
             for stored in reversed(stack.paths):
                 for path, tensor in fusion.split(stored, layers.pop(), shapes, self._settings):
                     yield path, sized(path, tensor, self.config.vocab.size)
@@ -79,9 +88,11 @@ def with_stored_vocab(config: ModelConfig, shapes: Shapes) -> ModelConfig:
 
 
 def sized(path: str, tensor: Any, vocab_size: int) -> Any:
-    """A NumPy or JAX table or head, cut or padded to the vocabulary."""
+    """A NumPy, JAX or lazy table or head, cut or padded to the vocabulary."""
     if (axis := VOCAB_AXES.get(path)) is None or tensor.shape[axis] == vocab_size:
         return tensor
+    if isinstance(tensor, LazyTensor):
+        return tensor.take(axis, np.arange(vocab_size))
     if tensor.shape[axis] < vocab_size:
         return tensor.__array_namespace__().pad(tensor, ((0, vocab_size - len(tensor)), (0, 0)))
     return tensor[:, :vocab_size] if axis else tensor[:vocab_size]

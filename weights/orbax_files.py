@@ -5,6 +5,7 @@ the whole tree at once, and wants the devices that the checkpoint was saved on.
 """
 
 import dataclasses
+import functools
 import itertools
 import json
 import logging
@@ -20,6 +21,15 @@ from etils import epath
 from maxtext_vllm import host
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.format_version import check_marker, check_version
+from maxtext_vllm.lazy_tensor import (
+    Box,
+    LazyTensor,
+    box_shape,
+    overlap,
+    relative_to,
+    span_of,
+    whole_box,
+)
 from maxtext_vllm.transformer import HF_CONVENTION
 from maxtext_vllm.versions import warn_if_untested
 from maxtext_vllm.weights.orbax_folders import find_item, reading, step_metadata, step_number
@@ -65,24 +75,56 @@ class Checkpoint:
 
     def read(self, name: str, axes: tuple[int, ...] = ()) -> list[np.ndarray]:
         """An array's slices along `axes` as separate buffers, each to be freed once used."""
+        if not axes:
+            with reading(self.path, name):
+                return [self.arrays[name].read().result()]
+        everything = whole_box(self._layer_shape(name, axes))
+        return [layer for (layer,) in self._read_boxes(name, axes, [everything])]
+
+    def lazy_layers(self, name: str, axes: tuple[int, ...]) -> list[LazyTensor]:
+        """As `read`. The first to be asked for some boxes reads them for all the others too."""
+        read_ahead: dict[tuple[Box, ...], dict[int, list[np.ndarray]]] = {}
+
+        def read(layer: int, boxes: Sequence[Box]) -> list[np.ndarray]:
+            key = tuple(boxes)
+            if layer not in read_ahead.get(key, ()):
+                read_ahead[key] = dict(enumerate(self._read_boxes(name, axes, boxes)))
+            return read_ahead[key].pop(layer)
+
+        shape = self._layer_shape(name, axes)
+        count = math.prod(self.arrays[name].shape[axis] for axis in axes)
+        return [LazyTensor(shape, functools.partial(read, layer)) for layer in range(count)]
+
+    def _layer_shape(self, name: str, axes: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(size for axis, size in enumerate(self.arrays[name].shape) if axis not in axes)
+
+    def _read_boxes(
+        self, name: str, axes: tuple[int, ...], boxes: Sequence[Box]
+    ) -> list[list[np.ndarray]]:
+        """Each box of each slice along `axes`. A chunk that holds none of them is not read."""
         array = self.arrays[name]
-        with reading(self.path, name):
-            if not axes:
-                return [array.read().result()]
-            others = [axis for axis in range(array.ndim) if axis not in axes]
-            shape = [array.shape[axis] for axis in others]
-            layers = {
-                index: np.empty(shape, array.dtype.numpy_dtype)
-                for index in np.ndindex(*(array.shape[axis] for axis in axes))
-            }
-            for region in _regions(array):
-                block = array[region].read().result().transpose(*axes, *others)
-                for index in np.ndindex(block.shape[: len(axes)]):
-                    pairs = zip(axes, index, strict=True)
-                    layer = layers[tuple(region[axis].start + i for axis, i in pairs)]
-                    layer[tuple(region[axis] for axis in others)] = block[index]
-                host.return_freed_memory()
-            return list(layers.values())
+        others = [axis for axis in range(array.ndim) if axis not in axes]
+        layers = {
+            index: [np.empty(box_shape(box), array.dtype.numpy_dtype) for box in boxes]
+            for index in np.ndindex(*(array.shape[axis] for axis in axes))
+        }
+        for region in _regions(array):
+            within = tuple(region[axis] for axis in others)
+            overlaps = {i: overlap(box, within) for i, box in enumerate(boxes)}
+            wanted = {i: part for i, part in overlaps.items() if part is not None}
+            if not wanted:
+                continue
+            span = span_of(list(wanted.values()))
+            narrowed = dict(enumerate(region)) | dict(zip(others, span, strict=True))
+            with reading(self.path, name):
+                block = array[tuple(narrowed.values())].read().result().transpose(*axes, *others)
+            for index in np.ndindex(block.shape[: len(axes)]):
+                pairs = zip(axes, index, strict=True)
+                shards = layers[tuple(region[axis].start + i for axis, i in pairs)]
+                for i, part in wanted.items():
+                    shards[i][relative_to(part, boxes[i])] = block[index][relative_to(part, span)]
+            host.return_freed_memory()
+        return list(layers.values())
 
 
 def _regions(array: ts.TensorStore) -> Iterator[tuple[slice, ...]]:

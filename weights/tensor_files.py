@@ -1,11 +1,11 @@
 """The tensors in a model's safetensors files, one file or sharded, read one at a time."""
 
+import contextlib
 import dataclasses
-import functools
 import json
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
@@ -23,6 +23,8 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 CHECKSUM_PREFIX = "crc32:"  # In the metadata of a file that we wrote, before each tensor's name.
 
+_BLOCK = 16 << 20
+_SAMPLE = 1024
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8"}
 _NUMPY_DTYPES: dict[str, DTypeLike] = {
     **_DTYPES,
@@ -34,9 +36,16 @@ _NUMPY_DTYPES: dict[str, DTypeLike] = {
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
+    """Where it lies in a file as it is, `mapped` reads only what is indexed."""
+
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[], np.ndarray]
+    mapped: Callable[[], np.ndarray] | None = dataclasses.field(default=None, kw_only=True)
+    sample: Callable[[], bytes] = dataclasses.field(default=bytes, kw_only=True)
+
+    def lazily(self) -> np.ndarray:
+        return (self.mapped or self.read)()
 
 
 def list_tensors(files: ModelFiles) -> dict[str, Stored]:
@@ -101,14 +110,14 @@ def tensors_in(path: Path) -> dict[str, Stored]:
         ) from None
     metadata = entries.pop("__metadata__", None) or {}
     check_version(metadata, str(path))
-    return {
-        name: Stored(
-            tuple(entry["shape"]),
-            _DTYPES.get(entry["dtype"], entry["dtype"]),
-            functools.partial(contents.read, name, entry, metadata.get(CHECKSUM_PREFIX + name)),
+    tensors = {}
+    for name, entry in entries.items():
+        tensor = _Tensor(contents, name, entry, metadata.get(CHECKSUM_PREFIX + name))
+        dtype = _DTYPES.get(entry["dtype"], entry["dtype"])
+        tensors[name] = Stored(
+            tuple(entry["shape"]), dtype, tensor.read, mapped=tensor.mapped, sample=tensor.sample
         )
-        for name, entry in entries.items()
-    }
+    return tensors
 
 
 def _identity(file: BinaryIO) -> tuple[int, int]:
@@ -124,24 +133,64 @@ class _Contents:
     start: int
     identity: tuple[int, int]
 
-    def read(self, name: str, entry: dict[str, Any], expected: str | None) -> np.ndarray:
-        if entry["dtype"] not in _NUMPY_DTYPES:
-            raise WeightsError(
-                f"{name} in {self.path} is {entry['dtype']}, which is not read. Use the model's "
-                "bfloat16 or float32 checkpoint."
-            )
-        first, end = entry["data_offsets"]
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
         with self.path.open("rb") as file:
-            data = np.fromfile(file, np.uint8, end - first, offset=self.start + first)
-            if _identity(file) != self.identity:
-                raise WeightsError(f"{self.path} changed while it was loaded. Load it again.")
-        if expected and checksum(data) != expected:
+            self._require_unchanged(file)
+            yield file
+            self._require_unchanged(file)
+
+    def _require_unchanged(self, file: BinaryIO) -> None:
+        if _identity(file) != self.identity:
+            raise WeightsError(f"{self.path} changed while it was loaded. Load it again.")
+
+
+class _Tensor:
+    def __init__(
+        self, contents: _Contents, name: str, entry: dict[str, Any], expected: str | None
+    ) -> None:
+        first, end = entry["data_offsets"]
+        self._contents = contents
+        self._title = f"{name} in {contents.path}"
+        self._entry = entry
+        self._expected = expected
+        self._start = contents.start + first
+        self._size = end - first
+
+    def read(self) -> np.ndarray:
+        with self._contents.opened() as file:
+            data = np.fromfile(file, np.uint8, self._size, offset=self._start)
+        self._check([data])
+        return self._typed(data)
+
+    def mapped(self) -> np.ndarray:
+        """A checksum covers the whole tensor, so one that has it is read through once."""
+        with self._contents.opened() as file:
+            file.seek(self._start)
+            sizes = (min(_BLOCK, self._size - done) for done in range(0, self._size, _BLOCK))
+            self._check(map(file.read, sizes))
+            return self._typed(np.asarray(np.memmap(file, np.uint8, "r", self._start, self._size)))
+
+    def sample(self) -> bytes:
+        with self._contents.opened() as file:
+            file.seek(self._start + self._size // 2)
+            return file.read(min(_SAMPLE, self._size // 2))
+
+    def _check(self, blocks: Iterable[Any]) -> None:
+        if self._expected and _checksum_of(blocks) != self._expected:
             raise WeightsError(
-                f"{name} in {self.path} is damaged: it does not match its checksum. Copy the file "
-                "again. If you changed the tensor on purpose, save it without the old file's "
-                "metadata."
+                f"{self._title} is damaged: it does not match its checksum. Copy the file again. "
+                "If you changed the tensor on purpose, save it without the old file's metadata."
             )
-        return data.view(_NUMPY_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+
+    def _typed(self, data: np.ndarray) -> np.ndarray:
+        dtype = self._entry["dtype"]
+        if dtype not in _NUMPY_DTYPES:
+            raise WeightsError(
+                f"{self._title} is {dtype}, which is not read. Use the model's bfloat16 or float32 "
+                "checkpoint."
+            )
+        return data.view(_NUMPY_DTYPES[dtype]).reshape(self._entry["shape"])
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -152,4 +201,11 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def checksum(tensor: np.ndarray) -> str:
-    return f"{zlib.crc32(np.ravel(tensor).view(np.uint8).data):08x}"
+    return _checksum_of([np.ravel(tensor).view(np.uint8).data])
+
+
+def _checksum_of(blocks: Iterable[Any]) -> str:
+    value = 0
+    for block in blocks:
+        value = zlib.crc32(block, value)
+    return f"{value:08x}"

@@ -21,7 +21,7 @@ from maxtext_vllm.families.quantization import read_scheme
 from maxtext_vllm.runtime.memory import DEFAULT_SHARE
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.runtime.sampler import LogprobOptions
-from maxtext_vllm.runtime.sharding_plan import WIDE, check_sharding
+from maxtext_vllm.runtime.sharding_plan import check_sharding
 from maxtext_vllm.sharding import configured_mesh, parallelism_of, serving_mesh
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface import expected_layouts
@@ -47,19 +47,18 @@ def run(args: argparse.Namespace) -> int:
     jax.config.update("jax_platforms", "cpu")  # Leaves a real accelerator to whoever is using it.
     mesh = _mesh(config, settings, target.devices())
     length = args.max_model_len or settings.max_target_length or min(config.max_positions, 8192)
-    limits = Limits(length, args.max_num_seqs, args.max_num_batched_tokens, cache_groups=True)
+    limits = Limits(
+        length,
+        args.max_num_seqs,
+        args.max_num_batched_tokens,
+        cache_groups=True,
+        dp_attention=settings.enable_dp_attention,
+    )
     logprobs = LogprobOptions(min(_MAX_LOGPROBS, config.vocab.size))
     drafts = Drafts.asked_for(args, config, settings)
     limits = drafts.target_limits(limits, config)
     runner = ModelRunner.build(config, mesh, limits, settings, logprobs=logprobs)
     sizes = parallelism_of(mesh)
-    hosts = len({device.process_index for device in mesh.devices.flat})
-    one_axis = mesh.size in (sizes["tensor"], sizes["expert"])
-    if hosts > 1 and not (one_axis and runner.plan.head_axes == WIDE):
-        raise ConfigError(
-            f"{target.name} has {hosts} hosts, over which a model is split only by tensor or by "
-            f"expert parallelism, with heads that divide. {sizes} is not that. Use a smaller slice."
-        )
     with as_if_on(mesh):
         runner.weights.update(runner.preparer.abstract(runner.dtype, layouts))
         drafter, draft_bytes = drafts.abstract_runner(runner)
@@ -67,8 +66,10 @@ def run(args: argparse.Namespace) -> int:
         room = int(target.bytes_per_chip * (settings.hbm_utilization_vllm or DEFAULT_SHARE))
         report = {
             "topology": target.name,
+            "hosts": len({device.process_index for device in mesh.devices.flat}),
             "chips": mesh.size,
             **{f"{axis}_parallelism": size for axis, size in sizes.items()},
+            "attention_groups": runner.plan.attention_groups,
             "max_model_len": length,
             "memory_bytes_per_chip": target.bytes_per_chip,
             "weight_bytes_per_chip": weight_bytes,
@@ -76,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
                 runner, drafter, drafts.count, room - weight_bytes, target.compiler_options
             ),
         }
-    report["fits"] = fits = report["kv_cache_tokens"] >= length
+    report["fits"] = fits = report["kv_cache_tokens"] >= length * runner.plan.attention_groups
     if args.json:
         print(json.dumps(report))
     else:

@@ -46,7 +46,7 @@ def step_report(
     pages_held = max(room - reserved, 0) // sum(each.page_bytes for each in found)
     return {
         "working_bytes_per_chip": working,
-        "kv_cache_tokens": _tokens_held(target, pages_held),
+        "kv_cache_tokens": _tokens_held(target, pages_held) * target.plan.attention_groups,
         "compiled": True,
         "pallas_attention": all(each.pallas_attention for each in found),
         "cache_updated_in_place": all(each.in_place for each in found),

@@ -21,7 +21,7 @@ from maxtext_vllm.integers import cdiv
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-_REMEDY = f"On one host, {TPU_WORKER}=maxtext has it"
+_REMEDY = f"{TPU_WORKER}=maxtext has it"
 
 # Each with the value at which it has no effect.
 _IGNORED_BY_THE_SAMPLER = {
@@ -114,6 +114,7 @@ def _check_runner(vllm_config: "VllmConfig") -> None:
         "--enable-lora": vllm_config.lora_config,
         "--enable-return-routed-experts": vllm_config.aux_output_config.enabled,
         "--enable-sleep-mode": vllm_config.model_config.enable_sleep_mode,
+        "--nnodes": vllm_config.parallel_config.nnodes > 1 or vllm_config.parallel_config.node_rank,
         "--runner pooling": vllm_config.model_config.runner_type == "pooling",
         "--speculative-config": vllm_config.speculative_config,
         "--weight-transfer-config": vllm_config.weight_transfer_config,

@@ -3,11 +3,11 @@
 import hashlib
 from typing import Any
 
-import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.sharding import from_every_host
 
 
 def check_config(rollout_config: Any, mesh: Mesh) -> None:
@@ -33,13 +33,7 @@ def require_same_call(mesh: Mesh, rows: list[list[int]], options: list[dict[str,
     settings = [each if each.get("temperature") else each | {"seed": None} for each in options]
     text = repr((rows, [sorted(each.items()) for each in settings]))
     digest = np.frombuffer(hashlib.sha256(text.encode()).digest(), np.uint32)
-    by_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-    with jax.transfer_guard("allow"):
-        digests = jax.make_array_from_callback(
-            (mesh.size, len(digest)), by_device, lambda index: digest[None]
-        )
-        gathered = np.asarray(jax.device_put(digests, NamedSharding(mesh, PartitionSpec())))
-    if (gathered != digest).any():
+    if (from_every_host(mesh, digest) != digest).any():
         raise ValueError(
             "The hosts of the rollout's mesh were given different calls. Give each the same "
             "prompts and seed, in the same order, from one thread."

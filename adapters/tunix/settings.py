@@ -15,7 +15,6 @@ _NOT_IMPLEMENTED = (
     "partial_rollout",
     "return_logits",
     "rollout_mapping_config",
-    "rollout_vllm_enable_dp_attention",
 )
 _SERVER_MODE_WAITS = (
     "rollout_vllm_server_mode_submission_threshold",
@@ -35,6 +34,7 @@ _OF_THE_ENGINE = (
     *(f"{axis}_parallel_size" for axis in ("data", "expert", "tensor")),
     "data_type",
     "return_routed_experts",
+    "rollout_vllm_enable_dp_attention",
     "rollout_vllm_kwargs",
     "rollout_vllm_lora_config",
     "rollout_vllm_server_mode",
@@ -134,6 +134,8 @@ def with_maxtext_settings(
     additional = config.vllm_additional(config.model_dump(include=names, exclude_defaults=True))
     given = arguments.get("additional_config", {})
     keys = additional["maxtext_config"] | given.get("maxtext_config", {})
+    if getattr(rollout_config, "rollout_vllm_enable_dp_attention", False):
+        keys["enable_dp_attention"] = True
     return arguments | flags | {"additional_config": additional | given | {"maxtext_config": keys}}
 
 

@@ -120,7 +120,7 @@ def _check_tpu_inference_runs(values: Mapping[str, Any]) -> None:
     shapes = {(each.kv_heads, each.head_dim, each.shared_kv) for each in config.attentions}
     if config.delta_net or config.vocab.layer_inputs or len(shapes) > 1:
         raise ConfigError(
-            f"maxtext-vllm runs a {config.family} model only in its own worker, on one host: set "
+            f"maxtext-vllm runs a {config.family} model only in its own worker: set "
             f"{TPU_WORKER}=maxtext."
         )
 

@@ -5,6 +5,7 @@ layer, whose page is as large as all that a number costs.
 """
 
 import logging
+from typing import Any
 
 import torch
 from vllm.config import VllmConfig
@@ -17,6 +18,7 @@ from vllm.v1.kv_cache_interface import (
     SlidingWindowSpec,
 )
 
+from maxtext_vllm.compat.grouped_pages import group_pages
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime.cache_layout import CacheGroup
 from maxtext_vllm.runtime.model_runner import ModelRunner
@@ -54,6 +56,21 @@ def prepare_scheduler(vllm_config: VllmConfig, core: ModelRunner) -> None:
         scheduler.long_prefill_token_threshold = (
             scheduler.long_prefill_token_threshold or core.page_size
         )
+
+
+def group_pages_of(scheduler: Any, core: ModelRunner) -> None:
+    """vLLM has sized one attention group's pages, and so has checked that a sequence fits there."""
+    if (groups := core.plan.attention_groups) == 1:
+        return
+    group_pages(scheduler.kv_cache_manager, groups, core.page_size)
+    cache = scheduler.cache_config
+    cache.num_gpu_blocks *= groups
+    cache.kv_cache_size_tokens *= groups
+    cache.kv_cache_max_concurrency *= groups
+    tokens = f"{cache.kv_cache_size_tokens:,}"
+    logger.info(
+        "Each of %d attention groups has such a KV cache: %s tokens in all.", groups, tokens
+    )
 
 
 def _refuse_state_flags(vllm_config: VllmConfig) -> None:

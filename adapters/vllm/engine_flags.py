@@ -9,6 +9,7 @@ from vllm.config import CompilationConfig, VllmConfig
 from maxtext_vllm import host
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, uses_tpu_inference
 from maxtext_vllm.adapters.vllm.gpus import expects_gpu
+from maxtext_vllm.adapters.vllm.hosts.flags import is_distributed, no_updates
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import consolidated
 
@@ -40,6 +41,7 @@ HONOURED = frozenset(
     enable_sleep_mode lora_dtype lora_target_modules max_cpu_loras max_lora_rank max_loras
     pooler_config weight_transfer_config
     per_request_spec_decode_metrics spec_method spec_model spec_tokens speculative_config
+    distributed_timeout_seconds master_addr master_port nnodes node_rank
     """.split()
 )
 
@@ -58,7 +60,7 @@ _HARMLESS_BY_REASON = {
         allow_deprecated_quantization cp_kv_cache_interleave_size cpu_offload_params
         dbo_decode_token_threshold dbo_prefill_token_threshold dcp_comm_backend
         dcp_kv_cache_interleave_size dcp_q_replicate elastic_ep_max_dp_size
-        eplb_config fault_tolerance_config kv_offloading_backend master_addr master_port
+        eplb_config fault_tolerance_config kv_offloading_backend
         offload_backend offload_num_in_group offload_params offload_prefetch_step
         pt_load_map_location safetensors_prefetch_block_size
         safetensors_prefetch_num_threads
@@ -69,7 +71,7 @@ _HARMLESS_BY_REASON = {
     """,
     "torch's kernels and collectives": """
         all2all_backend cpu_distributed_timeout_seconds disable_cascade_attn
-        disable_custom_all_reduce disable_nccl_for_dp_synchronization distributed_timeout_seconds
+        disable_custom_all_reduce disable_nccl_for_dp_synchronization
         dp_sync_interval enable_ep_weight_filter enable_flashinfer_autotune enable_shm_tensor_arena
         gdn_prefill_backend jit_monitor_verbose kda_decode_backend kda_prefill_backend
         optimization_level prefill_schedule_interval sparse_indexer_topk_backend
@@ -96,7 +98,7 @@ REFUSED = {
         """
         cudagraph_metrics default_mm_loras enable_hc_sp enable_mfu_metrics enable_mm_embeds
         engram_config expert_placement_strategy io_processor_plugin
-        mm_encoder_fp8_scale_save_path mm_encoder_only node_rank
+        mm_encoder_fp8_scale_save_path mm_encoder_only
         ray_workers_use_nsight
         """.split(),
         "Drop it",
@@ -171,7 +173,6 @@ FLAGS = [
     _Flag("--pipeline-parallel-size", "parallel_config.pipeline_parallel_size", (1,)),
     _Flag("--prefill-context-parallel-size", "parallel_config.prefill_context_parallel_size", (1,)),
     _Flag("--decode-context-parallel-size", "parallel_config.decode_context_parallel_size", (1,)),
-    _Flag("--nnodes", "parallel_config.nnodes", (1,), "Use --data-parallel-size-local"),
     _Flag("--numa-bind", "parallel_config.numa_bind", remedy="Start the server under numactl"),
     _Flag("--enable-eplb", "parallel_config.enable_eplb"),
     _Flag("--enable-elastic-ep", "parallel_config.enable_elastic_ep"),
@@ -237,9 +238,11 @@ def _refuse(flag: str, remedy: str) -> NoReturn:
     raise ConfigError(f"maxtext-vllm does not implement {flag}. {remedy}.")
 
 
-def check_sleep(level: int) -> None:
+def check_sleep(level: int, vllm_config: VllmConfig) -> None:
     if level not in (0, 1, 2):
         _refuse(f"sleep at level {level}", "Nothing has changed. The levels are 0, 1 and 2")
     if level and uses_tpu_inference():
-        remedy = f"Nothing has changed. On one host, {TPU_WORKER}=maxtext has it"
+        remedy = f"Nothing has changed. {TPU_WORKER}=maxtext has it"
         _refuse("sleep in tpu-inference's worker", remedy)
+    if level == 2 and is_distributed(vllm_config):
+        raise no_updates("sleep at level 2")

@@ -26,13 +26,19 @@ def expects_gpu() -> bool:
     return nvidia.expected() or os.environ.get("JAX_PLATFORMS", "").startswith("rocm")
 
 
-def select_gpus(assigned: Sequence[int] | None, count: int, indexes: Sequence[int] | None) -> bool:
+def select_gpus(
+    assigned: Sequence[int] | None,
+    count: int,
+    indexes: Sequence[int] | None,
+    dedicated: bool = False,
+) -> bool:
     """Hides the GPUs that the engine will not use, since JAX takes memory on all that it sees.
 
     Args:
         assigned: vLLM's ids of this replica's GPUs, or those of `--device-ids`.
         count: How many the engine uses: the first ones, unless `indexes` says which.
         indexes: The `device_indexes` of the sharding strategy.
+        dedicated: Whether the process is known to be the engine's alone.
 
     Returns:
         Whether the visible GPUs are now just those of `indexes`, in that order.
@@ -49,7 +55,8 @@ def select_gpus(assigned: Sequence[int] | None, count: int, indexes: Sequence[in
                 "Use device_indexes in the sharding_strategy, or set CUDA_VISIBLE_DEVICES."
             )
         return False
-    narrows = nvidia.expected() and engine_owns_process()  # A user's program may want the others.
+    # A user's program may want the others.
+    narrows = nvidia.expected() and (dedicated or engine_owns_process())
     if narrows:
         names = names or nvidia.visible_gpus()
         if indexes is None:

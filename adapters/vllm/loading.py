@@ -24,7 +24,7 @@ def engine_weights(vllm_config: VllmConfig) -> Source:
     settings = engine_settings(vllm_config)
     if settings.load_format == "dummy":
         logger.warning("The weights are random, as --load-format dummy asks.")
-    return open_weights(config_values(model), _files(vllm_config), settings)
+    return open_weights(config_values(model), model_files(vllm_config), settings)
 
 
 def runner_settings(vllm_config: VllmConfig) -> Config:
@@ -38,10 +38,10 @@ def runner_settings(vllm_config: VllmConfig) -> Config:
 
 def engine_reward_model(vllm_config: VllmConfig) -> tuple[Source, HeadLayers]:
     values = config_values(vllm_config.model_config)
-    return open_reward_model(values, _files(vllm_config), engine_settings(vllm_config))
+    return open_reward_model(values, model_files(vllm_config), engine_settings(vllm_config))
 
 
-def _files(vllm_config: VllmConfig) -> ModelFiles:
+def model_files(vllm_config: VllmConfig) -> ModelFiles:
     model = vllm_config.model_config
     folder = vllm_config.load_config.download_dir
     native = vllm_config.load_config.load_format == consolidated.VLLM_NAME

@@ -14,6 +14,8 @@ from maxtext_vllm.errors import ConfigError
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
+    from maxtext_vllm.adapters.vllm.hosts.meeting import Hosts
+
 _AXES = ("data", "expert", "tensor")
 _WHOLE_EXPERTS = "enable_expert_parallel"
 _KEYS = (
@@ -84,3 +86,18 @@ def engine_mesh(vllm_config: VllmConfig) -> "Mesh":
     gpus.check_indexes(ids, list(by_id))
     data = -1 if sizes["data"] == 1 else sizes["data"]  # Devices left over share the tokens.
     return serving_mesh([by_id[id_] for id_ in ids], **sizes | {"data": data})
+
+
+def mesh_over_hosts(vllm_config: VllmConfig, hosts: "Hosts") -> "Mesh":
+    from maxtext_vllm.sharding import serving_mesh
+
+    if "device_indexes" in _strategy(vllm_config):
+        raise ConfigError("device_indexes are one host's. Use --device-ids on each host.")
+    sizes = mesh_sizes(vllm_config)
+    count = math.prod(sizes.values())
+    per_host = count // hosts.place.hosts_per_engine
+    assigned = vllm_config.parallel_config.assigned_physical_gpu_ids
+    gpus.select_gpus(assigned, per_host, None, dedicated=True)
+    hosts.join_jax()
+    gpus.start_jax(vllm_config.cache_config.gpu_memory_utilization, count)
+    return serving_mesh(hosts.devices(per_host), **sizes)

@@ -1,4 +1,4 @@
-"""The vLLM platform for our own worker: on a CPU, a GPU, or one TPU host."""
+"""The vLLM platform for our own worker: on a CPU, a GPU, or a TPU."""
 
 import logging
 from typing import TYPE_CHECKING, Any
@@ -85,6 +85,8 @@ class MaxTextPlatform(Platform):
         # Not at the top: vLLM resolves its platform before its config module is whole.
         from vllm.config import CompilationMode
 
+        from maxtext_vllm.adapters.vllm.hosts.flags import choose_executor
+
         if (model_config := vllm_config.model_config) is None:
             return
         nvidia.require_plugin_installed()
@@ -94,15 +96,9 @@ class MaxTextPlatform(Platform):
             model_config.original_max_model_len = -1
 
         parallel = vllm_config.parallel_config
-        backend = parallel.distributed_executor_backend
-        if backend not in ("uni", "mp") and parallel.data_parallel_backend != "ray":
-            raise ConfigError(
-                f"maxtext-vllm does not implement --distributed-executor-backend {backend}. For "
-                "replicas under Ray, use --data-parallel-backend ray."
-            )
+        choose_executor(vllm_config)
         if host.on_tpu():
-            _fit_to_one_tpu_host(vllm_config)
-        parallel.distributed_executor_backend = "uni"  # One process drives all of a host's devices.
+            _fit_to_tpu(vllm_config)
         parallel.worker_cls = _ours(
             "--worker-cls", parallel.worker_cls, "vllm.worker.MaxTextWorker"
         )
@@ -138,7 +134,7 @@ def use_scheduler(vllm_config: "VllmConfig", module: str) -> None:
     config.scheduler_cls = _ours("--scheduler-cls", config.scheduler_cls, f"{module}.{kind}")
 
 
-def _fit_to_one_tpu_host(vllm_config: "VllmConfig") -> None:
+def _fit_to_tpu(vllm_config: "VllmConfig") -> None:
     if vllm_config.parallel_config.data_parallel_size > 1:
         raise ConfigError("Replicas on a TPU need tpu-inference. Unset MAXTEXT_VLLM_TPU_WORKER.")
     if not vllm_config.cache_config.user_specified_block_size:

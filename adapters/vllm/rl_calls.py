@@ -46,6 +46,7 @@ class RlCalls:
         self._offloaded: OffloadedWeights | None = None
         self._offloaded_draft: OffloadedWeights | None = None
         self._weights_asleep = False
+        self.restart_requests = lambda: None
         self._update = WeightUpdate()
         self._store: AdapterStore | None = None
         if limits := self._core.limits.lora:

@@ -26,7 +26,7 @@ class RoutedExperts:
         layout = core.kv_cache.layout
         self._group = layout.full_group
         self._page_size = layout.groups[self._group].page_size
-        slots = core.kv_cache.num_pages * self._page_size
+        slots = core.kv_cache.num_pages * core.plan.attention_groups * self._page_size
         self._rows = np.empty((slots, len(core.config.layers), core.config.moe.chosen), np.int16)
 
     def _slots(self, chunk: SequenceChunk, start: int, stop: int) -> np.ndarray:

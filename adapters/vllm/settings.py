@@ -10,6 +10,7 @@ from maxtext_vllm.config.schema import LORA_SETTINGS, VLLM_ARGUMENTS
 from maxtext_vllm.errors import ConfigError, suggest
 
 _SECTIONS = ("maxtext_config", "sharding")
+REPLICAS = "_replicas"  # The platform's note to the engines.
 
 # What the engine takes from `maxtext_config`. Our other settings have a flag or a request field.
 ENGINE_SETTINGS = {
@@ -59,7 +60,10 @@ def section(values: Any, name: str, known: tuple[str, ...]) -> Mapping[str, Any]
 
 
 def additional(vllm_config: VllmConfig) -> Mapping[str, Any]:
-    return section(vllm_config.additional_config, "additional_config", _SECTIONS)
+    values = vllm_config.additional_config
+    if isinstance(values, Mapping):
+        values = {key: value for key, value in values.items() if key != REPLICAS}
+    return section(values, "additional_config", _SECTIONS)
 
 
 def maxtext_settings(additional_config: Any) -> Config:

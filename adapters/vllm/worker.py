@@ -1,7 +1,7 @@
 """The vLLM worker: one process that loads the model onto JAX's devices and runs its steps."""
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from vllm.config import CacheConfig
@@ -17,10 +17,12 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from maxtext_vllm.adapters.vllm import cache_groups, routed_experts
 from maxtext_vllm.adapters.vllm.gpus import share_of_pool
+from maxtext_vllm.adapters.vllm.hosts.agreement import describe_model
+from maxtext_vllm.adapters.vllm.hosts.meeting import HOSTS
 from maxtext_vllm.adapters.vllm.loading import engine_reward_model, engine_weights, runner_settings
 from maxtext_vllm.adapters.vllm.lora import lora_limits
 from maxtext_vllm.adapters.vllm.outputs import columns
-from maxtext_vllm.adapters.vllm.parallel import engine_mesh
+from maxtext_vllm.adapters.vllm.parallel import engine_mesh, mesh_over_hosts
 from maxtext_vllm.adapters.vllm.platform import share_log
 from maxtext_vllm.adapters.vllm.pooling import PoolingRunner
 from maxtext_vllm.adapters.vllm.rl_calls import RlCalls
@@ -34,6 +36,14 @@ from maxtext_vllm.runtime.draft_runner import keeps_every_page
 from maxtext_vllm.runtime.memory import kv_cache_bytes
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.runtime.sampler import LogprobOptions
+from maxtext_vllm.runtime.scorer import HeadLayers
+from maxtext_vllm.source import Source
+
+
+class _Opened(NamedTuple):
+    source: Source
+    score_head: HeadLayers | None
+    draft: Source | None
 
 
 class MaxTextWorker(RlCalls, WorkerBase):
@@ -41,12 +51,18 @@ class MaxTextWorker(RlCalls, WorkerBase):
 
     def init_device(self) -> None:
         share_log()
-        enable_compile_cache()
         self._given = GIVEN.get()
-        self._mesh = self._given.mesh if self._given else engine_mesh(self.vllm_config)
+        if self._given:
+            self._mesh = self._given.mesh
+        elif hosts := HOSTS.get():
+            self._mesh = mesh_over_hosts(self.vllm_config, hosts)
+        else:
+            self._mesh = engine_mesh(self.vllm_config)
+        # GPU hosts share out the tuning of a program, and would wait for one that had it cached.
+        if not (self._mesh.is_multi_process and jax.default_backend() == "gpu"):
+            enable_compile_cache()
 
-    @no_ambient_mesh()
-    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+    def _open(self) -> _Opened:
         given = self._given
         self._given = None
         head = None
@@ -54,7 +70,16 @@ class MaxTextWorker(RlCalls, WorkerBase):
             source, head = engine_reward_model(self.vllm_config)
         else:
             source = given.source if given else engine_weights(self.vllm_config)
-        draft = open_draft(self.vllm_config, source.config)
+        return _Opened(source, head, open_draft(self.vllm_config, source.config))
+
+    @no_ambient_mesh()
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        if hosts := HOSTS.get():
+            source, head, draft = hosts.agree_on_model(
+                self._open, lambda opened: describe_model(self.vllm_config, opened.source)
+            )
+        else:
+            source, head, draft = self._open()
         limits = self._limits(source.config, draft.config if draft else None)
         mode = self.model_config.logprobs_mode
         logprobs = LogprobOptions(
@@ -93,10 +118,16 @@ class MaxTextWorker(RlCalls, WorkerBase):
             max_tokens=self.scheduler_config.max_num_batched_tokens,
             page_size=self.cache_config.block_size,
             cache_groups=groups,
+            dp_attention=runner_settings(self.vllm_config).enable_dp_attention,
             returns_experts=returns_experts,
             lora=self.lora_config and lora_limits(self.lora_config, config),
             taps=head.taps if head else (),
         )
+
+    def link(self, scheduler: Any) -> None:
+        """Once vLLM has made it. A follower has none."""
+        self.restart_requests = lambda: scheduler.reset_prefix_cache(True)
+        cache_groups.group_pages_of(scheduler, self._core)
 
     def admit(self, request: Any) -> None:
         """vLLM's `EngineCoreRequest`, before it is hashed. This may run beside a step."""

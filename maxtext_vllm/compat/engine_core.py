@@ -10,7 +10,7 @@ from typing import Any
 
 
 def link_worker() -> None:
-    """A worker that has `admit` is given each request first, and a way to restart them all."""
+    """A worker that has `admit` is given the scheduler, and then each request before it."""
     from vllm.v1.engine.core import EngineCore
 
     start = EngineCore.__init__
@@ -20,8 +20,7 @@ def link_worker() -> None:
     def starting(self: Any, *args: Any, **kwargs: Any) -> None:
         start(self, *args, **kwargs)
         if worker := _worker(self):
-            scheduler = weakref.proxy(self.scheduler)
-            worker.restart_requests = lambda: scheduler.reset_prefix_cache(True)
+            worker.link(weakref.proxy(self.scheduler))
 
     @functools.wraps(preprocess)
     def admitting(self: Any, request: Any) -> Any:

@@ -7,6 +7,7 @@ below can go when `get_topology_desc` knows a GPU by its name, as it does a TPU.
 import functools
 import importlib.metadata
 import os
+import re
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -69,18 +70,19 @@ _REMEDY = 'Install the extra, with `pip install ".[cuda]"` in a clone. It needs 
 class GpuHost(NamedTuple):
     name: str
     gpu: str
-    chips: int
+    chips: int  # On each host.
+    hosts: int = 1
 
     @classmethod
     def named(cls, name: str) -> "GpuHost":
-        gpu, _, count = name.partition("-")
-        if gpu not in _GPUS or count not in map(str, _COUNTS):
+        match = re.fullmatch(r"(?:([1-9]\d?)x)?(\w+)-(\d)", name)
+        if not match or match[2] not in _GPUS or int(match[3]) not in _COUNTS:
             known = ", ".join(f"{gpu}-N" for gpu in _GPUS)
             raise ConfigError(
                 f"Unknown topology {name!r}. These GPUs are known: {known}, "
-                f"for N in {list(_COUNTS)}."
+                f"for N in {list(_COUNTS)}. 2xh200-8 is two such hosts."
             )
-        return cls(name, gpu, int(count))
+        return cls(name, match[2], int(match[3]), int(match[1] or 1))
 
     @property
     def bytes_per_chip(self) -> int:
@@ -99,14 +101,14 @@ class GpuHost(NamedTuple):
         """Devices that programs can be compiled for, and not run on."""
         _start_plugin()
         _cuda_root()
-        return list(_describe(self.gpu, self.chips))
+        return list(_describe(self.gpu, self.chips, self.hosts))
 
 
 # Two descriptions of one host give devices that JAX will not mix in one program.
 @functools.cache
-def _describe(gpu: str, chips: int) -> list[jax.Device]:
+def _describe(gpu: str, chips: int, hosts: int) -> list[jax.Device]:
     return topologies.get_topology_desc(
-        platform="cuda", target_config=_target_config(_GPUS[gpu]), topology=f"1x1x{chips}"
+        platform="cuda", target_config=_target_config(_GPUS[gpu]), topology=f"{hosts}x1x{chips}"
     ).devices
 
 

@@ -1,4 +1,4 @@
-"""Lets a signal end `vllm serve` while it starts, and while requests are running."""
+"""Lets a signal end `vllm serve` while it starts, while requests run, and on all its hosts."""
 
 from typing import Any
 
@@ -18,6 +18,18 @@ def heed_signals_while_starting() -> None:
             raise SystemExit("Stopped before the engine had started.") from None
 
     utils.wait_for_engine_startup = wait
+
+
+def let_engines_say_goodbye() -> None:
+    """By default vLLM kills an engine at once, which its other hosts would take for a crash.
+
+    This can go when vLLM gives every platform the few seconds that it gives ROCm.
+    """
+
+    def timeout(for_requests: float | None, for_the_process: float | None) -> float | None:
+        return None if for_requests == for_the_process == 0 else for_the_process
+
+    utils.get_engine_process_shutdown_timeout = timeout
 
 
 class FailWhatIsLeft:

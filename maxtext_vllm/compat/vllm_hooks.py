@@ -106,7 +106,7 @@ def load_tokenizers_within(context: Callable[[str], AbstractContextManager[None]
     CachedHfTokenizer.from_pretrained = classmethod(loading)
 
 
-def check_before_sleep(check: Callable[[int], None]) -> None:
+def check_before_sleep(check: Callable[[int, Any], None]) -> None:
     """vLLM pauses and aborts requests before it asks the worker, and stays paused on an error."""
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.llm_engine import LLMEngine
@@ -115,7 +115,7 @@ def check_before_sleep(check: Callable[[int], None]) -> None:
         @functools.wraps(sleep)
         def checked(self: Any, level: int = 1, *args: Any, **kwargs: Any) -> Any:
             if _active:
-                check(level)
+                check(level, self.vllm_config)
             return sleep(self, level, *args, **kwargs)
 
         return checked

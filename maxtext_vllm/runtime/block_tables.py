@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding
+
+from maxtext_vllm.sharding import moved
 
 
 class BlockTables:
@@ -15,13 +17,15 @@ class BlockTables:
     always compared with the list, so a front end has nothing to register or release.
     """
 
-    def __init__(self, rows: int, width: int, sharding: Sharding) -> None:
+    def __init__(self, rows: int, width: int, sharding: NamedSharding) -> None:
         self.shape = rows, width
         self._sharding = sharding
         self._host = np.zeros(self.shape, np.int32)
         self._held: list[list[int]] = [[] for _ in range(rows)]
         # The least recently used comes first. No list has a negative identity.
         self._rows = collections.OrderedDict((~row, row) for row in range(rows))
+        # Or an identity would be reused at another time on each host, and their rows would differ.
+        self._kept_alive: dict[int, list[int]] = {}
         self._device: jax.Array | None = None
         self._updates_pending = False
 
@@ -56,7 +60,7 @@ class BlockTables:
         table = self._device
         self._device = None
         if table is None:  # On a CPU the device may use the very buffer that it is given.
-            return jax.device_put(self._host.copy(), self._sharding)
+            return moved(self._host.copy(), self._sharding)
         return table
 
     def give_back(self, table: jax.Array) -> None:
@@ -67,6 +71,7 @@ class BlockTables:
         key = id(pages)
         row = self._rows.pop(key) if key in self._rows else self._rows.popitem(last=False)[1]
         self._rows[key] = row
+        self._kept_alive[row] = pages
         return row
 
     def _write(self, row: int, pages: list[int]) -> tuple[int, list[int]]:

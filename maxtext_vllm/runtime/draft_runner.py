@@ -5,6 +5,7 @@ from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime.cache_layout import Reach
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
+from maxtext_vllm.runtime.sharding_plan import ShardingPlan
 from maxtext_vllm.source import Source
 
 
@@ -26,11 +27,18 @@ def draft_runner(
     settings = target.preparer.settings
     if not config.vocab.draft_head:
         settings = Config(dtype=settings.dtype)
+    groups = target.plan.attention_groups
+    if ShardingPlan.of(config, target.plan.mesh, groups > 1).attention_groups != groups:
+        raise ConfigError(
+            f"With enable_dp_attention the model's KV cache is in {groups} groups, and the "
+            "drafter's KV heads give another number. Use ngram, or drop enable_dp_attention."
+        )
     layout = target.kv_cache.layout
     limits = Limits(
         max_length=min(max_length, target.limits.max_length),
         max_sequences=target.limits.max_sequences,
         max_tokens=target.limits.max_tokens,
         page_size=layout.groups[layout.full_group].page_size,
+        dp_attention=groups > 1,
     )
     return ModelRunner.build(source, target.plan.mesh, limits, settings, progress=progress)

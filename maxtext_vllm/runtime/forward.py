@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.backends.paged import KVPages
-from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.batch import ForwardBatch, GroupedBatch
 from maxtext_vllm.layers.block import apply_layers
 from maxtext_vllm.runtime.batching import PackedChunks, placeholder
 from maxtext_vllm.runtime.cache_layout import Route
@@ -46,6 +46,7 @@ class StepInputs(NamedTuple):
     logits_indices: Any
     lora_slots: Any = None
     features: Any = None  # A draft head's, which are on the device already.
+    grouped: GroupedBatch | None = None
 
 
 class PassBatch(NamedTuple):
@@ -195,7 +196,9 @@ def _embed_program(outer: ModelConfig, dtype: jnp.dtype, plan: ShardingPlan) -> 
         token_ids = jnp.where(given < 0, last_tokens[jnp.maximum(placeholder(given), 0)], given)
         chunks = inputs.chunks._replace(token_ids=token_ids)
         groups = [
-            ForwardBatch(*chunks, tables[rows], lora_slots=inputs.lora_slots)
+            ForwardBatch(
+                *chunks, tables[rows], lora_slots=inputs.lora_slots, grouped=inputs.grouped
+            )
             for rows in inputs.table_rows
         ]
         model = embedding_and_head(outer, plan, weights)

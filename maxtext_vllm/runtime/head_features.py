@@ -24,9 +24,9 @@ def from_target(head: ModelRunner, target: ModelRunner, output: PassOutput) -> A
     return features
 
 
-def from_head(head: ModelRunner, output: PassOutput, rows: Sequence[int]) -> Activations:
-    """For a pass of one token for each of these of the `selected` rows."""
-    indices = padded(rows, head.token_buckets.fit(len(rows)))
+def from_head(head: ModelRunner, output: PassOutput, rows: Sequence[int], size: int) -> Activations:
+    """For a pass of `size`, with one token for each of these of the `selected` rows."""
+    indices = padded(rows, size)
     program = recycling_program(head.config, head.plan)
     features: Activations = program(head.weights.outer, output.selected, indices)
     return features

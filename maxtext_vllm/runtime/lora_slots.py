@@ -16,6 +16,7 @@ from maxtext_vllm.layers.block import Block
 from maxtext_vllm.quant.lora import LORA, LoraStacks
 from maxtext_vllm.runtime.weight_conversion import resized
 from maxtext_vllm.runtime.weight_preparer import ServingSpec, WeightPreparer, serving_specs
+from maxtext_vllm.sharding import moved
 
 type LayerStacks = dict[str, Any]
 type Factors = Mapping[str, tuple[np.ndarray, np.ndarray]]
@@ -94,7 +95,7 @@ class LoraSlots:
     def _write(self, slot: int, factors: Factors) -> None:
         layers = self.layers
         for index, specs in enumerate(self._specs):
-            new = {name: self._placed(s, factors, jax.device_put) for name, s in specs.items()}
+            new = {name: self._placed(s, factors, moved) for name, s in specs.items()}
             layers[index] = _with_slot(layers[index], new, np.int32(slot))
 
     def _placed(self, spec: ServingSpec, factors: Factors, place: Any) -> LoraStacks:

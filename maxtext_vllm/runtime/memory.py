@@ -2,11 +2,14 @@
 
 import math
 
+import numpy as np
+
 from maxtext_vllm import host
 from maxtext_vllm.architecture import DeltaNetConfig, LayerConfig, MoeConfig
 from maxtext_vllm.backends.paged import token_shape
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime.model_runner import ModelRunner
+from maxtext_vllm.sharding import from_every_host
 from maxtext_vllm.source import device_memory
 
 _GIB = 2**30
@@ -30,6 +33,8 @@ def kv_cache_bytes(
                 "--kv-cache-memory-bytes (in MaxEngine, pagedattn_num_pages)."
             )
         return exactly
+    if runner.plan.mesh.is_multi_process:  # Every host must come to the same size.
+        memory = from_every_host(runner.plan.mesh, np.array(memory)).min(axis=0).tolist()
     total, free = memory
     if exactly is not None:
         if exactly > free:
@@ -75,7 +80,8 @@ def _memory(runner: ModelRunner) -> tuple[int, int] | None:
 
 def working_bytes(runner: ModelRunner) -> int:
     """A bound on a step's temporaries. Those of one step may be held while the next is started."""
-    width = max(_activations(runner.plan.local(layer)) for layer in set(runner.config.layers))
+    layers = map(runner.plan.local, set(runner.config.layers))
+    width = max(_activations(layer, runner.plan.attention_groups) for layer in layers)
     width += 3 * math.prod(runner.config.vocab.layer_inputs or (0,))
     itemsize = 4 if runner.preparer.method.quantized else runner.backend.product_bytes(runner.dtype)
     forward = runner.token_buckets.largest * width * itemsize
@@ -83,7 +89,7 @@ def working_bytes(runner: ModelRunner) -> int:
     return forward + 5 * logits
 
 
-def _activations(layer: LayerConfig) -> int:
+def _activations(layer: LayerConfig, attention_groups: int) -> int:
     """How many numbers a token has in a layer, were none freed."""
     attention = layer.attention
     mlp = layer.mlp
@@ -96,4 +102,4 @@ def _activations(layer: LayerConfig) -> int:
         hidden += 3 * mlp.shared.width if mlp.shared else 0
     else:
         hidden = 3 * mlp.width
-    return 4 * queries + hidden + 6 * layer.embed_dim
+    return 4 * queries * attention_groups + hidden + 6 * layer.embed_dim

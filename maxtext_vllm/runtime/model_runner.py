@@ -19,6 +19,7 @@ from maxtext_vllm.families import check_dtype
 from maxtext_vllm.integers import cdiv
 from maxtext_vllm.mesh_axes import DATA
 from maxtext_vllm.runtime import batching
+from maxtext_vllm.runtime.attention_groups import AttentionGroups
 from maxtext_vllm.runtime.batching import Buckets, SequenceChunk, padded
 from maxtext_vllm.runtime.block_tables import BlockTables
 from maxtext_vllm.runtime.cache_layout import CacheLayout, CachePlanner, Reach
@@ -46,6 +47,7 @@ class Limits:
     max_tokens: int
     page_size: int | None = None  # By default, the back end's. A cache group's may be a multiple.
     cache_groups: bool = False  # Whether the front end keeps a list of pages for each.
+    dp_attention: bool = False  # Whether it keeps a sequence's pages in one attention group.
     returns_experts: bool = False
     lora: LoraLimits | None = None
     taps: tuple[int, ...] = ()  # The layers whose inputs a draft head reads.
@@ -82,7 +84,8 @@ class ModelRunner:
         config = source if isinstance(source, ModelConfig) else source.config
         check_dtype(config, settings.dtype)
         config.check_length(limits.max_length)
-        runner = cls(WeightPreparer(config, mesh, settings), limits, logprobs or LogprobOptions())
+        preparer = WeightPreparer(config, mesh, settings, dp_attention=limits.dp_attention)
+        runner = cls(preparer, limits, logprobs or LogprobOptions())
         logger.info(
             "Computing in %s on %d %s device(s) with the %s back end: products by %s, attention "
             "by %s.",
@@ -126,7 +129,7 @@ class ModelRunner:
     def _cache_layout(self) -> CacheLayout:
         limits = self.limits
         planner = CachePlanner(
-            mixers=tuple(self.plan.local(layer).attention for layer in self.config.layers),
+            mixers=tuple(self.plan.cached(layer).attention for layer in self.config.layers),
             owners=tuple(self.config.cache_owners),
             backend=self.backend,
             dtype=self.dtype,
@@ -182,14 +185,16 @@ class ModelRunner:
         device = self.plan.mesh.local_devices[0]
         kernels = dict(zip(self.config.layers, self.kv_cache.layout.kernels, strict=True))
         for layer, kernel in kernels.items():
-            local = self.plan.local(layer)
+            local = self.plan.cached(layer)
             self.backend.check_serving(local, kernel, preparer.method, self.dtype, device)
         return prepare_weights(source, preparer, progress=progress)
 
     def _preparer_for(self, config: ModelConfig) -> WeightPreparer:
         if config == self.config:
             return self.preparer
-        return WeightPreparer(config, self.plan.mesh, self.preparer.settings)
+        settings = self.preparer.settings
+        dp_attention = self.limits.dp_attention
+        return WeightPreparer(config, self.plan.mesh, settings, dp_attention=dp_attention)
 
     def forward(
         self,
@@ -221,13 +226,24 @@ class ModelRunner:
     ) -> PassOutput:
         """For chunks that fit one pass, and one block of rows."""
         count = sum(len(chunk.token_ids) for chunk in chunks)
-        size = self.token_buckets.fit(count)
+        size = self.pass_size(chunks)
         stages = None if self.backend.fuses_step else self.programs.stages(size)
         if hidden_states is not None:
             stages = self.programs.one_by_one
         inputs = self.step_inputs(size, chunks, logits_indices)._replace(features=features)
         output = self.run_pass(inputs, stages, hidden_states)
         return output._replace(chunks=chunks, num_tokens=count, logits_indices=logits_indices)
+
+    def pass_size(self, chunks: Sequence[SequenceChunk]) -> int:
+        if groups := self._attention_groups:
+            return groups.pass_size(chunks)
+        return self.token_buckets.fit(sum(len(chunk.token_ids) for chunk in chunks))
+
+    @property
+    def _attention_groups(self) -> AttentionGroups | None:
+        if (count := self.plan.attention_groups) == 1:
+            return None
+        return AttentionGroups(count, self.kv_cache.num_pages, self.token_buckets)
 
     def _pieces(self, chunks: Sequence[SequenceChunk]) -> Iterator[list[SequenceChunk]]:
         runs: Iterable[Sequence[SequenceChunk]] = [chunks]
@@ -249,12 +265,16 @@ class ModelRunner:
         pages = [table for chunk in chunks for table in chunk.tables]
         assert len(pages) == groups * len(chunks), "a list of pages for each cache group"
         rows, updates = self.block_tables.assign(pages, _SPARE_TABLE_UPDATES + groups * size)
+        attention_groups = self._attention_groups
         return StepInputs(
             chunks=batching.pack(chunks, size, num_sequences),
             table_rows=padded(rows, groups * num_sequences).reshape(-1, groups).T,
             table_updates=updates,
             logits_indices=padded(logits_indices, self.row_buckets.largest),
             lora_slots=batching.lora_slots(chunks, size),
+            grouped=attention_groups.pack(chunks, size, num_sequences)
+            if attention_groups
+            else None,
         )
 
     def layer_weights(self, inputs: StepInputs) -> list[Weights]:

@@ -3,7 +3,9 @@
 import jax
 import numpy as np
 
+from maxtext_vllm.lazy_tensor import Box, box_of
 from maxtext_vllm.runtime.model_runner import ModelRunner
+from maxtext_vllm.sharding import from_boxes
 
 
 def free_devices(runner: ModelRunner) -> None:
@@ -18,10 +20,14 @@ class OffloadedWeights:
 
     def __init__(self, runner: ModelRunner) -> None:
         arrays, self._tree = jax.tree.flatten(runner.weights.by_name())
-        self._shardings = [array.sharding for array in arrays]
-        self._arrays = [np.asarray(array) for array in arrays]
+        self._arrays = [(array.shape, array.sharding, _own_shards(array)) for array in arrays]
 
     def restore(self, runner: ModelRunner) -> None:
-        arrays = jax.block_until_ready(jax.device_put(self._arrays, self._shardings))
+        arrays = jax.block_until_ready([from_boxes(*array) for array in self._arrays])
         runner.weights.update(jax.tree.unflatten(self._tree, arrays))
         runner.backend.weights_loaded(arrays)
+
+
+def _own_shards(array: jax.Array) -> dict[Box, np.ndarray]:
+    distinct = {box_of(shard.index, array.shape): shard for shard in array.addressable_shards}
+    return {box: np.asarray(shard.data) for box, shard in distinct.items()}

@@ -20,6 +20,7 @@ from maxtext_vllm.layers.block import Block
 from maxtext_vllm.layers.parameters import fill
 from maxtext_vllm.mesh_axes import DATA, EXPERT
 from maxtext_vllm.quant.lora import LORA, LoraStacks, with_adapters
+from maxtext_vllm.runtime.attention_groups import attend_in_groups
 from maxtext_vllm.runtime.cache_layout import put_back, seen_as
 from maxtext_vllm.runtime.serving_weights import Weights
 from maxtext_vllm.runtime.sharding_plan import WIDE, ShardingPlan
@@ -75,7 +76,10 @@ class PagedContext:
             k, v = quarantine(config, k, v)
         q, k, v = self._all_tokens((q, k, v))
         pages = seen_as(cache, self.kernel.page(config, self.dtype))
-        output, pages = self.kernel(config, q, k, v, sinks, pages, self.batch)
+        kernel = self.kernel
+        if self.batch.grouped:
+            kernel = functools.partial(attend_in_groups, self.kernel, self.plan)
+        output, pages = kernel(config, q, k, v, sinks, pages, self.batch)
         return self._local(output), put_back(cache, pages)
 
     def recur(
@@ -93,7 +97,7 @@ class PagedContext:
         return experts
 
     def _all_tokens(self, arrays: Any) -> Any:
-        """Any sequence may share any page, so every device on the data axis holds every one."""
+        """Any device on the data axis may hold a token's pages."""
         return jax.lax.all_gather(arrays, DATA, tiled=True) if self.plan.size(DATA) > 1 else arrays
 
     def mean_over_head_shards(self, x: Array) -> Array:

@@ -27,7 +27,9 @@ def prepare_weights(source: Source, preparer: WeightPreparer, *, progress: bool 
     if coded:
         codes = " and ".join(sorted({layout.code for layout in coded.values()}))
         logger.info("%d matrices stay in %s. Activations are not quantized.", len(coded), codes)
-    tensors = with_progress(source, "Loading weights", shown=progress, coded=coded.keys())
+    tensors = with_progress(
+        source, "Loading weights", shown=progress, coded=coded.keys(), lazy=mesh.is_multi_process
+    )
     weights = dict(preparer.prepare(tensors, coded))
     preparer.backend.weights_loaded(jax.tree.leaves(weights))
     return weights

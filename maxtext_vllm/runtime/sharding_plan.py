@@ -3,6 +3,9 @@
 Heads, MLP columns and the vocabulary are split over the expert and model axes together, and the
 experts themselves over the first. So a layer sums its shards' results twice, and moves nothing
 else. The data axis splits a step's tokens.
+
+With data-parallel attention, devices that would hold copies of one KV cache form *attention
+groups*, each with its own sequences. The weights are sharded as they are without it.
 """
 
 import dataclasses
@@ -28,18 +31,37 @@ WIDE = (EXPERT, MODEL)
 
 @dataclasses.dataclass(frozen=True)
 class ShardingPlan:
-    """`head_axes` leaves the expert axis out where there are too few heads for both."""
+    """`head_axes` leaves the expert axis out where there are too few heads for both.
+
+    Attention groups lie along `group_axes`, whose devices have the same heads, and among each
+    `head_copies` neighbours along `head_axes`, which have the same KV heads and other queries.
+    """
 
     mesh: Mesh
     head_axes: tuple[str, ...]
+    group_axes: tuple[str, ...] = ()
+    head_copies: int = 1
 
     @classmethod
-    def of(cls, config: ModelConfig, mesh: Mesh) -> "ShardingPlan":
+    def of(cls, config: ModelConfig, mesh: Mesh, dp_attention: bool = False) -> "ShardingPlan":
         expert = mesh.shape[EXPERT]
         tensor = mesh.shape[MODEL]
         check_sharding(config, expert, tensor)
         wide = all(_splits(layer.attention, expert * tensor) for layer in config.layers)
-        return cls(mesh, WIDE if wide else (MODEL,))
+        plan = cls(mesh, WIDE if wide else (MODEL,))
+        if not dp_attention or config.delta_net:  # A state's heads are split, and never repeated.
+            return plan
+        shards = plan.size(*plan.head_axes)
+        others = (axis for axis in mesh.axis_names if axis not in plan.head_axes)
+        return replace(
+            plan,
+            group_axes=tuple(axis for axis in others if plan.size(axis) > 1),
+            head_copies=math.gcd(*(_copies(each, shards) for each in config.attentions)),
+        )
+
+    @property
+    def attention_groups(self) -> int:
+        return self.size(*self.group_axes) * self.head_copies
 
     @property
     def on_cpu(self) -> bool:
@@ -90,6 +112,22 @@ class ShardingPlan:
         else:
             mlp = replace(mlp, width=mlp.width // wide)
         return replace(layer, attention=attention, mlp=mlp)
+
+    def in_group(self, local: AttentionConfig) -> AttentionConfig:
+        """A device attends for its neighbours' queries too, on its own group's sequences."""
+        heads = local.heads * self.head_copies
+        return replace(local, heads=heads, kv_heads=heads if local.latent else local.kv_heads)
+
+    def cached(self, layer: LayerConfig) -> LayerConfig:
+        """As `local`, but as the attention kernel sees it."""
+        local = self.local(layer)
+        if self.head_copies == 1 or isinstance(local.attention, DeltaNetConfig):
+            return local
+        return replace(local, attention=self.in_group(local.attention))
+
+
+def _copies(attention: AttentionConfig, shards: int) -> int:
+    return shards if attention.latent else max(shards // attention.kv_heads, 1)
 
 
 def check_sharding(config: ModelConfig, expert: int, tensor: int) -> None:

@@ -3,16 +3,19 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding
 
 from maxtext_vllm.architecture import VocabConfig
 from maxtext_vllm.layers.embedding import TiedTable, round_to, rounds_head
 from maxtext_vllm.layers.linear import Matrices
 from maxtext_vllm.layers.parameters import Axes
+from maxtext_vllm.lazy_tensor import Box, LazyTensor, box_shape
 from maxtext_vllm.quant.base import (
     Arrays,
     FloatLinearMethod,
@@ -22,6 +25,7 @@ from maxtext_vllm.quant.base import (
 )
 from maxtext_vllm.quant.coded import CodedMatrix
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
+from maxtext_vllm.sharding import from_boxes, own_boxes
 
 _BFLOAT16 = jnp.dtype(jnp.bfloat16)
 
@@ -47,6 +51,34 @@ def resized(value: Any, axes: Axes, shape: tuple[int, ...], xp: Any) -> Any:
             value = xp.repeat(value, then // now, axis=index)
     padding = [(0, then - now) for now, then in zip(value.shape, shape, strict=True)]
     return value if value.shape == shape else xp.pad(value, padding)
+
+
+def lazily_resized(value: LazyTensor, axes: Axes, shape: tuple[int, ...]) -> LazyTensor:
+    for index, (axis, now, then) in enumerate(zip(axes, value.shape, shape, strict=True)):
+        if now != then:
+            repeats = then // now if axis == "kv_heads" else 1
+            value = value.take(index, np.arange(then) // repeats)
+    return value
+
+
+def placed_experts(read: Callable[[int], Any], count: int, sharding: NamedSharding) -> Any:
+    """Stacks the trees of arrays that `read` gives, for those experts that this host has."""
+    spans = {box[0] for box in own_boxes((count,), sharding.update(spec=sharding.spec[:1]))}
+    stacks: list[dict[Box, np.ndarray]] = []
+    for expert in sorted(each for span in spans for each in range(count)[span]):
+        arrays, tree = jax.tree.flatten(read(expert))
+        stacks = stacks or [_empty_shards(array, count, sharding) for array in arrays]
+        for array, shards in zip(arrays, stacks, strict=True):
+            for (experts, *within), shard in shards.items():
+                if experts.start <= expert < experts.stop:
+                    shard[expert - experts.start] = array[tuple(within)]
+    pairs = zip(arrays, stacks, strict=True)
+    return tree.unflatten(from_boxes((count, *a.shape), sharding, shards) for a, shards in pairs)
+
+
+def _empty_shards(one: np.ndarray, count: int, sharding: NamedSharding) -> dict[Box, np.ndarray]:
+    boxes = own_boxes((count, *one.shape), sharding)
+    return {box: np.empty(box_shape(box), one.dtype) for box in boxes}
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -26,6 +26,7 @@ from maxtext_vllm.config import Config
 from maxtext_vllm.layers.embedding import TiedTable
 from maxtext_vllm.layers.linear import Matrices
 from maxtext_vllm.layers.parameters import Axes, stays_float32, weights
+from maxtext_vllm.lazy_tensor import LazyExperts, LazyTensor
 from maxtext_vllm.quant.base import (
     Arrays,
     LinearMethod,
@@ -38,7 +39,9 @@ from maxtext_vllm.runtime.sharding_plan import ShardingPlan
 from maxtext_vllm.runtime.weight_conversion import (
     Recipe,
     convert,
+    lazily_resized,
     matrix_shape,
+    placed_experts,
     prepare_coded,
     resized,
     shard_counts,
@@ -91,15 +94,18 @@ def serving_specs(module: nnx.Module) -> dict[str, ServingSpec]:
 class WeightPreparer:
     """`dtype` is that of activations and the KV cache; weights are rounded to `weight_dtype`."""
 
-    def __init__(self, config: ModelConfig, mesh: Mesh, settings: Config) -> None:
-        if settings.enable_dp_attention and mesh.size > 1:
-            logger.warning(
-                "enable_dp_attention is not implemented. The answers are the same, but where there "
-                "are more devices than KV heads, several hold a copy of a head's KV cache."
-            )
+    def __init__(
+        self, config: ModelConfig, mesh: Mesh, settings: Config, *, dp_attention: bool = False
+    ) -> None:
         self.config = config
         self.settings = settings
-        self.plan = ShardingPlan.of(config, mesh)
+        self.plan = ShardingPlan.of(config, mesh, dp_attention)
+        if settings.enable_dp_attention and mesh.size > 1 and self.plan.attention_groups == 1:
+            logger.warning(
+                "enable_dp_attention changes nothing here. It needs maxtext-vllm's own vLLM "
+                "worker, a model with no recurrent layers, and devices that would otherwise hold "
+                "copies of every layer's KV cache."
+            )
         self.dtype = jnp.dtype(settings.dtype or default_dtype(mesh.devices.flat[0]))
         self.weight_dtype = jnp.dtype(settings.weight_dtype or self.dtype)
         self.backend = serving_backend(mesh, self.dtype)
@@ -205,7 +211,7 @@ class WeightPreparer:
     ) -> Any:
         spec = self.specs[path]
         method = self._method(spec, layouts)
-        if isinstance(value, CodedMatrix):
+        if isinstance(value, CodedMatrix | LazyExperts):
             part = self._coded_part(path, value, self._part_method(path, layouts), move)
         else:
             part = Part(self._float_part(path, value, layouts, move))
@@ -225,6 +231,8 @@ class WeightPreparer:
         axes = self.declared[path].logical_axes
         if isinstance(value, np.ndarray):
             value = resized(value, axes, self.plan.shape(axes, value.shape), np)
+        elif isinstance(value, LazyTensor):
+            value = lazily_resized(value, axes, self.plan.shape(axes, value.shape))
         placed = move(value, self._placement(axes, value.shape))
         recipe = self._recipe(path, placed.dtype)
         if path in layouts:
@@ -233,8 +241,23 @@ class WeightPreparer:
         return convert(recipe, placed)
 
     def _coded_part(
-        self, path: str, matrix: CodedMatrix, method: PreparingMethod[CodedMatrix], move: _Move
+        self,
+        path: str,
+        value: CodedMatrix | LazyExperts,
+        method: PreparingMethod[CodedMatrix],
+        move: _Move,
     ) -> Part:
+        sharding = self.plan.sharding(*self.specs[path].axes)
+        arranged = functools.partial(self._arranged, path)
+        if isinstance(value, LazyExperts):
+            placed = placed_experts(lambda i: arranged(value.read(i)), value.count, sharding)
+        else:
+            placed = jax.tree.map(lambda array: move(array, sharding), arranged(value))
+        matrix, order = placed
+        return Part(prepare_coded(method, sharding, matrix), order)
+
+    def _arranged(self, path: str, matrix: CodedMatrix) -> tuple[CodedMatrix, Any]:
+        """Ready to be sharded. If its rows have been sorted, their order comes with it."""
         spec = self.specs[path]
         declared = self.declared[path]
         assert spec.matrices is not None
@@ -250,15 +273,13 @@ class WeightPreparer:
             return resized(array.reshape(*rows, *sizes), all_axes, shape, xp).reshape(*rows, -1)
 
         matrix = matrix.with_columns(padded)
-        sharding = self.plan.sharding(*spec.axes)
-        depth_shards, width_shards = shard_counts(sharding, matrix.codes.shape)
+        sharding = self.plan.sharding(*spec.axes[-2:])
+        depth_shards, width_shards = shard_counts(sharding, matrix.codes.shape[-2:])
         order = None
         if matrix.row_groups is not None and depth_shards == 1:
             matrix, order = matrix.sorted_by_group(xp)
-            order = move(order.repeat(width_shards, axis=-1), sharding)
-        matrix = matrix.for_shards(depth_shards, width_shards)
-        placed = jax.tree.map(lambda array: move(array, sharding), matrix)
-        return Part(prepare_coded(method, sharding, placed), order)
+            order = order.repeat(width_shards, axis=-1)
+        return matrix.for_shards(depth_shards, width_shards), order
 
     def _finish(self, spec: ServingSpec, arrays: Any, layouts: Layouts) -> ServingWeight:
         return ServingMatrix(arrays, self._method(spec, layouts)) if spec.matrices else arrays

@@ -145,3 +145,11 @@ def test_orbax_checksums():
     (sharding,) = tensorstore_utils._build_zarr3_metadata((2,), (2,), True)["codecs"]
     bytes_, zstd = sharding["configuration"]["codecs"]
     assert (bytes_["name"], zstd) == ("bytes", {"name": "zstd", "configuration": {"level": 3}})
+
+
+def test_gloo_address():
+    names = inspect.signature(jax.distributed.initialize).parameters
+    assert [name for name in names if "address" in name or "host" in name] == [
+        "coordinator_address",
+        "coordinator_bind_address",
+    ]

@@ -30,6 +30,7 @@ from maxtext_vllm.compat import gpu_ids, stopping, vllm_parser
 from maxtext_vllm.compat.empty_tensors import sendable_tensor
 from maxtext_vllm.compat.engine_process import engine_owns_process
 from maxtext_vllm.compat.failed_requests import FailsRequestsAlone, OutputWithFailures
+from maxtext_vllm.compat.grouped_pages import group_pages
 from maxtext_vllm.compat.sampling_params import verify_fields
 from maxtext_vllm.compat.tpu_prefix_sharing import SharesPagesNextStep
 from tests.models import Fixture
@@ -201,3 +202,23 @@ def test_failed_pooling():
     source = " ".join(inspect.getsource(OutputProcessor.process_outputs).split())
     assert "if pooling_output is None: assert req_state.detokenizer is not None" in source
     assert source.count("pooling_output = EMPTY_CPU_TENSOR") == 1
+
+
+def test_hosts():
+    from vllm.entrypoints.cli import serve
+
+    assert "executor = MultiprocExecutor(vllm_config" in inspect.getsource(serve.run_headless)
+    assert "process_timeout == 0 and current_platform.is_rocm()" in inspect.getsource(utils)
+
+
+def test_grouped_pages(config):
+    scheduler = with_two_equal_requests(Scheduler, config)
+    grouped = with_two_equal_requests(Scheduler, config)
+    group_pages(grouped.kv_cache_manager, 2, PAGE)
+    for each in scheduler, grouped:
+        hasher = kv_cache_utils.get_request_block_hasher(PAGE, sha256)
+        each.add_request(Request("c", [7] * 20, SamplingParams(), None, block_hasher=hasher))
+    pages = [
+        [new.block_ids[0] for new in s.schedule().scheduled_new_reqs] for s in (scheduler, grouped)
+    ]
+    assert pages == [[[1, 2], [1, 3], [4, 5]], [[32, 33], [32, 34], [1, 2]]]

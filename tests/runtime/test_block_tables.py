@@ -2,8 +2,10 @@ import jax
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.sharding import NamedSharding, PartitionSpec
 
 from maxtext_vllm.runtime.block_tables import BlockTables
+from maxtext_vllm.sharding import serving_mesh
 
 ROWS, WIDTH, CAPACITY = 3, 8, 6
 PAGES = st.lists(st.integers(0, 99), max_size=3)
@@ -11,7 +13,7 @@ CHANGE = st.tuples(st.integers(0, 4), st.sampled_from(["grow", "rewrite", "repla
 
 
 def new_tables():
-    return BlockTables(ROWS, WIDTH, jax.sharding.SingleDeviceSharding(jax.devices()[0]))
+    return BlockTables(ROWS, WIDTH, NamedSharding(serving_mesh(), PartitionSpec()))
 
 
 def step(tables, sequences):

@@ -86,7 +86,7 @@ class HeadDrafter:
                 )
                 for row, id_ in zip(rows, ids, strict=True)
             ]
-            features = head_features.from_head(head, output, rows)
+            features = head_features.from_head(head, output, rows, head.pass_size(chunks))
             output = head.forward_pass(chunks, list(range(len(rows))), features)
 
     def forget(self, id_: str) -> None:
@@ -104,7 +104,7 @@ class HeadDrafter:
                 x = jax.device_put(zeros, target.plan.sharding("tokens"))
                 verified = output._replace(hidden=x, taps=[x] * len(target.limits.taps))
                 head_features.from_target(head, target, verified)
-                head_features.from_head(head, output, [0] * size)
+                head_features.from_head(head, output, [], size)
 
 
 def _shifted(step: VerifiedStep) -> tuple[list[int], dict[str, int]]:

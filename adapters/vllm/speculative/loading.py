@@ -12,14 +12,20 @@ from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import open_weights
 
 
-def open_draft(vllm_config: VllmConfig, target: ModelConfig) -> Source | None:
+def draft_files(vllm_config: VllmConfig) -> ModelFiles | None:
     """None where drafts need no weights."""
     config = vllm_config.speculative_config
     if config is None or config.method == "ngram":
         return None
     model = vllm_config.model_config
     revision = config.revision or (model.revision if config.model == model.model else None)
-    files = ModelFiles(config.model, revision, model.hf_token, vllm_config.load_config.download_dir)
+    return ModelFiles(config.model, revision, model.hf_token, vllm_config.load_config.download_dir)
+
+
+def open_draft(vllm_config: VllmConfig, target: ModelConfig) -> Source | None:
+    config = vllm_config.speculative_config
+    if (files := draft_files(vllm_config)) is None:
+        return None
     if config.method != "draft_model":
         return (open_mtp if config.method == "mtp" else open_eagle3)(files, target)
     source = open_weights(files.config(), files, Config())

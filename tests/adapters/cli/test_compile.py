@@ -30,6 +30,10 @@ MODELS = {
     "Gemma 4 31B": (published.GEMMA_31B, "h100-8", 30.7e9),
     "DeepSeek V3 in FP8": (published.DEEPSEEK_V3_FP8, "h200-8", 671e9),
 }
+ACROSS_HOSTS = {
+    "DeepSeek V3": (published.DEEPSEEK_V3_FP8, 671e9),
+    "Kimi K2": (published.KIMI_K2_FP8, 1026e9),
+}
 
 
 @pytest.mark.parametrize(
@@ -48,6 +52,21 @@ def test_a_step_is_three_programs_that_never_wait_for_the_host(name, tmp_path):
     on_disk = parameters * (1 if "FP8" in name else 2)
     share = report["weight_bytes_per_chip"] * report["chips"] / on_disk
     assert 0.99 < share < 1.06
+
+
+@pytest.mark.parametrize("name", [slow_unless(False, name, in_ci=False) for name in ACROSS_HOSTS])
+def test_the_largest_models_fit_two_hosts(name, tmp_path):
+    values, parameters = ACROSS_HOSTS[name]
+    keys = "enable_expert_parallel=true", "enable_dp_attention=true"
+    status, report = compiled(tmp_path, values, "2xh200-8", *keys)
+    print(report)
+    assert (status, report["hosts"], report["attention_groups"]) == (0, 2, 16)
+    assert report["pallas_attention"] and report["cache_updated_in_place"]
+    assert (report["host_round_trips"], report["programs_per_step"]) == (0, 3)
+    # A float32 scale for 128 weights. Every chip has the latent projections and the routers.
+    on_each = 61 * 7168 * (1536 + 576 + 2 * values["n_routed_experts"])
+    expected = (parameters * (1 + 4 / 128) + 15 * on_each) / 16
+    assert report["weight_bytes_per_chip"] == pytest.approx(expected, rel=0.01)
 
 
 @pytest.mark.slow

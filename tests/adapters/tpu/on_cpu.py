@@ -60,7 +60,7 @@ def kernel():
     assert not serves(with_sinks, jnp.dtype("float32"), quantized=False)
 
 
-def lowered(values, tensor, layouts=None, head=None):
+def lowered(values, tensor, layouts=None, head=None, expert=1, dp_attention=False):
     """The forward program, once all of the step's are lowered. With no libtpu, that is the end.
 
     `head` makes a draft head's config from the model's. The program is then the head's.
@@ -90,12 +90,13 @@ def lowered(values, tensor, layouts=None, head=None):
             mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device
         )
 
-    mesh = serving_mesh(tensor=tensor)
+    mesh = serving_mesh(tensor=tensor, expert=expert)
     config = read_config(values)
     scheme = read_scheme(values)
     layouts = expected_layouts(config, scheme) if scheme else layouts or {}
     draft = head and head(config)
-    limits = Limits(256, 8, 64, taps=draft.vocab.draft_head.taps if draft else ())
+    taps = draft.vocab.draft_head.taps if draft else ()
+    limits = Limits(256, 8, 64, dp_attention=dp_attention, taps=taps)
     with serving_on(TpuServingBackend()):
         runner = ModelRunner.build(config, mesh, limits, initialize(dtype="bfloat16"))
         drafter = draft and draft_runner(draft, runner, 256)
@@ -156,6 +157,18 @@ def published_shapes():
         assert "ragged_dot" not in forward
     # A kernel for a quantized head could not be partitioned.
     lowered(published.SMALL, 2, {HEAD: Layout("fp8", 128, np.dtype("float32"))})
+
+
+def pod():
+    """Each kind of layer, on the 64 chips of a v6e-64. It must be the process's first check."""
+    import jax
+
+    from tests import published
+
+    jax.config.update("jax_num_cpu_devices", 64)
+    for values in published.DEEPSEEK_V3_FP8, published.KIMI_K2_FP8:
+        forward = lowered(values | {"num_hidden_layers": 4}, 1, expert=64, dp_attention=True)
+        assert all(name in forward for name in ("MLA", "gmm_v2", "all_to_all"))
 
 
 def substitute():

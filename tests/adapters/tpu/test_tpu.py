@@ -45,6 +45,18 @@ def test_the_tpu_compiler_accepts_the_steps(name, tmp_path):
 
 
 @needs_libtpu
+@pytest.mark.parametrize(
+    "name", [slow_unless(False, name, in_ci=False) for name in ("DEEPSEEK_V3_FP8", "KIMI_K2_FP8")]
+)
+def test_the_largest_models_fit_a_pod(name, tmp_path):
+    keys = "enable_expert_parallel=true", "enable_dp_attention=true"
+    status, report = compiled(tmp_path, getattr(published, name), "v6e-64", *keys)
+    print(report)
+    assert (status, report["hosts"], report["attention_groups"]) == (0, 16, 64)
+    assert report["pallas_attention"] and report["cache_updated_in_place"]
+
+
+@needs_libtpu
 def test_llama_70b_does_not_fit_one_v5e_chip(tmp_path):
     status, report = compiled(tmp_path, published.LLAMA_70B, "v5e-1")
     assert (status, report["fits"], report["kv_cache_tokens"]) == (1, False, 0)
@@ -73,6 +85,7 @@ def test_with_no_libtpu_the_error_names_it(tmp_path):
         "lowering",
         slow_unless(False, "kernel fallback worker experts tunix scheduling"),
         slow_unless(False, "published_shapes speculation"),
+        slow_unless(False, "pod", in_ci=False),
     ],
 )
 def test_against_tpu_inference(checks):

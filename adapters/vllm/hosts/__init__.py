@@ -1,0 +1,1 @@
+"""One engine on several hosts, with a process on each. vLLM's scheduler runs in the first."""
