@@ -92,11 +92,13 @@ def slow_unless(quick, value, in_ci=True):
     return pytest.param(value, marks=[] if quick else marks, id=str(value))
 
 
-def sampled(fixtures):
+def sampled(fixtures, every_layout=True):
     """Parameters for a test of each checkpoint. A few that are unlike each other are quick."""
     quick = ("llama3.1", "deepseek3", "qwen3.5")
     return [
-        slow_unless(each == Fixture(each.name) and each.name in quick, each) for each in fixtures
+        slow_unless(first and each.name in quick, each, in_ci=first or every_layout)
+        for each in fixtures
+        for first in [each == Fixture(each.name)]
     ]
 
 

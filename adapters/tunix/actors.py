@@ -44,8 +44,8 @@ def describe(actor: nnx.Module, config: Config | None, about: Config, mesh: Mesh
         return Description(model, dtype, (), settings)  # Only the tokenizer knows its end token.
     if config is None:
         raise ConfigError(
-            f"A {type(base).__name__} is not from load_model, nor one of Tunix's own Llama, Qwen "
-            "and Gemma models. For MaxText's own model, pass "
+            f"A {type(base).__name__} is not from load_model, nor one of Tunix's own models "
+            "that docs/rl.md lists. For MaxText's own model, pass "
             "config=initialize(hf_model_name=..., model_name=...)."
         )
     files = ModelFiles(settings.source, token=settings.token)

@@ -7,8 +7,8 @@ from typing import Any
 
 from maxtext_vllm.adapters.vllm import engine_flags, reward_models
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, uses_tpu_inference
+from maxtext_vllm.adapters.vllm.log import share_log
 from maxtext_vllm.adapters.vllm.model import ARCHITECTURE, claim
-from maxtext_vllm.adapters.vllm.platform import share_log
 from maxtext_vllm.adapters.vllm.settings import maxtext_settings
 from maxtext_vllm.adapters.vllm.speculative import flags as speculative_flags
 from maxtext_vllm.compat import vllm_hooks

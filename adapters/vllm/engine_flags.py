@@ -221,6 +221,8 @@ def check_arguments(arguments: Any) -> None:
         _refuse("--lora-dtype", "Drop it: adapters have the dtype of the activations")
     if arguments.device_ids and not (expects_gpu() or host.on_tpu()):
         _refuse("--device-ids on a CPU", "Drop it, or pin the server to cores with taskset")
+    if arguments.device_ids and arguments.distributed_executor_backend == "ray":
+        _refuse("--device-ids under Ray", "Drop it: Ray chooses the devices")
     if arguments.device_ids and host.on_tpu():
         _refuse("--device-ids on a TPU", "Use device_indexes in the sharding_strategy")
 

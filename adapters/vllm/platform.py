@@ -1,6 +1,5 @@
 """The vLLM platform for our own worker: on a CPU, a GPU, or a TPU."""
 
-import logging
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,6 +8,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from maxtext_vllm import host, nvidia
 from maxtext_vllm.adapters.vllm import command_line
 from maxtext_vllm.adapters.vllm.gpus import expects_gpu
+from maxtext_vllm.adapters.vllm.log import share_log
 from maxtext_vllm.backends import tpu
 from maxtext_vllm.compat import gpu_ids
 from maxtext_vllm.errors import ConfigError
@@ -147,13 +147,3 @@ def _ours(flag: str, given: object, name: str) -> str:
     if given not in (None, "auto") and not str(given).startswith(_PACKAGE):
         raise ConfigError(f"maxtext-vllm does not implement {flag}. Drop it.")
     return f"{_PACKAGE}.{name}"
-
-
-def share_log() -> None:
-    """Sends this package's messages to vLLM's log, unless the program has sent them elsewhere."""
-    ours = logging.getLogger("maxtext_vllm")
-    theirs = logging.getLogger("vllm")
-    if not ours.handlers and theirs.handlers:
-        ours.handlers = list(theirs.handlers)
-        ours.propagate = False
-        ours.setLevel(theirs.level)

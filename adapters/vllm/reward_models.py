@@ -7,11 +7,12 @@ from typing import Any
 from vllm.config import PoolerConfig, VllmConfig
 
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families import FAMILIES
 
-_PROCESS_REWARD = "Qwen2ForProcessRewardModel"
-_STEP_TAG = 151651  # Its <extra_0>.
-_OUTCOME_REWARD = "Qwen2ForRewardModel"
-_SUFFIXES = "ForSequenceClassification", "ForTokenClassification", _PROCESS_REWARD, _OUTCOME_REWARD
+_FAMILIES_OWN = {
+    name: model for family in FAMILIES.values() for name, model in family.reward_models.items()
+}
+_SUFFIXES = "ForSequenceClassification", "ForTokenClassification", *_FAMILIES_OWN
 _HONOURED = frozenset(
     """
     enable_flash_late_interaction logit_mean logit_sigma pooling_type returned_token_ids
@@ -33,13 +34,13 @@ def complete_arguments(arguments: Any, architecture: str) -> None:
     arguments.convert = "classify"
     given = arguments.pooler_config or {}
     pooler = PoolerConfig(**given) if isinstance(given, Mapping) else dataclasses.replace(given)
-    if architecture in (_PROCESS_REWARD, _OUTCOME_REWARD):
+    if (own := _FAMILIES_OWN.get(architecture)) is not None:
         pooler.task = pooler.task or "token_classify"
-    if architecture == _PROCESS_REWARD:
-        pooler.tok_pooling_type = pooler.tok_pooling_type or "STEP"
-        pooler.step_tag_id = _STEP_TAG if pooler.step_tag_id is None else pooler.step_tag_id
-    if architecture == _OUTCOME_REWARD:
-        pooler.use_activation = bool(pooler.use_activation)
+        if own.step_tag is None:
+            pooler.use_activation = bool(pooler.use_activation)
+        else:
+            pooler.tok_pooling_type = pooler.tok_pooling_type or "STEP"
+            pooler.step_tag_id = own.step_tag if pooler.step_tag_id is None else pooler.step_tag_id
     arguments.pooler_config = pooler
     if pooler.tok_pooling_type == "STEP" and arguments.enable_chunked_prefill is None:
         arguments.enable_chunked_prefill = True  # vLLM's own pooler could not.

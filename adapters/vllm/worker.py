@@ -20,10 +20,10 @@ from maxtext_vllm.adapters.vllm.gpus import share_of_pool
 from maxtext_vllm.adapters.vllm.hosts.agreement import describe_model
 from maxtext_vllm.adapters.vllm.hosts.meeting import HOSTS
 from maxtext_vllm.adapters.vllm.loading import engine_reward_model, engine_weights, runner_settings
+from maxtext_vllm.adapters.vllm.log import share_log
 from maxtext_vllm.adapters.vllm.lora import lora_limits
 from maxtext_vllm.adapters.vllm.outputs import columns
 from maxtext_vllm.adapters.vllm.parallel import engine_mesh, mesh_over_hosts
-from maxtext_vllm.adapters.vllm.platform import share_log
 from maxtext_vllm.adapters.vllm.pooling import PoolingRunner
 from maxtext_vllm.adapters.vllm.rl_calls import RlCalls
 from maxtext_vllm.adapters.vllm.speculative.loading import load_draft, open_draft

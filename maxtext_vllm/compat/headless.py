@@ -4,16 +4,17 @@ vLLM starts its own executor there, with a process for each device, whichever on
 This can go when it starts the configured one.
 """
 
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 
-def run_on_followers(follow: Callable[[Any], None]) -> None:
-    """`follow` is given the `VllmConfig`, and returns when the engine has stopped."""
+def run_on_followers(function: str) -> None:
+    """The function of this name gets the `VllmConfig`, and returns when the engine stops."""
     from vllm.entrypoints.cli import serve
+    from vllm.utils.import_utils import resolve_obj_by_qualname
 
     def executor(vllm_config: Any, monitor_workers: bool) -> SimpleNamespace:
+        follow = resolve_obj_by_qualname(function)
         return SimpleNamespace(start_worker_monitor=lambda inline: follow(vllm_config))
 
     serve.MultiprocExecutor = executor

@@ -21,6 +21,12 @@ class TrainingRun(NamedTuple):
     rope_parameters: Mapping[str, Any]
 
 
+class RewardModel(NamedTuple):
+    """It scores every token, with no activation; or else each step of a text, at its `step_tag`."""
+
+    step_tag: int | None = None
+
+
 class ScanFolders(NamedTuple):
     """Where a scan keeps each block's last layer, and the others, which have a second scan axis."""
 
@@ -147,3 +153,5 @@ class Family:
     overflows_float16: bool = False
     reasoning_parser: str | None = None
     """vLLM's, where the model's answers cannot be read without one."""
+    reward_models: Mapping[str, RewardModel] = dataclasses.field(default_factory=dict)
+    """By their architectures, beside transformers' classifiers."""

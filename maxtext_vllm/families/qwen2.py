@@ -2,7 +2,7 @@
 
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.families import common, tensors
-from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel
+from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel, RewardModel
 from maxtext_vllm.families.fields import Fields
 
 DEFAULTS = {
@@ -51,4 +51,8 @@ FAMILY = Family(
         marker="query/bias",
         presets={ANY_NAME: MAXTEXT_SETTINGS},
     ),
+    reward_models={
+        "Qwen2ForRewardModel": RewardModel(),
+        "Qwen2ForProcessRewardModel": RewardModel(step_tag=151_651),  # Its <extra_0>.
+    },
 )

@@ -73,7 +73,8 @@ def placed_experts(read: Callable[[int], Any], count: int, sharding: NamedShardi
                 if experts.start <= expert < experts.stop:
                     shard[expert - experts.start] = array[tuple(within)]
     pairs = zip(arrays, stacks, strict=True)
-    return tree.unflatten(from_boxes((count, *a.shape), sharding, shards) for a, shards in pairs)
+    placed = [from_boxes((count, *array.shape), sharding, shards) for array, shards in pairs]
+    return jax.tree.unflatten(tree, placed)
 
 
 def _empty_shards(one: np.ndarray, count: int, sharding: NamedSharding) -> dict[Box, np.ndarray]:

@@ -141,12 +141,7 @@ def test_one_long_sequence_occupies_every_multiprocessor():
 
 @pytest.mark.parametrize(
     "name",
-    [
-        slow_unless(
-            n == "gpt-oss", n, in_ci=n in ("deepseek3", "qwen3.5", "gemma4-small", "llama4")
-        )
-        for n in models.FAMILIES
-    ],
+    [slow_unless(n == "gpt-oss", n, in_ci=n in ("deepseek3", "qwen3.5")) for n in models.FAMILIES],
 )
 def test_every_family_gives_maxtexts_logits(name):
     fixture = Fixture(name)

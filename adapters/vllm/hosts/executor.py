@@ -17,7 +17,7 @@ from maxtext_vllm.adapters.vllm.hosts.agreement import describe_settings
 from maxtext_vllm.adapters.vllm.hosts.calls import Call, Calls
 from maxtext_vllm.adapters.vllm.hosts.flags import no_updates
 from maxtext_vllm.adapters.vllm.hosts.meeting import HOSTS, Hosts, Place
-from maxtext_vllm.adapters.vllm.platform import share_log
+from maxtext_vllm.adapters.vllm.log import share_log
 from maxtext_vllm.compat.failed_requests import BAD_REQUEST
 from maxtext_vllm.errors import ConfigError
 

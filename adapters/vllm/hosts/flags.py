@@ -1,7 +1,5 @@
 """Which executor vLLM's flags ask for. This imports little, since the front end calls it."""
 
-from typing import Any
-
 from vllm.config import VllmConfig
 
 from maxtext_vllm.adapters.vllm.settings import REPLICAS
@@ -9,6 +7,7 @@ from maxtext_vllm.compat import headless
 from maxtext_vllm.errors import ConfigError
 
 _NODES = "maxtext_vllm.adapters.vllm.hosts.executor.HeadExecutor"
+_FOLLOWER = "maxtext_vllm.adapters.vllm.hosts.follower.follow"
 _RAY = "maxtext_vllm.adapters.vllm.hosts.ray_executor.RayHeadExecutor"
 
 
@@ -32,7 +31,7 @@ def choose_executor(vllm_config: VllmConfig) -> None:
         replicas = {REPLICAS: parallel.data_parallel_size}  # Each engine is told that it is alone.
         vllm_config.additional_config = {**vllm_config.additional_config, **replicas}
         if parallel.node_rank_within_dp:
-            headless.run_on_followers(_follow)
+            headless.run_on_followers(_FOLLOWER)
     elif backend == "ray" and parallel.data_parallel_backend != "ray":
         chosen = _RAY
         if parallel.data_parallel_size > 1:
@@ -56,10 +55,3 @@ def no_updates(what: str) -> ConfigError:
         f"maxtext-vllm does not implement {what} with --nnodes or Ray's executor, since an update "
         "is staged whole on a host. Restart the server with the new weights, or use MaxTextRollout."
     )
-
-
-def _follow(vllm_config: Any) -> None:
-    from maxtext_vllm.adapters.vllm.hosts.follower import follow
-    from maxtext_vllm.adapters.vllm.hosts.meeting import Place
-
-    follow(vllm_config, Place.of(vllm_config))

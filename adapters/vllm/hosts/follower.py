@@ -47,10 +47,10 @@ class _Follower(HostExecutor):
         return Reply(result)
 
 
-def follow(vllm_config: VllmConfig, place: Place) -> None:
-    """Until the head stops."""
+def follow(vllm_config: VllmConfig, place: Place | None = None) -> None:
+    """Until the head stops. The place is by default that of the flags."""
     try:
-        _Follower(vllm_config, place).serve()
+        _Follower(vllm_config, place or Place.of(vllm_config)).serve()
     except (ConfigError, WeightsError) as error:
         logger.critical("Error: %s", error)
         _leave()

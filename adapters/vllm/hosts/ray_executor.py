@@ -41,6 +41,11 @@ class RayHeadExecutor(HeadExecutor):
             os.environ["CUDA_VISIBLE_DEVICES"] = ray.get(self._run_at(0, _visible_gpus))
         return Hosts(places[0], self._require_followers)
 
+    def shutdown(self) -> None:
+        super().shutdown()
+        if ray.is_initialized():
+            ray.util.remove_placement_group(self._reserved)
+
     def _run_at(self, rank: int, function: Any, *arguments: Any) -> Any:
         bundle = self._reserved.bundle_specs[rank]
         task = ray.remote(max_calls=1, max_retries=0)(function).options(

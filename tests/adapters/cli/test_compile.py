@@ -37,7 +37,7 @@ ACROSS_HOSTS = {
 
 
 @pytest.mark.parametrize(
-    "name", [slow_unless(name == "small", name, in_ci="small" in name) for name in MODELS]
+    "name", [slow_unless(name == "small", name, in_ci=False) for name in MODELS]
 )
 def test_a_step_is_three_programs_that_never_wait_for_the_host(name, tmp_path):
     values, topology, parameters = MODELS[name]
@@ -70,12 +70,14 @@ def test_the_largest_models_fit_two_hosts(name, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_recurrent_state_is_updated_in_place(tmp_path):
     _, report = compiled(tmp_path, published.QWEN_35B | {"num_hidden_layers": 8}, "h100-8")
     assert report["cache_updated_in_place"] and report["host_round_trips"] == 0
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_plain_back_ends_loops_are_counted(tmp_path, monkeypatch):
     monkeypatch.setenv("MAXTEXT_VLLM_GPU_ATTENTION", "xla")
     flags = "--max-num-batched-tokens", "8", "--max-num-seqs", "8"
@@ -85,6 +87,7 @@ def test_the_plain_back_ends_loops_are_counted(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_more_sequences_than_the_largest_bucket_take_more_programs(tmp_path):
     _, report = compiled(tmp_path, published.SMALL, "h100-1", "--max-num-seqs", "2048")
     assert report["programs_per_step"] == 6

@@ -3,7 +3,7 @@ from safetensors.numpy import load_file, save_file
 
 from maxtext_vllm.adapters.cli.main import main
 from tests import models
-from tests.models import Fixture
+from tests.models import Fixture, slow_unless
 
 
 def verify(folder, fixture, *more):
@@ -41,7 +41,10 @@ def test_the_first_layer_that_departs_is_named(tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3-next", "gemma4-small", "llama4"])
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3-next", *(slow_unless(False, n, in_ci=False) for n in ("gemma4-small", "llama4"))],
+)
 def test_states_shared_caches_and_chunks_pass(name):
     folder = str(Fixture(name).hf)
     assert main(["verify", folder, "--length", "40"]) == 0

@@ -66,7 +66,9 @@ def test_the_sampler_follows_the_trainer_through_grpo(engine, lora, family, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("server", [False, True], ids=["offline", "server"])
+@pytest.mark.parametrize(
+    "server", [False, pytest.param(True, marks=pytest.mark.exhaustive)], ids=["offline", "server"]
+)
 def test_the_stock_rollout_starts_on_dummy_weights_and_equals_ours(server, tiny_llama):
     fixture, tokenizer = Fixture("llama3.1-sft"), rl.tokenizer_of(tiny_llama)
     actor = TunixMaxTextAdapter(fixture.load())  # In MaxText's form, which the folder is not.

@@ -165,9 +165,10 @@ def test_qlora_with_bfloat16_activations_trains_float32_adapters():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("engine", "qtype"),
-    [(MaxTextRollout, "nf4"), pytest.param("vllm", "int8", marks=pytest.mark.exhaustive)],
+    [(MaxTextRollout, "nf4"), ("vllm", "int8")],
     ids=["ours-nf4", "stock-int8"],
 )
 def test_the_sampler_follows_qlora_through_grpo_on_a_mesh(engine, qtype, tiny_llama, tmp_path):

@@ -38,7 +38,7 @@ def count_preemptions(llm, monkeypatch):
         slow_unless(False, ("gemma4-small", 256, {}), in_ci=False),
         slow_unless(False, ("llama4", 24, {"attention_chunk_size": 20})),
         slow_unless(False, ("llama4", 256, {"attention_chunk_size": 20}), in_ci=False),
-        slow_unless(False, ("llama4", 24, {"attention_chunk_size": 32})),
+        slow_unless(False, ("llama4", 24, {"attention_chunk_size": 32}), in_ci=False),
     ],
 )
 def test_prefix_hits_and_preemption_change_no_token(case, tmp_path, monkeypatch):

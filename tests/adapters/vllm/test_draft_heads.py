@@ -101,6 +101,7 @@ def test_eagle3_as_its_authors_save_it(deep_llama, tmp_path, proposals):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_eagle3_from_the_speculators_library_on_a_mesh(tmp_path, proposals):
     target = Fixture("gpt-oss")
     head = draft_heads.eagle3(target.hf, tmp_path / "head", speculators=True)

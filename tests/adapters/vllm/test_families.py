@@ -22,7 +22,7 @@ def served_logits(llm):
     ]
 
 
-@pytest.mark.parametrize("fixture", models.sampled(models.CHECKPOINTS))
+@pytest.mark.parametrize("fixture", models.sampled(models.CHECKPOINTS, every_layout=False))
 def test_a_maxtext_checkpoint_gives_maxtexts_logits(fixture):
     keys = {
         "model_name": fixture.model_name,

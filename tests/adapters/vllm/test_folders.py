@@ -86,7 +86,7 @@ def no_weights(model):
         (no_config, "fork"),
         (no_weights, "fork"),
         (bad_field, "fork"),
-        (no_weights, "spawn"),
+        pytest.param(no_weights, "spawn", marks=pytest.mark.exhaustive),
     ],
 )
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from maxtext_vllm.adapters.vllm import gpus
 from maxtext_vllm.errors import ConfigError
 from tests import servers
 from tests.gpus import FOUR_H100S, H100, MIG_INSTANCES, machine_variables
+from tests.models import slow_unless
 
 FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 without_real_gpu = pytest.mark.skipif(nvidia.has_device_node(), reason="CUDA would start")
@@ -118,8 +119,9 @@ STARTS = {
 
 
 @without_real_gpu
-@pytest.mark.slow
-@pytest.mark.parametrize("case", STARTS)
+@pytest.mark.parametrize(
+    "case", [slow_unless(False, case, in_ci=case == "UUID replicas") for case in STARTS]
+)
 def test_what_a_server_starts_jax_with(case, tiny_llama, tmp_path):
     """This also fails if an import starts JAX, which would then take its own default share."""
     flags, visible, expected = STARTS[case]

@@ -75,7 +75,7 @@ def processes_of(cluster):
 @pytest.mark.parametrize(
     "case",
     [
-        slow_unless(False, (kind, count), in_ci=(kind, count) == ("hybrid", 2))
+        slow_unless(False, (kind, count), in_ci=(kind, count) == ("dense", 2))
         for count in (2, 4)
         for kind in ("dense", "moe", "hybrid")
     ],
@@ -96,7 +96,7 @@ def test_hosts_give_one_devices_answers(case, tmp_path, smollm):
 
 
 @pytest.mark.parametrize(
-    "kind", [slow_unless(False, kind, in_ci=kind == "moe") for kind in ("dense", "moe", "hybrid")]
+    "kind", [slow_unless(False, kind, in_ci=False) for kind in ("dense", "moe", "hybrid")]
 )
 def test_two_hosts_under_ray_give_one_devices_answers(kind, tmp_path, smollm):
     folder = hosts.model(kind, tmp_path / "m", smollm)

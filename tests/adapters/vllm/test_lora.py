@@ -145,7 +145,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("family", [slow_unless(False, family) for family in CASES])
+@pytest.mark.parametrize(
+    "family", [slow_unless(False, family, in_ci=family != "qwen3.5") for family in CASES]
+)
 def test_other_families_and_meshes(family, tmp_path):
     fixture = Fixture(family)
     targets, arguments = CASES[family]

@@ -30,7 +30,7 @@ CASES = {
 @pytest.mark.parametrize(
     "case",
     [
-        slow_unless((name, orbax) == ("ep4", False), (name, orbax), in_ci=orbax)
+        slow_unless((name, orbax) == ("ep4", False), (name, orbax), in_ci=orbax and name == "mixed")
         for name in CASES
         for orbax in (False, True)
     ],
@@ -66,7 +66,7 @@ def test_the_ici_keywords(tiny_llama):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["mp", "ray"])
+@pytest.mark.parametrize("backend", ["mp", pytest.param("ray", marks=pytest.mark.exhaustive)])
 def test_two_replicas_both_take_load(backend, tmp_path):
     folder = models.copy_of("mixtral", tmp_path / "m")
     models.write_tokenizer(folder)

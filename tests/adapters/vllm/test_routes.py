@@ -147,6 +147,8 @@ def test_the_other_routes_agree_with_chat(server, words, count, stream):
             assert json.dumps(expected, ensure_ascii=False)[1:-1] in text
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_of_240_schemas_each_answer_is_valid_or_refused(server):
     with ThreadPoolExecutor(8) as clients:
         answers = clients.map(

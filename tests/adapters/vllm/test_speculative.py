@@ -148,7 +148,9 @@ CASES = {
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
-@pytest.mark.parametrize("family", [slow_unless(False, family) for family in CASES])
+@pytest.mark.parametrize(
+    "family", [slow_unless(False, family, in_ci=family != "gemma3") for family in CASES]
+)
 def test_recurrent_state_windows_meshes_and_experts(family, method, tiny_llama):
     fixture = Fixture(family)
     itself = (family, method) == ("gemma3", "draft_model")
