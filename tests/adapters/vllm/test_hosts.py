@@ -61,7 +61,7 @@ def assert_same_answers(server, folder, expected):
         chosen = [scores[token].logprob for token, scores in pairs]
         models.assert_close(answer["logprobs"]["token_logprobs"], chosen)
     models.assert_greedy(folder, PROMPT, answers[0]["token_ids"])
-    assert json.loads(answers[-1]["text"]).keys() == {"n", "ok"}
+    assert re.fullmatch(PATTERN, answers[-1]["text"])
 
 
 def assert_all_end(processes, seconds=60):
