@@ -67,8 +67,8 @@ void PanelTile(const float* x, int64_t depth, const W* weights, const Product& p
       Floats a, b;
       LoadStrip(panel + k * kRowLength<W>, strip, a, b);
       UNROLL for (int r = 0; r < R; ++r) {
-        AddProduct(low[r], a, x[k * R + r]);
-        AddProduct(high[r], b, x[k * R + r]);
+        AddInPlace(low[r], a, x[k * R + r]);
+        AddInPlace(high[r], b, x[k * R + r]);
       }
     };
     int64_t k = 0;
@@ -150,11 +150,8 @@ inline void FloatMatmul(const float* x, const std::vector<Product>& products, co
     for (int64_t tile = task % ways; tile < block.tiles(); tile += ways) {
       const int64_t start = block.start(tile);
       WithRows(block.start(tile + 1) - start, [&](auto R) {
-        const float* __restrict from = x + start * depth;
-        float* __restrict to = inputs.tile<false>(start);
-        for (int64_t k = 0; k < depth; ++k) {
-          UNROLL for (int r = 0; r < R; ++r) to[k * R + r] = from[r * depth + k];
-        }
+        float* const to = inputs.tile<false>(start);
+        Transpose<R>(x + start * depth, depth, to);
         if (has_int4s) InputsForInt4s<R>(to, depth, inputs.tile<true>(start));
       });
     }

@@ -66,6 +66,16 @@ INLINE void AddProduct(Floats& sum, Floats a, float b) {
 #endif
 }
 
+// The same, for an unrolled loop whose sums fill AVX2's 16 registers. Free to reorder the products
+// and to choose where their results go, GCC moves sums to memory.
+INLINE void AddInPlace(Floats& sum, Floats a, float b) {
+#if defined(__AVX2__) && defined(__FMA__) && !defined(__AVX512F__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b - Floats{}));
+#else
+  AddProduct(sum, a, b);
+#endif
+}
+
 #if defined(__aarch64__)
 INLINE int16x4_t WidenBytes(const void* from) {
   return vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(Read<uint32_t>(from)))));
@@ -148,6 +158,42 @@ INLINE Floats Exp(Floats x) {
   p = p * r + 1.0f;
   const Floats scaled = p * (Floats)(((Words)shifted + 127) << 23);
   return (Floats)((Ints)scaled & ~(x < -87.0f));
+}
+
+typedef float Four __attribute__((vector_size(16)));
+
+// Places 0 to 3 are a's, and 4 to 7 are b's.
+template <int... kPlaces>
+INLINE Four Shuffle(Four a, Four b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, kPlaces...);
+#else
+  typedef int32_t Places __attribute__((vector_size(16)));
+  return __builtin_shuffle(a, b, Places{kPlaces...});
+#endif
+}
+
+// from[R, width] becomes to[width, R], in squares of four. The last rows' square may overlap others.
+template <int R>
+void Transpose(const float* __restrict from, int64_t width, float* __restrict to) {
+  int64_t k = 0;
+  for (; R >= 4 && k + 4 <= width; k += 4) {
+    UNROLL for (int next = 0; next < R; next += 4) {
+      const int r = next + 4 <= R ? next : R - 4;
+      Four in[4];
+      UNROLL for (int i = 0; i < 4; ++i) in[i] = Read<Four>(from + (r + i) * width + k);
+      const Four top[] = {Shuffle<0, 4, 1, 5>(in[0], in[1]), Shuffle<2, 6, 3, 7>(in[0], in[1])};
+      const Four bottom[] = {Shuffle<0, 4, 1, 5>(in[2], in[3]), Shuffle<2, 6, 3, 7>(in[2], in[3])};
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const Four column = i % 2 ? Shuffle<2, 3, 6, 7>(top[i / 2], bottom[i / 2])
+                                  : Shuffle<0, 1, 4, 5>(top[i / 2], bottom[i / 2]);
+        std::memcpy(to + (k + i) * R + r, &column, sizeof column);
+      }
+    }
+  }
+  for (; k < width; ++k) {
+    UNROLL for (int r = 0; r < R; ++r) to[k * R + r] = from[r * width + k];
+  }
 }
 
 // Calls body with `rows` as a compile-time constant, so that its accumulators stay in registers.
