@@ -11,14 +11,11 @@ from typing import Any, NamedTuple
 
 from benchmarks.common import MODELS, in_turn, report, timed
 
+_NGRAM = {"method": "ngram", "prompt_lookup_min": 3, "prompt_lookup_max": 5}
 DRAFTS = {
     "none": None,
-    "ngram": {
-        "method": "ngram",
-        "num_speculative_tokens": 7,
-        "prompt_lookup_min": 3,
-        "prompt_lookup_max": 5,
-    },
+    "ngram-5": {**_NGRAM, "num_speculative_tokens": 5},
+    "ngram-7": {**_NGRAM, "num_speculative_tokens": 7},
     "135M": {"method": "draft_model", "model": MODELS[0], "num_speculative_tokens": 3},
 }
 NEW_TOKENS = 128
