@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import sys
 from pathlib import Path
@@ -56,6 +57,27 @@ def _room_for_the_next_test():
     """Rarely, since the tests of a file may share an engine that has been warmed up."""
     yield
     drop_programs(mappings=40_000)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _vllms_log_as_it_was():
+    """A command that runs in this process sets these, which later files would inherit."""
+    names = "VLLM_LOGGING_LEVEL", "VLLM_LOGGING_STREAM"
+    before = {name: os.environ[name] for name in names if name in os.environ}
+    yield
+    for name in names:
+        os.environ.pop(name, None)
+    os.environ.update(before)
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    """This package's messages, whatever an earlier engine or command has done to its logger."""
+    logger = logging.getLogger("maxtext_vllm")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
+    caplog.set_level(logging.INFO, logger.name)
+    return caplog
 
 
 @pytest.fixture(scope="session")

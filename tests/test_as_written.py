@@ -1,7 +1,7 @@
 """Settings and files as people write them: the clean form's result, or an error with the cause."""
 
 import json
-import logging.config
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -10,6 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from vllm import AsyncEngineArgs
+from vllm.config.logging import LoggingConfig
+from vllm.logger import configure_logging
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from maxtext_vllm import MaxEngine, decode_with_vllm, initialize, load_model
@@ -142,9 +144,9 @@ def test_no_error_shows_a_token(tmp_path, capsys):
 
 
 def test_vllms_log_shows_no_token(tiny_llama, caplog, monkeypatch):
+    configure_logging(LoggingConfig())  # Or else the engine would, and drop the handler below.
     log = logging.getLogger("vllm")
     monkeypatch.setattr(log, "handlers", [*log.handlers, caplog.handler])
-    monkeypatch.setattr(logging.config, "dictConfig", lambda _: None)  # It would drop that handler.
     given = {"maxtext_config": {"hf_access_token": SECRET}}
     with (
         pytest.raises(ValueError, match="--hf-token") as error,

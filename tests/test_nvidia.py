@@ -49,12 +49,11 @@ def test_an_integrated_gpu_has_the_hosts_memory(simulate_gpus):
     assert nvidia.total_memory(2) == host.memory()[0]
 
 
-def test_gpus_that_differ_get_a_warning(simulate_gpus, caplog, monkeypatch):
+def test_gpus_that_differ_get_a_warning(simulate_gpus, log):
     simulate_gpus(cards=MIXED)
-    monkeypatch.setattr(nvidia.logger, "handlers", [caplog.handler])
     nvidia._warn_if_numbers_are_ambiguous.cache_clear()
     assert nvidia.device_name(1) == "NVIDIA L4"
-    assert "CUDA_DEVICE_ORDER=PCI_BUS_ID" in caplog.text
+    assert "CUDA_DEVICE_ORDER=PCI_BUS_ID" in log.text
 
 
 @pytest.mark.parametrize("failure", [0, DRIVER_MISMATCH])

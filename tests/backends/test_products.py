@@ -148,9 +148,8 @@ def test_a_packed_head_is_also_the_embedding_table(dtype, depth):
     np.testing.assert_array_equal(rows, meant[0].T.astype(np.float32))
 
 
-def test_with_no_compiler_the_kernels_are_reported_absent(monkeypatch, tmp_path, caplog):
+def test_with_no_compiler_the_kernels_are_reported_absent(monkeypatch, tmp_path, log):
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
     monkeypatch.setenv("MAXTEXT_VLLM_CACHE", str(tmp_path))
-    monkeypatch.setattr(library.logger, "handlers", [caplog.handler])
     assert not library._register.__wrapped__()
-    assert "Install a C++17 compiler" in caplog.text
+    assert "Install a C++17 compiler" in log.text

@@ -1,7 +1,6 @@
 """Each form of checkpoint that MaxText's training loop writes gives that run's own logits."""
 
 import json
-import logging
 import shutil
 
 import numpy as np
@@ -52,12 +51,6 @@ def saved(tree, folder):
     nested = {f"params/params/{name}": array for name, array in tree.items()}
     ocp.PyTreeCheckpointer().save(folder / "0/items", traverse_util.unflatten_dict(nested, sep="/"))
     return folder
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("maxtext_vllm"), "handlers", [caplog.handler])
-    return caplog
 
 
 @pytest.mark.parametrize(

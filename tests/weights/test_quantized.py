@@ -91,8 +91,7 @@ def test_mxfp4_experts_stay_in_4_bits(tensor, tmp_path):
     assert runner.weights.nbytes * tensor <= 1.1 * bytes_on_disk(packed)
 
 
-def test_a_sync_replaces_quantized_weights_and_warns(monkeypatch, caplog):
-    monkeypatch.setattr(serving_weights.logger, "handlers", [caplog.handler])
+def test_a_sync_replaces_quantized_weights_and_warns(log):
     serving_weights._warn_of_floats.cache_clear()
     runner = runner_for(DATA / "gptq")
     before = in_two_chunks(runner)
@@ -100,7 +99,7 @@ def test_a_sync_replaces_quantized_weights_and_warns(monkeypatch, caplog):
     runner.weights.sync((path, weight[...]) for path, weight in weights(other).items())
     assert_close(in_two_chunks(runner), other(TOKENS))
     assert np.abs(before - other(TOKENS)).max() > 0.1
-    assert "may need more memory" in caplog.text
+    assert "may need more memory" in log.text
 
 
 @pytest.mark.parametrize("name", ["gptq", "fp8-block-moe"])

@@ -31,12 +31,11 @@ def test_a_variable_that_is_wrong_is_named(name, value, monkeypatch, capsys):
     ("package", "message"),
     [("orbax_checkpoint", "9.9 is installed"), ("vllm", "pip uninstall vllm")],
 )
-def test_another_release_is_named(package, message, tmp_path, monkeypatch, capsys, caplog):
+def test_another_release_is_named(package, message, tmp_path, monkeypatch, capsys, log):
     (folder := tmp_path / f"{package}-9.9.dist-info").mkdir()
     (folder / "METADATA").write_text(f"Name: {package}\nVersion: 9.9\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert main(["doctor"]) == 1
     assert message in capsys.readouterr().out
-    monkeypatch.setattr(versions.logger, "handlers", [caplog.handler])
     versions.warn_if_untested.__wrapped__(*versions.TESTED)
-    assert message in caplog.text
+    assert message in log.text

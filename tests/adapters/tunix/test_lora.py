@@ -83,9 +83,9 @@ def test_a_rule_that_matches_nothing_is_an_error(rule):
         adapted(rl.actor_of(Fixture("mixtral").hf), {"module_path": ".*value"}, rule)
 
 
-def test_a_name_that_the_model_lacks_is_logged(caplog):
+def test_a_name_that_the_model_lacks_is_logged(log):
     adapter_shapes(rl.actor_of(Fixture("mixtral").hf), {"module_path": PROJ_NAMES})
-    assert "names down_proj and gate_proj and up_proj" in caplog.text
+    assert "names down_proj and gate_proj and up_proj" in log.text
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Data-parallel attention: each group of devices holds only its own sequences' KV cache."""
 
-import logging
-
 import numpy as np
 import pytest
 
@@ -98,8 +96,7 @@ def test_a_drafter_with_other_groups_is_refused():
         pass
 
 
-def test_where_nothing_is_copied_the_log_says_so(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("maxtext_vllm"), "handlers", [caplog.handler])
+def test_where_nothing_is_copied_the_log_says_so(log):
     with grouped(Fixture("llama3.1").hf, {"tensor_parallel_size": 2}) as llm:
         assert runner_of(llm).plan.attention_groups == 1
-    assert "enable_dp_attention changes nothing here" in caplog.text
+    assert "enable_dp_attention changes nothing here" in log.text

@@ -59,13 +59,12 @@ def test_a_share_too_small_for_cuda_is_refused(simulate_gpus):
 @pytest.mark.parametrize(
     ("share", "gib", "warns"), [(0.92, 40, False), (0.5, 39, False), (0.3, 23, True)]
 )
-def test_the_users_own_fraction(name, share, gib, warns, simulate_gpus, caplog, monkeypatch):
+def test_the_users_own_fraction(name, share, gib, warns, simulate_gpus, log):
     simulate_gpus()
-    monkeypatch.setattr(gpus.logger, "handlers", [caplog.handler])
     os.environ[name] = "0.5"
     gpus.limit_memory(share, 1)
     assert pool_gib() == pytest.approx(gib, abs=0.01)
-    assert (f"overrides {name}=0.5" in caplog.text) == warns
+    assert (f"overrides {name}=0.5" in log.text) == warns
 
 
 def server_defaults():
