@@ -2,6 +2,9 @@
 //
 // A decode step makes some 250 kernel calls, and waking a sleeping thread costs as much as one
 // of them. So these workers stay awake between calls, and sleep once the steps stop.
+//
+// Each thread has a share of consecutive tasks, and helps with the others' when its own are done.
+// A task prefetches for the next one, which gains nothing if another core runs that.
 #pragma once
 
 #include <atomic>
@@ -11,6 +14,7 @@
 #include <functional>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #ifdef __linux__
 #include <sched.h>
@@ -26,11 +30,14 @@ class Pool {
     return *pool;
   }
 
+  // The first call decides, and precedes any loop.
   void Start(int threads) {
-    for (; threads_ < threads; ++threads_) std::thread([this] { Work(); }).detach();
+    if (shares_.size() > 1 || threads <= 1) return;
+    shares_ = std::vector<Share>(threads);
+    for (int own = 1; own < threads; ++own) std::thread([this, own] { Work(own); }).detach();
   }
 
-  int threads() const { return threads_; }
+  int threads() const { return shares_.size(); }
 
   void For(int64_t count, const std::function<void(int64_t)>& task) {
     std::unique_lock<std::mutex> owner(busy_, std::try_to_lock);
@@ -40,18 +47,29 @@ class Pool {
     }
     caller_cpu_ = CurrentCpu();
     task_ = &task;
-    count_ = count;
     finished_ = 0;
-    unclaimed_ = count;
+    int64_t first = 0;
+    for (int i = 0; i < threads(); ++i) {
+      const int64_t end = (count * (i + 1) + threads() - 1) / threads();
+      shares_[i].end = end;
+      shares_[i].unclaimed = end - first;
+      first = end;
+    }
     if (sleepers_ > 0) {
       std::lock_guard<std::mutex> lock(bed_);
       alarm_.notify_all();
     }
-    Drain();
+    Drain(0);
     while (finished_ < count) std::this_thread::yield();
   }
 
  private:
+  // The tasks [end - unclaimed, end), on a cache line of their own.
+  struct alignas(128) Share {
+    std::atomic<int64_t> unclaimed{0};
+    int64_t end = 0;
+  };
+
 #ifdef __linux__
   static int CurrentCpu() { return sched_getcpu(); }
 
@@ -68,35 +86,40 @@ class Pool {
   static void LeaveCpu(int) {}
 #endif
 
-  // A claim pins task_ and count_: For cannot return until the claimed task has finished.
-  void Drain() {
-    for (int64_t left = unclaimed_; left > 0;) {
-      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-      (*task_)(count_ - left);
-      ++finished_;
-      left = unclaimed_;
+  // A claim pins task_ and the shares' ends: For cannot return until the task is counted.
+  void Drain(int own) {
+    int64_t done = 0;
+    for (int i = 0; i < threads(); ++i) {
+      Share& share = shares_[(own + i) % threads()];
+      for (int64_t left = share.unclaimed; left > 0;) {
+        if (!share.unclaimed.compare_exchange_weak(left, left - 1)) continue;
+        (*task_)(share.end - left);
+        ++done;
+        left = share.unclaimed;
+      }
     }
+    if (done) finished_ += done;
   }
 
-  void Work() {
+  void Work(int own) {
     using Clock = std::chrono::steady_clock;
+    const auto has_work = [&] { return shares_[own].unclaimed > 0; };
     for (;;) {
       LeaveCpu(caller_cpu_);
-      Drain();
+      Drain(own);
       const auto bedtime = Clock::now() + std::chrono::microseconds(500);
-      while (unclaimed_ == 0 && Clock::now() < bedtime) std::this_thread::yield();
-      if (unclaimed_ > 0) continue;
+      while (!has_work() && Clock::now() < bedtime) std::this_thread::yield();
+      if (has_work()) continue;
       std::unique_lock<std::mutex> lock(bed_);
       ++sleepers_;
-      alarm_.wait(lock, [this] { return unclaimed_ > 0; });
+      alarm_.wait(lock, has_work);
       --sleepers_;
     }
   }
 
-  int threads_ = 1;
+  std::vector<Share> shares_ = std::vector<Share>(1);
   const std::function<void(int64_t)>* task_ = nullptr;
-  int64_t count_ = 0;
-  std::atomic<int64_t> unclaimed_{0}, finished_{0};
+  std::atomic<int64_t> finished_{0};
   std::atomic<int> sleepers_{0}, caller_cpu_{-1};
   std::mutex busy_, bed_;
   std::condition_variable alarm_;
