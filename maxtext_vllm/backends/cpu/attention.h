@@ -124,8 +124,8 @@ struct PagedAttention {
         if (kLanes == 16) __builtin_prefetch(after + d * page_size, 0, 2);
         const Floats x = Load(left + d * page_size), y = Load(right + d * page_size);
         UNROLL for (int r = 0; r < R; ++r) {
-          AddProduct(a[r], x, rows.query[d * kRows + r]);
-          AddProduct(b[r], y, rows.query[d * kRows + r]);
+          AddInPlace(a[r], x, rows.query[d * kRows + r]);
+          AddInPlace(b[r], y, rows.query[d * kRows + r]);
         }
       }
       UNROLL for (int r = 0; r < R; ++r) {
@@ -136,6 +136,35 @@ struct PagedAttention {
         Write(rows.scores + r * rows.width + at - rows.begin, a[r]);
         Write(rows.scores + r * rows.width + at - rows.begin + kLanes, b[r]);
       }
+    }
+  }
+
+  // V vectors of mixed[R, size] += weights[R, count] times page[count, size], while it fetches the
+  // same part of `next`. Inlined, GCC would keep its sums in memory.
+  template <int R, int V>
+  __attribute__((noinline)) static void MixStrip(const C* page, const C* next, int64_t count,
+                                                 int64_t size, const float* weights, int64_t width,
+                                                 float* mixed) {
+    Floats sums[R][V];
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int v = 0; v < V; ++v) sums[r][v] = Load(mixed + r * size + v * kLanes);
+    }
+    for (int64_t t = 0; t < count; ++t, page += size, next += size) {
+      UNROLL for (int d = 0; d < V * kLanes; d += 16) __builtin_prefetch(next + d, 0, 2);
+      if constexpr (R < V) {
+        UNROLL for (int v = 0; v < V; ++v) {
+          const Floats x = Load(page + v * kLanes);
+          UNROLL for (int r = 0; r < R; ++r) AddInPlace(sums[r][v], x, weights[r * width + t]);
+        }
+      } else {
+        UNROLL for (int r = 0; r < R; ++r) {
+          const float w = weights[r * width + t];
+          UNROLL for (int v = 0; v < V; ++v) AddInPlace(sums[r][v], Load(page + v * kLanes), w);
+        }
+      }
+    }
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int v = 0; v < V; ++v) Write(mixed + r * size + v * kLanes, sums[r][v]);
     }
   }
 
@@ -153,27 +182,16 @@ struct PagedAttention {
           for (int64_t t = 0; t < stop - at; ++t) weights[r * rows.width + t] *= factors[t];
         }
       }
-      for (int64_t d = 0; d < padded_dim; d += 2 * kLanes) {
-        const int64_t e = d + kLanes < padded_dim ? d + kLanes : d;
-        Floats a[R], b[R];
-        UNROLL for (int r = 0; r < R; ++r) {
-          a[r] = Load(rows.mixed + r * padded_dim + d);
-          b[r] = Load(rows.mixed + r * padded_dim + e);
+      int64_t d = 0;
+      const auto strips = [&](auto V) {
+        for (; d + V * kLanes <= padded_dim; d += V * kLanes) {
+          MixStrip<R, V>(page + d, next + d, stop - at, padded_dim, weights, rows.width,
+                         rows.mixed + d);
         }
-        for (int64_t t = 0; t < stop - at; ++t) {
-          __builtin_prefetch(next + t * padded_dim + d, 0, 2);
-          if (kLanes == 16) __builtin_prefetch(next + t * padded_dim + e, 0, 2);
-          const Floats x = Load(page + t * padded_dim + d), y = Load(page + t * padded_dim + e);
-          UNROLL for (int r = 0; r < R; ++r) {
-            AddProduct(a[r], x, weights[r * rows.width + t]);
-            AddProduct(b[r], y, weights[r * rows.width + t]);
-          }
-        }
-        UNROLL for (int r = 0; r < R; ++r) {
-          Write(rows.mixed + r * padded_dim + d, a[r]);
-          Write(rows.mixed + r * padded_dim + e, b[r]);
-        }
-      }
+      };
+      if constexpr (2 * R <= kRows) strips(std::integral_constant<int, 4>{});
+      strips(std::integral_constant<int, 2>{});
+      strips(std::integral_constant<int, 1>{});
     }
   }
 
@@ -218,7 +236,9 @@ struct PagedAttention {
     over_positions(oldest, [&](auto R, int64_t seq, auto... rest) { Mix<R>(seq, head, rest...); });
     for (int r = 0; r < tile.rows; ++r) {
       const float share = 1.0f / total[r];
-      for (int64_t d = 0; d < dim; ++d) out[row[r] * dim + d] = mixed[r * padded_dim + d] * share;
+      float* sums = mixed + r * padded_dim;
+      for (int64_t d = 0; d < padded_dim; d += kLanes) Write(sums + d, Load(sums + d) * share);
+      std::copy_n(sums, dim, out + row[r] * dim);
     }
   }
 

@@ -5,13 +5,13 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <variant>
 #include <vector>
 
 #include "blocks.h"
 #include "coded_tiles.h"
 #include "panels.h"
-#include "pool.h"
 #include "word_matmul.h"
 
 namespace maxtext {
@@ -86,21 +86,49 @@ template <class Weights>
 constexpr bool kIsInt4 =
     std::is_same_v<Weights, Coded<Int4s>> || std::is_same_v<Weights, Coded<Int4s, true>>;
 
-// The rows of x in tiles, each [depth, its rows]; and the same as InputsForInt4s makes them.
+// A block's rows in tiles, each [depth, its rows]; and the same as InputsForInt4s makes them.
+//
+// Each thread makes its own. That is quicker than to write cache lines that other cores hold, and
+// to wait for those cores.
 struct Inputs {
-  float* plain;
-  float* for_int4s;
-  int64_t depth;
+  std::vector<float> numbers;
+  int64_t call = -1, depth = 0;
+  RowBlock block = {};
+
   template <bool kForInt4s>
-  float* tile(int64_t row) const {
-    return kForInt4s ? for_int4s + row * (depth / 8 * 9) : plain + row * depth;
+  float* tile(int64_t row) {
+    const int64_t index = row - block.first;
+    if constexpr (!kForInt4s) return numbers.data() + index * depth;
+    return numbers.data() + block.rows * depth + index * (depth / 8 * 9);
+  }
+
+  // They are kept while a thread's tasks are of one call and one block.
+  static Inputs& OfThisThread(int64_t call, const RowBlock& block, const float* x, int64_t depth,
+                              bool has_int4s) {
+    static thread_local Inputs own;
+    if (own.call == call && own.block.first == block.first) return own;
+    own.call = call;
+    own.depth = depth;
+    own.block = block;
+    const size_t size = block.rows * (depth + has_int4s * depth / 8 * 9);
+    own.numbers.resize(std::max(own.numbers.size(), size));
+    for (int64_t tile = 0; tile < block.tiles(); ++tile) {
+      const int64_t start = block.start(tile);
+      WithRows(block.start(tile + 1) - start, [&](auto R) {
+        float* const to = own.tile<false>(start);
+        Transpose<R>(x + start * depth, depth, to);
+        if (has_int4s) InputsForInt4s<R>(to, depth, own.tile<true>(start));
+      });
+    }
+    return own;
   }
 };
 
 // The block's rows times panels [first, end).
 template <class Weights>
-void Multiply(const RowBlock& block, const Inputs& inputs, const Weights& weights,
-              const Product& product, int64_t first, int64_t end) {
+void Multiply(Inputs& inputs, const Weights& weights, const Product& product, int64_t first,
+              int64_t end) {
+  const RowBlock block = inputs.block;
   const int64_t depth = inputs.depth;
   const auto tile_at = [&](int64_t row) { return inputs.tile<kIsInt4<Weights>>(row); };
   if (block.rows * kStrips <= kRows) {
@@ -132,37 +160,24 @@ void Multiply(const RowBlock& block, const Inputs& inputs, const Weights& weight
 inline void FloatMatmul(const float* x, const std::vector<Product>& products, const Groups& groups,
                         int64_t depth) {
   if (products.empty()) return;
-  Pool& pool = Pool::Get();
   const int64_t most = std::max<int64_t>(4, (256 << 10) / (4 * depth * kRows)) * kRows;
   const std::vector<RowBlock> blocks = groups.Blocks(most);
   if (blocks.empty()) return;
   const int64_t count = blocks.size(), live = groups.Live();
 
-  static thread_local std::vector<float> scratch;
+  static std::atomic<int64_t> calls{0};
+  const int64_t call = calls++;
   const bool has_int4s = std::any_of(products.begin(), products.end(), [](const Product& product) {
     return std::visit([](auto weights) { return kIsInt4<decltype(weights)>; }, product.weights);
-  });
-  scratch.resize(std::max<size_t>(scratch.size(), live * (depth + has_int4s * depth / 8 * 9)));
-  const Inputs inputs{scratch.data(), scratch.data() + live * depth, depth};
-  const int64_t ways = std::min<int64_t>(pool.threads(), blocks[0].tiles());
-  pool.For(count * ways, [&](int64_t task) {
-    const RowBlock& block = blocks[task / ways];
-    for (int64_t tile = task % ways; tile < block.tiles(); tile += ways) {
-      const int64_t start = block.start(tile);
-      WithRows(block.start(tile + 1) - start, [&](auto R) {
-        float* const to = inputs.tile<false>(start);
-        Transpose<R>(x + start * depth, depth, to);
-        if (has_int4s) InputsForInt4s<R>(to, depth, inputs.tile<true>(start));
-      });
-    }
   });
 
   const int64_t each = live > kRows ? 8 : kOneStream ? 4 : 1;  // Several streams need a long part.
   ForPanels(count, products, each, [&](int64_t block, const Product& product, auto... panels) {
+    Inputs& inputs = Inputs::OfThisThread(call, blocks[block], x, depth, has_int4s);
     const auto multiply = [&](const auto& weights) {
       using Weights = std::decay_t<decltype(weights)>;
       if constexpr (!std::is_same_v<Weights, Bf16Pairs> && !std::is_same_v<Weights, Int8Quads>) {
-        Multiply(blocks[block], inputs, weights, product, panels...);
+        Multiply(inputs, weights, product, panels...);
       }
     };
     std::visit(multiply, product.weights);
