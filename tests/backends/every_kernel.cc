@@ -1,5 +1,6 @@
 // Runs each CPU kernel on fixed inputs, and writes the results to stdout as float32.
 #include <cstdio>
+#include <cstdlib>
 #include <random>
 
 #include "attention.h"
@@ -122,8 +123,9 @@ void Lora() {
 
 }  // namespace
 
-int main() {
-  Pool::Get().Start(2);
+// The one argument is the number of threads.
+int main(int, char** arguments) {
+  Pool::Get().Start(std::atoi(arguments[1]));
   Products();
   Attention<float>(0, 0);
   Attention<uint16_t>(9, 3);

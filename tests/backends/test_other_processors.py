@@ -21,12 +21,13 @@ pytestmark = [
 ]
 
 
-def results(folder, *compiler, emulator=()):
+def results(folder, *compiler, emulator=(), threads=2):
     program = folder / "kernels"
     flags = "-std=c++17", "-O2", "-ffp-contract=fast", "-pthread", f"-I{library._SOURCES}"
     source = Path(__file__).with_name("every_kernel.cc")
     subprocess.run([*compiler, *flags, source, "-o", program], check=True)
-    values = np.frombuffer(subprocess.check_output([*emulator, program]), np.float32)
+    output = subprocess.check_output([*emulator, program, str(threads)])
+    values = np.frombuffer(output, np.float32)
     assert np.isfinite(values).all() and np.count_nonzero(values) > 0.9 * values.size
     return values
 
@@ -41,6 +42,12 @@ def native(tmp_path_factory):
 )
 def test_with_fewer_instructions(flags, native, tmp_path):
     assert_close(results(tmp_path, "c++", *flags.split()), native, 1e-5)
+
+
+@pytest.mark.parametrize("threads", [1, 5, 32])
+def test_any_number_of_threads_gives_the_same_bits(threads, native, tmp_path):
+    values = results(tmp_path, "c++", "-march=native", threads=threads)
+    np.testing.assert_array_equal(values, native)
 
 
 @pytest.mark.skipif(

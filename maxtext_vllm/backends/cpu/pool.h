@@ -86,7 +86,7 @@ class Pool {
   static void LeaveCpu(int) {}
 #endif
 
-  // A claim pins task_ and the shares' ends: For cannot return until the task is counted.
+  // A claim pins task_ and the shares' ends: For waits until the task is counted.
   void Drain(int own) {
     int64_t done = 0;
     for (int i = 0; i < threads(); ++i) {
