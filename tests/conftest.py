@@ -70,6 +70,14 @@ def _vllms_log_as_it_was():
     os.environ.update(before)
 
 
+@pytest.fixture(autouse=True)
+def _deepseeks_name_as_it_was():
+    """For Kimi K2 vLLM renames transformers' class, which then cannot load DeepSeek's experts."""
+    yield
+    if module := sys.modules.get("transformers.models.deepseek_v3.configuration_deepseek_v3"):
+        module.DeepseekV3Config.model_type = "deepseek_v3"
+
+
 @pytest.fixture
 def log(caplog, monkeypatch):
     """This package's messages, whatever an earlier engine or command has done to its logger."""
