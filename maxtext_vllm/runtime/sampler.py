@@ -46,11 +46,15 @@ class SamplingParameters(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class LogprobOptions:
-    """Scores are logits unless `normalize`, and the model's own unless `processed`."""
+    """Scores are logits unless `normalize`, and the model's own unless `processed`.
+
+    With `tempered`, the model's own are divided by the temperature, as a trainer scores them.
+    """
 
     max_logprobs: int = 0
     normalize: bool = True
     processed: bool = False
+    tempered: bool = False
 
 
 class SamplerOutput(NamedTuple):
@@ -110,7 +114,7 @@ class Sampler:
         self._fused = backend.fuses_step
         self._sharding = sharding
         self._max_sequences = max_sequences
-        self._options = options
+        self.options = options
         most = options.max_logprobs
         self.widths = Buckets(tuple(sorted({min(most, n) for n in (0, 32, 256, 2048, most)})))
         self._variants = _variants(self.widths.sizes) if self._fused else []
@@ -150,14 +154,14 @@ class Sampler:
 
     def score(self, logits: Logits, tokens: Array | np.ndarray, num_logprobs: int) -> Scores:
         """Of given tokens, such as a prompt's."""
-        values = ops.log_softmax(logits) if self._options.normalize else logits
+        values = ops.log_softmax(logits) if self.options.normalize else logits
         return ops.score(values, tokens, self.widths.fit(num_logprobs))
 
     def trace(self, logits: Any, last_tokens: Any) -> Iterator[jax.stages.Traced]:
         """Each program that an accelerator may run on logits of this shape."""
         for stages in self._variants:
             arguments, _ = self._arguments(stages, logits.shape, [], None)
-            yield _sample_fused.trace(stages, self._options, logits, logits, last_tokens, arguments)
+            yield _sample_fused.trace(stages, self.options, logits, logits, last_tokens, arguments)
 
     def warm_up(self, logits: Logits) -> None:
         """Compiles all of sampling and scoring for logits of this shape."""
@@ -183,7 +187,7 @@ class Sampler:
             adjusted = ops.adjust(adjusted, places, amounts)
         run = _sample_fused if self._fused else _sample
         output, self.last_tokens = run(
-            stages, self._options, logits, adjusted, self.last_tokens, arguments
+            stages, self.options, logits, adjusted, self.last_tokens, arguments
         )
         return output
 
@@ -285,6 +289,8 @@ def _sample(
     if stages.num_logprobs < 0:
         return SamplerOutput(tokens, None, None), last_tokens
     values = logits if options.processed else raw
+    if options.tempered and stages.temperature:
+        values = ops.apply_temperature(raw, arguments.temperature)
     if options.normalize:
         values = ops.log_softmax(values)
     scores = ops.score(values, tokens, stages.num_logprobs)
