@@ -46,7 +46,8 @@ def serving_on(backend):
 def all_logits(runner, chunks):
     count = sum(len(chunk.token_ids) for chunk in chunks)
     blocks = runner.logits(runner.forward(chunks), range(count))
-    return np.concatenate([np.asarray(logits)[: rows.stop - rows.start] for rows, logits in blocks])
+    logits = np.concatenate([np.asarray(block)[: rows.stop - rows.start] for rows, block in blocks])
+    return logits[:, : runner.config.vocab.size]
 
 
 def in_two_chunks(runner):

@@ -58,8 +58,11 @@ class Operations:
         )
 
     def _no_logits(self) -> jax.Array:
+        plan = self._runner.plan
         shape = self._num_slots, 1, self._runner.config.vocab.size
-        return jax.device_put(np.zeros(shape, np.float32), self._runner.plan.sharding())
+        axes = None, None, "vocab"
+        sharding = plan.sharding(*axes) if plan.shape(axes, shape) == shape else plan.sharding()
+        return jax.device_put(np.zeros(shape, np.float32), sharding)
 
     def _make_latest(self, call: Call, slots: Slots) -> None:
         call.on_undo(setattr, self, "_latest", self._latest)
@@ -100,7 +103,7 @@ class Operations:
             raise FloatingPointError("The logits are not finite. Check the weights and the dtype.")
         prefix = {
             "cache": cached,
-            "logits": np.array(logits)[:1, None],
+            "logits": np.array(logits)[:1, None, : runner.config.vocab.size],
             "tokens": chosen,
             "token_logp": logps,
             "next_pos": np.array([[len(cached.tokens)]], np.int32),
@@ -277,4 +280,4 @@ class Operations:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _keep(kept: jax.Array, logits: jax.Array, slots: jax.Array) -> jax.Array:
-    return kept.at[slots, 0].set(logits, mode="drop")
+    return kept.at[slots, 0].set(logits[:, : kept.shape[-1]], mode="drop")

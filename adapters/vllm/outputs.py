@@ -37,7 +37,7 @@ def columns(count: int | None, vocab_size: int) -> int:
 
 @dataclasses.dataclass
 class SampledBlock:
-    """`positions` are the tokens' in their requests. `values` scores the whole vocabulary.
+    """`positions` are the tokens' in their requests. `values` scores `logprob_token_ids`.
 
     A request has a row for each of its drafts, and one more.
     """
@@ -167,5 +167,5 @@ class StepOutput(AsyncModelRunnerOutput):
             for row, target in zip(rows, targets, strict=True):
                 if named := self._requests[block.ids[row]].params.logprob_token_ids:
                     tokens[target, 1 : len(named) + 1] = named
-                    values[target, 1 : len(named) + 1] = np.asarray(block.values)[row, named]
+                    values[target, 1 : len(named) + 1] = np.asarray(block.values)[row, : len(named)]
         return LogprobsLists(tokens, values, ranks, offsets)

@@ -254,6 +254,9 @@ class Runner:
             keep_values=any(params.logprob_token_ids for params in scored),
             offset=offset,
         )
+        if values is not None:
+            named = [self._requests[id_].params.logprob_token_ids or () for id_ in ids]
+            values = self.core.sampler.pick(values, named)
         masks = (each.allowed for each in parameters)
         stuck = {row for row, mask in enumerate(masks) if mask is not None and not mask.any()}
         return SampledBlock(ids, positions, tokens, scores, values, stuck)

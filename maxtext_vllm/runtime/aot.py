@@ -34,7 +34,9 @@ def trace_head(runner: ModelRunner, rows: int) -> Traced:
 
 def trace_samplers(runner: ModelRunner, rows: int) -> Iterator[Traced]:
     """A step runs one of these. Only an accelerator has any."""
-    logits = _replicated(runner, (rows, runner.config.vocab.size), jnp.float32)
+    axes = None, "vocab"
+    shape = runner.plan.shape(axes, (rows, runner.config.vocab.size))
+    logits = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=runner.plan.sharding(*axes))
     return runner.sampler.trace(logits, _last_tokens(runner))
 
 

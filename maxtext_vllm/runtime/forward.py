@@ -273,8 +273,7 @@ def _head_program(outer: ModelConfig, plan: ShardingPlan, options: Options) -> P
     def logits(weights: Weights, selected: Array, num_rows: Array, size: int) -> Array:
         model = embedding_and_head(outer, plan, weights)
         normed = model.decoder.decoder_norm(selected[:size])
-        return model.logits(normed, num_rows)[:, : outer.vocab.size]
+        return model.logits(normed, num_rows)
 
-    return jax.jit(
-        logits, static_argnums=3, out_shardings=plan.sharding(), compiler_options=dict(options)
-    )
+    columns = plan.sharding(None, "vocab")
+    return jax.jit(logits, static_argnums=3, out_shardings=columns, compiler_options=dict(options))

@@ -10,6 +10,10 @@ _CALLEES = re.compile(r"\b(?:body|condition|calls|to_apply|\w+_computations?)=(\
 _NAME = re.compile(r"[\w.\-]+")
 _TRIP_COUNT = re.compile(r'"known_trip_count":\{(?:"n":"(\d+)")?\}')
 _COPY = re.compile(r" = \(?\w+\[([\d,]+)\].*? (?:copy|copy-start|transpose)\(")
+_COLLECTIVE = re.compile(
+    r" = (.*?) (?:all-gather|all-reduce|all-to-all|reduce-scatter|collective-\w+)(?:-start)?\("
+)
+_SHAPE = re.compile(r"\w+\[([\d,]*)\]")
 _HOST_CALLBACK = re.compile(r'custom_call_target="[^"]*callback|is_host_transfer=true')
 
 
@@ -48,6 +52,12 @@ def host_round_trips(compiled_text: str) -> int:
 def copied_sizes(compiled_text: str) -> set[int]:
     """How many elements each array has that the program copies or transposes."""
     return {math.prod(map(int, shape.split(","))) for shape in _COPY.findall(compiled_text)}
+
+
+def exchanged_sizes(compiled_text: str) -> set[int]:
+    """How many elements each array has that a device gets from a collective."""
+    shapes = _SHAPE.findall(" ".join(_COLLECTIVE.findall(compiled_text)))
+    return {math.prod(int(size) for size in shape.split(",") if size) for shape in shapes}
 
 
 def _parse(text: str) -> tuple[dict[str, list[str]], str]:

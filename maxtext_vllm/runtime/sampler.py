@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.sharding import Sharding
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.integers import cdiv
 from maxtext_vllm.runtime import sampling_ops as ops
 from maxtext_vllm.runtime.batching import Buckets
 from maxtext_vllm.runtime.sampling_ops import Logits, Scores
+from maxtext_vllm.runtime.vocab_shards import WHOLE, WholeVocab
 
 _ADJUSTMENTS_A_CALL = 2048
 _ADJUSTMENTS_A_ROW = 1024  # What an accelerator's one program has room for, on average.
+_NAMED_TOKENS = 128  # The most that vLLM lets a request name.
 
 
 class LogitAdjustments(NamedTuple):
@@ -58,7 +60,7 @@ class LogprobOptions:
 
 
 class SamplerOutput(NamedTuple):
-    """`scores` may have more columns than were asked for. `values` scores every token."""
+    """`scores` may have more columns than were asked for. `values` is for `Sampler.pick`."""
 
     tokens: Int[Array, " rows"]
     scores: Scores | None
@@ -109,10 +111,17 @@ class Sampler:
     """
 
     def __init__(
-        self, backend: Backend, sharding: Sharding, max_sequences: int, options: LogprobOptions
+        self,
+        backend: Backend,
+        sharding: Sharding,
+        max_sequences: int,
+        options: LogprobOptions,
+        vocab: WholeVocab = WHOLE,
     ) -> None:
         self._fused = backend.fuses_step
+        self._program = _fused(tuple(backend.sampler_options().items()))
         self._sharding = sharding
+        self._vocab = vocab
         self._max_sequences = max_sequences
         self.options = options
         most = options.max_logprobs
@@ -155,13 +164,22 @@ class Sampler:
     def score(self, logits: Logits, tokens: Array | np.ndarray, num_logprobs: int) -> Scores:
         """Of given tokens, such as a prompt's."""
         values = ops.log_softmax(logits) if self.options.normalize else logits
-        return ops.score(values, tokens, self.widths.fit(num_logprobs))
+        return ops.score(self._vocab, values, tokens, best=self.widths.fit(num_logprobs))
+
+    def pick(self, values: Logits, named: Sequence[Sequence[int]]) -> Float[Array, "rows n"]:
+        """Each leading row starts with the values of its `named` tokens."""
+        tokens = np.zeros((len(values), _NAMED_TOKENS), np.int32)
+        for row, own in zip(tokens, named, strict=False):
+            row[: len(own)] = own
+        return ops.pick(self._vocab, values, tokens)
 
     def trace(self, logits: Any, last_tokens: Any) -> Iterator[jax.stages.Traced]:
         """Each program that an accelerator may run on logits of this shape."""
         for stages in self._variants:
             arguments, _ = self._arguments(stages, logits.shape, [], None)
-            yield _sample_fused.trace(stages, self.options, logits, logits, last_tokens, arguments)
+            yield self._program.trace(
+                stages, self.options, self._vocab, logits, logits, last_tokens, arguments
+            )
 
     def warm_up(self, logits: Logits) -> None:
         """Compiles all of sampling and scoring for logits of this shape."""
@@ -170,7 +188,9 @@ class Sampler:
         for stages in self._variants or [everything, *greedy]:
             jax.block_until_ready(self._run(stages, logits, [], self._max_sequences))
         if self._fused:
-            ops.adjust(logits, *_adjustment_calls({}, len(logits), self._capacity(len(logits)))[0])
+            (nothing,) = _adjustment_calls({}, len(logits), self._capacity(len(logits)))
+            ops.adjust(self._vocab, logits, *nothing)
+        self.pick(logits, [])
         for width in self.widths.sizes:
             jax.block_until_ready(self.score(logits, np.zeros(len(logits), np.int32), width))
 
@@ -184,10 +204,10 @@ class Sampler:
         arguments, overflow = self._arguments(stages, logits.shape, parameters, offset)
         adjusted = logits
         for places, amounts in overflow:
-            adjusted = ops.adjust(adjusted, places, amounts)
-        run = _sample_fused if self._fused else _sample
+            adjusted = ops.adjust(self._vocab, adjusted, places, amounts)
+        run = self._program if self._fused else _sample
         output, self.last_tokens = run(
-            stages, self.options, logits, adjusted, self.last_tokens, arguments
+            stages, self.options, self._vocab, logits, adjusted, self.last_tokens, arguments
         )
         return output
 
@@ -202,7 +222,8 @@ class Sampler:
         offset: int | None,
     ) -> tuple[_Arguments, list[tuple[np.ndarray, np.ndarray]]]:
         """And the adjustments that those have no room for."""
-        num_rows, vocab = shape
+        num_rows, columns = shape
+        vocab = self._vocab.size(columns)
         rows = [*parameters, *[SamplingParameters()] * (num_rows - len(parameters))]
         arrays: dict[str, Any] = {}
         overflow: list[tuple[np.ndarray, np.ndarray]] = []
@@ -269,6 +290,7 @@ def _adjustment_calls(
 def _sample(
     stages: _Stages,
     options: LogprobOptions,
+    vocab: WholeVocab,
     raw: Logits,
     logits: Logits,
     last_tokens: Array,
@@ -276,14 +298,17 @@ def _sample(
     fixed_passes: bool = False,
 ) -> tuple[SamplerOutput, Array]:
     if stages.mask:
-        logits = ops.mask(logits, arguments.allowed)
+        logits = ops.mask(vocab, logits, arguments.allowed)
     if stages.adjust:
-        logits = ops.adjust(logits, *arguments.adjustments)
+        logits = ops.adjust(vocab, logits, *arguments.adjustments)
     if stages.temperature:
         logits = ops.apply_temperature(logits, arguments.temperature)
     if stages.truncate:
-        logits = ops.truncate(logits, *arguments.cuts, fixed_passes=fixed_passes)
-    tokens = ops.draw(logits, *arguments.randomness) if stages.draw else ops.greedy(logits)
+        logits = ops.truncate(vocab, logits, *arguments.cuts, fixed_passes=fixed_passes)
+    if stages.draw:
+        tokens = ops.draw(vocab, logits, *arguments.randomness)
+    else:
+        tokens = ops.greedy(vocab, logits)
     if arguments.offset is not None:
         last_tokens = ops.remember(last_tokens, tokens, arguments.offset)
     if stages.num_logprobs < 0:
@@ -293,8 +318,11 @@ def _sample(
         values = ops.apply_temperature(raw, arguments.temperature)
     if options.normalize:
         values = ops.log_softmax(values)
-    scores = ops.score(values, tokens, stages.num_logprobs)
+    scores = ops.score(vocab, values, tokens, best=stages.num_logprobs)
     return SamplerOutput(tokens, scores, values if stages.values else None), last_tokens
 
 
-_sample_fused = jax.jit(functools.partial(_sample, fixed_passes=True), static_argnums=(0, 1))
+@functools.cache
+def _fused(options: tuple[tuple[str, Any], ...]) -> Any:
+    program = functools.partial(_sample, fixed_passes=True)
+    return jax.jit(program, static_argnums=(0, 1, 2), compiler_options=dict(options))
