@@ -12,12 +12,12 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
-from maxtext_vllm import lora_targets
+from maxtext_vllm import length_buckets, lora_targets
 from maxtext_vllm.architecture import LayerConfig, ModelConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.batch import DenseBatch
-from maxtext_vllm.compat import qwix_rules
+from maxtext_vllm.compat import compiled_programs, qwix_rules
 from maxtext_vllm.format_version import FORMAT_VERSION, check_marker
 from maxtext_vllm.layers.block import Block, apply_layers
 from maxtext_vllm.layers.dense_context import DenseContext
@@ -121,7 +121,12 @@ class Transformer(nnx.Module):
             forced_experts: `[batch, length, layers, top_k]`; each token's experts, in place of
                 the router's choice. A token with a -1 in a layer is routed freely there.
         """
-        x, contexts = self.embed(tokens, positions, segment_ids, mask)
+        tokens = _checked_ids(tokens, self.config.vocab.size)
+        length = tokens.shape[1]
+        compiled_programs.budget.make_room(tokens.shape)
+        given = length_buckets.DenseInputs(tokens, positions, segment_ids, mask, forced_experts)
+        *inputs, forced_experts = length_buckets.padded(given)
+        x, contexts = self.embed(*inputs)
         if qwix_rules.is_being_adapted(self):
             lora_targets.aim_rules(self, self.config)
             # QLoRA's scales and adapters take the dtype of this call, and must have the weights'.
@@ -133,13 +138,13 @@ class Transformer(nnx.Module):
                 for context, experts in zip(contexts, by_layer, strict=True)
             ]
         x = self.decoder.decoder_norm(self.decode(x, contexts, remat=remat))
-        return x if hidden else self.logits(x)
+        return (x if hidden else self.logits(x))[:, :length]
 
     def embed(
         self, tokens: Any, positions: Any = None, segment_ids: Any = None, mask: Any = None
     ) -> tuple[Float[Array, "batch length embed"], list[DenseContext]]:
-        """And a context for each layer."""
-        tokens = _checked_ids(tokens, self.config.vocab.size)
+        """Returns the embeddings, and a context for each layer."""
+        tokens = jnp.asarray(_checked_ids(tokens, self.config.vocab.size))
         if self.config.longer_needs:
             known = positions is not None and not isinstance(positions, jax.core.Tracer)
             self.config.check_length(int(np.max(positions)) + 1 if known else tokens.shape[1])
@@ -217,7 +222,7 @@ def _run_block(
     return block(layer, x, cache, context)
 
 
-def _checked_ids(tokens: Any, vocab_size: int) -> Int[Array, "batch length"]:
+def _checked_ids(tokens: Any, vocab_size: int) -> Int[Array | np.ndarray, "batch length"]:
     traced = isinstance(tokens, jax.core.Tracer)
     ids = tokens if traced or isinstance(tokens, jax.Array) else np.asarray(tokens)
     if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
@@ -226,7 +231,7 @@ def _checked_ids(tokens: Any, vocab_size: int) -> Int[Array, "batch length"]:
         raise ValueError(
             f"tokens run from {ids.min()} to {ids.max()}, outside the vocabulary of {vocab_size}."
         )
-    return jnp.asarray(ids)
+    return ids
 
 
 def _experts_by_layer(config: ModelConfig, tokens: tuple[int, ...], experts: Any) -> list[Array]:
