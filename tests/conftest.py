@@ -2,7 +2,6 @@ import gc
 import logging
 import os
 import sys
-from pathlib import Path
 
 import absl.logging
 import pytest
@@ -41,7 +40,9 @@ def drop_programs(mappings):
     """
     import jax
 
-    if Path("/proc/self/maps").read_bytes().count(b"\n") > mappings:
+    from maxtext_vllm.compat import compiled_programs
+
+    if compiled_programs.mappings()[0] > mappings:
         jax.clear_caches()
         gc.collect()
 
@@ -68,14 +69,6 @@ def _vllms_log_as_it_was():
     for name in names:
         os.environ.pop(name, None)
     os.environ.update(before)
-
-
-@pytest.fixture(autouse=True)
-def _deepseeks_name_as_it_was():
-    """For Kimi K2 vLLM renames transformers' class, which then cannot load DeepSeek's experts."""
-    yield
-    if module := sys.modules.get("transformers.models.deepseek_v3.configuration_deepseek_v3"):
-        module.DeepseekV3Config.model_type = "deepseek_v3"
 
 
 @pytest.fixture

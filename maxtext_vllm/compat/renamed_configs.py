@@ -1,0 +1,49 @@
+"""vLLM serves some models with a config class of transformers', which it renames for the process.
+
+After Kimi K2, DeepSeek V3 is saved as `kimi_k2` and loads with random experts. Here vLLM gets a
+subclass to rename. This can go when `_register_config_class` stops renaming its argument.
+"""
+
+import functools
+from typing import Any
+
+from vllm.transformers_utils import config as vllm_config
+from vllm.transformers_utils import configs
+
+from maxtext_vllm.compat.patch import patch
+
+_BORROWED = {
+    model_type: name
+    for model_type, name in vllm_config._CONFIG_REGISTRY.items()
+    if configs._CLASS_TO_MODULE.get(name) == "transformers"
+}
+
+
+@functools.cache
+def _subclass(model_type: str) -> Any:
+    """It has its parent's `__name__`, by which transformers finds a model and a tokenizer."""
+    parent = getattr(configs, _BORROWED[model_type])
+    names = {"model_type": model_type, "__module__": __name__, "__qualname__": model_type}
+    return type(parent.__name__, (parent,), names)
+
+
+def __getattr__(name: str) -> Any:
+    """Pickle looks a class up here, when a config comes to the engine's process."""
+    if name not in _BORROWED:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _subclass(name)
+
+
+def keep_transformers_names() -> None:
+    registry = vllm_config._CONFIG_REGISTRY
+    parents_names = {}
+    for model_type in _BORROWED:
+        if (own_name := registry[model_type].model_type) != model_type:
+            registry[model_type] = _subclass(model_type)
+            parents_names[_subclass(model_type)] = own_name
+
+    @patch(vllm_config, "_register_config_class")
+    def register(original: Any, model_type: str, config_class: type) -> None:
+        # When `hf_overrides` changes the type, vLLM would give the subclass its parent's place too.
+        if parents_names.get(config_class) != model_type:
+            original(model_type, config_class)
