@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, Protocol, runtime_checkable
 
 import jax
@@ -90,6 +90,14 @@ def device_memory(device: jax.Device) -> Mapping[str, int]:
         return device.memory_stats() or {}
     except (RuntimeError, ValueError):
         return {}
+
+
+def free_memory(devices: Sequence[jax.Device]) -> float:
+    """Returns the bytes that each of these local devices has left, or infinity if unknown."""
+    if devices[0].platform == "cpu":
+        return host.memory()[1] / len(devices)
+    stats = map(device_memory, devices)
+    return min(each.get("bytes_limit", math.inf) - each.get("bytes_in_use", 0) for each in stats)
 
 
 def require_room(config: ModelConfig, itemsize: float, devices: list[jax.Device]) -> None:

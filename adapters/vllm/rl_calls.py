@@ -13,7 +13,7 @@ from maxtext_vllm.adapters.vllm.lora import AdapterStore
 from maxtext_vllm.adapters.vllm.model import config_values
 from maxtext_vllm.adapters.vllm.settings import engine_settings
 from maxtext_vllm.adapters.vllm.sync import SyncingRunner
-from maxtext_vllm.adapters.vllm.weight_updates import State, WeightUpdate, staged
+from maxtext_vllm.adapters.vllm.weight_updates import StagedWeights, WeightUpdate
 from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.compat.failed_requests import BAD_REQUEST
 from maxtext_vllm.errors import ConfigError, WeightsError
@@ -47,11 +47,11 @@ class RlCalls:
         self._offloaded_draft: OffloadedWeights | None = None
         self._weights_asleep = False
         self.restart_requests = lambda: None
-        self._update = WeightUpdate()
+        self._update = WeightUpdate(self._core)
         self._store: AdapterStore | None = None
         if limits := self._core.limits.lora:
             values = config_values(self.vllm_config.model_config)
-            reader = AdapterReader.of(source, values, engine_settings(self.vllm_config))
+            reader = AdapterReader(source, values, engine_settings(self.vllm_config))
             self._store = AdapterStore(reader, limits, self.vllm_config.lora_config.max_cpu_loras)
 
     @property
@@ -147,7 +147,7 @@ class RlCalls:
         """Those that the engine started with."""
         self._require_weights_awake()
         if isinstance(self.model_runner, SyncingRunner):
-            self._replace(staged(engine_weights(self.vllm_config)))
+            self._replace(StagedWeights(engine_weights(self.vllm_config), self._core))
         elif not self._core.weights.complete:
             source, _ = engine_reward_model(self.vllm_config)
             self._core.weights.update(self._core.prepare(source, progress=False))
@@ -156,8 +156,8 @@ class RlCalls:
         if self._weights_asleep:
             raise ConfigError('The engine sleeps. Call wake_up with the tag "weights" first.')
 
-    def _replace(self, state: State) -> None:
+    def _replace(self, weights: StagedWeights) -> None:
         try:
-            self.model_runner.sync(state, None)
+            self.model_runner.replace_weights(weights)
         finally:
             self.restart_requests()

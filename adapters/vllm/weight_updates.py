@@ -3,39 +3,42 @@
 All of it is read to the host and checked before any weight is replaced.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
-from flax import nnx
 
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.config.schema import LORA_SETTINGS
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import read_config
-from maxtext_vllm.source import Source, model_shapes
-from maxtext_vllm.transformer import EMBEDDING, MODEL_CONFIG
+from maxtext_vllm.runtime.model_runner import ModelRunner
+from maxtext_vllm.source import Source, model_shapes, with_progress
 from maxtext_vllm.weights import conventions
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import open_weights
 from maxtext_vllm.weights.matching import require_match
 
-type State = dict[str, Any]
-
 _KEYS = ("path", "model_name", *sorted(LORA_SETTINGS))
 
 
-def staged(source: Source) -> State:
-    """All of it in the host's memory, as a trainer's state that says what model it is."""
-    state: State = {}
-    for path, tensor in source.tensors():
-        state[path] = np.asarray(tensor)
-        if not np.isfinite(state[path]).all():
-            raise WeightsError(f"{path} is not finite. Has the training diverged?")
-    state[EMBEDDING] = nnx.Param(state[EMBEDDING])
-    state[EMBEDDING].set_metadata(MODEL_CONFIG, source.config)
-    return state
+class StagedWeights:
+    """A `Source`, all of it in the host's memory. The `coded` matrices are as they were stored."""
+
+    def __init__(self, source: Source, core: ModelRunner) -> None:
+        self.config = source.config
+        self.coded = core.coded_layouts(source)
+        self._tensors = {}
+        for path, tensor in with_progress(source, "", shown=False, coded=self.coded.keys()):
+            self._tensors[path] = jax.tree.map(np.asarray, tensor)
+            if not np.isfinite(tensor.scales if path in self.coded else tensor).all():
+                raise WeightsError(f"{path} is not finite. Has the training diverged?")
+        self.paths = set(self._tensors)
+
+    def tensors(self) -> Iterator[tuple[str, Any]]:
+        return iter(self._tensors.items())
 
 
 def open_update(info: Any, values: Mapping[str, Any], engine: Config) -> Source:
@@ -70,12 +73,13 @@ def _require_same_model(given: ModelConfig, served: ModelConfig, path: str) -> N
 class WeightUpdate:
     """One update at a time. A call that fails ends it, and changes nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, core: ModelRunner) -> None:
+        self._core = core
         self.abandon()
 
     def abandon(self) -> None:
         self._started = False
-        self._staged: State | None = None
+        self._staged: StagedWeights | None = None
 
     def start(self) -> None:
         self.abandon()
@@ -86,12 +90,12 @@ class WeightUpdate:
         self.abandon()
         if not ready:
             raise ConfigError("Call start_weight_update, then update_weights once.")
-        self._staged = staged(open_update(info, values, engine))
+        self._staged = StagedWeights(open_update(info, values, engine), self._core)
         self._started = True
 
-    def take(self) -> State:
-        state = self._staged
+    def take(self) -> StagedWeights:
+        staged = self._staged
         self.abandon()
-        if state is None:
+        if staged is None:
             raise ConfigError("No update is waiting. Call start_weight_update and update_weights.")
-        return state
+        return staged

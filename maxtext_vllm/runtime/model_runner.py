@@ -29,8 +29,14 @@ from maxtext_vllm.runtime.lora_slots import LoraLimits, LoraSlots
 from maxtext_vllm.runtime.paged_layer import Activations, paged_layer
 from maxtext_vllm.runtime.sampler import LogprobOptions, Sampler
 from maxtext_vllm.runtime.sampling_ops import Logits
-from maxtext_vllm.runtime.serving_weights import ServingWeights, Weights, prepare_weights
-from maxtext_vllm.runtime.weight_preparer import WeightPreparer
+from maxtext_vllm.runtime.serving_weights import (
+    ServingWeights,
+    Weights,
+    coded_layouts,
+    prepare_weights,
+)
+from maxtext_vllm.runtime.vocab_shards import vocab_shards
+from maxtext_vllm.runtime.weight_preparer import Layouts, WeightPreparer
 from maxtext_vllm.source import Source
 
 logger = logging.getLogger(__name__)
@@ -111,7 +117,8 @@ class ModelRunner:
         max_rows = min(max(limits.max_sequences, 64), limits.max_tokens)
         self.row_buckets = Buckets.covering(backend.row_buckets(dtype), max_rows)
         self._options = backend.compiler_options(preparer.method.quantized)
-        self.sampler = Sampler(backend, plan.sharding(), limits.max_sequences, logprobs)
+        vocab = vocab_shards(plan, preparer.config.vocab.size)
+        self.sampler = Sampler(backend, plan.sharding(), limits.max_sequences, logprobs, vocab)
         self._set_model(preparer)
         layout = self._cache_layout()
         self.page_size = layout.page_size
@@ -188,6 +195,10 @@ class ModelRunner:
             local = self.plan.cached(layer)
             self.backend.check_serving(local, kernel, preparer.method, self.dtype, device)
         return prepare_weights(source, preparer, progress=progress)
+
+    def coded_layouts(self, source: Source) -> Layouts:
+        """Returns those of the source's matrices that would be served as they are stored."""
+        return coded_layouts(source, self._preparer_for(source.config))
 
     def _preparer_for(self, config: ModelConfig) -> WeightPreparer:
         if config == self.config:
@@ -319,7 +330,8 @@ class ModelRunner:
     ) -> Iterator[tuple[slice, Logits]]:
         """Logits for some of the step's tokens, given by ascending index, a block at a time.
 
-        Each block comes with the slice of `indices` that its leading rows stand for.
+        Each block comes with the slice of `indices` that its leading rows stand for. Its columns
+        are sharded as the head is, and padded with -inf if the devices do not divide them.
         """
         for output, block, rows in self._blocks_by_pass(outputs, indices):
             yield block, self.logits_at(output, rows)

@@ -1,6 +1,5 @@
 """A model's serving weights, kept as the forward pass takes them."""
 
-import functools
 import logging
 import math
 from collections.abc import Iterable, Mapping, Set
@@ -8,22 +7,35 @@ from typing import Any
 
 import jax
 
+from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.layers.block import Block
-from maxtext_vllm.quant.base import ServingMatrix
-from maxtext_vllm.runtime.weight_preparer import ServingWeight, WeightPreparer, serving_specs
-from maxtext_vllm.source import QuantizedSource, Source, require_room, with_progress
+from maxtext_vllm.quant.base import LinearMethod, ServingMatrix
+from maxtext_vllm.runtime.weight_preparer import (
+    NO_LAYOUTS,
+    Layouts,
+    ServingWeight,
+    WeightPreparer,
+    serving_specs,
+)
+from maxtext_vllm.source import QuantizedSource, Source, free_memory, require_room, with_progress
 
 logger = logging.getLogger(__name__)
 
 type Weights = dict[str, ServingWeight]
 
 
+def coded_layouts(source: Source, preparer: WeightPreparer) -> Layouts:
+    """Returns the layouts of the matrices that stay as stored, once their kernels are checked."""
+    coded = preparer.matrices_of(source.layouts) if isinstance(source, QuantizedSource) else {}
+    for layout in set(preparer.layouts(coded).values()):
+        preparer.backend.check_layout(layout, preparer.dtype, preparer.plan.mesh.local_devices[0])
+    return coded
+
+
 def prepare_weights(source: Source, preparer: WeightPreparer, *, progress: bool = True) -> Weights:
     mesh = preparer.plan.mesh
-    coded = preparer.matrices_of(source.layouts) if isinstance(source, QuantizedSource) else {}
+    coded = coded_layouts(source, preparer)
     require_room(source.config, preparer.least_bytes_per_parameter(coded), list(mesh.devices.flat))
-    for layout in set(preparer.layouts(coded).values()):
-        preparer.backend.check_layout(layout, preparer.dtype, mesh.local_devices[0])
     if coded:
         codes = " and ".join(sorted({layout.code for layout in coded.values()}))
         logger.info("%d matrices stay in %s. Activations are not quantized.", len(coded), codes)
@@ -35,11 +47,10 @@ def prepare_weights(source: Source, preparer: WeightPreparer, *, progress: bool 
     return weights
 
 
-@functools.cache
-def _warn_of_floats() -> None:
-    logger.warning(
-        "Synced weights do not take the checkpoint's quantized format, so they may need more "
-        "memory. Set quantization to fp8 or int8 to keep them in 8 bits."
+def _bytes_on_each_device(weights: Any) -> int:
+    return sum(
+        math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        for array in jax.tree.leaves(weights)
     )
 
 
@@ -49,6 +60,7 @@ class ServingWeights:
     def __init__(self, preparer: WeightPreparer) -> None:
         config = preparer.config
         self._preparer = preparer
+        self._methods: dict[str, LinearMethod] = {}  # They outlast a sleep.
         self.outer: Weights = {}
         self.layers: list[Weights] = [{} for _ in config.layers]
         self._homes = {spec.name: (self.outer, spec.name) for spec in preparer.specs.values()}
@@ -68,10 +80,7 @@ class ServingWeights:
     @property
     def nbytes(self) -> int:
         """On each device."""
-        return sum(
-            math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
-            for array in jax.tree.leaves((self.outer, self.layers))
-        )
+        return _bytes_on_each_device((self.outer, self.layers))
 
     def by_name(self) -> Weights:
         return {name: home[key] for name, (home, key) in self._homes.items() if key in home}
@@ -86,25 +95,41 @@ class ServingWeights:
         for name, weight in weights.items():
             home, key = self._homes[name]
             home[key] = weight
+            if isinstance(weight, ServingMatrix):
+                self._methods[name] = weight.method
 
-    def sync(self, tensors: Iterable[tuple[str, Any]]) -> None:
+    def require_room(self, coded: Layouts) -> None:
+        """Refuses new weights whose format needs more memory than is left.
+
+        Floats are never rounded to a quantized checkpoint's format unasked: that would hide the
+        trainer's updates from the sampler.
+        """
+        preparer = self._preparer
+        layouts = preparer.layouts(coded)
+        methods = self._methods.items()
+        if all(preparer.method_of(preparer.specs[name], layouts) == old for name, old in methods):
+            return
+        needed = _bytes_on_each_device(preparer.abstract(preparer.weight_dtype, coded))
+        room = self.nbytes + free_memory(preparer.plan.mesh.local_devices)
+        if needed > room:
+            raise ConfigError(
+                f"The new weights are not quantized as the old ones are. They need "
+                f"{needed / 2**30:,.1f} GiB on each device, where there is room for "
+                f"{room / 2**30:,.1f} GiB. Send a quantized checkpoint, or start the engine with "
+                "quantization=fp8 or int8, or with a smaller KV cache."
+            )
+        logger.info("The weights change their format, and now take %.2f GiB.", needed / 2**30)
+
+    def sync(self, tensors: Iterable[tuple[str, Any]], coded: Layouts = NO_LAYOUTS) -> None:
         """Each old weight is freed before its replacement is made, so memory does not grow."""
 
         def making_room() -> Iterable[tuple[str, Any]]:
             for path, tensor in tensors:
-                self._warn_if_it_grows(path)
                 self.free([path])
                 yield path, tensor
 
-        for name, weight in self._preparer.prepare(making_room()):
+        for name, weight in self._preparer.prepare(making_room(), coded):
             self.update({name: weight})
-
-    def _warn_if_it_grows(self, path: str) -> None:
-        spec = self._preparer.specs[path]
-        home, key = self._homes[spec.name]
-        held = home.get(key)
-        if isinstance(held, ServingMatrix) and held.method != self._preparer.sync_method(spec):
-            _warn_of_floats()
 
     def free(self, paths: Iterable[str]) -> None:
         """Of parameters. Those that are fused with one go too."""

@@ -56,7 +56,7 @@ type ServingWeight = jax.Array | ServingMatrix[Any] | TiedTable
 type _Move = Callable[[Any, NamedSharding], Any]
 type Layouts = Mapping[str, Layout]
 
-_NO_LAYOUTS: Layouts = MappingProxyType({})
+NO_LAYOUTS: Layouts = MappingProxyType({})
 _FLOAT32 = jnp.dtype(jnp.float32)
 _BFLOAT16 = jnp.dtype(jnp.bfloat16)
 
@@ -125,14 +125,10 @@ class WeightPreparer:
     @functools.cached_property
     def _rounded(self) -> Layouts:
         if self.settings.quantization != "fp8":
-            return _NO_LAYOUTS
+            return NO_LAYOUTS
         # As in vLLM, the output head stays: three bits of mantissa would show in the logits.
         paths = [path for path, spec in self.specs.items() if spec.matrices and path != HEAD]
         return {path: Layout("fp8", self._matrix_shape(path)[-2], _FLOAT32) for path in paths}
-
-    def sync_method(self, spec: ServingSpec) -> LinearMethod:
-        """For matrices that come as floats."""
-        return self._method(spec, self._rounded)
 
     def least_bytes_per_parameter(self, coded: Layouts) -> float:
         floats = (
@@ -141,7 +137,7 @@ class WeightPreparer:
         return min([floats, *(bits_of(each.code) / 8 for each in self.layouts(coded).values())])
 
     def prepare(
-        self, tensors: Iterable[tuple[str, Any]], coded: Layouts = _NO_LAYOUTS
+        self, tensors: Iterable[tuple[str, Any]], coded: Layouts = NO_LAYOUTS
     ) -> Iterator[tuple[str, ServingWeight]]:
         """Each serving weight by name, once its last part has come.
 
@@ -160,7 +156,7 @@ class WeightPreparer:
             if seen.issuperset(spec.paths):
                 yield spec.name, self._finish(spec, begun.pop(spec.name), layouts)
 
-    def abstract(self, stored: DTypeLike, coded: Layouts = _NO_LAYOUTS) -> dict[str, ServingWeight]:
+    def abstract(self, stored: DTypeLike, coded: Layouts = NO_LAYOUTS) -> dict[str, ServingWeight]:
         """The shapes and shardings that `prepare` gives, for other parameters of this dtype."""
         coded = self.matrices_of(coded)
         layouts = self.layouts(coded)
@@ -199,7 +195,7 @@ class WeightPreparer:
         backend = self.backend if has_kernels else Backend(self.backend.platform)
         return backend.scaled_method(layouts[path], self._matrix_shape(path)[-2])
 
-    def _method(self, spec: ServingSpec, layouts: Layouts) -> LinearMethod:
+    def method_of(self, spec: ServingSpec, layouts: Layouts) -> LinearMethod:
         methods = tuple(self._part_method(path, layouts) for path in spec.paths)
         found = {layouts.get(path) for path in spec.paths}
         if len(found) > 1 or any(layout and layout.act_order for layout in found):
@@ -210,7 +206,7 @@ class WeightPreparer:
         self, fused: Arrays | None, path: str, value: Any, layouts: Layouts, move: _Move
     ) -> Any:
         spec = self.specs[path]
-        method = self._method(spec, layouts)
+        method = self.method_of(spec, layouts)
         if isinstance(value, CodedMatrix | LazyExperts):
             part = self._coded_part(path, value, self._part_method(path, layouts), move)
         else:
@@ -282,7 +278,7 @@ class WeightPreparer:
         return matrix.for_shards(depth_shards, width_shards), order
 
     def _finish(self, spec: ServingSpec, arrays: Any, layouts: Layouts) -> ServingWeight:
-        return ServingMatrix(arrays, self._method(spec, layouts)) if spec.matrices else arrays
+        return ServingMatrix(arrays, self.method_of(spec, layouts)) if spec.matrices else arrays
 
     def _placement(self, axes: Axes, shape: tuple[int, ...]) -> NamedSharding:
         sizes = zip(axes, shape, self.plan.shape(axes, shape), strict=True)

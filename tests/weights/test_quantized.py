@@ -14,7 +14,6 @@ from maxtext_vllm.backends.gpu.backend import GpuBackend
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.layers.parameters import weights
 from maxtext_vllm.quant.base import ServingMatrix
-from maxtext_vllm.runtime import serving_weights
 from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.tensor_files import list_tensors
@@ -91,15 +90,13 @@ def test_mxfp4_experts_stay_in_4_bits(tensor, tmp_path):
     assert runner.weights.nbytes * tensor <= 1.1 * bytes_on_disk(packed)
 
 
-def test_a_sync_replaces_quantized_weights_and_warns(log):
-    serving_weights._warn_of_floats.cache_clear()
+def test_a_sync_gives_the_trainers_floats_unrounded():
     runner = runner_for(DATA / "gptq")
     before = in_two_chunks(runner)
     other = load_model(DATA / "gptq-int8", dtype="float32")
     runner.weights.sync((path, weight[...]) for path, weight in weights(other).items())
     assert_close(in_two_chunks(runner), other(TOKENS))
     assert np.abs(before - other(TOKENS)).max() > 0.1
-    assert "may need more memory" in log.text
 
 
 @pytest.mark.parametrize("name", ["gptq", "fp8-block-moe"])

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from maxtext_vllm import host
+from maxtext_vllm.adapters.cli.main import main
 from tests import models
 from tests.adapters.vllm.test_families import RAW, served_logits
 from tests.engines import engine, runner_of
@@ -15,6 +17,34 @@ from tests.runners import in_two_chunks, runner_for
 def test_a_quantized_checkpoint_needs_no_flag(name):
     with engine(DATA / name, **RAW) as llm:
         assert_close(log_softmax(served_logits(llm)[0]), expected_logprobs(name)[0], 0.02)
+
+
+def update(llm, folder):
+    llm.start_weight_update()
+    llm.update_weights({"update_info": {"path": str(folder)}})
+    llm.finish_weight_update()
+
+
+def test_quantized_weights_stay_so_through_a_reload_and_an_update(tmp_path, monkeypatch):
+    def assert_serves(name):
+        assert_close(log_softmax(served_logits(llm)[0]), expected_logprobs(name)[0], 0.02)
+        assert runner_of(llm).weights.nbytes == runner_for(DATA / name).weights.nbytes
+
+    floats = tmp_path / "floats"
+    assert main(["convert", str(DATA / "gptq"), str(floats), "--to", "huggingface"]) == 0
+    with engine(DATA / "gptq", enable_sleep_mode=True, **RAW) as llm:
+        llm.sleep(2)
+        llm.wake_up()
+        llm.collective_rpc("reload_weights")
+        assert_serves("gptq")
+        update(llm, DATA / "gptq-int8")
+        with monkeypatch.context() as patch:
+            patch.setattr(host, "memory", lambda: (2**40, 0))
+            with pytest.raises(ValueError, match="not quantized as the old ones"):
+                update(llm, floats)
+        assert_serves("gptq-int8")
+        update(llm, floats)
+        assert_close(served_logits(llm), models.reference_logits(floats))
 
 
 def test_the_flag_may_name_the_checkpoints_method_and_no_other():
