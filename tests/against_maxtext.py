@@ -46,7 +46,11 @@ def main(python, *names):
             for layout in ("scanned", "unscanned") if scans else ("unscanned",):
                 out = Path(root, f"{Path(name).name}-{layout}")
                 keys = to_maxtext(
-                    ModelFiles(source), initialize(), out, scanned=layout == "scanned"
+                    ModelFiles(source),
+                    initialize(),
+                    out,
+                    scanned=layout == "scanned",
+                    allow_other_logits=True,
                 )
                 known = name in models.FAMILIES
                 allowed[out.name] = models.Fixture(name).tolerance if known else TOLERANCE

@@ -14,6 +14,9 @@ from maxtext_vllm.lazy_tensor import Box, LazyTensor
 from maxtext_vllm.source import LazySource, Source, model_shapes
 from maxtext_vllm.weights.refold import folds
 
+MERGED_ADAPTERS = "maxtext_vllm_merged_adapters"
+"""The field of config.json in which `convert` lists each merged adapter's `digest_of_factors`."""
+
 
 class LowRank(NamedTuple):
     """A kernel's update is `scale * a @ b`. Both are float32, and have their heads flattened."""
@@ -44,13 +47,19 @@ class Adapter:
                 )
 
     @functools.cached_property
-    def digest(self) -> str:
+    def digest_of_factors(self) -> str:
+        """It is the same whatever alpha the adapter is given."""
         digest = hashlib.sha256()
-        for path, (a, b, scale) in sorted(self.updates.items()):
-            digest.update(repr((path, a.shape, scale)).encode())
+        for path, (a, b, _) in sorted(self.updates.items()):
+            digest.update(repr((path, a.shape)).encode())
             digest.update(a.tobytes())
             digest.update(b.tobytes())
         return digest.hexdigest()
+
+    @functools.cached_property
+    def digest(self) -> str:
+        scales = [self.updates[path].scale for path in sorted(self.updates)]
+        return hashlib.sha256(repr((self.digest_of_factors, scales)).encode()).hexdigest()
 
     def refolded(self, config: ModelConfig) -> "Adapter":
         """For the same model in another convention. A kernel's fold is linear, and on outputs."""
@@ -66,17 +75,19 @@ class Adapter:
 class Merged:
     """A `Source`. The adapted kernels are float32, since 16 bits would round an update away."""
 
-    def __init__(self, base: Source, adapter: Adapter) -> None:
+    def __init__(self, base: Source, adapter: Adapter, *, is_beside_base: bool = False) -> None:
         self.config = base.config
         self.adapter_digest = adapter.digest
-        self._base = base
+        self.base = base
+        self.adapter = adapter
+        self.is_beside_base = is_beside_base  # It came from the model's own folder.
         self._updates = adapter.refolded(base.config).updates
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
-        return self._merged(self._base.tensors())
+        return self._merged(self.base.tensors())
 
     def lazy_tensors(self, coded: Set[str]) -> Iterator[tuple[str, Any]]:
-        base = self._base
+        base = self.base
         return self._merged(
             base.lazy_tensors(coded) if isinstance(base, LazySource) else base.tensors()
         )

@@ -45,11 +45,7 @@ def infer_name(config: ModelConfig) -> str:
             "reads differently. Set model_name to the one that was trained."
         )
     name = usual_name(config)
-    logger.warning(
-        "No model_name was given. From config.json, the checkpoint is read as MaxText reads %s. "
-        "If it was trained under another kind of name, set model_name.",
-        name,
-    )
+    logger.info("From config.json, the checkpoint is read as MaxText reads %s.", name)
     return name
 
 

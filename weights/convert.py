@@ -1,11 +1,13 @@
 """Hugging Face to MaxText, and back; and a LoRA adapter to PEFT's format."""
 
+import functools
 import logging
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from maxtext_vllm.architecture import MlpConfig, ModelConfig
@@ -19,7 +21,7 @@ from maxtext_vllm.families import (
     text_config,
 )
 from maxtext_vllm.families.quantization import SCHEME_KEYS
-from maxtext_vllm.layers.parameters import stays_float32, weights
+from maxtext_vllm.layers.parameters import MoEBiasVar, stays_float32, weights
 from maxtext_vllm.source import Source, with_progress
 from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights import (
@@ -30,6 +32,8 @@ from maxtext_vllm.weights import (
     tensor_files,
     writers,
 )
+from maxtext_vllm.weights.adapter import MERGED_ADAPTERS
+from maxtext_vllm.weights.adapter_reader import AdapterReader, merged_adapters
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import (
     checkpoint_path,
@@ -55,7 +59,13 @@ _TEMPLATES = "additional_chat_templates"
 
 
 def to_maxtext(
-    files: ModelFiles, settings: Config, out: Path, *, scanned: bool = True, force: bool = False
+    files: ModelFiles,
+    settings: Config,
+    out: Path,
+    *,
+    scanned: bool = True,
+    force: bool = False,
+    allow_other_logits: bool = False,
 ) -> dict[str, Any]:
     """Gives the settings with which MaxText loads what was written."""
     values, source = _open(files, settings, out, force)
@@ -77,18 +87,18 @@ def to_maxtext(
     departures = conventions.departures(published, target)
     if departures and conventions.departures(target, source.config):
         own_notes[AS_PUBLISHED] = True
-        logger.warning(
-            "MaxText will give other logits from these weights than transformers does: %s. "
-            "maxtext-vllm keeps to config.json for this checkpoint, and follows MaxText for those "
-            "that MaxText saves.",
-            "; ".join(departures),
-        )
+        if not allow_other_logits:
+            raise ConfigError(
+                "MaxText would give other logits from these weights than transformers does: "
+                f"{'; '.join(departures)}. maxtext-vllm serves and trains the Hugging Face model "
+                "as it is. To write it for MaxText all the same, add --allow-other-logits."
+            )
     with staging.staged(out, force=force) as folder:
-        tensors = _tensors(source, target, settings)
+        tensors = _Converted(source, target, settings)
         item = writers.write_maxtext(
             folder, target, tensors, scanned=scanned, notes=notes | own_notes
         )
-        _write_companions(files, settings, values, folder)
+        _write_companions(files, settings, values, tensors.dtype, folder)
     keys = maxtext_settings(target)
     if target.delta_net:
         keys["use_mrope"] = False  # On text it changes nothing, and it would need its sections.
@@ -108,7 +118,7 @@ def to_huggingface(files: ModelFiles, settings: Config, out: Path, *, force: boo
     theirs = read_config(values)
     departures = conventions.departures(theirs, source.config)
     if departures and (fields := family_of(theirs).maxtext.own_maths_fields(source.config)):
-        logger.warning(
+        logger.info(
             "config.json is written with MaxText's %s, so transformers gives MaxText's logits.",
             " and ".join(name for name, value in fields.items() if value is not None),
         )
@@ -119,10 +129,9 @@ def to_huggingface(files: ModelFiles, settings: Config, out: Path, *, force: boo
         theirs = read_config(values)
     _require_same_maths(conventions.departures(theirs, source.config), "this checkpoint")
     with staging.staged(out, force=force) as folder:
-        writers.write_huggingface(folder, theirs, _tensors(source, theirs, settings))
-        _write_companions(
-            files, settings, values | ({"dtype": settings.dtype} if settings.dtype else {}), folder
-        )
+        tensors = _Converted(source, theirs, settings)
+        writers.write_huggingface(folder, theirs, tensors)
+        _write_companions(files, settings, values, tensors.dtype, folder)
 
 
 def to_peft(files: ModelFiles, settings: Config, out: Path, *, force: bool = False) -> None:
@@ -131,6 +140,7 @@ def to_peft(files: ModelFiles, settings: Config, out: Path, *, force: bool = Fal
     values, base = _open(files, settings, out, force, open_base)
     if (adapter := configured_adapter(base, values, settings)) is None:
         raise ConfigError("--to peft writes an adapter. Name one with lora.lora_restore_path=RUN.")
+    AdapterReader(base, values, settings).require_no_adapter_beside()
     theirs = read_config(values)
     _require_same_maths(conventions.departures(theirs, base.config), "this checkpoint")
     with staging.staged(out, force=force) as folder:
@@ -154,6 +164,8 @@ def _open(
     staging.check_destination(out, force=force, inputs=_files_read(files, settings))
     if source.config.vocab.tied != read_config(values).vocab.tied:
         values["tie_word_embeddings"] = False
+    if merged := merged_adapters(source, values):
+        values[MERGED_ADAPTERS] = merged
     return values, source
 
 
@@ -165,7 +177,8 @@ def _files_read(files: ModelFiles, settings: Config) -> Iterator[Path]:
     if path := checkpoint_path(files, settings):
         yield from _checkpoint_files(path)
     elif settings.load_format != "dummy":
-        yield from filter(None, [files.find(tensor_files.INDEX)])
+        names = tensor_files.INDEX, PEFT_CONFIG, peft_adapter.WEIGHTS
+        yield from filter(None, map(files.find, names))
         yield from tensor_files.shards(files)
     if adapter := settings.lora_restore_path or settings.hf_lora_adapter_path:
         adapter_files = ModelFiles(adapter, token=files.token)
@@ -193,23 +206,38 @@ def _companions(files: ModelFiles, settings: Config) -> dict[str, Path]:
     return {name: path for name, path in found.items() if path}
 
 
-def _tensors(source: Source, target: ModelConfig, settings: Config) -> writers.Tensors:
-    declared = weights(Transformer(target))
-    for path, tensor in with_progress(Refolded(source, target), "Converting"):
-        # A router's bias settles near-ties between experts, and both sides keep it in float32.
-        keep = not settings.dtype or path.endswith("gate/bias") or stays_float32(declared[path])
-        yield path, np.asarray(tensor, None if keep else settings.dtype)
+class _Converted:
+    """The tensors to write. Afterwards, `dtype` is one in which a reader rounds none of them."""
+
+    def __init__(self, source: Source, target: ModelConfig, settings: Config) -> None:
+        self._source = Refolded(source, target)
+        self._asked = settings.dtype
+        self._written: set[np.dtype] = set()
+
+    def __iter__(self) -> Iterator[tuple[str, np.ndarray]]:
+        declared = weights(Transformer(self._source.config))
+        for path, tensor in with_progress(self._source, "Converting"):
+            # A router's bias settles near-ties between experts, and both sides keep it in float32.
+            keep = path.endswith("gate/bias") or stays_float32(declared[path])
+            array = np.asarray(tensor, None if keep else self._asked)
+            if not isinstance(declared[path], MoEBiasVar):
+                self._written.add(array.dtype)
+            yield path, array
+
+    @property
+    def dtype(self) -> str:
+        return self._asked or functools.reduce(jnp.promote_types, self._written).name
 
 
 def _write_companions(
-    files: ModelFiles, settings: Config, values: Mapping[str, Any], folder: Path
+    files: ModelFiles, settings: Config, values: Mapping[str, Any], dtype: str, folder: Path
 ) -> None:
     """The tokenizer, and a config.json of what was written: text only, and not quantized."""
     for name, path in _companions(files, settings).items():
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, folder / name)
-    shared = {key: values[key] for key in ("eos_token_id", "dtype", "torch_dtype") if key in values}
-    text = {**text_config(values), **shared}
+    shared = {key: values[key] for key in ("eos_token_id", MERGED_ADAPTERS) if key in values}
+    text = {**text_config(values), **shared, "dtype": dtype, "torch_dtype": dtype}
     for key in SCHEME_KEYS:
         text.pop(key, None)
     text["architectures"] = [family_of_config_json(values).architecture]

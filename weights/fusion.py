@@ -18,9 +18,11 @@ from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families.shapes import Shape
 from maxtext_vllm.lazy_tensor import LazyTensor
 from maxtext_vllm.source import Shapes
+from maxtext_vllm.weights.origin import Origin
 
 QKV_SHARDS = "fused_qkv_shards"
 
+_AXES_WITH_WHOLE_HEADS = {"context", "data", "diloco", "expert", "fsdp", "fsdp_transpose", "stage"}
 _PARTS = {"qkv_proj": ("query", "key", "value"), "wi": ("wi_0", "wi_1")}
 _FUSED = re.compile(r"(.*/)(qkv_proj|wi)(/kernel|/bias|)")
 _PART = re.compile(r"(.*/)(query|key|value|wi_0|wi_1)(/kernel|/bias|)")
@@ -31,10 +33,6 @@ def parts(path: str) -> tuple[str, ...]:
     """The model's weights that a stored one holds."""
     match = _FUSED.fullmatch(path)
     return tuple(match[1] + part + match[3] for part in _PARTS[match[2]]) if match else (path,)
-
-
-def has_fused_qkv(found: Shapes) -> bool:
-    return any("/qkv_proj/" in path for path in found)
 
 
 def stored_shapes(shapes: Shapes, found: Shapes) -> Shapes:
@@ -65,7 +63,7 @@ def split(
     if len(names) == 1:
         yield path, tensor
     elif len(names) == 3:
-        yield from _split_heads(names, tensor, shapes, settings.get(QKV_SHARDS, 1))
+        yield from _split_heads(names, tensor, shapes, settings[QKV_SHARDS])
     else:
         halves = tensor.reshape(*shapes[names[0]][:-1], 2, -1)
         yield from ((name, halves[..., index, :]) for index, name in enumerate(names))
@@ -83,7 +81,7 @@ def _split_lazily(
     elif len(names) == 3:
         numbers = np.arange(tensor.shape[-2])[:, None]
         columns = {name: (shapes[name][-2], 1) for name in names}
-        for name, heads in _split_heads(names, numbers, columns, settings.get(QKV_SHARDS, 1)):
+        for name, heads in _split_heads(names, numbers, columns, settings[QKV_SHARDS]):
             yield name, tensor.take(-2, heads.ravel())
     elif tensor.ndim > len(shape):
         yield from ((name, tensor.at(-2, index)) for index, name in enumerate(names))
@@ -92,14 +90,34 @@ def _split_lazily(
         yield from ((name, tensor.take(-1, halves[index])) for index, name in enumerate(names))
 
 
-def check_shards(shapes: Shapes, settings: Mapping[str, Any]) -> None:
-    shards = settings.get(QKV_SHARDS, 1)
-    for kv_heads in {shape[-2] for path, shape in shapes.items() if path.endswith("/key/kernel")}:
+def with_head_order(
+    settings: Mapping[str, Any], shapes: Shapes, found: Shapes, origin: Origin
+) -> Mapping[str, Any]:
+    """Returns the settings for `split`. By default the run's mesh gives the heads' order."""
+    if not any("/qkv_proj/" in path for path in found):
+        return settings
+    counts = {shape[-2] for path, shape in shapes.items() if path.endswith("/key/kernel")}
+    shards = settings.get(QKV_SHARDS, 1 if 1 in counts else _tensor_parallelism(origin))
+    if shards is None:
+        raise ConfigError(
+            "The order of heads in qkv_proj depends on the run's tensor parallelism, which these "
+            f"weights do not record. Set {QKV_SHARDS} to it: 1 if the run had none."
+        )
+    for kv_heads in counts:
         if shards < 1 or kv_heads % shards:
             raise ConfigError(
                 f"{QKV_SHARDS}={shards} does not divide the model's {kv_heads} KV heads. Give the "
                 "tensor parallelism of the run that wrote the weights."
             )
+    return {**settings, QKV_SHARDS: shards}
+
+
+def _tensor_parallelism(origin: Origin) -> int | None:
+    if origin.converted:
+        return 1
+    used = {axis for axis, size in origin.mesh.items() if size > 1}
+    is_clear = origin.is_maxtext_run and used - _AXES_WITH_WHOLE_HEADS <= {"tensor"}
+    return origin.mesh.get("tensor") if is_clear else None
 
 
 def unfused_shapes(layer: Mapping[str, Shape]) -> dict[str, Shape]:

@@ -7,7 +7,7 @@ from what the state holds, and the whole of it is checked as that kind before a 
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -18,10 +18,18 @@ from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.compat import qwix_quantized
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.quant.coded import Layout
 from maxtext_vllm.source import Shapes, model_shapes
+from maxtext_vllm.transformer import EMBEDDING
 from maxtext_vllm.weights import fusion, lora, tunix_models
 from maxtext_vllm.weights.matching import require_match
-from maxtext_vllm.weights.maxtext import as_maxtext_runs_it, sized, with_stored_vocab
+from maxtext_vllm.weights.maxtext import (
+    as_maxtext_runs_it,
+    require_only_padding,
+    sized,
+    with_stored_vocab,
+)
+from maxtext_vllm.weights.origin import Origin
 from maxtext_vllm.weights.stacking import VOCAB_AXES, Stack, is_router_bias, is_scanned, match_tree
 from maxtext_vllm.weights.trainer_state import WHAT, TrainerState
 
@@ -39,6 +47,7 @@ class LiveWeights:
     def __init__(
         self, state: Any, served: ModelConfig, actor: nnx.Module | None, settings: Config
     ) -> None:
+        self.coded: dict[str, Layout] = {}  # A trainer's quantized weights are decoded.
         leaves = TrainerState.of(state)
         if leaves.holds_only_adapters and actor is not None:
             leaves = dataclasses.replace(TrainerState.of(actor), adapters=leaves.adapters)
@@ -51,7 +60,7 @@ class LiveWeights:
                 f"{WHAT} is empty. Missing: every weight. Tunix sends that with offload_to_cpu, "
                 "which vLLM rollouts do not support."
             )
-        self._settings = settings.architecture
+        self._settings: Mapping[str, Any] = settings.architecture
         self._stacks: dict[str, Stack] = {}
         self._links: dict[str, tunix_models.Link] = {}
         if tunix_model := tunix_models.described(actor):
@@ -75,6 +84,7 @@ class LiveWeights:
     def _match_maxtext_tree(
         self, shapes: Shapes, leaves: TrainerState, served: ModelConfig, settings: Config
     ) -> None:
+        origin = Origin.of_arrays(leaves.weights.values())
         signs = leaves.foreign, leaves.has_rngs, is_scanned(shapes), settings.model_name
         from_maxtext = not leaves.config and any(signs)
         self.says_its_form = bool(leaves.config or leaves.marked or from_maxtext)
@@ -87,7 +97,7 @@ class LiveWeights:
         if from_maxtext and not leaves.marked and served.convention != "maxtext":
             known = with_stored_vocab(served, shapes)
             keys = settings.architecture
-            self.config = as_maxtext_runs_it(known, {}, settings.model_name, keys, shapes)
+            self.config = as_maxtext_runs_it(known, {}, settings.model_name, keys, shapes, origin)
         theirs = self.config.vocab
         # A head that was trained apart is served, though config.json ties it.
         tied = served.vocab.tied and theirs.tied
@@ -104,6 +114,11 @@ class LiveWeights:
         if self.config.convention != "maxtext" or leaves.config:  # Only MaxText pads.
             tables = {path: shapes[path] for path in VOCAB_AXES if path in shapes}
             require_match(tables, {path: model_shapes(served)[path] for path in tables}, WHAT)
+        else:
+            require_only_padding(served, self._weights[EMBEDDING], self._settings)
+        self._settings = fusion.with_head_order(
+            self._settings, model_shapes(served), shapes, origin
+        )
         stored = (path for stack in self._stacks.values() for path in stack.paths)
         self.paths = {part for path in stored for part in fusion.parts(path)}
 

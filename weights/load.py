@@ -1,7 +1,9 @@
 """From a model's name or folder to its weights, and to a trainable model."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,26 +13,30 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from maxtext_vllm import nvidia
+from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.backends.select import training_backend
 from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.config.schema import LORA_SETTINGS
+from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import hub_name
 from maxtext_vllm.families.quantization import read_scheme
 from maxtext_vllm.layers.parameters import fill, stays_float32, weights
 from maxtext_vllm.sharding import moved, sharding_for
 from maxtext_vllm.source import Source, require_room, with_progress
 from maxtext_vllm.transformer import HF_CONVENTION, Transformer, default_dtype
-from maxtext_vllm.weights import orbax_adapter
+from maxtext_vllm.weights import orbax_adapter, peft_adapter
 from maxtext_vllm.weights.adapter import Adapter, Merged
-from maxtext_vllm.weights.adapter_reader import AdapterReader
+from maxtext_vllm.weights.adapter_reader import AdapterReader, is_peft
 from maxtext_vllm.weights.hf_overrides import overridden
-from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.hub import ModelFiles, read_json
 from maxtext_vllm.weights.huggingface import HuggingFaceWeights
 from maxtext_vllm.weights.maxtext import MaxTextWeights
 from maxtext_vllm.weights.orbax_files import open_checkpoint
 from maxtext_vllm.weights.orbax_folders import find_item, folder_with_config, is_checkpoint_folder
 from maxtext_vllm.weights.overrides import checked_config
+from maxtext_vllm.weights.peft_config import CONFIG as PEFT_CONFIG
 from maxtext_vllm.weights.random_weights import RandomWeights
+from maxtext_vllm.weights.run_record import conversion_notes
 
 
 def load_model(
@@ -64,8 +70,14 @@ def load_model(
 
 def configured_model(files: ModelFiles, settings: Config, mesh: Mesh | None) -> Transformer:
     model = build_model(configured_weights(files, settings), settings, mesh)
-    model.end_tokens = companion_files(files, settings).end_tokens()
+    model.end_tokens = configured_end_tokens(files, settings)
     return model
+
+
+def configured_end_tokens(files: ModelFiles, settings: Config) -> tuple[int, ...]:
+    path = settings.hf_config_path
+    elsewhere = ModelFiles(path, token=files.token) if path else None
+    return companion_files(files, settings).end_tokens(elsewhere)
 
 
 def configured_weights(files: ModelFiles, settings: Config) -> Source:
@@ -93,6 +105,12 @@ def checkpoint_path(files: ModelFiles, settings: Config) -> str | None:
     return str(files) if is_checkpoint_folder(files.folder) else None
 
 
+def base_notes(files: ModelFiles, settings: Config) -> dict[str, Any]:
+    """Returns what a run must record for its checkpoints to be read as these weights are."""
+    path = checkpoint_path(files, settings)
+    return conversion_notes(open_checkpoint(path)) if path else {}
+
+
 def open_weights(values: Mapping[str, Any], files: ModelFiles, settings: Config) -> Source:
     """Checks everything that can be checked without reading one of the model's tensors."""
     base = open_base(values, files, settings)
@@ -112,12 +130,40 @@ def open_base(values: Mapping[str, Any], files: ModelFiles, settings: Config) ->
     if settings.load_format == "dummy":
         narrow = "bfloat16" in (values.get("dtype"), values.get("torch_dtype"))
         return RandomWeights(config, jnp.bfloat16 if narrow else jnp.float32)
-    return HuggingFaceWeights(config, files, read_scheme(values))
+    named = settings.lora_restore_path or settings.hf_lora_adapter_path
+    if (beside := files.find(PEFT_CONFIG)) is None:
+        return HuggingFaceWeights(config, files, read_scheme(values))
+    base = _under_adapter(config, values, files, beside)
+    if named and is_peft(ModelFiles(named)):  # As in PEFT, it takes the other's place.
+        return base
+    return Merged(base, peft_adapter.read_adapter(files, base.config), is_beside_base=True)
+
+
+def _under_adapter(
+    config: ModelConfig, values: Mapping[str, Any], files: ModelFiles, adapter_config: Path
+) -> Source:
+    """Returns the weights to which transformers applies an adapter that lies among a model's files.
+
+    In a folder they are its own. On the hub, whose own often have the adapter merged, they are the
+    base that the adapter names. Offline, vLLM turns a name on the hub into its snapshot's folder.
+    """
+    on_hub = not files.folder or files.folder.match("models--*/snapshots/*")
+    name = read_json(adapter_config).get("base_model_name_or_path")
+    if not on_hub or not name or name == str(files):
+        return HuggingFaceWeights(config, files, read_scheme(values))
+    base = dataclasses.replace(files, source=name, revision=None)
+    try:
+        return HuggingFaceWeights(config, base, read_scheme(base.config()))
+    except ConfigError as error:
+        raise ConfigError(
+            f"{files} holds a LoRA adapter, which transformers applies to {name}. {error}\nFor the "
+            "model's own weights, download it to a folder without the adapter's files."
+        ) from None
 
 
 def configured_adapter(base: Source, values: Mapping[str, Any], settings: Config) -> Adapter | None:
     location = settings.lora_restore_path or settings.hf_lora_adapter_path
-    return AdapterReader.of(base, values, settings).read(location) if location else None
+    return AdapterReader(base, values, settings).read(location) if location else None
 
 
 def build_model(source: Source, settings: Config, mesh: Mesh | None) -> Transformer:

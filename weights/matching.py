@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 def with_own_head(config: ModelConfig, where: object) -> ModelConfig:
-    logger.warning(
+    logger.info(
         "config.json ties the head to the embedding, but %s stores another. As in transformers, "
         "the stored head is used.",
         where,

@@ -11,7 +11,7 @@ import numpy as np
 
 from maxtext_vllm import host
 from maxtext_vllm.architecture import ModelConfig
-from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import family_of
 from maxtext_vllm.lazy_tensor import LazyTensor
 from maxtext_vllm.source import Shapes, model_shapes
@@ -19,13 +19,17 @@ from maxtext_vllm.transformer import EMBEDDING, HEAD
 from maxtext_vllm.weights import conventions, fusion
 from maxtext_vllm.weights.matching import with_own_head
 from maxtext_vllm.weights.orbax_files import Checkpoint
+from maxtext_vllm.weights.origin import Origin
 from maxtext_vllm.weights.pipelines import as_a_pipeline_runs_it, is_pipelined
 from maxtext_vllm.weights.refold import folds
+from maxtext_vllm.weights.run_record import RunRecord, conversion_notes
 from maxtext_vllm.weights.stacking import VOCAB_AXES, is_scanned
 
 logger = logging.getLogger(__name__)
 
 AS_PUBLISHED = "as_published"  # A note of `convert`'s: the weights were made for transformers.
+_MOST_PADDING = 1024
+_PADDED_TO = 64
 
 
 class MaxTextWeights:
@@ -38,17 +42,23 @@ class MaxTextWeights:
     ) -> None:
         self.path = str(checkpoint.path)
         self._checkpoint = checkpoint
-        self._settings = settings
         _refuse_unservable(checkpoint)
+        if record := RunRecord.of(checkpoint):
+            model_name = model_name or record.model_name
+            settings = {**record.architecture, **settings}
         config = with_stored_vocab(config, checkpoint.shapes)
         if config.vocab.tied and HEAD in checkpoint.shapes:
             config = with_own_head(config, checkpoint.path)
         self._stacks = checkpoint.match(config, settings.get("param_scan_axis"))
         layout = "scanned" if is_scanned(checkpoint.arrays) else "unscanned"
         logger.info("Reading %s (%s, %s).", checkpoint.path, checkpoint.kind, layout)
+        shapes = checkpoint.shapes
+        origin = checkpoint.origin
         if not checkpoint.hf_convention:
-            shapes = checkpoint.shapes
-            config = as_maxtext_runs_it(config, checkpoint.notes, model_name, settings, shapes)
+            notes = conversion_notes(checkpoint)
+            config = as_maxtext_runs_it(config, notes, model_name, settings, shapes, origin)
+        require_only_padding(config, checkpoint.arrays[EMBEDDING], settings)
+        self._settings = fusion.with_head_order(settings, model_shapes(config), shapes, origin)
         self.config = config
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
@@ -78,13 +88,22 @@ def with_stored_vocab(config: ModelConfig, shapes: Shapes) -> ModelConfig:
     dropped = family_of(config).maxtext.dropped_token_ids
     if dropped and rows == config.vocab.size - dropped:
         return dataclasses.replace(config, vocab=dataclasses.replace(config.vocab, stored=rows))
-    if rows > config.vocab.size:
-        logger.warning(
-            "The weights have %d token ids and config.json %d. The rest count as padding.",
-            rows,
-            config.vocab.size,
-        )
     return config
+
+
+def require_only_padding(config: ModelConfig, table: Any, settings: Mapping[str, Any]) -> None:
+    """Rows past config.json's vocabulary are dropped, so they must not be tokens of the run's."""
+    rows = table.shape[0]
+    size = config.vocab.size
+    rounded_up = rows % _PADDED_TO == 0 and rows - size <= _MOST_PADDING
+    if rows <= size or rounded_up or settings.get("vocab_size") == rows:
+        return
+    extra = np.asarray(table[size:])
+    if (extra != extra.flat[0]).any():
+        raise ConfigError(
+            f"The weights have {rows} token ids and config.json {size}. If the run added tokens, "
+            f"use its config.json and tokenizer. If the rest are padding, set vocab_size={rows}."
+        )
 
 
 def sized(path: str, tensor: Any, vocab_size: int) -> Any:
@@ -103,7 +122,7 @@ def _refuse_unservable(checkpoint: Checkpoint) -> None:
         if "_lora_" in name:
             raise WeightsError(
                 f"{checkpoint.path} holds LoRA weights ({name}). Give it as "
-                "lora.lora_restore_path, with the run's lora.lora_alpha, and name the weights that "
+                "lora.lora_restore_path, and name the weights that "
                 "it was trained on as the model or as load_parameters_path."
             )
         if array.dtype.name not in ("float32", "bfloat16", "float16", "float64"):
@@ -119,6 +138,7 @@ def as_maxtext_runs_it(
     name: str | None,
     settings: Mapping[str, Any],
     found: Shapes,
+    origin: Origin,
 ) -> ModelConfig:
     """`convert` leaves the name and settings that it wrote for among the checkpoint's notes."""
     noted = {
@@ -140,12 +160,11 @@ def as_maxtext_runs_it(
     elif family_of(config).maxtext.window_period(model_name):
         _require_layer_pattern(config, model_name)
     for departure in conventions.departures(config, result):
-        logger.warning("Following MaxText's %s: %s.", model_name, departure)
-    for key, warning in family_of(config).maxtext.warn_if_unset.items():
-        if key not in settings:
-            logger.warning(warning)
-    if fusion.has_fused_qkv(found):
-        _say_head_order(config, settings)
+        logger.info("Following MaxText's %s: %s.", model_name, departure)
+    if origin.is_maxtext_run:
+        for key, question in family_of(config).maxtext.unrecorded(config, model_name).items():
+            if key not in settings:
+                raise ConfigError(question)
     return result
 
 
@@ -155,15 +174,3 @@ def _require_layer_pattern(config: ModelConfig, model_name: str) -> None:
             f"config.json has full attention in other layers than MaxText's {model_name} has. Give "
             "the model_name and the config.json of the model that was trained."
         )
-
-
-def _say_head_order(config: ModelConfig, settings: Mapping[str, Any]) -> None:
-    fusion.check_shards(model_shapes(config), settings)
-    logger.log(
-        logging.INFO if fusion.QKV_SHARDS in settings else logging.WARNING,
-        "The order of heads in qkv_proj is assumed to be that of a run with a tensor parallelism "
-        "of %d. The weights do not record it, and another order gives wrong answers: set %s to "
-        "the run's.",
-        settings.get(fusion.QKV_SHARDS, 1),
-        fusion.QKV_SHARDS,
-    )

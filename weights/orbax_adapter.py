@@ -1,10 +1,9 @@
 """A LoRA adapter as Tunix's trainers save it, from MaxText's model or from ours.
 
-The checkpoint records neither alpha nor the base, and is in the convention of that base's weights.
+It is in the convention of its base's weights. Only `train-rl` records that base, and alpha.
 """
 
 import dataclasses
-import logging
 import math
 from collections.abc import Mapping
 
@@ -18,10 +17,9 @@ from maxtext_vllm.source import model_shapes
 from maxtext_vllm.weights.adapter import Adapter, LowRank
 from maxtext_vllm.weights.matching import require_match
 from maxtext_vllm.weights.orbax_files import Checkpoint
+from maxtext_vllm.weights.run_record import RunRecord
 from maxtext_vllm.weights.stacking import SCAN_AXIS, Stack, is_scanned, stacks
 from maxtext_vllm.weights.tables import links
-
-logger = logging.getLogger(__name__)
 
 _A = "_lora_a"
 _B = "_lora_b"
@@ -43,31 +41,25 @@ def without_adapter(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def read_adapter(
-    checkpoint: Checkpoint, config: ModelConfig, settings: Config, *, base_is_orbax: bool
+    checkpoint: Checkpoint, config: ModelConfig, settings: Config, record: RunRecord | None
 ) -> Adapter:
     found = ranks(checkpoint)
-    _check_settings(checkpoint, found, settings)
-    if not base_is_orbax:
-        _check_trained_on_huggingface(checkpoint)
+    _check_ranks(checkpoint, found, settings)
+    alpha = _alpha(checkpoint, settings, record)
     layout = _match(checkpoint, config, found, settings.architecture.get("param_scan_axis"))
     updates = {}
     for name, stack in layout.items():
         factors = (checkpoint.read(name + side, stack.axes) for side in (_A, _B))
         for path, a, b in zip(stack.paths, *factors, strict=True):
-            scale = settings.lora_alpha / found[name]
+            scale = alpha / found[name]
             updates[path] = LowRank(a.astype(np.float32), b.astype(np.float32), scale)
     return Adapter(str(checkpoint.path), config, updates)
 
 
-def _check_settings(checkpoint: Checkpoint, found: Mapping[str, int], settings: Config) -> None:
+def _check_ranks(checkpoint: Checkpoint, found: Mapping[str, int], settings: Config) -> None:
     if not found:
         raise WeightsError(
             f"{checkpoint.path} holds no LoRA weights. A whole model goes in load_parameters_path."
-        )
-    if not settings.lora_alpha:
-        raise ConfigError(
-            f"{checkpoint.path} does not record LoRA's alpha, and a wrong one gives wrong answers. "
-            "Set lora.lora_alpha to the run's."
         )
     stored = sorted(set(found.values()))
     if settings.lora_rank and stored != [settings.lora_rank]:
@@ -77,19 +69,19 @@ def _check_settings(checkpoint: Checkpoint, found: Mapping[str, int], settings: 
         )
 
 
-def _check_trained_on_huggingface(checkpoint: Checkpoint) -> None:
-    remedy = "give the checkpoint that it was trained on as load_parameters_path"
-    if is_scanned(checkpoint.arrays):
-        raise WeightsError(
-            f"MaxText trained {checkpoint.path}, so it updates MaxText's form of the weights, and "
-            f"not Hugging Face's: {remedy}."
+def _alpha(checkpoint: Checkpoint, settings: Config, record: RunRecord | None) -> float:
+    given = settings.lora_alpha
+    if record and given not in (0, record.lora_alpha):
+        raise ConfigError(
+            f"lora_alpha is {given:g}, and {checkpoint.path} was trained with "
+            f"{record.lora_alpha:g}. Drop lora.lora_alpha."
         )
-    logger.warning(
-        "%s is read as an adapter of the Hugging Face weights. If its run loaded a MaxText "
-        "checkpoint, the answers will be wrong unless you %s.",
-        checkpoint.path,
-        remedy,
-    )
+    if not (record or given):
+        raise ConfigError(
+            f"{checkpoint.path} does not record LoRA's alpha, and a wrong one gives wrong answers. "
+            "Set lora.lora_alpha to the run's."
+        )
+    return record.lora_alpha if record else given
 
 
 def _match(

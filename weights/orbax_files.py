@@ -33,6 +33,7 @@ from maxtext_vllm.lazy_tensor import (
 from maxtext_vllm.transformer import HF_CONVENTION
 from maxtext_vllm.versions import warn_if_untested
 from maxtext_vllm.weights.orbax_folders import find_item, reading, step_metadata, step_number
+from maxtext_vllm.weights.origin import Origin
 from maxtext_vllm.weights.stacking import Stack, match_tree, tree_path
 
 logger = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ class Checkpoint:
     notes: dict[str, Any]
     arrays: dict[str, ts.TensorStore]
     keys: dict[str, list[str]]
+    origin: Origin
 
     @property
     def step(self) -> int | None:
@@ -166,9 +168,13 @@ def open_checkpoint(location: str | os.PathLike[str]) -> Checkpoint:
         with reading(path, name):
             arrays[name] = future.result()
         if keys[name][0] == _REPLICAS:
-            logger.warning("DiLoCo does not share %s. The first replica's is used.", name)
+            logger.info("DiLoCo does not share %s. The first replica's is used.", name)
             arrays[name] = arrays[name][0]
-    checkpoint = Checkpoint(path, _kind(leaves), notes, arrays, keys)
+    with reading(path, "_sharding"):
+        file = path / "_sharding"
+        shardings = json.loads(file.read_text()) if file.exists() else {}
+        origin = Origin.of_checkpoint(shardings, {leaf[0] for leaf in leaves})
+    checkpoint = Checkpoint(path, _kind(leaves), notes, arrays, keys, origin)
     if checkpoint.hf_convention:
         (marker,) = checkpoint.read(HF_CONVENTION)
         check_marker(marker, str(path))

@@ -22,6 +22,7 @@ from maxtext_vllm.weights.matching import require_match
 from maxtext_vllm.weights.maxtext import MaxTextWeights
 from maxtext_vllm.weights.orbax_files import Checkpoint, open_checkpoint
 from maxtext_vllm.weights.overrides import checked_config
+from maxtext_vllm.weights.peft_config import CONFIG as PEFT_CONFIG
 from maxtext_vllm.weights.quantized import with_quantized
 from maxtext_vllm.weights.tensor_files import list_tensors
 
@@ -33,7 +34,8 @@ def open_reward_model(
     values: Mapping[str, Any], files: ModelFiles, settings: Config
 ) -> tuple[Source, HeadLayers]:
     """The source is described as tied, since it has no head for logits."""
-    if settings.lora_restore_path or settings.hf_lora_adapter_path:
+    beside = not checkpoint_path(files, settings) and files.find(PEFT_CONFIG)
+    if beside or settings.lora_restore_path or settings.hf_lora_adapter_path:
         raise ConfigError("A reward model's adapter is not read. Merge it, with its score head.")
     if settings.load_format == "dummy":
         raise ConfigError("A reward model has no random weights. Drop --load-format dummy.")

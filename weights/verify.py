@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import json
 import logging
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ from maxtext_vllm.runtime.batching import SequenceChunk
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.source import Source
 from maxtext_vllm.transformer import Transformer
+from maxtext_vllm.weights import peft_adapter, peft_config
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.quantized import with_quantized
 from maxtext_vllm.weights.tensor_files import SINGLE, list_tensors
@@ -97,7 +99,7 @@ def paged_trace(source: Source, mesh: Mesh, settings: Config, tokens: np.ndarray
         outputs = runner.forward([chunk], hidden_states=hidden_states)
         layers.append(np.asarray(hidden_states, np.float32)[:, : end - start])
         for rows, block in runner.logits(outputs, range(end - start)):
-            logits.append(np.asarray(block)[: rows.stop - rows.start])
+            logits.append(np.asarray(block)[: rows.stop - rows.start, : source.config.vocab.size])
     return Trace(list(np.concatenate(layers, axis=1)), np.concatenate(logits))
 
 
@@ -121,6 +123,8 @@ def _unquantized(files: ModelFiles, config: ModelFiles) -> Iterator[tuple[Any, A
     with tempfile.TemporaryDirectory() as folder:
         save_file(decoded, Path(folder, SINGLE), {"format": "pt"})
         del decoded
+        for path in filter(None, map(files.find, (peft_config.CONFIG, peft_adapter.WEIGHTS))):
+            shutil.copy(path, folder)
         Path(folder, "config.json").write_text(json.dumps(values))
         yield folder, None
 

@@ -27,11 +27,20 @@ def run(args: argparse.Namespace) -> None:
     if (target := args.to or usual) != "maxtext":
         if args.unscanned:
             raise ConfigError("--unscanned is a layout of MaxText's. Drop it, or add --to maxtext.")
+        if args.allow_other_logits:
+            raise ConfigError("--allow-other-logits is only for --to maxtext. Drop it.")
         write = convert.to_peft if target == "peft" else convert.to_huggingface
         write(files, settings, out, force=args.force)
         print(f"Wrote {out}")
         return
-    keys = convert.to_maxtext(files, settings, out, scanned=not args.unscanned, force=args.force)
+    keys = convert.to_maxtext(
+        files,
+        settings,
+        out,
+        scanned=not args.unscanned,
+        force=args.force,
+        allow_other_logits=args.allow_other_logits,
+    )
     print(f"Wrote {out}. MaxText loads it with:")
     print(
         shlex.join(f"{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in keys.items())

@@ -18,6 +18,7 @@ from maxtext_vllm.weights.orbax_files import Checkpoint, open_checkpoint
 from maxtext_vllm.weights.overrides import checked_config, maxtext_settings
 from maxtext_vllm.weights.peft_config import PeftConfig
 from maxtext_vllm.weights.quantized import with_quantized
+from maxtext_vllm.weights.run_record import RunRecord
 from maxtext_vllm.weights.stacking import is_scanned
 from maxtext_vllm.weights.synthesize import synthesize
 from maxtext_vllm.weights.writers import write_config
@@ -31,7 +32,11 @@ def run(args: argparse.Namespace) -> None:
             raise ConfigError(
                 f"{args.path} is a Hugging Face model: --write-config is for MaxText's."
             )
-        print_table(_peft(files) if files.find(peft_adapter.WEIGHTS) else _huggingface(files))
+        has_adapter = files.find(peft_adapter.WEIGHTS)
+        if not has_adapter or files.find("config.json"):
+            print_table(_huggingface(files))
+        if has_adapter:
+            print_table(_peft(files))
         return
     checkpoint = open_checkpoint(args.path)
     if orbax_adapter.ranks(checkpoint):
@@ -90,6 +95,7 @@ def _peft(files: ModelFiles) -> dict[str, Any]:
 
 def _orbax_adapter(checkpoint: Checkpoint) -> dict[str, Any]:
     ranks = orbax_adapter.ranks(checkpoint)
+    record = RunRecord.of(checkpoint)
     with_base = ", with its base's weights" if orbax_adapter.has_base(checkpoint) else ""
     return {
         "path": checkpoint.path,
@@ -98,7 +104,8 @@ def _orbax_adapter(checkpoint: Checkpoint) -> dict[str, Any]:
         "step": "unknown" if checkpoint.step is None else checkpoint.step,
         "modules": _listed(name.removesuffix("/kernel").rpartition("/")[2] for name in ranks),
         "rank": _listed(ranks.values()),
-        "alpha": "not stored: give the run's as lora.lora_alpha",
+        "alpha": record.lora_alpha if record else "not stored: give the run's as lora.lora_alpha",
+        "base": record.base_name if record else "not stored",
         "parameters": f"{sum(map(math.prod, checkpoint.shapes.values())):,}",
     }
 

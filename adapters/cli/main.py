@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         "Convert Hugging Face weights to a MaxText checkpoint, or back.",
         "HuggingFaceTB/SmolLM2-135M OUT",
         "meta-llama/Llama-3.1-8B OUT --load-parameters-path RUN --model-name llama3.1-8b",
-        "Qwen/Qwen3-8B OUT --to peft lora.lora_restore_path=RUN lora.lora_alpha=16",
+        "Qwen/Qwen3-8B OUT --to peft lora.lora_restore_path=RUN",
     )
     convert.add_argument("model", metavar="MODEL", help=_MODEL)
     convert.add_argument("out", metavar="OUT", help="the folder to write")
@@ -88,6 +88,11 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype",
         choices=("float32", "bfloat16"),
         help="default: each tensor's own, or float32 where rescaling would round it",
+    )
+    convert.add_argument(
+        "--allow-other-logits",
+        action="store_true",
+        help="write for MaxText a model that it computes differently from transformers",
     )
     convert.add_argument("--force", action="store_true", help="replace OUT if it holds anything")
 

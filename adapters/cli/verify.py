@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     narrow = settings.dtype != "float32"
     coarse = narrow or bool(settings.quantization) or settings.quantize_kvcache
     pairs = {"paged against dense": (paged, dense, coarse)}
-    if isinstance(source, Merged):
+    if isinstance(source, Merged) and not source.is_beside_base:
         print("transformers is left out: MODEL's own weights do not have the adapter.")
     elif not args.no_transformers and any(
         map(files.find, (tensor_files.SINGLE, tensor_files.INDEX))

@@ -59,7 +59,14 @@ type MeshSize = Annotated[int, Field(ge=-1)]
 
 STORAGE_SETTINGS = frozenset({"quantization", "quantize_kvcache", "kv_quant_dtype", "weight_dtype"})
 LORA_SETTINGS = frozenset(
-    {"enable_lora", "hf_lora_adapter_path", "lora_alpha", "lora_rank", "lora_restore_path"}
+    {
+        "enable_lora",
+        "hf_lora_adapter_path",
+        "lora_alpha",
+        "lora_base_format",
+        "lora_rank",
+        "lora_restore_path",
+    }
 )
 MAXENGINE_LENGTH = 2048
 # Settings that are arguments of vLLM, with its names for them.
@@ -101,6 +108,9 @@ class Config(
     lora_restore_path: Text = None
     hf_lora_adapter_path: Text = None
     lora_alpha: Annotated[float, Field(ge=0)] = 0  # As in MaxText, 0 is unset.
+    lora_base_format: Annotated[
+        Literal["huggingface", "maxtext"] | None, BeforeValidator(_unset)
+    ] = None
     lora_rank: Annotated[int, Field(ge=0)] = 0
 
     ici_data_parallelism: MeshSize = 1

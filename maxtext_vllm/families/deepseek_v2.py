@@ -66,7 +66,7 @@ FAMILY = Family(
         normalizes_routing=False,
         own_maths=_without_groups,
         own_maths_fields=lambda config: {"topk_method": "greedy"},
-        warn_if_unset={},
+        unrecorded=lambda config, model_name: {},
         router_bias=None,
         presets={
             ANY_NAME: {

@@ -1,6 +1,7 @@
 """DeepSeek V3 and Kimi K2: latent attention; dense layers, then routed and shared experts."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -19,6 +20,7 @@ from maxtext_vllm.families.rope import read_rope, rope_fields, yarn_amplitude
 from maxtext_vllm.families.shapes import LayerShapes, Sizes, mlp_sizes
 
 _MOE_NAMES = LayerNames(mlp="DeepSeekMoeBlock_0")
+_GROUPED_PRESETS = "deepseek3-671b-(batchsplit|lineage)"
 
 
 def _attention(fields: Fields) -> AttentionConfig:
@@ -124,6 +126,17 @@ def _config_fields(run: TrainingRun) -> dict[str, Any]:
     return {"rope_parameters": rope, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0}
 
 
+def _unrecorded(config: ModelConfig, model_name: str) -> dict[str, str]:
+    moe = config.moe
+    if moe is None or moe.chosen_groups == moe.groups or re.match(_GROUPED_PRESETS, model_name):
+        return {}
+    return {
+        "n_routing_groups": "config.json routes experts in groups, which MaxText does only if the "
+        f"run set n_routing_groups. If it did, set n_routing_groups={moe.groups}. If not, set "
+        "n_group and topk_group to 1, in config.json or with vllm_hf_overrides."
+    }
+
+
 _TENSORS: tensors.Table = {
     **tensors.DECODER_LAYER,
     **tensors.linear("{attention}/wq_a", "self_attn.q_a_proj"),
@@ -136,10 +149,6 @@ _TENSORS: tensors.Table = {
     **tensors.mlp("{mlp}/shared_experts", "mlp.shared_experts"),
     "{mlp}/MoeBlock_0/gate/bias": ("mlp.gate.e_score_correction_bias", tensors.Form.FLAT),
 }
-_GROUPED_ROUTING_WARNING = (
-    "Experts are routed in groups as config.json says, though MaxText does so only with "
-    "n_routing_groups set. For a run without it, set n_group and topk_group to 1."
-)
 
 FAMILY = Family(
     model_type="deepseek_v3",
@@ -170,7 +179,7 @@ FAMILY = Family(
         hub_names={
             "deepseek3-671b": "deepseek-ai/DeepSeek-V3",
         },
-        warn_if_unset={"n_routing_groups": _GROUPED_ROUTING_WARNING},
+        unrecorded=_unrecorded,
         router_bias=f"{_MOE_NAMES.mlp}/MoeBlock_0/gate/bias",
         pipelines_last_layers=True,
         marker="wkv_a",
@@ -183,7 +192,7 @@ FAMILY = Family(
                 "rope_factor": 40,
                 "routed_scaling_factor": 2.5,
             },
-            "deepseek3-671b-(batchsplit|lineage)": {"n_routing_groups": 8, "topk_routing_group": 4},
+            _GROUPED_PRESETS: {"n_routing_groups": 8, "topk_routing_group": 4},
             "kimi-k2": {
                 "rope_max_timescale": 5e4,
                 "rope_factor": 32,

@@ -86,8 +86,8 @@ class MaxTextModel:
     """None where the name does not settle `normalize_embedding_logits`."""
     dropped_token_ids: int = 0
     """How many of config.json's last token ids MaxText's embedding may lack."""
-    warn_if_unset: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """By MaxText's key: what to log when a checkpoint is read without that setting."""
+    unrecorded: Callable[[ModelConfig, str], Mapping[str, str]] = lambda config, model_name: {}
+    """The keys that a checkpoint of MaxText's training cannot be read without, with the errors."""
 
     # Where they are stored.
     scan_period: int | None = None

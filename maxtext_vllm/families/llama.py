@@ -6,7 +6,7 @@ from maxtext_vllm.architecture import Llama3Scaling, ModelConfig
 from maxtext_vllm.families import common, tensors
 from maxtext_vllm.families.family import Family, MaxTextModel, folded_query_scale
 from maxtext_vllm.families.fields import Fields
-from maxtext_vllm.families.maxtext_rope import LLAMA31_ROPE_TYPE
+from maxtext_vllm.families.maxtext_rope import LLAMA31_ROPE_TYPE, LLAMA31_SCALING
 
 
 def _read(fields: Fields) -> ModelConfig:
@@ -26,8 +26,13 @@ def _name_for(config: ModelConfig) -> str | None:
 
 
 def _ambiguous_names(config: ModelConfig) -> tuple[str, ...]:
-    is_70b = len(config.layers) == 80 and config.vocab.embed_dim == 8192
-    return ("llama3.1-70b", "llama3.3-70b") if is_70b and _has_scaled_rope(config) else ()
+    if not _has_scaled_rope(config):
+        return ()
+    if len(config.layers) == 80 and config.vocab.embed_dim == 8192:
+        return "llama3.1-70b", "llama3.3-70b"
+    # No name gives other constants, such as Llama 3.2's, so then config.json favours neither.
+    is_usual = config.attentions[0].rope.scaling == LLAMA31_SCALING
+    return () if is_usual else ("llama3.1-8b", "llama3-8b")
 
 
 def _rope_type(model_name: str) -> str | None:

@@ -10,7 +10,7 @@ from maxtext_vllm.families.family import Family
 from maxtext_vllm.families.rope import rope_values
 
 LLAMA31_ROPE_TYPE = "llama3.1"
-_LLAMA31_SCALING = Llama3Scaling(8.0, 1.0, 4.0, 8192)
+LLAMA31_SCALING = Llama3Scaling(8.0, 1.0, 4.0, 8192)
 
 
 def has_fixed_scaling(rope_type: str | None) -> bool:
@@ -20,7 +20,7 @@ def has_fixed_scaling(rope_type: str | None) -> bool:
 
 def as_maxtext_runs_it(rope: Rope, rope_type: str | None, settings: Mapping[str, Any]) -> Rope:
     if has_fixed_scaling(rope_type):
-        scaling = _LLAMA31_SCALING if settings.get("rope_use_scale", True) else None
+        scaling = LLAMA31_SCALING if settings.get("rope_use_scale", True) else None
         return dataclasses.replace(rope, linear_factor=1.0, scaling=scaling, interleaved=True)
     if isinstance(rope.scaling, Llama3Scaling):
         return dataclasses.replace(rope, scaling=None)
@@ -32,7 +32,7 @@ def rope_parameters(family: Family, model_name: str, settings: Mapping[str, Any]
     rope = {"rope_type": "default", "rope_theta": float(settings["rope_max_timescale"])}
     rope_type = family.maxtext.rope_type(model_name) or settings.get("rope_type")
     if has_fixed_scaling(rope_type) and settings.get("rope_use_scale", True):
-        return rope_values(Rope(float(settings["rope_max_timescale"]), scaling=_LLAMA31_SCALING))
+        return rope_values(Rope(float(settings["rope_max_timescale"]), scaling=LLAMA31_SCALING))
     if rope_type == "yarn":
         return rope | _yarn_parameters(family, settings)
     if settings.get("rope_linear_scaling_factor", 1) != 1:

@@ -60,8 +60,9 @@ def test_orbax(fixture):
 @pytest.mark.parametrize("name", FORMS)
 def test_fused_flat_and_pipelined_forms(name):
     folder = models.DATA / "forms" / name
-    keys = {"model_name": json.loads((folder / "maxtext.json").read_text())["model_name"]}
-    keys |= {"fused_qkv_shards": 2} if name == "fused-on-2-shards" else {}
+    meta = json.loads((folder / "maxtext.json").read_text())
+    keys = {"model_name": meta["model_name"]}
+    keys |= {key: value for key, value in meta["overrides"].items() if key == "n_routing_groups"}
     assert_any_box_is_right(source_of(folder / "hf", load_parameters_path=folder, **keys))
 
 

@@ -76,6 +76,16 @@ def test_other_layouts_need_no_flag(layout, change, storage, tmp_path):
     assert_close(LLAMA.load(load_parameters_path=path)(TOKENS), LLAMA.logits)
 
 
+def test_tokens_that_the_run_added_do_not_pass_for_padding(tmp_path):
+    tree = padded(tree_of(LLAMA))
+    tree["token_embedder/embedding"][-1] = tree["token_embedder/embedding"][5]
+    path = saved(tree, tmp_path)
+    with pytest.raises(ConfigError, match=r"300 token ids and config\.json 256"):
+        LLAMA.load(load_parameters_path=path)
+    model = LLAMA.load(load_parameters_path=path, maxtext_config={"vocab_size": 300})
+    assert_close(model(TOKENS), LLAMA.logits)
+
+
 def test_bfloat16_values_arrive_exactly_however_small_the_reads(tmp_path, monkeypatch):
     monkeypatch.setattr(orbax_files, "_READ_BYTES", 1)
     tree = {path: value.astype(ml_dtypes.bfloat16) for path, value in tree_of(LLAMA).items()}
@@ -250,6 +260,11 @@ def test_what_the_config_cannot_settle_is_asked_for():
     big = read_config(models.config_of("llama3.1") | {"hidden_size": 8192, "num_hidden_layers": 80})
     with pytest.raises(ConfigError, match=r"llama3\.1-70b and llama3\.3-70b"):
         conventions.infer_name(big)
+    rope = models.config_of("llama3.1")["rope_parameters"] | {"factor": 32.0}
+    with pytest.raises(ConfigError, match=r"llama3\.1-8b and llama3-8b"):
+        conventions.infer_name(
+            read_config(models.config_of("llama3.1") | {"rope_parameters": rope})
+        )
     tied = read_config(models.config_of("llama3.1") | {"tie_word_embeddings": True})
     with pytest.raises(ConfigError, match="normalize_embedding_logits"):
         conventions.maxtext_form(tied, "llama3.1-8b", {})

@@ -3,10 +3,12 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, traverse_util
+from jax.sharding import AxisType
 
 from maxtext_vllm import MaxEngine, initialize, load_model
 from maxtext_vllm.adapters.cli.main import main
@@ -26,8 +28,8 @@ def run_of(name):
     folder = models.DATA / "forms" / name
     meta = json.loads((folder / "maxtext.json").read_text())
     settings = {"model_name": meta["model_name"], "dtype": "float32"}
-    if name == "fused-on-2-shards":
-        settings["fused_qkv_shards"] = 2
+    if groups := meta["overrides"].get("n_routing_groups"):
+        settings["n_routing_groups"] = groups
     return folder, settings
 
 
@@ -62,6 +64,8 @@ def test_a_form_loads_syncs_and_is_described(name):
 
     folder, settings = run_of(name)
     values = json.loads((folder / "hf/config.json").read_text())
+    if name == "fused-on-2-shards":  # NumPy's arrays have no mesh.
+        settings["fused_qkv_shards"] = 2
     synced = LiveWeights(tree_of(folder), read_config(values), None, initialize(**settings))
     tensors = dict(synced.tensors())
     assert synced.config == model.config
@@ -81,10 +85,40 @@ def test_the_router_bias_of_these_runs_is_not_zero(name):
 
 
 @pytest.mark.parametrize("layout", ["scanned", "unscanned"])
-def test_fused_qkv_and_mlp_with_the_runs_own_settings(layout, log):
+def test_fused_qkv_and_mlp_with_the_runs_own_settings(layout):
     fixture = Fixture("llama3.1-fused", layout)
     assert_close(fixture.load(maxtext_config=fixture.meta["overrides"])(TOKENS), fixture.logits)
-    assert "tensor parallelism of 1" in log.text and "fused_qkv_shards" in log.text
+
+
+def test_the_order_of_fused_heads_comes_from_the_runs_mesh_or_is_asked_for(tmp_path):
+    name = "fused-on-2-shards"
+    folder, settings = run_of(name)
+    model = loaded(name)
+    assert gap(model, name) < 2e-4
+    tree = tree_of(folder)
+    with pytest.raises(ConfigError, match="Set fused_qkv_shards"):
+        loaded(name, saved(tree, tmp_path))
+    assert gap(loaded(name, tmp_path, fused_qkv_shards=2), name) < 2e-4
+
+    def synced(*sizes):
+        mesh = jax.make_mesh(sizes, ("tensor", "autoregressive"), (AxisType.Auto,) * 2)
+        state = jax.device_put(tree, jax.NamedSharding(mesh, jax.P()))
+        served = read_config(json.loads((folder / "hf/config.json").read_text()))
+        return LiveWeights(state, served, None, initialize(**settings))
+
+    for path, tensor in synced(2, 1).tensors():
+        np.testing.assert_array_equal(tensor, weights(model)[path][...])
+    with pytest.raises(ConfigError, match="Set fused_qkv_shards"):
+        synced(2, 2)
+
+
+def test_a_run_of_deepseek_must_say_whether_it_routed_in_groups():
+    folder, _ = run_of("router-bias")
+    with pytest.raises(ConfigError, match="set n_routing_groups=4"):
+        load_model(folder / "hf", load_parameters_path=folder)
+    ungrouped = {"vllm_hf_overrides": {"n_group": 1, "topk_group": 1}}
+    model = load_model(folder / "hf", load_parameters_path=folder, maxtext_config=ungrouped)
+    assert model.config.moe.groups == 1
 
 
 def test_the_order_of_fused_heads_matters():

@@ -1,5 +1,8 @@
+import json
+
 import numpy as np
 import pytest
+import transformers
 from safetensors.numpy import load_file
 
 from maxtext_vllm import load_model
@@ -8,7 +11,7 @@ from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.layers.parameters import weights
 from maxtext_vllm.weights import writers
 from maxtext_vllm.weights.orbax_files import open_checkpoint
-from tests import models
+from tests import loras, models
 from tests.models import TOKENS, Fixture, assert_close
 
 LLAMA = Fixture("llama3.1")
@@ -22,10 +25,8 @@ def convert(*arguments):
     "fixture", models.sampled(c for c in models.CHECKPOINTS if c.name in models.FAMILIES)
 )
 def test_both_ways_agree_with_maxtexts_own_converter(fixture, tmp_path):
-    assert (
-        convert(fixture.hf, tmp_path / "mt", *["--unscanned"] * (fixture.layout == "unscanned"))
-        == 0
-    )
+    flags = ["--allow-other-logits", *["--unscanned"] * (fixture.layout == "unscanned")]
+    assert convert(fixture.hf, tmp_path / "mt", *flags) == 0
     ours, theirs = open_checkpoint(tmp_path / "mt"), open_checkpoint(fixture.path)
     assert ours.keys == theirs.keys
     for name, array in theirs.arrays.items():
@@ -101,7 +102,33 @@ def test_a_model_that_maxtext_would_compute_differently_is_refused(tmp_path, cap
         convert(models.copy_of("gemma2", tmp_path / "g", layer_types=kinds), tmp_path / "out") == 2
     )
     assert "order of sliding and full layers" in capsys.readouterr().err
+    assert convert(Fixture("olmo3").hf, tmp_path / "out") == 2
+    assert "add --allow-other-logits" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("case", ["trained", "merged", "nested", "kept", "asked"])
+def test_config_json_has_a_dtype_in_which_transformers_loses_nothing(case, tmp_path):
+    base = tmp_path / "base"
+    fixture = Fixture("gemma3") if case == "nested" else LLAMA
+    assert convert(fixture.hf, base, "--to", "huggingface", "--dtype", "bfloat16") == 0
+    values = json.loads((base / "config.json").read_text())
+    assert values["dtype"] == values["torch_dtype"] == "bfloat16"
+    keys = [] if case in ("kept", "merged") else [f"load_parameters_path={fixture.path}"]
+    if case == "merged":
+        keys.append(f"hf_lora_adapter_path={loras.peft_adapter(base, tmp_path).adapter}")
+    if case == "nested":
+        nested = {"model_type": "gemma3", "text_config": values, "torch_dtype": "bfloat16"}
+        (base / "config.json").write_text(json.dumps(nested))
+    keys += ["dtype=bfloat16"] * (case == "asked")
+    assert convert(base, tmp_path / "out", "--to", "huggingface", *keys) == 0
+
+    written = json.loads((tmp_path / "out/config.json").read_text())
+    expected = "bfloat16" if case in ("kept", "asked") else "float32"
+    assert written["dtype"] == written["torch_dtype"] == expected
+    held = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
+    for name, stored in load_file(tmp_path / "out/model.safetensors").items():
+        np.testing.assert_array_equal(held[name].float(), stored.astype(np.float32), err_msg=name)
 
 
 def test_a_config_and_a_tokenizer_from_elsewhere_are_the_ones_written(tiny_llama, tmp_path):

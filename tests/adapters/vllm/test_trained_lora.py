@@ -50,6 +50,7 @@ def test_served_merged_and_in_peft_it_is_the_trainers_model(smollm, tmp_path):
     def convert(step, target):
         out = tmp_path / f"{target}{step}"
         keys = f"lora.lora_restore_path={tmp_path / 'run' / str(step)}", "lora.lora_alpha=6"
+        keys += ("lora.lora_base_format=huggingface",)
         assert main(["convert", smollm, str(out), "--to", target, *keys]) == 0
         return out
 
@@ -66,14 +67,15 @@ def test_served_merged_and_in_peft_it_is_the_trainers_model(smollm, tmp_path):
             for t, given in zip(tokens[1:], result.prompt_logprobs[1:], strict=True)
         ]
 
-    settings = {"lora_restore_path": str(tmp_path / "run"), "lora_alpha": 6}
+    of_the_run = {"lora_alpha": 6, "lora_base_format": "huggingface"}
+    settings = {"lora_restore_path": str(tmp_path / "run"), **of_the_run}
     with engine(smollm, additional_config={"maxtext_config": settings}) as llm:
         assert_close(served(llm), trained, 1e-3)
         (merged_tokens,) = tokens_of(generate(llm, [tokens], max_tokens=8))
 
     last = LoRARequest("last", 1, str(exported))
     early = LoRARequest("early", 2, str(tmp_path / "run" / "2"))
-    settings = {"maxtext_config": {"lora_alpha": 6}}
+    settings = {"maxtext_config": of_the_run}
     with engine(smollm, enable_lora=True, max_loras=2, additional_config=settings) as llm:
         assert_close(served(llm, last), trained, 1e-3)
         greedy = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
