@@ -23,6 +23,8 @@ from maxtext_vllm.runtime.sharding_plan import WIDE, ShardingPlan
 from maxtext_vllm.runtime.vocab_shards import vocab_shards
 from maxtext_vllm.sharding import serving_mesh
 from tests import models
+from tests.engines import engine, generate
+from tests.models import TOKENS
 from tests.runners import sampler_for, serving_on
 
 ROWS = 8
@@ -94,6 +96,33 @@ def test_all_log_probabilities_leave_out_the_padding_and_a_bad_shard_fails_its_r
     scores = sampler.score(columns, np.full(ROWS, 200, np.int32), 259)
     np.testing.assert_array_equal(scores.tokens[3:, 1:], np.argsort(-logits[3:], stable=True))
     assert scores.ranks[3] == 259
+
+
+@pytest.mark.slow
+def test_a_warm_engine_on_a_mesh_compiles_nothing_and_scores_as_transformers(
+    tmp_path, compilations
+):
+    from vllm import SamplingParams
+
+    folder = models.random_model(tmp_path, "llama", vocab_size=259)
+    prompt = TOKENS[0, :5].tolist()
+    options = [
+        {"temperature": 0, "prompt_logprobs": 2, "logit_bias": {258: 0.1}},
+        {"seed": 1, "top_k": 9, "top_p": 0.9, "temperature": 0.7, "logprobs": 3},
+        {"seed": 2, "allowed_token_ids": [1, 130, 258], "logprob_token_ids": [0, 258]},
+    ]
+    params = [SamplingParams(max_tokens=4, ignore_eos=True, **each) for each in options]
+    flags = {"enforce_eager": False, "skip_tokenizer_init": True, "max_num_batched_tokens": 4}
+    with engine(folder, tensor_parallel_size=4, **flags) as llm:
+        compilations.clear()
+        results = generate(llm, [prompt] * 3, params)
+        assert compilations == []
+    for result in results[1:]:
+        (output,) = result.outputs
+        logits = models.reference_logits(folder, [prompt + list(output.token_ids)])
+        for given, row in zip(output.logprobs, models.log_softmax(logits[0, 4:-1]), strict=True):
+            assert len(given) > 1
+            models.assert_close([each.logprob for each in given.values()], row[list(given)])
 
 
 def assert_no_gather(programs):
