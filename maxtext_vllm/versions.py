@@ -25,6 +25,15 @@ def installed(name: str) -> str | None:
         return None
 
 
+def is_older(name: str) -> bool:
+    """Whether the installed release, if there is one, came before the tested one."""
+
+    def numbers(version: str) -> list[int]:
+        return [int(part) for part in version.split(".")[:3] if part.isdecimal()]
+
+    return numbers(installed(name) or TESTED[name]) < numbers(TESTED[name])
+
+
 def mismatch(name: str) -> str | None:
     """What is wrong with the installed release, if there is one, and the remedy."""
     remedy = f"pip install --no-deps --force-reinstall {name}=={TESTED[name]}"

@@ -9,14 +9,11 @@ from maxtext_vllm.adapters.tunix.train.folder import folder_of
 from maxtext_vllm.adapters.tunix.train.settings import read_settings
 from maxtext_vllm.errors import ConfigError, optional_import
 
-_OLDEST_TUNIX = (0, 1, 8)
-
 
 def run(args: argparse.Namespace) -> None:
     settings, config = read_settings(args.settings)
     folder_of(settings)  # Importing Tunix takes seconds.
-    found = versions.installed("google-tunix")
-    if found and tuple(int(n) for n in found.split(".")[:3] if n.isdecimal()) < _OLDEST_TUNIX:
+    if versions.is_older("google-tunix"):
         raise ConfigError(f"This needs a newer Tunix. {versions.mismatch('google-tunix')}")
     log_to_stderr()
     if not settings.debug:

@@ -28,7 +28,7 @@ def for_every_token(rows: np.ndarray, length: int) -> np.ndarray:
 @functools.cache
 def keep_routed_experts(rollout_class: Any) -> None:
     """In every cluster whose rollout is of this class."""
-    _patch_cluster()
+    keep_in_cluster()
     _patch_agentic_learner()
     generate = rollout_class.generate
 
@@ -46,7 +46,7 @@ def keep_routed_experts(rollout_class: Any) -> None:
 
 
 @functools.cache
-def _patch_cluster() -> None:
+def keep_in_cluster() -> None:
     from tunix.rl.rl_cluster import RLEngine  # Older versions lack it, and replay too.
 
     generate = RLEngine.generate
