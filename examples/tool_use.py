@@ -99,7 +99,7 @@ def main() -> None:
     batches = [task(rng.integers(10, 100, (PROMPTS_A_STEP, 2))) for _ in range(args.steps)]
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     prompts = [str(prompt) for batch in batches for prompt in batch["prompts"]]
-    longest = 1 + max(len(tokenizer.encode(prompt)) for prompt in prompts)  # With BOS.
+    longest = max(len(tokenizer.encode(prompt)) for prompt in prompts)
     cluster = make_cluster(args, tokenizer, longest)
 
     def report(buffer: Any) -> None:

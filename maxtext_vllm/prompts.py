@@ -1,27 +1,72 @@
-"""From the decoding settings to token ids, a length and sampling options, for every front end."""
+"""From text to token ids as transformers does it, and from the decoding settings to options.
 
+Every front end and the trainer tokenize through this module.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 
 DEFAULT_NEW_TOKENS = 128
+_CONTENT = "Content0"  # Stands for a message, in a conversation that shows the template's own text.
 
 
-def encode(tokenizer: Any, text: str) -> list[int]:
-    """As the tokenizer would, but a text that already starts with BOS does not get a second."""
-    ids: list[int] = tokenizer.encode(text)
-    bos = tokenizer.bos_token_id
-    return ids[1:] if ids[:2] == [bos, bos] else ids
+def encode(tokenizer: Any, text: str, add_special_tokens: bool | None = None) -> list[int]:
+    """Plain text gets the tokenizer's special tokens, and a chat template's text gets none.
+
+    Tunix gives a rollout both kinds as strings. So by default the text itself says which it is.
+    """
+    if add_special_tokens is None:
+        add_special_tokens = bool(tokenizer.encode("")) and not _is_templated(tokenizer, text)
+    return list(tokenizer.encode(text, add_special_tokens=add_special_tokens))
+
+
+def _is_templated(tokenizer: Any, text: str) -> bool:
+    """Whether it starts with BOS, or has what the chat template writes around a conversation."""
+    if tokenizer.bos_token and text.startswith(tokenizer.bos_token):
+        return True
+    return any(
+        (opening + closing).strip() and text.startswith(opening) and closing in text[len(opening) :]
+        for opening, closing in _frames(tokenizer)
+    )
+
+
+def _frames(tokenizer: Any) -> Iterator[tuple[str, str]]:
+    """What the template writes before the first message's content, and after the last one's."""
+    conversations = (["user"], ["system", "user"]) if tokenizer.chat_template else ()
+    # Tunix's cluster turns thinking off, which many templates then close their prompt with.
+    for roles, options in itertools.product(conversations, ({}, {"enable_thinking": False})):
+        messages = [{"role": role, "content": _CONTENT} for role in roles]
+        try:
+            parts = chat_text(tokenizer, messages, **options).split(_CONTENT)
+        except ConfigError:  # Some templates take no system message.
+            continue
+        if len(parts) > 1:
+            yield parts[0], parts[-1]
+
+
+def chat_text(
+    tokenizer: Any, messages: Sequence[Any], place: str = "these messages", **options: Any
+) -> str:
+    """The prompt for the assistant's next turn. An error calls the messages `place`."""
+    try:
+        text: str = tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, **options
+        )
+    except Exception as error:  # A template raises what it likes.
+        raise ConfigError(f"The chat template does not take {place}: {error}") from None
+    return text
 
 
 def templated(config: Config, tokenizer: Any) -> list[int]:
+    """The ids of `config.prompt`."""
     if not config.use_chat_template:
         if config.system_prompt:
             raise ConfigError("system_prompt needs use_chat_template=true.")
-        if not config.add_bos:
-            return list(tokenizer.encode(config.prompt, add_special_tokens=False))
-        return encode(tokenizer, config.prompt)
+        return encode(tokenizer, config.prompt, None if config.add_bos else False)
     if not tokenizer.chat_template:
         raise ConfigError(
             "use_chat_template is set, but the tokenizer has no chat template. Unset it, or set "
@@ -29,8 +74,12 @@ def templated(config: Config, tokenizer: Any) -> list[int]:
         )
     turns = ("system", config.system_prompt), ("user", config.prompt)
     messages = [{"role": role, "content": text} for role, text in turns if text or role == "user"]
-    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    return list(tokenizer.encode(text, add_special_tokens=False))
+    return encode(tokenizer, chat_text(tokenizer, messages), add_special_tokens=False)
+
+
+def end_tokens(of_tokenizer: int | None, of_model: Iterable[int]) -> list[int]:
+    """The model's, and as in vLLM the tokenizer's own, with which a chat template ends a turn."""
+    return list(dict.fromkeys(id_ for id_ in (of_tokenizer, *of_model) if id_ is not None))
 
 
 def generation_budget(config: Config, prompt_length: int) -> int:

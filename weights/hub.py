@@ -128,12 +128,22 @@ class ModelFiles:
                     ) from error
             raise
 
-    def end_tokens(self) -> tuple[int, ...]:
-        """Every id that config.json or generation_config.json says ends a text."""
-        paths = filter(None, map(self.find, ("config.json", "generation_config.json")))
-        found = [read_json(path).get("eos_token_id") for path in paths]
-        ids = [id_ for each in found for id_ in (each if isinstance(each, list) else [each])]
-        return tuple(dict.fromkeys(id_ for id_ in ids if isinstance(id_, int)))
+    def end_tokens(self, config_from: "ModelFiles | None" = None) -> tuple[int, ...]:
+        """Where transformers' `generate` stops. `config_from` stands in for config.json's folder.
+
+        Only a model with no generation_config.json goes by config.json, or by its `text_config`.
+        """
+        name = "generation_config.json"
+        config_from = config_from or self
+        if path := self.find(name) or config_from.find(name):
+            ids = read_json(path).get("eos_token_id")
+        else:
+            values = read_json(path) if (path := config_from.find("config.json")) else {}
+            ids = values.get("eos_token_id")
+            if ids is None:
+                ids = (values.get("text_config") or {}).get("eos_token_id")
+        listed = ids if isinstance(ids, list) else [ids]
+        return tuple(dict.fromkeys(id_ for id_ in listed if isinstance(id_, int)))
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -15,7 +15,10 @@ def has_tokenizer(files: ModelFiles) -> bool:
 
 
 def load_tokenizer(config: Config) -> Any:
-    files = ModelFiles(config.tokenizer_path or config.source, token=config.token)
+    return read_tokenizer(ModelFiles(config.tokenizer_path or config.source, token=config.token))
+
+
+def read_tokenizer(files: ModelFiles) -> Any:
     if not has_tokenizer(files):
         raise ConfigError(
             f"Found no tokenizer in {str(files)!r}. Set tokenizer_path to a model that has one."
@@ -24,5 +27,5 @@ def load_tokenizer(config: Config) -> Any:
 
     with files.read_by_transformers():
         return AutoTokenizer.from_pretrained(
-            files.for_transformers(), token=config.token, trust_remote_code=False
+            files.for_transformers(), token=files.token, trust_remote_code=False
         )

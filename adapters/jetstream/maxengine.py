@@ -21,7 +21,7 @@ from maxtext_vllm.config.schema import STORAGE_SETTINGS
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime.call_queue import CallQueue
 from maxtext_vllm.transformer import Transformer
-from maxtext_vllm.weights.load import companion_files
+from maxtext_vllm.weights.load import companion_files, configured_end_tokens
 
 
 class MaxEngine:
@@ -117,9 +117,8 @@ class MaxEngine:
         config = self.config
         files = companion_files(self._model.files, config)
         chat = config.use_chat_template, config.system_prompt
-        return TokenizerParameters(
-            config.tokenizer_path or str(files), config.token, *chat, files.end_tokens()
-        )
+        ends = configured_end_tokens(self._model.files, config)
+        return TokenizerParameters(config.tokenizer_path or str(files), config.token, *chat, ends)
 
     def build_tokenizer(self, metadata: TokenizerParameters) -> HuggingFaceTokenizer:
         return HuggingFaceTokenizer(metadata)

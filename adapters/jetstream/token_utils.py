@@ -9,9 +9,9 @@ import numpy as np
 
 from maxtext_vllm.adapters.jetstream.engine_api import ResultTokens
 from maxtext_vllm.config import Config
-from maxtext_vllm.prompts import templated
+from maxtext_vllm.prompts import end_tokens, templated
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.plain_tokenizer import PlainTokenizer
+from maxtext_vllm.weights.torchless_tokenizer import read_without_torch
 
 DEFAULT_PREFILL_BUCKETS = [2**n for n in range(4, 16)]
 
@@ -92,12 +92,12 @@ class TokenizerParameters:
 class HuggingFaceTokenizer:
     def __init__(self, metadata: TokenizerParameters) -> None:
         self.metadata = metadata
-        self.tokenizer = PlainTokenizer(ModelFiles(metadata.path, token=metadata.access_token))
+        self.tokenizer = read_without_torch(ModelFiles(metadata.path, token=metadata.access_token))
         self.bos_id = self.tokenizer.bos_token_id
         self.eos_id = self.tokenizer.eos_token_id
         pads = self.tokenizer.pad_token_id, self.tokenizer.unk_token_id, self.eos_id, 0
         self.pad_id = next(id_ for id_ in pads if id_ is not None)
-        self.stop_tokens = {id_ for id_ in (self.eos_id, *metadata.end_tokens) if id_ is not None}
+        self.stop_tokens = set(end_tokens(self.eos_id, metadata.end_tokens))
 
     def encode(
         self,
@@ -108,21 +108,16 @@ class HuggingFaceTokenizer:
         max_prefill_length: int | None = None,
         jax_padding: bool = True,
     ) -> tuple[Tokens, int]:
-        """With `use_chat_template` the template decides on BOS. A text never gets a second."""
-        if self.metadata.use_chat_template:
-            chat = Config(
-                prompt=s, system_prompt=self.metadata.system_prompt, use_chat_template=True
-            )
-            ids = templated(chat, self.tokenizer)
-            is_bos = False
-        else:
-            ids = self.tokenizer.encode(s, add_special_tokens=False)
-        is_bos = is_bos and ids[:1] != [self.bos_id]
+        """With `is_bos`, plain text gets the special tokens that the tokenizer adds, if any."""
+        chat = self.metadata.use_chat_template
+        system = self.metadata.system_prompt if chat else ""
+        config = Config(prompt=s, system_prompt=system, use_chat_template=chat, add_bos=is_bos)
         sizes = prefill_lengths, max_prefill_length
-        return pad_tokens(ids, self.bos_id, self.pad_id, is_bos, *sizes, jax_padding)
+        ids = templated(config, self.tokenizer)
+        return pad_tokens(ids, self.bos_id, self.pad_id, False, *sizes, jax_padding)
 
     def decode(self, token_ids: Any) -> str:
-        return self.tokenizer.decode(np.ravel(token_ids).tolist(), skip_special_tokens=True)
+        return str(self.tokenizer.decode(np.ravel(token_ids).tolist(), skip_special_tokens=True))
 
 
 class ReturnSample(NamedTuple):

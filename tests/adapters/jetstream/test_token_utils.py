@@ -1,10 +1,15 @@
+import json
+import sys
+
 import numpy as np
 import pytest
+import tokenizers
 import transformers
 
 from maxtext_vllm.adapters.jetstream import token_utils
 from maxtext_vllm.adapters.jetstream.engine_api import ResultTokens
 from maxtext_vllm.adapters.jetstream.token_utils import HuggingFaceTokenizer, TokenizerParameters
+from maxtext_vllm.errors import ConfigError
 from tests import models
 
 
@@ -38,6 +43,40 @@ def test_a_prompt_gets_one_bos_or_none(bos, tmp_path):
     assert encode("<s> w7") == [1, 7]
     assert encode("w7", is_bos=False) == [7]
     assert encode("w7", chat=True) == [1] * bos + [4, 7, 5]
+
+
+def ids_of(folder, text, **options):
+    tokens, length = HuggingFaceTokenizer(TokenizerParameters(str(folder), **options)).encode(text)
+    return tokens[:length].tolist()
+
+
+@pytest.mark.parametrize(("added", "expected"), [("$A", [7]), ("<s> $A </s>", [1, 7, 2])])
+def test_the_tokenizer_decides_on_special_tokens_and_a_template_adds_none(
+    added, expected, tmp_path
+):
+    theirs = models.write_tokenizer(tmp_path)
+    theirs.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        added, special_tokens=[("<s>", 1), ("</s>", 2)]
+    )
+    theirs.chat_template = "{% generation %}{{ messages[0].content }}{% endgeneration %}"
+    theirs.save_pretrained(tmp_path)
+    assert ids_of(tmp_path, "w7") == theirs.encode("w7") == expected
+    assert ids_of(tmp_path, "w7", use_chat_template=True) == [7]
+
+
+def test_without_torch_a_class_that_rebuilds_tokenizer_json_gives_its_ids(tmp_path, monkeypatch):
+    vocabulary = {"<|endoftext|>": 0, "1": 1, "2": 2, "12": 3}
+    file = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("1", "2")]))
+    file.save(str(tmp_path / "tokenizer.json"))
+    settings = tmp_path / "tokenizer_config.json"
+    settings.write_text(json.dumps({"tokenizer_class": "Qwen2Tokenizer"}))
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).encode("12")
+    assert expected != file.encode("12").ids
+    monkeypatch.delitem(sys.modules, "torch")
+    assert ids_of(tmp_path, "12") == expected
+    with pytest.raises(ConfigError, match="Found no tokenizer"):
+        ids_of(tmp_path.parent, "12")
+    assert "torch" not in sys.modules
 
 
 def test_a_real_tokenizer_and_template_equal_transformers(smollm):
