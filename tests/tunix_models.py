@@ -32,7 +32,7 @@ _GEMMA2 = {
     "attn_logits_soft_cap": 2.0,
     "use_post_attn_norm": True,
     "use_post_ffw_norm": True,
-    "sliding_window_size": 32,
+    "sliding_window_size": 8,
     "attention_types": (gemma.AttentionType.LOCAL_SLIDING, gemma.AttentionType.GLOBAL),
 }
 _GEMMA3 = {

@@ -9,13 +9,14 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.compat.tunix_gemma_window import place_window_by_column
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import family_of_model_name
 from maxtext_vllm.transformer import Transformer, default_dtype
 from maxtext_vllm.weights import lora, tunix_models
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.load import companion_files, config_values
+from maxtext_vllm.weights.load import config_values, configured_end_tokens
 from maxtext_vllm.weights.overrides import check_overrides, checked_config
 from maxtext_vllm.weights.stacking import tree_path
 
@@ -41,6 +42,8 @@ def describe(actor: nnx.Module, config: Config | None, about: Config, mesh: Mesh
     if theirs := tunix_models.described(actor):
         model, dtype = theirs
         _check(model, about)
+        if model.family == "gemma2":
+            place_window_by_column()
         return Description(model, dtype, (), settings)  # Only the tokenizer knows its end token.
     if config is None:
         raise ConfigError(
@@ -50,7 +53,7 @@ def describe(actor: nnx.Module, config: Config | None, about: Config, mesh: Mesh
         )
     files = ModelFiles(settings.source, token=settings.token)
     model = checked_config(config_values(files, settings), settings)
-    ends = companion_files(files, settings).end_tokens()
+    ends = configured_end_tokens(files, settings)
     dtype = jnp.dtype(settings.dtype or default_dtype(mesh.devices.flat[0]))
     return Description(model, dtype, tuple(ends), settings)
 

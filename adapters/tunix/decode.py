@@ -6,7 +6,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
-from maxtext_vllm.adapters.tunix.model import NO_TOKEN, TunixMaxTextAdapter
+from maxtext_vllm.adapters.tunix.model import TunixMaxTextAdapter
 from maxtext_vllm.adapters.tunix.rollout import MaxTextRollout
 from maxtext_vllm.config import Config
 from maxtext_vllm.profiling import profiler
@@ -36,7 +36,7 @@ def decode_with_tunix(config: Config, model: nnx.Module, mesh: Mesh | None = Non
     known = {field.name for field in dataclasses.fields(RolloutConfig)}
     rollout_config = RolloutConfig(**{name: values[name] for name in values.keys() & known})
     actor = TunixMaxTextAdapter(base_model=model) if isinstance(model, Transformer) else model
-    rollout = MaxTextRollout(actor, tokenizer, mesh, rollout_config, config=config, pad_id=NO_TOKEN)
+    rollout = MaxTextRollout(actor, tokenizer, mesh, rollout_config, config=config)
     with profile:
         (tokens,) = rollout.generate(None, rollout_config, prompt_token_ids=[ids]).tokens
     return up_to_stop(config, tokenizer.decode(tokens.tolist(), skip_special_tokens=True))

@@ -13,11 +13,13 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from maxtext_vllm.adapters.vllm.environment import uses_tpu_inference
+from maxtext_vllm.adapters.vllm.tunix_actors import parcel_of
 from maxtext_vllm.compat import qwix_quantized, qwix_rules
+from maxtext_vllm.compat.tunix_learners import mend_learners
 from maxtext_vllm.compat.tunix_routing import keep_routed_experts
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.transformer import Transformer
-from maxtext_vllm.weights.parcel import PARCEL, Parcel
+from maxtext_vllm.weights.parcel import PARCEL
 
 NO_TOKEN = -1
 """Padding that no sampler can produce."""
@@ -69,6 +71,7 @@ class TunixMaxTextAdapter(nnx.Module):
     ) -> None:
         if not isinstance(base_model, Transformer):
             raise TypeError(f"base_model must come from load_model, not be a {type(base_model)}.")
+        mend_learners(TunixMaxTextAdapter)
         self.base = base_model
         self.use_no_op_mappings = use_no_op_mappings
         self.remat = remat
@@ -190,7 +193,7 @@ class TunixMaxTextAdapter(nnx.Module):
             from maxtext_vllm.adapters.tpu.model import served_state
 
             return lambda state, tp_size=1: served_state(state, self)
-        return lambda state, tp_size=1: {PARCEL: Parcel(state, self)}
+        return lambda state, tp_size=1: parcel_of(state, self)
 
     def lora_to_hf_mappings(self, backend: str | None = None) -> None:
         """LoRA is merged into the weights."""

@@ -1,15 +1,19 @@
 """vLLM's completions, as Tunix's `RolloutOutput`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from tunix.rl.rollout.base_rollout import RolloutOutput
 
 from maxtext_vllm.adapters.tunix.settings import returns_experts
-from maxtext_vllm.adapters.tunix.tokens import RolloutTokens
+from maxtext_vllm.adapters.tunix.tokens import RolloutTokens, whole_numbers
 from maxtext_vllm.compat.tunix_routing import for_every_token
+
+SCORING = {"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False}
 
 
 def rollout_output(
@@ -46,6 +50,30 @@ def _text(output: Any, options: dict[str, Any], tokens: RolloutTokens) -> str:
 def chosen_logprobs(tokens: Sequence[int], logprobs: Sequence[Any]) -> np.ndarray:
     pairs = zip(tokens, logprobs, strict=True)
     return np.array([given[token].logprob for token, given in pairs], np.float32)
+
+
+def completion_logprobs(
+    prompt_tokens: jax.Array,
+    completion_tokens: jax.Array,
+    completion_mask: Any,
+    pad_id: int,
+    score: Callable[[list[list[int]]], list[Any]],
+) -> jax.Array:
+    """0 for padding. `score` gives vLLM's result for each whole sequence, under `SCORING`."""
+    prompts = np.asarray(prompt_tokens)
+    completions = np.asarray(completion_tokens)
+    real = np.asarray(completions != pad_id if completion_mask is None else completion_mask, bool)
+    rows = [
+        whole_numbers(np.concatenate([prompt[prompt != pad_id], completion[kept]]))
+        for prompt, completion, kept in zip(prompts, completions, real, strict=True)
+    ]
+    logps = np.zeros(completions.shape, np.float32)
+    for index, result in enumerate(score(rows)):
+        first = len(rows[index]) - real[index].sum()
+        logps[index, real[index]] = chosen_logprobs(
+            rows[index][first:], result.prompt_logprobs[first:]
+        )
+    return jnp.asarray(logps)
 
 
 def _scores(outputs: list[Any], best: int | None) -> dict[str, list[np.ndarray]]:

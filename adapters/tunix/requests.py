@@ -32,9 +32,10 @@ class _Batch:
 class Requests:
     """Only the engine's thread uses this. vLLM is imported late, once its environment is set."""
 
-    def __init__(self, engine: Any, tokens: RolloutTokens) -> None:
+    def __init__(self, engine: Any, tokens: RolloutTokens, max_positions: int) -> None:
         self._engine = engine
         self._tokens = tokens
+        self._max_positions = max_positions
         self._vocab_size = engine.model_config.get_vocab_size()
         self._ids = map(str, itertools.count())
         self._batches: dict[str, _Batch] = {}  # By unfinished request.
@@ -70,7 +71,13 @@ class Requests:
             raise ValueError(
                 f"A token id is outside the vocabulary of {self._vocab_size}. Is it padding?"
             )
-        needed = max(map(len, rows)) + options[0]["max_tokens"]
+        if (longest := max(map(len, rows))) >= self._max_positions:
+            raise ValueError(
+                f"A prompt of {longest} tokens leaves none of the model's {self._max_positions} "
+                "positions for a completion. Shorten it."
+            )
+        # At the model's last position, vLLM ends the completion.
+        needed = min(longest + options[0]["max_tokens"], self._max_positions)
         if needed > (room := self._engine.model_config.max_model_len):
             raise ValueError(
                 f"A prompt and its completion need {needed} tokens, and there is room for {room}. "

@@ -5,19 +5,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 from tunix.rl.rollout.base_rollout import BaseRollout, RolloutOutput
 
 from maxtext_vllm.adapters.tunix import hosts, settings
 from maxtext_vllm.adapters.tunix.actors import check_lora_config, check_replay, describe
-from maxtext_vllm.adapters.tunix.outputs import chosen_logprobs, rollout_output
+from maxtext_vllm.adapters.tunix.outputs import SCORING, completion_logprobs, rollout_output
 from maxtext_vllm.adapters.tunix.requests import Requests
 from maxtext_vllm.adapters.tunix.seeds import RowSeeds
 from maxtext_vllm.adapters.tunix.tokens import RolloutTokens, whole_numbers
 from maxtext_vllm.adapters.vllm.from_memory import engine_for
+from maxtext_vllm.compat.tunix_learners import mend_learners
 from maxtext_vllm.compat.tunix_routing import keep_routed_experts
 from maxtext_vllm.config import Config
 from maxtext_vllm.runtime.call_queue import Call, CallQueue, Pending
@@ -37,7 +36,7 @@ class MaxTextRollout(BaseRollout):
         rollout_config: Tunix's `RolloutConfig`.
         config: For `quantization` and the like; or, where the actor is MaxText's own model, for
             `hf_model_name` and `model_name`.
-        pad_id: Instead of the tokenizer's. -1 can never be sampled.
+        pad_id: Instead of -1, which no prompt holds and no model samples.
     """
 
     def __init__(
@@ -51,6 +50,7 @@ class MaxTextRollout(BaseRollout):
         pad_id: int | None = None,
     ) -> None:
         settings.check(rollout_config)
+        mend_learners()
         self._actor = rollout_actor
         self._rollout_config = rollout_config
         self._calls = CallQueue()
@@ -69,10 +69,11 @@ class MaxTextRollout(BaseRollout):
         source = LiveWeights(rollout_actor, model, rollout_actor, self._settings)
         arguments = settings.engine_arguments(rollout_config, devices, dtype, model.max_positions)
         arguments = settings.with_maxtext_settings(arguments, rollout_config, self._settings)
-        self._llm = engine_for(source, devices, arguments)
+        as_trainer = settings.wants_trainer_logprobs(rollout_config)
+        self._llm = engine_for(source, devices, arguments, trainer_logprobs=as_trainer)
         engine = self._llm.llm_engine
         self._runner = engine.model_executor.driver_worker.model_runner
-        self._requests = Requests(engine, self._tokens)
+        self._requests = Requests(engine, self._tokens, model.max_positions)
         self._runner.prompt_temperature = rollout_config.temperature or 1.0
         weakref.finalize(self, engine.engine_core.shutdown).atexit = False
 
@@ -91,7 +92,7 @@ class MaxTextRollout(BaseRollout):
             rows = [whole_numbers(row) for row in prompt_token_ids]
         elif prompt_token_ids is None and prompts is not None:
             texts = [prompts] if isinstance(prompts, str) else prompts
-            rows = [self._tokens.encode(str(text)) for text in texts]
+            rows = [self.encode(str(text)) for text in texts]
         else:
             raise ValueError("Give exactly one of prompts and prompt_token_ids.")
         options = settings.sampling_options(rollout_config, self._settings, self._tokens.ends)
@@ -105,29 +106,22 @@ class MaxTextRollout(BaseRollout):
 
         return self._share_steps(start)
 
+    def encode(self, text: str) -> list[int]:
+        """The ids that `generate` makes of a prompt."""
+        return self._tokens.encode(text)
+
     def get_per_token_logps(
         self, prompt_tokens: jax.Array, completion_tokens: jax.Array, completion_mask: Any = None
     ) -> jax.Array:
         """At the rollout's temperature, as PPO's loss scores them; 0 for padding."""
-        prompts = np.asarray(prompt_tokens)
-        completions = np.asarray(completion_tokens)
-        real = completions != self.pad_id() if completion_mask is None else completion_mask
-        real = np.asarray(real, bool)
-        rows = [
-            whole_numbers(np.concatenate([prompt[prompt != self.pad_id()], completion[kept]]))
-            for prompt, completion, kept in zip(prompts, completions, real, strict=True)
-        ]
-        scoring = {"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False}
-        logps = np.zeros(completions.shape, np.float32)
-        results = self._share_steps(
-            lambda call: self._start(call, rows, [scoring] * len(rows), list)
+
+        def score(rows: list[list[int]]) -> list[Any]:
+            options = [SCORING] * len(rows)
+            return self._share_steps(lambda call: self._start(call, rows, options, list))
+
+        return completion_logprobs(
+            prompt_tokens, completion_tokens, completion_mask, self.pad_id(), score
         )
-        for index, result in enumerate(results):
-            first = len(rows[index]) - real[index].sum()
-            logps[index, real[index]] = chosen_logprobs(
-                rows[index][first:], result.prompt_logprobs[first:]
-            )
-        return jnp.asarray(logps)
 
     def _share_steps[T](self, start: Callable[[Call], Pending[T]]) -> T:
         """Not across hosts: a call would join at another step on each."""

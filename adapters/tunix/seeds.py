@@ -26,7 +26,8 @@ class RowSeeds:
         self._counts: collections.Counter[Hashable] = collections.Counter()
         self._taken_back: dict[tuple[Hashable, int], list[int]] = {}
 
-    def take(self, call: Call, seed: Any, rows: Sequence[Sequence[int]]) -> list[int]:
+    def take(self, call: Call | None, seed: Any, rows: Sequence[Sequence[int]]) -> list[int]:
+        """With no `call`, the seeds are never taken back."""
         words = [secrets.randbits(64)] if seed is None else key_words(seed)
         if not self._by_prompt:
             return _draw([self._number(call, "call"), *words], len(rows))
@@ -43,14 +44,15 @@ class RowSeeds:
             self._counts.clear()
             self._taken_back.clear()
 
-    def _number(self, call: Call, key: Hashable) -> int:
+    def _number(self, call: Call | None, key: Hashable) -> int:
         """If the call is taken back, its number waits for that thread to repeat it."""
-        if waiting := self._taken_back.get((key, call.thread)):
+        if call and (waiting := self._taken_back.get((key, call.thread))):
             number = waiting.pop()
         else:
             number = self._counts[key]
             self._counts[key] += 1
-        call.on_undo(self._take_back, key, call.thread, number)
+        if call:
+            call.on_undo(self._take_back, key, call.thread, number)
         return number
 
     def _take_back(self, key: Hashable, thread: int, number: int) -> None:

@@ -116,6 +116,16 @@ def engine_arguments(rollout_config: Any, mesh: Mesh, dtype: Any, longest: int) 
     return arguments | {"enable_return_routed_experts": returns_experts(rollout_config)}
 
 
+def wants_trainer_logprobs(rollout_config: Any) -> bool:
+    """Unless one of vLLM's modes is asked for. Tunix's default asks for none.
+
+    Renormalized over what top-k and top-p leave, they would put an on-policy ratio below 1.
+    """
+    name = _ARGUMENTS["logprobs_mode"]
+    unchanged = getattr(rollout_config, name, None) == getattr(type(rollout_config), name, None)
+    return unchanged and "logprobs_mode" not in getattr(rollout_config, "rollout_vllm_kwargs", {})
+
+
 def returns_experts(rollout_config: Any) -> bool:
     return bool(getattr(rollout_config, "return_routed_experts", False))
 

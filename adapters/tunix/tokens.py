@@ -1,6 +1,5 @@
 """Token ids between Tunix's trainer and the sampler, so that both see the same sequence."""
 
-import contextlib
 import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 from tunix.generate.tokenizer_adapter import TokenizerAdapter
 
+from maxtext_vllm import prompts
 from maxtext_vllm.adapters.tunix.model import NO_TOKEN
 from maxtext_vllm.errors import ConfigError
 
@@ -25,25 +25,15 @@ def whole_numbers(row: Any) -> list[int]:
 class RolloutTokens:
     """Tunix's trainer takes every token that equals the pad id for padding.
 
-    A tokenizer that pads with its end token would so hide each turn's end from the trainer, but not
-    from the sampler. Then the unknown token pads instead, or else an id outside the vocabulary.
+    A prompt may hold any token of the vocabulary, and a model may sample any. So by default the pad
+    id is outside the vocabulary.
     """
 
-    def __init__(self, tokenizer: Any, ends: Iterable[int], pad_id: int | None) -> None:
+    def __init__(self, tokenizer: Any, ends: Iterable[int], pad_id: int | None = None) -> None:
         plain = tokenizer is not None and not isinstance(tokenizer, TokenizerAdapter)
         self._tokenizer = tokenizer = TokenizerAdapter(tokenizer) if plain else tokenizer
-        self._bos: Any = None
-        eos = None
-        pads = []
-        if tokenizer is not None:
-            eos = tokenizer.eos_id()
-            self._bos = tokenizer.bos_id()
-            with contextlib.suppress(ValueError):  # SentencePiece, with no pad token.
-                pads.append(tokenizer.pad_id())
-            pads.append(getattr(tokenizer, "unk_token_id", None))
-        self.ends: list[int] = list(dict.fromkeys(id_ for id_ in (eos, *ends) if id_ is not None))
-        spare = (id_ for id_ in pads if id_ is not None and id_ not in (self._bos, *self.ends))
-        self.pad: int = next(spare, NO_TOKEN) if pad_id is None else pad_id
+        self.ends = prompts.end_tokens(None if tokenizer is None else tokenizer.eos_id(), ends)
+        self.pad = NO_TOKEN if pad_id is None else pad_id
         self._warned = False
         # SentencePiece takes neither of transformers' keywords, and decodes no special token.
         self._from_transformers = hasattr(tokenizer, "all_special_ids")
@@ -53,13 +43,14 @@ class RolloutTokens:
             raise ConfigError(f"{option} needs a tokenizer. Give the rollout one, or drop it.")
 
     def encode(self, text: str) -> list[int]:
-        """With exactly one BOS if the tokenizer has one, as in Tunix's own rollouts."""
+        """As transformers does. A tokenizer of another kind gives one BOS, as it does in Tunix."""
         if self._tokenizer is None:
             raise ConfigError("This rollout has no tokenizer. Give it one, or prompt_token_ids.")
-        ids = list(self._tokenizer.encode(text))
-        while ids[:2] == [self._bos] * 2:
-            del ids[0]
-        return [self._bos, *ids] if (self._bos or 0) > 0 and ids[:1] != [self._bos] else ids
+        if self._from_transformers:
+            return prompts.encode(self._tokenizer, text)
+        bos = self._tokenizer.bos_id()
+        first = [bos] if (bos or 0) > 0 else []
+        return list(self._tokenizer.dedup_bos_ids([*first, *self._tokenizer.encode(text)]))
 
     def encode_words(self, text: str) -> list[int]:
         """As they would stand within a text."""
@@ -82,7 +73,7 @@ class RolloutTokens:
         if not self._warned and any(self.pad in row for row in rows):
             self._warned = True
             logger.warning(
-                "A sequence holds the pad id %d, which Tunix will hide from the trainer. Give "
-                "MaxTextRollout pad_id=-1 to rule that out.",
+                "A sequence holds the pad id %d, which Tunix will hide from the trainer. Drop "
+                "MaxTextRollout's pad_id to rule that out.",
                 self.pad,
             )

@@ -48,9 +48,7 @@ def sample_and_score(model: Transformer, settings: Config, tokens: np.ndarray) -
         rollout_vllm_kwargs={"enforce_eager": True},
     )
     actor = TunixMaxTextAdapter(model)
-    rollout = MaxTextRollout(
-        actor, None, configured_mesh(settings), config, config=settings, pad_id=NO_TOKEN
-    )
+    rollout = MaxTextRollout(actor, None, configured_mesh(settings), config, config=settings)
     prompts = [tokens[: cdiv(half, n)].tolist() for n in range(1, _PROMPTS + 1)] * _SAMPLES
     output = rollout.generate(None, config, prompt_token_ids=prompts)
     return log_ratios(actor, output, NO_TOKEN, config)

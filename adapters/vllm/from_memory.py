@@ -1,17 +1,21 @@
 """A vLLM engine for weights that are already in this process, with no model folder."""
 
+import contextlib
 import json
 import logging
-import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jax.sharding import Mesh
 
-from maxtext_vllm import host
 from maxtext_vllm.adapters.vllm.decode import start_engine
-from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, prepare_environment
+from maxtext_vllm.adapters.vllm.environment import (
+    TPU_WORKER,
+    prepare_environment,
+    uses_tpu_inference,
+)
 from maxtext_vllm.config import make_config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import PLACEHOLDER_MODEL_TYPE
@@ -21,19 +25,17 @@ if TYPE_CHECKING:
     from vllm import LLM
 
 
-def engine_for(source: Source, mesh: Mesh, arguments: dict[str, Any]) -> "LLM":
+def engine_for(
+    source: Source, mesh: Mesh, arguments: dict[str, Any], *, trainer_logprobs: bool
+) -> "LLM":
     """It takes and gives token ids. vLLM needs a config.json, for the vocabulary and the length.
 
     The rest of that file is a placeholder, so the caller checks MaxText's name for the model and
     its architecture keys against `source`, and the engine is not shown them.
     """
-    if host.on_tpu():
-        os.environ.setdefault(TPU_WORKER, "maxtext")
     prepare_environment()
-    from vllm.platforms import current_platform
-
-    if current_platform.is_tpu():
-        raise ConfigError(f"This needs maxtext-vllm's own worker. Set {TPU_WORKER}=maxtext.")
+    if uses_tpu_inference():
+        raise ConfigError(f"This needs maxtext-vllm's own worker. Unset {TPU_WORKER}.")
     from maxtext_vllm.adapters.vllm.model import ARCHITECTURE
     from maxtext_vllm.adapters.vllm.sync import GIVEN, Given
 
@@ -53,12 +55,27 @@ def engine_for(source: Source, mesh: Mesh, arguments: dict[str, Any]) -> "LLM":
     renderer.addFilter(_is_error)
     token = GIVEN.set(Given(source, mesh))
     try:
-        with tempfile.TemporaryDirectory(prefix="maxtext-vllm-") as folder:
+        with (
+            tempfile.TemporaryDirectory(prefix="maxtext-vllm-") as folder,
+            starting_a_rollout(trainer_logprobs),
+        ):
             Path(folder, "config.json").write_text(json.dumps(values))
             return start_engine({**arguments, **fixed, "model": folder})
     finally:
         GIVEN.reset(token)
         renderer.removeFilter(_is_error)
+
+
+@contextlib.contextmanager
+def starting_a_rollout(trainer_logprobs: bool) -> Iterator[None]:
+    """With `trainer_logprobs`, only the temperature changes the scores of the model's logits."""
+    from maxtext_vllm.adapters.vllm.sync import TRAINER_LOGPROBS
+
+    token = TRAINER_LOGPROBS.set(trainer_logprobs)
+    try:
+        yield
+    finally:
+        TRAINER_LOGPROBS.reset(token)
 
 
 def _for_the_engine(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -12,13 +12,13 @@ from vllm.config import VllmConfig
 
 from maxtext_vllm.adapters.vllm.runner import Runner
 from maxtext_vllm.adapters.vllm.settings import engine_settings
+from maxtext_vllm.adapters.vllm.weight_updates import StagedWeights
 from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.runtime.serving_weights import ServingWeights
 from maxtext_vllm.source import Source
-from maxtext_vllm.weights import tunix_models
 from maxtext_vllm.weights.live import LiveWeights
 from maxtext_vllm.weights.parcel import PARCEL
 
@@ -34,6 +34,10 @@ class Given:
 
 
 GIVEN: contextvars.ContextVar[Given | None] = contextvars.ContextVar("given", default=None)
+TRAINER_LOGPROBS: contextvars.ContextVar[bool | None] = contextvars.ContextVar(
+    "trainer_logprobs", default=None
+)
+"""Whether the engine that a rollout is starting scores as a trainer does. None for any other."""
 
 
 class SyncingRunner(Runner):
@@ -49,23 +53,32 @@ class SyncingRunner(Runner):
         super().__init__(vllm_config, core)
         self._settings = engine_settings(vllm_config)
         self._synced = False
+        self._for_a_rollout = TRAINER_LOGPROBS.get() is not None
+        if TRAINER_LOGPROBS.get():
+            options = core.sampler.options
+            core.sampler.options = dataclasses.replace(options, processed=False, tempered=True)
 
     def sync(self, state: Any, actor: nnx.Module | None, settings: Config | None = None) -> None:
+        self.replace_weights(
+            LiveWeights(state, self.core.config, actor, settings or self._settings)
+        )
+
+    def replace_weights(self, source: LiveWeights | StagedWeights) -> None:
         """One weight at a time, once all are checked. The caller drops the prefix cache."""
         core = self.core
-        source = LiveWeights(state, core.config, actor, settings or self._settings)
         same_model = source.config == core.config
         old_dtypes = _dtypes(core.weights)
         kept = core.preparer.specs.keys() - source.paths
         can_keep = same_model and (self._synced or self._real)
         if kept and not (can_keep and core.weights.can_keep(kept)):
             raise WeightsError(f"The state has no {min(kept)}. Sync the model's whole state first.")
+        core.weights.require_room(source.coded)
         if not same_model:
             logger.info("Following the trainer's model, in %s's form.", source.config.convention)
             core.set_config(source.config)
         with no_ambient_mesh():
             try:
-                core.weights.sync(source.tensors())
+                core.weights.sync(source.tensors(), source.coded)
             except BaseException:  # Half of each model must not pass for either.
                 core.weights.free(source.paths)
                 raise
@@ -98,27 +111,12 @@ class SyncingRunner(Runner):
     def load_canonical_weights(self, weights: dict[str, Any], state: Any) -> None:
         if PARCEL not in weights:
             raise _unmapped()
-        if not self._synced:
-            self._warn_of_differences(weights[PARCEL].actor)
+        if not self._for_a_rollout:
+            raise WeightsError(
+                "A bare VllmSampler would not sample what the trainer scores. Use "
+                'rollout_engine="vllm", Tunix\'s VllmRollout, or MaxTextRollout.'
+            )
         self.sync(weights[PARCEL].state, weights[PARCEL].actor)
-
-    def _warn_of_differences(self, actor: Any) -> None:
-        """Tunix's own rollout takes these from the model's folder, and not from the trainer."""
-        tunix_model = tunix_models.described(actor)
-        dtype = tunix_model[1] if tunix_model else actor.base.dtype
-        if dtype != self.core.dtype:
-            logger.warning(
-                "The sampler is in %s and the trainer in %s. Set dtype in rollout_vllm_kwargs.",
-                self.core.dtype,
-                dtype,
-            )
-        defaults = self.model_config.get_diff_sampling_param()
-        if kept := sorted(defaults.keys() & {"min_p", "repetition_penalty", "top_k"}):
-            logger.warning(
-                "The model's default %s will shape the samples, unknown to the trainer. Set "
-                'generation_config to "vllm" in rollout_vllm_kwargs.',
-                " and ".join(kept),
-            )
 
     def refresh_state_leaves(self) -> None:
         """Tunix ends each sync with this, also one in which it matched no weight at all."""

@@ -5,12 +5,11 @@ engine, or hands the engine the actor.
 """
 
 import functools
-import importlib.abc
-import importlib.machinery
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+
+from maxtext_vllm.compat.on_import import when_imported
 
 _MODULE = "tunix.generate.mappings"
 
@@ -21,10 +20,7 @@ type Chooser = Callable[[Any, Callable[[], Any]], dict[str, Any] | None]
 @functools.cache
 def choose_mappings_with(choose: Chooser) -> None:
     """Tunix may be imported later, or never, and this does not import it."""
-    if module := sys.modules.get(_MODULE):
-        _patch(module, choose)
-    else:
-        sys.meta_path.insert(0, _PatchOnImport(choose))
+    when_imported(_MODULE, lambda module: _patch(module, choose))
 
 
 def _patch(module: ModuleType, choose: Chooser) -> None:
@@ -37,24 +33,3 @@ def _patch(module: ModuleType, choose: Chooser) -> None:
 
     chosen.__wrapped__ = from_model  # type: ignore[attr-defined]
     module.MappingConfig.from_model = staticmethod(chosen)
-
-
-class _PatchOnImport(importlib.abc.MetaPathFinder):
-    def __init__(self, choose: Chooser) -> None:
-        self._choose = choose
-
-    def find_spec(
-        self, name: str, path: Any, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == _MODULE else None
-        if spec is None:
-            return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_and_patch(module: ModuleType) -> None:
-            execute(module)
-            _patch(module, self._choose)
-
-        loader.exec_module = execute_and_patch
-        return spec

@@ -81,12 +81,6 @@ def _gemma(config: Any) -> ModelConfig:
     """Gemma 1 is Gemma 2 with no windows, no soft caps and no norms on a layer's outputs."""
     kinds = tuple(config.attention_types)[: config.num_layers]
     slides = [kind.name == "LOCAL_SLIDING" for kind in kinds]
-    if any(slides):
-        _warn_once(
-            "Tunix's Gemma misplaces its sliding window in a row that is padded on the left. The "
-            "sampler agrees with it while max_prompt_length + max_tokens_to_generate is at most "
-            f"{config.sliding_window_size}."
-        )
     model = _read(
         "gemma2",
         config,

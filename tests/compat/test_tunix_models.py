@@ -9,6 +9,7 @@ import pytest
 import qwix
 from flax import nnx
 from tunix.generate.mappings import MappingConfig
+from tunix.models.gemma import model as gemma
 from tunix.sft import utils
 
 from maxtext_vllm.compat import qwix_rules
@@ -66,6 +67,7 @@ def test_tunixs_llama_ignores_rope_theta():
     np.testing.assert_array_equal(*logits)
 
 
-def test_left_padding_moves_the_window_of_tunixs_gemma():
+def test_left_padding_moves_the_window_of_tunixs_gemma(monkeypatch):
+    monkeypatch.setattr(gemma, "_create_sliding_mask", inspect.unwrap(gemma._create_sliding_mask))
     model = tunix_model("gemma2", sliding_window_size=8)
     assert np.abs(last_logits(model) - last_logits(model, padding=3)).max() > 1e-2

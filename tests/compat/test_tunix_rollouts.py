@@ -3,6 +3,7 @@
 import inspect
 
 import numpy as np
+from tunix.generate.vllm_sampler import VllmSampler
 from tunix.rl import common, rl_cluster
 from tunix.rl.agentic.agentic_rl_learner import AgenticRLLearner
 from tunix.rl.agentic.trajectory import trajectory_collect_engine
@@ -23,6 +24,12 @@ def test_the_agentic_learner_does_not_take_what_its_collector_passes():
     name = "routed_experts_prompt_start"
     assert name in inspect.getsource(trajectory_collect_engine)
     assert name not in inspect.getsource(AgenticRLLearner._model_call)
+
+
+def test_tunixs_sampler_gives_all_rows_one_seed_and_a_bos_and_pads_with_a_real_token():
+    call = inspect.getsource(VllmSampler.__call__)
+    assert "sampling_params.seed = seed" in call and "self.tokenizer.pad_id()" in call
+    assert "bos_tok + input_ids" in inspect.getsource(VllmSampler.tokenize)
 
 
 def test_vllm_takes_a_tokenizer_only_by_name():

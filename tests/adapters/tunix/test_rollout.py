@@ -49,21 +49,40 @@ def sampled(rollout, config, prompts=PROMPTS):
 def test_text_gets_one_bos_and_the_trainer_sees_the_same_ids(rollout, tiny_llama):
     output = rollout.generate(["w7 w8", "<s> w4 w7 w5"], GREEDY)
     assert output.left_padded_prompt_tokens.tolist() == [
-        [0] * 21 + [1, 7, 8],
-        [0] * 20 + [1, 4, 7, 5],
+        [-1] * 21 + [1, 7, 8],
+        [-1] * 20 + [1, 4, 7, 5],
     ]
     models.assert_greedy(tiny_llama, [1, 7, 8], output.tokens[0])
     assert output.text[0] == " ".join(f"w{token}" for token in output.tokens[0])
 
 
-def test_a_tokenizer_with_no_bos_that_pads_with_its_end_token(actor, tmp_path):
+def test_a_bos_that_is_only_named_is_not_added_and_no_token_is_taken_for_padding(actor, tmp_path):
     tokenizer = models.write_tokenizer(tmp_path, bos=False)
-    tokenizer.pad_token = tokenizer.eos_token
-    rollout, config = rollout_of(actor, tokenizer), rollout_config()
-    output = rollout.generate(["w7 </s> w8"], config)
+    tokenizer.bos_token = "<s>"
+    rollout = rollout_of(actor, tokenizer)
+    config = rollout_config(rollout_vllm_sampling_kwargs={"logit_bias": {0: 100}})
+    output = rollout.generate(["w7 </s> <pad> w8"], config)
     prompt = output.left_padded_prompt_tokens[0]
-    assert prompt[prompt != rollout.pad_id()].tolist() == [7, 2, 8]
+    assert prompt[prompt != rollout.pad_id()].tolist() == [7, 2, 0, 8]
+    assert output.tokens[0].tolist() == [tokenizer.pad_token_id] * 6
     assert np.abs(rl.log_ratios(actor, output, rollout.pad_id(), config)).max() < 1e-4
+
+
+@pytest.mark.parametrize("cut", [{"top_k": 5}, {"top_p": 0.5}], ids=str)
+def test_a_cut_shapes_the_samples_but_not_their_log_probabilities(rollout, actor, cut):
+    assert gap(rollout, actor, rollout_config(**cut)) < 1e-4
+    assert sampled(rollout, rollout_config(top_k=1)) == sampled(rollout, GREEDY)
+
+
+def test_vllms_own_log_probabilities_can_be_asked_for_and_the_last_position_ends_a_row(tmp_path):
+    folder = models.random_model(tmp_path, "llama", max_position_embeddings=24, eos_token_id=None)
+    options = {"enforce_eager": True, "logprobs_mode": "processed_logprobs"}
+    config = rollout_config(top_k=1, rollout_vllm_kwargs=options)
+    rollout = MaxTextRollout(rl.actor_of(folder), None, None, config)
+    output = rollout.generate(None, config, prompt_token_ids=PROMPTS)
+    assert [each.tolist() for each in output.logprobs] == [[0] * 4, [0] * 6]
+    with pytest.raises(ValueError, match="none of the model's 24 positions"):
+        sampled(rollout, config, [[5] * 24])
 
 
 @pytest.mark.parametrize("end", [2, 3])
@@ -96,7 +115,7 @@ def test_scores_of_given_tokens_and_of_the_likeliest(rollout, tiny_llama):
     assert_close(output.logprobs[0], rows[np.arange(len(tokens)), tokens])
     assert output.topk_token_ids[0].tolist() == np.argsort(-rows)[:, :3].tolist()
     assert_close(output.topk_logprobs[0], -np.sort(-rows)[:, :3])
-    scores = rollout.get_per_token_logps(output.left_padded_prompt_tokens, [[*tokens, 0, 0]])
+    scores = rollout.get_per_token_logps(output.left_padded_prompt_tokens, [[*tokens, -1, -1]])
     heated = models.log_softmax(rows / rollout_config().temperature)  # As PPO's loss scores them.
     assert_close(scores[0], [*heated[np.arange(len(tokens)), tokens], 0, 0])
 

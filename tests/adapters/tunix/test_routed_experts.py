@@ -45,7 +45,6 @@ def first_batch(learner, cluster):
 def test_both_learners_get_each_tokens_experts(engine, folder):
     seed = None if engine == "vllm" else 0
     config = agents.config_of(folder, seed=seed, **REPLAY)
-    config.rollout_vllm_sampling_kwargs["logit_bias"] = {0: -100}  # GRPO would take it for padding.
     cluster = agents.cluster_of(folder, engine, config)
     try:
         episodes = first_batch(agents.agentic_learner(cluster), cluster)

@@ -25,8 +25,6 @@ from tests import models, rl
 from tests.rl import gap, rollout_config
 from tests.tunix_models import KINDS, tunix_model
 
-tunix_actors.install()
-
 PROJECTIONS = ".*_proj|.*_einsum|.*router|lm_head"
 HF_SIZES = {
     "vocab_size": 256,
@@ -169,7 +167,7 @@ def test_in_tpu_inferences_worker_only_its_own_models_take_the_state(monkeypatch
     monkeypatch.setattr(vllm_hooks, "_active", False)
     assert mapping.preprocess_src_state(state, tp_size=1) is state
     monkeypatch.setattr(vllm_hooks, "_active", True)
-    with pytest.raises(ConfigError, match="MAXTEXT_VLLM_TPU_WORKER=maxtext"):
+    with pytest.raises(ConfigError, match="Unset MAXTEXT_VLLM_TPU_WORKER"):
         mapping.preprocess_src_state(state, tp_size=1)
 
 
