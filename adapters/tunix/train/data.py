@@ -13,7 +13,7 @@ import numpy as np
 
 from maxtext_vllm.adapters.tunix.train import files
 from maxtext_vllm.adapters.tunix.train.prompts import PromptMaker, Row
-from maxtext_vllm.adapters.tunix.train.settings import Settings, prompt_length
+from maxtext_vllm.adapters.tunix.train.settings import Settings
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 
@@ -41,12 +41,18 @@ class _Split:
 
 
 def load_data(
-    settings: Settings, config: Config, tokenizer: Any, encode: Callable[[str], list[int]]
+    settings: Settings,
+    config: Config,
+    tokenizer: Any,
+    encode: Callable[[str], list[int]],
+    limit: int,
 ) -> Data:
-    """Every row that the run will use is made here, so that a bad one is found at once."""
+    """Every row that the run will use is made here, so that a bad one is found at once.
+
+    `limit` is the most tokens that a prompt may have.
+    """
     make_row = PromptMaker(settings, config, tokenizer)
     training, testing = _splits(settings, config)
-    limit = prompt_length(config)
     left_out = {"long": 0, "held_out": 0}
 
     def usable(split: _Split, excluded: set[str]) -> Iterator[Row]:
@@ -66,17 +72,20 @@ def load_data(
         held_out = list(itertools.islice(usable(testing, set()), first, end))
     prompts = {row.prompt for row in held_out}
     rows = list(itertools.islice(usable(training, prompts), settings.training_rows))
+    key = "max_prefill_predict_length" if config.prefill_limit else "max_target_length"
     if left_out["long"]:
+        reason = f"{key} allows" if config.prefill_limit else "leave room for a completion"
         logger.warning(
-            "Left out %d rows whose prompt is over max_prefill_predict_length=%d tokens.",
+            "Left out %d rows whose prompt is over the %d tokens that %s.",
             left_out["long"],
             limit,
+            reason,
         )
     if left_out["held_out"]:
         logger.warning(
             "Left out %d training rows whose prompt is also held out.", left_out["held_out"]
         )
-    longer = " Or raise max_prefill_predict_length." if left_out["long"] else ""
+    longer = f" Or raise {key}." if left_out["long"] else ""
     if len(rows) < settings.training_rows:
         raise ConfigError(
             f"{training.title} has {len(rows)} rows to train on, and num_batches, batch_size and "

@@ -77,14 +77,20 @@ def _parsed(text: str, path: Path, line: int) -> Any:
 
 def _csv_rows(path: Path, delimiter: str) -> Iterator[dict[str, str]]:
     with path.open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.reader(file, delimiter=delimiter, strict=True)
+        # A space after a comma is part of a value, unless the header shows it to be layout.
+        spaced = f"{delimiter} " in file.readline()
+        file.seek(0)
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         try:
             header = next(reader, [])
-            for fields in filter(None, reader):
+            if twice := [name for name in header if name and header.count(name) > 1]:
+                raise ConfigError(f"{path} has two columns named {twice[0]!r}. Rename one.")
+            for fields in filter(any, reader):  # A spreadsheet writes the rows that were emptied.
                 if len(fields) != len(header):
                     raise csv.Error(f"it has {len(fields)} fields, and the header {len(header)}")
                 yield dict(zip(header, fields, strict=True))
         except csv.Error as error:
             raise ConfigError(
-                f"Line {reader.line_num} of {path} is not valid CSV: {error}. Check its quotes."
+                f"Line {reader.line_num} of {path} is not valid CSV: {error}. Check its quotes, "
+                f"and that its delimiter is {delimiter!r}."
             ) from None

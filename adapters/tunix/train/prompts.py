@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +11,10 @@ from maxtext_vllm.adapters.tunix.train.settings import Settings
 from maxtext_vllm.adapters.tunix.train.user_code import blaming, function_in, load_module
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.prompts import chat_text, encode
 from maxtext_vllm.weights.hub import read_json
 
-_QUESTIONS = ("problem", "prompt", "question", "prompts")  # The first that a row has is used.
+_QUESTIONS = ("prompt", "problem", "question", "prompts")
 _MARKERS = (
     "reasoning_start_token",
     "reasoning_end_token",
@@ -33,6 +36,24 @@ class Row:
         return copy.deepcopy(self.columns.get(column))
 
 
+def prompt_encoder(
+    settings: Settings, config: Config, tokenizer: Any
+) -> Callable[[str], list[int]]:
+    """From a row's `prompt` to its ids. Only a text that we templated is known to be so."""
+    templated = config.use_chat_template and not settings.dataset_processor_path
+    return functools.partial(encode, tokenizer, add_special_tokens=False if templated else None)
+
+
+def column_named(columns: Collection[str], name: str, place: str) -> str | None:
+    """The column that has this name, or else has it but for case and surrounding spaces."""
+    if name in columns:
+        return name
+    alike = [each for each in columns if each.strip().lower() == name.lower()]
+    if len(alike) > 1:
+        raise ConfigError(f"Any of the columns {alike} of {place} could be {name}. Rename one.")
+    return next(iter(alike), None)
+
+
 class PromptMaker:
     def __init__(self, settings: Settings, config: Config, tokenizer: Any) -> None:
         self._settings = settings
@@ -42,10 +63,9 @@ class PromptMaker:
         self._template = read_json(Path(path)) if path else None
         self._processor = None
         if settings.dataset_processor_path:
-            if config.system_prompt:
-                raise ConfigError(
-                    "dataset_processor_path makes the whole prompt. Unset system_prompt."
-                )
+            if config.system_prompt or settings.prompt_column:
+                key = "system_prompt" if config.system_prompt else "prompt_column"
+                raise ConfigError(f"dataset_processor_path makes the whole prompt. Unset {key}.")
             module = load_module(settings.dataset_processor_path)
             self._processor = function_in(module, "process_data")
         elif config.use_chat_template and not tokenizer.chat_template:
@@ -70,8 +90,8 @@ class PromptMaker:
                 )
             question = columns.get("question")
         else:
-            question = _question(columns, place)
-            prompt = self._prompt(question, place)
+            given, question = _prompt_and_question(columns, self._settings.prompt_column, place)
+            prompt = self._prompt(given, place)
         if taken := columns.keys() & {"completions", "tmvp_config"}:
             raise ConfigError(
                 f"{place} has a column {min(taken)!r}, a name that a reward function is given "
@@ -93,13 +113,7 @@ class PromptMaker:
             return question
         if self._config.system_prompt:
             messages = [{"role": "system", "content": self._config.system_prompt}, *messages]
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
-            )
-        except Exception as error:  # A template raises what it likes.
-            raise ConfigError(f"The chat template does not take {place}: {error}") from None
-        return text
+        return chat_text(self._tokenizer, messages, place)
 
     def _filled(self, question: str) -> str:
         if self._template is None:
@@ -121,22 +135,51 @@ class PromptMaker:
         return text
 
 
-def _question(columns: dict[str, Any], place: str) -> str | list[Any]:
-    name = next((name for name in _QUESTIONS if name in columns), None)
-    if name is None:
+def _prompt_and_question(columns: dict[str, Any], named: str | None, place: str) -> tuple[Any, Any]:
+    """Of several columns that could be the prompt, the first must have been made from the others.
+
+    The next of them is then the bare question.
+    """
+    wanted = (named,) if named else _QUESTIONS
+    found = [column for name in wanted if (column := column_named(columns, name, place))]
+    if not found:
         raise ConfigError(
-            f"{place} has no column named prompt, question or problem, only {list(columns)}. "
-            "Rename one, or set dataset_processor_path."
+            f"{place} has no column named {named or 'prompt, question or problem'}, only "
+            f"{list(columns)}. Set prompt_column to one of those, or set dataset_processor_path."
         )
-    question = columns[name]
-    if isinstance(question, str) and question.strip():
-        return question
-    if isinstance(question, list) and question and all(map(_is_message, question)):
-        return question
-    raise ConfigError(
-        f"The {name} of {place} is {question!r:.80}. It must be a text, or a list of messages that "
-        "each have a role and content."
-    )
+    first, *rest = [name for name in found if columns[name] is not None] or found
+    prompt = columns[first]
+    if not _is_prompt(prompt):
+        raise ConfigError(
+            f"The {first} of {place} is {prompt!r:.80}. It must be a text, or a list of messages "
+            "that each have a role and content."
+        )
+    others = [name for name in rest if _is_prompt(columns[name])]
+    whole = "\n".join(_texts(prompt))
+    for other in others:
+        if not all(text.strip() in whole for text in _texts(columns[other])):
+            raise ConfigError(
+                f"{place} has the columns {first} and {other}, which differ, and either could be "
+                f"the prompt. Set prompt_column={first} or prompt_column={other}."
+            )
+    return prompt, columns[others[0]] if others else prompt
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """Those within a text, a list of messages, or a message's list of parts."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for each in value:
+            yield from _texts(each)
+    elif isinstance(value, dict):
+        yield from _texts(value.get("content") or value.get("text"))
+
+
+def _is_prompt(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(value.strip())
+    return isinstance(value, list) and bool(value) and all(map(_is_message, value))
 
 
 def _is_message(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import itertools
 import json
 import math
 import numbers
@@ -11,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from maxtext_vllm.adapters.tunix.train.prompts import Row
+from maxtext_vllm.adapters.tunix.train.prompts import Row, column_named
 from maxtext_vllm.adapters.tunix.train.settings import Settings
 from maxtext_vllm.adapters.tunix.train.user_code import blaming, function_in, load_module
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 
 MAXTEXT_ARGUMENT = "tmvp_config"
+_ANSWERS = ("answer", "solution", "expected_answer")  # In MaxText's order.
 
 
 class Rewards:
@@ -55,31 +57,56 @@ class Rewards:
             scores[name] = _checked(name, result, rows, completions)
         return scores
 
+    def check(self, rows: Sequence[Row]) -> None:
+        """Raises if a function's arguments cannot be made from one of the rows."""
+        for function, row in itertools.product(self._functions.values(), rows):
+            self._arguments(function, [row])
+
     def _arguments(self, function: Callable[..., Any], rows: Sequence[Row]) -> dict[str, Any]:
+        parameters = inspect.signature(function).parameters
         names = dict.fromkeys(name for row in rows for name in row.columns)
         arguments: dict[str, Any] = {name: [row.copy_of(name) for row in rows] for name in names}
-        if MAXTEXT_ARGUMENT in inspect.signature(function).parameters:
+        for name in parameters.keys() | _ANSWERS:  # A function may take those from its **kwargs.
+            if column := column_named(names, name, rows[0].place):
+                arguments[name] = arguments[column]
+        if MAXTEXT_ARGUMENT in parameters:
             arguments[MAXTEXT_ARGUMENT] = self._config
             if not self._processed:
                 arguments["question"] = [row.question for row in rows]
-                arguments["answer"] = [self._maxtext_answer(row) for row in rows]
+                if "answer" in parameters or any(map(_answers, rows)):
+                    arguments["answer"] = [_maxtext_answer(row) for row in rows]
         return arguments | {"prompts": [row.prompt for row in rows]}
 
-    def _maxtext_answer(self, row: Row) -> str:
-        """As MaxText's own processor gives it: a JSON list of the texts that count as right."""
-        columns = row.columns
-        found = [columns.get(name) for name in ("answer", "solution", "expected_answer")]
-        if isinstance(columns.get("reward_model"), dict):
-            found.insert(0, columns["reward_model"].get("ground_truth"))
-        answers = [str(each) for each in found if each is not None]
-        if columns.get("question_type") == "MCQ":
-            raise ConfigError(
-                f"{row.place} is multiple choice, and its options are not read from the question. "
-                "Set dataset_processor_path to a file that lists the right answers."
-            )
-        if row.dataset == "openai/gsm8k":
-            answers = [answer.rpartition("####")[2].strip() for answer in answers]
-        return json.dumps(answers[:1] * 2)
+
+def _answers(row: Row) -> list[Any]:
+    """The value of each column that may hold the answer, best first."""
+    names = (column_named(row.columns, name, row.place) for name in _ANSWERS)
+    found = [row.columns[name] for name in names if name]
+    nested = row.columns.get("reward_model")
+    if isinstance(nested, dict) and "ground_truth" in nested:
+        found.insert(0, nested["ground_truth"])
+    return found
+
+
+def _maxtext_answer(row: Row) -> str:
+    """As MaxText's own processor gives it: a JSON list of the texts that count as right."""
+    if row.columns.get("question_type") == "MCQ":
+        raise ConfigError(
+            f"{row.place} is multiple choice, and its options are not read from the question. "
+            "Set dataset_processor_path to a file that lists the right answers."
+        )
+    if not (found := _answers(row)):
+        raise ConfigError(
+            f"A reward function takes `answer`, but {row.place} has no column named "
+            f"{' or '.join(_ANSWERS)}, only {list(row.columns)}. Rename one, or drop the parameter."
+        )
+    answer = next((each for each in found if each is not None), [])
+    if isinstance(answer, list):
+        return json.dumps([str(each) for each in answer])
+    text = str(answer)
+    if row.dataset == "openai/gsm8k":
+        text = text.rpartition("####")[2].strip()
+    return json.dumps([text] * 2)
 
 
 def _place(name: str, settings: Settings) -> str:
