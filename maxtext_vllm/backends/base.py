@@ -39,6 +39,7 @@ class Backend:
 
     name: ClassVar[str] = "XLA"
     matmul_name: ClassVar[str] = "XLA"
+    decodes_matrices: ClassVar[bool] = True  # Whether a quantized product may need a decoded copy.
 
     @property
     def fuses_step(self) -> bool:
@@ -70,6 +71,10 @@ class Backend:
         return 16
 
     def compiler_options(self, quantized: bool) -> dict[str, Any]:
+        return {}
+
+    def sampler_options(self) -> dict[str, Any]:
+        """Returns XLA's options for the sampler's program."""
         return {}
 
     def linear_method(self, int8: bool) -> FloatLinearMethod:

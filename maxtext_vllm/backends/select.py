@@ -35,15 +35,26 @@ def serving_backend(mesh: Mesh, dtype: jnp.dtype) -> Backend:
     one_cpu = device.platform == "cpu" and mesh.size == 1
     if one_cpu and dtype in matmul.DTYPES and library.available():
         return CpuBackend()
-    if device.platform == "tpu" and _wants_kernels(TPU_SETTING):
+    if device.platform == "tpu" and _wants_kernels(TPU_SETTING) and _runs_tpu_kernels(device):
         from maxtext_vllm.backends.tpu.backend import TpuServingBackend
 
-        return TpuServingBackend()
+        return TpuServingBackend.on(device)
     return training_backend(device)
 
 
 def _wants_kernels(setting: str) -> bool:
     return host.choice(setting, "pallas", "xla") == "pallas"
+
+
+@functools.cache
+def _runs_tpu_kernels(device: jax.Device) -> bool:
+    if not re.match(r"TPU v[234]\b", device.device_kind):
+        return True
+    logger.warning(
+        "tpu-inference's kernels need a TPU from v5 on, so plain XLA serves on this %s.",
+        device.device_kind,
+    )
+    return False
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,13 +29,19 @@ from maxtext_vllm.quant.scaled import ScaledMatrix
 # Of the largest difference in a row, as a share of that row's largest value.
 _TOLERANCE = {2: 2**-4, 4: 2**-10}
 
-# The new tokens of each sequence in two steps: a long prompt and a short, then decode and a chunk.
-_STEPS = (450, 3, 40), (1, 2, 90)
-_STEP_SIZE = 512
+_LEAST_CHANGED = 0.9  # Of a page's numbers. A code of 8 bits may equal the stale one by chance.
+
 _WINDOW = 100  # In place of a longer one, which these sequences would not reach.
 _DENSE_LENGTH = 256
 _EXPERTS = 4
 _GROUP_SIZES = (3, 0, 1, 9), (70, 0, 1, 130), (300, 0, 1, 130)  # They take different tiles.
+
+
+class Step(NamedTuple):
+    """The new tokens of each sequence, and the size that they are padded to."""
+
+    counts: tuple[int, ...]
+    size: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +53,8 @@ class SelfCheck:
     device: jax.Device
     setting: str
     stale: int = -1  # The bits of unused slots. With all set they are NaN in any format of floats.
+    # A long prompt and two short ones, then decode and two chunks.
+    steps: tuple[Step, ...] = Step((450, 3, 40), 512), Step((1, 2, 90), 512)
 
     @property
     def plain(self) -> Backend:
@@ -67,11 +75,13 @@ class SelfCheck:
             sizes = np.abs(expected).max(axis=-1)
             gaps = np.abs(found - expected).max(axis=-1) / (sizes + sizes.mean())
             if not gaps.max() <= _TOLERANCE[self.dtype.itemsize]:
-                raise ConfigError(
-                    f"On this {self.device.device_kind}, the {self.backend.name} back end's "
-                    f"{kernel} differs from plain XLA's by {gaps.max():.1%}. Set "
-                    f"{self.setting}=xla for the plain back end, and report this."
-                )
+                raise self.failure(f"{kernel} differs from plain XLA's by {gaps.max():.1%}")
+
+    def failure(self, fault: str) -> ConfigError:
+        return ConfigError(
+            f"On this {self.device.device_kind}, the {self.backend.name} back end's {fault}. Set "
+            f"{self.setting}=xla for the plain back end, and report this."
+        )
 
 
 def _within_reach(config: AttentionConfig) -> AttentionConfig:
@@ -95,27 +105,55 @@ def paged_attention(check: SelfCheck, config: AttentionConfig, kernel: PagedAtte
     parts, kv_heads, dim = token_shape(config)
     stored = kernel.page(config, check.dtype).keys.dtype
     quantized = next((kind for kind, dtype in STORED.items() if dtype == stored), None)
+    twin = check.plain.paged_attention(config, check.dtype, kernel.page_size, quantized)
+    if kernel == twin:
+        return
     sinks: Any = check.random(0, config.heads).astype(np.float32) if config.sinks else None
-    q = check.random(1, len(_STEPS), _STEP_SIZE, config.heads, dim)
-    k, *v = check.random(2, parts, len(_STEPS), _STEP_SIZE, kv_heads, dim)
+    operands = []
+    for seed, (_, size) in enumerate(check.steps, 1):
+        k, *v = check.random(2 * seed, parts, size, kv_heads, dim)
+        operands.append((check.random(2 * seed + 1, size, config.heads, dim), k, *(v or [None])))
 
-    def outputs(attend: PagedAttention) -> list[np.ndarray]:
+    def results(attend: PagedAttention) -> tuple[list[np.ndarray], KVPages]:
         def step(operands: Any, cache: KVPages, batch: ForwardBatch) -> tuple[Array, KVPages]:
             q, k, v = operands
-            return attend(config, q, k, v, sinks, cache, batch)
+            output, cache = attend(config, q, k, v, sinks, cache, batch)
+            if config.shared_kv == "borrows":
+                return attend(config, q, None, None, sinks, cache, batch)
+            return output, cache
 
         page = attend.page(config, check.dtype)
-        return _run_steps(check, step, (q, k, v[0] if v else None), page, kernel.page_size)
+        return _run_steps(check, step, operands, page, kernel.page_size)
 
-    twin = check.plain.paged_attention(config, check.dtype, kernel.page_size, quantized)
-    check.require_close("paged attention", outputs(kernel), outputs(twin))
+    outputs, prompt_pages = results(kernel)
+    check.require_close("paged attention", outputs, results(twin)[0])
+    _require_written(check, prompt_pages, kernel.page_size, parts * kv_heads * dim)
+
+
+def _require_written(check: SelfCheck, pages: KVPages, page_size: int, per_token: int) -> None:
+    """No query here reads a page behind its window, but a later prefix hit would.
+
+    The layout is the kernel's own, so this counts the numbers in each page that have changed.
+    """
+    changed = sum(
+        (array.view(f"i{array.itemsize}") != check.stale).reshape(len(array), -1).sum(axis=1)
+        for array in jax.tree.leaves(pages)
+    )
+    length = sum(step.counts[0] for step in check.steps)
+    tokens = np.clip(length - page_size * np.arange(len(pages.keys)), 0, page_size)
+    if unwritten := np.sum(changed < _LEAST_CHANGED * tokens * per_token):
+        raise check.failure(f"paged attention leaves {unwritten} of {len(tokens)} pages unwritten")
 
 
 @functools.cache
 def paged_recurrence(check: SelfCheck, config: DeltaNetConfig, kernel: PagedRecurrence) -> None:
-    tokens = len(_STEPS), _STEP_SIZE
-    logits = check.random(0, 2, *tokens, config.value_heads).astype(np.float32)
-    inputs = DeltaInputs(check.random(1, *tokens, config.channels), *logits)  # type: ignore[arg-type]
+    twin = check.plain.paged_recurrence(config, check.dtype, kernel.page_size)
+    if kernel == twin:
+        return
+    inputs = []
+    for seed, (_, size) in enumerate(check.steps, 2):
+        logits = check.random(2 * seed, 2, size, config.value_heads).astype(np.float32)
+        inputs.append(DeltaInputs(check.random(2 * seed + 1, size, config.channels), *logits))  # type: ignore[arg-type]
     taps = check.random(2, config.conv_width, config.channels).astype(np.float32)
     rates, bias = check.random(3, 2, config.value_heads).astype(np.float32) - 2
     weights = DeltaWeights(taps, rates, bias)  # type: ignore[arg-type]
@@ -124,39 +162,35 @@ def paged_recurrence(check: SelfCheck, config: DeltaNetConfig, kernel: PagedRecu
         def step(inputs: Any, cache: KVPages, batch: ForwardBatch) -> tuple[Array, KVPages]:
             return recur(config, inputs, weights, cache, batch)
 
-        return _run_steps(check, step, inputs, recur.page(config, check.dtype), kernel.page_size)
+        return _run_steps(check, step, inputs, recur.page(config, check.dtype), kernel.page_size)[0]
 
-    twin = check.plain.paged_recurrence(config, check.dtype, kernel.page_size)
     check.require_close("gated delta rule", outputs(kernel), outputs(twin))
 
 
 def _run_steps(
-    check: SelfCheck, step: Callable[..., Any], operands: Any, page: KVPages, page_size: int
-) -> list[np.ndarray]:
-    """The real tokens' results in each of `_STEPS`."""
-    width = cdiv(int(np.sum(_STEPS, axis=0).max()), page_size)
-    tables = np.random.default_rng(0).permutation(3 * width).astype(np.int32).reshape(3, width)
-    batches = []
-    before = np.zeros(3, np.int32)
-    for counts in _STEPS:
-        positions = np.concatenate([b + np.arange(n) for b, n in zip(before, counts, strict=True)])
-        positions = np.resize(positions, _STEP_SIZE).astype(np.int32)
-        before = before + np.array(counts, np.int32)
-        starts = np.cumsum([0, *counts], dtype=np.int32)
-        batches.append(ForwardBatch(positions, positions, starts, before, tables))  # type: ignore[arg-type]
-
-    def run(cache: KVPages, steps: Any) -> Any:
-        return jax.lax.scan(lambda cache, each: step(each[0], cache, each[1])[::-1], cache, steps)[
-            1
-        ]
+    check: SelfCheck, step: Callable[..., Any], operands: list[Any], page: KVPages, page_size: int
+) -> tuple[list[np.ndarray], KVPages]:
+    """Returns the real tokens' results in each step, and the pages of the first sequence."""
+    lengths = np.sum([counts for counts, _ in check.steps], axis=0)
+    shape = len(lengths), cdiv(int(lengths.max()), page_size)
+    tables = np.random.default_rng(0).permutation(np.prod(shape)).astype(np.int32).reshape(shape)
 
     def stale(array: Any) -> np.ndarray:
         bits = np.full((tables.size, *array.shape), check.stale, f"i{array.dtype.itemsize}")
         return bits.view(array.dtype)
 
     cache = jax.tree.map(stale, page)
-    results = check.run(run, cache, (operands, jax.tree.map(lambda *x: np.stack(x), *batches)))
-    return [result[: sum(counts)] for result, counts in zip(results, _STEPS, strict=True)]
+    results = []
+    before = np.zeros(len(lengths), np.int32)
+    for (counts, size), own in zip(check.steps, operands, strict=True):
+        positions = np.concatenate([b + np.arange(n) for b, n in zip(before, counts, strict=True)])
+        positions = np.resize(positions, size).astype(np.int32)
+        before = before + np.array(counts, np.int32)
+        starts = np.cumsum([0, *counts], dtype=np.int32)
+        batch = ForwardBatch(positions, positions, starts, before, tables)  # type: ignore[arg-type]
+        result, cache = check.run(step, own, cache, batch)
+        results.append(result[: sum(counts)])
+    return results, jax.tree.map(lambda array: array[tables[0]], cache)
 
 
 @functools.cache
@@ -190,11 +224,17 @@ def dense_attention(check: SelfCheck, config: AttentionConfig | DeltaNetConfig) 
 
 @functools.cache
 def grouped_matmul(
-    check: SelfCheck, layer: LayerConfig, *, int8: bool = False, gradients: bool = False
+    check: SelfCheck,
+    layer: LayerConfig,
+    *,
+    int8: bool = False,
+    gradients: bool = False,
+    fused: bool = False,
 ) -> None:
+    """`fused` takes the gate and up projections as one: a kernel may serve only that width."""
     if not isinstance(layer.mlp, MoeConfig):
         return
-    shape = layer.embed_dim, layer.mlp.expert.width
+    shape = layer.embed_dim, layer.mlp.expert.width * (2 if fused else 1)
     depth, width = (min(size, 512 + size % 256) for size in shape)  # With the same ragged edges.
     kernels = check.random(0, _EXPERTS, depth, width)
     if int8:

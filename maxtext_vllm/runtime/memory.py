@@ -2,12 +2,15 @@
 
 import math
 
+import jax
 import numpy as np
 
 from maxtext_vllm import host
 from maxtext_vllm.architecture import DeltaNetConfig, LayerConfig, MoeConfig
 from maxtext_vllm.backends.paged import token_shape
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.quant.coded import bits_of
+from maxtext_vllm.quant.scaled import ScaledMatrix
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.sharding import from_every_host
 from maxtext_vllm.source import device_memory
@@ -86,7 +89,20 @@ def working_bytes(runner: ModelRunner) -> int:
     itemsize = 4 if runner.preparer.method.quantized else runner.backend.product_bytes(runner.dtype)
     forward = runner.token_buckets.largest * width * itemsize
     logits = 4 * runner.row_buckets.largest * runner.config.vocab.size
-    return forward + 5 * logits
+    return forward + 5 * logits + _decoding_bytes(runner)
+
+
+def _decoding_bytes(runner: ModelRunner) -> int:
+    """XLA decodes one quantized matrix, or one expert's, at a time: to float32, then the dtype."""
+    if not runner.backend.decodes_matrices:
+        return 0
+    weights = runner.weights.outer, runner.weights.layers
+    sizes = [0]
+    for leaf in jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, ScaledMatrix)):
+        if isinstance(leaf, ScaledMatrix):
+            *_, rows, width = leaf.codes.sharding.shard_shape(leaf.codes.shape)
+            sizes.append(rows * width * 8 // bits_of(leaf.code))
+    return max(sizes) * (4 + runner.dtype.itemsize)
 
 
 def _activations(layer: LayerConfig, attention_groups: int) -> int:

@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,9 @@ from jaxtyping import Array
 from tpu_inference.kernels.ragged_paged_attention.v3 import kernel, kernel_hd64
 
 from maxtext_vllm.architecture import AttentionConfig
-from maxtext_vllm.backends.paged import KVPages
+from maxtext_vllm.backends.paged import KVPages, write_tokens
 from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.compat import tpu_attention
 
 logger = logging.getLogger(__name__)
 
@@ -25,13 +25,16 @@ def distribution(batch: ForwardBatch) -> Array:
     return jnp.stack([decodes, decodes, (query_lens > 0).sum()]).astype(jnp.int32)
 
 
+def exact_products(dtype: jnp.dtype) -> AbstractContextManager[None]:
+    """These kernels ask for no precision, so a TPU would round float32 operands to bfloat16."""
+    return jax.default_matmul_precision("highest" if dtype == jnp.float32 else None)
+
+
 @dataclasses.dataclass(frozen=True)
 class TpuAttention:
     """Heads of 64 have a kernel, and a cache layout, of their own."""
 
     page_size: int
-    general: Callable[..., Any] = kernel.ragged_paged_attention
-    for_64: Callable[..., Any] = kernel_hd64.ragged_paged_attention_hd64
     name = "tpu-inference's Pallas kernel"
     writes_first = False
 
@@ -52,34 +55,61 @@ class TpuAttention:
         cache: KVPages,
         batch: ForwardBatch,
     ) -> tuple[Array, KVPages]:
-        attend = self.general
         if config.head_dim == 64:
-            attend = functools.partial(self.for_64, attention_sink=sinks)
+            attend = functools.partial(
+                kernel_hd64.ragged_paged_attention_hd64, attention_sink=sinks
+            )
+            tables, window = batch.block_tables, config.window
+        else:
+            tables, window, blocks = self._general_arguments(config, q, cache, batch)
+            if k is not None and tpu_attention.may_skip_writes(len(q), window):
+                cache = write_tokens(cache, KVPages(kernel.merge_kv(k, v)), batch, self.page_size)
+                k = None
+            attend = functools.partial(
+                kernel.ragged_paged_attention, update_kv_cache=k is not None, **blocks
+            )
         if k is None:
-            attend = functools.partial(attend, update_kv_cache=False)
-            k = v = jnp.zeros((len(q), config.kv_heads, config.head_dim), q.dtype)
-        output, written = attend(
-            q,
-            k,
-            v,
-            cache.keys,
-            batch.seq_lens,
-            batch.block_tables.ravel(),
-            batch.query_start_loc,
-            distribution(batch),
-            sm_scale=config.query_scale,
-            sliding_window=config.window,
-            soft_cap=config.soft_cap,
-        )
+            k, v = jnp.zeros((2, len(q), config.kv_heads, config.head_dim), q.dtype)
+        with exact_products(q.dtype):
+            output, written = attend(
+                q,
+                k,
+                v,
+                cache.keys,
+                batch.seq_lens,
+                tables.ravel(),
+                batch.query_start_loc,
+                distribution(batch),
+                sm_scale=config.query_scale,
+                sliding_window=window,
+                soft_cap=config.soft_cap,
+            )
         return output.astype(q.dtype), KVPages(written)
+
+    def _general_arguments(
+        self, config: AttentionConfig, q: Array, cache: KVPages, batch: ForwardBatch
+    ) -> tuple[Array, int | None, dict[str, tpu_attention.Blocks]]:
+        """Returns the page tables, the window and the block sizes that the general kernel gets."""
+        tables = batch.block_tables
+        length = tables.shape[1] * self.page_size
+        window = config.window if config.window and config.window < length else None
+        decode, mixed = (
+            tpu_attention.block_sizes(q, config.kv_heads, cache.keys, tables, case)
+            for case in (kernel.RpaCase.DECODE, kernel.RpaCase.MIXED)
+        )
+        margin = max(window or 0, -length % decode.keys - 1, -length % mixed.keys - 1)
+        tables = tpu_attention.without_overflow(tables, self.page_size, margin)
+        return tables, window, {"d_block_sizes": decode, "m_block_sizes": mixed}
 
 
 @functools.cache
 def serves(config: AttentionConfig, dtype: jnp.dtype, quantized: bool) -> bool:
+    odd_group = dtype != jnp.float32 and config.heads // config.kv_heads % 2
     lacks = {
         "attention within chunks": config.chunk,
         "shared KV for heads that are 64 wide": config.shared_kv and config.head_dim == 64,
         "attention sinks unless heads are 64 wide": config.sinks and config.head_dim != 64,
+        "attention sinks for an odd number of heads to a KV head": config.sinks and odd_group,
         "float16": dtype == jnp.float16,
         "8-bit cache": quantized,
     }

@@ -1,6 +1,7 @@
 """The back ends for TPUs. Training takes XLA's own kernel for grouped products."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,12 @@ from maxtext_vllm.quant.base import FloatLinearMethod
 from maxtext_vllm.quant.coded import Layout
 from maxtext_vllm.quant.eight_bit import EightBit
 from maxtext_vllm.quant.scaled import ScaledMatrix
+
+type Options = tuple[tuple[str, str], ...]
+
+# The prompt passes the attention kernels' blocks of up to 2,048 keys. The second step is shorter
+# than the check's window, since the general kernel stores such a step's keys by itself.
+_ATTENTION_STEPS = self_check.Step((2300, 3, 40), 2560), self_check.Step((1, 2, 50), 64)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +51,30 @@ class TpuBackend(Backend):
 @dataclasses.dataclass(frozen=True)
 class TpuServingBackend(TpuBackend):
     """With tpu-inference's kernels. Each is imported when needed: that changes the process."""
+
+    step_options: Options = ()
+    sampling_options: Options = ()
+
+    @classmethod
+    def on(cls, device: jax.Device) -> "TpuServingBackend":
+        """Returns one with the compiler's options that tpu-inference gives its programs there."""
+        from tpu_inference.models.common import compiler_options
+
+        # They depend on the chip's memory, and the chip need not be the default device.
+        chip = jax.sharding.AbstractDevice(device.device_kind, 1, device.platform)
+        with jax.sharding.use_abstract_mesh(
+            jax.sharding.AbstractMesh((), (), abstract_device=chip)
+        ):
+            return cls(
+                step_options=tuple(compiler_options.get_step_fn_compiler_options().items()),
+                sampling_options=tuple(compiler_options.get_sampling_compiler_options().items()),
+            )
+
+    def compiler_options(self, quantized: bool) -> dict[str, Any]:
+        return dict(self.step_options)
+
+    def sampler_options(self) -> dict[str, Any]:
+        return dict(self.sampling_options)
 
     def page_size(self, max_length: int, max_sequences: int) -> int:
         return tpu.page_size(max_length, max_sequences)
@@ -81,9 +112,10 @@ class TpuServingBackend(TpuBackend):
         device: jax.Device,
     ) -> None:
         check = self_check.SelfCheck(self, dtype, device, TPU_SETTING, stale=0)
-        if isinstance(layer.attention, DeltaNetConfig) or layer.attention.latent:
-            self_check.paged_kernel(check, layer, kernel)
-        self_check.grouped_matmul(check, layer, int8=method.quantized)
+        if isinstance(layer.attention, AttentionConfig):
+            check = dataclasses.replace(check, steps=_ATTENTION_STEPS)
+        self_check.paged_kernel(check, layer, kernel)
+        self_check.grouped_matmul(check, layer, int8=method.quantized, fused=True)
 
     def check_layout(self, layout: Layout, dtype: jnp.dtype, device: jax.Device) -> None:
         self_check.scaled_matmul(self_check.SelfCheck(self, dtype, device, TPU_SETTING), layout)

@@ -13,7 +13,8 @@ _LANES = 128
 
 def serves(x: Array, kernels: Array) -> bool:
     """The kernel asks for no more precision than bfloat16's."""
-    return x.dtype == kernels.dtype == jnp.bfloat16 and _is_aligned(*kernels.shape[-2:])
+    readable = x.dtype == jnp.bfloat16 and kernels.dtype in (jnp.bfloat16, jnp.int8)
+    return readable and _is_aligned(*kernels.shape[-2:])
 
 
 def serves_scaled(x: Array, matrices: ScaledMatrix) -> bool:

@@ -1,8 +1,6 @@
 """tpu-inference's latent attention, behind our interface."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +9,7 @@ from tpu_inference.kernels.mla.v2 import kernel
 
 from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.paged import KVPages, value_dim
-from maxtext_vllm.backends.tpu.attention import distribution
+from maxtext_vllm.backends.tpu.attention import distribution, exact_products
 from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.integers import cdiv
 
@@ -24,7 +22,6 @@ _PREFILL_ROWS = 512  # with so many of its queries' heads.
 @dataclasses.dataclass(frozen=True)
 class TpuLatentAttention:
     page_size: int
-    attend: Callable[..., Any] = kernel.mla_ragged_paged_attention
     name = "tpu-inference's latent Pallas kernel"
     writes_first = False
 
@@ -52,18 +49,19 @@ class TpuLatentAttention:
             min(cdiv(keys, self.page_size), width) for keys in (_DECODE_KEYS, _PREFILL_KEYS)
         )
         queries = max(min(_PREFILL_ROWS // config.heads, len(q)), 1)
-        output, written = self.attend(
-            q_latent.swapaxes(0, 1),
-            q_rope,
-            *jnp.split(k[:, 0], [value_dim(config)], axis=-1),
-            cache.keys,
-            batch.seq_lens,
-            batch.block_tables.ravel(),
-            batch.query_start_loc,
-            distribution(batch),
-            sm_scale=config.query_scale,
-            num_kv_pages_per_block=(decode, prefill, prefill),
-            num_queries_per_block=(1, queries, queries),
-            s_dtype=jnp.float32,
-        )
+        with exact_products(q.dtype):
+            output, written = kernel.mla_ragged_paged_attention(
+                q_latent.swapaxes(0, 1),
+                q_rope,
+                *jnp.split(k[:, 0], [value_dim(config)], axis=-1),
+                cache.keys,
+                batch.seq_lens,
+                batch.block_tables.ravel(),
+                batch.query_start_loc,
+                distribution(batch),
+                sm_scale=config.query_scale,
+                num_kv_pages_per_block=(decode, prefill, prefill),
+                num_queries_per_block=(1, queries, queries),
+                s_dtype=jnp.float32,
+            )
         return output.swapaxes(0, 1).astype(q.dtype), KVPages(written)

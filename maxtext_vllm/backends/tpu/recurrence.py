@@ -10,7 +10,7 @@ from tpu_inference.kernels.gdn.v3.wrapper import fused_conv1d_gdn
 from maxtext_vllm.architecture import DeltaNetConfig
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights, StatePages
-from maxtext_vllm.backends.tpu.attention import distribution
+from maxtext_vllm.backends.tpu.attention import distribution, exact_products
 from maxtext_vllm.backends.xla.recurrence import states_shape
 from maxtext_vllm.batch import ForwardBatch
 
@@ -46,25 +46,26 @@ class TpuRecurrence:
         batch: ForwardBatch,
     ) -> tuple[Array, KVPages]:
         pages = StatePages.of(batch, self.page_size)
-        (recent, states), output = fused_conv1d_gdn(
-            qkv=inputs.qkv,
-            b=inputs.beta_logits,
-            a=inputs.step_logits,
-            conv_state=cache.keys,
-            recurrent_state=cache.values,
-            conv_weight=weights.taps.T[:, None],
-            conv_bias=None,
-            a_log=weights.log_rates,
-            dt_bias=weights.step_bias,
-            query_start_loc=batch.query_start_loc,
-            state_indices=pages.target,
-            distribution=distribution(batch),
-            seq_lens=batch.seq_lens,
-            read_state_indices=pages.source,
-            n_kq=config.key_heads,
-            n_v=config.value_heads,
-            d_k=config.key_dim,
-            d_v=config.value_dim,
-            kernel_size=config.conv_width,
-        )
+        with exact_products(inputs.qkv.dtype):
+            (recent, states), output = fused_conv1d_gdn(
+                qkv=inputs.qkv,
+                b=inputs.beta_logits,
+                a=inputs.step_logits,
+                conv_state=cache.keys,
+                recurrent_state=cache.values,
+                conv_weight=weights.taps.T[:, None],
+                conv_bias=None,
+                a_log=weights.log_rates,
+                dt_bias=weights.step_bias,
+                query_start_loc=batch.query_start_loc,
+                state_indices=pages.target,
+                distribution=distribution(batch),
+                seq_lens=batch.seq_lens,
+                read_state_indices=pages.source,
+                n_kq=config.key_heads,
+                n_v=config.value_heads,
+                d_k=config.key_dim,
+                d_v=config.value_dim,
+                kernel_size=config.conv_width,
+            )
         return output.reshape(len(output), config.value_heads, -1), KVPages(recent, states)

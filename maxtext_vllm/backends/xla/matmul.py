@@ -64,13 +64,16 @@ def grouped_matmul(
     group_sizes: Int[Array, " groups"],
 ) -> Float[Array, "rows width"]:
     """The first `group_sizes[0]` rows times `kernels[0]`, and so on. Later rows give 0."""
+    tiled = functools.partial(_tile_by_tile, max_tile=256)
+    # `ragged_dot` would need every group's kernel decoded at once, whether it has rows or not.
+    coded = isinstance(kernels, ScaledMatrix) or kernels.dtype == jnp.int8
     return jax.lax.platform_dependent(
         x,
         kernels,
         group_sizes,
         cpu=functools.partial(_tile_by_tile, max_tile=64),
-        tpu=_ragged_dot,
-        default=functools.partial(_tile_by_tile, max_tile=256),
+        tpu=tiled if coded else _ragged_dot,
+        default=tiled,
     )
 
 
