@@ -5,10 +5,8 @@ down after each question.
 """
 
 import contextlib
-import functools
 import importlib.util
 import itertools
-import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -18,8 +16,6 @@ from typing import Any
 
 from maxtext_vllm import host
 from maxtext_vllm.errors import ConfigError
-
-logger = logging.getLogger(__name__)
 
 _DRIVER_NODES = (Path("/dev/nvidiactl"), Path("/dev/nvidia0"))
 _WSL_NODE = Path("/dev/dxg")  # It stands for a GPU of any maker.
@@ -151,7 +147,7 @@ def _handle(nvml: ModuleType, index: int) -> Any:
     if name.startswith("MIG-"):
         return nvml.nvmlDeviceGetHandleByUUID(name)
     if name.isdecimal():
-        _warn_if_numbers_are_ambiguous(nvml)
+        _require_nvmls_numbering(nvml)
         card = nvml.nvmlDeviceGetHandleByIndex(int(name))
     else:  # CUDA takes any unique beginning of a UUID.
         cards = [card for card in _cards(nvml) if nvml.nvmlDeviceGetUUID(card).startswith(name)]
@@ -179,12 +175,14 @@ def _first_mig_instance(nvml: ModuleType, card: Any) -> Any | None:
     return None
 
 
-@functools.cache
-def _warn_if_numbers_are_ambiguous(nvml: ModuleType) -> None:
+def _require_nvmls_numbering(nvml: ModuleType) -> None:
+    """By default CUDA puts the fastest GPUs first, and memory would be sized for the wrong one."""
     names = {nvml.nvmlDeviceGetName(card) for card in _cards(nvml)}
-    if len(names) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-        logger.warning(
-            "This machine's GPUs differ (%s), and CUDA may number them otherwise than nvidia-smi, "
-            "so memory may be sized for the wrong one. Set CUDA_DEVICE_ORDER=PCI_BUS_ID.",
-            ", ".join(sorted(names)),
+    if len(names) <= 1:
+        return
+    order = os.environ["CUDA_DEVICE_ORDER"] = os.environ.get("CUDA_DEVICE_ORDER") or "PCI_BUS_ID"
+    if order != "PCI_BUS_ID":
+        raise ConfigError(
+            f"This machine's GPUs differ, and with CUDA_DEVICE_ORDER={order} a number does not "
+            "say which is meant. Unset it, or give UUIDs in CUDA_VISIBLE_DEVICES."
         )

@@ -49,11 +49,13 @@ def test_an_integrated_gpu_has_the_hosts_memory(simulate_gpus):
     assert nvidia.total_memory(2) == host.memory()[0]
 
 
-def test_gpus_that_differ_get_a_warning(simulate_gpus, log):
+def test_cuda_numbers_gpus_that_differ_as_they_were_measured(simulate_gpus):
     simulate_gpus(cards=MIXED)
-    nvidia._warn_if_numbers_are_ambiguous.cache_clear()
     assert nvidia.device_name(1) == "NVIDIA L4"
-    assert "CUDA_DEVICE_ORDER=PCI_BUS_ID" in log.text
+    assert os.environ["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
+    os.environ["CUDA_DEVICE_ORDER"] = "FASTEST_FIRST"
+    with pytest.raises(ConfigError, match=r"FASTEST_FIRST.*UUIDs"):
+        nvidia.total_memory(1)
 
 
 @pytest.mark.parametrize("failure", [0, DRIVER_MISMATCH])
