@@ -38,7 +38,8 @@ def _frames(tokenizer: Any) -> Iterator[tuple[str, str]]:
     """What the template writes before the first message's content, and after the last one's."""
     conversations = (["user"], ["system", "user"]) if tokenizer.chat_template else ()
     # Tunix's cluster turns thinking off, which many templates then close their prompt with.
-    for roles, options in itertools.product(conversations, ({}, {"enable_thinking": False})):
+    variants: list[dict[str, Any]] = [{}, {"enable_thinking": False}]
+    for roles, options in itertools.product(conversations, variants):
         messages = [{"role": role, "content": _CONTENT} for role in roles]
         try:
             parts = chat_text(tokenizer, messages, **options).split(_CONTENT)
@@ -49,7 +50,7 @@ def _frames(tokenizer: Any) -> Iterator[tuple[str, str]]:
 
 
 def chat_text(
-    tokenizer: Any, messages: Sequence[Any], place: str = "these messages", **options: Any
+    tokenizer: Any, messages: Sequence[Any], *, place: str = "these messages", **options: Any
 ) -> str:
     """The prompt for the assistant's next turn. An error calls the messages `place`."""
     try:

@@ -14,6 +14,7 @@ from tunix.generate.tokenizer_adapter import TokenizerAdapter
 from tunix.rl.rollout.vllm_rollout import VllmRollout
 from vllm import SamplingParams
 
+from maxtext_vllm import versions
 from maxtext_vllm.adapters.tunix import settings
 from maxtext_vllm.adapters.tunix.actors import describe
 from maxtext_vllm.adapters.tunix.model import NO_TOKEN, TunixMaxTextAdapter
@@ -31,6 +32,8 @@ from maxtext_vllm.weights import tunix_models
 
 def is_for(actor: Any) -> bool:
     """In tpu-inference's worker, Tunix's own models are no concern of this package."""
+    if versions.is_older("google-tunix"):  # The actor's mapping says what to install.
+        return False
     if isinstance(actor, TunixMaxTextAdapter):
         return True
     return tunix_models.class_name(actor) is not None and not uses_tpu_inference()

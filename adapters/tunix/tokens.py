@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from tunix.generate.tokenizer_adapter import TokenizerAdapter
 
-from maxtext_vllm import prompts
+from maxtext_vllm import prompts, versions
 from maxtext_vllm.adapters.tunix.model import NO_TOKEN
+from maxtext_vllm.compat.tunix_later_turns import continue_conversations
 from maxtext_vllm.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,8 @@ class RolloutTokens:
         self._warned = False
         # SentencePiece takes neither of transformers' keywords, and decodes no special token.
         self._from_transformers = hasattr(tokenizer, "all_special_ids")
+        if self._from_transformers and not versions.is_older("google-tunix"):
+            continue_conversations()
 
     def require_tokenizer(self, option: str) -> None:
         if self._tokenizer is None:

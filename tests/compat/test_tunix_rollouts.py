@@ -6,8 +6,11 @@ import numpy as np
 from tunix.generate.vllm_sampler import VllmSampler
 from tunix.rl import common, rl_cluster
 from tunix.rl.agentic.agentic_rl_learner import AgenticRLLearner
+from tunix.rl.agentic.parser.chat_template_parser.parser import DefaultChatTemplateParser
 from tunix.rl.agentic.trajectory import trajectory_collect_engine
 from vllm import LLM
+
+from tests import models
 
 
 def test_tunixs_cluster_drops_routed_experts():
@@ -30,6 +33,11 @@ def test_tunixs_sampler_gives_all_rows_one_seed_and_a_bos_and_pads_with_a_real_t
     call = inspect.getsource(VllmSampler.__call__)
     assert "sampling_params.seed = seed" in call and "self.tokenizer.pad_id()" in call
     assert "bos_tok + input_ids" in inspect.getsource(VllmSampler.tokenize)
+
+
+def test_tunixs_default_parser_starts_a_new_conversation_with_every_message(tmp_path):
+    parser = DefaultChatTemplateParser(models.write_tokenizer(tmp_path))
+    assert parser.parse([{"role": "user", "content": "w7"}], is_first_msg=False).startswith("<s>")
 
 
 def test_vllm_takes_a_tokenizer_only_by_name():

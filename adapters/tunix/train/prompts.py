@@ -113,7 +113,7 @@ class PromptMaker:
             return question
         if self._config.system_prompt:
             messages = [{"role": "system", "content": self._config.system_prompt}, *messages]
-        return chat_text(self._tokenizer, messages, place)
+        return chat_text(self._tokenizer, messages, place=place)
 
     def _filled(self, question: str) -> str:
         if self._template is None:

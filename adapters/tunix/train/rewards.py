@@ -100,7 +100,7 @@ def _maxtext_answer(row: Row) -> str:
             f"A reward function takes `answer`, but {row.place} has no column named "
             f"{' or '.join(_ANSWERS)}, only {list(row.columns)}. Rename one, or drop the parameter."
         )
-    answer = next((each for each in found if each is not None), [])
+    answer: Any = next((each for each in found if each is not None), [])
     if isinstance(answer, list):
         return json.dumps([str(each) for each in answer])
     text = str(answer)
