@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from maxtext_vllm import host
+from maxtext_vllm.host import cache_dir
 
 VLLM = str(Path(sys.executable).with_name("vllm"))
 WATCH = str(Path(__file__).parent / "watch")
@@ -26,6 +26,7 @@ class Server:
     url: str
     process: subprocess.Popen
     folder: Path
+    key: str | None = None
 
     @property
     def log(self):
@@ -34,6 +35,7 @@ class Server:
     def post(self, body, route="v1/completions"):
         """The status and the text that these bytes get."""
         headers = {"Content-Type": "application/json"}
+        headers |= {"Authorization": f"Bearer {self.key}"} if self.key else {}
         request = urllib.request.Request(f"{self.url}/{route}", body, headers)
         try:
             with urllib.request.urlopen(request, timeout=300) as response:
@@ -67,6 +69,12 @@ class Server:
         return (self.folder / "watch.log").read_text()
 
 
+def routes_of(router):
+    for route in router.routes:
+        inner = getattr(route, "original_router", None)
+        yield from routes_of(inner) if inner else [route]
+
+
 def watched_environment(folder):
     kept = {
         k: v
@@ -96,15 +104,14 @@ def tiny_model(folder, tokenizer_folder, poison=None):
 
 
 @contextlib.contextmanager
-def serving(model, folder, *flags, environment=None, vllm=VLLM, ready=True):
+def serving(model, folder, *flags, environment=None, vllm=VLLM, ready=True, host="127.0.0.1"):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [
         vllm,
         "serve",
         str(model),
-        "--host",
-        "127.0.0.1",
+        *(["--host", host] if host else []),
         "--port",
         str(port),
         "--served-model-name",
@@ -119,7 +126,7 @@ def serving(model, folder, *flags, environment=None, vllm=VLLM, ready=True):
         process = subprocess.Popen(
             command, env=variables, cwd=folder, stdout=log, stderr=log, process_group=0
         )
-    server = Server(f"http://127.0.0.1:{port}", process, folder)
+    server = Server(f"http://127.0.0.1:{port}", process, folder, variables.get("VLLM_API_KEY"))
     try:
         if ready:
             _await_health(server)
@@ -167,7 +174,7 @@ def local_ray(folder):
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     variables = {
         "HOME": str(folder),
-        "MAXTEXT_VLLM_CACHE": str(host.cache_dir().parent),
+        "MAXTEXT_VLLM_CACHE": str(cache_dir().parent),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_worker_niceness": "0",  # Or other tests would starve its workers.

@@ -186,6 +186,12 @@ FLAGS = [
     _Flag("--max-cudagraph-capture-size", "compilation_config.max_cudagraph_capture_size"),
     _Flag("--enable-layerwise-nvtx-tracing", "observability_config.enable_layerwise_nvtx_tracing"),
     _Flag("--profiler-config", "profiler_config.profiler", remedy="Use py-spy or jax.profiler"),
+    _Flag(
+        "--structured-outputs-config.backend",
+        "structured_outputs_config.backend",
+        ("auto", "guidance", "xgrammar", "outlines"),
+        "Drop it: that library does not work with this vLLM",
+    ),
     _Flag("--watermark-config", "watermark_config"),
     _Flag("--diffusion-config", "diffusion_config"),
     _Flag("--kv-transfer-config", "kv_transfer_config"),
@@ -244,7 +250,7 @@ def check_sleep(level: int, vllm_config: VllmConfig) -> None:
     if level not in (0, 1, 2):
         _refuse(f"sleep at level {level}", "Nothing has changed. The levels are 0, 1 and 2")
     if level and uses_tpu_inference():
-        remedy = f"Nothing has changed. {TPU_WORKER}=maxtext has it"
+        remedy = f"Nothing has changed. Unset {TPU_WORKER}"
         _refuse("sleep in tpu-inference's worker", remedy)
     if level == 2 and is_distributed(vllm_config):
         raise no_updates("sleep at level 2")

@@ -222,3 +222,49 @@ def test_grouped_pages(config):
         [new.block_ids[0] for new in s.schedule().scheduled_new_reqs] for s in (scheduler, grouped)
     ]
     assert pages == [[[1, 2], [1, 3], [4, 5]], [[32, 33], [32, 34], [1, 2]]]
+
+
+def test_admission(config):
+    """vLLM's own scheduler keeps a request that cannot fit, and counts only a step's adapters."""
+    scheduler = with_two_equal_requests(Scheduler, config)
+    pool = scheduler.kv_cache_manager.block_pool
+    pool.get_new_blocks(pool.get_num_free_blocks() - 1)
+    assert not scheduler.schedule().num_scheduled_tokens
+    assert len(scheduler.waiting) == 2 and not scheduler.grammar_compile_error_reqs
+    source = " ".join(inspect.getsource(Scheduler.schedule).split())
+    assert "lora_int_id for req in scheduled_running_reqs" in source
+    assert "self._handle_blocked_waiting_request(request)" in source
+    assert scheduler.need_mamba_block_aligned_split is False
+
+
+def test_tool_calls():
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionToolsParam
+    from vllm.tool_parsers import structural_tag_registry as registry
+    from vllm.tool_parsers.utils import extract_types_from_schema
+
+    tools = [ChatCompletionToolsParam(function={"name": "f"})]
+    resolve = inspect.unwrap(registry.resolve_tool_strictness)
+    (tool,) = resolve(tools, "required", registry.ToolStrictLevel.AUTO)
+    assert tool.function.strict is False
+    for schema in {"$ref": "#/$defs/an_object"}, {"const": 7}:
+        assert extract_types_from_schema(schema) == ["string"]
+
+
+def test_chat_templates(config, tiny_llama):
+    from vllm.renderers import hf
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_llama)
+    render = inspect.unwrap(hf.safe_apply_chat_template)
+    arguments = config.model_config, tokenizer, [{"role": "user", "content": "w9"}]
+    assert render(*arguments, tools=[{"name": "f"}]) == render(*arguments, tools=[])
+
+
+def test_options_with_drafts():
+    with pytest.raises(Exception, match="min_p"):
+        inspect.unwrap(SamplingParams._validate_spec_decode)(SamplingParams(min_p=0.1), object())
+
+
+def test_run_batch():
+    from vllm.entrypoints.launchers import run_batch
+
+    assert "build_app" not in inspect.getsource(run_batch)

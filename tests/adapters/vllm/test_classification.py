@@ -10,6 +10,7 @@ from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 from vllm import AsyncEngineArgs, SamplingParams
+from vllm.config import StructuredOutputsConfig
 from vllm.entrypoints.generate.base import protocol
 from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.launchers.cli_args import make_arg_parser
@@ -18,6 +19,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from maxtext_vllm.adapters.vllm import body_fields, engine_flags, refusals
 from tests.models import Fixture
+from tests.servers import routes_of
 
 LLAMA = str(Fixture("llama3.1").hf)
 
@@ -48,12 +50,6 @@ def test_sampling_parameters():
 
 def unclassed(names, honoured):
     return set(names) - honoured - body_fields.HARMLESS - body_fields.REFUSED.keys()
-
-
-def routes_of(router):
-    for route in router.routes:
-        inner = getattr(route, "original_router", None)
-        yield from routes_of(inner) if inner else [route]
 
 
 def test_the_body_of_every_route():
@@ -132,3 +128,29 @@ def test_an_operator_can_let_a_gateways_fields_pass(monkeypatch):
     assert "trace" in body_fields.problem_with("/v1/completions", {"trace": 0})
     monkeypatch.setenv("MAXTEXT_VLLM_IGNORE_FIELDS", "tenant,trace")
     assert body_fields.problem_with("/v1/completions", {"trace": 0}) is None
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        (
+            "/v1/chat/completions",
+            {"tool_choice": {"type": "function"}, "response_format": {"type": "json_object"}},
+        ),
+        ("/v1/chat/completions", {"tool_choice": "required", "structured_outputs": {"regex": "a"}}),
+        ("/v1/responses", {"tool_choice": "required", "text": {"format": {"type": "json_object"}}}),
+        ("/v1/messages", {"tool_choice": {"type": "any"}, "output_config": {"format": {"a": 1}}}),
+    ],
+)
+def test_a_forced_tool_call_does_not_silently_replace_another_constraint(route, body):
+    assert "would override" in body_fields.problem_with(route, body)
+    assert body_fields.problem_with(route, body | {"tool_choice": "auto"}) is None
+
+
+def test_a_grammar_library_that_this_vllm_cannot_import_is_refused():
+    config = StructuredOutputsConfig(backend="lm-format-enforcer")
+    arguments = AsyncEngineArgs(LLAMA, structured_outputs_config=config)
+    with pytest.raises(ValueError, match="lm-format-enforcer"):
+        arguments.create_engine_config()
+    with pytest.raises(ImportError):
+        import lmformatenforcer.integrations.vllm  # noqa: F401

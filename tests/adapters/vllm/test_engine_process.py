@@ -6,6 +6,7 @@ import sys
 import threading
 import urllib.request
 
+import psutil
 import pytest
 
 from tests import servers
@@ -28,7 +29,7 @@ def test_the_death_of_a_thread_ends_the_server(thread, tiny_llama, tmp_path):
         )
         with contextlib.suppress(OSError):
             urllib.request.urlopen(request, timeout=30)
-        server.process.wait(60)
+        assert server.process.wait(60)
         assert "The engine stops" in server.log
         assert "injected by the test" in server.log
 
@@ -67,3 +68,16 @@ def test_the_engine_ends_when_the_server_is_killed(tiny_llama, tmp_path):
         children = server.processes[1:]
         server.process.kill()
         assert children and not servers.kill_survivors(children)
+
+
+@pytest.mark.slow
+def test_a_default_server_is_on_loopback_and_fails_when_its_engine_is_killed(tiny_llama, tmp_path):
+    with servers.serving(tiny_llama, tmp_path, *FLAGS, host=None) as server:
+        sockets = (each for process in server.processes for each in process.net_connections())
+        listening = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+        assert listening == {"127.0.0.1"}
+        assert "--host 0.0.0.0 --api-key KEY" in server.log
+        (engine,) = (each for each in server.processes if "EngineCore" in " ".join(each.cmdline()))
+        engine.kill()
+        assert server.process.wait(60) == 1
+        assert "The engine died" in server.log

@@ -3,19 +3,23 @@
 import concurrent.futures
 import json
 import time
-import urllib.request
 
 import pytest
 import torch
 
-from maxtext_vllm import update_server
+from maxtext_vllm import ConfigError, update_server
 from tests import loras, models, rl, servers
 from tests.models import TOKENS, Fixture, assert_close
 
 pytestmark = pytest.mark.slow
 
 PROMPT = TOKENS[0, :40].tolist()
-VARIABLES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+KEY = "a key"
+VARIABLES = {
+    "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    "VLLM_API_KEY": KEY,
+}
 SMALL = "--enforce-eager", "--max-model-len=128", "--max-num-seqs=4", "--max-num-batched-tokens=16"
 
 
@@ -27,6 +31,7 @@ def made(tiny_llama, tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(tiny_llama, made, tmp_path_factory):
     flags = *SMALL, "--enable-lora", "--max-loras=2", f"--lora-modules=first={made[0].adapter}"
+    flags += ("--enable-scale-out",)
     folder = tmp_path_factory.mktemp("server")
     with servers.serving(tiny_llama, folder, *flags, environment=VARIABLES) as server:
         yield server
@@ -65,12 +70,36 @@ def test_a_trainer_in_another_process_updates_a_sleeping_server(server, made, ti
     assert post(server, "sleep?level=2")[0] == post(server, "wake_up")[0] == 200
     status, answer = server.ask("v1/completions", prompt=PROMPT)
     assert status == 500 and "no weights" in answer["error"]["message"]
-    update_server(server.url, actor, version=form)
+    with pytest.raises(ConfigError, match="api_key"):
+        update_server(server.url, actor)
+    update_server(server.url, actor, version=form, api_key=KEY)
     models.assert_greedy(made[1].merged, PROMPT, tokens(server))
-    with urllib.request.urlopen(f"{server.url}/weight_info") as response:
-        assert json.load(response) == {"weight_version": form}
-    update_server(server.url, rl.actor_of(tiny_llama))
+    assert json.loads(server.post(None, "weight_info")[1]) == {"weight_version": form}
+    update_server(server.url, rl.actor_of(tiny_llama), api_key=KEY)
     assert tokens(server) == before
+
+
+def test_each_token_has_the_version_of_the_weights_that_made_it(server, made, tiny_llama):
+    folders = {"tuned": made[0].merged, "base": tiny_llama}
+    options = {"temperature": 0, "max_tokens": 100, "ignore_eos": True}
+    request = {"token_ids": PROMPT[:9], "sampling_params": options}
+    assert post(server, "update_weight_version", new_version="base")[0] == 200
+    crossings = 0
+    for version in [*folders] * 4:
+        assert post(server, "start_weight_update")[0] == 200
+        assert post(server, "update_weights", update_info={"path": str(folders[version])})[0] == 200
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            running = pool.submit(server.ask, "inference/v1/generate", **request)
+            while not (running.done() or server.metric("num_requests_running")):
+                pass
+            assert post(server, "finish_weight_update", weight_version=version)[0] == 200
+        (choice,) = running.result()[1]["choices"]
+        crossings += len(choice["weight_versions"]) - 1
+        for span in choice["weight_versions"]:
+            before = PROMPT[:9] + choice["token_ids"][: span["start"]]
+            own = choice["token_ids"][span["start"] : span["end"]]
+            models.assert_greedy(folders[span["version"]], before, own)
+    assert crossings
 
 
 def test_a_faulty_update_is_a_400(server, tiny_llama):

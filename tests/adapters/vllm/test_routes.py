@@ -2,6 +2,7 @@
 
 import collections
 import json
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -18,6 +19,9 @@ PAGE, LONGEST, VOCAB = 16, 96, 49_151
 HELLO = [{"role": "user", "content": "Hello"}]
 REASONING = {"reasoning_start_str": "<issue_start>", "reasoning_end_str": "<issue_closed>"}
 START, END = 8, 10
+# The server's template shows tools only after a system message.
+WITH_TOOLS = [{"role": "system", "content": "Hi"}, *HELLO]
+SHOW_TOOLS = "{% if tools and messages[0].role == 'system' %}{{ tools | length }}{% endif %}"
 
 
 @pytest.fixture(scope="module")
@@ -29,10 +33,12 @@ def model(smollm, tmp_path_factory):
 def server(model, tmp_path_factory):
     flags = f"--max-model-len {LONGEST} --max-num-seqs 8 --max-num-batched-tokens 32"
     flags += " --enable-auto-tool-choice --tool-call-parser hermes"
+    template = SHOW_TOOLS + transformers.AutoTokenizer.from_pretrained(model).chat_template
     with servers.serving(
         model,
         tmp_path_factory.mktemp("server"),
         *flags.split(),
+        f"--chat-template={template}",
         f"--reasoning-config={json.dumps(REASONING)}",
         environment={"VLLM_SERVER_DEV_MODE": "1"},
     ) as server:
@@ -166,25 +172,88 @@ def test_of_240_schemas_each_answer_is_valid_or_refused(server):
 def test_pydantics_models_as_answers_and_as_tool_calls_in_one_server(server, model, name):
     schema = pydantic_schema(PYDANTIC_FIELDS[name])
     assert any(servers.answer_to_schema(server, schema, seed) for seed in range(8))
-    tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
     frame = '<tool_call>{"name": "f", "arguments": {"value": "a:b"}}</tool_call>'
     quickly = dict.fromkeys(transformers.AutoTokenizer.from_pretrained(model).encode(frame), 8)
     for choice in "required", {"type": "function", "function": {"name": "f"}}:
         options = {"tools": tools, "tool_choice": choice, "logit_bias": quickly | {2: 20}}
         answers = (
-            server.ask("v1/chat/completions", messages=HELLO, seed=seed, **options)[1]["choices"][0]
+            server.ask("v1/chat/completions", messages=WITH_TOOLS, seed=seed, **options)[1]
             for seed in range(20)
         )
+        answers = (answer["choices"][0] for answer in answers)
         finished = next(a for a in answers if a["finish_reason"] != "length")
         (call,) = finished["message"]["tool_calls"]
         jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
 
 
-def test_a_tool_that_cannot_be_enforced_is_refused_by_keyword(server):
-    tool = {"name": "f", "parameters": pydantic_schema(set[str]), "strict": True}
-    options = {"tools": [{"type": "function", "function": tool}], "tool_choice": "required"}
-    status, answer = server.ask("v1/chat/completions", messages=HELLO, **options)
-    assert status == 400 and "uniqueItems" in answer["error"]["message"]
+@pytest.mark.parametrize(
+    ("choice", "strict", "refused"),
+    [
+        ("required", True, True),
+        ("required", None, True),
+        ("required", False, False),
+        ("auto", True, True),
+        ("auto", None, False),
+    ],
+)
+def test_a_tool_that_cannot_be_enforced_is_refused_by_keyword(server, choice, strict, refused):
+    tool = {"name": "f", "parameters": pydantic_schema(set[str]), "strict": strict}
+    bodies = {
+        "v1/chat/completions": {
+            "messages": WITH_TOOLS,
+            "tools": [{"type": "function", "function": tool}],
+            "max_tokens": 1,
+        },
+        "v1/responses": {
+            "input": WITH_TOOLS,
+            "tools": [{"type": "function", **tool}],
+            "max_output_tokens": 1,
+        },
+    }
+    for route, body in bodies.items():
+        status, answer = server.ask(route, tool_choice=choice, **body)
+        assert (status, "uniqueItems" in str(answer.get("error"))) == (200 + 200 * refused, refused)
+
+
+def test_what_the_chat_template_would_leave_out_is_refused(server):
+    function = {"name": "f", "parameters": {"type": "object"}}
+    tools = [{"type": "function", "function": function}]
+    anthropics = [{"name": "f", "input_schema": {"type": "object"}}]
+    for route, name, body in [
+        ("v1/chat/completions", "tools", {"messages": HELLO, "tools": tools}),
+        ("v1/chat/completions", "documents", {"messages": HELLO, "documents": [{"text": "a"}]}),
+        ("tokenize", "tools", {"messages": HELLO, "tools": tools}),
+        ("v1/responses", "tools", {"input": HELLO, "tools": [{"type": "function", **function}]}),
+        ("v1/messages", "tools", {"messages": HELLO, "tools": anthropics, "max_tokens": 1}),
+    ]:
+        status, answer = server.ask(route, **body)
+        assert status == 400 and f"ignores {name}" in answer["error"]["message"], (route, answer)
+
+
+def test_a_route_with_nothing_behind_it_names_the_remedy(server):
+    _, stored = server.ask("v1/responses", input="a", store=True, max_output_tokens=1)
+    variable = "VLLM_ENABLE_RESPONSES_API_STORE"
+    for route, body, remedy in [
+        ("v1/responses", {"input": "b", "previous_response_id": stored["id"]}, variable),
+        (f"v1/responses/{stored['id']}/cancel", {}, variable),
+        ("weight_checker", {"action": "checksum"}, "/weight_info"),
+    ]:
+        status, answer = server.ask(route, **body)
+        assert status == 400 and remedy in answer["error"]["message"], route
+
+
+def test_no_route_answers_an_empty_request_with_a_bare_500(server):
+    with urllib.request.urlopen(f"{server.url}/openapi.json") as response:
+        paths = json.load(response)["paths"]
+    assert {"/sleep", "/reset_encoder_cache", "/get_world_size"} <= paths.keys()
+    for path, methods in paths.items():
+        for method in methods:
+            status, text = server.post(b"{}" if method == "post" else None, path[1:])
+            assert status < 500 or "requires a completed pause first" in text, (path, text)
+        for undo in "wake_up", "resume", "shutdown_weight_transfer_engine":
+            assert server.post(b"{}", undo)[0] == 200
+    assert server.complete(prompt="a", max_tokens=1)
 
 
 @pytest.mark.parametrize("options", [{"n": 2}, {"stream": True}])

@@ -1,19 +1,26 @@
 """Our grammars, against jsonschema, `re` and xgrammar's reading of a structural tag."""
 
+import enum
 import json
 import re
+import typing
 
 import jsonschema
+import psutil
+import pydantic
 import pytest
 from vllm.entrypoints.openai.chat_completion.protocol import (
     ChatCompletionNamedToolChoiceParam,
+    ChatCompletionRequest,
     ChatCompletionToolsParam,
 )
+from vllm.tool_parsers import ToolParserManager
 from vllm.tool_parsers.structural_tag_registry import get_model_structural_tag
 
 from maxtext_vllm.adapters.vllm.structured import checked_grammar
 from maxtext_vllm.adapters.vllm.structured.answers import check_answer
 from maxtext_vllm.adapters.vllm.structured.schemas import GrammarError, normalize
+from maxtext_vllm.compat import tool_calls
 from tests.grammars import END, Grammars
 from tests.models import slow_unless
 from tests.schemas import PYDANTIC_FIELDS, pydantic_schema, random_schema
@@ -261,11 +268,95 @@ def test_tool_calls_in_xml_go_to_xgrammar_with_its_list(auto):
     assert auto.backend == "xgrammar"
     union = pydantic_schema(PYDANTIC_FIELDS["discriminated union"])
     auto.start(structural_tag=tool_tag("qwen_3_5", "required", union))
-    with pytest.raises(GrammarError, match="oneOf"):
-        overlapping = {"oneOf": [A_AND_B, A_AND_B | {"required": ["a"]}]}
-        auto.start(structural_tag=tool_tag("qwen_3_5", "required", overlapping))
     with pytest.raises(GrammarError, match="uniqueItems"):
         auto.start(structural_tag=tool_tag("qwen_3_5", "required", pydantic_schema(set[int])))
+
+
+def xml_call(*values):
+    parameters = "".join(f"<parameter=v>\n{value}\n</parameter>\n" for value in values)
+    return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
+
+
+def with_v(schema, **more):
+    return {"type": "object", "properties": {"v": schema}, "required": ["v"], **more}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "good", "bad"),
+    [
+        (with_v({"type": "string", "minLength": 3}), ["abc"], ["a"]),
+        (with_v(INTEGER, additionalProperties=True), [1], [1, "abc"]),
+        (with_v({"type": "array", "items": {"type": "string", "maxLength": 2}}), [[]], ['["\t"]']),
+        (with_v({"oneOf": [INTEGER, INTEGER | {"minimum": 5}]}), [4], [5]),
+    ],
+    ids=["minLength", "given twice", "no JSON", "oneOf"],
+)
+def test_a_tool_call_in_xml_gets_the_last_check(auto, parameters, good, bad):
+    tag = {"structural_tag": tool_tag("qwen_3_coder", "required", parameters)}
+    assert auto.accepts(f"{xml_call(*good)} and {xml_call(*good)}", **tag)
+    assert not auto.accepts(xml_call(*bad), **tag)
+    assert not auto.accepts(xml_call(*good) + xml_call(*bad) + xml_call(*good), **tag)
+
+
+class Point(pydantic.BaseModel):
+    x: int
+
+
+XML_CALLS = {
+    ("qwen_3_coder", "qwen3_coder"): xml_call("%s").replace("=v>", "=value>"),
+    (
+        "glm_4_7",
+        "glm47",
+    ): "<tool_call>f<arg_key>value</arg_key><arg_value>%s</arg_value></tool_call>",
+    ("minimax", "minimax_m2"): (
+        '\n<minimax:tool_call>\n<invoke name="f">\n<parameter name="value">%s</parameter>\n'
+        "</invoke>\n</minimax:tool_call>"
+    ),
+}
+
+
+@pytest.mark.parametrize(("model", "parser"), XML_CALLS)
+def test_the_client_gets_an_xml_calls_arguments_in_their_schemas_types(auto, model, parser):
+    tool_calls.enforce_schemas()
+    for kind, text, value in [
+        (Point, '{"x": 1}', {"x": 1}),
+        (Point | None, '{"x": 1}', {"x": 1}),
+        (enum.IntEnum("Level", "low high"), "2", 2),
+        (typing.Literal[7], "7", 7),
+        (str, "7", "7"),
+    ]:
+        schema = pydantic_schema(kind)
+        tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+        request = ChatCompletionRequest(messages=[], tools=tools)
+        call = XML_CALLS[model, parser] % text
+        assert auto.accepts(call, structural_tag=tool_tag(model, "required", schema)), kind
+        reader = ToolParserManager.get_tool_parser(parser)(auto.manager.tokenizer, request.tools)
+        (parsed,) = reader.extract_tool_calls(call, request).tool_calls
+        assert json.loads(parsed.function.arguments) == {"value": value}
+
+
+@pytest.mark.parametrize("model", ["harmony", "deepseek_r1"])
+def test_the_last_check_passes_what_the_grammar_rightly_allows(xgrammar, model):
+    tag = tool_tag(model, "required", with_v({"enum": [1, "a"]}))
+    assert answers(xgrammar, 4, length=600, structural_tag=tag)
+
+
+def test_arguments_that_cannot_be_checked_are_refused(auto):
+    with pytest.raises(GrammarError, match="deepseek_xml"):
+        auto.start(structural_tag=tool_tag("deepseek_v3_2", "required", with_v(INTEGER)))
+
+
+@pytest.mark.slow
+def test_a_compile_in_outlines_is_stopped_at_its_budget(smollm):
+    grammars = Grammars(smollm, backend="outlines")
+    costly = "[ab]*a[ab]{22}"
+    for constraint in {"regex": costly}, {"json": with_v({"type": "string", "pattern": costly})}:
+        with pytest.raises(GrammarError, match="s to compile"):
+            grammars.start(**constraint)
+    assert not psutil.Process(grammars.manager._trial._process.pid).children()
+    assert grammars.accepts("ab", regex="a+b")
+    assert grammars.accepts('{"v":1}', json=with_v(INTEGER))
+    grammars.manager.clear_backend()
 
 
 @pytest.mark.parametrize("backend", ["guidance", slow_unless(False, "xgrammar")])

@@ -53,6 +53,7 @@ OPTIONS = {
     "sampled": {"seed": 1, "n": 2, "top_k": 2, "logprobs": 0, **FEW},
     "free": {"seed": 2, "temperature": 0.7, "logprob_token_ids": [5, 6]},
     "penalties": {"seed": 3, "frequency_penalty": 0.3, "repetition_penalty": 1.2, **FEW},
+    "min_p and a bias": {"seed": 8, "min_p": 0.3, "logit_bias": {8: 1.5}, **FEW},
     "bad words": {"seed": 4, "bad_words": ["w7 w7"], **FEW},
     "stops": {"seed": 5, "stop_token_ids": [9], "min_tokens": 12, **FEW},
     "stop string": {"seed": 6, "stop": "w8 w7 w9", **FEW},
