@@ -11,26 +11,16 @@ from typing import Any
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
 
-_CONTEXT = 5  # Tokens of the prompt. They decide whether the first new word has a space before it.
+from maxtext_vllm.compat.detokenizer import TextStream
 
 
 class _Detokenizer(BaseIncrementalDetokenizer):
-    def __init__(
-        self, params: SamplingParams, prompt: Sequence[int], decode: Callable[[list[int]], str]
-    ) -> None:
+    def __init__(self, params: SamplingParams, stream: TextStream) -> None:
         super().__init__(types.SimpleNamespace(sampling_params=params))
-        self._decode = decode
-        self._read = list(prompt[-_CONTEXT:])
-        self._unread: list[int] = []
+        self._stream = stream
 
     def decode_next(self, next_token_id: int) -> str:
-        self._unread.append(next_token_id)
-        new = self._decode(self._read + self._unread)[len(self._decode(self._read)) :]
-        if not new or new.endswith("\N{REPLACEMENT CHARACTER}"):  # Part of a character, so far.
-            return ""
-        self._read = self._unread
-        self._unread = []
-        return new
+        return self._stream.step(next_token_id)
 
 
 def watch_for_stop(
@@ -42,4 +32,4 @@ def watch_for_stop(
 ) -> None:
     """Before the request's first step. `request_id` is the one that `add_request` returned."""
     state = engine.output_processor.request_states[request_id]
-    state.detokenizer = _Detokenizer(params, prompt, decode)
+    state.detokenizer = _Detokenizer(params, TextStream(decode, prompt))

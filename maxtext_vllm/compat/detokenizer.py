@@ -1,0 +1,81 @@
+"""Turns a request's new tokens into text, and never repeats its prompt.
+
+The `DecodeStream` that vLLM uses starts from the prompt's text, unless that ends with U+FFFD, as it
+does when the prompt ends within a character. Then the whole prompt comes out as the first new text.
+This can go when the tokenizers library mends that.
+"""
+
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from vllm.v1.engine.detokenizer import FastIncrementalDetokenizer
+
+from maxtext_vllm.compat.patch import patch
+
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+_MOST_BYTES = 4  # Of a character, and so the most tokens that one can take.
+
+type Decode = Callable[[list[int]], str]
+
+
+class TextStream:
+    """A token's text depends on the tokens before it, so the last few are decoded with it."""
+
+    def __init__(self, decode: Decode, prompt: Sequence[int]) -> None:
+        self._decode = decode
+        self._tokens = _context(decode, prompt)
+        self._old = len(self._tokens)
+        self._known = decode(self._tokens)
+
+    def step(self, token: int) -> str:
+        """The whole characters that this token adds."""
+        self._tokens.append(token)
+        text = self._decode(self._tokens)
+        whole = text.rstrip(_UNFINISHED)
+        new = whole[len(os.path.commonprefix([self._known, whole])) :]  # noqa: RUF071
+        if new:
+            self._known = whole
+        if new and whole == text:
+            self._forget_old_tokens()
+        return new
+
+    def _forget_old_tokens(self) -> None:
+        recent = self._tokens[self._old :]
+        if (text := self._decode(recent)) and not text.endswith(_UNFINISHED):
+            self._tokens, self._known = recent, text
+        self._old = len(self._tokens)
+
+
+def _context(decode: Decode, prompt: Sequence[int]) -> list[int]:
+    """The prompt's last character: its tokens so far, if it is unfinished.
+
+    SentencePiece decodes a run of bytes as U+FFFD throughout if any part of it is cut.
+    """
+    shown = (token for token in reversed(prompt) if decode([token, token]))
+    last = list(itertools.islice(shown, 2 * _MOST_BYTES))[::-1]
+    for cut, size in itertools.product(range(_MOST_BYTES), range(1, _MOST_BYTES + 1)):
+        whole = last[-cut - size : -cut or None]
+        text = decode(whole)
+        is_that_character = text == _UNFINISHED and len(whole) == len(text.encode())
+        if is_that_character or not text.endswith(_UNFINISHED):
+            return last[-cut:] if cut else whole
+    return last[1 - _MOST_BYTES :]
+
+
+class _DecodeStream(TextStream):
+    def step(self, tokenizer: Any, token: int) -> str:  # type: ignore[override]
+        return super().step(token)
+
+
+def replace_decode_stream() -> None:
+    @patch(FastIncrementalDetokenizer, "__init__")
+    def start(original: Any, self: Any, tokenizer: Any, request: Any) -> None:
+        original(self, tokenizer, request)
+        inner, skip = self.tokenizer, self.skip_special_tokens
+        del self.stream  # Raises if vLLM has renamed it.
+        self.stream = _DecodeStream(
+            lambda tokens: inner.decode(tokens, skip_special_tokens=skip),
+            request.prompt_token_ids or (),
+        )
