@@ -26,6 +26,9 @@ from maxtext_vllm.runtime.model_runner import ModelRunner
 logger = logging.getLogger(__name__)
 
 _NULL_PAGE = 0
+# With or without prefix caching. In its other mode vLLM sizes the cache for one state a sequence,
+# and yet admits a prompt only if there is room for a state in each of its pages.
+_STATE_MODE = "align"
 
 
 def prepare_scheduler(vllm_config: VllmConfig, core: ModelRunner) -> None:
@@ -46,7 +49,7 @@ def prepare_scheduler(vllm_config: VllmConfig, core: ModelRunner) -> None:
         )
     _refuse_state_flags(vllm_config)
     logger.info("A page has %d tokens, so that a recurrent state fits in one.", core.page_size)
-    cache.mamba_cache_mode = "align" if cache.enable_prefix_caching else "none"
+    cache.mamba_cache_mode = _STATE_MODE
     # vLLM holds tokens back for a draft model, and would wait forever for room for a whole page.
     if speculative := vllm_config.speculative_config:
         room = scheduler.max_num_batched_tokens - speculative.max_num_new_slots_for_drafting
@@ -91,27 +94,24 @@ def _refuse_state_flags(vllm_config: VllmConfig) -> None:
         )
 
 
-def cache_specs(
-    vllm_config: VllmConfig, core: ModelRunner, draft: ModelRunner | None = None
-) -> dict[str, KVCacheSpec]:
+def cache_specs(core: ModelRunner, draft: ModelRunner | None = None) -> dict[str, KVCacheSpec]:
     page_bytes = sum(runner.kv_cache.page_bytes for runner in (core, draft) if runner)
     layout = core.kv_cache.layout
-    mode = vllm_config.cache_config.mamba_cache_mode
-    return {_name(group): _spec(group, page_bytes, mode) for group in layout.groups}
+    return {_name(group): _spec(group, page_bytes) for group in layout.groups}
 
 
 def _name(group: CacheGroup) -> str:
     return f"layers.{group.layers[0]}.{group.reach.kind}"
 
 
-def _spec(group: CacheGroup, page_bytes: int, mamba_mode: str) -> KVCacheSpec:
+def _spec(group: CacheGroup, page_bytes: int) -> KVCacheSpec:
     kind, size = group.reach
     if kind == "state":
         return MambaSpec(
             block_size=group.page_size,
             shapes=((page_bytes,),),
             dtypes=(torch.uint8,),
-            mamba_cache_mode=mamba_mode,
+            mamba_cache_mode=_STATE_MODE,
         )
     page = {
         "block_size": group.page_size,

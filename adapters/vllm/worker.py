@@ -137,7 +137,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
             self.model_runner.admit(request)
 
     def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
-        return cache_groups.cache_specs(self.vllm_config, self._core, self._draft)
+        return cache_groups.cache_specs(self._core, self._draft)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBNHC"]

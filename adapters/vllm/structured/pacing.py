@@ -1,14 +1,20 @@
-"""Keeps slow grammars to a quarter of the engine's time, while any other request is running."""
+"""Shares the processor between the model and grammars.
+
+Slow grammars get a quarter of the engine's time while any other request is running. A grammar that
+is compiling gets all of it while none is.
+"""
 
 import time
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request, RequestStatus
 
 from maxtext_vllm.adapters.vllm.structured.checked_grammar import CheckedGrammar
 
 _REST_FOR_EACH_SECOND = 3
+_IDLE_SECONDS = 0.002
 
 
 class PacesGrammars(Scheduler):
@@ -31,4 +37,11 @@ class PacesGrammars(Scheduler):
             self._resume_at = max(self._resume_at, now) + _REST_FOR_EACH_SECOND * seconds
             for request in slow if now < self._resume_at else ():
                 request.next_decode_eligible_step = self.current_step + 2  # It sits this one out.
-        return super().schedule(*args, **kwargs)
+        output = super().schedule(*args, **kwargs)
+        if not self.running and any(map(_is_compiling, self.waiting)):
+            time.sleep(_IDLE_SECONDS)  # An engine in the user's process would spin.
+        return output
+
+
+def _is_compiling(request: Request) -> bool:
+    return bool(request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR)
