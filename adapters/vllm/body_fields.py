@@ -198,9 +198,26 @@ def _conflict(values: Mapping[str, Any]) -> str | None:
         return "length_penalty has no effect without use_beam_search. Leave it out."
     if _asks(values, "response_format") and _asks(values, "structured_outputs"):
         return "response_format would override structured_outputs. Give only one of them."
-    if _asks(values, "structured_outputs") and values.get("tool_choice") == "required":
-        return "A required tool call would override structured_outputs. Give only one of them."
+    if forces_a_call(values) and (name := _constraint(values)):
+        return f"A required or named tool call would override {name}. Give only one of them."
     wants_logprobs = "message.output_text.logprobs" in str(values.get("include"))
     if "input" in values and _asks(values, "top_logprobs") and not wants_logprobs:
         return 'top_logprobs has no effect without "include": ["message.output_text.logprobs"].'
     return None
+
+
+def forces_a_call(values: Mapping[str, Any]) -> bool:
+    """Anthropic's `tool_choice` is always an object, and OpenAI's is one for a named tool."""
+    choice = values.get("tool_choice")
+    if isinstance(choice, dict):
+        choice = choice.get("mode") or choice.get("type")
+    return choice not in (None, "auto", "none")
+
+
+def _constraint(values: Mapping[str, Any]) -> str | None:
+    """The field that constrains the whole answer."""
+    for name in "text", "output_config":
+        within = values.get(name)
+        if isinstance(within, dict) and within.get("format") not in (None, {"type": "text"}):
+            return f"{name}.format"
+    return next((n for n in ("structured_outputs", "response_format") if _asks(values, n)), None)

@@ -9,10 +9,11 @@ from pathlib import Path
 from maxtext_vllm.compat import vllm_parser
 
 _PATH_ARGUMENTS = ("model_tag", "model", "tokenizer", "hf_config_path")
+# The last is the first to see a request.
 _MIDDLEWARE = (
     "maxtext_vllm.adapters.vllm.http_guard.Guard",
-    "maxtext_vllm.compat.failed_requests.ReportsFailures",
-    "maxtext_vllm.compat.stopping.FailWhatIsLeft",
+    "maxtext_vllm.adapters.vllm.server.front_end.Prepares",
+    "maxtext_vllm.adapters.vllm.server.access.RequiresKey",
 )
 
 
@@ -22,6 +23,20 @@ def adapt(parser: argparse.ArgumentParser) -> None:
     vllm_parser.add_middleware(parser, _MIDDLEWARE)
     # vLLM has dropped this flag, which is now its default. MaxText's tutorial still has it.
     vllm_parser.add_opposite(parser, "enable_log_requests", "--disable-log-requests")
+    vllm_parser.after_parsing(parser, _complete)
+
+
+def _complete(args: argparse.Namespace) -> None:
+    """A user's own parser may have vLLM's engine arguments too, and is left alone."""
+    # Not at the top: vLLM resolves its platform before its front ends can be imported.
+    if hasattr(args, "middleware"):
+        from maxtext_vllm.adapters.vllm.server import access
+
+        access.choose_host(args)
+    elif hasattr(args, "output_tmp_dir"):
+        from maxtext_vllm.adapters.vllm.server import batches
+
+        batches.prepare_batch(args)
 
 
 @functools.cache

@@ -12,8 +12,12 @@ from typing import Any, NoReturn
 
 from fastapi import HTTPException
 from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.routing import get_route_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm import envs
+from vllm.config import VllmConfig
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 
 from maxtext_vllm.adapters.vllm import body_fields
 from maxtext_vllm.compat import vllm_hooks
@@ -23,38 +27,67 @@ MAX_CONSTRAINT_BYTES = 64 << 10
 MAX_PROPERTIES = 400
 
 _CONSTRAINTS = ("response_format", "structured_outputs", "text")
+_NO_STORE = (
+    "This server keeps no responses. Send the whole conversation as input, or start the server "
+    "with VLLM_ENABLE_RESPONSES_API_STORE=1."
+)
+_NOT_IMPLEMENTED = {
+    "/scale_elastic_ep": "Scaling is not implemented. Restart with --data-parallel-size.",
+    "/weight_checker": (
+        "/weight_checker is not implemented. /update_weights checks every tensor before any is "
+        "replaced, and /weight_info gives the version that is served."
+    ),
+}
 
 
 class Guard:
-    """Looks at a body as the route reads it, and so only after authentication."""
+    """Middleware. It looks at a body as the route reads it."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = bytearray()
+        if scope["type"] != "http" or not vllm_hooks.is_active():
+            await self._app(scope, receive, send)
+        elif problem := _problem_with_path(get_route_path(scope)):
+            error = create_error_response(problem).model_dump()
+            await JSONResponse(error, 400)(scope, receive, send)
+        else:
+            await self._app(scope, _checking(scope, receive), send)
 
-        async def checked() -> Message:
-            message = await receive()
-            if message["type"] == "http.request":
-                body.extend(message.get("body", b""))
-                if len(body) > MAX_BODY_BYTES:
-                    _refuse(f"The body is over {MAX_BODY_BYTES >> 20} MiB. Split the request.", 413)
-                if scope["path"].endswith("/scale_elastic_ep"):
-                    _refuse("Scaling is not implemented. Restart with --data-parallel-size.")
-                if not message.get("more_body"):
-                    _check(_parsed(body), scope)
-                    body.clear()
-            return message
 
-        await self._app(scope, checked if vllm_hooks.is_active() else receive, send)
+def _problem_with_path(path: str) -> str | None:
+    stored = path.startswith("/v1/responses/") and path != "/v1/responses/render"
+    if stored and not envs.VLLM_ENABLE_RESPONSES_API_STORE:
+        return _NO_STORE
+    return _NOT_IMPLEMENTED.get(path)
+
+
+def _checking(scope: Scope, receive: Receive) -> Receive:
+    body = bytearray()
+
+    async def checked() -> Message:
+        message = await receive()
+        if message["type"] == "http.request":
+            body.extend(message.get("body", b""))
+            if len(body) > MAX_BODY_BYTES:
+                _refuse(f"The body is over {MAX_BODY_BYTES >> 20} MiB. Split the request.", 413)
+            if not message.get("more_body"):
+                engine = scope["app"].state.engine_client
+                route = str(getattr(scope.get("route"), "path", scope["path"]))
+                priority = Headers(scope=scope).get("x-vllm-priority")
+                check_body(body, route, engine and engine.vllm_config, priority)
+                body.clear()
+        return message
+
+    return checked
 
 
 def _refuse(message: str, status: int = 400) -> NoReturn:
     raise HTTPException(status, message)
 
 
-def _parsed(body: bytearray) -> dict[str, Any]:
+def _parsed(body: bytes | bytearray) -> dict[str, Any]:
     """Empty where vLLM has an error of its own to give."""
 
     def finite(text: str) -> float:
@@ -74,10 +107,11 @@ def _parsed(body: bytearray) -> dict[str, Any]:
     return values if isinstance(values, dict) else {}
 
 
-def _check(values: dict[str, Any], scope: Scope) -> None:
-    state = scope["app"].state
-    route = str(getattr(scope.get("route"), "path", scope["path"]))
-    config = getattr(state, "vllm_config", None)
+def check_body(
+    body: bytes | bytearray, route: str, config: VllmConfig | None, priority: str | None = None
+) -> None:
+    """`config` is the engine's: `vllm launch render` has none. `priority` is a header's."""
+    values = _parsed(body)
     pools = bool(config and config.model_config.runner_type == "pooling")
     if problem := body_fields.problem_with(route, values, pools=pools):
         _refuse(problem)
@@ -86,7 +120,7 @@ def _check(values: dict[str, Any], scope: Scope) -> None:
         if isinstance(given, dict) and len(json.dumps(given)) > MAX_CONSTRAINT_BYTES:
             _refuse(f"{name} is over {MAX_CONSTRAINT_BYTES >> 10} KiB. Simplify it.")
     constraints = [values.get(name) for name in _CONSTRAINTS]
-    if values.get("tool_choice") not in (None, "auto", "none"):
+    if body_fields.forces_a_call(values):
         constraints.append(values.get("tools"))
     if _property_pairs(constraints) > MAX_PROPERTIES**2:
         _refuse(
@@ -95,13 +129,14 @@ def _check(values: dict[str, Any], scope: Scope) -> None:
         )
     if values.get("use_beam_search") and abs(_number(float, values.get("length_penalty"))) > 10:
         _refuse("length_penalty would overflow. Keep it from -10 to 10.")
-    if getattr(state, "engine_client", None) is None:  # `vllm launch render` generates nothing.
+    if values.get("previous_response_id") and not envs.VLLM_ENABLE_RESPONSES_API_STORE:
+        _refuse(_NO_STORE)
+    if config is None:
         return
     _check_count(values)
-    _check_ids(values, state.vllm_config.model_config.get_vocab_size())
-    header = Headers(scope=scope).get("x-vllm-priority")
-    priority = _number(int, header or values.get("priority"))
-    if priority and state.vllm_config.scheduler_config.policy != "priority":
+    _check_ids(values, config.model_config.get_vocab_size())
+    asks_priority = _number(int, priority or values.get("priority"))
+    if asks_priority and config.scheduler_config.policy != "priority":
         _refuse("priority has no effect unless the server has --scheduling-policy priority.")
 
 

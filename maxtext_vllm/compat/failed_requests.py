@@ -10,7 +10,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
-from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.exceptions import GenerationError, VLLMValidationError
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -58,22 +57,15 @@ class FailsRequestsAlone(Scheduler):
         self.kv_cache_manager.evict_blocks({page for group in groups for page in group})
 
 
-class ReportsFailures:
-    """Middleware. Every route reaches the worker through a method that this wraps."""
+def report_failures(engine: Any) -> None:
+    """Every route reaches the worker through one of these methods of vLLM's `AsyncLLM`."""
+    generate = engine.generate
+    engine.generate = lambda *args, **kwargs: _raising(generate(*args, **kwargs))
+    engine.collective_rpc = _blaming(engine.collective_rpc)
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" and (
-            engine := getattr(scope["app"].state, "engine_client", None)
-        ):
-            generate = engine.generate
-            engine.generate = lambda *args, **kwargs: _raising(generate(*args, **kwargs))
-            engine.collective_rpc = _blaming(engine.collective_rpc)
-            models = scope["app"].state.openai_serving_models
-            models.load_lora_adapter = _answering_400(models.load_lora_adapter)
-        await self._app(scope, receive, send)
+def report_bad_adapters(serving_models: Any) -> None:
+    serving_models.load_lora_adapter = _answering_400(serving_models.load_lora_adapter)
 
 
 def _blaming(call: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:

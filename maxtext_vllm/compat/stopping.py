@@ -1,10 +1,11 @@
-"""Lets a signal end `vllm serve` while it starts, while requests run, and on all its hosts."""
+"""How `vllm serve` ends: on a signal at any time, on all its hosts, and with the right status."""
 
 from typing import Any
 
-from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.v1.engine import utils
 from vllm.v1.engine.exceptions import EngineDeadError
+
+from maxtext_vllm.compat.patch import patch
 
 
 def heed_signals_while_starting() -> None:
@@ -32,20 +33,23 @@ def let_engines_say_goodbye() -> None:
     utils.get_engine_process_shutdown_timeout = timeout
 
 
-class FailWhatIsLeft:
-    """vLLM cancels the task that would tell them of the engine's end, and then waits for them.
+def fail_what_is_left(engine: Any) -> None:
+    """vLLM cancels the task that would tell requests of the engine's end, and then waits for them.
 
     This can go when `AsyncLLM.shutdown` fails its requests.
     """
+    engine.output_handler.add_done_callback(
+        lambda _: engine.output_processor.propagate_error(EngineDeadError())
+    )
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" and (
-            engine := getattr(scope["app"].state, "engine_client", None)
-        ):
-            engine.output_handler.add_done_callback(
-                lambda _: engine.output_processor.propagate_error(EngineDeadError())
-            )
-        await self._app(scope, receive, send)
+def exit_with_error_if_dead(engine: Any) -> None:
+    """A supervisor restarts a server that fails. This can go when vLLM's status is not 0 then."""
+
+    @patch(engine, "shutdown")
+    def shutdown(original: Any, *args: Any, **kwargs: Any) -> None:
+        del engine.shutdown  # Later calls find an engine that the first has stopped.
+        died = engine.errored
+        original(*args, **kwargs)
+        if died:
+            raise SystemExit("The engine died. The log above gives the cause, if it left one.")

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from maxtext_vllm.compat.patch import patch
+
 _active = True
 
 
@@ -78,7 +80,7 @@ def replace_grammar_manager(make: Callable[[Any], Any], applies: Callable[[Any],
     Its checks of a grammar go too. They pass what is not enforced, and refuse some that is.
     """
     from vllm.v1.engine import core
-    from vllm.v1.structured_output import backend_guidance, backend_xgrammar
+    from vllm.v1.structured_output import backend_guidance, backend_outlines, backend_xgrammar
 
     def unless_active(validate: Callable[..., None]) -> Callable[..., None]:
         return lambda *args, **kwargs: None if _active else validate(*args, **kwargs)
@@ -91,6 +93,12 @@ def replace_grammar_manager(make: Callable[[Any], Any], applies: Callable[[Any],
     backend_guidance.validate_guidance_grammar = unless_active(
         backend_guidance.validate_guidance_grammar
     )
+
+    @patch(backend_outlines, "validate_structured_output_request_outlines")
+    def validate(original: Any, params: Any) -> None:
+        """It would expand a schema to a regex, which has no bound on its length."""
+        if not _active or params.structured_outputs.json is None:
+            original(params)
 
 
 def load_tokenizers_within(context: Callable[[str], AbstractContextManager[None]]) -> None:

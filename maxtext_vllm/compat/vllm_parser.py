@@ -1,11 +1,13 @@
 """Changes arguments that vLLM has already added to its parser.
 
-This can go when plugins get hooks to check a model's path and to add middleware.
+This can go when plugins get hooks to check a command's arguments and to add middleware.
 """
 
 import argparse
 from collections.abc import Callable, Collection
 from typing import Any
+
+from maxtext_vllm.compat.patch import patch
 
 
 def set_type(
@@ -28,3 +30,15 @@ def add_opposite(parser: argparse.ArgumentParser, name: str, flag: str) -> None:
     if flag not in parser._option_string_actions:
         hidden = argparse.SUPPRESS
         parser.add_argument(flag, dest=name, action="store_false", default=hidden, help=hidden)
+
+
+def after_parsing(
+    parser: argparse.ArgumentParser, complete: Callable[[argparse.Namespace], None]
+) -> None:
+    """`complete` sees the flags and the values of `--config` together, and may change them."""
+
+    @patch(parser, "parse_known_args")
+    def parse(original: Any, *args: Any, **kwargs: Any) -> Any:
+        namespace, rest = original(*args, **kwargs)
+        complete(namespace)
+        return namespace, rest

@@ -15,6 +15,7 @@ import regex
 
 from maxtext_vllm.adapters.vllm.structured.schemas import GrammarError
 
+TOO_COSTLY = "The answer is too costly to check against the schema. Simplify it."
 _CHECKS_AT_FIRST = 10_000
 _CHECKS_A_BYTE = 10
 _PATTERN_SECONDS = 0.25
@@ -24,13 +25,22 @@ type Keyword = Callable[[Any, Any, Any, Any], Any]
 
 
 def check_answer(text: bytes, schema: dict[str, Any]) -> None:
-    _checks_left.set(iter(range(_CHECKS_AT_FIRST + _CHECKS_A_BYTE * len(text))))
     try:
-        broken = next(_Validator(schema).iter_errors(json.loads(text.decode())), None)
+        value = json.loads(text.decode())
+    except RecursionError:
+        raise GrammarError(TOO_COSTLY) from None
+    except ValueError as error:
+        raise GrammarError(f"The answer could not be checked: {error}. Try again.") from None
+    check_value(value, schema, len(text))
+
+
+def check_value(value: Any, schema: dict[str, Any], size: int) -> None:
+    """`size` is the length of the value's text."""
+    _checks_left.set(iter(range(_CHECKS_AT_FIRST + _CHECKS_A_BYTE * size)))
+    try:
+        broken = next(_Validator(schema).iter_errors(value), None)
     except (TimeoutError, RecursionError):
-        raise GrammarError(
-            "The answer is too costly to check against the schema. Simplify it."
-        ) from None
+        raise GrammarError(TOO_COSTLY) from None
     except (ValueError, regex.error) as error:
         raise GrammarError(f"The answer could not be checked: {error}. Try again.") from None
     if broken:

@@ -11,10 +11,11 @@ import torch
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from maxtext_vllm.adapters.vllm.structured.answers import check_answer
+from maxtext_vllm.adapters.vllm.structured.compile_process import STEP_SECONDS
 from maxtext_vllm.adapters.vllm.structured.planning import WHOLE_ANSWER, Plan, summary
 from maxtext_vllm.adapters.vllm.structured.schemas import GrammarError
+from maxtext_vllm.adapters.vllm.structured.tag_answers import check_tagged_answer
 from maxtext_vllm.adapters.vllm.structured.vocabulary import Vocabulary
-from maxtext_vllm.adapters.vllm.structured.xgrammar_compiler import STEP_SECONDS
 
 logger = logging.getLogger(__name__)
 
@@ -75,10 +76,13 @@ class CheckedGrammar(StructuredOutputGrammar):
 
     def _check_answer(self) -> None:
         schemas = self._plan.schemas
+        *tokens, stop = (self._vocabulary.tokens[token] for token in self._tokens)
+        answer = b"".join(tokens)
         if WHOLE_ANSWER in schemas:
-            *tokens, _stop = self._tokens
-            text = b"".join(self._vocabulary.tokens[token] for token in tokens)
-            check_answer(text, schemas[WHOLE_ANSWER])
+            check_answer(answer, schemas[WHOLE_ANSWER])
+        elif self._plan.tag:
+            texts = [text.decode(errors="replace") for text in (answer, answer + stop)]
+            check_tagged_answer(texts, self._plan.tag)
         elif schemas:
             for name, text in self._inner.captures():
                 check_answer(text, schemas[name])

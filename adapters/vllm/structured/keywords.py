@@ -4,7 +4,6 @@ xgrammar passes over what it does not know, so anything that is not listed here 
 `tests/adapters/vllm/test_schemas.py` holds both lists to jsonschema's verdicts.
 """
 
-import itertools
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -69,7 +68,7 @@ def with_lengths_as_patterns(schema: Any) -> Any:
 
 
 def check_for_xgrammar(schema: dict[str, Any]) -> None:
-    """It takes `oneOf` for `anyOf`, so the caller must see that only one branch can match."""
+    """It takes `oneOf` for `anyOf`, which leaves that to the answer's last check."""
     for node in nodes(schema):
         keywords = node.keys() - {"$defs"}
         if unknown := keywords - _TYPED - COMBINATORS - {"type", "const", "enum"}:
@@ -81,32 +80,6 @@ def check_for_xgrammar(schema: dict[str, Any]) -> None:
             _check_listed_values(node, keywords)
         else:
             _check_typed(node, keywords - {"type"})
-
-
-def require_disjoint_branches(schema: dict[str, Any]) -> None:
-    """Each `oneOf` must tell its branches apart by their types, or by a constant property."""
-
-    def resolved(node: Any) -> dict[str, Any]:
-        while isinstance(node, dict) and "$ref" in node:
-            node = schema["$defs"][node["$ref"].rpartition("/")[2]]
-        return node if isinstance(node, dict) else {}
-
-    def differ(a: dict[str, Any], b: dict[str, Any]) -> bool:
-        if "const" in a and "const" in b:
-            return bool(a["const"] != b["const"])
-        types = [str(node.get("type")).replace("integer", "number") for node in (a, b)]
-        if types == ["object", "object"]:
-            names = set(a.get("required", ())) & set(b.get("required", ()))
-            pairs = (
-                [resolved(n.get("properties", {}).get(name)) for n in (a, b)] for name in names
-            )
-            return any("const" in x and differ(x, y) for x, y in pairs)
-        return all(isinstance(node.get("type"), str) for node in (a, b)) and types[0] != types[1]
-
-    for node in nodes(schema):
-        branches = map(resolved, node.get("oneOf", ()))
-        if not all(itertools.starmap(differ, itertools.combinations(branches, 2))):
-            _refuse(["oneOf"], "with branches that may overlap")
 
 
 def _check_listed_values(node: dict[str, Any], keywords: set[str]) -> None:

@@ -13,7 +13,9 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
 from maxtext_vllm.adapters.vllm.structured.checked_grammar import CheckedGrammar, reason_for
+from maxtext_vllm.adapters.vllm.structured.compile_process import Failure
 from maxtext_vllm.adapters.vllm.structured.guidance_grammar import GuidanceGrammar
+from maxtext_vllm.adapters.vllm.structured.outlines_trial import OutlinesTrial
 from maxtext_vllm.adapters.vllm.structured.planning import Plan, plan_for, summary
 from maxtext_vllm.adapters.vllm.structured.schemas import GrammarError
 from maxtext_vllm.adapters.vllm.structured.vocabulary import Vocabulary
@@ -28,8 +30,11 @@ class GrammarManager(StructuredOutputManager):
         super().__init__(vllm_config)
         self._config = vllm_config.structured_outputs_config
         self._xgrammar: XgrammarCompiler | None = None
+        self._trial: OutlinesTrial | None = None
         # Its own queue, so that a slow compile holds up none of llguidance's.
         self._xgrammar_executor = ThreadPoolExecutor(max_workers=1)
+        if self._config.backend == "outlines":  # One process compiles them all.
+            self.executor = self._xgrammar_executor
         model = vllm_config.model_config
         if not (model.skip_tokenizer_init or model.enforce_eager):
             try:  # It holds the GIL for a second or so, which no request should wait for.
@@ -69,21 +74,33 @@ class GrammarManager(StructuredOutputManager):
         stop_tokens = request.sampling_params.all_stop_token_ids
         if plan.backend == "guidance":
             return GuidanceGrammar(plan, vocabulary, stop_tokens)
-        if plan.backend != "xgrammar":
+        if plan.backend == "outlines":
+            self._trial = self._trial or OutlinesTrial(self.backend.vocabulary.inner)
+            kind, text = request.structured_output_request.structured_output_key
+            _require_compiled(plan, self._trial.attempt(kind.name, text))
             return super()._create_grammar(request)
         infos = vocabulary.without_special, vocabulary.with_special
         compact = self._config.disable_any_whitespace
         self._xgrammar = self._xgrammar or XgrammarCompiler(infos, compact)
         compiled = self._xgrammar.compile(plan.syntax, plan.grammar, plan.special_tokens_as_text)
-        if isinstance(compiled, str):
-            raise GrammarError(f"xgrammar refuses the grammar: {summary(compiled)}. Simplify it.")
+        _require_compiled(plan, compiled)
         matcher = xgrammar.GrammarMatcher(compiled, override_stop_tokens=list(stop_tokens) or None)
         return XgrammarGrammar(vocab_size=vocabulary.size, matcher=matcher, ctx=compiled)
 
     def allocate_token_bitmask(self, rows: int) -> Any:
         return xgrammar.allocate_token_bitmask(rows, self._vocabulary.size)
 
-    def destroy(self) -> None:
+    def clear_backend(self) -> None:
         self._xgrammar_executor.shutdown(wait=False, cancel_futures=True)
-        if self._xgrammar:
-            self._xgrammar.close()
+        for process in filter(None, (self._xgrammar, self._trial)):
+            process.close()
+        super().clear_backend()
+
+    def destroy(self) -> None:
+        """vLLM calls this on its back end, which may be this manager."""
+
+
+def _require_compiled(plan: Plan, result: object) -> None:
+    if isinstance(result, Failure):
+        reason = summary(result.reason)
+        raise GrammarError(f"{plan.backend} refuses the grammar: {reason}. Simplify it.")

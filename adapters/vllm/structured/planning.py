@@ -5,6 +5,7 @@ llguidance has no words for, and EBNF: llguidance splits a text into the longest
 parses, which can lose some of an EBNF grammar's sentences.
 """
 
+import copy
 import dataclasses
 import functools
 import json
@@ -22,7 +23,7 @@ from vllm.v1.structured_output.backend_types import StructuredOutputOptions as K
 from vllm.v1.structured_output.request import get_structured_output_key
 from vllm.v1.structured_output.utils import choice_as_grammar, grammar_is_likely_lark
 
-from maxtext_vllm.adapters.vllm.structured import keywords, schemas, tags
+from maxtext_vllm.adapters.vllm.structured import keywords, schemas, tag_answers, tags
 from maxtext_vllm.adapters.vllm.structured.schemas import GrammarError
 
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)
@@ -37,7 +38,8 @@ _MAX_MESSAGE = 300
 class Plan:
     """`schemas` are what a finished answer is checked against: whole, or by named captures.
 
-    For xgrammar, `syntax` names the method that compiles `grammar`.
+    For xgrammar, `syntax` names the method that compiles `grammar`, and the answer to a structural
+    `tag` is checked against that.
     """
 
     backend: str
@@ -46,6 +48,7 @@ class Plan:
     schemas: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     special_tokens_as_text: bool = False
     special_tokens_by_name: bool = False
+    tag: tags.Format | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,15 +181,15 @@ def _for_xgrammar(kind: Kind, given: Any, options: _Options) -> Plan:
         text = json.dumps(keywords.with_lengths_as_patterns(schema))
         return Plan("xgrammar", text, "json_schema", {WHOLE_ANSWER: given})
     if kind is Kind.STRUCTURAL_TAG:
+        tag_answers.require_readable(given)
+        as_given = copy.deepcopy(given)
         for part in tags.schema_formats(given):
-            # xgrammar does not say where a tag's JSON lies, so it gets no last check.
-            keywords.require_disjoint_branches(part["json_schema"])
             part["json_schema"] = schemas.closed(part["json_schema"])
             keywords.check_for_xgrammar(part["json_schema"])
             if part.get("style") == "json":
                 part["json_schema"] = keywords.with_lengths_as_patterns(part["json_schema"])
         text = json.dumps({"type": "structural_tag", "format": given})
-        return Plan("xgrammar", text, "structural_tag", special_tokens_as_text=True)
+        return Plan("xgrammar", text, "structural_tag", special_tokens_as_text=True, tag=as_given)
     if kind is Kind.CHOICE:
         return Plan("xgrammar", choice_as_grammar(given), "grammar")
     if kind is Kind.REGEX:

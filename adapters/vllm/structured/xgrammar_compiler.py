@@ -1,101 +1,50 @@
-"""Compiles for xgrammar in another process, since nothing else can stop it once it has begun.
-
-That process imports xgrammar once, and forks for each grammar. The kernel ends a fork that passes
-its time. It ends itself when its input closes, as it does when the engine dies.
-"""
+"""Compiles for xgrammar within a budget, and tries the result's first steps."""
 
 import functools
-import os
-import pickle
-import signal
-import subprocess
-import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import xgrammar
 
-COMPILE_SECONDS = 5.0
-STEP_SECONDS = 0.25
+from maxtext_vllm.adapters.vllm.structured.compile_process import (
+    STEP_SECONDS,
+    CompileProcess,
+    Failure,
+    allow_seconds,
+)
+
 _REHEARSED_STEPS = 32
 
 
-class XgrammarCompiler:
-    """For one thread. `infos` are the vocabulary without its special tokens, and with them."""
+class XgrammarCompiler(CompileProcess):
+    """`infos` are the vocabulary without its special tokens, and with them."""
 
     def __init__(self, infos: Sequence[xgrammar.TokenizerInfo], compact: bool) -> None:
+        super().__init__(functools.partial(_load, [i.serialize_json() for i in infos], compact))
         self._infos = infos
-        self._compact = compact
-        self._process: subprocess.Popen[bytes] | None = None
         self.compile = functools.lru_cache(maxsize=32)(self._compile)
 
-    def _compile(self, syntax: str, grammar: str, special: bool) -> xgrammar.CompiledGrammar | str:
-        """The grammar, or why there is none."""
-        if self._process is None or self._process.poll() is not None:
-            self._process = self._start()
-        assert self._process.stdout
-        _send(self._process.stdin, (special, syntax, grammar, self._compact))
-        compiled, text = pickle.load(self._process.stdout)
-        if not compiled:
-            return str(text)
-        return xgrammar.CompiledGrammar.deserialize_json(text, self._infos[special])
-
-    def _start(self) -> subprocess.Popen[bytes]:
-        process = subprocess.Popen(
-            [sys.executable, "-P", __file__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            process_group=0,  # Ctrl-C is for the engine, and `close` ends the fork too.
-        )
-        os.setpriority(os.PRIO_PROCESS, process.pid, 19)  # The model comes first.
-        _send(process.stdin, [info.serialize_json() for info in self._infos])
-        return process
-
-    def close(self) -> None:
-        if self._process and self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+    def _compile(
+        self, syntax: str, grammar: str, special: bool
+    ) -> xgrammar.CompiledGrammar | Failure:
+        if isinstance(result := self.run(syntax, grammar, special), Failure):
+            return result
+        return xgrammar.CompiledGrammar.deserialize_json(result, self._infos[special])
 
 
-def _send(pipe: Any, value: Any) -> None:
-    pickle.dump(value, pipe)
-    pipe.flush()
-
-
-def _serve() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    jobs: Any = sys.stdin.buffer
-    infos = list(map(xgrammar.TokenizerInfo.deserialize_json, pickle.load(jobs)))
-    while jobs.peek(1):
-        special, *job = pickle.load(jobs)
-        if not (child := os.fork()):
-            try:
-                _send(replies, _attempt(infos[special], *job))
-            finally:
-                os._exit(0)
-        if os.waitpid(child, 0)[1]:
-            reason = f"it took over {COMPILE_SECONDS:g} s to compile, or {STEP_SECONDS} s a token"
-            _send(replies, (False, reason))
-
-
-def _attempt(
-    info: xgrammar.TokenizerInfo, syntax: str, grammar: str, compact: bool
-) -> tuple[bool, str]:
+def _load(serialized: Sequence[str], compact: bool) -> Callable[[str, str, bool], str]:
+    infos = list(map(xgrammar.TokenizerInfo.deserialize_json, serialized))
     options = {"any_whitespace": False, "separators": (",", ":")}
-    try:
-        signal.setitimer(signal.ITIMER_PROF, COMPILE_SECONDS)
-        compiler = xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
+
+    def compile_(syntax: str, grammar: str, special: bool) -> str:
+        compiler = xgrammar.GrammarCompiler(infos[special], max_threads=1, cache_enabled=False)
         method = getattr(compiler, f"compile_{syntax}")
         compiled = method(grammar, **options if compact and syntax == "json_schema" else {})
-        text = compiled.serialize_json()
-        _rehearse(compiled, info.vocab_size)
-        return True, text
-    except Exception as error:
-        return False, str(error)
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        text: str = compiled.serialize_json()
+        _rehearse(compiled, infos[special].vocab_size)
+        return text
+
+    return compile_
 
 
 def _rehearse(compiled: xgrammar.CompiledGrammar, vocab_size: int) -> None:
@@ -104,14 +53,10 @@ def _rehearse(compiled: xgrammar.CompiledGrammar, vocab_size: int) -> None:
     mask = np.zeros(xgrammar.get_bitmask_shape(1, vocab_size), np.int32)
     rng = np.random.default_rng(0)
     for _ in range(_REHEARSED_STEPS):
-        signal.setitimer(signal.ITIMER_PROF, STEP_SECONDS)
+        allow_seconds(STEP_SECONDS)
         matcher.fill_next_token_bitmask(mask)
         allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
         if not len(allowed) or not matcher.accept_token(int(rng.choice(allowed))):
             return
         if matcher.is_terminated():
             return
-
-
-if __name__ == "__main__":
-    _serve()

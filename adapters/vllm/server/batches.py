@@ -1,0 +1,41 @@
+"""`vllm run-batch` checks each line of its file as the server checks a body."""
+
+import argparse
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import HTTPException
+from vllm.exceptions import VLLMValidationError
+
+from maxtext_vllm.adapters.vllm import http_guard
+from maxtext_vllm.adapters.vllm.server import front_end
+from maxtext_vllm.adapters.vllm.server.access import LOOPBACK
+from maxtext_vllm.compat import run_batch
+
+_EVERY_INTERFACE = "0.0.0.0"
+
+
+def prepare_batch(args: argparse.Namespace) -> None:
+    """Its metrics are served on `url` or on `host`, depending on how it was started."""
+    given = None if args.url == _EVERY_INTERFACE else args.url
+    args.host = args.url = args.host or given or LOOPBACK
+    _install()
+
+
+@functools.cache
+def _install() -> None:
+    run_batch.check_each_line(_checker)
+
+
+def _checker(engine: Any) -> Callable[[str, Any], None]:
+    front_end.prepare(engine)
+
+    def check(route: str, body: Any) -> None:
+        try:
+            http_guard.check_body(json.dumps(body).encode(), route, engine.vllm_config)
+        except HTTPException as error:
+            raise VLLMValidationError(error.detail) from None
+
+    return check
