@@ -2,6 +2,10 @@
 
 import json
 
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
 from maxtext_vllm.adapters.cli.main import main
 
 REWARD = """
@@ -16,6 +20,8 @@ def low(completions, word, **columns):
     calls += 1
     if calls == int(os.environ.get("KILL_AT_CALL", 0)):
         os.kill(os.getpid(), signal.SIGKILL)
+    if calls == int(os.environ.get("FAIL_AT_CALL", 0)):
+        raise RuntimeError("The judge is down.")
     assert all(f"{w} " in prompt for w, prompt in zip(word, columns["prompts"], strict=True))
     assert not any("</s>" in text for text in completions)
     words = ([w[1:] for w in text.split()] for text in completions)
@@ -64,3 +70,13 @@ def history(run):
     """Without the times."""
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return [{key: value for key, value in line.items() if key != "seconds"} for line in lines]
+
+
+def saved(run, step, item):
+    """By each array's path."""
+    path = run / f"checkpoints/actor/{step}/{item}"
+    checkpointer = ocp.PyTreeCheckpointer()
+    tree = checkpointer.metadata(path).item_metadata.tree
+    on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
+    leaves = jax.tree.leaves_with_path(checkpointer.restore(path, restore_args=on_host))
+    return {jax.tree_util.keystr(key, simple=True, separator="/"): leaf for key, leaf in leaves}

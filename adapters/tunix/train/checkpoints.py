@@ -14,8 +14,7 @@ from tunix.sft.checkpoint_options import TunixCheckpointingOptions
 from maxtext_vllm.adapters.tunix.train.folder import RunFolder
 from maxtext_vllm.adapters.tunix.train.settings import Settings
 from maxtext_vllm.errors import WeightsError
-
-CHECKPOINTS = "checkpoints/actor"
+from maxtext_vllm.weights.run_record import CHECKPOINTS, NOTE
 
 
 def checkpoint_manager(folder: RunFolder, settings: Settings) -> CheckpointManager:
@@ -29,10 +28,27 @@ def checkpoint_manager(folder: RunFolder, settings: Settings) -> CheckpointManag
     return CheckpointManager(str(root) if settings.enable_checkpointing else None, options)
 
 
+def save(
+    checkpoints: CheckpointManager, trainer: Any, folder: RunFolder, step: int, settings: Settings
+) -> None:
+    """The run's record goes with it, so that a step that is copied elsewhere knows its base."""
+    checkpoints.save(
+        step,
+        trainer.model,
+        trainer.optimizer,
+        save_only_lora_params=settings.enable_lora,
+        force=True,
+        custom_metadata={NOTE: folder.recorded},
+    )
+
+
 def restore(
     checkpoints: CheckpointManager, trainer: Any, folder: RunFolder, step: int, settings: Settings
 ) -> None:
-    """The weights, and the optimizer's state, which holds the place in the schedule."""
+    """The weights, and the optimizer's state, which holds the place in the schedule.
+
+    Arrays that were saved in 16 bits come back in the trainer's float32.
+    """
     try:
         checkpoints.maybe_restore(trainer.model, trainer.optimizer, step, settings.enable_lora)
         if not trainer.optimizer.step[...]:  # Tunix passes over a state that is absent.

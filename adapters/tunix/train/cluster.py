@@ -1,6 +1,7 @@
 """The settings as Tunix's configs, and a cluster that says when a step has ended."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -19,18 +20,56 @@ from tunix.rl.rl_cluster import Mode, Role
 from tunix.rl.rollout.base_rollout import RolloutConfig
 from tunix.sft import metrics_logger
 
-from maxtext_vllm.adapters.tunix.model import NO_TOKEN
 from maxtext_vllm.adapters.tunix.rollout import MaxTextRollout
 from maxtext_vllm.adapters.tunix.seeds import RowSeeds
+from maxtext_vllm.adapters.tunix.train.lengths import Lengths
 from maxtext_vllm.adapters.tunix.train.models import BATCH_AXES
-from maxtext_vllm.adapters.tunix.train.settings import Settings, completion_length, prompt_length
-from maxtext_vllm.config import Config
+from maxtext_vllm.adapters.tunix.train.prompts import prompt_encoder
+from maxtext_vllm.adapters.tunix.train.settings import Settings
+from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.prompts import sampling_options
+from maxtext_vllm.runtime.call_queue import Call, Pending
 
 _LOGITS_AT_ONCE = 256  # Tokens of each completion.
 
 
 class Rollout(MaxTextRollout):
+    """A completion ends when it and its prompt have `total_length` tokens.
+
+    Once `stopped` is set, the learner's thread gets an error in place of its samples.
+    """
+
+    def __init__(
+        self, *, total_length: int, encode: Callable[[str], list[int]], **arguments: Any
+    ) -> None:
+        super().__init__(**arguments)
+        self._encode = encode
+        self._total_length = total_length
+        self.stopped = False
+
+    def encode(self, text: str) -> list[int]:
+        return self._encode(text)
+
+    def _start[T](
+        self,
+        call: Call,
+        rows: list[list[int]],
+        options: list[dict[str, Any]],
+        finish: Callable[[list[Any]], T],
+    ) -> Pending[T]:
+        cut = [
+            each | {"max_tokens": min(each["max_tokens"], self._total_length - len(row))}
+            for row, each in zip(rows, options, strict=True)
+        ]
+        pending = super()._start(call, rows, cut, finish)
+
+        def step() -> None:
+            if self.stopped:
+                raise InterruptedError("The run has ended.")
+            pending.step()
+
+        return dataclasses.replace(pending, step=step)
+
     def restart_seeds(self) -> None:
         self._seeds = RowSeeds(by_prompt=False)
 
@@ -38,7 +77,20 @@ class Rollout(MaxTextRollout):
 class Cluster(rl_cluster.RLCluster):
     """A learner syncs once a step, when the batch is used up and no sample is in flight."""
 
+    updating: Callable[[], contextlib.AbstractContextManager[None]]
     after_step: Callable[[], None]
+    before_close: Callable[[], None]
+
+    def update_actor(self, *args: Any, **kwargs: Any) -> None:
+        with self.updating():
+            super().update_actor(*args, **kwargs)
+
+    def close(self) -> None:
+        self.rollout.stopped = True
+        try:
+            self.before_close()
+        finally:
+            super().close()
 
     def sync_weights(self, *, increment_global_steps: bool = True) -> None:
         super().sync_weights(increment_global_steps=increment_global_steps)
@@ -77,12 +129,13 @@ def make_cluster(
     meshes: tuple[Mesh, Mesh],
     settings: Settings,
     config: Config,
+    lengths: Lengths,
     logs: Path,
     first_step: int,
     cleanup: contextlib.ExitStack,
 ) -> Cluster:
     trainer, sampler = meshes
-    training = _training_config(actor, settings, config, logs, first_step)
+    training = _training_config(actor, settings, config, lengths, logs, first_step)
     if settings.enable_tensorboard:
         board = _Tensorboard(logs, settings, first_step)
         cleanup.callback(board.close)  # Only a learner that has begun to train closes it.
@@ -92,10 +145,15 @@ def make_cluster(
         )
     cluster_config = rl_cluster.ClusterConfig(
         role_to_mesh={Role.ACTOR: trainer, Role.REFERENCE: trainer, Role.ROLLOUT: sampler},
-        rollout_engine=functools.partial(Rollout, config=config, pad_id=NO_TOKEN),
+        rollout_engine=functools.partial(
+            Rollout,
+            config=config,
+            total_length=lengths.total,
+            encode=prompt_encoder(settings, config, tokenizer),
+        ),
         gc_collect_after_weight_sync=settings.gc_collect_after_weight_sync,
         training_config=training,
-        rollout_config=_rollout_configs(settings, config),
+        rollout_config=_rollout_configs(settings, config, lengths),
     )
     timing = None
     if settings.enable_tunix_perf_metrics:
@@ -110,6 +168,30 @@ def make_cluster(
     )
 
 
+def with_correction(settings: Settings, config: Config, *, has_experts: bool) -> Settings:
+    """Settles `sampler_is=auto`. Whatever compares sampler and trainer needs the same routing."""
+    correction = settings.sampler_is
+    if correction == "auto":
+        # With `use_rollout_logps`, the loss's own ratio is the correction.
+        correction = None if settings.use_rollout_logps or _is_exact(config) else "token"
+    compared = bool(correction) or settings.use_rollout_logps
+    replay = settings.return_routed_experts or (has_experts and compared)
+    return settings.model_copy(update={"sampler_is": correction, "return_routed_experts": replay})
+
+
+def _is_exact(config: Config) -> bool:
+    """An accelerator rounds the inputs of a product even in float32."""
+    return jax.default_backend() == "cpu" and all(
+        {each.dtype, each.weight_dtype} <= {None, "float32"}
+        and not (each.quantization or each.quantize_kvcache)
+        for each in (config, make_config(config.vllm_additional({})["maxtext_config"]))
+    )
+
+
+def _uses_samplers_logprobs(settings: Settings) -> bool:
+    return settings.use_rollout_logps or bool(settings.sampler_is)
+
+
 def algorithm(settings: Settings) -> GRPOConfig:
     return GRPOConfig(
         num_generations=settings.num_generations,
@@ -119,9 +201,12 @@ def algorithm(settings: Settings) -> GRPOConfig:
         epsilon_high=settings.epsilon_high,
         loss_algo=settings.loss_algo,
         loss_agg_mode=settings.loss_agg_mode,
+        kl_loss_mode=settings.kl_loss_mode,
+        sampler_is=settings.sampler_is,
+        sampler_is_threshold=settings.sampler_is_threshold,
         # With one update a batch and no log-probabilities from the sampler, Tunix needs no pass
         # to find the old policy's: they are the new one's.
-        use_rollout_logps=settings.use_rollout_logps or settings.num_iterations == 1,
+        use_rollout_logps=_uses_samplers_logprobs(settings) or settings.num_iterations == 1,
     )
 
 
@@ -150,7 +235,12 @@ def optimizer(settings: Settings) -> optax.GradientTransformation:
 
 
 def _training_config(
-    actor: nnx.Module, settings: Settings, config: Config, logs: Path, first_step: int
+    actor: nnx.Module,
+    settings: Settings,
+    config: Config,
+    lengths: Lengths,
+    logs: Path,
+    first_step: int,
 ) -> rl_cluster.RLTrainingConfig:
     profile = None
     if config.profiler:
@@ -170,18 +260,20 @@ def _training_config(
         mini_batch_size=settings.batch_size,
         train_micro_batch_size=settings.train_micro_batch_size,
         rollout_micro_batch_size=settings.rollout_micro_batch_size,
-        compute_logps_chunk_size=0 if whole else min(completion_length(config), _LOGITS_AT_ONCE),
+        compute_logps_chunk_size=0 if whole else min(lengths.completion, _LOGITS_AT_ONCE),
         data_sharding_axis=(BATCH_AXES,),
         rl_profiler_config=profile,
     )
 
 
-def _rollout_configs(settings: Settings, config: Config) -> dict[Mode, RolloutConfig]:
+def _rollout_configs(
+    settings: Settings, config: Config, lengths: Lengths
+) -> dict[Mode, RolloutConfig]:
     on_cpu = jax.default_backend() == "cpu"
     shared = {
-        "max_prompt_length": prompt_length(config),
-        "max_tokens_to_generate": completion_length(config),
-        "kv_cache_size": (config.max_target_length or 0) + settings.kv_cache_buffer,
+        "max_prompt_length": lengths.prompt,
+        "max_tokens_to_generate": lengths.completion,
+        "kv_cache_size": lengths.total + settings.kv_cache_buffer,
         "rollout_vllm_hbm_utilization": None if on_cpu else config.hbm_utilization_vllm,
         "rollout_vllm_free_kv_cache_during_weight_sync": settings.free_kv_cache_during_weight_sync,
         "rollout_vllm_kwargs": {"enforce_eager": True},  # Each shape is compiled when first met.
@@ -189,7 +281,10 @@ def _rollout_configs(settings: Settings, config: Config) -> dict[Mode, RolloutCo
     strategy = settings.eval_sampling
     return {
         Mode.TRAIN: RolloutConfig(
-            **shared, **sampling_options(config), return_logprobs=settings.use_rollout_logps
+            **shared,
+            **sampling_options(config),
+            return_logprobs=_uses_samplers_logprobs(settings),
+            return_routed_experts=settings.return_routed_experts,
         ),
         Mode.EVAL: RolloutConfig(
             **shared,

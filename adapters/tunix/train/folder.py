@@ -12,14 +12,16 @@ from typing import Any
 from maxtext_vllm.adapters.tunix.train.settings import Settings
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.weights.hub import read_json
+from maxtext_vllm.weights.run_record import CHECKPOINTS, RECORD
 
 logger = logging.getLogger(__name__)
 
-RECORD = "train_rl.json"
 METRICS = "metrics.jsonl"
 SET_ASIDE = "metrics_interrupted.jsonl"
 _LOCK = ".train_rl.lock"
 _NEW_RUN = "Give another run_name to start a new run."
+# What a run trained with, if its record is from before the setting.
+_UNRECORDED = {"kl_loss_mode": "kl"}
 
 
 class RunFolder:
@@ -29,7 +31,7 @@ class RunFolder:
         self.path = path
         self.history = _read_lines(path / METRICS)
         self._despite = despite
-        self._recorded = read_json(path / RECORD) if (path / RECORD).exists() else {}
+        self.recorded = read_record(path)
 
     def steps(self) -> list[dict[str, Any]]:
         return [line for line in self.history if "reward" in line]
@@ -41,9 +43,9 @@ class RunFolder:
         """As they were when the run started, but for those named in `resume_despite`."""
         given = json.loads(json.dumps(values))
         changes = {
-            name: f"{name} was {self._recorded[name]!r} and is now {value!r}"
+            name: f"{name} was {self.recorded[name]!r} and is now {value!r}"
             for name, value in given.items()
-            if self._recorded.get(name, value) != value
+            if self.recorded.get(name, value) != value
         }
         if not changes.keys() <= set(self._despite):
             raise ConfigError(
@@ -53,14 +55,9 @@ class RunFolder:
         for change in changes.values():
             logger.warning("Resuming, though %s.", change)
 
-    def start(self, values: dict[str, Any]) -> None:
-        """An earlier start that took no step binds nothing."""
-        self._recorded = {}
-        self.record(values)
-
     def record(self, values: dict[str, Any]) -> None:
-        self._recorded |= values
-        self.write(RECORD, json.dumps(self._recorded, indent=2) + "\n")
+        self.recorded |= json.loads(json.dumps(values))
+        self.write(RECORD, json.dumps(self.recorded, indent=2) + "\n")
 
     def rewind(self, step: int) -> None:
         """Sets aside the steps after a checkpoint, which are about to be taken again."""
@@ -86,6 +83,14 @@ class RunFolder:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(self.path / name)
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """Returns what the run was started with. An earlier start that took no step binds nothing."""
+    stepped = any("reward" in line for line in _read_lines(path / METRICS))
+    if stepped or any((path / CHECKPOINTS).glob("*")):
+        return _UNRECORDED | read_json(path / RECORD)
+    return {}
 
 
 def folder_of(settings: Settings) -> Path:

@@ -1,10 +1,10 @@
 """The devices of a run, and the models on them."""
 
 import hashlib
-import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,6 @@ from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import configured_model
-
-logger = logging.getLogger(__name__)
 
 BATCH_AXES = ("data", "fsdp")
 _PROJECTIONS = ".*/(query|key|value|out|wi_0|wi_1|wo)"
@@ -68,11 +66,6 @@ def _shape(sizes: dict[str, int], devices: Sequence[jax.Device], role: str) -> l
 
 def load_base(settings: Settings, config: Config, mesh: Mesh) -> TunixMaxTextAdapter:
     model = configured_model(ModelFiles(config.source, token=config.token), config, mesh)
-    if (stored := config.weight_dtype or config.dtype) not in (None, "float32"):
-        logger.warning(
-            "The weights are %s, which rounds small updates away. weight_dtype=float32 keeps them.",
-            stored,
-        )
     return TunixMaxTextAdapter(model, remat=settings.remat_policy != "none")
 
 
@@ -107,13 +100,19 @@ def lora_pattern(settings: Settings) -> str:
 
 def digest(model: nnx.Module) -> str:
     """The same on any mesh, since it is of sums of integers."""
-    sums = [_sum_of_bits(leaf) for leaf in jax.tree.leaves(nnx.state(model, nnx.Param))]
-    return hashlib.sha256(np.array(jax.device_get(sums)).tobytes()).hexdigest()[:16]
+    sums = _for_each(_sum_of_bits, nnx.state(model, nnx.Param))
+    return hashlib.sha256(np.array(sums).tobytes()).hexdigest()[:16]
 
 
 def is_finite(model: nnx.Module) -> bool:
-    leaves = jax.tree.leaves(nnx.state(model, nnx.LoRAParam) or nnx.state(model, nnx.Param))
-    return all(jax.device_get([_all_finite(leaf) for leaf in leaves]))
+    return all(
+        _for_each(_all_finite, nnx.state(model, nnx.LoRAParam) or nnx.state(model, nnx.Param))
+    )
+
+
+def _for_each(reduce: Callable[[jax.Array], jax.Array], state: Any) -> list[np.ndarray]:
+    """One at a time: CPU devices deadlock when many programs with collectives are in flight."""
+    return [np.asarray(reduce(leaf)) for leaf in jax.tree.leaves(state)]
 
 
 @jax.jit

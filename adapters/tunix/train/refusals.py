@@ -38,12 +38,12 @@ _REFUSED: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(
         """
         debug_converter enable_diloco optimizer_memory_host_offload param_update_stochastic_rounding
-        parameter_memory_host_offload return_routed_experts reuse_example_batch skip_step_on_spikes
-        use_dpo use_qk_clip use_sft
+        parameter_memory_host_offload reuse_example_batch skip_step_on_spikes use_dpo use_qk_clip
+        use_sft
         """.split(),
         (False, _AS_IT_IS),
     ),
-    "add_bos": (True, "A prompt starts with BOS if the tokenizer has one."),
+    "add_bos": (True, "A prompt gets the special tokens that transformers gives it."),
     "engine": ("vllm", _AS_IT_IS),
     "save_checkpoint_on_completion": (True, "Use enable_checkpointing=false."),
     "rollout_weight_dtype": (None, "Use weight_dtype, or quantization."),

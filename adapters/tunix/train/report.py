@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -69,10 +70,7 @@ def summary(folder: RunFolder, settings: Settings, config: Config) -> str:
             "reward function, with debug=true."
         )
     if settings.enable_lora:
-        lines.append(
-            f"The LoRA has rank {settings.lora_rank} and alpha {settings.lora_alpha:g}. Its "
-            "checkpoint does not store alpha: serving and converting need lora.lora_alpha."
-        )
+        lines.append(f"The LoRA has rank {settings.lora_rank} and alpha {settings.lora_alpha:g}.")
     if settings.enable_checkpointing:
         lines.append(f"Serve it with:\n  {serve_command(folder.path, settings, config)}")
     return "\n".join(lines)
@@ -80,12 +78,14 @@ def summary(folder: RunFolder, settings: Settings, config: Config) -> str:
 
 def serve_command(run: Path, settings: Settings, config: Config) -> str:
     keys = config.model_dump(include={"model_name", "load_parameters_path"}, exclude_none=True)
+    if config.load_parameters_path:
+        keys["load_parameters_path"] = _absolute(config.load_parameters_path)
     keys |= config.architecture
     if settings.enable_lora:
-        keys["lora"] = {"lora_restore_path": str(run), "lora_alpha": settings.lora_alpha}
+        keys["lora"] = {"lora_restore_path": str(run)}
     else:
         keys["load_parameters_path"] = str(run)
-    words = ["vllm", "serve", config.source]
+    words = ["vllm", "serve", _absolute(config.source)]
     options = {
         "--tokenizer": config.tokenizer_path,
         "--hf-config-path": config.hf_config_path,
@@ -96,5 +96,10 @@ def serve_command(run: Path, settings: Settings, config: Config) -> str:
     }
     for flag, value in options.items():
         if value not in (None, config.source):
-            words += [flag, str(value)]
+            words += [flag, _absolute(str(value))]
     return shlex.join(words)
+
+
+def _absolute(name: str) -> str:
+    """The command may be run from any folder. A hub's name and a URL stay as they are."""
+    return os.path.abspath(name) if os.path.exists(name) else name

@@ -10,10 +10,12 @@ from tunix.sft.checkpoint_manager import CheckpointManager
 
 from maxtext_vllm.adapters.tunix.tokens import RolloutTokens
 from maxtext_vllm.adapters.tunix.train import models, report
-from maxtext_vllm.adapters.tunix.train.checkpoints import CHECKPOINTS, checkpoint_manager, restore
-from maxtext_vllm.adapters.tunix.train.cluster import make_cluster
+from maxtext_vllm.adapters.tunix.train.checkpoints import checkpoint_manager, restore
+from maxtext_vllm.adapters.tunix.train.cluster import make_cluster, with_correction
 from maxtext_vllm.adapters.tunix.train.data import Data, digest, load_data
-from maxtext_vllm.adapters.tunix.train.folder import RunFolder, folder_of, opened
+from maxtext_vllm.adapters.tunix.train.folder import RunFolder, folder_of, opened, read_record
+from maxtext_vllm.adapters.tunix.train.lengths import Lengths, choose_lengths, prompt_limit
+from maxtext_vllm.adapters.tunix.train.prompts import prompt_encoder
 from maxtext_vllm.adapters.tunix.train.rewards import Rewards
 from maxtext_vllm.adapters.tunix.train.settings import Settings, Task
 from maxtext_vllm.adapters.tunix.train.training import Training
@@ -22,7 +24,7 @@ from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.prompts import sampling_options
 from maxtext_vllm.runtime.compile_cache import enable_compile_cache
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.load import config_values
+from maxtext_vllm.weights.load import base_notes, config_values
 from maxtext_vllm.weights.overrides import checked_config
 from maxtext_vllm.weights.tokenizer import load_tokenizer
 
@@ -42,7 +44,12 @@ class _Inputs:
     meshes: tuple[Mesh, Mesh]
     tokenizer: Any
     data: Data
+    prompt_tokens: list[int]  # The training rows' come first.
+    lengths: Lengths
     rewards: Rewards
+
+    def width(self, rows: list[int]) -> int:
+        return self.lengths.padded(max(self.prompt_tokens[row] for row in rows))
 
     def identity(self) -> dict[str, Any]:
         """What must be the same when the run resumes."""
@@ -59,13 +66,14 @@ class _Inputs:
 def train(settings: Settings, config: Config) -> str:
     """Starts the run or resumes it, and returns its summary."""
     path = folder_of(settings)
+    settings, config = _as_started(settings, config, read_record(path))
     inputs = _checked_inputs(settings, config)
     identity = inputs.identity()
     with opened(path, settings.resume_despite) as folder:
-        if folder.steps() or any((path / CHECKPOINTS).glob("*")):
+        if folder.recorded:
             folder.require_same(identity)
         else:
-            folder.start(identity)
+            folder.record(identity)
         with contextlib.closing(checkpoint_manager(folder, settings)) as checkpoints:
             step = _resumed_step(folder, checkpoints, settings)
             evaluated = any(line["step"] == step for line in folder.evaluations())
@@ -76,27 +84,42 @@ def train(settings: Settings, config: Config) -> str:
         return report.summary(folder, settings, config)
 
 
+def _as_started(
+    settings: Settings, config: Config, recorded: dict[str, Any]
+) -> tuple[Settings, Config]:
+    """A run keeps the lengths and the KL penalty that it began with, unless others are given."""
+    if not recorded:
+        return settings, config
+    if "kl_loss_mode" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"kl_loss_mode": recorded["kl_loss_mode"]})
+    lengths = {"max_prefill_predict_length", "max_target_length"} - config.model_fields_set
+    return settings, config.model_copy(update={name: recorded[name] for name in lengths})
+
+
 def _checked_inputs(settings: Settings, config: Config) -> _Inputs:
-    rewards = Rewards(settings, config)
-    _check_length(config)
+    files = ModelFiles(config.source, token=config.token)
+    model = checked_config(config_values(files, config), config)
+    if settings.return_routed_experts and model.moe is None:
+        raise ConfigError("return_routed_experts is set, but the model has no experts. Unset it.")
+    limit = prompt_limit(config, model.max_positions)
     models.lora_pattern(settings)
     meshes = models.meshes(settings, config)
     tokenizer = load_tokenizer(config)
-    data = load_data(settings, config, tokenizer, RolloutTokens(tokenizer, (), None).encode)
+    encode = prompt_encoder(settings, config, tokenizer)
+    data = load_data(settings, config, tokenizer, encode, limit)
+    tokens = [len(encode(row.prompt)) for row in (*data.training, *data.held_out)]
+    lengths = choose_lengths(config, model.max_positions, tokens)
+    # A reward in MaxText's form may read these.
+    chosen = {
+        "max_prefill_predict_length": lengths.prompt,
+        "max_target_length": config.max_target_length or lengths.total,
+    }
+    rewards = Rewards(settings, config.model_copy(update=chosen))
     for rows in filter(None, (data.training, data.held_out)):
+        rewards.check(rows)
         trial = rows[:1] * settings.num_generations
         rewards(trial, [_TRIAL_COMPLETION] * len(trial))
-    return _Inputs(settings, config, meshes, tokenizer, data, rewards)
-
-
-def _check_length(config: Config) -> None:
-    files = ModelFiles(config.source, token=config.token)
-    longest = checked_config(config_values(files, config), config).max_positions
-    if (config.max_target_length or 0) > longest:
-        raise ConfigError(
-            f"max_target_length={config.max_target_length} is over the model's {longest} "
-            "positions. Lower it."
-        )
+    return _Inputs(settings, config, meshes, tokenizer, data, tokens, lengths, rewards)
 
 
 def _resumed_step(folder: RunFolder, checkpoints: CheckpointManager, settings: Settings) -> int:
@@ -142,6 +165,7 @@ def _train_from(
     weights = {"base_weights": models.digest(base)}
     folder.require_same(weights)
     ends = RolloutTokens(tokenizer, base.base.end_tokens, None).ends
+    settings = with_correction(settings, config, has_experts=base.base.config.moe is not None)
     actor = models.make_actor(base, settings)
     del base  # QLoRA has no use for its arrays.
     # It shares the actor's arrays, which an update replaces and never writes to.
@@ -149,12 +173,22 @@ def _train_from(
     logs = folder.path / "tensorboard"
     with contextlib.ExitStack() as cleanup:
         cluster = make_cluster(
-            actor, reference, tokenizer, inputs.meshes, settings, config, logs, step, cleanup
+            actor,
+            reference,
+            tokenizer,
+            inputs.meshes,
+            settings,
+            config,
+            inputs.lengths,
+            logs,
+            step,
+            cleanup,
         )
         if step:
             restore(checkpoints, cluster.actor_trainer, folder, step, settings)
             cluster.sync_weights(increment_global_steps=False)
-        folder.record(identity | weights)
+        notes = base_notes(ModelFiles(config.source, token=config.token), config)
+        folder.record(identity | weights | {"base_notes": notes})
         folder.rewind(step)
         training = Training(
             cluster,
@@ -165,5 +199,6 @@ def _train_from(
             settings,
             seed=settings.data_shuffle_seed if config.seed is None else config.seed,
             end_texts=[text for end in ends if (text := tokenizer.decode([end]))],
+            width=inputs.width,
         )
         training.run(step)

@@ -1,4 +1,4 @@
-"""The keys of MaxText's post_train/rl.yml. Defaults are that file's, but for the dataset."""
+"""The keys of MaxText's post_train/rl.yml. Defaults are that file's, but for data and lengths."""
 
 import importlib.util
 import os
@@ -36,8 +36,6 @@ type Whole = Annotated[int, Field(ge=0)]
 _CONFIG_DEFAULTS = {
     "decode_sampling_temperature": 0.9,
     "decode_sampling_top_k": 50,
-    "max_prefill_predict_length": 256,
-    "max_target_length": 1024,
     "use_chat_template": True,
 }
 _STRATEGIES = {
@@ -77,6 +75,15 @@ class Task(_Section, frozen=True):
         "sequence-mean-token-mean", "token-mean", "seq-mean-token-sum", "sequence-mean-token-scale"
     ] = "sequence-mean-token-mean"
     use_rollout_logps: bool = False
+    return_routed_experts: bool = False
+
+    # MaxText has no keys for these, so they have the names that they have in Tunix's `GRPOConfig`.
+    sampler_is: Annotated[Literal["auto", "token"] | None, BeforeValidator(_none_if_unset)] = "auto"
+    sampler_is_threshold: Annotated[
+        Annotated[float, Field(ge=1)] | None, BeforeValidator(_none_if_unset)
+    ] = 2.0
+    # With Tunix's default, `kl`, the penalty's gradient does not depend on the reference.
+    kl_loss_mode: Literal["low_var_kl", "mse_kl", "kl"] = "low_var_kl"
 
     learning_rate: NonNegative = 3e-6
     learning_rate_schedule_steps: CountOrUnset = None
@@ -133,6 +140,7 @@ class Settings(Task, frozen=True):
     hf_eval_files: Text = None
     train_split: str = "train"
     eval_split: str = "test"
+    prompt_column: Text = None
     dataset_processor_path: Text = None
     data_template_path: Text = None
     enable_data_shuffling: bool = True
@@ -258,10 +266,10 @@ def _strategies(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_sampling(config: Config) -> None:
-    if completion_length(config) < 1:
+    if config.max_target_length and config.max_target_length <= (config.prefill_limit or 1):
         raise ConfigError(
             f"max_target_length={config.max_target_length} counts the prompt, so it must be above "
-            f"max_prefill_predict_length={config.max_prefill_predict_length}."
+            f"max_prefill_predict_length={config.prefill_limit or 1}."
         )
     options = sampling_options(config)
     if not options["temperature"] or options["top_k"] == 1:
@@ -274,14 +282,6 @@ def _check_sampling(config: Config) -> None:
         raise ConfigError("system_prompt needs use_chat_template=true.")
     if config.profiler not in (None, "xplane"):
         raise ConfigError(f"profiler={config.profiler!r} is not implemented. Use xplane.")
-
-
-def prompt_length(config: Config) -> int:
-    return config.max_prefill_predict_length or 0
-
-
-def completion_length(config: Config) -> int:
-    return (config.max_target_length or 0) - prompt_length(config)
 
 
 def _find_template(name: str, file: Path | None) -> Path:

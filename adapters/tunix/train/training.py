@@ -1,28 +1,35 @@
 """Runs Tunix's learner, and measures and saves between its steps."""
 
+import contextlib
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from tunix.rl.grpo.grpo_learner import GRPOLearner
 from tunix.rl.rl_cluster import Mode
 from tunix.sft.checkpoint_manager import CheckpointManager
 
 from maxtext_vllm.adapters.tunix.train import models, report
+from maxtext_vllm.adapters.tunix.train.checkpoints import save
 from maxtext_vllm.adapters.tunix.train.cluster import Cluster, algorithm
 from maxtext_vllm.adapters.tunix.train.data import Data
 from maxtext_vllm.adapters.tunix.train.folder import RunFolder
 from maxtext_vllm.adapters.tunix.train.prompts import Row
 from maxtext_vllm.adapters.tunix.train.rewards import Rewards
 from maxtext_vllm.adapters.tunix.train.settings import Settings
+from maxtext_vllm.adapters.tunix.train.signals import Signals
 from maxtext_vllm.errors import ConfigError
 
 
 class Training:
-    """The steps of a run from `first_step` on. `end_texts` are the model's end tokens."""
+    """The steps of a run from `first_step` on. `end_texts` are the model's end tokens.
+
+    `width` gives the number of tokens to which the prompts of some training rows are padded.
+    """
 
     def __init__(
         self,
@@ -35,6 +42,7 @@ class Training:
         *,
         seed: int,
         end_texts: Sequence[str],
+        width: Callable[[list[int]], int],
     ) -> None:
         self._cluster = cluster
         self._checkpoints = checkpoints
@@ -46,15 +54,61 @@ class Training:
         self._end_texts = end_texts
         self._scores: list[dict[str, np.ndarray]] = []
         self._started = 0.0
+        self._width = width
+        self._signals = Signals()
+        self._finished = self._saved = 0  # Each is a step's number.
+        self._updates = self._count_updates()  # When the last step finished.
 
     def run(self, first_step: int) -> None:
         learner = GRPOLearner(self._cluster, algorithm(self._settings), self.reward)
         self._cluster.global_steps = first_step
         self._cluster.after_step = self._after_step
-        self._evaluate_if_due(first_step)
-        if first_step < self._settings.steps:
-            self._begin_step(first_step)
-            learner.train(self._batches(first_step))
+        self._cluster.updating = self._updating
+        self._cluster.before_close = self._save_finished_step
+        self._finished = self._saved = first_step
+        try:
+            self._signals.watch()
+            self._evaluate_if_due(first_step)
+            if first_step < self._settings.steps:
+                self._begin_step(first_step)
+                learner.train(self._batches(first_step))
+        finally:
+            self._save_finished_step()  # A signal may have cut short the learner's own clean-up.
+
+    @contextlib.contextmanager
+    def _updating(self) -> Iterator[None]:
+        """An update overwrites the optimizer's state, so after one the step must be finished.
+
+        That needs no more samples or rewards: the first update comes after the last of those.
+        """
+        self._signals.hold()
+        yield
+        if self._count_updates() == self._updates:  # It only added to the gradient.
+            self._signals.release()
+
+    def _count_updates(self) -> int:
+        return int(self._cluster.actor_trainer.optimizer.step[...])
+
+    def _save_finished_step(self) -> None:
+        """This runs however the run ends. A fault within an update may leave nothing to save."""
+        self._signals.hold()
+        try:
+            unsaved = self._settings.enable_checkpointing and self._saved < self._finished
+            if unsaved and self._is_as_last_step_left_it():
+                self._save()
+                report.say(f"Saved step {self._saved}. To resume, give the same command again.")
+            self._checkpoints.wait()
+        finally:
+            self._signals.unwatch()
+
+    def _is_as_last_step_left_it(self) -> bool:
+        arrays = jax.tree.leaves(nnx.state(self._cluster.actor_trainer.optimizer))
+        return not any(a.is_deleted() for a in arrays) and self._count_updates() == self._updates
+
+    def _save(self) -> None:
+        self._saved = self._finished  # First, so that a save that fails is not tried again.
+        trainer = self._cluster.actor_trainer
+        save(self._checkpoints, trainer, self._folder, self._finished, self._settings)
 
     def _batches(self, first_step: int) -> Iterator[dict[str, np.ndarray]]:
         """Tunix repeats and flattens each column as an array. So it gets only the rows' numbers."""
@@ -81,6 +135,8 @@ class Training:
 
     def _begin_step(self, step: int) -> None:
         self._cluster.seed(Mode.TRAIN, self._seed, step + 1)
+        rows = self._data.batch(step, self._settings.batch_size)
+        self._cluster.get_rollout_config(Mode.TRAIN).max_prompt_length = self._width(rows)
         self._scores = []
         self._started = time.monotonic()
 
@@ -100,16 +156,11 @@ class Training:
             groups_with_signal=float(np.mean(np.ptp(groups, axis=1) > 0)),
             seconds=round(time.monotonic() - self._started, 2),
         )
+        self._finished, self._updates = step, self._count_updates()
         saving = step % settings.checkpoint_period == 0 or step == settings.steps
         if saving:
-            trainer = self._cluster.actor_trainer
-            self._checkpoints.save(
-                step,
-                trainer.model,
-                trainer.optimizer,
-                save_only_lora_params=settings.enable_lora,
-                force=True,
-            )
+            self._save()
+        self._signals.release()
         if self._evaluate_if_due(step) or saving or step % settings.log_period == 0:
             report.plot(self._folder)
         self._begin_step(step)

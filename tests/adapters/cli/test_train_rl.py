@@ -1,5 +1,6 @@
 """Whole runs of `train-rl` on a tiny model, with the real Tunix and vLLM."""
 
+import itertools
 import json
 import os
 import shlex
@@ -10,15 +11,14 @@ import sys
 import types
 from pathlib import Path
 
-import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from maxtext_vllm import load_model
+from maxtext_vllm.adapters.tunix.train.cluster import Cluster
 from tests import models
-from tests.train_rl import REWARD, ROWS, arguments, history, train, write_rows, write_task
+from tests.train_rl import REWARD, ROWS, arguments, history, saved, train, write_rows, write_task
 
 pytestmark = pytest.mark.slow
 
@@ -30,16 +30,6 @@ def command(settings, **variables):
     return subprocess.run(
         program, env=os.environ | variables, capture_output=True, text=True, timeout=900
     )
-
-
-def saved(run, step, item):
-    """By each array's path."""
-    path = run / f"checkpoints/actor/{step}/{item}"
-    checkpointer = ocp.PyTreeCheckpointer()
-    tree = checkpointer.metadata(path).item_metadata.tree
-    on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
-    leaves = jax.tree.leaves_with_path(checkpointer.restore(path, restore_args=on_host))
-    return {jax.tree_util.keystr(key, simple=True, separator="/"): leaf for key, leaf in leaves}
 
 
 def assert_same_checkpoint(run, other, step):
@@ -121,6 +111,102 @@ def test_killed_and_resumed_it_ends_as_an_unbroken_run(unbroken, tmp_path, capsy
     assert history(run) == history(unbroken.run)
     assert all(line.get("groups_with_signal", 1) for line in history(run))  # Each step mattered.
     assert_same_checkpoint(run, unbroken.run, 6)
+
+
+def test_however_it_is_stopped_it_saves_its_last_step(unbroken, tmp_path, monkeypatch, capsys):
+    settings = unbroken.settings | {"base_output_directory": tmp_path, "checkpoint_period": 50}
+    run = tmp_path / "run"
+    update = Cluster.update_actor
+
+    def signal_within(part, number):
+        """A step has four parts: two halves of the batch, for each of two updates."""
+        parts = itertools.count(1)
+
+        def interrupted(self, batches, *rest):
+            def signalling():
+                if next(parts) == part:
+                    signal.raise_signal(number)
+                yield from batches
+
+            update(self, signalling(), *rest)
+
+        monkeypatch.setattr(Cluster, "update_actor", interrupted)
+
+    def steps():
+        latest = max(int(path.name) for path in run.glob("checkpoints/actor/*"))
+        return latest, history(run)[-1]["step"]
+
+    signal_within(5, signal.SIGTERM)  # Half of a gradient has been summed, and is dropped.
+    with pytest.raises(SystemExit, match="143"):
+        train(settings)
+    assert steps() == (1, 1) and "Saved step 1." in capsys.readouterr().err
+    signal_within(2, signal.SIGINT)  # After one of its two updates, the step is finished.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
+    assert train(settings) == 130
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert steps() == (2, 2)
+    monkeypatch.undo()
+
+    # Two trials, three steps and an evaluation come before the second half of step 6.
+    monkeypatch.setenv("FAIL_AT_CALL", "11")
+    assert train(settings) == 2
+    assert steps() == (5, 5) and "The judge is down" in capsys.readouterr().err
+    monkeypatch.undo()
+    assert train(settings) == 0
+    assert history(run) == history(unbroken.run)
+    assert_same_checkpoint(run, unbroken.run, 6)
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """What the trainer is given, each with the figures that the loss reports for it."""
+    seen = []
+    update = Cluster.update_actor
+
+    def watched(self, given, *rest):
+        update(self, given, *rest)
+        buffered = self.actor_trainer._prev_buffered_train_metrics.additional_metrics
+        seen.append((*given, {name: values[0] for name, (values, _) in buffered.items()}))
+
+    monkeypatch.setattr(Cluster, "update_actor", watched)
+    return seen
+
+
+def test_with_no_lengths_each_row_that_fits_is_used_at_a_ratio_of_1(tiny_llama, batches, tmp_path):
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    values = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 304}
+    (model / "config.json").write_text(json.dumps(values))
+    (model / "generation_config.json").write_text('{"eos_token_id": 2}')  # It rarely samples that.
+    settings = write_task(tmp_path, model) | {"num_test_batches": 0, "grpo_beta": 0}
+    del settings["max_prefill_predict_length"], settings["max_target_length"]
+    rows = [{"prompt": "w6 " * n, "word": "w6"} for n in (301, 300, 297, 290)]  # And 3 more.
+    write_rows(settings["dataset_name"], rows)
+    changes = {"batch_size": 3, "num_batches": 1, "enable_data_shuffling": False}
+    assert train(settings, **changes, use_rollout_logps=True) == 0
+    ((batch, figures),) = batches
+    assert batch.prompt_mask.sum(1)[::4].tolist() == [303, 300, 293]
+    assert batch.completion_mask.sum(1).reshape(3, 4).max(1).tolist() == [1, 4, 11]
+    assert batch.old_per_token_logps is not None and batch.sampler_is_weights is None
+    models.assert_close(np.array([figures["is_ratio/min"], figures["is_ratio/max"]]), 1, 1e-3)
+
+
+def test_in_bfloat16_no_update_is_lost_and_the_sampler_is_corrected(batches, tmp_path):
+    model = models.copy_of("mixtral", tmp_path / "m")
+    models.write_tokenizer(model)
+    settings = write_task(tmp_path, model) | {"dtype": "bfloat16", "weight_dtype": "bfloat16"}
+    changes = {"num_batches": 1, "num_test_batches": 0, "grpo_beta": 0, "adam_weight_decay": 0}
+    assert train(settings, **changes, learning_rate=3e-6) == 0
+    ((batch, _),) = batches
+    weights = np.asarray(batch.sampler_is_weights)[batch.completion_mask]
+    assert 0.8 < weights.min() < 0.999 and 1.001 < weights.max() < 1.25
+    assert (batch.routed_experts[:, :8][batch.prompt_mask] >= 0).all()
+    run = tmp_path / "runs/run"
+    trained = saved(run, 1, "model_params")["base/decoder/decoder_norm/scale/value"]
+    start = load_model(model, dtype="bfloat16").decoder.decoder_norm.scale[...]
+    # Adam's first step moves each number by the learning rate.
+    models.assert_close(np.abs(trained - np.asarray(start, np.float32)), 3e-6, 3e-7)
+    moments = saved(run, 1, "optimizer_state").values()
+    assert {array.dtype.name for array in moments if array.ndim} == {"float32"}
 
 
 def test_a_run_does_not_resume_as_another(copied, tmp_path, capsys):

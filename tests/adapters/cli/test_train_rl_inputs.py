@@ -1,6 +1,7 @@
 """What `train-rl` makes of settings, data and rewards, all before a weight is read."""
 
 import csv
+import dataclasses
 import json
 import re
 import runpy
@@ -9,17 +10,20 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
 import yaml
+from tunix.rl.common import compute_kl_divergence
 
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.adapters.tunix.train import cluster, models, refusals
 from maxtext_vllm.adapters.tunix.train.data import load_data
 from maxtext_vllm.adapters.tunix.train.folder import opened
+from maxtext_vllm.adapters.tunix.train.lengths import choose_lengths, prompt_limit
 from maxtext_vllm.adapters.tunix.train.rewards import Rewards
 from maxtext_vllm.adapters.tunix.train.settings import Settings, read_settings
 from maxtext_vllm.config.schema import known_keys
@@ -81,7 +85,7 @@ def read(task, *first, **changes):
 def data_of(task, *first, **changes):
     settings, config = read(task, *first, **changes)
     tokenizer = load_tokenizer(config)
-    return load_data(settings, config, tokenizer, tokenizer.encode)
+    return load_data(settings, config, tokenizer, tokenizer.encode, prompt_limit(config, 99))
 
 
 def test_a_good_task_gets_as_far_as_the_weights(refusal):
@@ -101,8 +105,12 @@ def test_maxtexts_file_finds_its_template_in_its_tree(task, tmp_path):
     assert data.training[0].prompt == "<s> w4 w200 w6 w13 w5"
 
 
-def test_every_key_but_one_is_maxtexts():
-    assert {*Settings.model_fields, *refusals._REFUSED} - set(known_keys()) == {"resume_despite"}
+def test_every_key_but_two_is_maxtexts_or_tunixs():
+    theirs = {*known_keys(), *(field.name for field in dataclasses.fields(cluster.GRPOConfig))}
+    assert {*Settings.model_fields, *refusals._REFUSED} - theirs == {
+        "prompt_column",
+        "resume_despite",
+    }
 
 
 def test_the_keys_reach_tunix(task):
@@ -113,6 +121,7 @@ def test_the_keys_reach_tunix(task):
         "rl.grpo_epsilon": 0.1,
         "rl.epsilon_high": 0.4,
         "rl.num_iterations": 2,
+        "rl.sampler_is": "none",
         "generation_configs.standard.eval_top_k": 7,
         "eval_sampling_strategy": "standard",
         "decode_sampling_nucleus_p": 0.8,
@@ -122,9 +131,61 @@ def test_the_keys_reach_tunix(task):
     assert (algorithm.loss_algo, algorithm.loss_agg_mode) == ("gspo-token", "token-mean")
     assert (algorithm.beta, algorithm.epsilon, algorithm.epsilon_high) == (0.3, 0.1, 0.4)
     assert (algorithm.num_generations, algorithm.num_iterations) == (4, 2)
-    rollouts = cluster._rollout_configs(settings, config).values()
+    rollouts = cluster._rollout_configs(settings, config, choose_lengths(config, 99, [5])).values()
     sampling = [(c.temperature, c.top_k, c.top_p, c.max_tokens_to_generate) for c in rollouts]
     assert sampling == [(0.9, 50, 0.8, 4), (0.7, 7, 0.95, 4)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "correction", "replay"),
+    [
+        ({}, None, False),
+        ({"weight_dtype": "bfloat16", "return_routed_experts": False}, "token", True),
+        ({"dtype": "bfloat16", "rl.num_iterations": 2}, "token", True),
+        ({"quantization": "int8"}, "token", True),
+        ({"quantize_kvcache": True}, "token", True),
+        ({"vllm_additional_config": "{maxtext_config: {quantization: int8}}"}, "token", True),
+        ({"rl.sampler_is": "token", "rl.sampler_is_threshold": 3}, "token", True),
+        ({"dtype": "bfloat16", "rl.sampler_is": "none"}, None, False),
+        ({"dtype": "bfloat16", "rl.use_rollout_logps": True}, None, True),
+        ({"return_routed_experts": True}, None, True),
+    ],
+)
+def test_a_sampler_that_rounds_is_corrected_for(changes, correction, replay, task):
+    settings, config = read(task, **changes)
+    settings = cluster.with_correction(settings, config, has_experts=True)
+    algorithm = cluster.algorithm(settings)
+    sampling, _ = cluster._rollout_configs(
+        settings, config, choose_lengths(config, 99, [5])
+    ).values()
+    assert (algorithm.sampler_is, sampling.return_routed_experts) == (correction, replay)
+    assert algorithm.sampler_is_threshold == changes.get("rl.sampler_is_threshold", 2)
+    assert not correction or (algorithm.use_rollout_logps and sampling.return_logprobs)
+
+
+def test_the_kl_penalty_pulls_towards_the_reference(task):
+    mode = cluster.algorithm(read(task, sampler_is="none")[0]).kl_loss_mode
+    slope = jax.grad(lambda own: compute_kl_divergence(own, jnp.array(-2.0), mode))
+    assert slope(-3.0) < slope(-2.0) == 0 < slope(-1.0)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "target", "limit", "completion", "total", "widths"),
+    [
+        ("", "", 4095, 768, 1668, [256, 512, 900]),
+        ("", 1000, 999, 990, 1000, [256, 512, 900]),
+        (900, "", 900, 768, 1668, [900] * 3),
+        (100, "", 100, 924, 1024, [100] * 3),
+        (900, 1000, 900, 100, 1000, [900] * 3),
+    ],
+)
+def test_lengths_that_are_not_given(prompt, target, limit, completion, total, widths, task):
+    given = task | {"max_prefill_predict_length": prompt, "max_target_length": target}
+    _, config = read({key: value for key, value in given.items() if value != ""})
+    assert prompt_limit(config, 4096) == limit
+    lengths = choose_lengths(config, 4096, [n for n in (10, 300, 900) if n <= limit])
+    assert (lengths.completion, lengths.total) == (completion, total)
+    assert [lengths.padded(n) for n in (10, 300, 900)] == widths
 
 
 def test_the_schedule_spans_every_update(task):
@@ -155,6 +216,8 @@ def test_devices_are_split_as_in_maxtext(task):
         ({"num_generatons": 4}, "Did you mean 'num_generations'"),
         ({"rl.num_generations": 1}, "num_generations='1'"),
         ({"rl.loss_algo": "ppo"}, "'grpo' or 'gspo-token'"),
+        ({"rl.sampler_is": "sequence"}, "'auto' or 'token'"),
+        ({"return_routed_experts": True}, "has no experts"),
         ({"rl.use_agentic_rollout": True}, "agentic learner"),
         ({"rl.system_prompt": "Be brief"}, "Use system_prompt"),
         ({"steps": 100}, "num_batches"),

@@ -1,0 +1,48 @@
+"""How long prompts and completions may be, from the settings, the model and the data."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from maxtext_vllm.config import Config
+from maxtext_vllm.errors import ConfigError
+
+# MaxText's rl.yml has these.
+_PROMPT = 256
+_TARGET = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Lengths:
+    """Each is the most tokens. A completion also ends when it and its prompt reach `total`."""
+
+    prompt: int
+    completion: int
+    total: int
+    least_padded: int
+
+    def padded(self, longest: int) -> int:
+        """Returns a batch's prompt width. One long row thus slows only the step that it is in."""
+        return min(max(1 << (longest - 1).bit_length(), self.least_padded), self.prompt)
+
+
+def prompt_limit(config: Config, positions: int) -> int:
+    """Returns the most tokens that the prompt of a row may have."""
+    if (config.max_target_length or 0) > positions:
+        raise ConfigError(
+            f"max_target_length={config.max_target_length} is over the model's {positions} "
+            "positions. Lower it."
+        )
+    room = (config.max_target_length or positions) - 1
+    return min(config.prefill_limit or room, room)
+
+
+def choose_lengths(config: Config, positions: int, prompts: Sequence[int]) -> Lengths:
+    """`prompts` has the number of tokens of each row that the run uses."""
+    given, total = config.prefill_limit, config.max_target_length
+    prompt = prompt_limit(config, positions) if given else max(prompts)
+    if total:
+        completion = total - (given or min(prompts))
+    else:
+        completion = min(_TARGET - min(given or _PROMPT, _PROMPT), positions - min(prompts))
+        total = min(prompt + completion, positions)
+    return Lengths(prompt, completion, total, least_padded=given or _PROMPT)
