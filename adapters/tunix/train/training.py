@@ -96,6 +96,7 @@ class Training:
             unsaved = self._settings.enable_checkpointing and self._saved < self._finished
             if unsaved and self._is_as_last_step_left_it():
                 self._save()
+                self._checkpoints.wait()
                 report.say(f"Saved step {self._saved}. To resume, give the same command again.")
             self._checkpoints.wait()
         finally:
@@ -149,14 +150,16 @@ class Training:
             )
         scores = _joined(self._scores)
         groups = _total(scores).reshape(-1, settings.num_generations)
-        self._log(
-            step=step,
-            reward=float(groups.mean()),
-            rewards={name: float(values.mean()) for name, values in scores.items()},
-            groups_with_signal=float(np.mean(np.ptp(groups, axis=1) > 0)),
-            seconds=round(time.monotonic() - self._started, 2),
-        )
+        line = {
+            "step": step,
+            "reward": float(groups.mean()),
+            "rewards": {name: float(values.mean()) for name, values in scores.items()},
+            "groups_with_signal": float(np.mean(np.ptp(groups, axis=1) > 0)),
+            "seconds": round(time.monotonic() - self._started, 2),
+        }
+        self._folder.append(line)
         self._finished, self._updates = step, self._count_updates()
+        report.show(line, settings.steps)  # It fails if Ctrl-C has ended the pipe's reader too.
         saving = step % settings.checkpoint_period == 0 or step == settings.steps
         if saving:
             self._save()
@@ -186,7 +189,9 @@ class Training:
             self._write_completions(step, rows, texts, total)
         for name, value in figures.items():
             jax.monitoring.record_scalar(f"rewards/eval/{name}", value, step=step)
-        self._log(step=step, **figures)
+        line = {"step": step, **figures}
+        self._folder.append(line)
+        report.show(line, settings.steps)
         return True
 
     def _write_completions(
@@ -198,10 +203,6 @@ class Training:
             if reward > 0 or not self._settings.eval_corr_lst
         )
         self._folder.write(f"held_out_{step}.jsonl", "".join(lines))
-
-    def _log(self, **line: Any) -> None:
-        self._folder.append(line)
-        report.show(line, self._settings.steps)
 
 
 def _joined(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:

@@ -13,7 +13,7 @@ from tunix.rl.utils import create_critic_model
 from tunix.sft import peft_trainer
 
 from maxtext_vllm import ConfigError, MaxTextRollout, TunixMaxTextAdapter, load_model
-from tests import models, rl
+from tests import agents, models, rl
 from tests.models import TOKENS, assert_close
 
 PROMPTS = np.array(["w7 w8", "w9", "w10 w11 w12", "w13"])
@@ -45,9 +45,16 @@ def test_equal_rewards_have_no_advantage_and_close_ones_keep_theirs(tiny_llama):
     assert_close(close, [-1, 0, 0, 1])
 
 
+def with_other_router(cluster):
+    """The sampler then chooses other experts than the trainer, as if each were a near-tie."""
+    state = nnx.state(cluster.actor_trainer.model, nnx.Param)
+    other = nnx.map_state(lambda path, v: v.replace(-v[...]) if "gate" in path else v, state)
+    cluster.rollout.update_params(other)
+    return cluster
+
+
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    """Its sampler has another router than its trainer, as if every choice were a near-tie."""
     folder = models.copy_of("mixtral", tmp_path_factory.mktemp("learners") / "m")
     mesh = rl.mesh_of([0])
     actor = rl.actor_of(folder, mesh=mesh)
@@ -71,10 +78,7 @@ def cluster(tmp_path_factory):
             gc_collect_after_weight_sync=False,
         ),
     )
-    state = nnx.state(actor, nnx.Param)
-    other = nnx.map_state(lambda path, v: v.replace(-v[...]) if "gate" in path else v, state)
-    cluster.rollout.update_params(other)
-    return cluster
+    return with_other_router(cluster)
 
 
 def prepared(learner):
@@ -116,6 +120,25 @@ def test_the_old_policy_and_the_loss_both_use_the_samplers_experts(ppo, cluster)
         weighted = batch.advantages[:, None] * batch.sampler_is_weights
         expected = np.average(weighted, axis=1, weights=batch.completion_mask).mean()
     assert_close(loss.compute(), -expected, 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_the_agentic_learners_old_policy_uses_the_samplers_experts(tmp_path):
+    folder = models.copy_of("mixtral", tmp_path / "m")
+    models.write_tokenizer(folder)
+    config = agents.config_of(folder, seed=0, return_routed_experts=True)
+    cluster = with_other_router(agents.cluster_of(folder, MaxTextRollout, config))
+    learner = agents.agentic_learner(cluster)
+    learner.algo_config.sampler_is = "token"
+    learner._can_fuse_agreement_in_loss = lambda: False  # As with several updates a batch.
+    batches = []
+    cluster.update_actor = lambda examples, *_, **__: batches.extend(examples)
+    learner.train([dict(agents.BATCH)])
+    batch = batches[0]
+    old = batch.old_per_token_logps * batch.completion_mask
+    assert_close(old, scored(cluster, batch, batch.routed_experts))
+    assert np.abs(old - scored(cluster, batch, None)).max() > 0.01
 
 
 @pytest.mark.slow
