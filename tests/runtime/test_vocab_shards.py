@@ -24,6 +24,7 @@ from maxtext_vllm.runtime.vocab_shards import vocab_shards
 from maxtext_vllm.sharding import serving_mesh
 from tests import models
 from tests.engines import engine, generate
+from tests.maxengines import Driver
 from tests.models import TOKENS
 from tests.runners import sampler_for, serving_on
 
@@ -176,3 +177,14 @@ def test_no_separate_stage_gathers_the_logits():
     assert_no_gather([jax.jit(stages).trace(columns)])
     with pytest.raises(AssertionError):
         assert_no_gather([jax.jit(abs, out_shardings=sampler.last_tokens.sharding).trace(columns)])
+
+
+@pytest.mark.slow
+def test_maxengine_gives_logits_without_the_padding(tmp_path):
+    folder = models.random_model(tmp_path, "llama", vocab_size=259)
+    driver = Driver(folder, 2, ici_tensor_parallelism=2)
+    prefix = driver.prefill(TOKENS[0, :5])
+    first, _ = driver.complete(prefix, 1)
+    expected = models.reference_logits(folder, [[*TOKENS[0, :5], first]])
+    models.assert_close(prefix["logits"][0, 0], expected[0, 4])
+    models.assert_close(driver.state["logits"][0, 0], expected[0, 5])
