@@ -6,11 +6,8 @@ import re
 from typing import Any
 
 from maxtext_vllm import host
-from maxtext_vllm.adapters.vllm.environment import (
-    TPU_WORKER,
-    prepare_environment,
-    uses_tpu_inference,
-)
+from maxtext_vllm.adapters.vllm import tunix_actors
+from maxtext_vllm.adapters.vllm.environment import check_worker_choice, prepare_environment
 from maxtext_vllm.compat import vllm_hooks
 from maxtext_vllm.versions import warn_if_untested
 
@@ -21,20 +18,21 @@ TPU_PLATFORM = "maxtext_vllm.adapters.tpu.platform.MaxTextTpuPlatform"
 def platform() -> str:
     """Must not raise: vLLM would take that for a no, and fall back to the TPU."""
     prepare_environment()
-    return TPU_PLATFORM if uses_tpu_inference() else PLATFORM
+    tunix_actors.install()  # `register` is called only after Tunix has begun to make its rollout.
+    return TPU_PLATFORM if host.on_tpu() else PLATFORM
 
 
 def register() -> None:
     """Makes `MaxTextForCausalLM` known to vLLM, and on a TPU to tpu-inference."""
-    host.choice(TPU_WORKER, "tpu-inference", "maxtext")
+    check_worker_choice()
     prepare_environment()
     warn_if_untested("vllm-tpu", "jax", "flax")
     logging.getLogger("vllm.entrypoints.serve.utils.api_utils").addFilter(_hide_token)
-    if uses_tpu_inference():
+    if host.on_tpu():
         warn_if_untested("tpu-inference")
-        from maxtext_vllm.adapters.tpu import model as tpu_model
+        from maxtext_vllm.adapters.tpu import platform as tpu_platform
 
-        tpu_model.register()
+        tpu_platform.register()
     from maxtext_vllm.adapters.vllm import model
 
     model.register()
@@ -43,8 +41,17 @@ def register() -> None:
 
 @functools.cache
 def _install_checks() -> None:
-    from maxtext_vllm.adapters.vllm import arguments, engine_flags, model, refusals
-    from maxtext_vllm.compat import engine_core, failed_pooling, routed_experts, start_errors
+    from maxtext_vllm.adapters.vllm import arguments, end_tokens, engine_flags, model, refusals
+    from maxtext_vllm.compat import (
+        chat_templates,
+        detokenizer,
+        engine_core,
+        failed_pooling,
+        renamed_configs,
+        routed_experts,
+        sampling_params,
+        start_errors,
+    )
     from maxtext_vllm.weights.hub import ModelFiles
 
     vllm_hooks.check_engine_arguments(arguments.prepare_arguments)
@@ -53,7 +60,12 @@ def _install_checks() -> None:
     vllm_hooks.check_before_sleep(engine_flags.check_sleep)
     vllm_hooks.replace_grammar_manager(_grammar_manager, model.is_ours)
     vllm_hooks.load_tokenizers_within(lambda name: ModelFiles(name).read_by_transformers())
+    chat_templates.refuse_what_is_left_out()
+    detokenizer.replace_decode_stream()
+    sampling_params.allow_every_option_with_drafts()
+    end_tokens.install()
     engine_core.link_worker()
+    renamed_configs.keep_transformers_names()
     failed_pooling.report_missing_results()
     routed_experts.leave_check_to_worker()
     start_errors.carry_engine_errors()

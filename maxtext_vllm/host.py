@@ -12,6 +12,7 @@ import tempfile
 import threading
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -23,6 +24,13 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 _HUGE_PAGE = 2 << 20
 _MADV_COLLAPSE = 25
 _TPU_PCI_IDS = "0x0027 0x0056 0x005e 0x0062 0x0063 0x006f 0x0076 0x007c 0x0083".split()
+_TWO_DEVICE_TPUS = "0x0027", "0x0076", "0x0083"  # v3, TPU7x and TPU8i.
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+
+
+class TpuChips(NamedTuple):
+    count: int
+    devices_each: int  # As JAX counts them.
 
 
 def _read(path: Path) -> str:
@@ -43,12 +51,18 @@ def on_tpu() -> bool:
 
 
 def has_tpu_chips() -> bool:
-    """From the PCI bus, since starting JAX here would claim the chips."""
-    return any(
-        vendor.read_text().strip() == "0x1ae0"
-        and vendor.with_name("device").read_text().strip() in _TPU_PCI_IDS
-        for vendor in Path("/sys/bus/pci/devices").glob("*/vendor")
-    )
+    return tpu_chips().count > 0
+
+
+def tpu_chips() -> TpuChips:
+    """Reads the PCI bus, since starting JAX here would claim the chips."""
+    kinds = {
+        device.stem: kind  # The functions of one chip differ only in the address's suffix.
+        for device in _PCI_DEVICES.glob("*")
+        if _read(device / "vendor") == "0x1ae0"
+        and (kind := _read(device / "device")) in _TPU_PCI_IDS
+    }
+    return TpuChips(len(kinds), 2 if set(kinds.values()) & set(_TWO_DEVICE_TPUS) else 1)
 
 
 def stay_off_the_network() -> None:

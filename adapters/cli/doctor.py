@@ -52,7 +52,7 @@ def _hardware(faults: list[str]) -> dict[str, str]:
     from maxtext_vllm.backends.cpu import library
     from maxtext_vllm.backends.select import training_backend
 
-    host.choice(environment.TPU_WORKER, "tpu-inference", "maxtext")
+    environment.check_worker_choice()
     with nvidia.explain_failed_start():
         devices = jax.local_devices()
     nvidia.require_plugin_started(devices[0].platform)

@@ -1,5 +1,7 @@
 """`MaxTextForCausalLM` as tpu-inference's runner builds and calls it."""
 
+import dataclasses
+import logging
 import weakref
 from typing import Any, ClassVar
 
@@ -12,13 +14,17 @@ from tpu_inference.models.common.model_loader import register_model
 from vllm.config import VllmConfig
 
 from maxtext_vllm.adapters.tpu.fused_cache import FusedCacheAttention
+from maxtext_vllm.adapters.vllm.environment import TPU_WORKER
 from maxtext_vllm.adapters.vllm.loading import engine_weights, runner_settings
+from maxtext_vllm.adapters.vllm.log import share_log
 from maxtext_vllm.adapters.vllm.model import ARCHITECTURE
 from maxtext_vllm.adapters.vllm.parallel import mesh_sizes
 from maxtext_vllm.adapters.vllm.settings import engine_settings
 from maxtext_vllm.architecture import AttentionConfig, LayerConfig
+from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.backends.tpu.attention import TpuAttention
+from maxtext_vllm.backends.xla.attention import XlaAttention
 from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.errors import ConfigError, WeightsError
@@ -34,6 +40,8 @@ from maxtext_vllm.weights.conventions import departures
 from maxtext_vllm.weights.live import LiveWeights
 from maxtext_vllm.weights.refold import Refolded
 
+logger = logging.getLogger(__name__)
+
 
 class _Plan:
     """What is not an array. It lives outside the module's state, so `eval_shape` keeps it."""
@@ -41,6 +49,7 @@ class _Plan:
     latest: ClassVar[Any] = staticmethod(lambda: None)
 
     def __init__(self, vllm_config: VllmConfig, mesh: Mesh) -> None:
+        share_log()
         sizes = mesh_sizes(vllm_config)
         ours = Mesh(mesh.devices.reshape(1, sizes["expert"], sizes["tensor"]), SERVING_AXES)
         self.source = engine_weights(vllm_config)
@@ -48,8 +57,42 @@ class _Plan:
         self.preparer = WeightPreparer(self.source.config, ours, runner_settings(vllm_config))
         if self.preparer.plan.head_axes != WIDE:
             raise ConfigError(f"The heads do not divide among {mesh.size} chips. Use fewer.")
+        self.page_size = vllm_config.cache_config.block_size
         self.tree: Any = None
         _Plan.latest = weakref.ref(self)
+
+    def kernel(self, layer: LayerConfig, page_size: int) -> TpuAttention | XlaAttention:
+        """Of the TPU's kernels, only that for ordinary attention knows the runner's cache."""
+        preparer = self.preparer
+        attention = preparer.plan.local(layer).attention
+        assert isinstance(attention, AttentionConfig)
+        kernel = preparer.backend.paged_attention(attention, preparer.dtype, page_size, None)
+        if isinstance(kernel, TpuAttention):
+            return kernel
+        plain = Backend(preparer.backend.platform)
+        fallback = plain.paged_attention(attention, preparer.dtype, page_size, None)
+        assert isinstance(fallback, XlaAttention)
+        return fallback
+
+    def check_kernels(self) -> None:
+        preparer = self.preparer
+        device = preparer.plan.mesh.local_devices[0]
+        kernels = {layer: self.kernel(layer, self.page_size) for layer in preparer.config.layers}
+        logger.info(
+            "Computing in %s in tpu-inference's runner with the %s back end: attention by %s.",
+            preparer.dtype,
+            preparer.backend.name,
+            " and ".join(sorted({kernel.name for kernel in kernels.values()})),
+        )
+        if any(attention.latent for attention in preparer.config.attentions):
+            logger.warning(
+                "In tpu-inference's runner, XLA's slower latent attention serves. For the TPU's "
+                "kernel, unset %s.",
+                TPU_WORKER,
+            )
+        for layer, kernel in kernels.items():
+            local = preparer.plan.local(layer)
+            preparer.backend.check_serving(local, kernel, preparer.method, preparer.dtype, device)
 
 
 class MaxTextForCausalLM(nnx.Module):
@@ -62,6 +105,7 @@ class MaxTextForCausalLM(nnx.Module):
 
     def load_weights(self, rng: Any) -> None:
         with no_ambient_mesh():
+            self.plan.check_kernels()
             served = prepare_weights(self.plan.source, self.plan.preparer)
         leaves, self.plan.tree = jax.tree.flatten(served)
         self.served = nnx.List(map(nnx.Param, leaves))
@@ -81,12 +125,10 @@ class MaxTextForCausalLM(nnx.Module):
     def _layer(self, layer: LayerConfig, cache: Array) -> Program:
         preparer = self.plan.preparer
         _, page_size, heads, *rest = cache.shape
-        attention = preparer.plan.local(layer).attention
-        assert isinstance(attention, AttentionConfig)
-        kernel = preparer.backend.paged_attention(attention, preparer.dtype, page_size, None)
-        if not isinstance(kernel, TpuAttention):  # Only that one knows the runner's cache.
+        kernel = self.plan.kernel(layer, page_size)
+        if isinstance(kernel, XlaAttention):
             slot = heads // preparer.plan.size(*WIDE), *rest
-            kernel = FusedCacheAttention(page_size, slot=slot)
+            kernel = FusedCacheAttention(**dataclasses.asdict(kernel), slot=slot)
         cache_spec = PartitionSpec(None, None, WIDE)
         return paged_layer(layer, preparer.backend, kernel, preparer.plan, cache_spec)
 

@@ -1,151 +1,134 @@
-"""tpu-inference's platform, serving our model and refusing what its runner would ignore.
+"""The vLLM platform on a TPU, which hands each model to our worker or to tpu-inference's.
 
-A model that we lack is left to tpu-inference, as if this package were not installed.
+vLLM chooses its platform before it knows the model, so this one is tpu-inference's. A model that we
+lack is left to that, as if this package were not installed.
 """
 
-import json
-from collections.abc import Callable
+import functools
 from typing import TYPE_CHECKING, Any
 
+import torch
 from tpu_inference import envs
 from tpu_inference.platforms.tpu_platform import TpuPlatform
 
-from maxtext_vllm.adapters.vllm import command_line
-from maxtext_vllm.adapters.vllm.environment import TPU_WORKER
-from maxtext_vllm.adapters.vllm.platform import check_model, use_scheduler
-from maxtext_vllm.compat import vllm_hooks
+from maxtext_vllm.adapters.tpu import runner_flags
+from maxtext_vllm.adapters.vllm.environment import uses_tpu_inference
+from maxtext_vllm.adapters.vllm.platform import MaxTextPlatform, check_model, use_scheduler
+from maxtext_vllm.backends import tpu
+from maxtext_vllm.compat import tpu_replicas, vllm_hooks
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.families import read_config
-from maxtext_vllm.integers import cdiv
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-
-_REMEDY = f"{TPU_WORKER}=maxtext has it"
-
-# Each with the value at which it has no effect.
-_IGNORED_BY_THE_SAMPLER = {
-    "allowed_token_ids": None,
-    "bad_words": None,
-    "frequency_penalty": 0,
-    "logit_bias": None,
-    "logprob_token_ids": None,
-    "min_p": 0,
-    "min_tokens": 0,
-    "presence_penalty": 0,
-    "repetition_penalty": 1,
-}
 
 
 class MaxTextTpuPlatform(TpuPlatform):
     serves_maxtext = True
     scores_prompts = True
 
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        """These are what `--dtype auto` may choose. The kernels have no float16."""
+        return [torch.bfloat16, torch.float32] if _our_worker() else list(super().supported_dtypes)
+
+    def is_sleep_mode_available(self) -> bool:
+        return vllm_hooks.is_active()
+
+    @classmethod
+    def device_id_to_physical_device_id(cls, device_id: int) -> int:
+        """vLLM takes each entry of TPU_VISIBLE_CHIPS for one device. Our replicas read it again."""
+        return (
+            device_id if _our_worker() else int(super().device_id_to_physical_device_id(device_id))
+        )
+
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
         super().pre_register_and_update(parser)
-        if parser:
-            command_line.adapt(parser)
+        MaxTextPlatform.pre_register_and_update(parser)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from maxtext_vllm.adapters.vllm.model import is_ours
 
-        if vllm_config.model_config is not None and not is_ours(vllm_config):
+        if vllm_config.model_config is None:
+            return
+        if not is_ours(vllm_config):
+            vllm_hooks.set_active(False)  # An engine's own process learns it only here.
             super().check_and_update_config(vllm_config)
             return
-        if vllm_config.model_config is not None:
-            check_model(vllm_config)
-            _check_runner(vllm_config)
-            _name_our_model(vllm_config.model_config)
-            use_scheduler(vllm_config, "tpu.scheduler")
-            # For prompt_logprobs the runner makes logits for a whole step at once.
-            size = vllm_config.model_config.get_vocab_size() * 4
-            size *= vllm_config.scheduler_config.max_num_batched_tokens
-            cls.scores_prompts = size / vllm_config.parallel_config.tensor_parallel_size < 2**30
+        if envs.MODEL_IMPL_TYPE not in ("auto", "flax_nnx"):
+            raise ConfigError("MODEL_IMPL_TYPE would serve another model than MaxText's. Unset it.")
+        if not uses_tpu_inference():
+            _fit_our_worker(vllm_config)
+            MaxTextPlatform.check_and_update_config(vllm_config)
+            return
+        check_model(vllm_config)
+        runner_flags.check_flags(vllm_config)
+        runner_flags.name_our_model(vllm_config.model_config)
+        use_scheduler(vllm_config, "tpu.scheduler")
+        cls.scores_prompts = runner_flags.can_score_prompts(vllm_config)
         super().check_and_update_config(vllm_config)
-        sharding = vllm_config.sharding_config
-        if sharding.total_devices != sharding.tp_size:
-            raise ConfigError(
-                "tpu-inference's worker splits this model only by --tensor-parallel-size and "
-                f"--enable-expert-parallel, and `vllm serve` adds replicas. {_REMEDY} all."
-            )
+        runner_flags.check_sharding(vllm_config.sharding_config)
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        if not _runs_in_our_worker(vllm_config):
+            super().update_block_size_for_backend(vllm_config)
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from maxtext_vllm.adapters.vllm import refusals
-
-        if not vllm_hooks.is_active():
+        if _our_worker():
+            MaxTextPlatform.validate_request(processed_inputs, params)
+        elif vllm_hooks.is_active():
+            runner_flags.check_request(params, cls.scores_prompts)
+        else:
             super().validate_request(processed_inputs, params)
-            return
-        refusals.check_options(params)
-        if params.thinking_token_budget is not None:
-            refusals.refuse(
-                "thinking_token_budget", f"is not implemented by tpu-inference's sampler. {_REMEDY}"
-            )
-        for name in _ignored(lambda name: getattr(params, name)):
-            refusals.refuse(name, f"is not implemented by tpu-inference's sampler. {_REMEDY}")
-        if params.seed is not None and params.temperature:
-            refusals.refuse("seed", f"is not implemented by tpu-inference's sampler. {_REMEDY}")
-        if params.prompt_logprobs is not None and not cls.scores_prompts:
-            refusals.refuse("prompt_logprobs", "would not fit. Lower --max-num-batched-tokens")
-        if params.logprobs == -1:
-            refusals.refuse("logprobs", "of -1 gives none in tpu-inference's runner. Give a count")
-        if params.logprobs == 0:  # The runner would give none, not even the sampled token's.
-            params.logprobs = 1
 
 
-def _ignored(value_of: Callable[[str], Any]) -> list[str]:
-    neutral = _IGNORED_BY_THE_SAMPLER
-    return [name for name in neutral if value_of(name) and value_of(name) != neutral[name]]
+@functools.cache
+def register() -> None:
+    from maxtext_vllm.adapters.tpu import model
+
+    model.register()
+    tpu_replicas.check_blocking_engines(_refuse_idle_replicas)
 
 
-def _check_runner(vllm_config: "VllmConfig") -> None:
-    from maxtext_vllm.adapters.vllm.parallel import mesh_sizes
-    from maxtext_vllm.adapters.vllm.settings import engine_settings
+def _our_worker() -> bool:
+    """For the hooks that are given no config. It is about the engine that was configured last."""
+    return vllm_hooks.is_active() and not uses_tpu_inference()
 
-    if envs.MODEL_IMPL_TYPE not in ("auto", "flax_nnx"):
-        raise ConfigError("MODEL_IMPL_TYPE would serve another model than MaxText's. Unset it.")
-    if envs.USE_BATCHED_RPA_KERNEL:
-        raise ConfigError("USE_BATCHED_RPA_KERNEL has another cache layout. Unset it.")
-    if engine_settings(vllm_config).quantize_kvcache:
-        raise ConfigError(f"tpu-inference's worker has no quantize_kvcache. {_REMEDY}.")
-    for flag, given in {
-        "--enable-lora": vllm_config.lora_config,
-        "--enable-return-routed-experts": vllm_config.aux_output_config.enabled,
-        "--enable-sleep-mode": vllm_config.model_config.enable_sleep_mode,
-        "--nnodes": vllm_config.parallel_config.nnodes > 1 or vllm_config.parallel_config.node_rank,
-        "--runner pooling": vllm_config.model_config.runner_type == "pooling",
-        "--speculative-config": vllm_config.speculative_config,
-        "--weight-transfer-config": vllm_config.weight_transfer_config,
-    }.items():
-        if given:
-            raise ConfigError(f"tpu-inference's worker has no {flag} for this model. {_REMEDY}.")
-    if mesh_sizes(vllm_config)["data"] > 1:
-        raise ConfigError(f"tpu-inference's worker has no data_parallelism. {_REMEDY}.")
-    if vllm_config.cache_config.kv_cache_memory_bytes is not None:
-        raise ConfigError(f"tpu-inference's worker has no --kv-cache-memory-bytes. {_REMEDY}.")
-    if vllm_config.model_config.max_logprobs < 1:
-        raise ConfigError("tpu-inference's worker needs --max-logprobs of 1 or more.")
-    for name in _ignored(vllm_config.model_config.get_diff_sampling_param().get):
-        neutral = json.dumps({name: _IGNORED_BY_THE_SAMPLER[name]})
+
+def _runs_in_our_worker(vllm_config: "VllmConfig") -> bool:
+    from maxtext_vllm.adapters.vllm.model import is_ours
+
+    return is_ours(vllm_config) and not uses_tpu_inference()
+
+
+def _fit_our_worker(vllm_config: "VllmConfig") -> None:
+    parallel = vllm_config.parallel_config
+    if envs.TPU_MULTIHOST_BACKEND:
         raise ConfigError(
-            f"The model's default {name} is not implemented by tpu-inference's sampler. Add "
-            f"--override-generation-config '{neutral}'. {_REMEDY}."
+            "TPU_MULTIHOST_BACKEND is for tpu-inference's worker. Unset it, and use --nnodes or "
+            "--distributed-executor-backend ray."
         )
-    if not (mode := vllm_config.model_config.logprobs_mode).endswith("logprobs"):
-        raise ConfigError(f"tpu-inference's worker has no --logprobs-mode {mode}. {_REMEDY}.")
+    if parallel.nnodes > 1 and parallel.data_parallel_size_local > 1:
+        raise ConfigError(
+            "With --nnodes a process takes all of its host's TPU chips, so a host has at most one "
+            "replica. Lower --data-parallel-size, and raise --tensor-parallel-size."
+        )
+    if not vllm_config.cache_config.user_specified_block_size:
+        vllm_config.cache_config.block_size = tpu.page_size(
+            vllm_config.model_config.max_model_len, vllm_config.scheduler_config.max_num_seqs
+        )
 
 
-def _name_our_model(model_config: Any) -> None:
-    """The runner finds the model, and sizes its cache, by these fields."""
-    from maxtext_vllm.adapters.vllm.model import ARCHITECTURE, config_values
+def _refuse_idle_replicas(vllm_config: "VllmConfig") -> None:
+    """With VLLM_DP_SIZE, the user's own processes are the replicas."""
+    from vllm import envs as vllm_envs
 
-    attention = read_config(config_values(model_config)).attentions[0]
-    model_config.hf_config.architectures = [ARCHITECTURE]
-    if latent := attention.latent:  # One head whose key and value hold the compressed vector.
-        text = model_config.hf_text_config
-        sizes = model_config.model_arch_config
-        text.head_dim = sizes.head_size = cdiv(latent.kv_rank + latent.rope_dim, 2)
-        text.num_key_value_heads = sizes.total_num_kv_heads = 1
-        sizes.is_deepseek_mla = False
+    replicas = vllm_config.parallel_config.data_parallel_size
+    if replicas > vllm_envs.VLLM_DP_SIZE and _runs_in_our_worker(vllm_config):
+        raise ConfigError(
+            f"LLM(data_parallel_size={replicas}) would use only one of its replicas. Use `vllm "
+            "serve --data-parallel-size`, or data_parallelism in the sharding_strategy."
+        )

@@ -12,10 +12,23 @@ from jax.experimental import topologies
 from maxtext_vllm.errors import ConfigError
 
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
-# A v5p slice is named by its cores, of which a chip has two.
+# These slices are named by their cores, of which a chip has two.
 _CUBES = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4", 256: "4x4x8"}
-_GENERATIONS = {"v5e": (_FLAT, 16), "v5p": (_CUBES, 95), "v6e": (_FLAT, 32)}
-_RESERVED_GIB = {"v5e": 0.25, "v5p": 0.0, "v6e": 0.75}
+
+
+class _Generation(NamedTuple):
+    shapes: dict[int, str]
+    usable_gib: float  # Of a device, which on a TPU7x is one of a chip's two cores.
+    chip_config: str = "default"
+
+
+_GENERATIONS = {
+    "v4": _Generation(_CUBES, 30.75, "megacore"),
+    "v5e": _Generation(_FLAT, 15.75),
+    "v5p": _Generation(_CUBES, 95, "megacore"),
+    "v6e": _Generation(_FLAT, 31.25),
+    "tpu7x": _Generation(_CUBES, 94.75),
+}
 
 
 class Slice(NamedTuple):
@@ -25,13 +38,13 @@ class Slice(NamedTuple):
 
     @classmethod
     def named(cls, name: str) -> "Slice":
-        match = re.fullmatch(r"(v5e|v5p|v6e)-(\d+)", name)
-        if not match or int(match[2]) not in _GENERATIONS[match[1]][0]:
+        match = re.fullmatch(rf"({'|'.join(_GENERATIONS)})-(\d+)", name)
+        if not match or int(match[2]) not in _GENERATIONS[match[1]].shapes:
             known = "; ".join(
-                f"{g}-N for N in {list(sizes)}" for g, (sizes, _) in _GENERATIONS.items()
+                f"{prefix}-N for N in {list(each.shapes)}" for prefix, each in _GENERATIONS.items()
             )
             raise ConfigError(f"Unknown topology {name!r}. These TPUs are known: {known}.")
-        return cls(name, match[1], _GENERATIONS[match[1]][0][int(match[2])])
+        return cls(name, match[1], _GENERATIONS[match[1]].shapes[int(match[2])])
 
     @property
     def chips(self) -> int:
@@ -39,7 +52,7 @@ class Slice(NamedTuple):
 
     @property
     def bytes_per_chip(self) -> int:
-        return int((_GENERATIONS[self.generation][1] - _RESERVED_GIB[self.generation]) * 2**30)
+        return int(_GENERATIONS[self.generation].usable_gib * 2**30)
 
     @property
     def compiler_options(self) -> dict[str, str | int]:
@@ -61,5 +74,10 @@ class Slice(NamedTuple):
             ALLOW_MULTIPLE_LIBTPU_LOAD="1",
         )
         host = {"chips_per_host_bounds": (1, 1, 1)} if self.chips == 1 else {}
-        described = topologies.get_topology_desc(f"{self.generation}:{self.shape}", "tpu", **host)
+        described = topologies.get_topology_desc(
+            f"{self.generation}:{self.shape}",
+            "tpu",
+            chip_config_name=_GENERATIONS[self.generation].chip_config,
+            **host,
+        )
         return list(described.devices)

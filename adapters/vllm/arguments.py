@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from maxtext_vllm.adapters.vllm import engine_flags, reward_models
+from maxtext_vllm import host
+from maxtext_vllm.adapters.vllm import engine_flags, model, reward_models
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, uses_tpu_inference
 from maxtext_vllm.adapters.vllm.log import share_log
-from maxtext_vllm.adapters.vllm.model import ARCHITECTURE, claim
+from maxtext_vllm.adapters.vllm.model import ARCHITECTURE
 from maxtext_vllm.adapters.vllm.settings import maxtext_settings
 from maxtext_vllm.adapters.vllm.speculative import flags as speculative_flags
 from maxtext_vllm.compat import vllm_hooks
@@ -37,7 +38,7 @@ def prepare_arguments(arguments: Any) -> None:
     settings = maxtext_settings(arguments.additional_config)
     if is_checkpoint_folder(ModelFiles(arguments.model).folder):
         _find_description(arguments, settings)
-    ours = not uses_tpu_inference() or _claim_on_tpu(arguments)
+    ours = not host.on_tpu() or _claim_on_tpu(arguments)
     vllm_hooks.set_active(ours)
     if not ours:
         return
@@ -51,7 +52,7 @@ def prepare_arguments(arguments: Any) -> None:
         values = _config_values(arguments)
         family_of_config_json(values)  # vLLM's own error would not name us.
         if architecture := reward_models.reward_architecture(values):
-            claim(architecture)
+            model.claim(architecture)
             reward_models.complete_arguments(arguments, architecture)
 
 
@@ -84,25 +85,35 @@ def _find_description(arguments: Any, settings: Config) -> None:
 
 
 def _claim_on_tpu(arguments: Any) -> bool:
-    """Gives the model our architecture's name, unless it is left to tpu-inference."""
+    """Returns whether our model serves. One that we lack is left to tpu-inference's own."""
+    model.release_all()
     overrides = arguments.hf_overrides or {}
     asked_for = (
         "maxtext_config" in (arguments.additional_config or {})
         or is_checkpoint_folder(ModelFiles(arguments.model).folder)
         or (isinstance(overrides, Mapping) and overrides.get("architectures") == [ARCHITECTURE])
     )
-    if asked_for and not callable(overrides):
-        _check_tpu_inference_runs(_config_values(arguments))
-    if not asked_for:
-        try:
-            _check_tpu_inference_runs(_config_values(arguments))
-        except ConfigError as error:
-            logger.warning(
-                "tpu-inference's own model serves %s, with none of maxtext-vllm's checks. %s.",
-                arguments.model,
-                str(error).partition(". ")[0].rstrip("."),
-            )
-            return False
+    values: dict[str, Any] = {}
+    try:
+        if not (asked_for and callable(overrides)):
+            values = _config_values(arguments)
+            read_config(values)
+    except ConfigError as error:
+        if asked_for:
+            raise
+        logger.warning(
+            "tpu-inference's own model serves %s, with none of maxtext-vllm's checks. %s.",
+            arguments.model,
+            str(error).partition(". ")[0].rstrip("."),
+        )
+        _share_no_windowed_pages(arguments, values.get("text_config") or values)
+        return False
+    if not uses_tpu_inference():
+        model.claim_all()
+        return True
+    if values:
+        _check_tpu_inference_runs(values)
+    # That runner finds a model by its architecture's name, and has its own for most of them.
     if callable(overrides):
         arguments.hf_overrides = _ThenOurName(overrides)
     else:
@@ -110,19 +121,32 @@ def _claim_on_tpu(arguments: Any) -> bool:
     return True
 
 
+def _share_no_windowed_pages(arguments: Any, text: Mapping[str, Any]) -> None:
+    """tpu-inference's kernel leaves pages behind a window unwritten, which a prefix hit reads."""
+    if not text.get("sliding_window") or text.get("use_sliding_window") is False:
+        return
+    if arguments.enable_prefix_caching:
+        raise ConfigError(
+            "With a sliding window, tpu-inference's own model would read cached pages that it "
+            "never wrote. Drop --enable-prefix-caching."
+        )
+    arguments.enable_prefix_caching = False
+
+
 def _check_tpu_inference_runs(values: Mapping[str, Any]) -> None:
     """Its runner gives our model one cache of one shape for each layer, and asks for logits."""
     config = read_config(values)
-    if reward_models.reward_architecture(values):
-        raise ConfigError(
-            f"maxtext-vllm runs a reward model only in its own worker: set {TPU_WORKER}=maxtext."
-        )
     shapes = {(each.kv_heads, each.head_dim, each.shared_kv) for each in config.attentions}
-    if config.delta_net or config.vocab.layer_inputs or len(shapes) > 1:
-        raise ConfigError(
-            f"maxtext-vllm runs a {config.family} model only in its own worker: set "
-            f"{TPU_WORKER}=maxtext."
-        )
+    if reward_models.reward_architecture(values):
+        kind = "reward"
+    elif config.delta_net or config.vocab.layer_inputs or len(shapes) > 1:
+        kind = config.family
+    else:
+        return
+    raise ConfigError(
+        f"maxtext-vllm runs a {kind} model only in its own worker. Unset {TPU_WORKER}, or for "
+        "tpu-inference's own model set VLLM_PLUGINS=register_layers."
+    )
 
 
 class _ThenOurName:

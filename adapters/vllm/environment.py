@@ -14,18 +14,26 @@ _GROUPS = ("general", "platform", "io_processor", "stat_logger")
 
 
 def uses_tpu_inference() -> bool:
-    """Whether tpu-inference's worker runs the model, rather than ours."""
-    return host.on_tpu() and os.environ.get(TPU_WORKER) != "maxtext"
+    """Whether tpu-inference's worker has been chosen to run our model, in place of ours."""
+    return host.on_tpu() and os.environ.get(TPU_WORKER) == "tpu-inference"
+
+
+def check_worker_choice() -> None:
+    host.choice(TPU_WORKER, "maxtext", "tpu-inference")
 
 
 def prepare_environment() -> None:
-    """For our worker: keeps tpu-inference's plugin out, and settles how vLLM talks to us."""
+    """Keeps tpu-inference's plugin out unless there is a TPU, and settles how vLLM talks to us."""
     host.stay_off_the_network()
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_MAX_N_SEQUENCES", "1024")  # Each is made before any is scheduled.
     os.environ["VLLM_USE_V2_MODEL_RUNNER"] = os.environ.get("VLLM_USE_V2_MODEL_RUNNER") or "0"
     end_children_with_their_parent()
     if uses_tpu_inference():
+        return
+    if host.on_tpu():
+        # The model may turn out to be one of tpu-inference's, which its plugin registers.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         return
     plugins = [point for group in _GROUPS for point in entry_points(group=f"vllm.{group}_plugins")]
     listed = os.environ.get("VLLM_PLUGINS")

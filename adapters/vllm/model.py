@@ -9,7 +9,7 @@ from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 from vllm.platforms import current_platform
 
-from maxtext_vllm.adapters.vllm.environment import uses_tpu_inference
+from maxtext_vllm import host
 from maxtext_vllm.adapters.vllm.parallel import fold_expert_flag
 from maxtext_vllm.errors import ConfigError, suggest
 from maxtext_vllm.families import consolidated, family_of_config_json, read_config, text_config
@@ -21,6 +21,9 @@ ARCHITECTURE = "MaxTextForCausalLM"
 _VALUES = "maxtext_vllm_values"  # On transformers' config, which travels to the engine's process.
 # Overrides that vLLM's front end reads, beside those that every transformers config has.
 _READ_BY_VLLM = {"head_dtype", "max_model_len", "max_seq_len", "model_max_length", "torch_dtype"}
+
+# What vLLM had for each name that we have claimed: its model, and its hooks for the config.
+_vllms_own: dict[str, tuple[Any, Any]] = {}
 
 
 class MaxTextForCausalLM(torch.nn.Module):
@@ -91,8 +94,8 @@ def _fit_length(vllm_config: VllmConfig) -> None:
 def register() -> None:
     """Takes every architecture's name too, since vLLM's torch models cannot run on our platform.
 
-    A model is then served, or refused, without a slow import of its torch twin. Under
-    tpu-inference those models do run, so there each of ours is renamed instead.
+    A model is then served, or refused, without a slow import of its torch twin. On a TPU those
+    models do run, under tpu-inference, so there the names are taken once the model is known.
     """
     if not hasattr(type(current_platform), "serves_maxtext"):
         raise ConfigError(
@@ -100,18 +103,36 @@ def register() -> None:
             "which makes vLLM skip platform plugins."
         )
     ModelRegistry.register_model(ARCHITECTURE, MaxTextForCausalLM)
-    names = [ARCHITECTURE] if uses_tpu_inference() else ModelRegistry.get_supported_archs()
-    for name in list(names):
+    MODELS_CONFIG_MAP[ARCHITECTURE] = _ConfigHooks
+    if not host.on_tpu():
+        claim_all()
+
+
+def claim_all() -> None:
+    for name in ModelRegistry.get_supported_archs() - {ARCHITECTURE}:
         claim(name)
 
 
+def release_all() -> None:
+    """Gives every name back to vLLM's own model."""
+    for name, own in _vllms_own.items():
+        for table, entry in zip((ModelRegistry.models, MODELS_CONFIG_MAP), own, strict=True):
+            if entry is None:
+                del table[name]
+            else:
+                table[name] = entry
+    _vllms_own.clear()
+
+
 def claim(architecture: str) -> None:
+    own = ModelRegistry.models.get(architecture), MODELS_CONFIG_MAP.get(architecture)
+    _vllms_own.setdefault(architecture, own)
     ModelRegistry.models[architecture] = ModelRegistry.models[ARCHITECTURE]
     MODELS_CONFIG_MAP[architecture] = _ConfigHooks
 
 
 def is_ours(vllm_config: VllmConfig) -> bool:
-    return not uses_tpu_inference() or hasattr(vllm_config.model_config.hf_config, _VALUES)
+    return not host.on_tpu() or hasattr(vllm_config.model_config.hf_config, _VALUES)
 
 
 def config_values(model_config: ModelConfig) -> dict[str, Any]:

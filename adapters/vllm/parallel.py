@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.config import VllmConfig
 
-from maxtext_vllm.adapters.vllm import gpus
+from maxtext_vllm import host
+from maxtext_vllm.adapters.vllm import gpus, tpus
 from maxtext_vllm.adapters.vllm.settings import additional, section
 from maxtext_vllm.config.schema import whole_experts
 from maxtext_vllm.errors import ConfigError
@@ -77,7 +78,11 @@ def engine_mesh(vllm_config: VllmConfig) -> "Mesh":
     sizes = mesh_sizes(vllm_config)
     count = math.prod(sizes.values())
     ids = _strategy(vllm_config).get("device_indexes")
-    if gpus.select_gpus(vllm_config.parallel_config.assigned_physical_gpu_ids, count, ids):
+    parallel = vllm_config.parallel_config
+    # vLLM assigns ids only to replicas, whose own config says that they are alone.
+    if host.on_tpu() and parallel.assigned_physical_gpu_ids is not None:
+        tpus.select_chips(parallel.data_parallel_rank_local or 0, count)
+    if gpus.select_gpus(parallel.assigned_physical_gpu_ids, count, ids):
         ids = list(range(len(ids or ())))
     gpus.start_jax(vllm_config.cache_config.gpu_memory_utilization, len(ids) if ids else count)
     if ids is None:

@@ -1,15 +1,14 @@
-"""The vLLM platform for our own worker: on a CPU, a GPU, or a TPU."""
+"""The vLLM platform for our own worker: on a CPU or a GPU. A TPU's platform calls its hooks."""
 
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from maxtext_vllm import host, nvidia
+from maxtext_vllm import nvidia
 from maxtext_vllm.adapters.vllm import command_line
 from maxtext_vllm.adapters.vllm.gpus import expects_gpu
 from maxtext_vllm.adapters.vllm.log import share_log
-from maxtext_vllm.backends import tpu
 from maxtext_vllm.compat import gpu_ids
 from maxtext_vllm.errors import ConfigError
 
@@ -32,16 +31,12 @@ class MaxTextPlatform(Platform):
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
         """What `--dtype auto` may choose. On a CPU 16-bit arithmetic is slower, and less exact."""
-        if host.on_tpu():
-            return [torch.bfloat16, torch.float32]
         return [torch.bfloat16, torch.float16, torch.float32] if expects_gpu() else [torch.float32]
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
         if nvidia.expected():
             return nvidia.device_name(device_id)
-        if host.on_tpu():
-            return "JAX TPU"
         return "JAX GPU" if expects_gpu() else "JAX CPU"
 
     @classmethod
@@ -97,8 +92,6 @@ class MaxTextPlatform(Platform):
 
         parallel = vllm_config.parallel_config
         choose_executor(vllm_config)
-        if host.on_tpu():
-            _fit_to_tpu(vllm_config)
         parallel.worker_cls = _ours(
             "--worker-cls", parallel.worker_cls, "vllm.worker.MaxTextWorker"
         )
@@ -132,15 +125,6 @@ def use_scheduler(vllm_config: "VllmConfig", module: str) -> None:
     config = vllm_config.scheduler_config
     kind = "AsyncScheduler" if config.async_scheduling else "Scheduler"
     config.scheduler_cls = _ours("--scheduler-cls", config.scheduler_cls, f"{module}.{kind}")
-
-
-def _fit_to_tpu(vllm_config: "VllmConfig") -> None:
-    if vllm_config.parallel_config.data_parallel_size > 1:
-        raise ConfigError("Replicas on a TPU need tpu-inference. Unset MAXTEXT_VLLM_TPU_WORKER.")
-    if not vllm_config.cache_config.user_specified_block_size:
-        vllm_config.cache_config.block_size = tpu.page_size(
-            vllm_config.model_config.max_model_len, vllm_config.scheduler_config.max_num_seqs
-        )
 
 
 def _ours(flag: str, given: object, name: str) -> str:

@@ -14,6 +14,7 @@ from tests import offline
 offline.apply()
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # With this, vLLM would choose its second model runner.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", SKIP_JAX_PRECOMPILE="1")
+os.environ["MAXTEXT_VLLM_TPU_WORKER"] = "tpu-inference"
 for name in "VLLM_PLUGINS", "VLLM_USE_V2_MODEL_RUNNER":
     os.environ.pop(name, None)
 
@@ -22,56 +23,25 @@ from maxtext_vllm import host  # noqa: E402
 host.on_tpu = lambda: True
 
 
-def kernel():
-    """Our back end, with tpu-inference's references in place of its kernels, on their caches."""
-    import jax
-    import jax.numpy as jnp
-    import numpy as np
-    from tpu_inference.kernels.ragged_paged_attention.v3 import kernel, kernel_hd64
-
-    from maxtext_vllm.architecture import AttentionConfig, Rope
-    from maxtext_vllm.backends.tpu.attention import TpuAttention, serves
-    from maxtext_vllm.runtime.batching import SequenceChunk
-    from tests.attention import by_definition, forward_batch
-
-    references = kernel.ref_ragged_paged_attention, kernel_hd64.ref_ragged_paged_attention_hd64
-    attend, rng, tables = TpuAttention(16, *references), np.random.default_rng(0), [[3, 1], [0, 2]]
-    for dim, fancy in (64, False), (64, True), (128, False), (128, True), (80, True):
-        extras = {"window": 8, "soft_cap": 2.0, "sinks": dim == 64} if fancy else {}
-        config = AttentionConfig(4, 2, dim, Rope(1e4), dim**-0.5, **extras)
-        sinks = rng.standard_normal(4, np.float32) if config.sinks else None
-        whole = [[rng.standard_normal((24, h, dim), np.float32) for h in (4, 2, 2)] for _ in tables]
-        pool = jax.tree.map(
-            lambda page: jnp.zeros((4, *page.shape)), attend.page(config, jnp.dtype("float32"))
-        )
-        for spans in (slice(0, 23), slice(0, 5)), (slice(23, 24), slice(5, 24)):
-            pairs = list(zip(whole, spans, strict=True))
-            runs = [
-                SequenceChunk([0] * (s.stop - s.start), s.start, t)
-                for s, t in zip(spans, tables, strict=True)
-            ]
-            flat = [jnp.concatenate([x[i][span] for x, span in pairs]) for i in range(3)]
-            mixed, pool = attend(
-                config, *flat, sinks, pool, forward_batch(runs, len(flat[0]), 3, 2)
-            )
-            expected = np.concatenate([by_definition(config, *x, sinks)[s] for x, s in pairs])
-            np.testing.assert_allclose(mixed, expected, atol=1e-5)
-    with_sinks = AttentionConfig(4, 2, 128, Rope(1e4), 1, sinks=True)
-    assert not serves(with_sinks, jnp.dtype("float32"), quantized=False)
-
-
-def lowered(values, tensor, layouts=None, head=None, expert=1, dp_attention=False):
+def lowered(
+    values,
+    tensor,
+    layouts=None,
+    head=None,
+    expert=1,
+    dp_attention=False,
+    kind="TPU v6 lite",
+    **keys,
+):
     """The forward program, once all of the step's are lowered. With no libtpu, that is the end.
 
     `head` makes a draft head's config from the model's. The program is then the head's.
     """
-    import types
-
     import jax
     import numpy as np
 
     from maxtext_vllm import initialize
-    from maxtext_vllm.backends.tpu.backend import TpuServingBackend
+    from maxtext_vllm.backends.select import serving_backend
     from maxtext_vllm.families import read_config
     from maxtext_vllm.families.quantization import read_scheme
     from maxtext_vllm.runtime import aot
@@ -81,7 +51,7 @@ def lowered(values, tensor, layouts=None, head=None, expert=1, dp_attention=Fals
     from maxtext_vllm.weights.huggingface import expected_layouts
     from tests.runners import serving_on
 
-    chip = types.SimpleNamespace(device_kind="TPU v6 lite", platform="tpu")
+    chip = mock.Mock(device_kind=kind, platform="tpu")
     device = jax.sharding.AbstractDevice(chip.device_kind, 1, chip.platform)
 
     @property
@@ -97,8 +67,10 @@ def lowered(values, tensor, layouts=None, head=None, expert=1, dp_attention=Fals
     draft = head and head(config)
     taps = draft.vocab.draft_head.taps if draft else ()
     limits = Limits(256, 8, 64, dp_attention=dp_attention, taps=taps)
-    with serving_on(TpuServingBackend()):
-        runner = ModelRunner.build(config, mesh, limits, initialize(dtype="bfloat16"))
+    settings = initialize(**{"dtype": "bfloat16"} | keys)
+    backend = serving_backend(mock.Mock(**{"devices.flat": [chip]}), np.dtype("float32"))
+    with serving_on(backend):
+        runner = ModelRunner.build(config, mesh, limits, settings)
         drafter = draft and draft_runner(draft, runner, 256)
     jax.clear_caches()  # Some hold the mesh as it was described before.
     with (
@@ -113,9 +85,16 @@ def lowered(values, tensor, layouts=None, head=None, expert=1, dp_attention=Fals
             drafter.weights.update(drafter.preparer.abstract(np.float32))
             traced += [aot.trace_head(drafter, 8), *aot.trace_features(drafter, runner, 64)]
             traced.insert(0, aot.trace_forward(drafter, 64, num_pages=16))
-        forward, *rest = (each.lower(lowering_platforms=("tpu",)).as_text() for each in traced)
-    assert len(rest) > 1
-    return forward
+        programs = [each.lower(lowering_platforms=("tpu",)) for each in traced]
+    assert len(programs) > 2
+    if kind != "TPU v4" and not drafter:
+        step, _, *samplers = (dict(each._lowering._compiler_options_kvs) for each in programs)
+        threshold = step["xla_tpu_sparse_core_all_reduce_offload_min_size_in_bytes"]
+        assert int(threshold) == {"TPU v6 lite": 128, "TPU7x": 64}[kind] << 20
+        assert all(
+            "xla_tpu_enable_sparse_core_collective_offload_all_gather" in s for s in samplers
+        )
+    return programs[0].as_text()
 
 
 def lowering():
@@ -126,6 +105,24 @@ def lowering():
         assert "tpu_custom_call" in forward and "RPA" in forward
         assert ("gmm_v2" in forward) == (values is SMALL_MOE)
         assert forward.count("tf.aliasing_output") + forward.count("jax.buffer_donor") == 3
+
+
+def chips_and_formats():
+    import base64
+
+    from tests.published import SMALL, SMALL_MOE
+
+    assert "tpu_custom_call" not in lowered(SMALL_MOE, 1, kind="TPU v4")
+    assert "RPA" in lowered(
+        SMALL | {"model_type": "mistral", "sliding_window": 32}, 2, kind="TPU7x"
+    )
+    in_float32 = lowered(SMALL, 1, dtype="float32")
+    kernels = re.findall(r"body\\22: ?\\22([^\\]+)", in_float32)
+    assert kernels and all(b"contract_precision<fp32>" in base64.b64decode(k) for k in kernels)
+    in_int8 = lowered(SMALL_MOE, 1, quantization="int8")
+    assert "gmm_v2" in in_int8 and "ragged_dot" not in in_int8
+    four_bits = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 64}}
+    assert "ragged_dot" not in lowered(SMALL_MOE | four_bits, 1)
 
 
 def speculation():
@@ -217,47 +214,21 @@ def worker():
     serve("llama3.1", 2, orbax=True)
 
 
-def fallback():
-    """A model that we lack gets tpu-inference's own, and its options. Its kernels need a TPU."""
+def windows():
+    """Its runner keeps every page of a windowed layer, so a prefix hit reads ours too."""
     substitute()
-    import logging
     import tempfile
 
-    import pytest
-    from tpu_inference.models.common import model_loader
-    from vllm import EngineArgs, SamplingParams
-    from vllm.exceptions import VLLMValidationError
-    from vllm.platforms import current_platform
+    from maxtext_vllm.backends import self_check
+    from tests.adapters.tpu import our_worker
 
-    from maxtext_vllm.adapters.vllm import arguments
-    from tests import models
-
-    def configure(folder, **flags):
-        flags |= {"model": str(folder), "skip_tokenizer_init": True, "max_model_len": 64}
-        return EngineArgs(**flags).create_engine_config()
-
-    def model_of(config):
-        return model_loader._get_model_architecture(config.model_config.hf_config).__module__
-
-    warnings = []
-    logging.getLogger(arguments.__name__).addFilter(lambda r: warnings.append(r.getMessage()))
-    params = SamplingParams(min_p=0.1)
+    flags = {"async_scheduling": False, "block_size": 256, **our_worker.LONG}
+    flags["additional_config"] = {"sharding": {"sharding_strategy": {"device_indexes": [0]}}}
     with tempfile.TemporaryDirectory() as root:
-        gpt2 = models.random_model(models.Path(root, "gpt2"), "gpt2")
-        config = configure(gpt2, enable_mfu_metrics=True)
-        assert config.model_config.architectures == ["GPT2LMHeadModel"]
-        assert "maxtext" not in str(config.scheduler_config.scheduler_cls)
-        assert "tpu-inference's own model serves" in warnings.pop()
-        current_platform.validate_request({}, params)
-        with pytest.raises(ValueError, match="only these families"):
-            configure(gpt2, additional_config={"maxtext_config": {"model_name": "llama2-7b"}})
-        unread = models.copy_of("llama3.1", models.Path(root, "m"), hidden_act="mish")
-        assert model_of(configure(unread)).startswith("tpu_inference")
-        assert "hidden_act" in warnings.pop()
-    assert model_of(configure(models.Fixture("llama3.1").hf)).startswith("maxtext_vllm")
-    assert not warnings
-    with pytest.raises(VLLMValidationError, match="min_p"):
-        current_platform.validate_request({}, params)
+        folder = our_worker.tiny_gemma3(our_worker.Path(root))
+        with our_worker.interpreted_engine(folder, **flags) as llm:
+            assert self_check.paged_attention.cache_info().currsize == 2
+            our_worker.assert_prefix_hits_are_right(llm, folder)
 
 
 def scheduling():
@@ -317,10 +288,10 @@ def tunix():
         rollout = VllmRollout(
             actor, models.write_tokenizer(folder), 128, rl.mesh_of([0, 1]), config
         )
-        assert rl.gap(rollout, actor) < 1e-4
+        assert rl.gap(rollout, actor, config) < 1e-4
         rl.perturb(actor)
         rollout.update_params(nnx.state(actor, nnx.Param))
-        assert rl.gap(rollout, actor) < 1e-4
+        assert rl.gap(rollout, actor, config) < 1e-4
         with pytest.raises(ValueError, match="Missing"):
             rollout.update_params({})
 

@@ -2,13 +2,19 @@
 
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
+from maxtext_vllm import host
 from maxtext_vllm.adapters.cli.main import main
+from maxtext_vllm.adapters.vllm import tpus
+from maxtext_vllm.adapters.vllm.environment import uses_tpu_inference
+from maxtext_vllm.errors import ConfigError
 from tests import published
+from tests.checks import run_checks
 from tests.models import slow_unless
 from tests.published import compiled
 
@@ -20,6 +26,7 @@ needs_libtpu = pytest.mark.skipif(
 MODELS = {
     "small": (published.SMALL, "v6e-4", 20e6),
     "Llama 3.1 8B": (published.LLAMA_8B, "v6e-4", 8.03e9),
+    "Llama 3.1 70B": (published.LLAMA_70B, "tpu7x-8", 70.55e9),
     "Qwen3 30B-A3B": (published.QWEN_30B, "v6e-8", 30.5e9),
     "Gemma 3 27B": (published.GEMMA_27B, "v5p-8", 27.0e9),
     "gpt-oss 20B": (published.GPT_OSS_20B, "v5e-4", 20.9e9),
@@ -67,6 +74,7 @@ def test_an_unknown_topology_gets_the_list(capsys):
     assert main(["compile", "anything", "--topology", "v6e-3"]) == 2
     error = capsys.readouterr().err
     assert "v6e-N for N in [1, 4, 8" in error and "h100-N" in error
+    assert "v4-N for N in [8, 16" in error and "tpu7x-N for N in [8, 16" in error
 
 
 def test_with_no_libtpu_the_error_names_it(tmp_path):
@@ -83,12 +91,62 @@ def test_with_no_libtpu_the_error_names_it(tmp_path):
     "checks",
     [
         "lowering",
-        slow_unless(False, "kernel fallback worker experts tunix scheduling"),
-        slow_unless(False, "published_shapes speculation"),
+        slow_unless(False, "worker experts tunix scheduling"),
+        slow_unless(False, "published_shapes speculation chips_and_formats"),
         slow_unless(False, "pod", in_ci=False),
+        slow_unless(False, "windows", in_ci=False),
     ],
 )
 def test_against_tpu_inference(checks):
-    command = [sys.executable, "-m", "tests.adapters.tpu.on_cpu", *checks.split()]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
+    run_checks("tests.adapters.tpu.on_cpu", checks)
+
+
+@pytest.mark.parametrize(
+    "checks",
+    [
+        slow_unless(False, "choice_of_worker gemma3_after_a_prefix_hit"),
+        slow_unless(False, "gemma4_with_shared_kv", in_ci=False),
+        slow_unless(False, "features rollouts", in_ci=False),
+        slow_unless(False, "replicas", in_ci=False),
+    ],
+)
+def test_our_worker(checks):
+    run_checks("tests.adapters.tpu.our_worker", checks)
+
+
+@pytest.fixture
+def pci_bus(tmp_path, monkeypatch):
+    """Gives a function that puts four TPU chips there, beside a network card of the same maker."""
+
+    def install(kind, functions):
+        cards = {f"0000:00:0{n}.{f}": kind for n in range(4) for f in range(functions)}
+        for address, device in (cards | {"0000:00:09.0": "0x0042"}).items():
+            (tmp_path / address).mkdir()
+            (tmp_path / address / "vendor").write_text("0x1ae0\n")
+            (tmp_path / address / "device").write_text(f"{device}\n")
+
+    monkeypatch.setattr(host, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(os, "environ", {})
+    return install
+
+
+@pytest.mark.parametrize(
+    ("kind", "functions", "listed", "devices", "chips"),
+    [
+        ("0x006f", 1, "", 2, "2,3"),
+        ("0x0062", 1, "1,3", 1, "3"),
+        ("0x0076", 2, "", 4, "2,3"),
+        ("0x0076", 2, "", 1, "1"),
+    ],
+    ids=["v6e", "v5p", "TPU7x", "half a TPU7x"],
+)
+def test_the_second_replica_gets_chips_of_its_own(kind, functions, listed, devices, chips, pci_bus):
+    pci_bus(kind, functions)
+    os.environ["TPU_VISIBLE_CHIPS"] = listed
+    assert host.on_tpu() and not uses_tpu_inference()
+    with pytest.raises(ConfigError, match=r"5 replicas .* Lower --data-parallel-size"):
+        tpus.select_chips(4, devices)
+    tpus.select_chips(1, devices)
+    assert os.environ["TPU_VISIBLE_CHIPS"] == chips
+    assert os.environ["TPU_CHIPS_PER_PROCESS_BOUNDS"] == f"1,{len(chips.split(','))},1"
+    assert os.environ["TPU_PROCESS_ADDRESSES"] == f"localhost:{8476 + int(chips[0])}"
