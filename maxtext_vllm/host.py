@@ -29,7 +29,7 @@ _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 class TpuChips(NamedTuple):
-    count: int
+    total: int
     devices_each: int  # As JAX counts them.
 
 
@@ -51,7 +51,7 @@ def on_tpu() -> bool:
 
 
 def has_tpu_chips() -> bool:
-    return tpu_chips().count > 0
+    return tpu_chips().total > 0
 
 
 def tpu_chips() -> TpuChips:

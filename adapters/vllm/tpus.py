@@ -20,7 +20,7 @@ def select_chips(replica: int, devices: int) -> None:
     """
     present = host.tpu_chips()
     listed = os.environ.get(_VISIBLE)
-    visible = listed.split(",") if listed else list(map(str, range(present.count)))
+    visible = listed.split(",") if listed else list(map(str, range(present.total)))
     count = cdiv(devices, present.devices_each)
     chips = visible[replica * count : (replica + 1) * count]
     if len(chips) < count:

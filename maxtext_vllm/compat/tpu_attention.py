@@ -3,11 +3,11 @@
 Each function can go when the kernel is mended, which tests/backends/test_tpu_kernels.py notices.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
-from tpu_inference.kernels.ragged_paged_attention.v3 import kernel
 
 from maxtext_vllm.integers import cdiv
 
@@ -31,17 +31,11 @@ def may_skip_writes(num_tokens: int, window: int | None) -> bool:
     return window is not None and num_tokens > window
 
 
-def block_sizes(
-    q: Array, kv_heads: int, pages: Array, tables: Array, case: kernel.RpaCase
-) -> Blocks:
-    """The kernel's own choice, cut so that it fetches a whole number of the blocks it multiplies.
+def whole_blocks(sizes: Mapping[str, int]) -> Blocks:
+    """Cuts the kernel's default sizes, so that it fetches a whole number of computed blocks.
 
     On a TPU7x it would otherwise take what lies past the end of its buffer for keys.
     """
-    tokens, heads, dim = q.shape
-    sizes = kernel.get_default_block_sizes(
-        q.dtype, pages.dtype, heads, kv_heads, dim, pages.shape[1], tokens, *tables.shape, case=case
-    )
     queries = min(sizes["bq_csz"], sizes["bq_sz"])
     keys = sizes["bkv_csz"]
     return Blocks(sizes["bq_sz"], sizes["bkv_sz"] // keys * keys, queries, keys)

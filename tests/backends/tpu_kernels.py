@@ -171,7 +171,7 @@ def tpu7x():
     """With tables of 2,560 tokens it would fetch 1,280 keys, and multiply three times 512."""
     with interpreted(7):
         sizes = kernel.get_default_block_sizes(BFLOAT16, BFLOAT16, 4, 1, 128, PAGE, 2560, 8, 10)
-        assert sizes["bkv_sz"] % sizes["bkv_csz"], "`block_sizes` can go"
+        assert sizes["bkv_sz"] % sizes["bkv_csz"], "`whole_blocks` can go"
         compare_attention(attention(4, 1, 128), BFLOAT16, long_prompt_then_hits(), 2560)
 
 

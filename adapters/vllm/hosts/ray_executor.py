@@ -18,6 +18,7 @@ from maxtext_vllm.adapters.vllm.hosts.executor import HeadExecutor
 from maxtext_vllm.adapters.vllm.hosts.follower import follow
 from maxtext_vllm.adapters.vllm.hosts.meeting import Hosts, Place, free_port
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.integers import cdiv
 
 _SECONDS_TO_RESERVE = 45
 _SECONDS_TO_START = 600  # Ray says sooner if one has failed.
@@ -73,13 +74,14 @@ def _bundles(devices: int) -> tuple[dict[str, float], int]:
     has = max(jax.config.jax_num_cpu_devices, 1) if kind == "CPU" else node["Resources"].get(kind)
     if not has:
         raise ConfigError(f"Ray has no {kind} on this host. Run `vllm serve` on one that has.")
-    per_host = min(int(has), devices)
+    each = host.tpu_chips().devices_each if kind == "TPU" else 1  # Ray counts chips.
+    per_host = min(int(has) * each, devices)
     if devices % per_host:
         raise ConfigError(
             f"{devices} devices are not a whole number of hosts with {per_host} each. Change "
             "--tensor-parallel-size."
         )
-    return {kind: 1 if kind == "CPU" else per_host}, devices // per_host
+    return {kind: 1 if kind == "CPU" else cdiv(per_host, each)}, devices // per_host
 
 
 def _reserve(bundle: dict[str, float], count: int, address: str, patience: int) -> PlacementGroup:

@@ -93,8 +93,17 @@ class TpuAttention:
         tables = batch.block_tables
         length = tables.shape[1] * self.page_size
         window = config.window if config.window and config.window < length else None
+        dtypes = q.dtype, cache.keys.dtype
+        sizes = (
+            config.heads,
+            config.kv_heads,
+            config.head_dim,
+            self.page_size,
+            len(q),
+            *tables.shape,
+        )
         decode, mixed = (
-            tpu_attention.block_sizes(q, config.kv_heads, cache.keys, tables, case)
+            tpu_attention.whole_blocks(kernel.get_default_block_sizes(*dtypes, *sizes, case=case))
             for case in (kernel.RpaCase.DECODE, kernel.RpaCase.MIXED)
         )
         margin = max(window or 0, -length % decode.keys - 1, -length % mixed.keys - 1)

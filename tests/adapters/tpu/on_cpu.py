@@ -264,7 +264,18 @@ def scheduling():
 
 def experts():
     substitute()
-    serve("deepseek3", 2, enable_expert_parallel=True)
+    from maxtext_vllm.adapters.tpu import model
+    from maxtext_vllm.backends.base import Backend
+    from tests.runners import serving_on
+
+    with (
+        serving_on(Backend("tpu")),
+        mock.patch.object(model, "FusedCacheAttention", wraps=model.FusedCacheAttention) as made,
+        mock.patch.object(model.logger, "warning") as warning,
+    ):
+        serve("deepseek3", 2, enable_expert_parallel=True)
+    assert made.call_args.kwargs["key_tile"] == 512
+    assert "latent attention" in warning.call_args.args[0]
     serve("gpt-oss", 1)
 
 

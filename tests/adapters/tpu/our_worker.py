@@ -19,7 +19,7 @@ os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", CUDA_VISIBLE_DEV
 from maxtext_vllm import host  # noqa: E402
 
 host.on_tpu = lambda: True
-host.tpu_chips = lambda: host.TpuChips(count=4, devices_each=1)
+host.tpu_chips = lambda: host.TpuChips(total=4, devices_each=1)
 
 WINDOW = 200
 LONG = {"max_model_len": 2048, "max_num_batched_tokens": 2048, "skip_tokenizer_init": True}

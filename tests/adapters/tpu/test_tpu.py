@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -12,6 +13,7 @@ from maxtext_vllm import host
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.adapters.vllm import tpus
 from maxtext_vllm.adapters.vllm.environment import uses_tpu_inference
+from maxtext_vllm.adapters.vllm.hosts import ray_executor
 from maxtext_vllm.errors import ConfigError
 from tests import published
 from tests.checks import run_checks
@@ -128,6 +130,15 @@ def pci_bus(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "_PCI_DEVICES", tmp_path)
     monkeypatch.setattr(os, "environ", {})
     return install
+
+
+def test_under_ray_a_tpu7x_chip_counts_as_two_devices(pci_bus, monkeypatch):
+    pci_bus("0x0076", 2)
+    node = {"NodeID": "here", "Resources": {"TPU": 4.0}}
+    ray = mock.Mock(nodes=lambda: [node])
+    ray.get_runtime_context().get_node_id.return_value = "here"
+    monkeypatch.setattr(ray_executor, "ray", ray)
+    assert ray_executor._bundles(16) == ({"TPU": 4}, 2)
 
 
 @pytest.mark.parametrize(
