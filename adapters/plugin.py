@@ -5,11 +5,11 @@ import logging
 import re
 from typing import Any
 
-from maxtext_vllm import host
-from maxtext_vllm.adapters.vllm import tunix_actors
 from maxtext_vllm.adapters.vllm.environment import check_worker_choice, prepare_environment
-from maxtext_vllm.compat import vllm_hooks
-from maxtext_vllm.versions import warn_if_untested
+from maxtext_vllm.adapters.vllm.rl import tunix_actors
+from maxtext_vllm.compat.vllm import hooks as vllm_hooks
+from maxtext_vllm.utils import host
+from maxtext_vllm.utils.versions import warn_if_untested
 
 PLATFORM = "maxtext_vllm.adapters.vllm.platform.MaxTextPlatform"
 TPU_PLATFORM = "maxtext_vllm.adapters.tpu.platform.MaxTextTpuPlatform"
@@ -33,7 +33,7 @@ def register() -> None:
         from maxtext_vllm.adapters.tpu import platform as tpu_platform
 
         tpu_platform.register()
-    from maxtext_vllm.adapters.vllm import model
+    from maxtext_vllm.adapters.vllm.config import model
 
     model.register()
     _install_checks()
@@ -41,17 +41,12 @@ def register() -> None:
 
 @functools.cache
 def _install_checks() -> None:
-    from maxtext_vllm.adapters.vllm import arguments, end_tokens, engine_flags, model, refusals
-    from maxtext_vllm.compat import (
-        chat_templates,
-        detokenizer,
-        engine_core,
-        failed_pooling,
-        renamed_configs,
-        routed_experts,
-        sampling_params,
-        start_errors,
-    )
+    from maxtext_vllm.adapters.vllm.config import arguments, end_tokens, engine_flags, model
+    from maxtext_vllm.adapters.vllm.server import refusals
+    from maxtext_vllm.compat.vllm import renamed_configs, routed_experts, sampling_params
+    from maxtext_vllm.compat.vllm.engine import engine_core, failed_pooling
+    from maxtext_vllm.compat.vllm.front_end import chat_templates, detokenizer
+    from maxtext_vllm.compat.vllm.processes import start_errors
     from maxtext_vllm.weights.hub import ModelFiles
 
     vllm_hooks.check_engine_arguments(arguments.prepare_arguments)
@@ -72,7 +67,7 @@ def _install_checks() -> None:
 
 
 def _grammar_manager(vllm_config: Any) -> Any:
-    from maxtext_vllm.adapters.vllm.structured.manager import GrammarManager
+    from maxtext_vllm.adapters.vllm.structured_output.manager import GrammarManager
 
     return GrammarManager(vllm_config)
 

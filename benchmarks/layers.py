@@ -11,8 +11,8 @@ from benchmarks.common import MODEL, median_times, report, timed
 from maxtext_vllm import initialize
 from maxtext_vllm.families import read_config
 from maxtext_vllm.runtime.batching import SequenceChunk
-from maxtext_vllm.runtime.cache_layout import Route
 from maxtext_vllm.runtime.forward import PassBatch, run_layers
+from maxtext_vllm.runtime.kv_cache.cache_layout import Route
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.weights.hub import ModelFiles

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.common import downloaded
 from benchmarks.workloads import NEW_TOKENS, Workload
-from maxtext_vllm import host
+from maxtext_vllm.utils import host
 
 
 def gguf(source: Path, model: str, precision: str) -> Path:

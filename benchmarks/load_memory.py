@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.common import report
-from maxtext_vllm.compat.gloo_address import bind_gloo_to
+from maxtext_vllm.compat.jax.gloo_address import bind_gloo_to
 from maxtext_vllm.config import make_config
 from maxtext_vllm.families import read_config
-from maxtext_vllm.runtime.serving_weights import prepare_weights
-from maxtext_vllm.runtime.weight_preparer import WeightPreparer
+from maxtext_vllm.runtime.weights.serving_weights import prepare_weights
+from maxtext_vllm.runtime.weights.weight_preparer import WeightPreparer
 from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.source import parameter_count
-from maxtext_vllm.weights import convert, writers
+from maxtext_vllm.weights.export import convert, writers
 from maxtext_vllm.weights.fingerprint import fingerprint
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import open_weights

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from maxtext_vllm import host
-from maxtext_vllm.compat import idle_cuda_plugin
+from maxtext_vllm.compat.jax import idle_cuda_plugin
 from maxtext_vllm.errors import ConfigError, OutOfPagesError, WeightsError, optional_import
+from maxtext_vllm.utils import host
 
 if TYPE_CHECKING:
     from maxtext_vllm.adapters.jetstream.decode import decode_multi
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from maxtext_vllm.adapters.tunix.model import TunixMaxTextAdapter
     from maxtext_vllm.adapters.tunix.rollout import MaxTextRollout
     from maxtext_vllm.adapters.vllm.decode import decode_with_vllm
-    from maxtext_vllm.adapters.vllm.update_server import update_server
+    from maxtext_vllm.adapters.vllm.rl.update_server import update_server
     from maxtext_vllm.config import Config, initialize
     from maxtext_vllm.transformer import Transformer
     from maxtext_vllm.weights.load import load_model
@@ -50,7 +50,7 @@ _HOMES = {
     "decode_with_vllm": "adapters.vllm.decode",
     "initialize": "config",
     "load_model": "weights.load",
-    "update_server": "adapters.vllm.update_server",
+    "update_server": "adapters.vllm.rl.update_server",
 }
 
 host.stay_off_the_network()

@@ -7,7 +7,8 @@ from typing import Any
 from flax import nnx
 
 from maxtext_vllm.architecture import AttentionConfig, LayerConfig, ModelConfig
-from maxtext_vllm.compat import qwix_quantized, qwix_rules
+from maxtext_vllm.compat.qwix import quantized as qwix_quantized
+from maxtext_vllm.compat.qwix import rules as qwix_rules
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.layers.linear import Dense
 from maxtext_vllm.layers.moe import Router

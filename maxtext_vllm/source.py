@@ -8,12 +8,12 @@ from typing import Any, Protocol, runtime_checkable
 import jax
 from tqdm import tqdm
 
-from maxtext_vllm import host
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.layers.parameters import weights
 from maxtext_vllm.quant.coded import Layout
 from maxtext_vllm.transformer import Transformer
+from maxtext_vllm.utils import host
 
 type Shapes = Mapping[str, tuple[int, ...]]
 

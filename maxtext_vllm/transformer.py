@@ -17,7 +17,8 @@ from maxtext_vllm.architecture import LayerConfig, ModelConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.batch import DenseBatch
-from maxtext_vllm.compat import compiled_programs, qwix_rules
+from maxtext_vllm.compat.jax import compiled_programs
+from maxtext_vllm.compat.qwix import rules as qwix_rules
 from maxtext_vllm.format_version import FORMAT_VERSION, check_marker
 from maxtext_vllm.layers.block import Block, apply_layers
 from maxtext_vllm.layers.dense_context import DenseContext

@@ -33,7 +33,7 @@ def run_maxtext(jobs):
 
 def main(python, *names):
     from maxtext_vllm import initialize, load_model
-    from maxtext_vllm.weights.convert import to_maxtext
+    from maxtext_vllm.weights.export.convert import to_maxtext
     from maxtext_vllm.weights.hub import ModelFiles
     from tests import models
 

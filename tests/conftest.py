@@ -40,7 +40,7 @@ def drop_programs(mappings):
     """
     import jax
 
-    from maxtext_vllm.compat import compiled_programs
+    from maxtext_vllm.compat.jax import compiled_programs
 
     if compiled_programs.mappings()[0] > mappings:
         jax.clear_caches()
@@ -124,7 +124,7 @@ def simulate_gpus(tmp_path, monkeypatch):
     import jax
     import pynvml
 
-    from maxtext_vllm import nvidia
+    from maxtext_vllm.utils import nvidia
     from tests import gpus
 
     jax.devices()

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from maxtext_vllm.compat.cross_compile import as_if_on
-from maxtext_vllm.compat.gpu_topology import GpuHost
+from maxtext_vllm.compat.jax.cross_compile import as_if_on
+from maxtext_vllm.compat.jax.gpu_topology import GpuHost
 
 
 def gpu_mesh(topology):

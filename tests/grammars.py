@@ -7,9 +7,9 @@ from vllm import EngineArgs, SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.request import Request
 
-from maxtext_vllm.adapters.vllm.structured.manager import GrammarManager
-from maxtext_vllm.adapters.vllm.structured.planning import plan_for
-from maxtext_vllm.adapters.vllm.structured.schemas import GrammarError
+from maxtext_vllm.adapters.vllm.structured_output.manager import GrammarManager
+from maxtext_vllm.adapters.vllm.structured_output.planning import plan_for
+from maxtext_vllm.adapters.vllm.structured_output.schemas import GrammarError
 
 END = 2
 

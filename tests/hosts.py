@@ -75,7 +75,7 @@ def cluster(folders, root, *flags, size=None, ready=True, last_flags=(), environ
 _JOIN = """
 import sys
 import jax
-from maxtext_vllm.compat.gloo_address import bind_gloo_to
+from maxtext_vllm.compat.jax.gloo_address import bind_gloo_to
 address, count, rank = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 arguments = sys.argv[4:]
 jax.distributed.initialize(

@@ -8,10 +8,10 @@ import numpy as np
 
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.config import make_config
-from maxtext_vllm.runtime import weight_preparer
 from maxtext_vllm.runtime.batching import SequenceChunk
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
-from maxtext_vllm.runtime.sampler import LogprobOptions, Sampler
+from maxtext_vllm.runtime.sampling.sampler import LogprobOptions, Sampler
+from maxtext_vllm.runtime.weights import weight_preparer
 from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import open_weights

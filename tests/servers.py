@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from maxtext_vllm.host import cache_dir
+from maxtext_vllm.utils.host import cache_dir
 
 VLLM = str(Path(sys.executable).with_name("vllm"))
 WATCH = str(Path(__file__).parent / "watch")

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from maxtext_vllm import host, load_model
+from maxtext_vllm import load_model
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.backends.cpu import library
 from maxtext_vllm.errors import ConfigError, WeightsError
+from maxtext_vllm.utils import host
 from tests.models import Fixture
 
 LLAMA = Fixture("llama3.1").hf

@@ -7,8 +7,8 @@ from maxtext_vllm import load_model
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import FAMILIES, family_of_model_name, read_config
-from maxtext_vllm.weights.describe import describe
-from maxtext_vllm.weights.orbax_files import open_checkpoint
+from maxtext_vllm.weights.maxtext.describe import describe
+from maxtext_vllm.weights.maxtext.orbax_files import open_checkpoint
 from tests import models
 
 SIZES = {

@@ -2,7 +2,7 @@
 
 import pytest
 
-from maxtext_vllm import host
+from maxtext_vllm.utils import host
 
 GIB = 2**30
 VERSION_1 = {

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from maxtext_vllm import TunixMaxTextAdapter, length_buckets
-from maxtext_vllm.compat import compiled_programs
-from maxtext_vllm.compat.compiled_programs import ProgramBudget
+from maxtext_vllm.compat.jax import compiled_programs
+from maxtext_vllm.compat.jax.compiled_programs import ProgramBudget
 from tests.models import TOKENS, Fixture, assert_close
 
 

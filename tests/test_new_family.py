@@ -14,7 +14,7 @@ from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.architecture import LayerNames
 from maxtext_vllm.families import FAMILIES, common, read_config, tensors
 from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel, folded_query_scale
-from maxtext_vllm.weights.orbax_files import open_checkpoint
+from maxtext_vllm.weights.maxtext.orbax_files import open_checkpoint
 from tests import models
 from tests.models import TOKENS, assert_close
 

@@ -7,9 +7,9 @@ import sys
 import jax
 import pytest
 
-from maxtext_vllm import host, nvidia
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.utils import host, nvidia
 from tests.gpus import GIB, H100, MIG_INSTANCES
 
 MIXED = [("GPU-aa11", H100, 80), ("GPU-ab22", "NVIDIA L4", 24), ("GPU-cc33", "NVIDIA GB10", 0)]

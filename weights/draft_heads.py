@@ -15,10 +15,10 @@ from maxtext_vllm.families.tensors import Renames
 from maxtext_vllm.source import model_shapes
 from maxtext_vllm.transformer import EMBEDDING, HEAD
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.huggingface import TABLE, LinkedTensors, usual_name
-from maxtext_vllm.weights.orbax_folders import is_checkpoint_folder
-from maxtext_vllm.weights.quantized import with_quantized
-from maxtext_vllm.weights.tensor_files import Stored, list_tensors
+from maxtext_vllm.weights.huggingface.checkpoint import TABLE, LinkedTensors, usual_name
+from maxtext_vllm.weights.huggingface.quantized import with_quantized
+from maxtext_vllm.weights.huggingface.tensor_files import Stored, list_tensors
+from maxtext_vllm.weights.maxtext.orbax_folders import is_checkpoint_folder
 
 _EAGLE3: Renames = {
     r"t2d": None,

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 from maxtext_vllm.config import Config
 from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.huggingface.tensor_files import list_tensors
 from maxtext_vllm.weights.load import checkpoint_path
-from maxtext_vllm.weights.orbax_files import open_checkpoint
-from maxtext_vllm.weights.orbax_folders import reading
-from maxtext_vllm.weights.tensor_files import list_tensors
+from maxtext_vllm.weights.maxtext.orbax_files import open_checkpoint
+from maxtext_vllm.weights.maxtext.orbax_folders import reading
 
 _TENSORS = 1024
 _ORBAX_ARRAYS = 32  # Each costs a whole chunk.

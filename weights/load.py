@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from maxtext_vllm import nvidia
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.backends.select import training_backend
 from maxtext_vllm.config import Config, make_config
@@ -24,19 +23,24 @@ from maxtext_vllm.layers.parameters import fill, stays_float32, weights
 from maxtext_vllm.sharding import moved, sharding_for
 from maxtext_vllm.source import Source, require_room, with_progress
 from maxtext_vllm.transformer import HF_CONVENTION, Transformer, default_dtype
-from maxtext_vllm.weights import orbax_adapter, peft_adapter
-from maxtext_vllm.weights.adapter import Adapter, Merged
-from maxtext_vllm.weights.adapter_reader import AdapterReader, is_peft
+from maxtext_vllm.utils import nvidia
 from maxtext_vllm.weights.hf_overrides import overridden
 from maxtext_vllm.weights.hub import ModelFiles, read_json
-from maxtext_vllm.weights.huggingface import HuggingFaceWeights
-from maxtext_vllm.weights.maxtext import MaxTextWeights
-from maxtext_vllm.weights.orbax_files import open_checkpoint
-from maxtext_vllm.weights.orbax_folders import find_item, folder_with_config, is_checkpoint_folder
-from maxtext_vllm.weights.overrides import checked_config
-from maxtext_vllm.weights.peft_config import CONFIG as PEFT_CONFIG
+from maxtext_vllm.weights.huggingface.checkpoint import HuggingFaceWeights
+from maxtext_vllm.weights.lora import orbax_adapter, peft_adapter
+from maxtext_vllm.weights.lora.adapter import Adapter, Merged
+from maxtext_vllm.weights.lora.adapter_reader import AdapterReader, is_peft
+from maxtext_vllm.weights.lora.peft_config import CONFIG as PEFT_CONFIG
+from maxtext_vllm.weights.maxtext.checkpoint import MaxTextWeights
+from maxtext_vllm.weights.maxtext.orbax_files import open_checkpoint
+from maxtext_vllm.weights.maxtext.orbax_folders import (
+    find_item,
+    folder_with_config,
+    is_checkpoint_folder,
+)
+from maxtext_vllm.weights.maxtext.overrides import checked_config
+from maxtext_vllm.weights.maxtext.run_record import conversion_notes
 from maxtext_vllm.weights.random_weights import RandomWeights
-from maxtext_vllm.weights.run_record import conversion_notes
 
 
 def load_model(

@@ -16,15 +16,15 @@ from maxtext_vllm.runtime.scorer import HeadLayers
 from maxtext_vllm.source import Source
 from maxtext_vllm.transformer import HEAD, HF_CONVENTION
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.huggingface import HuggingFaceWeights
+from maxtext_vllm.weights.huggingface.checkpoint import HuggingFaceWeights
+from maxtext_vllm.weights.huggingface.quantized import with_quantized
+from maxtext_vllm.weights.huggingface.tensor_files import list_tensors
 from maxtext_vllm.weights.load import checkpoint_path
+from maxtext_vllm.weights.lora.peft_config import CONFIG as PEFT_CONFIG
 from maxtext_vllm.weights.matching import require_match
-from maxtext_vllm.weights.maxtext import MaxTextWeights
-from maxtext_vllm.weights.orbax_files import Checkpoint, open_checkpoint
-from maxtext_vllm.weights.overrides import checked_config
-from maxtext_vllm.weights.peft_config import CONFIG as PEFT_CONFIG
-from maxtext_vllm.weights.quantized import with_quantized
-from maxtext_vllm.weights.tensor_files import list_tensors
+from maxtext_vllm.weights.maxtext.checkpoint import MaxTextWeights
+from maxtext_vllm.weights.maxtext.orbax_files import Checkpoint, open_checkpoint
+from maxtext_vllm.weights.maxtext.overrides import checked_config
 
 _HEADS = r"(score|lm_head)\..*"
 _TUNIX_HEADS = "score/kernel", "value_head/kernel"

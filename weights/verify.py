@@ -19,15 +19,15 @@ from safetensors.numpy import save_file
 
 from maxtext_vllm.config import Config
 from maxtext_vllm.families.quantization import SCHEME_KEYS, read_scheme
-from maxtext_vllm.integers import cdiv
 from maxtext_vllm.runtime.batching import SequenceChunk
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.source import Source
 from maxtext_vllm.transformer import Transformer
-from maxtext_vllm.weights import peft_adapter, peft_config
+from maxtext_vllm.utils.integers import cdiv
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.quantized import with_quantized
-from maxtext_vllm.weights.tensor_files import SINGLE, list_tensors
+from maxtext_vllm.weights.huggingface.quantized import with_quantized
+from maxtext_vllm.weights.huggingface.tensor_files import SINGLE, list_tensors
+from maxtext_vllm.weights.lora import peft_adapter, peft_config
 
 logger = logging.getLogger(__name__)
 

@@ -13,20 +13,20 @@ from maxtext_vllm.adapters.cli.compile_report import step_report
 from maxtext_vllm.adapters.cli.shared import log_to_stderr, print_table, settings_of
 from maxtext_vllm.adapters.tpu.topology import Slice
 from maxtext_vllm.architecture import ModelConfig
-from maxtext_vllm.compat.cross_compile import as_if_on
-from maxtext_vllm.compat.gpu_topology import GpuHost
+from maxtext_vllm.compat.jax.cross_compile import as_if_on
+from maxtext_vllm.compat.jax.gpu_topology import GpuHost
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families.quantization import read_scheme
 from maxtext_vllm.runtime.memory import DEFAULT_SHARE
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
-from maxtext_vllm.runtime.sampler import LogprobOptions
+from maxtext_vllm.runtime.sampling.sampler import LogprobOptions
 from maxtext_vllm.runtime.sharding_plan import check_sharding
 from maxtext_vllm.sharding import configured_mesh, parallelism_of, serving_mesh
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.huggingface import expected_layouts
+from maxtext_vllm.weights.huggingface.checkpoint import expected_layouts
 from maxtext_vllm.weights.load import checkpoint_path, config_values
-from maxtext_vllm.weights.overrides import checked_config
+from maxtext_vllm.weights.maxtext.overrides import checked_config
 
 logger = logging.getLogger(__name__)
 

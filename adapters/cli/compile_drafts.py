@@ -16,7 +16,7 @@ from maxtext_vllm.runtime.draft_runner import check_draft_model, draft_runner, k
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.transformer import EMBEDDING, HEAD
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.huggingface import expected_layouts
+from maxtext_vllm.weights.huggingface.checkpoint import expected_layouts
 
 
 class _Flag(pydantic.BaseModel, extra="forbid"):

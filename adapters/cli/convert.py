@@ -7,7 +7,7 @@ from pathlib import Path
 
 from maxtext_vllm.adapters.cli.shared import settings_of
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.weights import convert, staging
+from maxtext_vllm.weights.export import convert, staging
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import checkpoint_path
 

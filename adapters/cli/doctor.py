@@ -5,10 +5,10 @@ import os
 import platform
 from importlib.metadata import entry_points
 
-from maxtext_vllm import host, nvidia, versions
 from maxtext_vllm.adapters.cli.shared import print_table
 from maxtext_vllm.adapters.vllm import environment
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.utils import host, nvidia, versions
 
 
 def run(args: argparse.Namespace) -> int:

@@ -11,17 +11,18 @@ from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import read_config
 from maxtext_vllm.families.quantization import read_scheme
-from maxtext_vllm.weights import orbax_adapter, peft_adapter, tensor_files
-from maxtext_vllm.weights.describe import describe
+from maxtext_vllm.weights.export.writers import write_config
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.orbax_files import Checkpoint, open_checkpoint
-from maxtext_vllm.weights.overrides import checked_config, maxtext_settings
-from maxtext_vllm.weights.peft_config import PeftConfig
-from maxtext_vllm.weights.quantized import with_quantized
-from maxtext_vllm.weights.run_record import RunRecord
-from maxtext_vllm.weights.stacking import is_scanned
-from maxtext_vllm.weights.synthesize import synthesize
-from maxtext_vllm.weights.writers import write_config
+from maxtext_vllm.weights.huggingface import tensor_files
+from maxtext_vllm.weights.huggingface.quantized import with_quantized
+from maxtext_vllm.weights.lora import orbax_adapter, peft_adapter
+from maxtext_vllm.weights.lora.peft_config import PeftConfig
+from maxtext_vllm.weights.maxtext.describe import describe
+from maxtext_vllm.weights.maxtext.orbax_files import Checkpoint, open_checkpoint
+from maxtext_vllm.weights.maxtext.overrides import checked_config, maxtext_settings
+from maxtext_vllm.weights.maxtext.run_record import RunRecord
+from maxtext_vllm.weights.maxtext.stacking import is_scanned
+from maxtext_vllm.weights.maxtext.synthesize import synthesize
 
 
 def run(args: argparse.Namespace) -> None:

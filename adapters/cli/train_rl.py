@@ -3,11 +3,11 @@
 import argparse
 import os
 
-from maxtext_vllm import versions
 from maxtext_vllm.adapters.cli.shared import log_to_stderr
 from maxtext_vllm.adapters.tunix.train.folder import folder_of
 from maxtext_vllm.adapters.tunix.train.settings import read_settings
 from maxtext_vllm.errors import ConfigError, optional_import
+from maxtext_vllm.utils import versions
 
 
 def run(args: argparse.Namespace) -> None:

@@ -11,11 +11,12 @@ from maxtext_vllm.runtime.compile_cache import enable_compile_cache
 from maxtext_vllm.sharding import configured_mesh
 from maxtext_vllm.source import Source
 from maxtext_vllm.transformer import Transformer
-from maxtext_vllm.weights import tensor_files, verify
-from maxtext_vllm.weights.adapter import Merged
+from maxtext_vllm.weights import verify
 from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.huggingface import tensor_files
 from maxtext_vllm.weights.load import build_model, configured_weights
-from maxtext_vllm.weights.orbax_files import open_checkpoint
+from maxtext_vllm.weights.lora.adapter import Merged
+from maxtext_vllm.weights.maxtext.orbax_files import open_checkpoint
 
 _EXACT = 1e-3
 _ROUNDED = 0.1

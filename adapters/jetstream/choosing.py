@@ -9,9 +9,9 @@ import numpy as np
 
 from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.prompts import sampling_options
-from maxtext_vllm.runtime.call_queue import Call
-from maxtext_vllm.runtime.sampler import Sampler, SamplingParameters, key_words
-from maxtext_vllm.runtime.sampling_ops import Logits
+from maxtext_vllm.runtime.sampling.sampler import Sampler, SamplingParameters, key_words
+from maxtext_vllm.runtime.sampling.sampling_ops import Logits
+from maxtext_vllm.utils.call_queue import Call
 
 _SETTINGS = {
     "algorithm": "decode_sampling_strategy",

@@ -8,19 +8,19 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from maxtext_vllm import host
 from maxtext_vllm.adapters.jetstream.engine_api import ExistingPrefix, ResultTokens
 from maxtext_vllm.adapters.jetstream.operations import Operations, Prefix
 from maxtext_vllm.adapters.jetstream.page_state import PageState, SlotPages
 from maxtext_vllm.adapters.jetstream.served import Params, ServedModel, engine_mesh
 from maxtext_vllm.adapters.jetstream.state import DecodeState, checked_slot
 from maxtext_vllm.adapters.jetstream.token_utils import HuggingFaceTokenizer, TokenizerParameters
-from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
+from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.config import Config
 from maxtext_vllm.config.schema import STORAGE_SETTINGS
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.runtime.call_queue import CallQueue
 from maxtext_vllm.transformer import Transformer
+from maxtext_vllm.utils import host
+from maxtext_vllm.utils.call_queue import CallQueue
 from maxtext_vllm.weights.load import companion_files, configured_end_tokens
 
 

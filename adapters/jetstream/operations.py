@@ -21,9 +21,9 @@ from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime import aot, tuning
 from maxtext_vllm.runtime.batching import padded
-from maxtext_vllm.runtime.call_queue import Call
 from maxtext_vllm.runtime.model_runner import PassOutput
-from maxtext_vllm.runtime.sampling_ops import FAILED
+from maxtext_vllm.runtime.sampling.sampling_ops import FAILED
+from maxtext_vllm.utils.call_queue import Call
 
 logger = logging.getLogger(__name__)
 

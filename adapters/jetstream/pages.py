@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from maxtext_vllm.errors import OutOfPagesError
-from maxtext_vllm.integers import cdiv
 from maxtext_vllm.runtime.batching import SequenceChunk
+from maxtext_vllm.utils.integers import cdiv
 
 
 class PageManager:

@@ -14,31 +14,31 @@ from tpu_inference.models.common.model_loader import register_model
 from vllm.config import VllmConfig
 
 from maxtext_vllm.adapters.tpu.fused_cache import FusedCacheAttention
+from maxtext_vllm.adapters.vllm.config.loading import engine_weights, runner_settings
+from maxtext_vllm.adapters.vllm.config.model import ARCHITECTURE
+from maxtext_vllm.adapters.vllm.config.parallel import mesh_sizes
+from maxtext_vllm.adapters.vllm.config.settings import engine_settings
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER
-from maxtext_vllm.adapters.vllm.loading import engine_weights, runner_settings
 from maxtext_vllm.adapters.vllm.log import share_log
-from maxtext_vllm.adapters.vllm.model import ARCHITECTURE
-from maxtext_vllm.adapters.vllm.parallel import mesh_sizes
-from maxtext_vllm.adapters.vllm.settings import engine_settings
 from maxtext_vllm.architecture import AttentionConfig, LayerConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.backends.tpu.attention import TpuAttention
 from maxtext_vllm.backends.xla.attention import XlaAttention
 from maxtext_vllm.batch import ForwardBatch
-from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
+from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.mesh_axes import SERVING_AXES
-from maxtext_vllm.runtime.cache_layout import Route
 from maxtext_vllm.runtime.forward import PassBatch, Program, embedding_and_head, run_layers
+from maxtext_vllm.runtime.kv_cache.cache_layout import Route
 from maxtext_vllm.runtime.paged_layer import paged_layer
-from maxtext_vllm.runtime.serving_weights import ServingWeights, prepare_weights
 from maxtext_vllm.runtime.sharding_plan import WIDE
-from maxtext_vllm.runtime.weight_preparer import WeightPreparer
+from maxtext_vllm.runtime.weights.serving_weights import ServingWeights, prepare_weights
+from maxtext_vllm.runtime.weights.weight_preparer import WeightPreparer
 from maxtext_vllm.transformer import Transformer
-from maxtext_vllm.weights.conventions import departures
-from maxtext_vllm.weights.live import LiveWeights
-from maxtext_vllm.weights.refold import Refolded
+from maxtext_vllm.weights.maxtext.conventions import departures
+from maxtext_vllm.weights.maxtext.refold import Refolded
+from maxtext_vllm.weights.trainer.live import LiveWeights
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,8 @@ from maxtext_vllm.adapters.tpu import runner_flags
 from maxtext_vllm.adapters.vllm.environment import uses_tpu_inference
 from maxtext_vllm.adapters.vllm.platform import MaxTextPlatform, check_model, use_scheduler
 from maxtext_vllm.backends import tpu
-from maxtext_vllm.compat import tpu_replicas, vllm_hooks
+from maxtext_vllm.compat.vllm import hooks as vllm_hooks
+from maxtext_vllm.compat.vllm import tpu_replicas
 from maxtext_vllm.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class MaxTextTpuPlatform(TpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from maxtext_vllm.adapters.vllm.model import is_ours
+        from maxtext_vllm.adapters.vllm.config.model import is_ours
 
         if vllm_config.model_config is None:
             return
@@ -99,7 +100,7 @@ def _our_worker() -> bool:
 
 
 def _runs_in_our_worker(vllm_config: "VllmConfig") -> bool:
-    from maxtext_vllm.adapters.vllm.model import is_ours
+    from maxtext_vllm.adapters.vllm.config.model import is_ours
 
     return is_ours(vllm_config) and not uses_tpu_inference()
 

@@ -9,7 +9,7 @@ from tpu_inference import envs
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import read_config
-from maxtext_vllm.integers import cdiv
+from maxtext_vllm.utils.integers import cdiv
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -31,7 +31,7 @@ _IGNORED_BY_THE_SAMPLER = {
 
 
 def check_request(params: Any, scores_prompts: bool) -> None:
-    from maxtext_vllm.adapters.vllm import refusals
+    from maxtext_vllm.adapters.vllm.server import refusals
 
     refusals.check_options(params)
     if params.thinking_token_budget is not None:
@@ -71,9 +71,9 @@ def _ignored(value_of: Callable[[str], Any]) -> list[str]:
 
 
 def check_flags(vllm_config: "VllmConfig") -> None:
-    from maxtext_vllm.adapters.vllm.loading import runner_settings
-    from maxtext_vllm.adapters.vllm.parallel import mesh_sizes
-    from maxtext_vllm.adapters.vllm.settings import engine_settings
+    from maxtext_vllm.adapters.vllm.config.loading import runner_settings
+    from maxtext_vllm.adapters.vllm.config.parallel import mesh_sizes
+    from maxtext_vllm.adapters.vllm.config.settings import engine_settings
 
     if envs.USE_BATCHED_RPA_KERNEL:
         raise ConfigError("USE_BATCHED_RPA_KERNEL has another cache layout. Unset it.")
@@ -109,7 +109,7 @@ def check_flags(vllm_config: "VllmConfig") -> None:
 
 def name_our_model(model_config: Any) -> None:
     """The runner finds the model, and sizes its cache, by these fields."""
-    from maxtext_vllm.adapters.vllm.model import ARCHITECTURE, config_values
+    from maxtext_vllm.adapters.vllm.config.model import ARCHITECTURE, config_values
 
     attention = read_config(config_values(model_config)).attentions[0]
     model_config.hf_config.architectures = [ARCHITECTURE]

@@ -2,11 +2,11 @@
 
 from vllm.v1.core.sched import async_scheduler
 
-from maxtext_vllm.adapters.vllm.structured.pacing import PacesGrammars
-from maxtext_vllm.compat.admission import RefusesWhatCannotRun
-from maxtext_vllm.compat.engine_threads import GuardsThreads
-from maxtext_vllm.compat.tpu_grammar_order import SortsGrammarMasks
-from maxtext_vllm.compat.tpu_prefix_sharing import SharesPagesNextStep
+from maxtext_vllm.adapters.vllm.structured_output.pacing import PacesGrammars
+from maxtext_vllm.compat.tpu_inference.grammar_order import SortsGrammarMasks
+from maxtext_vllm.compat.tpu_inference.prefix_sharing import SharesPagesNextStep
+from maxtext_vllm.compat.vllm.engine.admission import RefusesWhatCannotRun
+from maxtext_vllm.compat.vllm.engine.engine_threads import GuardsThreads
 
 
 class Scheduler(

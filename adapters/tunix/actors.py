@@ -9,16 +9,17 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from maxtext_vllm.architecture import ModelConfig
-from maxtext_vllm.compat.tunix_gemma_window import place_window_by_column
+from maxtext_vllm.compat.tunix.gemma_window import place_window_by_column
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import family_of_model_name
 from maxtext_vllm.transformer import Transformer, default_dtype
-from maxtext_vllm.weights import lora, tunix_models
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import config_values, configured_end_tokens
-from maxtext_vllm.weights.overrides import check_overrides, checked_config
-from maxtext_vllm.weights.stacking import tree_path
+from maxtext_vllm.weights.maxtext.overrides import check_overrides, checked_config
+from maxtext_vllm.weights.maxtext.stacking import tree_path
+from maxtext_vllm.weights.trainer import qwix_lora as lora
+from maxtext_vllm.weights.trainer import tunix_models
 
 
 class Description(NamedTuple):

@@ -13,13 +13,14 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from maxtext_vllm.adapters.vllm.environment import uses_tpu_inference
-from maxtext_vllm.adapters.vllm.tunix_actors import parcel_of
-from maxtext_vllm.compat import qwix_quantized, qwix_rules
-from maxtext_vllm.compat.tunix_learners import mend_learners
-from maxtext_vllm.compat.tunix_routing import keep_routed_experts
+from maxtext_vllm.adapters.vllm.rl.tunix_actors import parcel_of
+from maxtext_vllm.compat.qwix import quantized as qwix_quantized
+from maxtext_vllm.compat.qwix import rules as qwix_rules
+from maxtext_vllm.compat.tunix.learners import mend_learners
+from maxtext_vllm.compat.tunix.routing import keep_routed_experts
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.transformer import Transformer
-from maxtext_vllm.weights.parcel import PARCEL
+from maxtext_vllm.weights.trainer.parcel import PARCEL
 
 NO_TOKEN = -1
 """Padding that no sampler can produce."""

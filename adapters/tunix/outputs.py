@@ -11,7 +11,7 @@ from tunix.rl.rollout.base_rollout import RolloutOutput
 
 from maxtext_vllm.adapters.tunix.settings import returns_experts
 from maxtext_vllm.adapters.tunix.tokens import RolloutTokens, whole_numbers
-from maxtext_vllm.compat.tunix_routing import for_every_token
+from maxtext_vllm.compat.tunix.routing import for_every_token
 
 SCORING = {"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from maxtext_vllm.adapters.tunix.tokens import RolloutTokens
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.runtime.call_queue import Call, Pending
+from maxtext_vllm.utils.call_queue import Call, Pending
 
 
 @dataclasses.dataclass
@@ -50,7 +50,7 @@ class Requests:
         """`finish` is given vLLM's result for each row."""
         from vllm.inputs import tokens_input
 
-        from maxtext_vllm.compat.stop_strings import watch_for_stop
+        from maxtext_vllm.compat.vllm.front_end.stop_strings import watch_for_stop
 
         self._check(rows, options)
         params = [self._sampling_params(each) for each in options]
@@ -124,7 +124,7 @@ class Requests:
 
 
 def _error(reason: str) -> Exception:
-    from maxtext_vllm.compat.failed_requests import BAD_REQUEST
+    from maxtext_vllm.compat.vllm.engine.failed_requests import BAD_REQUEST
 
     if reason.startswith(BAD_REQUEST):
         return ValueError(reason.removeprefix(BAD_REQUEST))

@@ -15,12 +15,12 @@ from maxtext_vllm.adapters.tunix.outputs import SCORING, completion_logprobs, ro
 from maxtext_vllm.adapters.tunix.requests import Requests
 from maxtext_vllm.adapters.tunix.seeds import RowSeeds
 from maxtext_vllm.adapters.tunix.tokens import RolloutTokens, whole_numbers
-from maxtext_vllm.adapters.vllm.from_memory import engine_for
-from maxtext_vllm.compat.tunix_learners import mend_learners
-from maxtext_vllm.compat.tunix_routing import keep_routed_experts
+from maxtext_vllm.adapters.vllm.rl.from_memory import engine_for
+from maxtext_vllm.compat.tunix.learners import mend_learners
+from maxtext_vllm.compat.tunix.routing import keep_routed_experts
 from maxtext_vllm.config import Config
-from maxtext_vllm.runtime.call_queue import Call, CallQueue, Pending
-from maxtext_vllm.weights.live import LiveWeights
+from maxtext_vllm.utils.call_queue import Call, CallQueue, Pending
+from maxtext_vllm.weights.trainer.live import LiveWeights
 
 
 class MaxTextRollout(BaseRollout):

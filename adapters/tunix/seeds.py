@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from maxtext_vllm.runtime.call_queue import Call
-from maxtext_vllm.runtime.sampler import key_words
+from maxtext_vllm.runtime.sampling.sampler import key_words
+from maxtext_vllm.utils.call_queue import Call
 
 
 class RowSeeds:

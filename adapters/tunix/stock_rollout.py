@@ -14,7 +14,6 @@ from tunix.generate.tokenizer_adapter import TokenizerAdapter
 from tunix.rl.rollout.vllm_rollout import VllmRollout
 from vllm import SamplingParams
 
-from maxtext_vllm import versions
 from maxtext_vllm.adapters.tunix import settings
 from maxtext_vllm.adapters.tunix.actors import describe
 from maxtext_vllm.adapters.tunix.model import NO_TOKEN, TunixMaxTextAdapter
@@ -22,12 +21,13 @@ from maxtext_vllm.adapters.tunix.outputs import SCORING, completion_logprobs
 from maxtext_vllm.adapters.tunix.seeds import RowSeeds
 from maxtext_vllm.adapters.tunix.tokens import RolloutTokens
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, uses_tpu_inference
-from maxtext_vllm.adapters.vllm.from_memory import starting_a_rollout
+from maxtext_vllm.adapters.vllm.rl.from_memory import starting_a_rollout
 from maxtext_vllm.compat.patch import patch
-from maxtext_vllm.compat.tunix_learners import mend_learners
+from maxtext_vllm.compat.tunix.learners import mend_learners
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.weights import tunix_models
+from maxtext_vllm.utils import versions
+from maxtext_vllm.weights.trainer import tunix_models
 
 
 def is_for(actor: Any) -> bool:

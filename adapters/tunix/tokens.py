@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from tunix.generate.tokenizer_adapter import TokenizerAdapter
 
-from maxtext_vllm import prompts, versions
+from maxtext_vllm import prompts
 from maxtext_vllm.adapters.tunix.model import NO_TOKEN
-from maxtext_vllm.compat.tunix_later_turns import continue_conversations
+from maxtext_vllm.compat.tunix.later_turns import continue_conversations
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.utils import versions
 
 logger = logging.getLogger(__name__)
 

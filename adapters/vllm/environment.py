@@ -3,9 +3,9 @@
 import os
 from importlib.metadata import entry_points
 
-from maxtext_vllm import host
-from maxtext_vllm.compat.forking import choose_start_method
-from maxtext_vllm.compat.orphans import end_children_with_their_parent
+from maxtext_vllm.compat.vllm.processes.forking import choose_start_method
+from maxtext_vllm.compat.vllm.processes.orphans import end_children_with_their_parent
+from maxtext_vllm.utils import host
 
 TPU_WORKER = "MAXTEXT_VLLM_TPU_WORKER"
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from maxtext_vllm import nvidia
-from maxtext_vllm.adapters.vllm import command_line
-from maxtext_vllm.adapters.vllm.gpus import expects_gpu
+from maxtext_vllm.adapters.vllm.config.gpus import expects_gpu
 from maxtext_vllm.adapters.vllm.log import share_log
-from maxtext_vllm.compat import gpu_ids
+from maxtext_vllm.adapters.vllm.server import command_line
+from maxtext_vllm.compat.vllm import gpu_ids
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.utils import nvidia
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -80,7 +80,7 @@ class MaxTextPlatform(Platform):
         # Not at the top: vLLM resolves its platform before its config module is whole.
         from vllm.config import CompilationMode
 
-        from maxtext_vllm.adapters.vllm.hosts.flags import choose_executor
+        from maxtext_vllm.adapters.vllm.config.host_flags import choose_executor
 
         if (model_config := vllm_config.model_config) is None:
             return
@@ -93,23 +93,28 @@ class MaxTextPlatform(Platform):
         parallel = vllm_config.parallel_config
         choose_executor(vllm_config)
         parallel.worker_cls = _ours(
-            "--worker-cls", parallel.worker_cls, "vllm.worker.MaxTextWorker"
+            "--worker-cls", parallel.worker_cls, "vllm.worker.worker.MaxTextWorker"
         )
         use_scheduler(vllm_config, "vllm.scheduler")
         vllm_config.compilation_config.mode = CompilationMode.NONE
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from maxtext_vllm.adapters.vllm import refusals
+        from maxtext_vllm.adapters.vllm.server import refusals
 
         refusals.check_options(params)
 
 
 def check_model(vllm_config: "VllmConfig") -> None:
     """The flags, the model and the MaxText settings, whichever worker is to run them."""
-    from maxtext_vllm.adapters.vllm import engine_flags, model, reward_models, settings
-    from maxtext_vllm.adapters.vllm.speculative import flags as speculative_flags
-    from maxtext_vllm.weights.overrides import checked_config
+    from maxtext_vllm.adapters.vllm.config import (
+        engine_flags,
+        model,
+        reward_models,
+        settings,
+        speculative_flags,
+    )
+    from maxtext_vllm.weights.maxtext.overrides import checked_config
 
     share_log()
     engine_flags.check_flags(vllm_config)

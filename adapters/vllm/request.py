@@ -10,8 +10,8 @@ from vllm.sampling_params import SamplingParams
 
 from maxtext_vllm.adapters.vllm.thinking import ThinkingBudget
 from maxtext_vllm.runtime.batching import placeholder
-from maxtext_vllm.runtime.sampler import LogitAdjustments, SamplingParameters, mask_words
-from maxtext_vllm.weights.adapter import Adapter
+from maxtext_vllm.runtime.sampling.sampler import LogitAdjustments, SamplingParameters, mask_words
+from maxtext_vllm.weights.lora.adapter import Adapter
 
 _GREEDY_BELOW = 1e-5
 

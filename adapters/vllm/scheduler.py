@@ -4,9 +4,9 @@ from typing import Any
 
 from vllm.v1.core.sched import async_scheduler
 
-from maxtext_vllm.adapters.vllm.structured.pacing import PacesGrammars
-from maxtext_vllm.compat.admission import CountsAdapters, RefusesWhatCannotRun
-from maxtext_vllm.compat.engine_threads import GuardsThreads
+from maxtext_vllm.adapters.vllm.structured_output.pacing import PacesGrammars
+from maxtext_vllm.compat.vllm.engine.admission import CountsAdapters, RefusesWhatCannotRun
+from maxtext_vllm.compat.vllm.engine.engine_threads import GuardsThreads
 
 
 class Scheduler(GuardsThreads, RefusesWhatCannotRun, CountsAdapters, PacesGrammars):

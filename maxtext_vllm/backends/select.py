@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from maxtext_vllm import host
 from maxtext_vllm.backends.base import GPU_SETTING, TPU_SETTING, Backend
 from maxtext_vllm.backends.cpu import library, matmul
 from maxtext_vllm.backends.cpu.backend import CpuBackend
+from maxtext_vllm.utils import host
 
 logger = logging.getLogger(__name__)
 

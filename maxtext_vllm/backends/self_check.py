@@ -19,12 +19,12 @@ from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages, PagedAttention, token_shape
 from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights, PagedRecurrence
 from maxtext_vllm.batch import DenseBatch, ForwardBatch
-from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
+from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.integers import cdiv
 from maxtext_vllm.quant.coded import CodedMatrix, Layout, bits_of
 from maxtext_vllm.quant.eight_bit import STORED
 from maxtext_vllm.quant.scaled import ScaledMatrix
+from maxtext_vllm.utils.integers import cdiv
 
 # Of the largest difference in a row, as a share of that row's largest value.
 _TOLERANCE = {2: 2**-4, 4: 2**-10}

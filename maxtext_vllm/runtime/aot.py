@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxtext_vllm import host
 from maxtext_vllm.runtime import head_features
 from maxtext_vllm.runtime.batching import padded
 from maxtext_vllm.runtime.forward import StepInputs
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
-from maxtext_vllm.runtime.sampling_ops import Logits
+from maxtext_vllm.runtime.sampling.sampling_ops import Logits
+from maxtext_vllm.utils import host
 
 type Traced = jax.stages.Traced
 

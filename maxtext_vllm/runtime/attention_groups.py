@@ -17,10 +17,10 @@ from jaxtyping import Array
 from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.paged import KVPages, PagedAttention
 from maxtext_vllm.batch import ForwardBatch, GroupedBatch
-from maxtext_vllm.integers import cdiv
 from maxtext_vllm.runtime import batching
 from maxtext_vllm.runtime.batching import Buckets, SequenceChunk, padded
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
+from maxtext_vllm.utils.integers import cdiv
 
 _IMBALANCE = 2  # A group has room for this many times its even share of a pass.
 

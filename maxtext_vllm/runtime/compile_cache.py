@@ -3,8 +3,8 @@
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from maxtext_vllm import host
-from maxtext_vllm.compat.damaged_cache import discard_damaged_entries
+from maxtext_vllm.compat.jax.damaged_cache import discard_damaged_entries
+from maxtext_vllm.utils import host
 
 
 def enable_compile_cache() -> None:

@@ -3,7 +3,7 @@
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.runtime.cache_layout import Reach
+from maxtext_vllm.runtime.kv_cache.cache_layout import Reach
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
 from maxtext_vllm.source import Source

@@ -20,10 +20,10 @@ from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.batch import ForwardBatch, GroupedBatch
 from maxtext_vllm.layers.block import apply_layers
 from maxtext_vllm.runtime.batching import PackedChunks, placeholder
-from maxtext_vllm.runtime.cache_layout import Route
+from maxtext_vllm.runtime.kv_cache.cache_layout import Route
 from maxtext_vllm.runtime.paged_layer import Activations, with_weights
-from maxtext_vllm.runtime.serving_weights import Weights
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
+from maxtext_vllm.runtime.weights.serving_weights import Weights
 from maxtext_vllm.transformer import Transformer
 
 type Program = Any  # What `jax.jit` gives. Its declared type is not hashable.

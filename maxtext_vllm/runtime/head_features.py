@@ -12,8 +12,8 @@ from maxtext_vllm.runtime.batching import padded
 from maxtext_vllm.runtime.forward import Program, embedding_and_head
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
 from maxtext_vllm.runtime.paged_layer import Activations
-from maxtext_vllm.runtime.serving_weights import Weights
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
+from maxtext_vllm.runtime.weights.serving_weights import Weights
 
 
 def from_target(head: ModelRunner, target: ModelRunner, output: PassOutput) -> Activations:

@@ -5,7 +5,6 @@ import math
 import jax
 import numpy as np
 
-from maxtext_vllm import host
 from maxtext_vllm.architecture import DeltaNetConfig, LayerConfig, MoeConfig
 from maxtext_vllm.backends.paged import token_shape
 from maxtext_vllm.errors import ConfigError
@@ -14,6 +13,7 @@ from maxtext_vllm.quant.scaled import ScaledMatrix
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.sharding import from_every_host
 from maxtext_vllm.source import device_memory
+from maxtext_vllm.utils import host
 
 _GIB = 2**30
 DEFAULT_SHARE = 0.9

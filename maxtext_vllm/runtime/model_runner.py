@@ -11,33 +11,33 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from maxtext_vllm import nvidia
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import check_dtype
-from maxtext_vllm.integers import cdiv
 from maxtext_vllm.mesh_axes import DATA
 from maxtext_vllm.runtime import batching
 from maxtext_vllm.runtime.attention_groups import AttentionGroups
 from maxtext_vllm.runtime.batching import Buckets, SequenceChunk, padded
-from maxtext_vllm.runtime.block_tables import BlockTables
-from maxtext_vllm.runtime.cache_layout import CacheLayout, CachePlanner, Reach
 from maxtext_vllm.runtime.forward import Experts, ForwardPrograms, Stage, StepInputs
-from maxtext_vllm.runtime.kv_cache import KVCache
-from maxtext_vllm.runtime.lora_slots import LoraLimits, LoraSlots
+from maxtext_vllm.runtime.kv_cache.block_tables import BlockTables
+from maxtext_vllm.runtime.kv_cache.cache_layout import CacheLayout, CachePlanner, Reach
+from maxtext_vllm.runtime.kv_cache.pools import KVCache
 from maxtext_vllm.runtime.paged_layer import Activations, paged_layer
-from maxtext_vllm.runtime.sampler import LogprobOptions, Sampler
-from maxtext_vllm.runtime.sampling_ops import Logits
-from maxtext_vllm.runtime.serving_weights import (
+from maxtext_vllm.runtime.sampling.sampler import LogprobOptions, Sampler
+from maxtext_vllm.runtime.sampling.sampling_ops import Logits
+from maxtext_vllm.runtime.sampling.vocab_shards import vocab_shards
+from maxtext_vllm.runtime.weights.lora_slots import LoraLimits, LoraSlots
+from maxtext_vllm.runtime.weights.serving_weights import (
     ServingWeights,
     Weights,
     coded_layouts,
     prepare_weights,
 )
-from maxtext_vllm.runtime.vocab_shards import vocab_shards
-from maxtext_vllm.runtime.weight_preparer import Layouts, WeightPreparer
+from maxtext_vllm.runtime.weights.weight_preparer import Layouts, WeightPreparer
 from maxtext_vllm.source import Source
+from maxtext_vllm.utils import nvidia
+from maxtext_vllm.utils.integers import cdiv
 
 logger = logging.getLogger(__name__)
 

@@ -21,10 +21,10 @@ from maxtext_vllm.layers.parameters import fill
 from maxtext_vllm.mesh_axes import DATA, EXPERT
 from maxtext_vllm.quant.lora import LORA, LoraStacks, with_adapters
 from maxtext_vllm.runtime.attention_groups import attend_in_groups
-from maxtext_vllm.runtime.cache_layout import put_back, seen_as
-from maxtext_vllm.runtime.serving_weights import Weights
+from maxtext_vllm.runtime.kv_cache.cache_layout import put_back, seen_as
 from maxtext_vllm.runtime.sharding_plan import WIDE, ShardingPlan
-from maxtext_vllm.runtime.weight_preparer import ServingWeight, serving_specs
+from maxtext_vllm.runtime.weights.serving_weights import Weights
+from maxtext_vllm.runtime.weights.weight_preparer import ServingWeight, serving_specs
 
 type Activations = Float[Array, "tokens embed"]
 

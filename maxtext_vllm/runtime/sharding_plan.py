@@ -22,9 +22,9 @@ from maxtext_vllm.architecture import (
     MoeConfig,
 )
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.integers import cdiv
 from maxtext_vllm.layers.parameters import Axes
 from maxtext_vllm.mesh_axes import DATA, EXPERT, MODEL
+from maxtext_vllm.utils.integers import cdiv
 
 WIDE = (EXPERT, MODEL)
 

@@ -20,7 +20,7 @@ from maxtext_vllm.backends.gpu import flash_attention as gpu
 from maxtext_vllm.backends.tpu import flash_attention as tpu
 from maxtext_vllm.backends.xla.dense_attention import dense_attention
 from maxtext_vllm.batch import DenseBatch
-from maxtext_vllm.compat.gpu_topology import GpuHost
+from maxtext_vllm.compat.jax.gpu_topology import GpuHost
 from tests.deviceless import compile_for
 
 ON_GPU = jax.default_backend() == "gpu"

@@ -25,13 +25,13 @@ from maxtext_vllm.backends.paged import quarantine, token_shape  # noqa: E402
 from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights  # noqa: E402
 from maxtext_vllm.backends.self_check import random_matrix  # noqa: E402
 from maxtext_vllm.backends.tpu.backend import TpuServingBackend  # noqa: E402
-from maxtext_vllm.compat import tpu_attention  # noqa: E402
+from maxtext_vllm.compat.tpu_inference import attention as tpu_attention  # noqa: E402
 from maxtext_vllm.errors import ConfigError  # noqa: E402
 from maxtext_vllm.families import read_config  # noqa: E402
-from maxtext_vllm.integers import cdiv  # noqa: E402
 from maxtext_vllm.quant.coded import Layout  # noqa: E402
 from maxtext_vllm.quant.scaled import ScaledMatrix  # noqa: E402
 from maxtext_vllm.runtime.batching import SequenceChunk  # noqa: E402
+from maxtext_vllm.utils.integers import cdiv  # noqa: E402
 from tests import models, published  # noqa: E402
 from tests.attention import forward_batch  # noqa: E402
 from tests.tpu_interpreter import interpreted  # noqa: E402

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from maxtext_vllm.compat.cross_compile import as_if_on
+from maxtext_vllm.compat.jax.cross_compile import as_if_on
 from tests.deviceless import compile_for, gpu_mesh
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs absent devices")

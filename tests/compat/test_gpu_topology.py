@@ -12,7 +12,7 @@ from jax.experimental import topologies
 from jax.experimental.pallas import triton
 from jax.sharding import PartitionSpec
 
-from maxtext_vllm.compat.gpu_topology import GpuHost
+from maxtext_vllm.compat.jax.gpu_topology import GpuHost
 from maxtext_vllm.errors import ConfigError
 from tests.deviceless import compile_for, gpu_mesh
 

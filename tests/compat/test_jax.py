@@ -15,10 +15,10 @@ from jax._src import lru_cache
 from jax._src.mesh import thread_resources
 from jax.sharding import Mesh
 
-from maxtext_vllm import nvidia
-from maxtext_vllm.compat import qwix_rules
-from maxtext_vllm.compat.ambient_mesh import no_ambient_mesh
-from maxtext_vllm.compat.jax_start import jax_has_started
+from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
+from maxtext_vllm.compat.jax.start import jax_has_started
+from maxtext_vllm.compat.qwix import rules as qwix_rules
+from maxtext_vllm.utils import nvidia
 from tests import gpus, servers
 
 ROOT = Path(__file__).parents[2]
@@ -118,7 +118,7 @@ def test_pallas_still_overflows_its_offsets_into_bytes_beyond_2_gib(monkeypatch,
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import triton
 
-    from maxtext_vllm.compat import triton_offsets
+    from maxtext_vllm.compat.jax import triton_offsets
 
     def offsets_are_wide():
         def last_row(array_ref, row_ref):

@@ -12,7 +12,7 @@ from tunix.generate.mappings import MappingConfig
 from tunix.models.gemma import model as gemma
 from tunix.sft import utils
 
-from maxtext_vllm.compat import qwix_rules
+from maxtext_vllm.compat.qwix import rules as qwix_rules
 from tests.models import TOKENS
 from tests.tunix_models import tunix_model
 
@@ -47,7 +47,7 @@ def test_tunix_has_no_mapping_for_gemma():
 
 def test_the_mapping_is_chosen_if_tunix_is_imported_later():
     script = """
-from maxtext_vllm.compat.tunix_mappings import choose_mappings_with
+from maxtext_vllm.compat.tunix.mappings import choose_mappings_with
 choose_mappings_with(lambda model, theirs: {"to_hf_mappings": model})
 from tunix.generate.mappings import MappingConfig
 assert MappingConfig.build(model={"a": "b"}, backend="vllm_jax").to_hf_mappings == {"a": "b"}

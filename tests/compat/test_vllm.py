@@ -26,13 +26,15 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from vllm.v1.structured_output import StructuredOutputManager
 
-from maxtext_vllm.compat import gpu_ids, stopping, vllm_parser
-from maxtext_vllm.compat.empty_tensors import sendable_tensor
-from maxtext_vllm.compat.engine_process import engine_owns_process
-from maxtext_vllm.compat.failed_requests import FailsRequestsAlone, OutputWithFailures
-from maxtext_vllm.compat.grouped_pages import group_pages
-from maxtext_vllm.compat.sampling_params import verify_fields
-from maxtext_vllm.compat.tpu_prefix_sharing import SharesPagesNextStep
+from maxtext_vllm.compat.tpu_inference.prefix_sharing import SharesPagesNextStep
+from maxtext_vllm.compat.vllm import gpu_ids
+from maxtext_vllm.compat.vllm.engine.empty_tensors import sendable_tensor
+from maxtext_vllm.compat.vllm.engine.engine_process import engine_owns_process
+from maxtext_vllm.compat.vllm.engine.failed_requests import FailsRequestsAlone, OutputWithFailures
+from maxtext_vllm.compat.vllm.engine.grouped_pages import group_pages
+from maxtext_vllm.compat.vllm.front_end import parser as vllm_parser
+from maxtext_vllm.compat.vllm.processes import stopping
+from maxtext_vllm.compat.vllm.sampling_params import verify_fields
 from tests.models import Fixture
 
 PAGE = 16

@@ -13,7 +13,7 @@ from tunix.sft.checkpoint_manager import CheckpointManager
 
 from maxtext_vllm import ConfigError, TunixMaxTextAdapter, WeightsError, initialize, load_model
 from maxtext_vllm.adapters.cli.main import main
-from maxtext_vllm.weights.live import LiveWeights
+from maxtext_vllm.weights.trainer.live import LiveWeights
 from tests import models
 from tests.release import training
 
@@ -92,7 +92,7 @@ def test_a_later_file_is_refused(kind, file, error, written, tmp_path, capsys):
 def test_a_later_config_is_refused_by_vllm(written, tmp_path):
     from vllm.config import ModelConfig
 
-    from maxtext_vllm.adapters.vllm.model import register
+    from maxtext_vllm.adapters.vllm.config.model import register
 
     register()
     folder = shutil.copytree(written / "hf", tmp_path / "later")

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import NamedSharding, PartitionSpec
 
-from maxtext_vllm.runtime.block_tables import BlockTables
+from maxtext_vllm.runtime.kv_cache.block_tables import BlockTables
 from maxtext_vllm.sharding import serving_mesh
 
 ROWS, WIDTH, CAPACITY = 3, 8, 6

@@ -13,7 +13,7 @@ from maxtext_vllm.quant.scaled import ScaledMatrix
 from maxtext_vllm.runtime.memory import working_bytes
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.sharding import serving_mesh
-from maxtext_vllm.weights.huggingface import expected_layouts
+from maxtext_vllm.weights.huggingface.checkpoint import expected_layouts
 from tests.published import SMALL
 from tests.runners import serving_on
 

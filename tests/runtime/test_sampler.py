@@ -5,8 +5,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from maxtext_vllm.runtime import sampling_ops
-from maxtext_vllm.runtime.sampler import LogitAdjustments, LogprobOptions, SamplingParameters
+from maxtext_vllm.runtime.sampling import sampling_ops
+from maxtext_vllm.runtime.sampling.sampler import (
+    LogitAdjustments,
+    LogprobOptions,
+    SamplingParameters,
+)
 from tests import runners
 from tests.models import log_softmax
 

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from maxtext_vllm import host
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime.batching import SequenceChunk, independent, split
 from maxtext_vllm.runtime.memory import kv_cache_bytes
 from maxtext_vllm.sharding import serving_mesh
+from maxtext_vllm.utils import host
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import configured_weights
 from tests import models

@@ -10,17 +10,18 @@ from maxtext_vllm.architecture import DraftHead
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.config import make_config
 from maxtext_vllm.families import read_config
-from maxtext_vllm.runtime import aot, hlo, sampling_ops
+from maxtext_vllm.runtime import aot, hlo
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
-from maxtext_vllm.runtime.sampler import (
+from maxtext_vllm.runtime.sampling import sampling_ops
+from maxtext_vllm.runtime.sampling.sampler import (
     LogitAdjustments,
     LogprobOptions,
     Sampler,
     SamplingParameters,
     mask_words,
 )
+from maxtext_vllm.runtime.sampling.vocab_shards import vocab_shards
 from maxtext_vllm.runtime.sharding_plan import WIDE, ShardingPlan
-from maxtext_vllm.runtime.vocab_shards import vocab_shards
 from maxtext_vllm.sharding import serving_mesh
 from tests import models
 from tests.engines import engine, generate

@@ -12,11 +12,11 @@ from maxtext_vllm import ConfigError, TunixMaxTextAdapter, WeightsError, load_mo
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.adapters.tunix.train.models import digest
 from maxtext_vllm.config import make_config
-from maxtext_vllm.weights.adapter_reader import AdapterReader
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import base_notes, configured_weights
-from maxtext_vllm.weights.orbax_files import open_checkpoint
-from maxtext_vllm.weights.run_record import weights_digest
+from maxtext_vllm.weights.lora.adapter_reader import AdapterReader
+from maxtext_vllm.weights.maxtext.orbax_files import open_checkpoint
+from maxtext_vllm.weights.maxtext.run_record import weights_digest
 from tests import loras, models
 from tests.engines import engine, generate, tokens_of
 from tests.models import TOKENS, Fixture, assert_close

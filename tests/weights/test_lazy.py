@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from maxtext_vllm.config import make_config
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.lazy_tensor import LazyTensor, whole_box
-from maxtext_vllm.runtime.weight_preparer import WeightPreparer
+from maxtext_vllm.runtime.weights.weight_preparer import WeightPreparer
 from maxtext_vllm.sharding import serving_mesh
-from maxtext_vllm.weights import convert
+from maxtext_vllm.weights.export import convert
 from maxtext_vllm.weights.fingerprint import fingerprint
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import open_weights

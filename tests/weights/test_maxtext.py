@@ -15,7 +15,7 @@ from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import read_config
 from maxtext_vllm.layers.parameters import MoEBiasVar, weights
 from maxtext_vllm.source import model_shapes
-from maxtext_vllm.weights import conventions, orbax_files, stacking
+from maxtext_vllm.weights.maxtext import conventions, orbax_files, stacking
 from tests import models
 from tests.models import TOKENS, Fixture, assert_close
 

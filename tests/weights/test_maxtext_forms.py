@@ -15,9 +15,9 @@ from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import read_config
 from maxtext_vllm.layers.parameters import MoEBiasVar, weights
-from maxtext_vllm.weights import orbax_files
-from maxtext_vllm.weights.describe import describe
-from maxtext_vllm.weights.live import LiveWeights
+from maxtext_vllm.weights.maxtext import orbax_files
+from maxtext_vllm.weights.maxtext.describe import describe
+from maxtext_vllm.weights.trainer.live import LiveWeights
 from tests import models
 from tests.models import TOKENS, Fixture, assert_close
 

@@ -16,7 +16,7 @@ from maxtext_vllm.layers.parameters import weights
 from maxtext_vllm.quant.base import ServingMatrix
 from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.tensor_files import list_tensors
+from maxtext_vllm.weights.huggingface.tensor_files import list_tensors
 from tests import models, quantized
 from tests.models import TOKENS, Fixture, assert_close, log_softmax, slow_unless
 from tests.quantized import DATA, FORMATS, expected_logprobs

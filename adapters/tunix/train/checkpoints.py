@@ -14,7 +14,7 @@ from tunix.sft.checkpoint_options import TunixCheckpointingOptions
 from maxtext_vllm.adapters.tunix.train.folder import RunFolder
 from maxtext_vllm.adapters.tunix.train.settings import Settings
 from maxtext_vllm.errors import WeightsError
-from maxtext_vllm.weights.run_record import CHECKPOINTS, NOTE
+from maxtext_vllm.weights.maxtext.run_record import CHECKPOINTS, NOTE
 
 
 def checkpoint_manager(folder: RunFolder, settings: Settings) -> CheckpointManager:

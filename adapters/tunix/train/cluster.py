@@ -28,7 +28,7 @@ from maxtext_vllm.adapters.tunix.train.prompts import prompt_encoder
 from maxtext_vllm.adapters.tunix.train.settings import Settings
 from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.prompts import sampling_options
-from maxtext_vllm.runtime.call_queue import Call, Pending
+from maxtext_vllm.utils.call_queue import Call, Pending
 
 _LOGITS_AT_ONCE = 256  # Tokens of each completion.
 

@@ -12,7 +12,7 @@ from typing import Any
 from maxtext_vllm.adapters.tunix.train.settings import Settings
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.weights.hub import read_json
-from maxtext_vllm.weights.run_record import CHECKPOINTS, RECORD
+from maxtext_vllm.weights.maxtext.run_record import CHECKPOINTS, RECORD
 
 logger = logging.getLogger(__name__)
 

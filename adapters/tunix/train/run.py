@@ -25,7 +25,7 @@ from maxtext_vllm.prompts import sampling_options
 from maxtext_vllm.runtime.compile_cache import enable_compile_cache
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import base_notes, config_values
-from maxtext_vllm.weights.overrides import checked_config
+from maxtext_vllm.weights.maxtext.overrides import checked_config
 from maxtext_vllm.weights.tokenizer import load_tokenizer
 
 # Those of the model's settings that a run must keep.

@@ -9,10 +9,9 @@ from typing import Any
 from fastapi import HTTPException
 from vllm.exceptions import VLLMValidationError
 
-from maxtext_vllm.adapters.vllm import http_guard
-from maxtext_vllm.adapters.vllm.server import front_end
+from maxtext_vllm.adapters.vllm.server import front_end, http_guard
 from maxtext_vllm.adapters.vllm.server.access import LOOPBACK
-from maxtext_vllm.compat import run_batch
+from maxtext_vllm.compat.vllm.front_end import run_batch
 
 _EVERY_INTERFACE = "0.0.0.0"
 

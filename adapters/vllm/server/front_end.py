@@ -4,7 +4,9 @@ from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from maxtext_vllm.compat import failed_requests, stopping, tool_calls, weight_versions
+from maxtext_vllm.compat.vllm.engine import failed_requests
+from maxtext_vllm.compat.vllm.front_end import tool_calls, weight_versions
+from maxtext_vllm.compat.vllm.processes import stopping
 
 
 def prepare(engine: Any) -> None:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxtext_vllm import host
 from maxtext_vllm.architecture import AttentionConfig, DeltaNetConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.cpu.attention import CpuAttention
@@ -22,6 +21,7 @@ from maxtext_vllm.quant.base import FloatLinearMethod, PreparingMethod
 from maxtext_vllm.quant.coded import CodedMatrix, Layout, bits_of
 from maxtext_vllm.quant.eight_bit import EightBit
 from maxtext_vllm.quant.lora import LoraStacks
+from maxtext_vllm.utils import host
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,7 +19,7 @@ from pathlib import Path
 import jax
 import jaxlib
 
-from maxtext_vllm import host
+from maxtext_vllm.utils import host
 
 logger = logging.getLogger(__name__)
 

@@ -26,8 +26,8 @@ from maxtext_vllm.backends.paged import (
     write_tokens,
 )
 from maxtext_vllm.batch import ForwardBatch
-from maxtext_vllm.integers import cdiv
 from maxtext_vllm.quant.eight_bit import STORED, EightBit
+from maxtext_vllm.utils.integers import cdiv
 
 _SHORT_STEP = 64  # Up to so many tokens, a second launch costs more than tall tiles save.
 _MOST_SHORT_ITEMS = 256  # Past that a program takes several, so that idle ones cost little.

@@ -29,7 +29,7 @@ from maxtext_vllm.backends.gpu.kernel_tools import (
 )
 from maxtext_vllm.backends.paged import KVPages, first_visible, is_local, token_shape, value_dim
 from maxtext_vllm.backends.xla.dense_attention import MASKED
-from maxtext_vllm.integers import cdiv
+from maxtext_vllm.utils.integers import cdiv
 
 type Softmax = tuple[Array, Array, Array]
 """Each row's highest score so far, the sum of its weights, and that of its weighted values."""

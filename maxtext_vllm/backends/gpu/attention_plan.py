@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Int
 from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.paged import first_visible
 from maxtext_vllm.batch import ForwardBatch
-from maxtext_vllm.integers import cdiv
+from maxtext_vllm.utils.integers import cdiv
 
 
 class Tiling(NamedTuple):

@@ -64,7 +64,7 @@ def _attend(
     visibility: Visibility,
 ) -> Array:
     """A sink only adds to the softmax's denominator, from which the backward kernel starts."""
-    from maxtext_vllm.compat import tokamax_flash
+    from maxtext_vllm.compat.tokamax import flash as tokamax_flash
 
     options = functools.partial(tokamax_flash.options, config.query_scale, config.soft_cap or None)
 

@@ -24,7 +24,7 @@ from maxtext_vllm.backends.gpu.kernel_tools import (
     store,
     tile_size,
 )
-from maxtext_vllm.integers import cdiv, next_power_of_2
+from maxtext_vllm.utils.integers import cdiv, next_power_of_2
 
 
 class Tiling(NamedTuple):

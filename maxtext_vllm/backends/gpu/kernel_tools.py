@@ -11,9 +11,9 @@ from jax.experimental.pallas import triton
 from jaxtyping import Array
 
 from maxtext_vllm.backends.xla.matmul import precision
-from maxtext_vllm.compat import triton_offsets
-from maxtext_vllm.integers import next_power_of_2
+from maxtext_vllm.compat.jax import triton_offsets
 from maxtext_vllm.quant.scaled import numbers
+from maxtext_vllm.utils.integers import next_power_of_2
 
 triton_offsets.widen_for_bytes()
 

@@ -31,7 +31,7 @@ from maxtext_vllm.backends.recurrence import (
 )
 from maxtext_vllm.backends.xla.recurrence import convolved, recent_shape, state_size
 from maxtext_vllm.batch import ForwardBatch
-from maxtext_vllm.integers import cdiv
+from maxtext_vllm.utils.integers import cdiv
 
 _CHUNK = 32
 _COLUMNS = 32

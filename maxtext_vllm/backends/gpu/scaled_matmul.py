@@ -10,9 +10,9 @@ from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.backends.gpu.grouped_matmul import Tile, Tiling, launch_tiles, tiling_for
 from maxtext_vllm.backends.gpu.kernel_tools import Gpu, below, div_mod, dot, down, load
-from maxtext_vllm.integers import cdiv
 from maxtext_vllm.quant.coded import bits_of
 from maxtext_vllm.quant.scaled import ScaledMatrix, numbers
+from maxtext_vllm.utils.integers import cdiv
 
 _LEAST_STEP = 32  # With fewer rows to a scale, each row loads its own.
 _NARROW = 32

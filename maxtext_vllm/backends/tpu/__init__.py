@@ -1,6 +1,6 @@
 """Kernels for TPUs."""
 
-from maxtext_vllm.integers import cdiv, next_power_of_2
+from maxtext_vllm.utils.integers import cdiv, next_power_of_2
 
 
 def page_size(max_length: int, max_sequences: int) -> int:

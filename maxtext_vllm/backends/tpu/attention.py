@@ -13,7 +13,7 @@ from tpu_inference.kernels.ragged_paged_attention.v3 import kernel, kernel_hd64
 from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.paged import KVPages, write_tokens
 from maxtext_vllm.batch import ForwardBatch
-from maxtext_vllm.compat import tpu_attention
+from maxtext_vllm.compat.tpu_inference import attention as tpu_attention
 
 logger = logging.getLogger(__name__)
 

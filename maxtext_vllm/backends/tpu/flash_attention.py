@@ -52,7 +52,7 @@ def _attend(
     sinks: Array | None,
     visibility: Visibility,
 ) -> Array:
-    from maxtext_vllm.compat.tokamax_splash import splash_attention
+    from maxtext_vllm.compat.tokamax.splash import splash_attention
 
     def attend_row(q: Array, k: Array, v: Array, visibility: Visibility) -> Array:
         return splash_attention(

@@ -11,7 +11,7 @@ from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.paged import KVPages, value_dim
 from maxtext_vllm.backends.tpu.attention import distribution, exact_products
 from maxtext_vllm.batch import ForwardBatch
-from maxtext_vllm.integers import cdiv
+from maxtext_vllm.utils.integers import cdiv
 
 _LANES = 128
 _DECODE_KEYS = 2048  # So many are read at once for a one-token sequence,

@@ -24,8 +24,8 @@ from maxtext_vllm.backends.paged import (
 from maxtext_vllm.backends.xla.dense_attention import MASKED, scale_scores
 from maxtext_vllm.backends.xla.matmul import einsum
 from maxtext_vllm.batch import ForwardBatch
-from maxtext_vllm.integers import cdiv
 from maxtext_vllm.quant.eight_bit import STORED, EightBit, numbers
+from maxtext_vllm.utils.integers import cdiv
 
 
 @dataclasses.dataclass(frozen=True)

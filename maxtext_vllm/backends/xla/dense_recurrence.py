@@ -16,7 +16,7 @@ from maxtext_vllm.backends.recurrence import (
 )
 from maxtext_vllm.backends.xla.dense_attention import visible_keys
 from maxtext_vllm.batch import DenseBatch
-from maxtext_vllm.integers import next_power_of_2
+from maxtext_vllm.utils.integers import next_power_of_2
 
 CHUNK = 64
 

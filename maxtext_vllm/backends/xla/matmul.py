@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from maxtext_vllm.integers import cdiv
 from maxtext_vllm.quant.lora import LoraStacks
 from maxtext_vllm.quant.scaled import ScaledMatrix
+from maxtext_vllm.utils.integers import cdiv
 
 type Kernels = Float[Array, "groups depth width"] | ScaledMatrix
 

@@ -23,7 +23,7 @@ from maxtext_vllm.backends.recurrence import (
 )
 from maxtext_vllm.backends.xla.dense_recurrence import CHUNK, by_value_head, chunk_of_every_head
 from maxtext_vllm.batch import ForwardBatch
-from maxtext_vllm.integers import cdiv, next_power_of_2
+from maxtext_vllm.utils.integers import cdiv, next_power_of_2
 
 type Recent = Float[Array, "sequences older_taps channels"]
 

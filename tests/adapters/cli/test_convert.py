@@ -9,8 +9,8 @@ from maxtext_vllm import load_model
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.layers.parameters import weights
-from maxtext_vllm.weights import writers
-from maxtext_vllm.weights.orbax_files import open_checkpoint
+from maxtext_vllm.weights.export import writers
+from maxtext_vllm.weights.maxtext.orbax_files import open_checkpoint
 from tests import loras, models
 from tests.models import TOKENS, Fixture, assert_close
 

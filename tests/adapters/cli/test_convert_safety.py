@@ -12,7 +12,7 @@ import pytest
 
 from maxtext_vllm import ConfigError, WeightsError, initialize
 from maxtext_vllm.adapters.cli.main import main
-from maxtext_vllm.weights import staging
+from maxtext_vllm.weights.export import staging
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import configured_weights
 from tests import models

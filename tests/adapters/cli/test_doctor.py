@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from maxtext_vllm import versions
 from maxtext_vllm.adapters.cli.main import main
+from maxtext_vllm.utils import versions
 
 
 def test_the_tested_versions_are_those_of_the_lock():

@@ -18,7 +18,7 @@ os.environ["MAXTEXT_VLLM_TPU_WORKER"] = "tpu-inference"
 for name in "VLLM_PLUGINS", "VLLM_USE_V2_MODEL_RUNNER":
     os.environ.pop(name, None)
 
-from maxtext_vllm import host  # noqa: E402
+from maxtext_vllm.utils import host  # noqa: E402
 
 host.on_tpu = lambda: True
 
@@ -48,7 +48,7 @@ def lowered(
     from maxtext_vllm.runtime.draft_runner import draft_runner
     from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
     from maxtext_vllm.sharding import serving_mesh
-    from maxtext_vllm.weights.huggingface import expected_layouts
+    from maxtext_vllm.weights.huggingface.checkpoint import expected_layouts
     from tests.runners import serving_on
 
     chip = mock.Mock(device_kind=kind, platform="tpu")

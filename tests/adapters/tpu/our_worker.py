@@ -16,7 +16,7 @@ from tests import offline
 offline.apply()
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", CUDA_VISIBLE_DEVICES="")
 
-from maxtext_vllm import host  # noqa: E402
+from maxtext_vllm.utils import host  # noqa: E402
 
 host.on_tpu = lambda: True
 host.tpu_chips = lambda: host.TpuChips(total=4, devices_each=1)
@@ -134,7 +134,7 @@ def choice_of_worker(root):
     from vllm.model_executor.models import ModelRegistry
     from vllm.platforms import current_platform
 
-    from maxtext_vllm.adapters.vllm import arguments
+    from maxtext_vllm.adapters.vllm.config import arguments
     from tests import models
 
     def worker_of(config):

@@ -9,12 +9,12 @@ from unittest import mock
 
 import pytest
 
-from maxtext_vllm import host
 from maxtext_vllm.adapters.cli.main import main
-from maxtext_vllm.adapters.vllm import tpus
+from maxtext_vllm.adapters.vllm.config import tpus
+from maxtext_vllm.adapters.vllm.distributed import ray_executor
 from maxtext_vllm.adapters.vllm.environment import uses_tpu_inference
-from maxtext_vllm.adapters.vllm.hosts import ray_executor
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.utils import host
 from tests import published
 from tests.checks import run_checks
 from tests.models import slow_unless

@@ -15,8 +15,8 @@ from tunix.rl.utils import TransformerWithScoreHead
 
 from maxtext_vllm import MaxTextRollout, initialize
 from maxtext_vllm.errors import ConfigError, WeightsError
-from maxtext_vllm.weights.live import LiveWeights
 from maxtext_vllm.weights.load import build_model
+from maxtext_vllm.weights.trainer.live import LiveWeights
 from tests import models, rl
 from tests.models import TOKENS, Fixture, assert_close
 from tests.rl import gap, rollout_config

@@ -11,7 +11,7 @@ from flax import nnx
 from maxtext_vllm import MaxTextRollout, decode_with_tunix, initialize, load_model
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.errors import ConfigError, WeightsError
-from maxtext_vllm.weights.orbax_files import open_checkpoint
+from maxtext_vllm.weights.maxtext.orbax_files import open_checkpoint
 from tests import models, rl
 from tests.models import TOKENS, Fixture, assert_close
 from tests.rl import PROMPTS, gap, rollout_config

@@ -15,12 +15,13 @@ from tunix.rl import rl_cluster
 from tunix.rl.grpo.grpo_learner import GRPOConfig, GRPOLearner
 from tunix.rl.rollout.vllm_rollout import VllmRollout
 
-from maxtext_vllm import MaxTextRollout, initialize, versions
-from maxtext_vllm.adapters.vllm import tunix_actors
-from maxtext_vllm.compat import vllm_hooks
+from maxtext_vllm import MaxTextRollout, initialize
+from maxtext_vllm.adapters.vllm.rl import tunix_actors
+from maxtext_vllm.compat.vllm import hooks as vllm_hooks
 from maxtext_vllm.errors import ConfigError, WeightsError
-from maxtext_vllm.weights.live import LiveWeights
-from maxtext_vllm.weights.tunix_models import described
+from maxtext_vllm.utils import versions
+from maxtext_vllm.weights.trainer.live import LiveWeights
+from maxtext_vllm.weights.trainer.tunix_models import described
 from tests import models, rl
 from tests.rl import gap, rollout_config
 from tests.tunix_models import KINDS, tunix_model

@@ -8,8 +8,8 @@ from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import StructuredOutputsParams
 
-from maxtext_vllm.adapters.vllm.structured.checked_grammar import CheckedGrammar
-from maxtext_vllm.adapters.vllm.structured.manager import GrammarManager
+from maxtext_vllm.adapters.vllm.structured_output.checked_grammar import CheckedGrammar
+from maxtext_vllm.adapters.vllm.structured_output.manager import GrammarManager
 from tests import loras, models
 from tests.engines import core_of, engine, generate, tokens_of
 

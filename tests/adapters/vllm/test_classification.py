@@ -17,7 +17,8 @@ from vllm.entrypoints.launchers.cli_args import make_arg_parser
 from vllm.sampling_params import RepetitionDetectionParams, StructuredOutputsParams
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from maxtext_vllm.adapters.vllm import body_fields, engine_flags, refusals
+from maxtext_vllm.adapters.vllm.config import engine_flags
+from maxtext_vllm.adapters.vllm.server import body_fields, refusals
 from tests.models import Fixture
 from tests.servers import routes_of
 

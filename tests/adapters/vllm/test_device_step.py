@@ -6,7 +6,7 @@ import jax
 import pytest
 from vllm import SamplingParams
 
-from maxtext_vllm.adapters.vllm.outputs import StepOutput
+from maxtext_vllm.adapters.vllm.worker.outputs import StepOutput
 from maxtext_vllm.backends.base import Backend
 from tests import models
 from tests.engines import engine, generate, runner_of, tokens_of

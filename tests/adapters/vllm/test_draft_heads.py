@@ -9,9 +9,9 @@ from safetensors.numpy import load_file, save_file
 from vllm import SamplingParams
 
 from maxtext_vllm import ConfigError, WeightsError
-from maxtext_vllm.adapters.vllm.speculative.draft_head import HeadDrafter
+from maxtext_vllm.adapters.vllm.spec_decode.draft_head import HeadDrafter
 from maxtext_vllm.families import read_config
-from maxtext_vllm.runtime.sampler import Sampler
+from maxtext_vllm.runtime.sampling.sampler import Sampler
 from maxtext_vllm.weights.draft_heads import open_eagle3, open_mtp
 from maxtext_vllm.weights.hub import ModelFiles
 from tests import draft_heads, models

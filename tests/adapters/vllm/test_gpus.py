@@ -11,9 +11,9 @@ from vllm import EngineArgs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
-from maxtext_vllm import nvidia
-from maxtext_vllm.adapters.vllm import gpus
+from maxtext_vllm.adapters.vllm.config import gpus
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.utils import nvidia
 from tests import servers
 from tests.gpus import FOUR_H100S, H100, MIG_INSTANCES, machine_variables
 from tests.models import slow_unless

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-from maxtext_vllm.adapters.vllm.structured.guidance_grammar import GuidanceGrammar
+from maxtext_vllm.adapters.vllm.structured_output.guidance_grammar import GuidanceGrammar
 from tests import models
 from tests.engines import engine, generate, tokens_of
 from tests.models import TOKENS, slow_unless

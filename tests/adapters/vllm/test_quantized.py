@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from maxtext_vllm import host
 from maxtext_vllm.adapters.cli.main import main
+from maxtext_vllm.utils import host
 from tests import models
 from tests.adapters.vllm.test_families import RAW, served_logits
 from tests.engines import engine, runner_of

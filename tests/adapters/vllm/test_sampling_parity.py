@@ -13,7 +13,7 @@ from vllm.v1.sample.metadata import SamplingMetadata
 from vllm.v1.sample.sampler import Sampler
 
 from maxtext_vllm.adapters.vllm.request import Request
-from maxtext_vllm.runtime.sampler import LogprobOptions
+from maxtext_vllm.runtime.sampling.sampler import LogprobOptions
 from tests.runners import sample, sampler_for
 
 VOCAB, ROWS = 700, 4

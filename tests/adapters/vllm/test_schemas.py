@@ -17,10 +17,10 @@ from vllm.entrypoints.openai.chat_completion.protocol import (
 from vllm.tool_parsers import ToolParserManager
 from vllm.tool_parsers.structural_tag_registry import get_model_structural_tag
 
-from maxtext_vllm.adapters.vllm.structured import checked_grammar
-from maxtext_vllm.adapters.vllm.structured.answers import check_answer
-from maxtext_vllm.adapters.vllm.structured.schemas import GrammarError, normalize
-from maxtext_vllm.compat import tool_calls
+from maxtext_vllm.adapters.vllm.structured_output import checked_grammar
+from maxtext_vllm.adapters.vllm.structured_output.answers import check_answer
+from maxtext_vllm.adapters.vllm.structured_output.schemas import GrammarError, normalize
+from maxtext_vllm.compat.vllm.front_end import tool_calls
 from tests.grammars import END, Grammars
 from tests.models import slow_unless
 from tests.schemas import PYDANTIC_FIELDS, pydantic_schema, random_schema

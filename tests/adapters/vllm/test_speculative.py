@@ -11,7 +11,7 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import StructuredOutputsParams
 
 from maxtext_vllm import MaxTextRollout
-from maxtext_vllm.adapters.vllm.outputs import StepOutput
+from maxtext_vllm.adapters.vllm.worker.outputs import StepOutput
 from tests import loras, models, rl
 from tests.adapters.vllm.test_routed_experts import assert_experts
 from tests.engines import core_of, engine, generate, tokens_of

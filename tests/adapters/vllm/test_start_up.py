@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from vllm import EngineArgs
 
-from maxtext_vllm import decode_with_vllm, host, load_model
+from maxtext_vllm import decode_with_vllm, load_model
 from maxtext_vllm.adapters import plugin
 from maxtext_vllm.adapters.cli.main import main
-from maxtext_vllm.adapters.vllm.model import config_values
+from maxtext_vllm.adapters.vllm.config.model import config_values
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import read_config
+from maxtext_vllm.utils import host
 from tests import models
 from tests.engines import engine, generate, runner_of, tokens_of
 from tests.models import TOKENS, Fixture

@@ -9,7 +9,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.renderers import renderer_from_config
 from vllm.renderers.online_renderer import OnlineRenderer
 
-from maxtext_vllm.compat import tool_calls
+from maxtext_vllm.compat.vllm.front_end import tool_calls
 
 
 def rendered(folder, parser, choice, strict):

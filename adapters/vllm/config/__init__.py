@@ -1,0 +1,1 @@
+"""Checks vLLM's flags, and turns them into our settings, devices and weights."""

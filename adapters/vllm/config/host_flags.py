@@ -1,0 +1,57 @@
+"""Which executor vLLM's flags ask for. This imports little, since the front end calls it."""
+
+from vllm.config import VllmConfig
+
+from maxtext_vllm.adapters.vllm.config.settings import REPLICAS
+from maxtext_vllm.compat.vllm.processes import headless
+from maxtext_vllm.errors import ConfigError
+
+_NODES = "maxtext_vllm.adapters.vllm.distributed.executor.HeadExecutor"
+_FOLLOWER = "maxtext_vllm.adapters.vllm.distributed.follower.follow"
+_RAY = "maxtext_vllm.adapters.vllm.distributed.ray_executor.RayHeadExecutor"
+
+
+def choose_executor(vllm_config: VllmConfig) -> None:
+    from maxtext_vllm.compat.vllm.processes import stopping
+
+    parallel = vllm_config.parallel_config
+    backend = parallel.distributed_executor_backend
+    if backend in (_NODES, _RAY):
+        return
+    if parallel.node_rank >= parallel.nnodes:
+        raise ConfigError(f"--node-rank {parallel.node_rank} needs a larger --nnodes.")
+    if backend not in ("uni", "mp", "ray"):
+        raise ConfigError(
+            f"maxtext-vllm does not implement --distributed-executor-backend {backend}. Use mp or "
+            "ray."
+        )
+    chosen = "uni"  # One process drives all of a host's devices.
+    if parallel.nnodes > 1:
+        chosen = _NODES
+        replicas = {REPLICAS: parallel.data_parallel_size}  # Each engine is told that it is alone.
+        vllm_config.additional_config = {**vllm_config.additional_config, **replicas}
+        if parallel.node_rank_within_dp:
+            headless.run_on_followers(_FOLLOWER)
+    elif backend == "ray" and parallel.data_parallel_backend != "ray":
+        chosen = _RAY
+        if parallel.data_parallel_size > 1:
+            raise ConfigError(
+                "For replicas under Ray, use --data-parallel-backend ray. For replicas that each "
+                "span hosts, use --nnodes."
+            )
+    parallel.distributed_executor_backend = chosen
+    if is_distributed(vllm_config):
+        if vllm_config.weight_transfer_config:
+            raise no_updates("--weight-transfer-config")
+        stopping.let_engines_say_goodbye()
+
+
+def is_distributed(vllm_config: VllmConfig) -> bool:
+    return bool(vllm_config.parallel_config.distributed_executor_backend in (_NODES, _RAY))
+
+
+def no_updates(what: str) -> ConfigError:
+    return ConfigError(
+        f"maxtext-vllm does not implement {what} with --nnodes or Ray's executor, since an update "
+        "is staged whole on a host. Restart the server with the new weights, or use MaxTextRollout."
+    )

@@ -1,0 +1,106 @@
+"""vLLM's executor of one process, on every host. The head's repeats each call to the others.
+
+vLLM's executors for several hosts start a process for each device, where JAX wants one a host. They
+also part the worker from the scheduler, lose a follower's errors, and after a failed call take its
+replies for the next one's.
+"""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+from maxtext_vllm.adapters.vllm.config.host_flags import no_updates
+from maxtext_vllm.adapters.vllm.distributed.agreement import describe_settings
+from maxtext_vllm.adapters.vllm.distributed.calls import Call, Calls
+from maxtext_vllm.adapters.vllm.distributed.meeting import HOSTS, Hosts, Place
+from maxtext_vllm.adapters.vllm.log import share_log
+from maxtext_vllm.compat.vllm.engine.failed_requests import BAD_REQUEST
+from maxtext_vllm.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+# The head alone reads adapters. They reach the others with the requests that use them.
+_HEAD_ONLY = {"add_lora", "remove_lora", "pin_lora", "list_loras"}
+_UPDATES = {"start_weight_update", "update_weights", "finish_weight_update", "reload_weights"}
+
+
+class HostExecutor(UniProcExecutor):
+    def _meet(self) -> Hosts:
+        raise NotImplementedError
+
+    def _init_executor(self) -> None:
+        share_log()
+        self._hosts = self._meet()
+        self._hosts.agree_on_settings(describe_settings(self.vllm_config))
+        token = HOSTS.set(self._hosts)
+        try:
+            super()._init_executor()
+        finally:
+            HOSTS.reset(token)
+        self._calls = Calls(self._hosts)
+
+
+class HeadExecutor(HostExecutor):
+    _on_failure: Callable[[], None] | None = None
+    _stopped = False
+
+    def _meet(self) -> Hosts:
+        if self.parallel_config.node_rank_within_dp:
+            raise ConfigError("This host follows another's engine. Run `vllm serve --headless`.")
+        return Hosts(Place.of(self.vllm_config))
+
+    def register_failure_callback(self, callback: Callable[[], None]) -> None:
+        self._on_failure = callback
+
+    def collective_rpc(
+        self,
+        method: str | Callable[..., Any],
+        timeout: float | None = None,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+        non_block: bool = False,
+        single_value: bool = False,
+    ) -> Any:
+        if method in _UPDATES:
+            raise ConfigError(f"{BAD_REQUEST}{no_updates(str(method))}")
+        call = Call(method, args, kwargs or {})
+        if method not in _HEAD_ONLY:
+            self._calls.send(call)
+        if method in _HEAD_ONLY or not call.has_reply:
+            return super().collective_rpc(method, timeout, args, kwargs, non_block, single_value)
+        results = self._results(call)
+        result = results[0] if single_value else results
+        if not non_block:
+            return result
+        future: Future[Any] = Future()
+        future.set_result(result)
+        return future
+
+    def _results(self, call: Call) -> list[Any]:
+        """Every host's. Each reply is read whatever happens, or it would pass for a later one."""
+        try:
+            results: list[Any] = super().collective_rpc(call.method, None, call.args, call.kwargs)
+        except Exception:
+            if not call.failure_is_fatal:
+                self._calls.replies()
+            elif self._on_failure:
+                self._on_failure()
+            raise
+        place = self._hosts.place
+        for rank, reply in zip(place.engine_ranks[1:], self._calls.replies(), strict=True):
+            if reply.error is not None:
+                raise RuntimeError(f"On {place.name(rank)}: {reply.error}")
+            results.append(reply.result)
+        return results
+
+    def shutdown(self) -> None:
+        if self._stopped:
+            return
+        self._stopped = True
+        self._calls.send(Call("shutdown", (), {}))
+        super().shutdown()
+        jax.distributed.shutdown()

@@ -1,0 +1,1 @@
+"""The trainer's side of an engine: starting one, and sending it weights."""

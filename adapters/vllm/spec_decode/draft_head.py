@@ -1,0 +1,119 @@
+"""Drafts by an MTP layer or an EAGLE-3 head, whose KV cache goes by the target's page numbers.
+
+The head repeats each of the target's passes, with every token replaced by the next. So what it
+caches at a position depends on the token after it, and vLLM leaves a prefix hit's last page out.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax
+import numpy as np
+
+from maxtext_vllm.adapters.vllm.spec_decode.drafter import Sampled, VerifiedStep, fetch_drafts
+from maxtext_vllm.runtime import aot, head_features
+from maxtext_vllm.runtime.batching import SequenceChunk, placeholder
+from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
+
+
+class HeadDrafter:
+    def __init__(self, head: ModelRunner, target: ModelRunner) -> None:
+        self._head = head
+        self._target = target
+        self._group = target.kv_cache.layout.full_group
+        self._borrowed = set(head.weights.names) - head.weights.by_name().keys()
+
+    @contextlib.contextmanager
+    def _with_the_targets_weights(self) -> Iterator[None]:
+        """Only for a step, so that a sync or a sleep frees them."""
+        self._head.weights.update({n: self._target.weights.outer[n] for n in self._borrowed})
+        try:
+            yield
+        finally:
+            self._head.weights.free(self._borrowed)
+
+    def propose(self, step: VerifiedStep, counts: Mapping[str, int]) -> dict[str, list[int]]:
+        if not (step.outputs and self._head.weights.outer):  # It may sleep on, after a sync.
+            return {}
+        tokens, last_accepted = _shifted(step)
+        drafting = {index: id_ for id_, index in last_accepted.items() if id_ in counts}
+        sampled: list[Sampled] = []
+        offset = 0
+        with self._with_the_targets_weights():
+            for verified in step.outputs:
+                end = offset + verified.num_tokens
+                rows = [index - offset for index in drafting if offset <= index < end]
+                blocks = list(itertools.batched(rows, self._head.row_buckets.largest))
+                output = self._repeat(verified, tokens[offset:end], blocks[0] if blocks else ())
+                for block in blocks:
+                    ids = [drafting[offset + row] for row in block]
+                    sampled += self._draft(step, counts, ids, self._head.select(output, [*block]))
+                offset = end
+        return fetch_drafts(sampled)
+
+    def _repeat(self, verified: PassOutput, tokens: list[int], rows: Sequence[int]) -> PassOutput:
+        following = iter(tokens)
+        chunks = [
+            SequenceChunk(
+                list(itertools.islice(following, len(chunk.token_ids))),
+                chunk.start,
+                chunk.tables[self._group],
+            )
+            for chunk in verified.chunks
+        ]
+        features = head_features.from_target(self._head, self._target, verified)
+        return self._head.forward_pass(chunks, list(rows), features)
+
+    def _draft(
+        self, step: VerifiedStep, counts: Mapping[str, int], ids: list[str], output: PassOutput
+    ) -> Iterator[Sampled]:
+        """`output` has selected a row for each of `ids`. The tokens stay on the device."""
+        head = self._head
+        for ahead in itertools.count():
+            logits = head.logits_at(output, output.logits_indices)
+            parameters = [step.requests[id_].draft_parameters(ahead) for id_ in ids]
+            yield Sampled(ids, head.sampler.sample(logits, parameters, offset=0).tokens)
+            rows = [row for row, id_ in enumerate(ids) if counts[id_] > ahead + 1]
+            if not rows:
+                return
+            ids = [ids[row] for row in rows]
+            chunks = [
+                SequenceChunk(
+                    [placeholder(row)],
+                    len(step.requests[id_].tokens) - 1 + ahead,
+                    step.chunks[id_].tables[self._group],
+                )
+                for row, id_ in zip(rows, ids, strict=True)
+            ]
+            features = head_features.from_head(head, output, rows, head.pass_size(chunks))
+            output = head.forward_pass(chunks, list(range(len(rows))), features)
+
+    def forget(self, id_: str) -> None:
+        """Nothing is kept between steps but the pages."""
+
+    def warm_up(self) -> None:
+        head = self._head
+        target = self._target
+        width = target.config.vocab.embed_dim
+        with self._with_the_targets_weights():
+            aot.warm_up(head)
+            output = head.forward_pass([], [], aot.no_features(head, head.token_buckets.fit(0)))
+            for size in head.token_buckets.sizes:
+                zeros = np.zeros((size, width), target.dtype)
+                x = jax.device_put(zeros, target.plan.sharding("tokens"))
+                verified = output._replace(hidden=x, taps=[x] * len(target.limits.taps))
+                head_features.from_target(head, target, verified)
+                head_features.from_head(head, output, [], size)
+
+
+def _shifted(step: VerifiedStep) -> tuple[list[int], dict[str, int]]:
+    """The token after each of the step's, and the index of each request's last that stands."""
+    tokens: list[int] = []
+    last_accepted = {}
+    for id_, chunk in step.chunks.items():
+        request = step.requests[id_]
+        following = request.tokens[chunk.start + 1 : chunk.start + 1 + len(chunk.token_ids)]
+        last_accepted[id_] = len(tokens) + len(following) - 1
+        tokens += following + [0] * (len(chunk.token_ids) - len(following))
+    return tokens, last_accepted

@@ -1,0 +1,1 @@
+"""The worker, which runs the steps that vLLM schedules."""

@@ -1,0 +1,145 @@
+"""`--enable-lora`: the adapters that requests name, read and kept on the host.
+
+An adapter is known by its contents. So new files under an old name share no cached prefix with the
+old ones, and a request keeps the adapter that it began with.
+"""
+
+import collections
+import functools
+import logging
+import threading
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from vllm.config import LoRAConfig
+from vllm.lora.request import LoRARequest
+
+from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.compat.vllm.engine.failed_requests import BAD_REQUEST
+from maxtext_vllm.errors import ConfigError, suggest
+from maxtext_vllm.runtime.model_runner import ModelRunner
+from maxtext_vllm.runtime.weights.lora_slots import Factors, LoraLimits, can_adapt
+from maxtext_vllm.runtime.weights.weight_preparer import serving_specs
+from maxtext_vllm.transformer import Transformer
+from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.lora.adapter import Adapter
+from maxtext_vllm.weights.lora.adapter_reader import AdapterReader
+from maxtext_vllm.weights.lora.peft_adapter import linear_links, modules_of
+
+logger = logging.getLogger(__name__)
+
+# vLLM's names for modules that it fuses.
+_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+
+class ReadLora(LoRARequest):
+    """What the scheduler sees in place of the client's. It has an adapter, or else a failure."""
+
+    adapter: Adapter | None = None
+    failure: str | None = None
+
+
+class _Held(NamedTuple):
+    path: str
+    changed: int
+    adapter: Adapter
+
+
+def lora_limits(lora: LoRAConfig, config: ModelConfig) -> LoraLimits:
+    specs = serving_specs(Transformer(config))
+    modules = {
+        path: [module.rpartition(".")[2] for module in modules_of(link)]
+        for path, link in linear_links(config).items()
+        if can_adapt(path, specs[path])
+    }
+    known = {name for names in modules.values() for name in names}
+    wanted = {part for name in lora.target_modules or known for part in _FUSED.get(name, [name])}
+    if unknown := wanted - known:
+        raise ConfigError(
+            f"--lora-target-modules has {min(unknown)!r}.{suggest(min(unknown), known)} This "
+            f"model's are: {', '.join(sorted(known))}."
+        )
+    ranks = {p: lora.max_lora_rank * len(m) for p, m in modules.items() if wanted.intersection(m)}
+    return LoraLimits(lora.max_loras, ranks)
+
+
+class AdapterStore:
+    """The engine calls it from two threads."""
+
+    def __init__(self, reader: AdapterReader, limits: LoraLimits, capacity: int) -> None:
+        self._reader = reader
+        self._limits = limits
+        self._capacity = capacity
+        self._held: collections.OrderedDict[int, _Held] = collections.OrderedDict()
+        self._pinned: set[int] = set()
+        self._lock = threading.Lock()
+
+    def resolved(self, request: LoRARequest) -> ReadLora:
+        name = request.lora_name
+        try:
+            adapter = self.load(request, afresh=request.load_inplace)
+        except Exception as error:  # Whatever is wrong with one adapter, the others go on.
+            logger.warning("The adapter %r cannot be served. %s", name, error)
+            failure = f"{BAD_REQUEST}The adapter {name!r} cannot be served. {error}"
+            return ReadLora(name, request.lora_int_id, "unreadable", failure=failure)
+        return ReadLora(name, 1 + int(adapter.digest[:15], 16), adapter.digest, adapter=adapter)
+
+    def load(self, request: LoRARequest, *, afresh: bool) -> Adapter:
+        """`afresh` reads it again if its files have changed."""
+        path = request.lora_path
+        with self._lock:
+            held = self._held.get(request.lora_int_id)
+        if not held or held.path != path or (afresh and held.changed != _last_change(path)):
+            held = _Held(path, _last_change(path), self._read(path))
+        with self._lock:
+            self._held[request.lora_int_id] = held
+            self._held.move_to_end(request.lora_int_id)
+            evictable = [id_ for id_ in self._held if id_ not in self._pinned]
+            for id_ in evictable[: max(0, len(self._held) - self._capacity)]:
+                del self._held[id_]
+        return held.adapter
+
+    def _read(self, path: str) -> Adapter:
+        adapter = self._reader.read(path)
+        for kernel, update in adapter.updates.items():
+            if kernel not in self._limits.ranks:
+                raise ConfigError(
+                    f"It adapts {kernel}, which is outside --lora-target-modules, or cannot differ "
+                    "between requests. Merge it, with hf_lora_adapter_path or lora_restore_path."
+                )
+            if update.rank > self._limits.ranks[kernel]:
+                raise ConfigError(f"Its rank of {update.rank} is too high. Raise --max-lora-rank.")
+        return adapter
+
+    def remove(self, id_: int) -> bool:
+        with self._lock:
+            self._pinned.discard(id_)
+            return self._held.pop(id_, None) is not None
+
+    def pin(self, id_: int) -> bool:
+        with self._lock:
+            if id_ in self._held:
+                self._pinned.add(id_)
+            return id_ in self._held
+
+    def ids(self) -> set[int]:
+        with self._lock:
+            return set(self._held)
+
+
+def _last_change(path: str) -> int:
+    """0 for an adapter on the hub."""
+    folder = ModelFiles(path).folder
+    files = [file for file in folder.rglob("*") if file.exists()] if folder else []
+    return max((file.stat().st_ctime_ns for file in files), default=0)
+
+
+def slots_for(core: ModelRunner, adapters: Iterable[Adapter]) -> Mapping[str, int]:
+    """By each adapter's digest."""
+    wanted = {each.digest: functools.partial(_factors, each, core.config) for each in adapters}
+    return core.lora.activate(wanted) if core.lora and wanted else {}
+
+
+def _factors(adapter: Adapter, config: ModelConfig) -> Factors:
+    updates = adapter.refolded(config).updates
+    return {path: (update.a, update.scale * update.b) for path, update in updates.items()}

@@ -1,0 +1,282 @@
+"""Carries out what vLLM's scheduler decides: update, run, sample."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.outputs import DraftTokenIds
+
+from maxtext_vllm.adapters.vllm.request import Request
+from maxtext_vllm.adapters.vllm.spec_decode.drafter import VerifiedStep
+from maxtext_vllm.adapters.vllm.spec_decode.speculation import Speculation
+from maxtext_vllm.adapters.vllm.worker.cache_groups import PageLists
+from maxtext_vllm.adapters.vllm.worker.lora import slots_for
+from maxtext_vllm.adapters.vllm.worker.outputs import (
+    NO_WEIGHTS,
+    PromptScores,
+    SampledBlock,
+    StepOutput,
+    columns,
+)
+from maxtext_vllm.adapters.vllm.worker.routed_experts import RoutedExperts
+from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
+from maxtext_vllm.runtime import aot
+from maxtext_vllm.runtime.batching import SequenceChunk, padded
+from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
+from maxtext_vllm.runtime.sampling.sampler import SamplingParameters, mask_words
+from maxtext_vllm.runtime.sampling.sampling_ops import Logits, apply_temperature
+
+
+class _Started(NamedTuple):
+    """`requests` are all that were scheduled. One that has failed has no chunk.
+
+    `drafts` has a key for each request that is to be sampled.
+    """
+
+    scheduled: SchedulerOutput
+    requests: dict[str, Request]
+    chunks: dict[str, SequenceChunk]
+    drafts: dict[str, list[int]]
+    logits_indices: list[int]
+    outputs: list[PassOutput]
+
+
+class _Row(NamedTuple):
+    request_id: str
+    position: int
+    parameters: SamplingParameters
+
+
+class Runner:
+    """Under async scheduling a step starts before the last one's tokens have reached the host.
+
+    Until then a request holds a placeholder, and the device puts the token in its place.
+    """
+
+    page_lists: PageLists  # Once vLLM has laid out the KV cache.
+    routed_experts: RoutedExperts | None = None
+    speculation: Speculation | None = None
+
+    def __init__(self, vllm_config: VllmConfig, core: ModelRunner) -> None:
+        self.model_config = vllm_config.model_config
+        self.core = core
+        self._vocab_size = core.config.vocab.size
+        self._reasoning = vllm_config.reasoning_config
+        # Replicas are all given one seed.
+        replica = vllm_config.parallel_config.data_parallel_index
+        self._seeds = np.random.default_rng([self.model_config.seed % 2**64, replica])
+        self.prompt_temperature = 1.0  # vLLM scores a prompt at 1; a trainer may not.
+        self._requests: dict[str, Request] = {}
+        self._prompts: dict[str, PromptScores] = {}
+        self._started: _Started | None = None
+        self._verified: _Started | None = None
+        self._in_flight: collections.deque[StepOutput] = collections.deque()
+
+    @no_ambient_mesh()
+    def warm_up(self) -> None:
+        aot.warm_up(self.core)
+        if self.speculation:
+            self.speculation.warm_up()
+
+    @no_ambient_mesh()
+    def execute(self, scheduled: SchedulerOutput) -> bool:
+        """Starts the step, if it has any tokens."""
+        # The device keeps only the newest tokens. A resumed request's are replaced.
+        self._receive_tokens(leave=0 if scheduled.scheduled_cached_reqs.resumed_req_ids else 1)
+        starts = self._update(scheduled)
+        requests = {id_: self._requests[id_] for id_ in scheduled.num_scheduled_tokens}
+        if not self.core.weights.complete:
+            for request in requests.values():
+                request.failure = NO_WEIGHTS
+        running = {id_: request for id_, request in requests.items() if not request.failure}
+        slots = slots_for(self.core, (r.adapter for r in running.values() if r.adapter))
+        chunks = {}
+        drafts = {}
+        indices: list[int] = []
+        end = 0
+        for id_, request in running.items():
+            proposed = scheduled.scheduled_spec_decode_tokens.get(id_, ())
+            own_drafts = [token for token in proposed if token >= 0]  # vLLM pads with -1.
+            start = starts[id_]
+            stop = start + scheduled.num_scheduled_tokens[id_] - len(proposed)
+            assert stop <= len(request.tokens), "scheduled past the request's last token"
+            slot = slots[request.adapter.digest] if request.adapter else -1
+            chunk = SequenceChunk(request.tokens[start:stop], start, request.pages, slot)
+            if self.speculation:
+                chunk = self.speculation.with_drafts(id_, request, chunk, own_drafts)
+            chunks[id_] = chunk
+            end += len(chunk.token_ids)
+            # After a preemption a request recomputes its output, so the prompt's end is not enough.
+            if stop == len(request.tokens):
+                drafts[id_] = own_drafts
+                indices += range(end - 1 - len(own_drafts), end)
+        if requests:
+            outputs = self.core.forward(list(chunks.values()), indices)
+            self._started = _Started(scheduled, requests, chunks, drafts, indices, outputs)
+        return bool(requests)
+
+    @no_ambient_mesh()
+    def propose_drafts(self) -> DraftTokenIds | None:
+        """For the step after the one whose tokens vLLM has just taken."""
+        step = self._verified
+        self._verified = None
+        if not (step and self.speculation):
+            return None
+        most = step.scheduled.num_spec_tokens_to_schedule
+        verified = VerifiedStep(step.requests, step.chunks, step.outputs)
+        drafts = self.speculation.propose(verified, list(step.drafts), most)
+        return DraftTokenIds(list(drafts), list(drafts.values()))
+
+    def finish_steps(self) -> None:
+        """Waits for those that have started, so that they hold no memory on the device."""
+        self._receive_tokens(leave=0)
+
+    def _receive_tokens(self, leave: int) -> None:
+        """Waits for all but the newest `leave` steps."""
+        while len(self._in_flight) > leave:
+            self._in_flight.popleft().get_output()
+
+    def _update(self, scheduled: SchedulerOutput) -> dict[str, int]:
+        """Gives the position at which each scheduled request goes on."""
+        # New pages need no zeroing, since nothing is read before it is written.
+        assert not scheduled.kv_cache_block_copies, "a prefix hit ends within a page"
+        for id_ in scheduled.finished_req_ids:  # An aborted request may never have been here.
+            self._requests.pop(id_, None)
+            self._prompts.pop(id_, None)
+        self._forget_drafts(scheduled.finished_req_ids)
+        self._forget_drafts(scheduled.scheduled_cached_reqs.resumed_req_ids)
+        starts = {}
+        for new in scheduled.scheduled_new_reqs:
+            params = new.sampling_params
+            seed = int(self._seeds.integers(2**63)) if params.seed is None else int(params.seed)
+            self._requests[new.req_id] = Request(
+                params,
+                [*new.prompt_token_ids],
+                self.page_lists.empty(),
+                seed,
+                self._vocab_size,
+                self._reasoning,
+                adapter=new.lora_request and new.lora_request.adapter,
+                failure=new.lora_request and new.lora_request.failure,
+            )
+            self.page_lists.extend(self._requests[new.req_id].pages, new.block_ids)
+            starts[new.req_id] = new.num_computed_tokens
+            self._expect_prompt_scores(new.req_id)
+        known = scheduled.scheduled_cached_reqs
+        for id_, pages, start in zip(
+            known.req_ids, known.new_block_ids, known.num_computed_tokens, strict=True
+        ):
+            request = self._requests[id_]
+            starts[id_] = start
+            if id_ in known.resumed_req_ids:
+                request.resume(known.all_token_ids.get(id_, request.tokens))
+                self._expect_prompt_scores(id_)
+            if pages:
+                self.page_lists.extend(request.pages, pages)
+        return starts
+
+    def _forget_drafts(self, ids: Iterable[str]) -> None:
+        if self.speculation:
+            for id_ in ids:
+                self.speculation.forget(id_)
+
+    def _expect_prompt_scores(self, id_: str) -> None:
+        """They go out with the first token. A reset of the prefix cache may have dropped both."""
+        request = self._requests[id_]
+        if request.params.prompt_logprobs is not None and not request.generated:
+            self._prompts[id_] = PromptScores(request)
+
+    @no_ambient_mesh()
+    def sample(self, grammar: GrammarOutput | None) -> StepOutput:
+        step = self._started
+        assert step is not None
+        self._started = None
+        self._verified = step if self.speculation else None
+        if not self._prompts.keys().isdisjoint(step.chunks):
+            self._score_prompts(step.chunks, step.outputs)
+        if any(step.requests[id_].reads_its_output for id_ in step.drafts):
+            self._receive_tokens(leave=0)
+        experts = None
+        if self.routed_experts:
+            firsts = {id_: len(step.requests[id_].tokens) for id_ in step.drafts}
+            arguments = step.chunks, step.outputs, step.requests, firsts
+            experts = functools.partial(self.routed_experts.of_step, *arguments)
+        rows = self._rows(step, self._grammar_masks(grammar, step.scheduled))
+        blocks = [
+            self._sample_block(rows[block], block.start, logits)
+            for block, logits in self.core.logits(step.outputs, step.logits_indices)
+        ]
+        prompts = {id_: self._prompts.pop(id_) for id_ in step.drafts if id_ in self._prompts}
+        output = StepOutput(step.requests, blocks, prompts, experts)
+        self._in_flight.append(output)
+        return output
+
+    def _grammar_masks(
+        self, grammar: GrammarOutput | None, scheduled: SchedulerOutput
+    ) -> dict[str, list[np.ndarray]]:
+        """One for each of a request's drafts, and one more."""
+        if grammar is None:
+            return {}
+        masks = grammar.grammar_bitmask.view(np.uint32)[:, : mask_words(self._vocab_size)]
+        rows = iter(np.pad(masks, ((0, 0), (0, mask_words(self._vocab_size) - masks.shape[1]))))
+        drafts = scheduled.scheduled_spec_decode_tokens
+        return {
+            id_: list(itertools.islice(rows, 1 + len(drafts.get(id_, ()))))
+            for id_ in grammar.structured_output_request_ids
+        }
+
+    def _rows(self, step: _Started, masks: dict[str, list[np.ndarray]]) -> list[_Row]:
+        rows: list[_Row] = []
+        for id_, drafts in step.drafts.items():
+            request = step.requests[id_]
+            first = len(request.tokens)
+            own_masks = masks.get(id_) or itertools.repeat(None)
+            parameters = request.expect_tokens(drafts, own_masks, len(rows) + len(drafts))
+            rows += [_Row(id_, at, each) for at, each in enumerate(parameters, first)]
+        return rows
+
+    def _sample_block(self, rows: list[_Row], offset: int, logits: Logits) -> SampledBlock:
+        ids, positions, parameters = map(list, zip(*rows, strict=True))
+        options = (self._requests[id_].params for id_ in ids)
+        scored = [params for params in options if params.num_logprobs is not None]
+        widths = (
+            0 if p.logprob_token_ids else columns(p.logprobs, self._vocab_size) for p in scored
+        )
+        tokens, scores, values = self.core.sampler.sample(
+            logits,
+            parameters,
+            num_logprobs=max(widths, default=None),
+            keep_values=any(params.logprob_token_ids for params in scored),
+            offset=offset,
+        )
+        if values is not None:
+            named = [self._requests[id_].params.logprob_token_ids or () for id_ in ids]
+            values = self.core.sampler.pick(values, named)
+        masks = (each.allowed for each in parameters)
+        stuck = {row for row, mask in enumerate(masks) if mask is not None and not mask.any()}
+        return SampledBlock(ids, positions, tokens, scores, values, stuck)
+
+    def _score_prompts(self, chunks: dict[str, SequenceChunk], outputs: list[PassOutput]) -> None:
+        offsets = itertools.accumulate((len(c.token_ids) for c in chunks.values()), initial=0)
+        for (id_, chunk), offset in zip(chunks.items(), offsets, strict=False):
+            if id_ in self._prompts:
+                self._score_prompt(id_, chunk, outputs, offset)
+
+    def _score_prompt(
+        self, id_: str, chunk: SequenceChunk, outputs: list[PassOutput], offset: int
+    ) -> None:
+        request = self._requests[id_]
+        scores = self._prompts[id_]
+        following = request.tokens[chunk.start + 1 : request.prompt_length][: len(chunk.token_ids)]
+        for rows, logits in self.core.logits(outputs, range(offset, offset + len(following))):
+            if self.prompt_temperature != 1:
+                temperatures = np.full(len(logits), self.prompt_temperature, np.float32)
+                logits = apply_temperature(logits, temperatures)
+            targets = padded(following[rows], len(logits))
+            block = self.core.sampler.score(logits, targets, scores.best)
+            scores.add(slice(chunk.start + rows.start, chunk.start + rows.stop), block)

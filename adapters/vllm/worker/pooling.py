@@ -1,0 +1,147 @@
+"""Runs a reward model: each prompt is computed once, and its tokens' scores are the result."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.pooler.activations import get_act_fn
+from vllm.pooling_params import PoolingParams
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import ModelRunnerOutput
+
+from maxtext_vllm.adapters.vllm.worker.cache_groups import PageLists
+from maxtext_vllm.adapters.vllm.worker.outputs import NO_WEIGHTS
+from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
+from maxtext_vllm.compat.vllm.engine.empty_tensors import sendable_tensor
+from maxtext_vllm.compat.vllm.engine.failed_requests import BAD_REQUEST, OutputWithFailures
+from maxtext_vllm.runtime import aot
+from maxtext_vllm.runtime.batching import SequenceChunk
+from maxtext_vllm.runtime.model_runner import ModelRunner
+from maxtext_vllm.runtime.scorer import HeadLayers, Scorer
+
+_NOT_FINITE = "The model's scores are not finite. Check the weights and the dtype."
+
+
+@dataclasses.dataclass
+class _Prompt:
+    params: PoolingParams
+    tokens: list[int]
+    pages: tuple[list[int], ...]
+    scores: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # By position.
+
+    def scored(self, positions: range) -> list[int]:
+        if self.params.task == "classify":
+            return [at for at in positions[-1:] if at == len(self.tokens) - 1]
+        tag = self.params.step_tag_id
+        return [at for at in positions if tag is None or self.tokens[at] == tag]
+
+
+class PoolingRunner:
+    page_lists: PageLists  # Once vLLM has laid out the KV cache.
+
+    def __init__(self, vllm_config: VllmConfig, core: ModelRunner, head: HeadLayers) -> None:
+        model = vllm_config.model_config
+        self.core = core
+        self._scorer = Scorer(core, head)
+        self._pooler = model.pooler_config
+        self._activation = get_act_fn(model.hf_config, static_num_labels=False)
+        self._pad = getattr(model.hf_text_config, "pad_token_id", None)
+        self._prompts: dict[str, _Prompt] = {}
+
+    def admit(self, request: Any) -> None:
+        """transformers scores a sequence at its last token that is no padding."""
+        tokens = request.prompt_token_ids
+        if request.pooling_params.task == "classify":
+            last = max((at for at, token in enumerate(tokens) if token != self._pad), default=0)
+            request.prompt_token_ids = tokens[: last + 1]
+
+    def finish_steps(self) -> None:
+        """None is left running."""
+
+    @no_ambient_mesh()
+    def warm_up(self) -> None:
+        self._scorer.scores([aot.warm_up_passes(self.core)], [0])
+
+    @no_ambient_mesh()
+    def execute(self, scheduled: SchedulerOutput) -> ModelRunnerOutput:
+        starts = self._update(scheduled)
+        counts = scheduled.num_scheduled_tokens
+        spans = {id_: range(starts[id_], starts[id_] + count) for id_, count in counts.items()}
+        results = {}
+        failures = {}
+        if not self.core.weights.complete:
+            failures = dict.fromkeys(spans, NO_WEIGHTS)
+        elif spans:
+            self._score(spans)
+        for id_, span in spans.items():
+            prompt = self._prompts[id_]
+            if id_ not in failures and span.stop == len(prompt.tokens):
+                if failure := self._fault(prompt):
+                    failures[id_] = failure
+                else:
+                    results[id_] = self._result(prompt)
+        return OutputWithFailures(
+            req_ids=list(spans),
+            req_id_to_index={id_: index for index, id_ in enumerate(spans)},
+            pooler_output=[results.get(id_) for id_ in spans],
+            failures=failures,
+        )
+
+    def _update(self, scheduled: SchedulerOutput) -> dict[str, int]:
+        for id_ in scheduled.finished_req_ids:
+            self._prompts.pop(id_, None)
+        starts = {}
+        for new in scheduled.scheduled_new_reqs:
+            prompt = _Prompt(new.pooling_params, [*new.prompt_token_ids], self.page_lists.empty())
+            self.page_lists.extend(prompt.pages, new.block_ids)
+            self._prompts[new.req_id] = prompt
+            starts[new.req_id] = new.num_computed_tokens
+        known = scheduled.scheduled_cached_reqs
+        for id_, pages, start in zip(
+            known.req_ids, known.new_block_ids, known.num_computed_tokens, strict=True
+        ):
+            prompt = self._prompts[id_]
+            starts[id_] = start
+            if id_ in known.resumed_req_ids:
+                prompt.pages = self.page_lists.empty()
+            if pages:
+                self.page_lists.extend(prompt.pages, pages)
+        return starts
+
+    def _score(self, spans: dict[str, range]) -> None:
+        chunks = []
+        owners = []
+        indices = []
+        offset = 0
+        for id_, span in spans.items():
+            prompt = self._prompts[id_]
+            tokens = prompt.tokens[span.start : span.stop]
+            chunks.append(SequenceChunk(tokens, span.start, prompt.pages))
+            for position in prompt.scored(span):
+                owners.append((prompt, position))
+                indices.append(offset + position - span.start)
+            offset += len(span)
+        scores = self._scorer.scores(self.core.forward(chunks, indices), indices)
+        for (prompt, position), row in zip(owners, scores, strict=True):
+            prompt.scores[position] = row
+
+    def _fault(self, prompt: _Prompt) -> str | None:
+        labels = self._scorer.labels
+        if any(not 0 <= label < labels for label in prompt.params.returned_token_ids or ()):
+            return f"{BAD_REQUEST}returned_token_ids must be among the model's {labels} labels."
+        return None if np.isfinite(list(prompt.scores.values())).all() else _NOT_FINITE
+
+    def _result(self, prompt: _Prompt) -> torch.Tensor:
+        params = prompt.params
+        rows = [prompt.scores[position] for position in sorted(prompt.scores)]
+        scores: np.ndarray = np.array(rows, np.float32).reshape(len(rows), self._scorer.labels)
+        if params.task == "classify":
+            (scores,) = scores
+        elif params.returned_token_ids:
+            scores = scores[:, params.returned_token_ids]
+        scores = (scores - (self._pooler.logit_mean or 0)) / (self._pooler.logit_sigma or 1)
+        if params.use_activation:
+            scores = self._activation(torch.tensor(scores)).numpy()
+        return sendable_tensor(scores)

@@ -1,0 +1,163 @@
+"""The worker's answers to vLLM's calls for RL: adapters, sleep and weight updates."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
+
+from maxtext_vllm.adapters.vllm.config.loading import engine_reward_model, engine_weights
+from maxtext_vllm.adapters.vllm.config.model import config_values
+from maxtext_vllm.adapters.vllm.config.settings import engine_settings
+from maxtext_vllm.adapters.vllm.worker.lora import AdapterStore
+from maxtext_vllm.adapters.vllm.worker.sync import SyncingRunner
+from maxtext_vllm.adapters.vllm.worker.weight_updates import StagedWeights, WeightUpdate
+from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
+from maxtext_vllm.compat.vllm.engine.failed_requests import BAD_REQUEST
+from maxtext_vllm.errors import ConfigError, WeightsError
+from maxtext_vllm.runtime.model_runner import ModelRunner
+from maxtext_vllm.runtime.offload import OffloadedWeights, free_devices
+from maxtext_vllm.source import Source
+from maxtext_vllm.weights.lora.adapter_reader import AdapterReader
+
+logger = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def _blaming_the_caller() -> Iterator[None]:
+    """Only an error's text reaches the front end, which makes this one a 400."""
+    try:
+        yield
+    except (ConfigError, WeightsError) as error:
+        raise type(error)(f"{BAD_REQUEST}{error}") from None
+
+
+class RlCalls:
+    vllm_config: VllmConfig
+    model_runner: Any
+    _core: ModelRunner
+    _draft: ModelRunner | None
+    restart_requests: Callable[[], object]
+    """Drops the prefix cache, and has the running requests compute their tokens' pages again."""
+
+    def _start_rl_calls(self, source: Source) -> None:
+        self._offloaded: OffloadedWeights | None = None
+        self._offloaded_draft: OffloadedWeights | None = None
+        self._weights_asleep = False
+        self.restart_requests = lambda: None
+        self._update = WeightUpdate(self._core)
+        self._store: AdapterStore | None = None
+        if limits := self._core.limits.lora:
+            values = config_values(self.vllm_config.model_config)
+            reader = AdapterReader(source, values, engine_settings(self.vllm_config))
+            self._store = AdapterStore(reader, limits, self.vllm_config.lora_config.max_cpu_loras)
+
+    @property
+    def _runners(self) -> list[ModelRunner]:
+        return [self._core, self._draft] if self._draft else [self._core]
+
+    @property
+    def _adapters(self) -> AdapterStore:
+        if self._store is None:
+            raise ConfigError("The engine takes no adapters. Start it with --enable-lora.")
+        return self._store
+
+    @_blaming_the_caller()
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        self._adapters.load(lora_request, afresh=True)
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self._adapters.remove(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        return self._adapters.pin(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return self._adapters.ids()
+
+    def sleep(self, level: int = 1) -> None:
+        """The engine has paused, and dropped its prefix cache."""
+        self.model_runner.finish_steps()
+        self._offloaded = OffloadedWeights(self._core) if level == 1 else None
+        self._weights_asleep = True
+        if self._draft:  # No update brings its weights back.
+            self._offloaded_draft = OffloadedWeights(self._draft)
+        for runner in self._runners:
+            free_devices(runner)
+        if not self._core.plan.on_cpu:
+            logger.info("JAX keeps the freed memory for this process. No other process gets it.")
+
+    def discard(self, tags: Collection[str]) -> None:
+        assert set(tags) == {"kv_cache"}, tags
+        for runner in self._runners:
+            runner.kv_cache.free()
+
+    @no_ambient_mesh()
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """After level 2 there are no weights until an update, and requests fail."""
+        if not tags or "weights" in tags:
+            # A trainer in this process may have synced newer ones meanwhile.
+            if self._offloaded and not self._core.weights.complete:
+                self._offloaded.restore(self._core)
+                self.restart_requests()
+            if self._draft and self._offloaded_draft:
+                self._offloaded_draft.restore(self._draft)
+            self._offloaded = None
+            self._offloaded_draft = None
+            self._weights_asleep = False
+        if not tags or "kv_cache" in tags:
+            for runner in self._runners:
+                runner.kv_cache.ensure_allocated()
+
+    @_blaming_the_caller()
+    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        if init_info:
+            raise ConfigError(
+                "Weights come as a checkpoint, with no connection. Send init_info={}."
+            )
+
+    def shutdown_weight_transfer_engine(self) -> None:
+        self._update.abandon()
+
+    @_blaming_the_caller()
+    def start_weight_update(self) -> None:
+        if not isinstance(self.model_runner, SyncingRunner):
+            raise ConfigError("A reward model's weights are not updated. Restart the server.")
+        self._update.start()
+
+    @_blaming_the_caller()
+    def start_draft_weight_update(self) -> None:
+        raise ConfigError("A draft model's weights are not updated. Restart the server.")
+
+    @_blaming_the_caller()
+    def update_weights(self, update_info: Any) -> None:
+        values = config_values(self.vllm_config.model_config)
+        self._update.receive(update_info, values, engine_settings(self.vllm_config))
+
+    @_blaming_the_caller()
+    def finish_weight_update(self) -> None:
+        self._require_weights_awake()
+        self._replace(self._update.take())
+
+    @_blaming_the_caller()
+    def reload_weights(self) -> None:
+        """Those that the engine started with."""
+        self._require_weights_awake()
+        if isinstance(self.model_runner, SyncingRunner):
+            self._replace(StagedWeights(engine_weights(self.vllm_config), self._core))
+        elif not self._core.weights.complete:
+            source, _ = engine_reward_model(self.vllm_config)
+            self._core.weights.update(self._core.prepare(source, progress=False))
+
+    def _require_weights_awake(self) -> None:
+        if self._weights_asleep:
+            raise ConfigError('The engine sleeps. Call wake_up with the tag "weights" first.')
+
+    def _replace(self, weights: StagedWeights) -> None:
+        try:
+            self.model_runner.replace_weights(weights)
+        finally:
+            self.restart_requests()

@@ -1,0 +1,136 @@
+"""Replaces a running engine's weights with a trainer's, for either kind of Tunix rollout."""
+
+import contextvars
+import dataclasses
+import logging
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from flax import nnx
+from vllm.config import VllmConfig
+
+from maxtext_vllm.adapters.vllm.config.settings import engine_settings
+from maxtext_vllm.adapters.vllm.worker.model_runner import Runner
+from maxtext_vllm.adapters.vllm.worker.weight_updates import StagedWeights
+from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
+from maxtext_vllm.config import Config
+from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.runtime.model_runner import ModelRunner
+from maxtext_vllm.runtime.weights.serving_weights import ServingWeights
+from maxtext_vllm.source import Source
+from maxtext_vllm.weights.trainer.live import LiveWeights
+from maxtext_vllm.weights.trainer.parcel import PARCEL
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """What an engine that starts in this process serves, in place of a model's folder."""
+
+    source: Source
+    mesh: jax.sharding.Mesh
+
+
+GIVEN: contextvars.ContextVar[Given | None] = contextvars.ContextVar("given", default=None)
+TRAINER_LOGPROBS: contextvars.ContextVar[bool | None] = contextvars.ContextVar(
+    "trainer_logprobs", default=None
+)
+"""Whether the engine that a rollout is starting scores as a trainer does. None for any other."""
+
+
+class SyncingRunner(Runner):
+    """Tunix's sampler finds `state`, `mesh` and the `model` hooks here.
+
+    It hands canonical weights to a model that has a serving layout of its own, as this one does,
+    and leaves alone a `state` that is a dict.
+    """
+
+    state: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, vllm_config: VllmConfig, core: ModelRunner) -> None:
+        super().__init__(vllm_config, core)
+        self._settings = engine_settings(vllm_config)
+        self._synced = False
+        self._for_a_rollout = TRAINER_LOGPROBS.get() is not None
+        if TRAINER_LOGPROBS.get():
+            options = core.sampler.options
+            core.sampler.options = dataclasses.replace(options, processed=False, tempered=True)
+
+    def sync(self, state: Any, actor: nnx.Module | None, settings: Config | None = None) -> None:
+        self.replace_weights(
+            LiveWeights(state, self.core.config, actor, settings or self._settings)
+        )
+
+    def replace_weights(self, source: LiveWeights | StagedWeights) -> None:
+        """One weight at a time, once all are checked. The caller drops the prefix cache."""
+        core = self.core
+        same_model = source.config == core.config
+        old_dtypes = _dtypes(core.weights)
+        kept = core.preparer.specs.keys() - source.paths
+        can_keep = same_model and (self._synced or self._real)
+        if kept and not (can_keep and core.weights.can_keep(kept)):
+            raise WeightsError(f"The state has no {min(kept)}. Sync the model's whole state first.")
+        core.weights.require_room(source.coded)
+        if not same_model:
+            logger.info("Following the trainer's model, in %s's form.", source.config.convention)
+            core.set_config(source.config)
+        with no_ambient_mesh():
+            try:
+                core.weights.sync(source.tensors(), source.coded)
+            except BaseException:  # Half of each model must not pass for either.
+                core.weights.free(source.paths)
+                raise
+        self._synced = True
+        new_dtypes = _dtypes(core.weights)
+        changed = not same_model or any(new_dtypes[name] != old for name, old in old_dtypes.items())
+        if changed and not self.model_config.enforce_eager:
+            with jax.transfer_guard("allow"):
+                self.warm_up()
+
+    @property
+    def _real(self) -> bool:
+        return self._settings.load_format != "dummy"
+
+    @property
+    def mesh(self) -> jax.sharding.Mesh:
+        return self.core.plan.mesh
+
+    @property
+    def model(self) -> "SyncingRunner":
+        return self
+
+    def modules(self) -> tuple[()]:
+        """vLLM looks for torch modules in a runner's `model` when its engine is collected."""
+        return ()
+
+    def canonical_weight_specs(self, state: Any) -> dict[str, jax.ShapeDtypeStruct]:
+        return {PARCEL: jax.ShapeDtypeStruct((), np.float32)}
+
+    def load_canonical_weights(self, weights: dict[str, Any], state: Any) -> None:
+        if PARCEL not in weights:
+            raise _unmapped()
+        if not self._for_a_rollout:
+            raise WeightsError(
+                "A bare VllmSampler would not sample what the trainer scores. Use "
+                'rollout_engine="vllm", Tunix\'s VllmRollout, or MaxTextRollout.'
+            )
+        self.sync(weights[PARCEL].state, weights[PARCEL].actor)
+
+    def refresh_state_leaves(self) -> None:
+        """Tunix ends each sync with this, also one in which it matched no weight at all."""
+        if not self._synced:
+            raise _unmapped()
+
+
+def _dtypes(weights: ServingWeights) -> dict[str, list[np.dtype]]:
+    return {name: [x.dtype for x in jax.tree.leaves(w)] for name, w in weights.by_name().items()}
+
+
+def _unmapped() -> WeightsError:
+    return WeightsError(
+        "None of the trainer's weights reached the sampler. Leave rollout_mapping_config unset, "
+        "with a TunixMaxTextAdapter or one of Tunix's own models as the actor; or use "
+        "MaxTextRollout."
+    )

@@ -1,0 +1,216 @@
+"""The vLLM worker: one process that loads the model onto JAX's devices and runs its steps."""
+
+import time
+from typing import Any, NamedTuple
+
+import jax
+from vllm.config import CacheConfig
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
+from vllm.v1.outputs import (
+    EMPTY_MODEL_RUNNER_OUTPUT,
+    AsyncModelRunnerOutput,
+    DraftTokenIds,
+    ModelRunnerOutput,
+)
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+from maxtext_vllm.adapters.vllm.config.gpus import share_of_pool
+from maxtext_vllm.adapters.vllm.config.loading import (
+    engine_reward_model,
+    engine_weights,
+    runner_settings,
+)
+from maxtext_vllm.adapters.vllm.config.parallel import engine_mesh, mesh_over_hosts
+from maxtext_vllm.adapters.vllm.distributed.agreement import describe_model
+from maxtext_vllm.adapters.vllm.distributed.meeting import HOSTS
+from maxtext_vllm.adapters.vllm.log import share_log
+from maxtext_vllm.adapters.vllm.spec_decode.loading import load_draft, open_draft
+from maxtext_vllm.adapters.vllm.spec_decode.speculation import Speculation
+from maxtext_vllm.adapters.vllm.worker import cache_groups, routed_experts
+from maxtext_vllm.adapters.vllm.worker.lora import lora_limits
+from maxtext_vllm.adapters.vllm.worker.outputs import columns
+from maxtext_vllm.adapters.vllm.worker.pooling import PoolingRunner
+from maxtext_vllm.adapters.vllm.worker.rl_calls import RlCalls
+from maxtext_vllm.adapters.vllm.worker.sync import GIVEN, SyncingRunner
+from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
+from maxtext_vllm.runtime.compile_cache import enable_compile_cache
+from maxtext_vllm.runtime.draft_runner import keeps_every_page
+from maxtext_vllm.runtime.memory import kv_cache_bytes
+from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
+from maxtext_vllm.runtime.sampling.sampler import LogprobOptions
+from maxtext_vllm.runtime.scorer import HeadLayers
+from maxtext_vllm.source import Source
+
+
+class _Opened(NamedTuple):
+    source: Source
+    score_head: HeadLayers | None
+    draft: Source | None
+
+
+class MaxTextWorker(RlCalls, WorkerBase):
+    model_runner: Any  # A `SyncingRunner`, or for a reward model a `PoolingRunner`.
+
+    def init_device(self) -> None:
+        share_log()
+        self._given = GIVEN.get()
+        if self._given:
+            self._mesh = self._given.mesh
+        elif hosts := HOSTS.get():
+            self._mesh = mesh_over_hosts(self.vllm_config, hosts)
+        else:
+            self._mesh = engine_mesh(self.vllm_config)
+        # GPU hosts share out the tuning of a program, and would wait for one that had it cached.
+        if not (self._mesh.is_multi_process and jax.default_backend() == "gpu"):
+            enable_compile_cache()
+
+    def _open(self) -> _Opened:
+        given = self._given
+        self._given = None
+        head = None
+        if self.model_config.runner_type == "pooling":
+            source, head = engine_reward_model(self.vllm_config)
+        else:
+            source = given.source if given else engine_weights(self.vllm_config)
+        return _Opened(source, head, open_draft(self.vllm_config, source.config))
+
+    @no_ambient_mesh()
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        if hosts := HOSTS.get():
+            source, head, draft = hosts.agree_on_model(
+                self._open, lambda opened: describe_model(self.vllm_config, opened.source)
+            )
+        else:
+            source, head, draft = self._open()
+        limits = self._limits(source.config, draft.config if draft else None)
+        mode = self.model_config.logprobs_mode
+        logprobs = LogprobOptions(
+            max_logprobs=columns(self.model_config.max_logprobs, source.config.vocab.size),
+            normalize=mode.endswith("logprobs"),
+            processed=mode.startswith("processed"),
+        )
+        self._core = ModelRunner.build(
+            source,
+            self._mesh,
+            limits,
+            runner_settings(self.vllm_config),
+            logprobs=logprobs,
+            progress=self.load_config.use_tqdm_on_load,
+        )
+        cache_groups.prepare_scheduler(self.vllm_config, self._core)
+        self._draft = load_draft(self.vllm_config, draft, self._core) if draft else None
+        if head:
+            self.model_runner = PoolingRunner(self.vllm_config, self._core, head)
+        else:
+            self.model_runner = SyncingRunner(self.vllm_config, self._core)
+        if self.vllm_config.speculative_config:
+            self.model_runner.speculation = Speculation(self.vllm_config, self._core, self._draft)
+        self._start_rl_calls(source)
+
+    def _limits(self, config: ModelConfig, draft: ModelConfig | None) -> Limits:
+        head = draft and draft.vocab.draft_head
+        groups = not self.scheduler_config.disable_hybrid_kv_cache_manager
+        if returns_experts := self.vllm_config.aux_output_config.enabled:
+            routed_experts.check_model(config)
+        if returns_experts or draft:
+            groups = groups and keeps_every_page(config)
+        return Limits(
+            max_length=self.model_config.max_model_len,
+            max_sequences=self.scheduler_config.max_num_seqs,
+            max_tokens=self.scheduler_config.max_num_batched_tokens,
+            page_size=self.cache_config.block_size,
+            cache_groups=groups,
+            dp_attention=runner_settings(self.vllm_config).enable_dp_attention,
+            returns_experts=returns_experts,
+            lora=self.lora_config and lora_limits(self.lora_config, config),
+            taps=head.taps if head else (),
+        )
+
+    def link(self, scheduler: Any) -> None:
+        """Once vLLM has made it. A follower has none."""
+        self.restart_requests = lambda: scheduler.reset_prefix_cache(True)
+        cache_groups.group_pages_of(scheduler, self._core)
+
+    def admit(self, request: Any) -> None:
+        """vLLM's `EngineCoreRequest`, before it is hashed. This may run beside a step."""
+        if request.lora_request:
+            request.lora_request = self._adapters.resolved(request.lora_request)
+        if request.pooling_params:
+            self.model_runner.admit(request)
+
+    def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
+        return cache_groups.cache_specs(self._core, self._draft)
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        return ["LBNHC"]
+
+    def determine_available_memory(self) -> int:
+        cache = self.cache_config
+        share = cache.gpu_memory_utilization
+        # vLLM's default is meant for a GPU of one's own. On a host it would take nearly all memory.
+        unset = self._core.plan.on_cpu and share == CacheConfig().gpu_memory_utilization
+        share = None if unset else share_of_pool(share)
+        return kv_cache_bytes(self._core, cache.kv_cache_memory_bytes, share, self._draft)
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        """vLLM has cut it to fit the KV cache. It sets the width of every step's page table."""
+        self.model_config.max_model_len = max_model_len
+        for runner in self._runners:
+            runner.set_max_length(min(max_model_len, runner.limits.max_length))
+
+    @no_ambient_mesh()
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        for runner in self._runners:
+            runner.kv_cache.allocate(kv_cache_config.num_blocks)
+        self.model_runner.page_lists = cache_groups.PageLists(self._core, kv_cache_config)
+        if self._core.limits.returns_experts:
+            self.model_runner.routed_experts = routed_experts.RoutedExperts(self._core)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        start = time.perf_counter()
+        if not self.model_config.enforce_eager:
+            self.model_runner.warm_up()
+        return CompilationTimes(language_model=time.perf_counter() - start, encoder=0.0)
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        pools = isinstance(self.model_runner, PoolingRunner)
+        return ("classify", "token_classify") if pools else ("generate",)
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        if isinstance(self.model_runner, PoolingRunner):
+            return self.model_runner.execute(scheduler_output)
+        return None if self.model_runner.execute(scheduler_output) else EMPTY_MODEL_RUNNER_OUTPUT
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncModelRunnerOutput:
+        output: AsyncModelRunnerOutput = self.model_runner.sample(grammar_output)
+        return output
+
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        return self.model_runner.propose_drafts()
+
+    def delete_kv_cache(self) -> None:
+        """Tunix calls this, once it has dropped the prefix cache."""
+        self.discard(["kv_cache"])
+
+    def reinitialize_kv_cache(self) -> None:
+        """The next step does that, so that it also happens after a refused sync."""
+
+    def synchronize_device(self) -> None:
+        jax.block_until_ready(self._core.kv_cache.pools)
+
+    def reset_encoder_cache(self) -> None:
+        """There is no encoder. vLLM calls this whenever it clears its caches."""
+
+    def shutdown(self) -> None:
+        for name in (
+            "model_runner",
+            "_core",
+            "_draft",
+            "_offloaded_draft",
+            "_store",
+            "_offloaded",
+            "_update",
+        ):
+            self.__dict__.pop(name, None)

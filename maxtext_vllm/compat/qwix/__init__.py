@@ -1,0 +1,1 @@
+"""What we read of Qwix's private state."""

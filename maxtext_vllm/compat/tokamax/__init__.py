@@ -1,0 +1,1 @@
+"""tokamax's attention kernels, through its private interfaces."""

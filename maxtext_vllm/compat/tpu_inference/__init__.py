@@ -1,0 +1,1 @@
+"""Workarounds for tpu-inference's kernels and runner."""

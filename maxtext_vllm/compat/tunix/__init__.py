@@ -1,0 +1,1 @@
+"""Patches of Tunix's learners, rollouts and models."""

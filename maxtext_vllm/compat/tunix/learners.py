@@ -1,0 +1,32 @@
+"""Installs the patches for Tunix's trainers and learners. Each one's file says when it can go."""
+
+import functools
+
+from flax import nnx
+
+from maxtext_vllm.compat.on_import import when_imported
+from maxtext_vllm.compat.tunix import batches as tunix_batches
+from maxtext_vllm.compat.tunix import precision as tunix_precision
+from maxtext_vllm.compat.tunix import rewards as tunix_rewards
+from maxtext_vllm.compat.tunix import scoring as tunix_scoring
+from maxtext_vllm.utils import versions
+
+
+@functools.cache
+def mend_learners(*actor_classes: type[nnx.Module]) -> None:
+    """Call this before a learner is made, and before a trainer is made for one of these classes.
+
+    Tunix may be imported later, or never, and this does not import it.
+    """
+    when_imported("tunix", lambda _: _patch(actor_classes))
+
+
+def _patch(actor_classes: tuple[type[nnx.Module], ...]) -> None:
+    tunix_rewards.keep_fractions()
+    if versions.is_older("google-tunix"):  # It lacks most of what the others patch.
+        return
+    tunix_rewards.keep_ties()
+    tunix_batches.keep_rows()
+    tunix_scoring.score_as_sampled()
+    for actor_class in actor_classes:
+        tunix_precision.train_in_float32(actor_class)

@@ -1,0 +1,1 @@
+"""Patches of what reads a request and writes its answer."""

@@ -1,0 +1,1 @@
+"""Patches of how vLLM starts and ends its processes."""

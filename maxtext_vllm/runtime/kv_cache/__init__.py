@@ -1,0 +1,1 @@
+"""The KV cache: its layout, its arrays and each sequence's pages."""

@@ -1,0 +1,242 @@
+"""Which arrays hold each layer's cache, and which table of pages it goes by.
+
+A *pool* is one `KVPages`. Layers are in *groups*, and a sequence has a table for each group, so
+that one group can give up pages that another still needs. All groups take their page numbers from
+one supply. So a number is only ever one group's, and the nth layers of all groups share a pool.
+"""
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from maxtext_vllm.architecture import AttentionConfig, DeltaNetConfig
+from maxtext_vllm.backends.base import Backend
+from maxtext_vllm.backends.paged import KVPages
+from maxtext_vllm.quant.eight_bit import EightBit
+from maxtext_vllm.utils.integers import cdiv, next_power_of_2
+
+type Mixer = AttentionConfig | DeltaNetConfig
+
+_MOST_STRETCH = 8  # How many times longer a kind's pages may be made, to match another's bytes.
+
+
+class Reach(NamedTuple):
+    """How much of the past a layer needs. `size` is that of a window or a chunk."""
+
+    kind: Literal["full", "window", "chunk", "state"]
+    size: int = 0
+
+    @classmethod
+    def of(cls, mixer: Mixer) -> "Reach":
+        if isinstance(mixer, DeltaNetConfig):
+            return cls("state")
+        if mixer.chunk:
+            return cls("chunk", mixer.chunk)
+        return cls("window", mixer.window) if mixer.window else cls("full")
+
+
+class CacheGroup(NamedTuple):
+    reach: Reach
+    page_size: int
+    layers: tuple[int, ...]
+
+    def pages_held(self, length: int, in_flight: int) -> int:
+        """The most that a sequence of this length holds, with so many new tokens at once."""
+        if self.reach.kind == "state":
+            return 2
+        if self.reach.kind == "full":
+            return cdiv(length, self.page_size)
+        return cdiv(min(self.reach.size + in_flight, length), self.page_size) + 1
+
+
+class Route(NamedTuple):
+    pool: int
+    group: int
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheLayout:
+    """`kernels` and `routes` are by layer. `pools` has the shapes of one page of each."""
+
+    kernels: tuple[Any, ...]
+    routes: tuple[Route, ...]
+    groups: tuple[CacheGroup, ...]
+    pools: tuple[KVPages, ...]
+
+    @property
+    def page_bytes(self) -> int:
+        """What a page number costs, on each device."""
+        return nbytes(self.pools)
+
+    @property
+    def page_size(self) -> int:
+        """The least of any group's."""
+        return min(group.page_size for group in self.groups)
+
+    @property
+    def frees_pages(self) -> bool:
+        return any(group.reach.kind != "full" for group in self.groups)
+
+    @property
+    def full_group(self) -> int:
+        """The first that keeps every page. There must be one."""
+        return [group.reach.kind for group in self.groups].index("full")
+
+    def pages_held(self, length: int, in_flight: int = 0) -> int:
+        return sum(group.pages_held(length, in_flight) for group in self.groups)
+
+
+def nbytes(pages: Any) -> int:
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in jax.tree.leaves(pages))
+
+
+def seen_as(pool: KVPages, page: KVPages) -> KVPages:
+    """A pool in the shapes that one of its attention layers wants. No copy is made."""
+    scales = pool.scales
+    if isinstance(scales, dict):
+        scales = None if page.scales is None else scales[page.scales.shape]
+    arrays = pool._replace(scales=scales)
+    return jax.tree.map(lambda array, like: array.reshape(-1, *like.shape), arrays, page)
+
+
+def put_back(pool: KVPages, written: KVPages) -> KVPages:
+    """The inverse of `seen_as`."""
+    if isinstance(pool.scales, dict):
+        own = {} if written.scales is None else {written.scales.shape[1:]: written.scales}
+        written = written._replace(scales=pool.scales | own)
+    return jax.tree.map(lambda array, like: array.reshape(like.shape), written, pool)
+
+
+@dataclasses.dataclass(frozen=True)
+class CachePlanner:
+    """`mixers` are one device's. `owners` says whose cache each layer reads."""
+
+    mixers: tuple[Mixer, ...]
+    owners: tuple[int, ...]
+    backend: Backend
+    dtype: jnp.dtype
+    quantized: EightBit | None
+
+    def one_group(self, page_size: int) -> CacheLayout:
+        """Every layer keeps all of a sequence's pages, and has a pool to itself."""
+        return self._layout([CacheGroup(Reach("full"), page_size, self._owning())], borrow=False)
+
+    def roomy_page_size(self, least: int, max_length: int) -> int:
+        """For `one_group`. Each page has a state, which should not outweigh its keys and values."""
+        layers = self._owning()
+        states = [index for index in layers if isinstance(self.mixers[index], DeltaNetConfig)]
+        state_bytes = nbytes([self._page(index, least) for index in states])
+
+        def outweighs(size: int) -> bool:
+            pages = [self._page(index, size) for index in layers if index not in states]
+            return size >= max_length or nbytes(pages) >= state_bytes
+
+        return self._grown(least, outweighs)
+
+    def by_reach(self, page_size: int, max_length: int) -> CacheLayout:
+        """In groups, unless a sequence of the greatest length would take no less without them."""
+        kinds: dict[Reach, list[int]] = collections.defaultdict(list)
+        for index in self._owning():
+            kinds[Reach.of(self.mixers[index])].append(index)
+        sizes = self._page_sizes(kinds, page_size)
+        anchor = len(kinds.get(Reach("full")) or min(kinds.values(), key=len))
+        groups = []
+        for reach, layers in kinds.items():
+            count = 1 if len(layers) < 1.5 * anchor else cdiv(len(layers), anchor)
+            groups += [
+                CacheGroup(reach, sizes[reach], tuple(layers[i::count])) for i in range(count)
+            ]
+        grouped = self._layout(groups, borrow=True)
+        if Reach("state") in kinds:
+            return grouped
+        choices = self.one_group(page_size), grouped
+        return min(choices, key=lambda layout: layout.page_bytes * layout.pages_held(max_length))
+
+    def _owning(self) -> tuple[int, ...]:
+        return tuple(sorted(set(self.owners)))
+
+    def _kernel(self, index: int, page_size: int) -> Any:
+        mixer = self.mixers[index]
+        if isinstance(mixer, DeltaNetConfig):
+            return self.backend.paged_recurrence(mixer, self.dtype, page_size)
+        return self.backend.paged_attention(mixer, self.dtype, page_size, self.quantized)
+
+    def _page(self, index: int, page_size: int) -> KVPages:
+        page: KVPages = self._kernel(index, page_size).page(self.mixers[index], self.dtype)
+        return page
+
+    def _page_sizes(self, kinds: dict[Reach, list[int]], least: int) -> dict[Reach, int]:
+        """Such that every kind's pages have the same bytes, or have room for a state."""
+        first = {reach: layers[0] for reach, layers in kinds.items()}
+        state = first.pop(Reach("state"), None)
+        if state is not None and first:
+            return dict.fromkeys(kinds, self._size_for_state(state, min(first.values()), least))
+        sizes = {reach: nbytes(self._page(index, least).keys) for reach, index in first.items()}
+        common = math.lcm(*sizes.values())
+        stretches = {reach: common // size for reach, size in sizes.items()}
+        if not self.backend.reshapes_freely or max(stretches.values(), default=1) > _MOST_STRETCH:
+            stretches = {}
+        return {reach: least * stretches.get(reach, 1) for reach in kinds}
+
+    def _size_for_state(self, state: int, attention: int, least: int) -> int:
+        kernel = self._kernel(state, least)
+
+        def has_room(size: int) -> bool:
+            page = self._page(attention, size)
+            if kernel.borrows_pages:
+                return bool(kernel.fits(self.mixers[state], page))
+            return 2 * nbytes(page) > nbytes(self._page(state, least))
+
+        return self._grown(least, has_room)
+
+    def _grown(self, least: int, enough: Callable[[int], bool]) -> int:
+        size = next(filter(enough, itertools.count(least, least)))
+        if size == least:
+            return size
+        if self.backend.platform == "tpu":
+            return least * next_power_of_2(size // least)
+        step = math.lcm(least, 64) if size > 256 else least  # A GPU reads whole tiles faster.
+        return cdiv(size, step) * step
+
+    def _layout(self, groups: Sequence[CacheGroup], borrow: bool) -> CacheLayout:
+        sizes = {index: group.page_size for group in groups for index in group.layers}
+        kernels = [self._kernel(index, sizes[owner]) for index, owner in enumerate(self.owners)]
+        pages = {index: self._page(index, size) for index, size in sizes.items()}
+        lenders = [i for i in sorted(pages) if isinstance(self.mixers[i], AttentionConfig)]
+        for index in pages.keys() - lenders:
+            if borrow and lenders and kernels[index].borrows_pages:
+                pages[index] = pages[lenders[0]]
+
+        users: dict[Hashable, list[KVPages]] = {}
+        routes = {}
+        for number, group in enumerate(groups):
+            taken: collections.Counter[Hashable] = collections.Counter()
+            for index in group.layers:
+                kind = self._interchangeable(pages[index])
+                taken[kind] += 1
+                users.setdefault((kind, taken[kind]), []).append(pages[index])
+                routes[index] = Route(list(users).index((kind, taken[kind])), number)
+        return CacheLayout(
+            kernels=tuple(kernels),
+            routes=tuple(routes[owner] for owner in self.owners),
+            groups=tuple(groups),
+            pools=tuple(map(_shared_pool, users.values())),
+        )
+
+    def _interchangeable(self, page: KVPages) -> Hashable:
+        """Equal for pages that can lie in one pool."""
+        arrays = jax.tree.leaves((page.keys, page.values))
+        freely = self.backend.reshapes_freely
+        return tuple((math.prod(a.shape) if freely else a.shape, a.dtype) for a in arrays)
+
+
+def _shared_pool(pages: Sequence[KVPages]) -> KVPages:
+    """Unlike heads have unlike numbers of scales, which are then kept apart, by their shape."""
+    scales = {page.scales.shape: page.scales for page in pages if page.scales is not None}
+    return pages[0]._replace(scales=scales) if len(scales) > 1 else pages[0]

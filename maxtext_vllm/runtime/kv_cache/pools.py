@@ -1,0 +1,106 @@
+"""The KV cache's arrays. Each device has its own pages, so the first axis is split over all."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int
+
+from maxtext_vllm.backends.base import Backend
+from maxtext_vllm.backends.paged import KVPages
+from maxtext_vllm.runtime.kv_cache.cache_layout import CacheLayout
+from maxtext_vllm.runtime.sharding_plan import ShardingPlan
+
+
+class KVCache:
+    """`pools` is empty until the first step that needs it, and after `free`."""
+
+    def __init__(self, layout: CacheLayout, plan: ShardingPlan, backend: Backend) -> None:
+        self.layout = layout
+        self._plan = plan
+        self._backend = backend
+        self.num_pages = 0
+        self.pools: list[KVPages] = []
+        self.formats: tuple[Any, ...] = ()  # How each pool lies in memory, if not as by default.
+
+    @property
+    def page_bytes(self) -> int:
+        """On each device."""
+        return self.layout.page_bytes
+
+    def shapes(self, num_pages: int) -> list[KVPages]:
+        sharding = self._plan.sharding("devices")
+        count = num_pages * self._plan.mesh.size
+        return jax.tree.map(
+            lambda page: jax.ShapeDtypeStruct((count, *page.shape), page.dtype, sharding=sharding),
+            list(self.layout.pools),
+        )
+
+    def allocate(self, num_pages: int) -> None:
+        self.free()
+        self.num_pages = num_pages
+        self.pools = jax.tree.map(
+            lambda array: _allocator(array, self._backend)(), self.shapes(num_pages)
+        )
+
+    def ensure_allocated(self) -> None:
+        if not self.pools:
+            self.allocate(self.num_pages)
+
+    def free(self) -> None:
+        self.pools = []
+
+    def copy_page(self, source: int, target: int) -> None:
+        pages = np.array([source, target], np.int32)
+        self.pools = _page_copier(self._plan, self.formats)(self.pools, pages)
+
+    def read_page(self, page: int) -> list[KVPages]:
+        """A copy, on the devices."""
+        copy: list[KVPages] = _page_reader(self._plan)(self.pools, np.int32(page))
+        return copy
+
+    def write_page(self, page: int, copy: list[KVPages]) -> None:
+        self.pools = _page_writer(self._plan)(self.pools, np.int32(page), copy)
+
+
+@functools.cache
+def _allocator(array: jax.ShapeDtypeStruct, backend: Backend) -> jax.stages.Wrapped:
+    def reserve() -> Array:
+        return backend.empty(array.shape, array.dtype)
+
+    return jax.jit(reserve, out_shardings=array.sharding)
+
+
+@functools.cache
+def _page_copier(plan: ShardingPlan, formats: tuple[Any, ...]) -> jax.stages.Wrapped:
+    def copy_page(pools: list[KVPages], pages: Int[Array, "2"]) -> list[KVPages]:
+        return jax.tree.map(lambda array: array.at[pages[1]].set(array[pages[0]]), pools)
+
+    spec = plan.spec(("devices",))
+    sharded = jax.shard_map(
+        copy_page, mesh=plan.mesh, in_specs=(spec, plan.spec(())), out_specs=spec
+    )
+    shardings = list(formats) or plan.sharding("devices")
+    return jax.jit(sharded, donate_argnums=0, out_shardings=shardings)
+
+
+@functools.cache
+def _page_reader(plan: ShardingPlan) -> jax.stages.Wrapped:
+    def read_page(pools: list[KVPages], page: Array) -> list[KVPages]:
+        return jax.tree.map(lambda array: array[page][None], pools)
+
+    spec = plan.spec(("devices",))
+    specs = spec, plan.spec(())
+    return jax.jit(jax.shard_map(read_page, mesh=plan.mesh, in_specs=specs, out_specs=spec))
+
+
+@functools.cache
+def _page_writer(plan: ShardingPlan) -> jax.stages.Wrapped:
+    def write_page(pools: list[KVPages], page: Array, copy: list[KVPages]) -> list[KVPages]:
+        return jax.tree.map(lambda array, one: array.at[page].set(one[0]), pools, copy)
+
+    spec = plan.spec(("devices",))
+    specs = spec, plan.spec(()), spec
+    sharded = jax.shard_map(write_page, mesh=plan.mesh, in_specs=specs, out_specs=spec)
+    return jax.jit(sharded, donate_argnums=0, out_shardings=plan.sharding("devices"))

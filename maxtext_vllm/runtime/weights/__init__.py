@@ -1,0 +1,1 @@
+"""Weights in the form in which they are served."""

@@ -1,0 +1,138 @@
+"""A model's serving weights, kept as the forward pass takes them."""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
+
+import jax
+
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.layers.block import Block
+from maxtext_vllm.quant.base import LinearMethod, ServingMatrix
+from maxtext_vllm.runtime.weights.weight_preparer import (
+    NO_LAYOUTS,
+    Layouts,
+    ServingWeight,
+    WeightPreparer,
+    serving_specs,
+)
+from maxtext_vllm.source import QuantizedSource, Source, free_memory, require_room, with_progress
+
+logger = logging.getLogger(__name__)
+
+type Weights = dict[str, ServingWeight]
+
+
+def coded_layouts(source: Source, preparer: WeightPreparer) -> Layouts:
+    """Returns the layouts of the matrices that stay as stored, once their kernels are checked."""
+    coded = preparer.matrices_of(source.layouts) if isinstance(source, QuantizedSource) else {}
+    for layout in set(preparer.layouts(coded).values()):
+        preparer.backend.check_layout(layout, preparer.dtype, preparer.plan.mesh.local_devices[0])
+    return coded
+
+
+def prepare_weights(source: Source, preparer: WeightPreparer, *, progress: bool = True) -> Weights:
+    mesh = preparer.plan.mesh
+    coded = coded_layouts(source, preparer)
+    require_room(source.config, preparer.least_bytes_per_parameter(coded), list(mesh.devices.flat))
+    if coded:
+        codes = " and ".join(sorted({layout.code for layout in coded.values()}))
+        logger.info("%d matrices stay in %s. Activations are not quantized.", len(coded), codes)
+    tensors = with_progress(
+        source, "Loading weights", shown=progress, coded=coded.keys(), lazy=mesh.is_multi_process
+    )
+    weights = dict(preparer.prepare(tensors, coded))
+    preparer.backend.weights_loaded(jax.tree.leaves(weights))
+    return weights
+
+
+def _bytes_on_each_device(weights: Any) -> int:
+    return sum(
+        math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        for array in jax.tree.leaves(weights)
+    )
+
+
+class ServingWeights:
+    """`outer` is the embedding, the final norm and the head. A layer's names are within it."""
+
+    def __init__(self, preparer: WeightPreparer) -> None:
+        config = preparer.config
+        self._preparer = preparer
+        self._methods: dict[str, LinearMethod] = {}  # They outlast a sleep.
+        self.outer: Weights = {}
+        self.layers: list[Weights] = [{} for _ in config.layers]
+        self._homes = {spec.name: (self.outer, spec.name) for spec in preparer.specs.values()}
+        specs = {layer: serving_specs(Block(layer)).values() for layer in set(config.layers)}
+        for block, layer, home in zip(config.blocks, config.layers, self.layers, strict=True):
+            self._homes |= {f"decoder/{block}/{s.name}": (home, s.name) for s in specs[layer]}
+
+    @property
+    def names(self) -> Iterable[str]:
+        """Of all of them, held or not."""
+        return self._homes.keys()
+
+    @property
+    def complete(self) -> bool:
+        return len(self.outer) + sum(map(len, self.layers)) == len(self._homes)
+
+    @property
+    def nbytes(self) -> int:
+        """On each device."""
+        return _bytes_on_each_device((self.outer, self.layers))
+
+    def by_name(self) -> Weights:
+        return {name: home[key] for name, (home, key) in self._homes.items() if key in home}
+
+    def can_keep(self, paths: Set[str]) -> bool:
+        """Whether these parameters are held, and are fused with none but each other."""
+        specs = [self._preparer.specs[path] for path in paths]
+        held = self.by_name()
+        return all(spec.name in held and paths >= set(spec.paths) for spec in specs)
+
+    def update(self, weights: Mapping[str, ServingWeight]) -> None:
+        for name, weight in weights.items():
+            home, key = self._homes[name]
+            home[key] = weight
+            if isinstance(weight, ServingMatrix):
+                self._methods[name] = weight.method
+
+    def require_room(self, coded: Layouts) -> None:
+        """Refuses new weights whose format needs more memory than is left.
+
+        Floats are never rounded to a quantized checkpoint's format unasked: that would hide the
+        trainer's updates from the sampler.
+        """
+        preparer = self._preparer
+        layouts = preparer.layouts(coded)
+        methods = self._methods.items()
+        if all(preparer.method_of(preparer.specs[name], layouts) == old for name, old in methods):
+            return
+        needed = _bytes_on_each_device(preparer.abstract(preparer.weight_dtype, coded))
+        room = self.nbytes + free_memory(preparer.plan.mesh.local_devices)
+        if needed > room:
+            raise ConfigError(
+                f"The new weights are not quantized as the old ones are. They need "
+                f"{needed / 2**30:,.1f} GiB on each device, where there is room for "
+                f"{room / 2**30:,.1f} GiB. Send a quantized checkpoint, or start the engine with "
+                "quantization=fp8 or int8, or with a smaller KV cache."
+            )
+        logger.info("The weights change their format, and now take %.2f GiB.", needed / 2**30)
+
+    def sync(self, tensors: Iterable[tuple[str, Any]], coded: Layouts = NO_LAYOUTS) -> None:
+        """Each old weight is freed before its replacement is made, so memory does not grow."""
+
+        def making_room() -> Iterable[tuple[str, Any]]:
+            for path, tensor in tensors:
+                self.free([path])
+                yield path, tensor
+
+        for name, weight in self._preparer.prepare(making_room(), coded):
+            self.update({name: weight})
+
+    def free(self, paths: Iterable[str]) -> None:
+        """Of parameters. Those that are fused with one go too."""
+        for path in paths:
+            home, key = self._homes[self._preparer.specs[path].name]
+            home.pop(key, None)

@@ -1,0 +1,65 @@
+"""Writes a LoRA adapter in PEFT's format."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.weights.export import writers
+from maxtext_vllm.weights.huggingface.checkpoint import usual_name
+from maxtext_vllm.weights.lora.adapter import Adapter, LowRank
+from maxtext_vllm.weights.lora.peft_adapter import PREFIX, WEIGHTS, linear_links, modules_of
+from maxtext_vllm.weights.lora.peft_config import CONFIG
+
+
+def write_adapter(folder: Path, adapter: Adapter, base: str, values: Mapping[str, Any]) -> None:
+    """`adapter` is in transformers' convention. `values` are the base's config.json."""
+    in_memory = _names_in_memory(adapter.config, values)
+    modules = {in_memory.get(name, name): update for name, update in _by_module(adapter)}
+    tensors = {}
+    for module, update in modules.items():
+        tensors[f"{PREFIX}{module}.lora_A.weight"] = np.ascontiguousarray(update.a.T)
+        tensors[f"{PREFIX}{module}.lora_B.weight"] = np.ascontiguousarray(update.b.T)
+    writers.write_tensors(folder / WEIGHTS, tensors)
+    ranks = {module: update.rank for module, update in modules.items()}
+    alphas = {module: round(u.scale * u.rank, 9) for module, u in modules.items()}
+    rank = max(ranks.values())
+    alpha = max(alphas.values())
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
+        "alpha_pattern": {module: own for module, own in alphas.items() if own != alpha},
+        "target_modules": sorted(modules),
+    }
+    writers.write_json(folder / CONFIG, config)
+
+
+def _by_module(adapter: Adapter) -> Iterator[tuple[str, LowRank]]:
+    table = linear_links(adapter.config)
+    for path, update in adapter.updates.items():
+        if path not in table:
+            raise WeightsError(f"PEFT cannot adapt {path}. Merge with --to huggingface instead.")
+        link = table[path]
+        parts = link.columns or [np.arange(update.b.shape[1])]
+        for module, columns in zip(modules_of(link), parts, strict=True):
+            yield module, update._replace(b=update.b[:, columns])
+
+
+def _names_in_memory(config: ModelConfig, values: Mapping[str, Any]) -> dict[str, str]:
+    """PEFT goes by those. A multimodal model nests its decoder, each family in its own way."""
+    if "text_config" not in values:
+        return {}
+    import torch
+    import transformers
+
+    with torch.device("meta"):
+        nested = transformers.AutoConfig.for_model(**values)
+        model = transformers.AutoModelForImageTextToText.from_config(nested)
+    return {usual_name(config, name): name for name, _ in model.named_modules()}

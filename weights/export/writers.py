@@ -1,0 +1,143 @@
+"""Writes weights as MaxText's converter does, or as transformers does."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from flax import traverse_util
+
+from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.compat.orbax_checksums import writing_checksums
+from maxtext_vllm.families import family_of
+from maxtext_vllm.families.tensors import Form
+from maxtext_vllm.format_version import FORMAT_VERSION, VERSION_KEY
+from maxtext_vllm.layers.parameters import MoEBiasVar, weights
+from maxtext_vllm.source import model_shapes
+from maxtext_vllm.transformer import Transformer
+from maxtext_vllm.utils.versions import warn_if_untested
+from maxtext_vllm.weights.huggingface.tables import ExpertStack, Link, links
+from maxtext_vllm.weights.huggingface.tensor_files import CHECKSUM_PREFIX, INDEX, SINGLE, checksum
+from maxtext_vllm.weights.maxtext.stacking import SCAN_AXIS, stacks
+
+type Tensors = Iterable[tuple[str, np.ndarray]]
+
+
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    """TensorStore and safetensors each report a full disk with an error of their own kind."""
+    try:
+        yield
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        cause = str(error).partition(" [")[0]
+        raise OSError(f"Could not write the weights. Is the disk full? Cause: {cause}") from error
+
+
+def write_maxtext(
+    folder: Path, config: ModelConfig, tensors: Tensors, *, scanned: bool, notes: Mapping[str, Any]
+) -> Path:
+    """Step 0 of a training state with no optimizer. Gives its `load_parameters_path`."""
+    import orbax.checkpoint as ocp  # Slow to import, and only writing needs it.
+
+    warn_if_untested("orbax-checkpoint")
+    values = dict(tensors)
+    declared = weights(Transformer(config))
+    flat = {}
+    for name, stack in stacks(config, SCAN_AXIS if scanned else None).items():
+        layers = [values.pop(path) for path in stack.paths]
+        if len({layer.dtype for layer in layers}) > 1:
+            layers = [layer.astype(np.float32) for layer in layers]
+        array = layers[0] if stack.axis is None else np.stack(layers, stack.axis)
+        array = np.ascontiguousarray(array).reshape(stack.shape(model_shapes(config)))
+        collection = "MoEBiasVar" if isinstance(declared[stack.paths[0]], MoEBiasVar) else "params"
+        flat[f"params/{collection}/{name}"] = array
+    tree = {"step": 0, "opt_state": {}, **traverse_util.unflatten_dict(flat, sep="/")}
+    chunks = traverse_util.unflatten_dict(
+        dict.fromkeys(flat, ocp.SaveArgs(chunk_byte_size=32 << 20)), sep="/"
+    )
+    save_args = {"step": ocp.SaveArgs(), "opt_state": {}, **chunks}
+    # On the item as well as the step, since the item's folder is often copied alone.
+    version = {VERSION_KEY: FORMAT_VERSION}
+    item = ocp.args.PyTreeSave(tree, save_args=save_args, custom_metadata=version)
+    handlers = {"items": ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True)}
+    options = ocp.CheckpointManagerOptions(enable_async_checkpointing=False)
+    with (
+        _writing(),
+        writing_checksums(),
+        ocp.CheckpointManager(folder, item_handlers=handlers, options=options) as manager,
+    ):
+        metadata = {"scan_layers": scanned, **notes, **version}
+        manager.save(0, args=ocp.args.Composite(items=item), custom_metadata=metadata)
+    return Path("0", "items")
+
+
+def write_huggingface(
+    folder: Path, config: ModelConfig, tensors: Tensors, shard_bytes: int = 2 << 30
+) -> None:
+    shards: list[list[str]] = []
+    shard: dict[str, np.ndarray] = {}
+    total = 0
+
+    def flush() -> None:
+        write_tensors(folder / f"{len(shards)}.part", shard)
+        shards.append(list(shard))
+        shard.clear()
+
+    for name, tensor in _their_tensors(config, tensors):
+        if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > shard_bytes:
+            flush()
+        shard[name] = tensor
+        total = total + tensor.nbytes
+    flush()
+    files = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
+    for index, file in enumerate([SINGLE] if len(files) == 1 else files):
+        (folder / f"{index}.part").rename(folder / file)
+    if len(files) > 1:
+        names = {name: file for file, held in zip(files, shards, strict=True) for name in held}
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": names})
+
+
+def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    metadata = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)}
+    checksums = {CHECKSUM_PREFIX + name: checksum(tensor) for name, tensor in tensors.items()}
+    with _writing():
+        safetensors.numpy.save_file(tensors, path, metadata | checksums)
+    path.chmod(0o644)
+
+
+def _their_tensors(config: ModelConfig, tensors: Tensors) -> Tensors:
+    table = links(config, model_shapes(config))
+    half_filled: dict[str, np.ndarray] = {}
+    for path, weight in tensors:
+        link = table[path]
+        place: Link | ExpertStack = link
+        is_whole = link.form not in (Form.EVEN, Form.ODD)
+        if link.form is Form.EXPERTS and family_of(config).stacked_experts:
+            place = ExpertStack.of(config, path, link)
+            is_whole = place.is_whole
+        elif link.form is Form.EXPERTS or link.columns:
+            parts = [weight[:, columns] for columns in link.columns] or weight
+            for name, part in zip(link.names, parts, strict=True):
+                yield name, np.ascontiguousarray(link.view(part))
+            continue
+        tensor = half_filled.pop(place.name, None)
+        if tensor is None:
+            tensor = np.empty(place.their_shape, weight.dtype)
+        else:
+            is_whole = True
+        place.view(tensor)[...] = weight
+        if is_whole:
+            yield place.name, tensor
+        else:
+            half_filled[place.name] = tensor
+
+
+def write_config(path: Path, values: Mapping[str, Any]) -> None:
+    write_json(path, {**values, VERSION_KEY: FORMAT_VERSION})
+
+
+def write_json(path: Path, values: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n")

@@ -1,0 +1,284 @@
+"""Quantized tensors in safetensors files: FP8, compressed-tensors, GPTQ, AWQ and MXFP4.
+
+The several tensors that a library stores for a matrix appear as the one that they stand for.
+Activations are never quantized, so the scales that a checkpoint has for them are left out.
+"""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+
+from maxtext_vllm.architecture import Code
+from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.families.quantization import PER_CHANNEL, PER_TENSOR, Block, Scheme
+from maxtext_vllm.quant.coded import CodedMatrix, Layout, bits_of, code_dtype
+from maxtext_vllm.utils.integers import cdiv
+from maxtext_vllm.weights.huggingface.tensor_files import Stored
+
+type Tensors = dict[str, Stored]
+
+_FOR_ACTIVATIONS = re.compile(
+    r".*[._](input|output|activation|k|v|kv|q|prob)_(scale|scale_ub|zero_point)"
+)
+_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # Where in a word each of eight columns is.
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_SCALE_DTYPES = {"float16": np.dtype(np.float16), "bfloat16": _BFLOAT16}
+
+
+@dataclasses.dataclass(frozen=True)
+class QuantizedTensor(Stored):
+    """`read` decodes it. `coded` is `[*experts, inputs, outputs]`, whichever way round that is."""
+
+    layout: Layout
+    coded: Callable[[], CodedMatrix]
+
+
+def with_quantized(tensors: Tensors, scheme: Scheme | None) -> Tensors:
+    left = dict(tensors)
+    found = {}
+    for name, stored in tensors.items():
+        module = name.rpartition(".")[0]
+        if name.endswith("_blocks") and f"{name[:-7]}_scales" in left:
+            found[name[:-7]] = _mxfp4(name[:-7], left)
+        elif name.endswith(".qweight"):
+            found[f"{module}.weight"] = _gptq_or_awq(module, left, _needed(scheme, name))
+        elif name.endswith(".weight_packed"):
+            found[f"{module}.weight"] = _packed(f"{module}.weight", left, _needed(scheme, name))
+        elif stored.dtype in ("F8_E4M3", "I8") and _scale_name(name) & left.keys():
+            found[name] = _unpacked(name, left, _needed(scheme, name))
+    if scheme:
+        left = {name: each for name, each in left.items() if not _FOR_ACTIVATIONS.fullmatch(name)}
+    if twice := left.keys() & found.keys():
+        raise WeightsError(f"The files hold {min(twice)} both quantized and not. Save it again.")
+    return left | found
+
+
+def _needed(scheme: Scheme | None, name: str) -> Scheme:
+    if scheme is None:
+        raise WeightsError(
+            f"{name} is quantized, and config.json has no quantization_config to say how. Use the "
+            "config.json that was saved with these weights."
+        )
+    return scheme
+
+
+def _scale_name(name: str) -> set[str]:
+    return {f"{name}_scale", f"{name}_scale_inv"}  # Both are multiplied by.
+
+
+def _take(tensors: Tensors, name: str) -> Stored:
+    if name not in tensors:
+        raise WeightsError(f"The quantized checkpoint lacks {name}. Download it again.")
+    return tensors.pop(name)
+
+
+def _require(holds: bool, name: str, scheme: Scheme) -> None:
+    if not holds:
+        raise WeightsError(
+            f"The tensors of {name} are not what config.json's {scheme.method} quantization_config "
+            "describes. Use the config.json that was saved with these weights."
+        )
+
+
+def _block(name: str, shape: tuple[int, ...], scales: tuple[int, ...], scheme: Scheme) -> Block:
+    """The outputs and inputs that share a scale, for a weight of `[*experts, outputs, inputs]`."""
+    *experts, outputs, inputs = shape
+    counts = (*scales[len(experts) :], 1, 1)[:2]
+    fitting = set()
+    for rows, columns in *scheme.blocks, PER_CHANNEL, PER_TENSOR:
+        block = min(rows or outputs, outputs), min(columns or inputs, inputs)
+        if (cdiv(outputs, block[0]), cdiv(inputs, block[1])) == counts:
+            fitting.add(block)
+    same_experts = scales[: len(experts)] == tuple(experts) and len(scales) <= len(shape)
+    _require(len(fitting) == 1 and same_experts, name, scheme)
+    return fitting.pop()
+
+
+def _unpack(words: np.ndarray, bits: int, axis: int) -> np.ndarray:
+    """Unsigned integers, a byte each, from words that hold the first in their lowest bits."""
+    values = np.ascontiguousarray(np.moveaxis(words, axis, -1)).view(np.uint8)
+    if bits == 4:
+        values = np.stack([values & 15, values >> 4], axis=-1).reshape(*values.shape[:-1], -1)
+    return np.moveaxis(values, -1, axis)
+
+
+def _centred_codes(unsigned: np.ndarray, code: Code) -> np.ndarray:
+    return (unsigned ^ np.uint8(2 ** (bits_of(code) - 1))).view(code_dtype(code))
+
+
+def _centred_zeros(unsigned: np.ndarray, code: Code) -> np.ndarray:
+    return (unsigned - np.uint8(2 ** (bits_of(code) - 1))).view(np.int8)
+
+
+def _layout(code: Code, group: int, scales: Stored, zeros: bool, act_order: bool) -> Layout:
+    dtype = _SCALE_DTYPES.get(scales.dtype, np.dtype(np.float32))
+    return Layout(code, group, dtype, zeros, act_order)
+
+
+def _read_scales(name: str, scales: Stored, layout: Layout, scheme: Scheme) -> np.ndarray:
+    """Bytes are exponents of 2."""
+    _require("float" in scales.dtype or scales.dtype in ("uint8", "F8_E8M0"), name, scheme)
+    values = scales.read()
+    if scales.dtype == "uint8":
+        values = values.view(ml_dtypes.float8_e8m0fnu)
+    return values.astype(layout.scale_dtype)
+
+
+def _row_groups(
+    name: str, indices: Stored | None, layout: Layout, depth: int, scheme: Scheme
+) -> np.ndarray | None:
+    in_order = np.arange(depth, dtype=np.int32) // layout.group
+    given = in_order if indices is None else indices.read().astype(np.int32)
+    if (given == -1).all():  # As compressed-tensors leaves them when it has not reordered.
+        given = in_order
+    _require(np.array_equal(np.sort(given) if layout.act_order else given, in_order), name, scheme)
+    return given[:, None] if layout.act_order else None
+
+
+def _outputs_first(
+    shape: tuple[int, ...], layout: Layout, coded: Callable[[], CodedMatrix]
+) -> QuantizedTensor:
+    def read() -> np.ndarray:
+        return coded().decode().swapaxes(-1, -2)
+
+    return QuantizedTensor(shape, layout.code, read, layout, coded)
+
+
+def _unpacked(name: str, tensors: Tensors, scheme: Scheme) -> QuantizedTensor:
+    weight = tensors.pop(name)
+    code: Code = "int8" if weight.dtype == "I8" else "fp8"
+    _require(len(weight.shape) >= 2, name, scheme)
+
+    def codes() -> np.ndarray:
+        values = weight.read().view(code_dtype(code))
+        if code == "fp8" and (values & 0x7F).max() == 0x7F:
+            raise WeightsError(f"{name} holds a NaN. Download or quantize the model again.")
+        return values
+
+    return _with_scales(name, tensors, scheme, weight.shape, code, codes)
+
+
+def _packed(name: str, tensors: Tensors, scheme: Scheme) -> QuantizedTensor:
+    words = tensors.pop(f"{name}_packed")
+    shape = tuple(_take(tensors, f"{name}_shape").read().tolist())
+    _require(words.dtype == "I32" and len(shape) == 2, name, scheme)
+    outputs, inputs = shape
+    code: Code = "int4" if words.shape[-1] == cdiv(inputs, 8) else "int8"
+    _require(words.shape == (outputs, cdiv(inputs * bits_of(code), 32)), name, scheme)
+
+    def codes() -> np.ndarray:
+        return _centred_codes(_unpack(words.read(), bits_of(code), -1)[:, :inputs], code)
+
+    return _with_scales(name, tensors, scheme, shape, code, codes)
+
+
+def _with_scales(
+    name: str,
+    tensors: Tensors,
+    scheme: Scheme,
+    shape: tuple[int, ...],
+    code: Code,
+    codes: Callable[[], np.ndarray],
+) -> QuantizedTensor:
+    """Here codes, scales and zero points all have their outputs first."""
+    *experts, outputs, inputs = shape
+    scales = _take(tensors, min(_scale_name(name) & tensors.keys(), default=f"{name}_scale"))
+    zeros = tensors.pop(f"{name}_zero_point", None)
+    indices = tensors.pop(f"{name}_g_idx", None)
+    rows, group = _block(name, shape, scales.shape, scheme)
+    has_zeros = bool(zeros) and code != "fp8"
+    _require(has_zeros or scheme.symmetric or len(scheme.blocks) > 1, name, scheme)
+    _require(bool(indices) or not scheme.act_order or len(scheme.blocks) > 1, name, scheme)
+    layout = _layout(code, group, scales, has_zeros, act_order=bool(indices))
+    counts = *experts, cdiv(outputs, rows), cdiv(inputs, group)
+
+    def by_column(array: np.ndarray) -> np.ndarray:
+        _require(array.size == np.prod(counts), name, scheme)
+        return array.reshape(counts)[..., np.arange(outputs) // rows, :].swapaxes(-1, -2)
+
+    def zero_points(stored: Stored) -> np.ndarray:
+        if stored.dtype != "I32":
+            return stored.read().astype(np.int8)
+        return _centred_zeros(_unpack(stored.read(), bits_of(code), 0)[: counts[0]], code)
+
+    def coded() -> CodedMatrix:
+        return CodedMatrix(
+            code,
+            group,
+            codes=codes().swapaxes(-1, -2),
+            scales=by_column(_read_scales(name, scales, layout, scheme)),
+            zeros=by_column(zero_points(zeros)) if zeros and has_zeros else None,
+            row_groups=_row_groups(name, indices, layout, inputs, scheme),
+        )
+
+    return _outputs_first(shape, layout, coded)
+
+
+def _gptq_or_awq(module: str, tensors: Tensors, scheme: Scheme) -> QuantizedTensor:
+    """Both have their inputs first. GPTQ packs a column's codes together, and AWQ a row's."""
+    words, zeros, scales = (
+        _take(tensors, f"{module}.{n}") for n in ("qweight", "qzeros", "scales")
+    )
+    indices = tensors.pop(f"{module}.g_idx", None)
+    require = functools.partial(_require, name=module, scheme=scheme)
+    is_awq = scheme.method == "awq"
+    require(is_awq or scheme.method == "gptq")
+    require(words.dtype == zeros.dtype == "I32" and len(words.shape) == len(scales.shape) == 2)
+    code = scheme.code
+    bits = bits_of(code)
+    groups, outputs = scales.shape
+    inputs = words.shape[0] if is_awq else words.shape[0] * 32 // bits
+    require(zeros.shape == (groups, cdiv(outputs * bits, 32)))
+    require(words.shape[1] == (zeros.shape[1] if is_awq else outputs))
+    require(bool(indices) or not scheme.act_order)
+    _, group = _block(module, (outputs, inputs), (outputs, groups), scheme)
+    layout = _layout(code, group, scales, not scheme.symmetric, scheme.act_order)
+
+    def along_rows(packed: np.ndarray) -> np.ndarray:
+        values = _unpack(packed, bits, 1)
+        if is_awq:
+            values = values.reshape(len(values), -1, 8)[..., _AWQ_ORDER].reshape(values.shape)
+        return values[:, :outputs]
+
+    def coded() -> CodedMatrix:
+        ones = np.uint32(0xFFFFFFFF // (2**bits - 1) if scheme.zeros_less_one else 0)
+        points = _centred_zeros(along_rows(zeros.read().view(np.uint32) + ones), code)
+        # Symmetric codes are centred, whichever of the two formats their zero points were saved in.
+        require(layout.has_zeros or np.unique(points).tolist() in ([-1], [0], [1]))
+        unsigned = along_rows(words.read()) if is_awq else _unpack(words.read(), bits, 0)
+        return CodedMatrix(
+            code,
+            group,
+            codes=_centred_codes(unsigned, code),
+            scales=_read_scales(module, scales, layout, scheme),
+            zeros=points if layout.has_zeros else None,
+            row_groups=_row_groups(module, indices, layout, inputs, scheme),
+        )
+
+    return _outputs_first((outputs, inputs), layout, coded)
+
+
+def _mxfp4(name: str, tensors: Tensors) -> QuantizedTensor:
+    """Blocks are `[experts, outputs, groups, 16]` bytes. The tensor has its inputs first."""
+    blocks = tensors.pop(f"{name}_blocks")
+    scales = tensors.pop(f"{name}_scales")
+    if (blocks.dtype, scales.dtype, blocks.shape) != ("uint8", "uint8", (*scales.shape[:3], 16)):
+        raise WeightsError(
+            f"{name}_blocks {blocks.shape} and _scales {scales.shape} are not MXFP4."
+        )
+    experts, outputs, groups = scales.shape
+
+    def coded() -> CodedMatrix:
+        codes = _unpack(blocks.read().reshape(experts, outputs, -1), 4, -1)
+        powers = scales.read().view(ml_dtypes.float8_e8m0fnu).astype(_BFLOAT16)
+        return CodedMatrix("fp4", 32, codes.swapaxes(1, 2), powers.swapaxes(1, 2))
+
+    def read() -> np.ndarray:
+        return coded().decode(_BFLOAT16)
+
+    shape = experts, groups * 32, outputs
+    return QuantizedTensor(shape, "fp4", read, Layout("fp4", 32, _BFLOAT16), coded)

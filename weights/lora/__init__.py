@@ -1,0 +1,1 @@
+"""Reads LoRA adapters, in PEFT's format and in Tunix's."""

@@ -1,0 +1,1 @@
+"""Reads MaxText's checkpoints, and knows what MaxText computes from them."""

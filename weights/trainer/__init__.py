@@ -1,0 +1,1 @@
+"""Reads a trainer's live state."""
