@@ -47,14 +47,12 @@ def _install_checks() -> None:
     from maxtext_vllm.compat.vllm.engine import engine_core, failed_pooling
     from maxtext_vllm.compat.vllm.front_end import chat_templates, detokenizer
     from maxtext_vllm.compat.vllm.processes import start_errors
-    from maxtext_vllm.weights.hub import ModelFiles
 
     vllm_hooks.check_engine_arguments(arguments.prepare_arguments)
     vllm_hooks.check_every_request(refusals.check_request)
     vllm_hooks.check_media(refusals.refuse_media)
     vllm_hooks.check_before_sleep(engine_flags.check_sleep)
     vllm_hooks.replace_grammar_manager(_grammar_manager, model.is_ours)
-    vllm_hooks.load_tokenizers_within(lambda name: ModelFiles(name).read_by_transformers())
     chat_templates.refuse_what_is_left_out()
     detokenizer.replace_decode_stream()
     sampling_params.allow_every_option_with_drafts()

@@ -135,7 +135,8 @@ def test_pallas_still_overflows_its_offsets_into_bytes_beyond_2_gib(monkeypatch,
 
     triton_offsets.widen_for_bytes()
     assert offsets_are_wide()
-    monkeypatch.setattr(lowering, "_compute_offsets_from_indices", triton_offsets.unpatched)
+    unpatched = lowering._compute_offsets_from_indices.__wrapped__
+    monkeypatch.setattr(lowering, "_compute_offsets_from_indices", unpatched)
     assert not offsets_are_wide()
 
 

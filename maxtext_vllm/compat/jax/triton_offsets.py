@@ -5,22 +5,24 @@ layer's 8-bit KV cache on a large GPU. This patch can go when Pallas counts elem
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax.numpy as jnp
 from jax._src.pallas.triton import lowering
 
-unpatched = lowering._compute_offsets_from_indices
+from maxtext_vllm.compat.patch import patch
 
 
+@functools.cache
 def widen_for_bytes() -> None:
-    lowering._compute_offsets_from_indices = _offsets
+    patch(lowering, "_compute_offsets_from_indices")(_offsets)
 
 
-def _offsets(block_info: Any, nd_indexer: Any) -> Any:
+def _offsets(original: Any, block_info: Any, nd_indexer: Any) -> Any:
     """Only the offsets' width depends on the dtype."""
     array = block_info.full_shape_dtype
     if array.dtype.itemsize == 1:
         wider = array.update(dtype=jnp.dtype(jnp.int16))
         block_info = dataclasses.replace(block_info, full_shape_dtype=wider)
-    return unpatched(block_info, nd_indexer)
+    return original(block_info, nd_indexer)

@@ -11,6 +11,8 @@ from typing import Any
 
 import jax
 
+from maxtext_vllm.compat.patch import patch
+
 _PARTS = ("qvalue", "scale", "zero_point")
 
 
@@ -19,15 +21,13 @@ def complete_boxes() -> None:
     from qwix import QArray
     from qwix._src.providers.boxed_param import WithAux
 
-    astype = WithAux.astype
-
-    def cast(self: Any, dtype: Any) -> Any:
+    @patch(WithAux, "astype")
+    def cast(astype: Any, self: Any, dtype: Any) -> Any:
         if isinstance(self.array, QArray):
             return self.replace(array=self.value.array.astype(dtype))
         return astype(self, dtype)
 
     WithAux.get_value = lambda self: self.value
-    WithAux.astype = cast
 
 
 def is_part(path: str) -> bool:

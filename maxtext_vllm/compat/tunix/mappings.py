@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from maxtext_vllm.compat.on_import import when_imported
+from maxtext_vllm.compat.patch import patch
 
 _MODULE = "tunix.generate.mappings"
 
@@ -24,12 +25,8 @@ def choose_mappings_with(choose: Chooser) -> None:
 
 
 def _patch(module: ModuleType, choose: Chooser) -> None:
-    from_model = module.MappingConfig.from_model
-
-    def chosen(model: Any, backend: str = "vllm_jax", **overrides: Any) -> Any:
+    @patch(module.MappingConfig, "from_model")
+    def chosen(from_model: Any, model: Any, backend: str = "vllm_jax", **overrides: Any) -> Any:
         theirs = functools.partial(from_model, model, backend, **overrides)
         fields = choose(model, theirs) if backend == "vllm_jax" else None
         return theirs() if fields is None else module.MappingConfig(**fields | overrides)
-
-    chosen.__wrapped__ = from_model  # type: ignore[attr-defined]
-    module.MappingConfig.from_model = staticmethod(chosen)

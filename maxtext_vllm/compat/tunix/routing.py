@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from maxtext_vllm.compat.patch import patch
+
 UNROUTED = -1
 
 _collected: contextvars.ContextVar[list[np.ndarray]] = contextvars.ContextVar("routed_experts")
@@ -30,10 +32,9 @@ def keep_routed_experts(rollout_class: Any) -> None:
     """In every cluster whose rollout is of this class."""
     keep_in_cluster()
     _patch_agentic_learner()
-    generate = rollout_class.generate
 
-    @functools.wraps(generate)
-    def collecting(self: Any, *args: Any, **kwargs: Any) -> Any:
+    @patch(rollout_class, "generate")
+    def collecting(generate: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         if (rows := _collected.get(None)) is None:
             return generate(self, *args, **kwargs)
         output = generate(self, *args, **kwargs)
@@ -42,17 +43,13 @@ def keep_routed_experts(rollout_class: Any) -> None:
             rows.extend(map(for_every_token, output.routed_experts, lengths))
         return output
 
-    rollout_class.generate = collecting
-
 
 @functools.cache
 def keep_in_cluster() -> None:
-    from tunix.rl.rl_cluster import RLEngine  # Older versions lack it, and replay too.
+    from tunix.rl.rl_cluster import RLEngine
 
-    generate = RLEngine.generate
-
-    @functools.wraps(generate)
-    def keeping(self: RLEngine, *args: Any, **kwargs: Any) -> Any:
+    @patch(RLEngine, "generate")
+    def keeping(generate: Any, self: RLEngine, *args: Any, **kwargs: Any) -> Any:
         rows: list[np.ndarray] = []
         token = _collected.set(rows)
         try:
@@ -61,22 +58,18 @@ def keep_in_cluster() -> None:
             _collected.reset(token)
         return dataclasses.replace(output, routed_experts=rows) if rows else output
 
-    RLEngine.generate = keeping
-
 
 @functools.cache
 def _patch_agentic_learner() -> None:
     from tunix.rl.agentic.agentic_rl_learner import AgenticRLLearner
 
-    model_call = AgenticRLLearner._model_call
-
-    @functools.wraps(model_call)
-    def from_start(self: Any, *args: Any, routed_experts_prompt_start: int = 0, **kw: Any) -> Any:
+    @patch(AgenticRLLearner, "_model_call")
+    def from_start(
+        model_call: Any, self: Any, *args: Any, routed_experts_prompt_start: int = 0, **kw: Any
+    ) -> Any:
         output = model_call(self, *args, **kw)
         if not output.routed_experts:
             return output
         # The collector takes a turn's last token from the next turn, which does route it.
         rows = [each[routed_experts_prompt_start:-1] for each in output.routed_experts]
         return dataclasses.replace(output, routed_experts=rows)
-
-    AgenticRLLearner._model_call = from_start

@@ -3,19 +3,17 @@
 With experts, vLLM would keep replicas in lock step. This can go when it asks the platform instead.
 """
 
-import functools
 from typing import Any
 
+from maxtext_vllm.compat.patch import patch
 from maxtext_vllm.compat.vllm import hooks as vllm_hooks
 
 
 def leave_check_to_worker() -> None:
     from vllm.config import VllmConfig
 
-    verify = VllmConfig._verify_aux_output_compatibility
-
-    @functools.wraps(verify)
-    def verifying(self: Any) -> None:
+    @patch(VllmConfig, "_verify_aux_output_compatibility")
+    def verifying(verify: Any, self: Any) -> None:
         if not (self.aux_output_config.enabled and vllm_hooks.is_active()):
             verify(self)
             return
@@ -26,5 +24,3 @@ def leave_check_to_worker() -> None:
             verify(self)
         finally:
             sizes.num_experts = told
-
-    VllmConfig._verify_aux_output_compatibility = verifying

@@ -4,32 +4,27 @@ vLLM shows a worker a request only once it has hashed and scheduled it, and leav
 to drop the prefix cache after a weight update. This can go when a worker has a say in both.
 """
 
-import functools
 import weakref
 from typing import Any
+
+from maxtext_vllm.compat.patch import patch
 
 
 def link_worker() -> None:
     """A worker that has `admit` is given the scheduler, and then each request before it."""
     from vllm.v1.engine.core import EngineCore
 
-    start = EngineCore.__init__
-    preprocess = EngineCore.preprocess_add_request
-
-    @functools.wraps(start)
-    def starting(self: Any, *args: Any, **kwargs: Any) -> None:
-        start(self, *args, **kwargs)
+    @patch(EngineCore, "__init__")
+    def start(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
         if worker := _worker(self):
             worker.link(weakref.proxy(self.scheduler))
 
-    @functools.wraps(preprocess)
-    def admitting(self: Any, request: Any) -> Any:
+    @patch(EngineCore, "preprocess_add_request")
+    def admit(original: Any, self: Any, request: Any) -> Any:
         if worker := _worker(self):
             worker.admit(request)
-        return preprocess(self, request)
-
-    EngineCore.__init__ = starting
-    EngineCore.preprocess_add_request = admitting
+        return original(self, request)
 
 
 def _worker(engine: Any) -> Any:

@@ -3,20 +3,21 @@
 vLLM's front end asserts that there is one, and then answers nobody. This can go when it does not.
 """
 
-import functools
 from typing import Any
+
+from maxtext_vllm.compat.patch import patch
 
 
 def report_missing_results() -> None:
     from vllm.outputs import RequestError
     from vllm.v1.engine import output_processor
 
-    process = output_processor.OutputProcessor.process_outputs
-    make = output_processor.RequestState.make_request_output
     nothing = output_processor.EMPTY_CPU_TENSOR
 
-    @functools.wraps(process)
-    def processing(self: Any, engine_core_outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
+    @patch(output_processor.OutputProcessor, "process_outputs")
+    def processing(
+        process: Any, self: Any, engine_core_outputs: list[Any], *args: Any, **kwargs: Any
+    ) -> Any:
         for output in engine_core_outputs:
             if output.finished and output.pooling_output is None:
                 state = self.request_states.get(output.request_id)
@@ -24,8 +25,9 @@ def report_missing_results() -> None:
                     output.pooling_output = nothing
         return process(self, engine_core_outputs, *args, **kwargs)
 
-    @functools.wraps(make)
+    @patch(output_processor.RequestState, "make_request_output")
     def making(
+        make: Any,
         self: Any,
         new_token_ids: Any,
         pooling_output: Any,
@@ -40,6 +42,3 @@ def report_missing_results() -> None:
         if result and pooling_output is nothing and not result.error:
             result.error = RequestError("no_result", stop_reason or "The request was aborted.")
         return result
-
-    output_processor.OutputProcessor.process_outputs = processing
-    output_processor.RequestState.make_request_output = making

@@ -6,7 +6,7 @@ to end one request with an error of its choice.
 """
 
 import dataclasses
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
@@ -16,6 +16,8 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
+
+from maxtext_vllm.compat.patch import patch
 
 BAD_REQUEST = "Bad request: "
 
@@ -59,38 +61,31 @@ class FailsRequestsAlone(Scheduler):
 
 def report_failures(engine: Any) -> None:
     """Every route reaches the worker through one of these methods of vLLM's `AsyncLLM`."""
-    generate = engine.generate
-    engine.generate = lambda *args, **kwargs: _raising(generate(*args, **kwargs))
-    engine.collective_rpc = _blaming(engine.collective_rpc)
 
+    @patch(engine, "generate")
+    def generate(original: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        return _raising(original(*args, **kwargs))
 
-def report_bad_adapters(serving_models: Any) -> None:
-    serving_models.load_lora_adapter = _answering_400(serving_models.load_lora_adapter)
-
-
-def _blaming(call: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
-    async def calling(*args: Any, **kwargs: Any) -> Any:
+    @patch(engine, "collective_rpc")
+    async def call(original: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            return await call(*args, **kwargs)
+            return await original(*args, **kwargs)
         except Exception as error:
             if reason := str(error).partition(BAD_REQUEST)[2]:
                 raise VLLMValidationError(reason) from None
             raise
 
-    return calling
 
-
-def _answering_400(load: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
-    async def loading(*args: Any, **kwargs: Any) -> Any:
-        answer = await load(*args, **kwargs)
+def report_bad_adapters(serving_models: Any) -> None:
+    @patch(serving_models, "load_lora_adapter")
+    async def load(original: Any, *args: Any, **kwargs: Any) -> Any:
+        answer = await original(*args, **kwargs)
         error = getattr(answer, "error", None)
         if error and (reason := error.message.partition(BAD_REQUEST)[2]):
             error.message = reason
             error.type = "BadRequestError"
             error.code = 400
         return answer
-
-    return loading
 
 
 async def _raising(results: Any) -> AsyncIterator[Any]:

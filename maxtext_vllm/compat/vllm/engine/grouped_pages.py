@@ -17,6 +17,8 @@ from vllm.v1.core.kv_cache_utils import (
 )
 from vllm.v1.request import Request
 
+from maxtext_vllm.compat.patch import patch
+
 # A request follows its cached prefix to a group that is fuller by up to so many times its length.
 _PREFIX_WORTH = 2
 
@@ -63,18 +65,20 @@ class _GroupedPages:
         self._homes: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()
         self.free = _grow(self._pool, groups)
 
-    def get_computed_blocks(self, request: Request) -> Any:
+    def get_computed_blocks(self, original: Any, request: Request) -> Any:
         """vLLM asks this of each request that has no pages, before it gives it any."""
         home = max(range(self._groups), key=lambda group: self._appeal(request, group))
         self._homes[request] = home
         with self._within(home):
-            return KVCacheManager.get_computed_blocks(self._manager, request)
+            return original(request)
 
-    def allocate_slots(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+    def allocate_slots(self, original: Any, request: Request, *args: Any, **kwargs: Any) -> Any:
         with self._within(self._homes[request]):
-            return KVCacheManager.allocate_slots(self._manager, request, *args, **kwargs)
+            return original(request, *args, **kwargs)
 
-    def get_cached_block(self, block_hash: Any, kv_cache_group_ids: list[int]) -> Any:
+    def get_cached_block(
+        self, original: Any, block_hash: Any, kv_cache_group_ids: list[int]
+    ) -> Any:
         keys = (make_block_hash_with_group_id(block_hash, id_) for id_ in kv_cache_group_ids)
         pages = list(map(self._cached_here, keys))
         return pages if all(pages) else None
@@ -117,6 +121,6 @@ def group_pages(manager: KVCacheManager, groups: int, page_size: int) -> None:
     """Before any request has come. The manager's own pages become the first group's."""
     grouped = _GroupedPages(manager, groups, page_size)
     manager.block_pool.free_block_queue = grouped.free
-    manager.block_pool.get_cached_block = grouped.get_cached_block
-    manager.get_computed_blocks = grouped.get_computed_blocks
-    manager.allocate_slots = grouped.allocate_slots
+    patch(manager.block_pool, "get_cached_block")(grouped.get_cached_block)
+    patch(manager, "get_computed_blocks")(grouped.get_computed_blocks)
+    patch(manager, "allocate_slots")(grouped.allocate_slots)

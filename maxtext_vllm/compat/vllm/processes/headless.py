@@ -4,17 +4,20 @@ vLLM starts its own executor there, with a process for each device, whichever on
 This can go when it starts the configured one.
 """
 
+import functools
 from types import SimpleNamespace
 from typing import Any
 
+from maxtext_vllm.compat.patch import patch
 
+
+@functools.cache
 def run_on_followers(function: str) -> None:
     """The function of this name gets the `VllmConfig`, and returns when the engine stops."""
     from vllm.entrypoints.cli import serve
     from vllm.utils.import_utils import resolve_obj_by_qualname
 
-    def executor(vllm_config: Any, monitor_workers: bool) -> SimpleNamespace:
+    @patch(serve, "MultiprocExecutor")
+    def executor(original: Any, vllm_config: Any, monitor_workers: bool) -> SimpleNamespace:
         follow = resolve_obj_by_qualname(function)
         return SimpleNamespace(start_worker_monitor=lambda inline: follow(vllm_config))
-
-    serve.MultiprocExecutor = executor

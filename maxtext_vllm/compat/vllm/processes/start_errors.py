@@ -5,7 +5,6 @@ above". This can go when vLLM sends the error to the front end.
 """
 
 import atexit
-import functools
 import logging
 import os
 import sys
@@ -15,6 +14,7 @@ from typing import Any
 
 import pydantic
 
+from maxtext_vllm.compat.patch import patch
 from maxtext_vllm.errors import ConfigError, WeightsError
 
 _REPORT = "MAXTEXT_VLLM_START_REPORT"  # The file in which an engine leaves its error.
@@ -28,11 +28,9 @@ def carry_engine_errors() -> None:
     from vllm.v1.engine import utils
 
     logging.getLogger("vllm.v1.engine.core").addFilter(_report)
-    start = utils.CoreEngineProcManager.__init__
-    wait = utils.wait_for_engine_startup
 
-    @functools.wraps(start)
-    def start_with_report(self: Any, *arguments: Any, **options: Any) -> None:
+    @patch(utils.CoreEngineProcManager, "__init__")
+    def start_with_report(start: Any, self: Any, *arguments: Any, **options: Any) -> None:
         # It is deleted with the manager.
         self.start_report = tempfile.NamedTemporaryFile(prefix="maxtext-vllm-")  # noqa: SIM115
         os.environ[_REPORT] = self.start_report.name
@@ -41,8 +39,8 @@ def carry_engine_errors() -> None:
         finally:
             del os.environ[_REPORT]
 
-    @functools.wraps(wait)
-    def wait_for_report(*arguments: Any, **options: Any) -> None:
+    @patch(utils, "wait_for_engine_startup")
+    def wait_for_report(wait: Any, *arguments: Any, **options: Any) -> None:
         try:
             wait(*arguments, **options)
         except RuntimeError:
@@ -51,9 +49,6 @@ def carry_engine_errors() -> None:
             if report and (cause := Path(report.name).read_text("utf-8")):
                 raise EngineStartError(f"The engine did not start. {cause}") from None
             raise
-
-    utils.CoreEngineProcManager.__init__ = start_with_report
-    utils.wait_for_engine_startup = wait_for_report
 
 
 def _report(record: logging.LogRecord) -> bool:

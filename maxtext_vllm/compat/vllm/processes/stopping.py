@@ -1,5 +1,6 @@
 """How `vllm serve` ends: on a signal at any time, on all its hosts, and with the right status."""
 
+import functools
 from typing import Any
 
 from vllm.v1.engine import utils
@@ -10,27 +11,27 @@ from maxtext_vllm.compat.patch import patch
 
 def heed_signals_while_starting() -> None:
     """This can go when vLLM's `zmq_socket_ctx` stops swallowing `KeyboardInterrupt`."""
-    usual_wait = utils.wait_for_engine_startup
 
-    def wait(*arguments: Any, **options: Any) -> None:
+    @patch(utils, "wait_for_engine_startup")
+    def wait(original: Any, *arguments: Any, **options: Any) -> None:
         try:
-            usual_wait(*arguments, **options)
+            original(*arguments, **options)
         except KeyboardInterrupt:  # vLLM raises it for SIGTERM too.
             raise SystemExit("Stopped before the engine had started.") from None
 
-    utils.wait_for_engine_startup = wait
 
-
+@functools.cache
 def let_engines_say_goodbye() -> None:
     """By default vLLM kills an engine at once, which its other hosts would take for a crash.
 
     This can go when vLLM gives every platform the few seconds that it gives ROCm.
     """
 
-    def timeout(for_requests: float | None, for_the_process: float | None) -> float | None:
+    @patch(utils, "get_engine_process_shutdown_timeout")
+    def timeout(
+        original: Any, for_requests: float | None, for_the_process: float | None
+    ) -> float | None:
         return None if for_requests == for_the_process == 0 else for_the_process
-
-    utils.get_engine_process_shutdown_timeout = timeout
 
 
 def fail_what_is_left(engine: Any) -> None:
