@@ -14,11 +14,6 @@ from huggingface_hub import errors as hub_errors
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import consolidated
 
-_JSON_FILES = """
-    tokenizer_config.json tokenizer.json special_tokens_map.json added_tokens.json vocab.json
-    config.json generation_config.json
-""".split()
-
 
 @dataclasses.dataclass(frozen=True)
 class ModelFiles:
@@ -108,25 +103,6 @@ class ModelFiles:
     def for_transformers(self) -> str:
         """The name to give it, and so vLLM. It expands no `~`."""
         return os.path.expanduser(self.source)
-
-    @contextlib.contextmanager
-    def read_by_transformers(self) -> Iterator[None]:
-        """Its error for a file that it cannot decode does not say which. Here it does."""
-        try:
-            yield
-        except Exception as error:  # The tokenizers library raises a bare Exception.
-            decoding = type(error) is Exception or isinstance(error, OSError | ValueError)
-            for path in filter(
-                None, map(self.find, _JSON_FILES if decoding and self.folder else ())
-            ):
-                try:
-                    json.loads(path.read_text("utf-8"))
-                except ValueError:
-                    raise ConfigError(
-                        f"transformers cannot read {path}: {error}\nSave {path.name} as JSON in "
-                        "plain UTF-8."
-                    ) from error
-            raise
 
     def end_tokens(self, config_from: "ModelFiles | None" = None) -> tuple[int, ...]:
         """Where transformers' `generate` stops. `config_from` stands in for config.json's folder.

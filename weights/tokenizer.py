@@ -25,7 +25,12 @@ def read_tokenizer(files: ModelFiles) -> Any:
         )
     from transformers import AutoTokenizer
 
-    with files.read_by_transformers():
+    try:
         return AutoTokenizer.from_pretrained(
             files.for_transformers(), token=files.token, trust_remote_code=False
         )
+    except Exception as error:  # The tokenizers library raises a bare Exception.
+        raise ConfigError(
+            f"transformers cannot read the tokenizer of {str(files)!r}: {error}\nCheck that its "
+            "files are whole, and are saved as plain UTF-8."
+        ) from error

@@ -6,15 +6,12 @@ import os
 from maxtext_vllm.adapters.cli.shared import log_to_stderr
 from maxtext_vllm.adapters.tunix.train.folder import folder_of
 from maxtext_vllm.adapters.tunix.train.settings import read_settings
-from maxtext_vllm.errors import ConfigError, optional_import
-from maxtext_vllm.utils import versions
+from maxtext_vllm.errors import optional_import
 
 
 def run(args: argparse.Namespace) -> None:
     settings, config = read_settings(args.settings)
     folder_of(settings)  # Importing Tunix takes seconds.
-    if versions.is_older("google-tunix"):
-        raise ConfigError(f"This needs a newer Tunix. {versions.mismatch('google-tunix')}")
     log_to_stderr()
     if not settings.debug:
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")

@@ -1,5 +1,5 @@
 """The model as Tunix's trainer, and vLLM as its rollout."""
 
-from maxtext_vllm.utils.versions import warn_if_untested
+from maxtext_vllm.utils.versions import require_tested
 
-warn_if_untested("google-tunix")
+require_tested("google-tunix")

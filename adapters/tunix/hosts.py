@@ -18,7 +18,7 @@ def check_config(rollout_config: Any, mesh: Mesh) -> None:
             "The rollout's mesh spans hosts, and with no seed each would sample other tokens. Set "
             "RolloutConfig.seed, to the same value on every host."
         )
-    if getattr(rollout_config, "rollout_vllm_server_mode", False):
+    if rollout_config.rollout_vllm_server_mode:
         raise ConfigError(
             "The rollout's mesh spans hosts, whose threads would not arrive in one order. Unset "
             "rollout_vllm_server_mode, and put the prompts in one call."

@@ -1,7 +1,6 @@
 """Tunix's model interface over the transformer. It imports nothing of Tunix's until a sync."""
 
 import dataclasses
-import importlib.metadata
 from collections.abc import Callable
 from typing import Any
 
@@ -174,18 +173,12 @@ class TunixMaxTextAdapter(nnx.Module):
 
     def to_hf_mappings(self, backend: str | None = None) -> dict[str, tuple[str, None]]:
         """With `preprocess_src_state`, this takes the state to the sampler, which checks it."""
-        from tunix.generate.vllm_sampler import VllmSampler
         from tunix.rl.rollout.vllm_rollout import VllmRollout
 
         if backend not in (None, "vllm_jax"):
             raise ConfigError(f'There is no mapping for {backend}. Use rollout_engine="vllm".')
         if uses_tpu_inference():
             return {"served.*": ("served.*", None)}
-        if not hasattr(VllmSampler, "_update_params_torchax"):
-            raise ConfigError(
-                f'rollout_engine="vllm" needs google-tunix 0.1.8, and this is '
-                f"{importlib.metadata.version('google-tunix')}. Upgrade, or use MaxTextRollout."
-            )
         keep_routed_experts(VllmRollout)
         return {PARCEL: (PARCEL, None)}
 

@@ -1,6 +1,5 @@
 """vLLM's completions, as Tunix's `RolloutOutput`."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,8 +33,7 @@ def rollout_output(
             for_every_token(output.routed_experts, len(row) + len(output.token_ids))
             for row, output in zip(rows, outputs, strict=True)
         ]
-    # Older versions of Tunix lack some fields.
-    return RolloutOutput(**{f.name: fields.get(f.name) for f in dataclasses.fields(RolloutOutput)})
+    return RolloutOutput(**{"logits": None, "logprobs": None} | fields)
 
 
 def _text(output: Any, options: dict[str, Any], tokens: RolloutTokens) -> str:

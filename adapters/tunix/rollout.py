@@ -54,12 +54,12 @@ class MaxTextRollout(BaseRollout):
         self._actor = rollout_actor
         self._rollout_config = rollout_config
         self._calls = CallQueue()
-        self._seeds = RowSeeds(by_prompt=getattr(rollout_config, "rollout_vllm_server_mode", False))
+        self._seeds = RowSeeds(by_prompt=rollout_config.rollout_vllm_server_mode)
         self._mesh = devices = settings.rollout_mesh(mesh, rollout_config)
         hosts.check_config(rollout_config, devices)
         about = settings.about_the_model(rollout_config, config or Config())
         model, dtype, ends, self._settings = describe(rollout_actor, config, about, devices)
-        check_lora_config(rollout_actor, getattr(rollout_config, "rollout_vllm_lora_config", None))
+        check_lora_config(rollout_actor, rollout_config.rollout_vllm_lora_config)
         if settings.returns_experts(rollout_config):
             check_replay(rollout_actor, model)
             keep_routed_experts(MaxTextRollout)
@@ -157,9 +157,9 @@ class MaxTextRollout(BaseRollout):
 
     def release_for_training(self, free_weights: bool = True, src_state: Any = None) -> None:
         """Tunix calls this where the trainer shares the devices, and syncs before it samples."""
-        if getattr(self._rollout_config, "rollout_vllm_free_kv_cache_during_weight_sync", True):
+        if self._rollout_config.rollout_vllm_free_kv_cache_during_weight_sync:
             self.close()
-        if free_weights and getattr(self._rollout_config, "rollout_vllm_delete_dst_buffers", True):
+        if free_weights and self._rollout_config.rollout_vllm_delete_dst_buffers:
             core = self._runner.core
             trained = [p for p, v in core.preparer.declared.items() if isinstance(v, nnx.Param)]
             self._calls.run(lambda call: core.weights.free(trained))

@@ -1,4 +1,4 @@
-"""Tunix's `RolloutConfig`, as vLLM's arguments. Older versions of Tunix lack some fields."""
+"""Tunix's `RolloutConfig`, as vLLM's arguments."""
 
 from typing import Any
 
@@ -52,20 +52,20 @@ _FIXED: dict[str, object] = {
 
 def check(rollout_config: Any) -> None:
     for name in _NOT_IMPLEMENTED:
-        if getattr(rollout_config, name, None):
+        if getattr(rollout_config, name):
             raise ConfigError(f"MaxTextRollout does not implement {name}. Leave it unset.")
     for name in _SERVER_MODE_WAITS:
-        if getattr(rollout_config, name, None) and rollout_config.rollout_vllm_server_mode:
+        if getattr(rollout_config, name) and rollout_config.rollout_vllm_server_mode:
             raise ConfigError(
                 f"MaxTextRollout does not implement {name}: each call joins the next step. Leave "
                 "it at 0."
             )
-    if "seed" in getattr(rollout_config, "rollout_vllm_sampling_kwargs", {}):
+    if "seed" in rollout_config.rollout_vllm_sampling_kwargs:
         raise ConfigError("One seed would make a group's samples equal. Set RolloutConfig.seed.")
-    if getattr(rollout_config, "rollout_vllm_sampling_kwargs", {}).get(_FIRST_ROUTED):
+    if rollout_config.rollout_vllm_sampling_kwargs.get(_FIRST_ROUTED):
         raise ConfigError(f"With {_FIRST_ROUTED}, experts would go to the wrong tokens. Drop it.")
     for name, used in _FIXED.items():
-        if getattr(rollout_config, "rollout_vllm_kwargs", {}).get(name, used) != used:
+        if rollout_config.rollout_vllm_kwargs.get(name, used) != used:
             raise ConfigError(
                 f"{name} in rollout_vllm_kwargs would have no effect: MaxTextRollout takes its "
                 "model from the actor, and its sampling from RolloutConfig. Drop it."
@@ -75,9 +75,7 @@ def check(rollout_config: Any) -> None:
 def check_same_engine(given: Any, first: Any) -> None:
     """One call's config may leave the engine's fields at their defaults, but not change them."""
     for name in _OF_THE_ENGINE:
-        if getattr(given, name, None) not in (
-            getattr(c, name, None) for c in (first, type(first)())
-        ):
+        if getattr(given, name) not in (getattr(c, name) for c in (first, type(first)())):
             raise ConfigError(
                 f"{name} differs from the config that the rollout was made with, and cannot "
                 "change. Set it there: in a cluster, in the config for training."
@@ -89,9 +87,9 @@ def rollout_mesh(mesh: Mesh | None, rollout_config: Any) -> Mesh:
     if mesh is None or mesh.empty:
         mesh = serving_mesh()
     sizes = {
-        "data": getattr(rollout_config, "data_parallel_size", -1),
-        "expert": getattr(rollout_config, "expert_parallel_size", 1),
-        "tensor": getattr(rollout_config, "tensor_parallel_size", -1),
+        "data": rollout_config.data_parallel_size,
+        "expert": rollout_config.expert_parallel_size,
+        "tensor": rollout_config.tensor_parallel_size,
     }
     if sizes["data"] == sizes["tensor"] == -1:
         sizes = parallelism_of(mesh) if sizes["expert"] == 1 else sizes | {"data": 1}
@@ -104,15 +102,15 @@ def engine_arguments(rollout_config: Any, mesh: Mesh, dtype: Any, longest: int) 
     arguments = {
         "dtype": jnp.dtype(rollout_config.data_type or dtype).name,
         "max_model_len": min(max(rollout_config.kv_cache_size, needed), longest),
-        "max_logprobs": max(getattr(rollout_config, "num_logprobs", 1), 20),
+        "max_logprobs": max(rollout_config.num_logprobs, 20),
         "logprobs_mode": "processed_logprobs",
     }
     for name, field in _ARGUMENTS.items():
-        if (value := getattr(rollout_config, field, None)) is not None:
+        if (value := getattr(rollout_config, field)) is not None:
             arguments[name] = value
     if "gpu_memory_utilization" not in arguments and mesh.devices.flat[0].platform != "cpu":
         arguments["gpu_memory_utilization"] = 0.2  # As in Tunix: the trainer needs the rest.
-    arguments |= getattr(rollout_config, "rollout_vllm_kwargs", {})
+    arguments |= rollout_config.rollout_vllm_kwargs
     return arguments | {"enable_return_routed_experts": returns_experts(rollout_config)}
 
 
@@ -122,12 +120,12 @@ def wants_trainer_logprobs(rollout_config: Any) -> bool:
     Renormalized over what top-k and top-p leave, they would put an on-policy ratio below 1.
     """
     name = _ARGUMENTS["logprobs_mode"]
-    unchanged = getattr(rollout_config, name, None) == getattr(type(rollout_config), name, None)
-    return unchanged and "logprobs_mode" not in getattr(rollout_config, "rollout_vllm_kwargs", {})
+    unchanged = getattr(rollout_config, name) == getattr(type(rollout_config), name)
+    return unchanged and "logprobs_mode" not in rollout_config.rollout_vllm_kwargs
 
 
 def returns_experts(rollout_config: Any) -> bool:
-    return bool(getattr(rollout_config, "return_routed_experts", False))
+    return bool(rollout_config.return_routed_experts)
 
 
 def with_maxtext_settings(
@@ -135,34 +133,32 @@ def with_maxtext_settings(
 ) -> dict[str, Any]:
     """MaxText's settings for the engine, where the `RolloutConfig` leaves them at its defaults."""
     default = type(rollout_config)()
-    chosen = {"max_model_len", *getattr(rollout_config, "rollout_vllm_kwargs", {})}
+    chosen = {"max_model_len", *rollout_config.rollout_vllm_kwargs}
     for name, field in _ARGUMENTS.items():
-        if getattr(rollout_config, field, None) != getattr(default, field, None):
+        if getattr(rollout_config, field) != getattr(default, field):
             chosen.add(name)
     flags = {name: value for name, value in config.vllm_arguments().items() if name not in chosen}
     names = {"enable_dp_attention", *STORAGE_SETTINGS}
     additional = config.vllm_additional(config.model_dump(include=names, exclude_defaults=True))
     given = arguments.get("additional_config", {})
     keys = additional["maxtext_config"] | given.get("maxtext_config", {})
-    if getattr(rollout_config, "rollout_vllm_enable_dp_attention", False):
+    if rollout_config.rollout_vllm_enable_dp_attention:
         keys["enable_dp_attention"] = True
     return arguments | flags | {"additional_config": additional | given | {"maxtext_config": keys}}
 
 
 def about_the_model(rollout_config: Any, config: Config) -> Config:
     """The name and the architecture keys that are given among vLLM's arguments."""
-    additional = getattr(rollout_config, "rollout_vllm_additional_config", None) or {}
-    additional = getattr(rollout_config, "rollout_vllm_kwargs", {}).get(
-        "additional_config", additional
-    )
+    additional = rollout_config.rollout_vllm_additional_config or {}
+    additional = rollout_config.rollout_vllm_kwargs.get("additional_config", additional)
     keys = config.vllm_additional({"model_name": config.model_name})["maxtext_config"]
     given = make_config(keys | additional.get("maxtext_config", {}))
     return Config(model_name=given.model_name, architecture=given.architecture)
 
 
 def sampling_options(rollout_config: Any, config: Config, ends: list[int]) -> dict[str, Any]:
-    best = getattr(rollout_config, "num_logprobs", 1)
-    wanted = getattr(rollout_config, "return_logprobs", True)
+    best = rollout_config.num_logprobs
+    wanted = rollout_config.return_logprobs
     options = {
         "max_tokens": rollout_config.max_tokens_to_generate,
         "temperature": rollout_config.temperature,
@@ -173,7 +169,7 @@ def sampling_options(rollout_config: Any, config: Config, ends: list[int]) -> di
         "include_stop_str_in_output": True,  # As in Tunix's rollout, and in MaxText's.
         "skip_special_tokens": False,  # Stop strings are looked for in the text that is returned.
     }
-    options |= getattr(rollout_config, "rollout_vllm_sampling_kwargs", {})
+    options |= rollout_config.rollout_vllm_sampling_kwargs
     options["detokenize"] = bool(options["stop"])
     stops = [*(options.get("stop_token_ids") or ()), *(rollout_config.eos_tokens or ())]
     # The engine has no tokenizer, and so no end token of its own.

@@ -26,14 +26,11 @@ from maxtext_vllm.compat.patch import patch
 from maxtext_vllm.compat.tunix.learners import mend_learners
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.utils import versions
 from maxtext_vllm.weights.trainer import tunix_models
 
 
 def is_for(actor: Any) -> bool:
     """In tpu-inference's worker, Tunix's own models are no concern of this package."""
-    if versions.is_older("google-tunix"):  # The actor's mapping says what to install.
-        return False
     if isinstance(actor, TunixMaxTextAdapter):
         return True
     return tunix_models.class_name(actor) is not None and not uses_tpu_inference()

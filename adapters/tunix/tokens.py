@@ -11,7 +11,6 @@ from maxtext_vllm import prompts
 from maxtext_vllm.adapters.tunix.model import NO_TOKEN
 from maxtext_vllm.compat.tunix.later_turns import continue_conversations
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.utils import versions
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ class RolloutTokens:
         self._warned = False
         # SentencePiece takes neither of transformers' keywords, and decodes no special token.
         self._from_transformers = hasattr(tokenizer, "all_special_ids")
-        if self._from_transformers and not versions.is_older("google-tunix"):
+        if self._from_transformers:
             continue_conversations()
 
     def require_tokenizer(self, option: str) -> None:

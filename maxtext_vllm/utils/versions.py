@@ -4,6 +4,8 @@ import functools
 import logging
 from importlib import metadata
 
+from maxtext_vllm.errors import ConfigError
+
 logger = logging.getLogger(__name__)
 
 TESTED = {
@@ -25,20 +27,11 @@ def installed(name: str) -> str | None:
         return None
 
 
-def is_older(name: str) -> bool:
-    """Whether the installed release, if there is one, came before the tested one."""
-
-    def numbers(version: str) -> list[int]:
-        return [int(part) for part in version.split(".")[:3] if part.isdecimal()]
-
-    return numbers(installed(name) or TESTED[name]) < numbers(TESTED[name])
-
-
 def mismatch(name: str) -> str | None:
     """What is wrong with the installed release, if there is one, and the remedy."""
     remedy = f"pip install --no-deps --force-reinstall {name}=={TESTED[name]}"
-    if name == "google-tunix":  # What the release that pip resolves does not bring.
-        remedy += " qwix==0.1.10 && pip install importlib-resources perfetto sqlalchemy tenacity"
+    if name == "google-tunix":  # pip resolves older ones, since these declare bounds that clash.
+        remedy += " qwix==0.1.10"
     if (rival := _RIVALS.get(name)) and installed(rival):
         return (
             f"The package {rival} is installed, where maxtext-vllm needs {name}, which has the "
@@ -50,6 +43,11 @@ def mismatch(name: str) -> str | None:
             f"To use that, run `{remedy}`."
         )
     return None
+
+
+def require_tested(name: str) -> None:
+    if message := mismatch(name):
+        raise ConfigError(message)
 
 
 @functools.cache

@@ -1,13 +1,10 @@
-"""Records a release: its interface, and checkpoints that its own code writes.
+"""Records checkpoints that a release's own code writes.
 
 With the release checked out in RELEASE, and from a folder outside this checkout:
 
     PYTHONPATH=RELEASE CHECKOUT/run python CHECKOUT/tests/release/record.py RELEASE
 """
 
-import ast
-import inspect
-import json
 import os
 import runpy
 import shutil
@@ -38,29 +35,6 @@ CONFIG = {
         "original_max_position_embeddings": 8192,
     },
 }
-
-
-def compile_json_keys():
-    """From the source, since the release's `compile` runs only with libtpu."""
-    import jax
-
-    from maxtext_vllm.adapters.cli import compile
-    from maxtext_vllm.sharding import parallelism_of, serving_mesh
-
-    keys = {f"{axis}_parallelism" for axis in parallelism_of(serving_mesh(jax.devices()[:1]))}
-    for node in ast.walk(ast.parse(inspect.getsource(compile))):
-        if isinstance(node, ast.Dict):
-            keys |= {key.value for key in node.keys if isinstance(key, ast.Constant)}
-        elif isinstance(node, ast.Subscript) and ast.unparse(node.value) == "report":
-            keys.add(node.slice.value)
-    return sorted(keys)
-
-
-def record_interface():
-    import interface
-
-    values = interface.describe() | {"compile_json_keys": compile_json_keys()}
-    interface.RECORD.write_text(json.dumps(values, indent=1) + "\n")
 
 
 def record_checkpoints(scratch):
@@ -105,6 +79,5 @@ if __name__ == "__main__":
 
     if not Path(maxtext_vllm.__file__).is_relative_to(Path(sys.argv[1]).resolve()):
         sys.exit(f"This would record {maxtext_vllm.__file__}. Put the release on PYTHONPATH.")
-    record_interface()
     with tempfile.TemporaryDirectory() as folder:
         record_checkpoints(Path(folder))

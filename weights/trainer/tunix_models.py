@@ -1,7 +1,6 @@
 """Tunix's own models as the actor: what they compute, and which of their weights is which."""
 
 import functools
-import re
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +13,6 @@ from maxtext_vllm.families.tunix_configs import READERS
 from maxtext_vllm.source import model_shapes
 from maxtext_vllm.transformer import EMBEDDING, FINAL_NORM, HEAD
 from maxtext_vllm.utils import versions
-
-_PACKAGE = "google-tunix"
 
 
 def class_name(actor: Any) -> str | None:
@@ -35,15 +32,9 @@ def described(actor: Any) -> tuple[ModelConfig, jnp.dtype] | None:
             f"{name} cannot be the actor. Of Tunix's own models, these can: {known}. Use "
             "TunixMaxTextAdapter(load_model(...)) instead."
         )
-    if _numbers(versions.installed(_PACKAGE) or "") < _numbers(versions.TESTED[_PACKAGE]):
-        raise ConfigError(f"{name} cannot be the actor here. {versions.mismatch(_PACKAGE)}")
-    versions.warn_if_untested(_PACKAGE)
+    versions.require_tested("google-tunix")
     dtype = getattr(actor.config, "dtype", actor.embedder.input_embedding.dtype)
     return READERS[name](actor.config), jnp.dtype(dtype)
-
-
-def _numbers(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 class Link(NamedTuple):

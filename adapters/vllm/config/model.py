@@ -150,8 +150,12 @@ def _read_values(model_config: ModelConfig) -> dict[str, Any]:
     )
     # vLLM takes a hub's error, or a file that it cannot read, for "no such file".
     if model_config.generation_config == "auto" and (path := files.find("generation_config.json")):
-        with files.read_by_transformers():
+        try:
             GenerationConfig._dict_from_json_file(path)
+        except ValueError as error:
+            raise ConfigError(
+                f"transformers cannot read {path}: {error}. Save it as JSON in plain UTF-8."
+            ) from None
     overrides = model_config.hf_overrides
     if callable(overrides):
         return dict(model_config.hf_config.to_dict())

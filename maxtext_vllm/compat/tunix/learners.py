@@ -9,7 +9,6 @@ from maxtext_vllm.compat.tunix import batches as tunix_batches
 from maxtext_vllm.compat.tunix import precision as tunix_precision
 from maxtext_vllm.compat.tunix import rewards as tunix_rewards
 from maxtext_vllm.compat.tunix import scoring as tunix_scoring
-from maxtext_vllm.utils import versions
 
 
 @functools.cache
@@ -23,8 +22,6 @@ def mend_learners(*actor_classes: type[nnx.Module]) -> None:
 
 def _patch(actor_classes: tuple[type[nnx.Module], ...]) -> None:
     tunix_rewards.keep_fractions()
-    if versions.is_older("google-tunix"):  # It lacks most of what the others patch.
-        return
     tunix_rewards.keep_ties()
     tunix_batches.keep_rows()
     tunix_scoring.score_as_sampled()

@@ -3,9 +3,11 @@
 import csv
 import dataclasses
 import json
+import os
 import re
 import runpy
 import shutil
+import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
@@ -19,7 +21,6 @@ import pytest
 import yaml
 from tunix.rl.common import compute_kl_divergence
 
-from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.adapters.tunix.train import cluster, models, refusals
 from maxtext_vllm.adapters.tunix.train.data import load_data
 from maxtext_vllm.adapters.tunix.train.folder import opened
@@ -401,10 +402,13 @@ def test_a_reward_in_maxtexts_form_and_one_in_ours(task, tmp_path, monkeypatch):
     assert [each.tolist() for each in scores.values()] == [[3, 0], [14, 14]]
 
 
-def test_an_old_tunix_is_refused(task, monkeypatch, capsys):
-    monkeypatch.setattr("importlib.metadata.version", lambda name: "0.1.5")
-    assert main(["train-rl", *arguments(task)]) == 2
-    assert "google-tunix==0.1.8" in capsys.readouterr().err
+def test_another_tunix_is_refused(task, tmp_path):
+    (folder := tmp_path / "site/google_tunix-0.1.5.dist-info").mkdir(parents=True)
+    (folder / "METADATA").write_text("Name: google-tunix\nVersion: 0.1.5\n")
+    command = [Path(sys.executable).with_name("maxtext-vllm"), "train-rl", *arguments(task)]
+    variables = os.environ | {"PYTHONPATH": str(folder.parent)}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert done.returncode == 2 and "google-tunix==0.1.8" in done.stderr
 
 
 def test_in_the_example_the_form_alone_earns_nothing():
