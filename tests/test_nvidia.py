@@ -84,12 +84,17 @@ def test_a_missing_plugin_is_named(simulate_gpus, monkeypatch, capsys):
 )
 def test_the_cpu_can_be_chosen(variables, simulate_gpus):
     simulate_gpus()
+    with pytest.raises(ConfigError):
+        nvidia.require_plugin_started("cpu")
     os.environ.update(variables)
+    assert not nvidia.expected()
     nvidia.require_plugin_started("cpu")
 
 
 def test_a_program_can_choose_the_cpu(simulate_gpus):
     simulate_gpus()
+    with pytest.raises(ConfigError):
+        nvidia.require_plugin_started("cpu")
     jax.config.update("jax_platforms", "cpu")
     nvidia.require_plugin_started("cpu")
 

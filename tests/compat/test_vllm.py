@@ -4,6 +4,8 @@ import dataclasses
 import importlib.metadata
 import inspect
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -125,12 +127,10 @@ def test_engine_process():
 
 
 def test_forking():
-    from vllm import env_override
-    from vllm.transformers_utils import config
-
-    assert env_override.torch is torch
-    assert config.GenerationConfig is transformers.GenerationConfig
-    assert core.maybe_register_config_serialize_by_value.__module__ == config.__name__
+    """A spawned engine would import these again."""
+    code = "import sys, vllm.v1.engine.core; print({'torch', 'transformers'} <= set(sys.modules))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.split()[-1] == "True"
 
 
 @pytest.mark.parametrize("name", ["0", "12", "GPU-8932f937", "MIG-GPU-8932f937-d72c/1/0"])

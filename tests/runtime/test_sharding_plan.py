@@ -8,9 +8,9 @@ from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime import aot
 from maxtext_vllm.sharding import serving_mesh
 from tests import models
+from tests.family_rows import ROWS
 from tests.models import Fixture, assert_close, slow_unless
 from tests.runners import in_two_chunks, runner_for
-from tests.test_families import ROWS
 
 DENSE = {name: [(1, 1, 4), (2, 1, 4), (4, 1, 1)] for name in models.FAMILIES}
 MESHES = DENSE | {

@@ -6,7 +6,7 @@ from tunix.rl.grpo.grpo_learner import GRPOConfig, GRPOLearner
 
 from maxtext_vllm import ConfigError, MaxTextRollout
 from tests import agents, models, rl
-from tests.adapters.vllm.test_routed_experts import reference_experts
+from tests.experts import reference_experts
 from tests.tunix_models import tunix_model
 
 REPLAY = {"return_routed_experts": True}

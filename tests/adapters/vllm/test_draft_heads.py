@@ -15,7 +15,7 @@ from maxtext_vllm.runtime.sampling.sampler import Sampler
 from maxtext_vllm.weights.draft_heads import open_eagle3, open_mtp
 from maxtext_vllm.weights.hub import ModelFiles
 from tests import draft_heads, models
-from tests.adapters.vllm.test_speculative import FEW, PROMPTS, counts, drafting
+from tests.drafts import FEW, PROMPTS, counts, drafting
 from tests.engines import generate
 from tests.models import Fixture, assert_close, slow_unless
 

@@ -1,25 +1,12 @@
 """Every checkpoint through vLLM's paged path, in chunks of 16 and past the sliding window."""
 
-import numpy as np
 import pytest
 from vllm.exceptions import VLLMValidationError
 
 from tests import models
 from tests.engines import engine, generate
 from tests.models import TOKENS, Fixture, assert_close, slow_unless
-
-RAW = {"skip_tokenizer_init": True, "logprobs_mode": "raw_logits", "max_logprobs": -1}
-
-
-def as_array(rows):
-    return np.array([[row[token].logprob for token in range(len(row))] for row in rows])
-
-
-def served_logits(llm):
-    results = generate(llm, TOKENS, max_tokens=1, logprobs=-1, prompt_logprobs=-1)
-    return [
-        as_array([*result.prompt_logprobs[1:], *result.outputs[0].logprobs]) for result in results
-    ]
+from tests.served_logits import RAW, as_array, served_logits
 
 
 @pytest.mark.parametrize("fixture", models.sampled(models.CHECKPOINTS, every_layout=False))

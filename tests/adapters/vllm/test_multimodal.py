@@ -8,9 +8,9 @@ from PIL import Image
 from vllm.exceptions import VLLMValidationError
 
 from tests import models
-from tests.adapters.vllm.test_families import served_logits
 from tests.engines import engine
 from tests.models import Fixture, assert_close, slow_unless
+from tests.served_logits import served_logits
 
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}

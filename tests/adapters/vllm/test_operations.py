@@ -76,6 +76,8 @@ def test_two_thousand_mixed_requests(model, tmp_path):
     mix["not finite"] = 0.02  # Beside those: the model is at fault, and so the status is 500.
     kinds = rng.permutation([k for k, share in mix.items() for _ in range(round(share * REQUESTS))])
 
+    valid_answers = []
+
     def send(index):
         kind, request = kinds[index], valid[index % len(valid)]
         if kind == "greedy":
@@ -86,7 +88,9 @@ def test_two_thousand_mixed_requests(model, tmp_path):
             body, _ = bad[(kinds[:index] == "bad").sum() % len(bad)]
             assert server.post(body)[0] // 100 == 4
         elif kind == "schema":
-            servers.answer_to_schema(server, random_schema(int(index)), seed=int(index))
+            valid_answers.append(
+                servers.answer_to_schema(server, random_schema(int(index)), seed=int(index))
+            )
         elif kind == "hang up":
             hang_up(server, request["prompt"])
         else:
@@ -106,6 +110,7 @@ def test_two_thousand_mixed_requests(model, tmp_path):
         preemptions = server.metric("num_preemptions_total")
         print(f"\n{collections.Counter(map(str, kinds))}; {preemptions=}; MiB {memory}")
         assert preemptions > 100
+        assert valid_answers.count(True) > len(valid_answers) / 3
         assert memory[-1] < 1.03 * memory[0]
         assert server.log.count("Finished XLA compilation") == compiled > 0
 

@@ -6,11 +6,11 @@ import pytest
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.utils import host
 from tests import models
-from tests.adapters.vllm.test_families import RAW, served_logits
 from tests.engines import engine, runner_of
 from tests.models import Fixture, assert_close, log_softmax, slow_unless
 from tests.quantized import DATA, FORMATS, expected_logprobs
 from tests.runners import in_two_chunks, runner_for
+from tests.served_logits import RAW, served_logits
 
 
 @pytest.mark.parametrize("name", [slow_unless(n == "int4", n) for n in FORMATS])

@@ -13,28 +13,16 @@ from vllm.sampling_params import StructuredOutputsParams
 from maxtext_vllm import MaxTextRollout
 from maxtext_vllm.adapters.vllm.worker.outputs import StepOutput
 from tests import loras, models, rl
-from tests.adapters.vllm.test_routed_experts import assert_experts
+from tests.drafts import FEW, PROMPTS, counts, drafting
 from tests.engines import core_of, engine, generate, tokens_of
-from tests.models import TOKENS, Fixture, assert_close, slow_unless
+from tests.experts import assert_experts
+from tests.models import Fixture, assert_close, slow_unless
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
-PROMPTS = [TOKENS[0, :20].tolist() * 2, TOKENS[1, :7].tolist(), TOKENS[0, :1].tolist()]
-FEW = {"allowed_token_ids": [7, 8, 9]}  # So that random weights repeat themselves.
 
 
 def by_model(folder, **more):
     return {"model": str(folder), "method": "draft_model", "num_speculative_tokens": 3, **more}
-
-
-def drafting(folder, config, **arguments):
-    return engine(folder, speculative_config=dict(config), disable_log_stats=False, **arguments)
-
-
-def counts(llm):
-    """The drafts so far and those accepted, from vLLM's metrics."""
-    metrics = {metric.name: metric for metric in llm.get_metrics()}
-    names = (f"vllm:spec_decode_num_{kind}_tokens" for kind in ("draft", "accepted"))
-    return np.array([metrics[name].value for name in names])
 
 
 def assert_same(actual, expected, tolerance=2e-4):
