@@ -45,7 +45,7 @@ def _install_checks() -> None:
     from maxtext_vllm.adapters.vllm.server import refusals
     from maxtext_vllm.compat.vllm import renamed_configs, routed_experts, sampling_params
     from maxtext_vllm.compat.vllm.engine import engine_core, failed_pooling
-    from maxtext_vllm.compat.vllm.front_end import chat_templates, detokenizer
+    from maxtext_vllm.compat.vllm.front_end import beam_search, chat_templates, detokenizer
     from maxtext_vllm.compat.vllm.processes import start_errors
 
     vllm_hooks.check_engine_arguments(arguments.prepare_arguments)
@@ -54,6 +54,7 @@ def _install_checks() -> None:
     vllm_hooks.check_before_sleep(engine_flags.check_sleep)
     vllm_hooks.replace_grammar_manager(_grammar_manager, model.is_ours)
     chat_templates.refuse_what_is_left_out()
+    beam_search.stop_at_every_end_token()
     detokenizer.replace_decode_stream()
     sampling_params.allow_every_option_with_drafts()
     end_tokens.install()

@@ -19,6 +19,7 @@ SIZES = {
     "num_kv_heads": 2,
 }
 _LLAMA_LIKE = {"vocab_size": 256, "rope_theta": 500, "norm_eps": 1e-2}
+_LLAMA = _LLAMA_LIKE | {"rope_theta": 1_000_000}
 _GEMMA = {
     "num_embed": 256,
     "final_logit_softcap": None,
@@ -49,8 +50,8 @@ _GEMMA3 = {
     "param_dtype": jnp.float32,
 }
 KINDS = {
-    "llama3": (llama3, llama3.Llama3, _LLAMA_LIKE),
-    "llama3-tied": (llama3, llama3.Llama3, _LLAMA_LIKE | {"weight_tying": True}),
+    "llama3": (llama3, llama3.Llama3, _LLAMA),
+    "llama3-tied": (llama3, llama3.Llama3, _LLAMA | {"weight_tying": True}),
     "qwen2": (qwen2, qwen2.Qwen2, _LLAMA_LIKE | {"use_tied_embedding": True}),
     "qwen3": (qwen3, qwen3.Qwen3, _LLAMA_LIKE),
     "qwen3-moe": (qwen3, qwen3.Qwen3, _LLAMA_LIKE | {"num_experts": 4, "num_experts_per_tok": 2}),

@@ -23,7 +23,10 @@ class _Finder(importlib.abc.MetaPathFinder):
     def find_spec(
         self, name: str, path: Any, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == self._name else None
+        if name != self._name:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # An editable install has its own.
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is None:
             return None
         loader: Any = spec.loader

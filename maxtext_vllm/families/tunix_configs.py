@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -10,15 +9,8 @@ from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import read_config
 
-logger = logging.getLogger(__name__)
-
 _MAX_POSITIONS = 2**20  # Tunix's models have no limit.
 _LLAMA_ROPE_THETA = 1_000_000
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)
 
 
 def _read(model_type: str, config: Any, vocab_size: int, **fields: Any) -> ModelConfig:
@@ -37,10 +29,10 @@ def _read(model_type: str, config: Any, vocab_size: int, **fields: Any) -> Model
 
 def _llama(config: Any) -> ModelConfig:
     if config.rope_theta != _LLAMA_ROPE_THETA:
-        _warn_once(
-            f"Tunix's Llama3 ignores its rope_theta of {config.rope_theta}, and uses "
-            f"{_LLAMA_ROPE_THETA} with no RoPE scaling. The sampler does the same, to agree with "
-            "it. To train the published model, use TunixMaxTextAdapter(load_model(...))."
+        raise ConfigError(
+            f"Tunix's Llama3 ignores its rope_theta of {config.rope_theta} and has no RoPE "
+            "scaling, so it is not the published model. Use TunixMaxTextAdapter(load_model(...)). "
+            f"To keep what Tunix computes, set rope_theta={_LLAMA_ROPE_THETA} in its config."
         )
     return _read(
         "llama",

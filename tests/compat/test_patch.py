@@ -1,7 +1,11 @@
-"""The one function through which other packages are patched."""
+"""How other packages are patched."""
+
+import importlib.util
+import sys
 
 import pytest
 
+from maxtext_vllm.compat.on_import import when_imported
 from maxtext_vllm.compat.patch import patch
 
 
@@ -27,3 +31,19 @@ def test_methods_and_class_methods_are_called_as_before():
     theirs = Theirs()
     assert theirs.method(1) == ("patched", theirs, 1)
     assert theirs.make(1) == Theirs.make(1) == ("patched", Theirs, 1)
+
+
+def test_a_module_is_changed_whichever_finder_has_it(tmp_path, monkeypatch):
+    (tmp_path / "source.py").write_text("changes = []")
+
+    class Editable:
+        def find_spec(self, name, path, target=None):
+            if name == "elsewhere":
+                return importlib.util.spec_from_file_location(name, tmp_path / "source.py")
+            return None
+
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, Editable()])
+    for mark in "ab":
+        when_imported("elsewhere", lambda module, mark=mark: module.changes.append(mark))
+    assert importlib.import_module("elsewhere").changes == ["a", "b"]
+    del sys.modules["elsewhere"]

@@ -120,6 +120,30 @@ def test_a_run_is_refused_on_any_base_but_its_own(tmp_path):
         loaded(merged, hf_lora_adapter_path=tmp_path / "peft")
 
 
+@pytest.mark.parametrize("recorded", [{}, {"base_convention": "huggingface"}], ids=str)
+def test_a_base_whose_two_forms_have_one_digest_still_gets_the_right_update(recorded, tmp_path):
+    """With heads of 64, MaxText's queries are an eighth of the others, which the sums miss."""
+    sizes = {"hidden_size": 64, "head_dim": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    bases = models.random_model(tmp_path / "hf", "llama", **sizes), tmp_path / "converted"
+    assert convert(*bases) == 0
+    sources = (configured_weights(ModelFiles(base), make_config({})) for base in bases)
+    (shared,) = {weights_digest(source, "float32") for source in sources}
+    rng = np.random.default_rng(0)
+    path = "decoder/layers_0/self_attention/query/kernel_lora_"
+    factors = {f"{path}a": rng.normal(0, 0.1, (64, 2)), f"{path}b": rng.normal(0, 0.1, (2, 128))}
+    tree = traverse_util.unflatten_dict({k: v.astype("f") for k, v in factors.items()}, sep="/")
+    run = tmp_path / "run"
+    ocp.PyTreeCheckpointer().save(run / "checkpoints/actor/1/model_params", tree)
+    record = RECORD | recorded | {"base_weights": shared, "hf_model_name": str(bases[0])}
+    (run / "train_rl.json").write_text(json.dumps(record))
+    expected, converted = (loaded(base, lora_restore_path=run)(TOKENS) for base in bases)
+    assert np.abs(expected - loaded(bases[0])(TOKENS)).max() > 0.01
+    assert_close(converted, expected)
+    (run / "train_rl.json").write_text(json.dumps(record | {"base_convention": "maxtext"}))
+    with pytest.raises(WeightsError, match="MaxText's form"):
+        loaded(bases[0], lora_restore_path=run)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("name", ["deepseek3", "qwen3.5"])
 def test_a_base_is_digested_as_the_trainer_digests_it(name, dtype):

@@ -8,6 +8,7 @@ import transformers
 from vllm import EngineArgs
 
 from maxtext_vllm import MaxEngine, initialize, load_model
+from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import configured_end_tokens
 from tests import models
@@ -27,7 +28,10 @@ def as_set(ids):
     ],
     ids=["generation_config", "none there", "config", "text_config"],
 )
-def test_the_end_tokens_are_transformers(generation, outer, inner, expected, tmp_path):
+def test_the_end_tokens_are_transformers(
+    generation, outer, inner, expected, tmp_path, tmp_path_factory
+):
+    converted = tmp_path_factory.mktemp("converted") / "model"
     text = models.config_of("gemma3") | {"eos_token_id": inner}
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     config = transformers.Gemma3Config(
@@ -45,6 +49,8 @@ def test_the_end_tokens_are_transformers(generation, outer, inner, expected, tmp
     assert set(load_model(tmp_path).end_tokens) == expected
     engine = MaxEngine(initialize(hf_model_name=tmp_path, max_target_length=16))
     assert set(engine.get_tokenizer().end_tokens) == expected
+    assert main(["convert", str(tmp_path), str(converted), "--to", "huggingface"]) == 0
+    assert set(ModelFiles(converted).end_tokens()) == expected
 
 
 def test_a_config_from_elsewhere_and_a_classs_default_change_no_end_token(tiny_llama, tmp_path):
@@ -55,7 +61,7 @@ def test_a_config_from_elsewhere_and_a_classs_default_change_no_end_token(tiny_l
         arguments = {"model": str(model), "hf_config_path": str(tmp_path)}
         served = EngineArgs(**arguments, skip_tokenizer_init=True).create_model_config()
         assert as_set(served.try_get_generation_config()["eos_token_id"]) == expected
-        # When this fails, compat/vllm_end_tokens.py can go.
+        # When this fails, compat/vllm/end_tokens.py can go.
         unpatched = inspect.unwrap(type(served).try_get_generation_config)(served)
         assert as_set(unpatched["eos_token_id"]) == {2}
         settings = initialize(hf_config_path=tmp_path)

@@ -232,7 +232,9 @@ def _write_companions(
     for name, path in _companions(files, settings).items():
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, folder / name)
-    shared = {key: values[key] for key in ("eos_token_id", MERGED_ADAPTERS) if key in values}
+    shared = {
+        key: values[key] for key in ("eos_token_id", MERGED_ADAPTERS) if values.get(key) is not None
+    }
     text = {**text_config(values), **shared, "dtype": dtype, "torch_dtype": dtype}
     for key in SCHEME_KEYS:
         text.pop(key, None)

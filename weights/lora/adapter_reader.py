@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from maxtext_vllm.architecture import ModelConfig
@@ -86,9 +87,22 @@ class AdapterReader:
         adapter = orbax_adapter.read_adapter(checkpoint, self._config, self._settings, record)
         if record:
             self._require_recorded_base(checkpoint, record)
-        if record or holds_base:
+        form = self._recorded_form(record) if record else None
+        if holds_base or form == self._config.convention:
             return adapter
-        return Adapter(adapter.location, self._trained_form(checkpoint, adapter), adapter.updates)
+        trained = self._trained_form(checkpoint, adapter, form or self._settings.lora_base_format)
+        return Adapter(adapter.location, trained, adapter.updates)
+
+    def _recorded_form(self, record: RunRecord) -> str | None:
+        """A record that does not say is judged by the name of its base."""
+        if record.base_convention:
+            return record.base_convention
+        if self._checkpoint and Path(record.base_name).name in Path(self._checkpoint).parts:
+            return self._config.convention
+        from_orbax = record.load_parameters_path or is_checkpoint_folder(
+            ModelFiles(record.base_name).folder
+        )
+        return None if from_orbax else "huggingface"
 
     def _require_recorded_base(self, checkpoint: Checkpoint, record: RunRecord) -> None:
         if self._digest(record.base_dtype) != record.base_weights:
@@ -99,10 +113,11 @@ class AdapterReader:
                 "with `maxtext-vllm convert BASE OUT --to peft`."
             )
 
-    def _trained_form(self, checkpoint: Checkpoint, adapter: Adapter) -> ModelConfig:
+    def _trained_form(
+        self, checkpoint: Checkpoint, adapter: Adapter, given: str | None
+    ) -> ModelConfig:
         """Returns the base's config, in the convention of the weights that the run loaded."""
         by_maxtext = is_scanned(checkpoint.arrays) or checkpoint.origin.is_maxtext_run
-        given = self._settings.lora_base_format
         if by_maxtext and given == "huggingface":
             raise ConfigError(f"MaxText trained {checkpoint.path}. Drop lora.lora_base_format.")
         form = "maxtext" if by_maxtext else given

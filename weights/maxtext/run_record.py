@@ -2,7 +2,7 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,12 +25,14 @@ CHECKPOINTS = "checkpoints/actor"
 class RunRecord(pydantic.BaseModel, frozen=True, protected_namespaces=()):
     """`base_weights` is the `weights_digest` of the model that the run loaded.
 
-    `base_notes` are the `conversion_notes` of that model, where the run recorded them.
+    `base_notes` are the `conversion_notes` of that model, and `base_convention` is the form of its
+    weights, which the digest does not always show. An earlier release recorded neither.
     """
 
     lora_alpha: float
     base_weights: str
     base_notes: dict[str, Any] | None = None
+    base_convention: Literal["huggingface", "maxtext"] | None = None
     hf_model_name: str | None
     load_parameters_path: str | None
     model_name: str | None

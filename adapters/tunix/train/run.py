@@ -166,6 +166,7 @@ def _train_from(
     folder.require_same(weights)
     ends = RolloutTokens(tokenizer, base.base.end_tokens, None).ends
     settings = with_correction(settings, config, has_experts=base.base.config.moe is not None)
+    convention = base.base.config.convention
     actor = models.make_actor(base, settings)
     del base  # QLoRA has no use for its arrays.
     # It shares the actor's arrays, which an update replaces and never writes to.
@@ -188,7 +189,7 @@ def _train_from(
             restore(checkpoints, cluster.actor_trainer, folder, step, settings)
             cluster.sync_weights(increment_global_steps=False)
         notes = base_notes(ModelFiles(config.source, token=config.token), config)
-        folder.record(identity | weights | {"base_notes": notes})
+        folder.record(identity | weights | {"base_notes": notes, "base_convention": convention})
         folder.rewind(step)
         training = Training(
             cluster,

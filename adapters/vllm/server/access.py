@@ -27,6 +27,8 @@ def choose_host(args: argparse.Namespace) -> None:
     """vLLM would listen on every interface, with or without a key."""
     if not all(args.api_key or ()):
         raise ConfigError("--api-key is empty, which would let anyone in. Give a key, or drop it.")
+    if envs.VLLM_API_KEY == "" and not args.api_key and args.host not in (None, LOOPBACK):
+        raise ConfigError("VLLM_API_KEY is empty, which would let anyone in. Set it, or unset it.")
     if envs.VLLM_USE_RUST_FRONTEND:
         raise ConfigError(
             "vLLM's Rust front end has none of maxtext-vllm's checks of keys and requests. Unset "

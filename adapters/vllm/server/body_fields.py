@@ -198,6 +198,9 @@ def _conflict(values: Mapping[str, Any]) -> str | None:
         return "length_penalty has no effect without use_beam_search. Leave it out."
     if _asks(values, "response_format") and _asks(values, "structured_outputs"):
         return "response_format would override structured_outputs. Give only one of them."
+    choice = values.get("tool_choice")
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        return "allowed_tools would not keep the model from the others. List only those in tools."
     if forces_a_call(values) and (name := _constraint(values)):
         return f"A required or named tool call would override {name}. Give only one of them."
     wants_logprobs = "message.output_text.logprobs" in str(values.get("include"))
@@ -210,7 +213,7 @@ def forces_a_call(values: Mapping[str, Any]) -> bool:
     """Anthropic's `tool_choice` is always an object, and OpenAI's is one for a named tool."""
     choice = values.get("tool_choice")
     if isinstance(choice, dict):
-        choice = choice.get("mode") or choice.get("type")
+        choice = choice.get("type")
     return choice not in (None, "auto", "none")
 
 

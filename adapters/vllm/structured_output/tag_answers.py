@@ -108,8 +108,11 @@ class _Reader:
     def _triggered(
         self, triggers: Sequence[str], tags: Sequence[Format], starts: Positions
     ) -> Positions:
-        calls = _repeated(lambda at: self._any_of(tags, self._free_text(triggers, at)), starts)
-        return self._free_text(triggers, calls)
+        def call(at: Positions) -> Positions:
+            free = self._free_text(triggers, at)
+            return self._any_of(tags, {p for p in free if self.text.startswith(tuple(triggers), p)})
+
+        return self._free_text(triggers, _repeated(call, starts))
 
     def _free_text(self, excludes: Sequence[str], starts: Positions) -> Positions:
         ends: Positions = set()

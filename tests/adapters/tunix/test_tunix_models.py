@@ -214,6 +214,8 @@ def test_other_models_and_older_releases_are_refused_by_name(monkeypatch):
     actor.config.vision_config = vision.SigLIPConfig()
     with pytest.raises(ConfigError, match="text_only=True"):
         described(actor)
+    with pytest.raises(ConfigError, match="ignores its rope_theta of 500000"):
+        described(tunix_model("llama3", rope_theta=500_000))
     monkeypatch.setitem(versions.TESTED, "google-tunix", "0.1.10")
     with pytest.raises(ConfigError, match=r"pip install .*google-tunix==0\.1\.10"):
         described(tunix_model("qwen3"))

@@ -49,6 +49,12 @@ def test_a_key_that_would_guard_nothing_is_refused(flags):
         parsed(*flags)
 
 
+def test_an_empty_variable_does_not_open_the_server(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    with pytest.raises(ConfigError, match="VLLM_API_KEY is empty"):
+        parsed("--host", "0.0.0.0")
+
+
 def client_of(*flags):
     arguments = parsed("--api-key", "one", "two", "--enable-scale-out", *flags)
     app = build_app(arguments, TASKS, unittest.mock.Mock())  # A model that can do everything.

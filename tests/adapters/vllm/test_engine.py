@@ -1,5 +1,8 @@
 """Sampling options and scheduling, through a real engine on a tiny model."""
 
+import json
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -241,3 +244,17 @@ def test_a_reset_of_running_requests_at_any_step_loses_no_prompt_score(llm, tiny
     given = [row[t].logprob for row, t in zip(result.prompt_logprobs[1:], prompt[1:], strict=True)]
     assert_close(given, log_softmax(models.reference_logits(tiny_llama)[0])[range(19), prompt[1:]])
     models.assert_greedy(tiny_llama, prompt, result.outputs[0].token_ids)
+
+
+def test_a_beam_ends_at_any_of_the_models_end_tokens(tiny_llama, tmp_path):
+    from vllm.sampling_params import BeamSearchParams
+
+    prompt = [1, 7, 8]
+    first = int(models.reference_logits(tiny_llama, [prompt])[0, -1].argmax())
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, first]}))
+    with engine(folder) as llm:
+        for ignore_eos, length in (False, 1), (True, 4):
+            params = BeamSearchParams(1, 4, ignore_eos=ignore_eos, length_penalty=0)
+            (result,) = llm.beam_search([{"prompt_token_ids": prompt}], params)
+            assert len(result.sequences[0].tokens) == len(prompt) + length

@@ -102,6 +102,15 @@ def test_each_token_has_the_version_of_the_weights_that_made_it(server, made, ti
     assert crossings
 
 
+def test_a_beam_ends_at_the_models_other_end_token(server, tiny_llama):
+    prompts = [[1, a, b] for a in range(4, 40) for b in range(4, 256)]
+    likeliest = models.reference_logits(tiny_llama, prompts)[:, -1].argmax(-1).tolist()
+    prompt = prompts[likeliest.index(3)]
+    options = {"use_beam_search": True, "length_penalty": 0, "max_tokens": 4}
+    choice = server.complete(prompt=prompt, **options)
+    assert (choice["text"], choice["finish_reason"]) == ("", "stop")
+
+
 def test_a_faulty_update_is_a_400(server, tiny_llama):
     assert post(server, "start_weight_update")[0] == 200
     status, text = post(server, "update_weights", update_info={"path": str(Fixture("qwen3").hf)})

@@ -237,6 +237,8 @@ def test_a_route_with_nothing_behind_it_names_the_remedy(server):
     for route, body, remedy in [
         ("v1/responses", {"input": "b", "previous_response_id": stored["id"]}, variable),
         (f"v1/responses/{stored['id']}/cancel", {}, variable),
+        ("v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "Leave it out"),
+        ("v1/responses", {"input": "a", "tool_choice": {"type": "allowed_tools"}}, "List only"),
         ("weight_checker", {"action": "checksum"}, "/weight_info"),
     ]:
         status, answer = server.ask(route, **body)

@@ -17,7 +17,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import (
 from vllm.tool_parsers import ToolParserManager
 from vllm.tool_parsers.structural_tag_registry import get_model_structural_tag
 
-from maxtext_vllm.adapters.vllm.structured_output import checked_grammar
+from maxtext_vllm.adapters.vllm.structured_output import checked_grammar, tag_answers, tags
 from maxtext_vllm.adapters.vllm.structured_output.answers import check_answer
 from maxtext_vllm.adapters.vllm.structured_output.schemas import GrammarError, normalize
 from maxtext_vllm.compat.vllm.front_end import tool_calls
@@ -339,6 +339,20 @@ def test_the_client_gets_an_xml_calls_arguments_in_their_schemas_types(auto, mod
 def test_the_last_check_passes_what_the_grammar_rightly_allows(xgrammar, model):
     tag = tool_tag(model, "required", with_v({"enum": [1, "a"]}))
     assert answers(xgrammar, 4, length=600, structural_tag=tag)
+
+
+def test_the_last_check_does_not_try_every_tool_at_every_character(monkeypatch):
+    tag = tags.parse(tool_tag("qwen_3_coder", "auto", with_v(INTEGER)))
+    tried = []
+    after = tag_answers._Reader._after
+
+    def counting(reader, mark, starts):
+        tried.extend(starts)
+        return after(reader, mark, starts)
+
+    monkeypatch.setattr(tag_answers._Reader, "_after", counting)
+    tag_answers.check_tagged_answer(["prose " * 1000 + xml_call(1)], tag)
+    assert 0 < len(tried) < 20
 
 
 def test_arguments_that_cannot_be_checked_are_refused(auto):

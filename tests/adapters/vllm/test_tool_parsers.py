@@ -10,6 +10,7 @@ from vllm.renderers import renderer_from_config
 from vllm.renderers.online_renderer import OnlineRenderer
 
 from maxtext_vllm.compat.vllm.front_end import tool_calls
+from tests import models
 
 
 def rendered(folder, parser, choice, strict):
@@ -21,7 +22,7 @@ def rendered(folder, parser, choice, strict):
         request_logger=None,
         chat_template="{{ tools }}",
         chat_template_content_format="string",
-        enable_auto_tools=True,
+        enable_auto_tools=bool(parser),
         tool_parser=parser,
     )
     function = {"name": "f", "parameters": {"type": "object"}, "strict": strict}
@@ -43,3 +44,10 @@ def test_a_call_is_constrained_or_refused(tiny_llama, choice, strict):
 
 def test_a_call_that_is_left_to_the_model_needs_no_grammar(tiny_llama):
     assert not rendered(tiny_llama, "gemma4", "auto", None).structured_outputs
+
+
+def test_gpt_oss_with_no_parser_refuses_a_required_call(tmp_path):
+    folder = models.copy_of("gpt-oss", tmp_path / "model")
+    models.write_tokenizer(folder)
+    with pytest.raises(VLLMValidationError, match="cannot enforce"):
+        rendered(folder, None, "required", None)

@@ -12,6 +12,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.parser.engine import parser_engine
 from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.tool_parsers import structural_tag_registry
+from vllm.tool_parsers.utils import get_function_tools
 
 from maxtext_vllm.compat.patch import patch
 from maxtext_vllm.compat.vllm import hooks as vllm_hooks
@@ -33,8 +34,15 @@ def enforce_schemas() -> None:
     @patch(OnlineRenderer, "preprocess_chat")
     async def preprocess(original: Any, renderer: Any, request: Any, *args: Any, **kw: Any) -> Any:
         rendered = await original(renderer, request, *args, **kw)
+        _require_shown(request)
         _require_grammar(request)
         return rendered
+
+    @patch(OnlineRenderer, "adjust_harmony_request")
+    def adjust(original: Any, renderer: Any, request: Any) -> None:
+        """gpt-oss has no chat template, and takes this way instead."""
+        original(renderer, request)
+        _require_grammar(request)
 
     @patch(parser_engine, "find_tool_properties")
     def find(original: Any, tools: Any, name: str) -> Any:
@@ -54,8 +62,16 @@ def _strict(tool: Any) -> bool | None:
 
 
 def _is_forced(tool_choice: Any) -> bool:
-    """A choice among allowed tools has a mode of its own."""
-    return getattr(tool_choice, "mode", tool_choice) not in (None, "none", "auto")
+    return tool_choice not in (None, "none", "auto")
+
+
+def _require_shown(request: Any) -> None:
+    for tool in getattr(request, "tools", None) or ():
+        if not get_function_tools([tool]):
+            raise VLLMValidationError(
+                f"A tool of the type {tool.type} is never shown to this model. Leave it out.",
+                parameter="tools",
+            )
 
 
 def _require_grammar(request: Any) -> None:
@@ -65,7 +81,8 @@ def _require_grammar(request: Any) -> None:
         return
     if _is_forced(choice) or any(map(_strict, request.tools)):
         raise VLLMValidationError(
-            "This server's --tool-call-parser cannot enforce a required, named or strict call. "
-            'Send "tool_choice": "auto" and no "strict", and check the arguments yourself.',
+            "This server cannot enforce a required, named or strict call, since it has no "
+            '--tool-call-parser with a grammar. Send "tool_choice": "auto" and no "strict", and '
+            "check the arguments yourself.",
             parameter="tool_choice",
         )
