@@ -5,10 +5,11 @@ and orders RoPE's columns by model name. The fields marked *convention* say whic
 are in, so that neither has to be re-rounded to look like the other.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.utils.integers import cdiv
 
 type Code = Literal["int8", "fp8", "int4", "fp4"]
 """How a quantized weight holds each number. The floats are e4m3 and e2m1."""
@@ -67,6 +68,13 @@ class QueryTemperature:
     period: int
 
 
+class CacheSpec(NamedTuple):
+    """How much of the past a layer needs. `size` is that of a window or a chunk."""
+
+    kind: Literal["full", "window", "chunk", "state"]
+    size: int = 0
+
+
 @dataclass(frozen=True)
 class AttentionConfig:
     heads: int
@@ -90,6 +98,22 @@ class AttentionConfig:
     temperature: QueryTemperature | None = None
     shared_kv: Literal["lends", "borrows"] | None = None  # See `ModelConfig.cache_owners`.
 
+    def cache_spec(self) -> CacheSpec:
+        if self.chunk:
+            return CacheSpec("chunk", self.chunk)
+        return CacheSpec("window", self.window) if self.window else CacheSpec("full")
+
+    def indivisible_by(self, shards: int) -> str | None:
+        """Names what so many devices cannot share, if there is anything. KV heads may repeat."""
+        kv_heads_fit = shards % self.kv_heads == 0 or self.kv_heads % shards == 0
+        if self.heads % shards == 0 and kv_heads_fit:
+            return None
+        return f"{self.heads} heads with {self.kv_heads} KV heads"
+
+    def shard(self, shards: int) -> "AttentionConfig":
+        """Returns the part that each of so many devices computes."""
+        return replace(self, heads=self.heads // shards, kv_heads=cdiv(self.kv_heads, shards))
+
 
 @dataclass(frozen=True)
 class DeltaNetConfig:
@@ -109,6 +133,16 @@ class DeltaNetConfig:
     def channels(self) -> int:
         """Of the convolution: all queries, all keys, then all values."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    def cache_spec(self) -> CacheSpec:
+        return CacheSpec("state")
+
+    def indivisible_by(self, shards: int) -> str | None:
+        return f"the delta net's {self.key_heads} key heads" if self.key_heads % shards else None
+
+    def shard(self, shards: int) -> "DeltaNetConfig":
+        key_heads = self.key_heads // shards
+        return replace(self, key_heads=key_heads, value_heads=key_heads * self.group)
 
 
 @dataclass(frozen=True)

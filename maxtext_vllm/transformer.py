@@ -20,7 +20,8 @@ from maxtext_vllm.batch import DenseBatch
 from maxtext_vllm.compat.jax import compiled_programs
 from maxtext_vllm.compat.qwix import rules as qwix_rules
 from maxtext_vllm.format_version import FORMAT_VERSION, check_marker
-from maxtext_vllm.layers.block import Block, apply_layers
+from maxtext_vllm.layers.blocks import make_block
+from maxtext_vllm.layers.blocks.block import Block, apply_layers
 from maxtext_vllm.layers.dense_context import DenseContext
 from maxtext_vllm.layers.embedding import Embed, PerLayerEmbed
 from maxtext_vllm.layers.linear import Dense, Matrices, kernels_of
@@ -58,7 +59,7 @@ class Decoder(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
         pairs = zip(config.blocks, config.layers, strict=True)
         for name, members in itertools.groupby(pairs, key=lambda pair: pair[0]):
-            setattr(self, name, Block(*(layer for _, layer in members)))
+            setattr(self, name, make_block(*(layer for _, layer in members)))
         vocab = config.vocab
         self.decoder_norm = RMSNorm(vocab.embed_dim, vocab.norm)
         if vocab.layer_inputs:

@@ -7,8 +7,8 @@ from maxtext_vllm.adapters.jetstream.chunked_prefill import (
 from maxtext_vllm.adapters.jetstream.maxengine import MaxEngine
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.profiling import profiler
 from maxtext_vllm.prompts import generation_budget, templated, up_to_stop
-from maxtext_vllm.utils.profiling import profiler
 
 
 def stream_counts(config: Config, slots: int) -> tuple[int, int]:

@@ -12,8 +12,8 @@ from maxtext_vllm.adapters.vllm.environment import prepare_environment
 from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.config.schema import LORA_SETTINGS, STORAGE_SETTINGS
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.profiling import profiler
 from maxtext_vllm.prompts import generation_budget, sampling_options, templated
-from maxtext_vllm.utils.profiling import profiler
 from maxtext_vllm.weights.hub import ModelFiles
 
 if TYPE_CHECKING:

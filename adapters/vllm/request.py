@@ -48,9 +48,8 @@ class Request:
         return ThinkingBudget(budget, self.reasoning, self.prompt_length)
 
     def resume(self, tokens: Sequence[int]) -> None:
-        """After a preemption, with the tokens that vLLM has kept, and no page."""
+        """After a preemption, with the tokens that vLLM has kept."""
         self.tokens = list(tokens)
-        self.pages = tuple([] for _ in self.pages)
         self._thinking = self._thinking_budget()
 
     @property

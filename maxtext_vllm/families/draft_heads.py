@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from maxtext_vllm.architecture import AttentionConfig, DraftHead, ModelConfig
+from maxtext_vllm.architecture import DraftHead, ModelConfig
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import FAMILIES, family_of, read_config
 from maxtext_vllm.families.fields import Fields
@@ -27,7 +27,7 @@ def mtp_config(model: ModelConfig, target: ModelConfig) -> ModelConfig:
     _require_same("vocab_size", model.vocab.size, target.vocab.size)
     _require_same("hidden_size", model.vocab.embed_dim, target.vocab.embed_dim)
     pairs = zip(model.blocks, model.layers, strict=True)
-    block, layer = [pair for pair in pairs if isinstance(pair[1].attention, AttentionConfig)][-1]
+    block, layer = [pair for pair in pairs if pair[1].attention in model.attentions][-1]
     head = DraftHead("mtp", normed_features=True)
     vocab = replace(target.vocab, norm=model.vocab.norm, draft_head=head)
     return replace(model, vocab=vocab, layers=(replace(layer, draft_head=head),), blocks=(block,))

@@ -3,7 +3,6 @@
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.runtime.kv_cache.cache_layout import Reach
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
 from maxtext_vllm.source import Source
@@ -11,7 +10,7 @@ from maxtext_vllm.source import Source
 
 def keeps_every_page(config: ModelConfig) -> bool:
     """Whether it does so in some cache group. If not, one group for all its layers does."""
-    return any(Reach.of(layer.attention).kind == "full" for layer in config.layers)
+    return any(layer.attention.cache_spec().kind == "full" for layer in config.layers)
 
 
 def check_draft_model(config: ModelConfig) -> None:

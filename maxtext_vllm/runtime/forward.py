@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.batch import ForwardBatch, GroupedBatch
-from maxtext_vllm.layers.block import apply_layers
+from maxtext_vllm.layers.blocks.block import apply_layers
 from maxtext_vllm.runtime.batching import PackedChunks, placeholder
 from maxtext_vllm.runtime.kv_cache.cache_layout import Route
 from maxtext_vllm.runtime.paged_layer import Activations, with_weights

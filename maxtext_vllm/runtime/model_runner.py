@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.architecture import CacheSpec, ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import check_dtype
@@ -21,7 +21,7 @@ from maxtext_vllm.runtime.attention_groups import AttentionGroups
 from maxtext_vllm.runtime.batching import Buckets, SequenceChunk, padded
 from maxtext_vllm.runtime.forward import Experts, ForwardPrograms, Stage, StepInputs
 from maxtext_vllm.runtime.kv_cache.block_tables import BlockTables
-from maxtext_vllm.runtime.kv_cache.cache_layout import CacheLayout, CachePlanner, Reach
+from maxtext_vllm.runtime.kv_cache.cache_layout import CacheLayout, CachePlanner
 from maxtext_vllm.runtime.kv_cache.pools import KVCache
 from maxtext_vllm.runtime.paged_layer import Activations, paged_layer
 from maxtext_vllm.runtime.sampling.sampler import LogprobOptions, Sampler
@@ -144,14 +144,14 @@ class ModelRunner:
         )
         size = limits.page_size or self.backend.page_size(limits.max_length, limits.max_sequences)
         if limits.cache_groups:
-            return planner.by_reach(size, limits.max_length)
+            return planner.by_cache_spec(size, limits.max_length)
         return planner.one_group(
             limits.page_size or planner.roomy_page_size(size, limits.max_length)
         )
 
     def set_config(self, config: ModelConfig) -> None:
         """Drops the weights. The model may differ from the first only in its convention."""
-        if self.kv_cache.layout.frees_pages and _reaches(config) != _reaches(self.config):
+        if self.kv_cache.layout.frees_pages and _cache_specs(config) != _cache_specs(self.config):
             raise WeightsError(
                 "These weights are of a model whose layers have other windows than those that the "
                 "KV cache was laid out for. Start the engine with this model."
@@ -375,5 +375,5 @@ class ModelRunner:
             yield block, [index - offset for index in indices[block]]
 
 
-def _reaches(config: ModelConfig) -> list[Reach]:
-    return [Reach.of(layer.attention) for layer in config.layers]
+def _cache_specs(config: ModelConfig) -> list[CacheSpec]:
+    return [layer.attention.cache_spec() for layer in config.layers]

@@ -16,12 +16,12 @@ from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages, PagedAttention, quarantine
 from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights, PagedRecurrence
 from maxtext_vllm.batch import ForwardBatch
-from maxtext_vllm.layers.block import Block
+from maxtext_vllm.layers.blocks import make_block
 from maxtext_vllm.layers.parameters import fill
 from maxtext_vllm.mesh_axes import DATA, EXPERT
 from maxtext_vllm.quant.lora import LORA, LoraStacks, with_adapters
 from maxtext_vllm.runtime.attention_groups import attend_in_groups
-from maxtext_vllm.runtime.kv_cache.cache_layout import put_back, seen_as
+from maxtext_vllm.runtime.kv_cache.cache_layout import view_for_layer, write_back
 from maxtext_vllm.runtime.sharding_plan import WIDE, ShardingPlan
 from maxtext_vllm.runtime.weights.serving_weights import Weights
 from maxtext_vllm.runtime.weights.weight_preparer import ServingWeight, serving_specs
@@ -75,12 +75,12 @@ class PagedContext:
         if k is not None:
             k, v = quarantine(config, k, v)
         q, k, v = self._all_tokens((q, k, v))
-        pages = seen_as(cache, self.kernel.page(config, self.dtype))
+        pages = view_for_layer(cache, self.kernel.page(config, self.dtype))
         kernel = self.kernel
         if self.batch.grouped:
             kernel = functools.partial(attend_in_groups, self.kernel, self.plan)
         output, pages = kernel(config, q, k, v, sinks, pages, self.batch)
-        return self._local(output), put_back(cache, pages)
+        return self._local(output), write_back(cache, pages)
 
     def recur(
         self,
@@ -151,13 +151,13 @@ def paged_layer(
         context = PagedContext(batch, backend, kernel, plan, x.dtype)
         if (slots := context.lora_slots) is not None:
             weights = with_adapters(weights, slots, backend.lora_matmul)
-        x, written = with_weights(Block(local), weights)(local, x, cache, context)
+        x, written = with_weights(make_block(local), weights)(local, x, cache, context)
         return x, written, context.routed[0] if returns_experts and context.routed else None
 
     if plan.mesh.size == 1:
         return jax.jit(run_layer)
     specs: dict[str, Any] = {}
-    for spec in serving_specs(Block(layer)).values():
+    for spec in serving_specs(make_block(layer)).values():
         specs[spec.name] = plan.spec(spec.axes)
         specs[spec.name + LORA] = LoraStacks.specs(plan.spec(spec.axes))
     tokens = plan.spec(("tokens",))

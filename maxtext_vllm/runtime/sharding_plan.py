@@ -24,7 +24,6 @@ from maxtext_vllm.architecture import (
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.layers.parameters import Axes
 from maxtext_vllm.mesh_axes import DATA, EXPERT, MODEL
-from maxtext_vllm.utils.integers import cdiv
 
 WIDE = (EXPERT, MODEL)
 
@@ -47,7 +46,7 @@ class ShardingPlan:
         expert = mesh.shape[EXPERT]
         tensor = mesh.shape[MODEL]
         check_sharding(config, expert, tensor)
-        wide = all(_splits(layer.attention, expert * tensor) for layer in config.layers)
+        wide = not any(layer.attention.indivisible_by(expert * tensor) for layer in config.layers)
         plan = cls(mesh, WIDE if wide else (MODEL,))
         if not dp_attention or config.delta_net:  # A state's heads are split, and never repeated.
             return plan
@@ -95,15 +94,7 @@ class ShardingPlan:
         """What one device computes. Its router still chooses among all the experts."""
         head_shards = self.size(*self.head_axes)
         wide = self.size(*WIDE)
-        attention = layer.attention
-        if isinstance(attention, DeltaNetConfig):
-            key_heads = attention.key_heads // head_shards
-            attention = replace(
-                attention, key_heads=key_heads, value_heads=key_heads * attention.group
-            )
-        else:
-            kv_heads = cdiv(attention.kv_heads, head_shards)
-            attention = replace(attention, heads=attention.heads // head_shards, kv_heads=kv_heads)
+        attention = layer.attention.shard(head_shards)
         mlp = layer.mlp
         if isinstance(mlp, MoeConfig):
             expert = replace(mlp.expert, width=mlp.expert.width // self.size(MODEL))
@@ -140,24 +131,14 @@ def check_sharding(config: ModelConfig, expert: int, tensor: int) -> None:
         )
 
 
-def _splits(attention: AttentionConfig | DeltaNetConfig, shards: int) -> bool:
-    if isinstance(attention, DeltaNetConfig):
-        return attention.key_heads % shards == 0
-    repeats = shards % attention.kv_heads == 0
-    return attention.heads % shards == 0 and (repeats or attention.kv_heads % shards == 0)
-
-
 def _fault(config: ModelConfig, expert: int, tensor: int) -> str | None:
     layers = dict.fromkeys(config.layers)
     if expert > 1 and not any(isinstance(layer.mlp, MoeConfig) for layer in layers):
         return "a model that has no experts"
     for layer in layers:
-        attention = layer.attention
         mlp = layer.mlp
-        if not _splits(attention, tensor):
-            if isinstance(attention, DeltaNetConfig):
-                return f"the delta net's {attention.key_heads} key heads"
-            return f"{attention.heads} heads with {attention.kv_heads} KV heads"
+        if heads := layer.attention.indivisible_by(tensor):
+            return heads
         if isinstance(mlp, MoeConfig) and (mlp.experts % expert or mlp.expert.width % tensor):
             return f"{mlp.experts} experts of width {mlp.expert.width}"
         dense = mlp.shared if isinstance(mlp, MoeConfig) else mlp

@@ -72,7 +72,7 @@ def follows_layer_pattern(config: ModelConfig, model_name: str) -> bool:
     """Whether the layers with full attention are those that have it in MaxText."""
     period = family_of(config).maxtext.window_period(model_name)
     mixers = (layer.attention for layer in config.layers)
-    full = [isinstance(m, AttentionConfig) and not (m.window or m.chunk) for m in mixers]
+    full = [m.cache_spec().kind == "full" for m in mixers]
     return full == [(i + 1) % period == 0 if period else full[0] for i in range(len(full))]
 
 

@@ -16,7 +16,7 @@ class StateRollback:
     def __init__(self, core: ModelRunner, most_drafts: int) -> None:
         groups = core.kv_cache.layout.groups
         self._cache = core.kv_cache
-        self._groups = [index for index, group in enumerate(groups) if group.reach.kind == "state"]
+        self._groups = [index for index, group in enumerate(groups) if group.spec.kind == "state"]
         self._page_size = groups[self._groups[0]].page_size
         self._most_lag = 2 * most_drafts
         self._copies: dict[str, dict[int, Any]] = {}

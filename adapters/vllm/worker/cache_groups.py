@@ -101,11 +101,11 @@ def cache_specs(core: ModelRunner, draft: ModelRunner | None = None) -> dict[str
 
 
 def _name(group: CacheGroup) -> str:
-    return f"layers.{group.layers[0]}.{group.reach.kind}"
+    return f"layers.{group.layers[0]}.{group.spec.kind}"
 
 
 def _spec(group: CacheGroup, page_bytes: int) -> KVCacheSpec:
-    kind, size = group.reach
+    kind, size = group.spec
     if kind == "state":
         return MambaSpec(
             block_size=group.page_size,
@@ -141,7 +141,7 @@ class PageLists:
         groups = core.kv_cache.layout.groups
         # A KeyError here would be vLLM's merging groups, whose layers share their memory.
         self._places = [theirs[_name(group), group.page_size] for group in groups]
-        self._recurrent = [group.reach.kind == "state" for group in groups]
+        self._recurrent = [group.spec.kind == "state" for group in groups]
 
     def empty(self) -> tuple[list[int], ...]:
         return tuple([] for _ in self._places)

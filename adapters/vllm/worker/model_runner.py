@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from vllm.config import VllmConfig
-from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds
 
 from maxtext_vllm.adapters.vllm.request import Request
@@ -23,6 +23,7 @@ from maxtext_vllm.adapters.vllm.worker.outputs import (
     StepOutput,
     columns,
 )
+from maxtext_vllm.adapters.vllm.worker.request_states import Pages, update_states
 from maxtext_vllm.adapters.vllm.worker.routed_experts import RoutedExperts
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.runtime import aot
@@ -52,7 +53,7 @@ class _Row(NamedTuple):
     parameters: SamplingParameters
 
 
-class Runner:
+class MaxTextModelRunner:
     """Under async scheduling a step starts before the last one's tokens have reached the host.
 
     Until then a request holds a placeholder, and the device puts the token in its place.
@@ -84,11 +85,11 @@ class Runner:
             self.speculation.warm_up()
 
     @no_ambient_mesh()
-    def execute(self, scheduled: SchedulerOutput) -> bool:
+    def execute_model(self, scheduled: SchedulerOutput) -> bool:
         """Starts the step, if it has any tokens."""
         # The device keeps only the newest tokens. A resumed request's are replaced.
         self._receive_tokens(leave=0 if scheduled.scheduled_cached_reqs.resumed_req_ids else 1)
-        starts = self._update(scheduled)
+        starts = self._update_states(scheduled)
         requests = {id_: self._requests[id_] for id_ in scheduled.num_scheduled_tokens}
         if not self.core.weights.complete:
             for request in requests.values():
@@ -141,44 +142,32 @@ class Runner:
         while len(self._in_flight) > leave:
             self._in_flight.popleft().get_output()
 
-    def _update(self, scheduled: SchedulerOutput) -> dict[str, int]:
-        """Gives the position at which each scheduled request goes on."""
-        # New pages need no zeroing, since nothing is read before it is written.
-        assert not scheduled.kv_cache_block_copies, "a prefix hit ends within a page"
-        for id_ in scheduled.finished_req_ids:  # An aborted request may never have been here.
-            self._requests.pop(id_, None)
-            self._prompts.pop(id_, None)
-        self._forget_drafts(scheduled.finished_req_ids)
-        self._forget_drafts(scheduled.scheduled_cached_reqs.resumed_req_ids)
-        starts = {}
-        for new in scheduled.scheduled_new_reqs:
-            params = new.sampling_params
-            seed = int(self._seeds.integers(2**63)) if params.seed is None else int(params.seed)
-            self._requests[new.req_id] = Request(
-                params,
-                [*new.prompt_token_ids],
-                self.page_lists.empty(),
-                seed,
-                self._vocab_size,
-                self._reasoning,
-                adapter=new.lora_request and new.lora_request.adapter,
-                failure=new.lora_request and new.lora_request.failure,
-            )
-            self.page_lists.extend(self._requests[new.req_id].pages, new.block_ids)
-            starts[new.req_id] = new.num_computed_tokens
-            self._expect_prompt_scores(new.req_id)
+    def _update_states(self, scheduled: SchedulerOutput) -> dict[str, int]:
+        """Returns the position at which each scheduled request goes on."""
+        starts = update_states(self._requests, scheduled, self.page_lists, self._new_request)
         known = scheduled.scheduled_cached_reqs
-        for id_, pages, start in zip(
-            known.req_ids, known.new_block_ids, known.num_computed_tokens, strict=True
-        ):
+        for id_ in scheduled.finished_req_ids:
+            self._prompts.pop(id_, None)
+        self._forget_drafts([*scheduled.finished_req_ids, *known.resumed_req_ids])
+        for id_ in known.resumed_req_ids:
             request = self._requests[id_]
-            starts[id_] = start
-            if id_ in known.resumed_req_ids:
-                request.resume(known.all_token_ids.get(id_, request.tokens))
-                self._expect_prompt_scores(id_)
-            if pages:
-                self.page_lists.extend(request.pages, pages)
+            request.resume(known.all_token_ids.get(id_, request.tokens))
+        for id_ in (*(new.req_id for new in scheduled.scheduled_new_reqs), *known.resumed_req_ids):
+            self._expect_prompt_scores(id_)
         return starts
+
+    def _new_request(self, new: NewRequestData, pages: Pages) -> Request:
+        params = new.sampling_params
+        return Request(
+            params,
+            [*new.prompt_token_ids],
+            pages,
+            int(self._seeds.integers(2**63)) if params.seed is None else int(params.seed),
+            self._vocab_size,
+            self._reasoning,
+            adapter=new.lora_request and new.lora_request.adapter,
+            failure=new.lora_request and new.lora_request.failure,
+        )
 
     def _forget_drafts(self, ids: Iterable[str]) -> None:
         if self.speculation:
@@ -192,7 +181,7 @@ class Runner:
             self._prompts[id_] = PromptScores(request)
 
     @no_ambient_mesh()
-    def sample(self, grammar: GrammarOutput | None) -> StepOutput:
+    def sample_tokens(self, grammar: GrammarOutput | None) -> StepOutput:
         step = self._started
         assert step is not None
         self._started = None

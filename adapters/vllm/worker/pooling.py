@@ -8,11 +8,12 @@ import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.pooler.activations import get_act_fn
 from vllm.pooling_params import PoolingParams
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
 from maxtext_vllm.adapters.vllm.worker.cache_groups import PageLists
 from maxtext_vllm.adapters.vllm.worker.outputs import NO_WEIGHTS
+from maxtext_vllm.adapters.vllm.worker.request_states import Pages, update_states
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.compat.vllm.engine.empty_tensors import sendable_tensor
 from maxtext_vllm.compat.vllm.engine.failed_requests import BAD_REQUEST, OutputWithFailures
@@ -28,7 +29,7 @@ _NOT_FINITE = "The model's scores are not finite. Check the weights and the dtyp
 class _Prompt:
     params: PoolingParams
     tokens: list[int]
-    pages: tuple[list[int], ...]
+    pages: Pages
     scores: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # By position.
 
     def scored(self, positions: range) -> list[int]:
@@ -36,6 +37,10 @@ class _Prompt:
             return [at for at in positions[-1:] if at == len(self.tokens) - 1]
         tag = self.params.step_tag_id
         return [at for at in positions if tag is None or self.tokens[at] == tag]
+
+
+def _new_prompt(new: NewRequestData, pages: Pages) -> _Prompt:
+    return _Prompt(new.pooling_params, [*new.prompt_token_ids], pages)
 
 
 class PoolingRunner:
@@ -65,8 +70,8 @@ class PoolingRunner:
         self._scorer.scores([aot.warm_up_passes(self.core)], [0])
 
     @no_ambient_mesh()
-    def execute(self, scheduled: SchedulerOutput) -> ModelRunnerOutput:
-        starts = self._update(scheduled)
+    def execute_model(self, scheduled: SchedulerOutput) -> ModelRunnerOutput:
+        starts = update_states(self._prompts, scheduled, self.page_lists, _new_prompt)
         counts = scheduled.num_scheduled_tokens
         spans = {id_: range(starts[id_], starts[id_] + count) for id_, count in counts.items()}
         results = {}
@@ -88,27 +93,6 @@ class PoolingRunner:
             pooler_output=[results.get(id_) for id_ in spans],
             failures=failures,
         )
-
-    def _update(self, scheduled: SchedulerOutput) -> dict[str, int]:
-        for id_ in scheduled.finished_req_ids:
-            self._prompts.pop(id_, None)
-        starts = {}
-        for new in scheduled.scheduled_new_reqs:
-            prompt = _Prompt(new.pooling_params, [*new.prompt_token_ids], self.page_lists.empty())
-            self.page_lists.extend(prompt.pages, new.block_ids)
-            self._prompts[new.req_id] = prompt
-            starts[new.req_id] = new.num_computed_tokens
-        known = scheduled.scheduled_cached_reqs
-        for id_, pages, start in zip(
-            known.req_ids, known.new_block_ids, known.num_computed_tokens, strict=True
-        ):
-            prompt = self._prompts[id_]
-            starts[id_] = start
-            if id_ in known.resumed_req_ids:
-                prompt.pages = self.page_lists.empty()
-            if pages:
-                self.page_lists.extend(prompt.pages, pages)
-        return starts
 
     def _score(self, spans: dict[str, range]) -> None:
         chunks = []

@@ -11,7 +11,7 @@ from flax import nnx
 from vllm.config import VllmConfig
 
 from maxtext_vllm.adapters.vllm.config.settings import engine_settings
-from maxtext_vllm.adapters.vllm.worker.model_runner import Runner
+from maxtext_vllm.adapters.vllm.worker.model_runner import MaxTextModelRunner
 from maxtext_vllm.adapters.vllm.worker.weight_updates import StagedWeights
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.config import Config
@@ -40,7 +40,7 @@ TRAINER_LOGPROBS: contextvars.ContextVar[bool | None] = contextvars.ContextVar(
 """Whether the engine that a rollout is starting scores as a trainer does. None for any other."""
 
 
-class SyncingRunner(Runner):
+class SyncingRunner(MaxTextModelRunner):
     """Tunix's sampler finds `state`, `mesh` and the `model` hooks here.
 
     It hands canonical weights to a model that has a serving layout of its own, as this one does,

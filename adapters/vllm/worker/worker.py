@@ -180,11 +180,13 @@ class MaxTextWorker(RlCalls, WorkerBase):
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         if isinstance(self.model_runner, PoolingRunner):
-            return self.model_runner.execute(scheduler_output)
-        return None if self.model_runner.execute(scheduler_output) else EMPTY_MODEL_RUNNER_OUTPUT
+            return self.model_runner.execute_model(scheduler_output)
+        return (
+            None if self.model_runner.execute_model(scheduler_output) else EMPTY_MODEL_RUNNER_OUTPUT
+        )
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncModelRunnerOutput:
-        output: AsyncModelRunnerOutput = self.model_runner.sample(grammar_output)
+        output: AsyncModelRunnerOutput = self.model_runner.sample_tokens(grammar_output)
         return output
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:

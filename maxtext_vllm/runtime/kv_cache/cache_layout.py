@@ -10,12 +10,12 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from maxtext_vllm.architecture import AttentionConfig, DeltaNetConfig
+from maxtext_vllm.architecture import AttentionConfig, CacheSpec, DeltaNetConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.quant.eight_bit import EightBit
@@ -26,33 +26,18 @@ type Mixer = AttentionConfig | DeltaNetConfig
 _MOST_STRETCH = 8  # How many times longer a kind's pages may be made, to match another's bytes.
 
 
-class Reach(NamedTuple):
-    """How much of the past a layer needs. `size` is that of a window or a chunk."""
-
-    kind: Literal["full", "window", "chunk", "state"]
-    size: int = 0
-
-    @classmethod
-    def of(cls, mixer: Mixer) -> "Reach":
-        if isinstance(mixer, DeltaNetConfig):
-            return cls("state")
-        if mixer.chunk:
-            return cls("chunk", mixer.chunk)
-        return cls("window", mixer.window) if mixer.window else cls("full")
-
-
 class CacheGroup(NamedTuple):
-    reach: Reach
+    spec: CacheSpec
     page_size: int
     layers: tuple[int, ...]
 
     def pages_held(self, length: int, in_flight: int) -> int:
         """The most that a sequence of this length holds, with so many new tokens at once."""
-        if self.reach.kind == "state":
+        if self.spec.kind == "state":
             return 2
-        if self.reach.kind == "full":
+        if self.spec.kind == "full":
             return cdiv(length, self.page_size)
-        return cdiv(min(self.reach.size + in_flight, length), self.page_size) + 1
+        return cdiv(min(self.spec.size + in_flight, length), self.page_size) + 1
 
 
 class Route(NamedTuple):
@@ -81,12 +66,12 @@ class CacheLayout:
 
     @property
     def frees_pages(self) -> bool:
-        return any(group.reach.kind != "full" for group in self.groups)
+        return any(group.spec.kind != "full" for group in self.groups)
 
     @property
     def full_group(self) -> int:
         """The first that keeps every page. There must be one."""
-        return [group.reach.kind for group in self.groups].index("full")
+        return [group.spec.kind for group in self.groups].index("full")
 
     def pages_held(self, length: int, in_flight: int = 0) -> int:
         return sum(group.pages_held(length, in_flight) for group in self.groups)
@@ -96,7 +81,7 @@ def nbytes(pages: Any) -> int:
     return sum(math.prod(array.shape) * array.dtype.itemsize for array in jax.tree.leaves(pages))
 
 
-def seen_as(pool: KVPages, page: KVPages) -> KVPages:
+def view_for_layer(pool: KVPages, page: KVPages) -> KVPages:
     """A pool in the shapes that one of its attention layers wants. No copy is made."""
     scales = pool.scales
     if isinstance(scales, dict):
@@ -105,8 +90,8 @@ def seen_as(pool: KVPages, page: KVPages) -> KVPages:
     return jax.tree.map(lambda array, like: array.reshape(-1, *like.shape), arrays, page)
 
 
-def put_back(pool: KVPages, written: KVPages) -> KVPages:
-    """The inverse of `seen_as`."""
+def write_back(pool: KVPages, written: KVPages) -> KVPages:
+    """The inverse of `view_for_layer`."""
     if isinstance(pool.scales, dict):
         own = {} if written.scales is None else {written.scales.shape[1:]: written.scales}
         written = written._replace(scales=pool.scales | own)
@@ -125,12 +110,14 @@ class CachePlanner:
 
     def one_group(self, page_size: int) -> CacheLayout:
         """Every layer keeps all of a sequence's pages, and has a pool to itself."""
-        return self._layout([CacheGroup(Reach("full"), page_size, self._owning())], borrow=False)
+        return self._layout(
+            [CacheGroup(CacheSpec("full"), page_size, self._owning())], borrow=False
+        )
 
     def roomy_page_size(self, least: int, max_length: int) -> int:
         """For `one_group`. Each page has a state, which should not outweigh its keys and values."""
         layers = self._owning()
-        states = [index for index in layers if isinstance(self.mixers[index], DeltaNetConfig)]
+        states = [index for index in layers if self._is_recurrent(index)]
         state_bytes = nbytes([self._page(index, least) for index in states])
 
         def outweighs(size: int) -> bool:
@@ -139,24 +126,25 @@ class CachePlanner:
 
         return self._grown(least, outweighs)
 
-    def by_reach(self, page_size: int, max_length: int) -> CacheLayout:
+    def by_cache_spec(self, page_size: int, max_length: int) -> CacheLayout:
         """In groups, unless a sequence of the greatest length would take no less without them."""
-        kinds: dict[Reach, list[int]] = collections.defaultdict(list)
+        kinds: dict[CacheSpec, list[int]] = collections.defaultdict(list)
         for index in self._owning():
-            kinds[Reach.of(self.mixers[index])].append(index)
+            kinds[self.mixers[index].cache_spec()].append(index)
         sizes = self._page_sizes(kinds, page_size)
-        anchor = len(kinds.get(Reach("full")) or min(kinds.values(), key=len))
+        anchor = len(kinds.get(CacheSpec("full")) or min(kinds.values(), key=len))
         groups = []
-        for reach, layers in kinds.items():
+        for spec, layers in kinds.items():
             count = 1 if len(layers) < 1.5 * anchor else cdiv(len(layers), anchor)
-            groups += [
-                CacheGroup(reach, sizes[reach], tuple(layers[i::count])) for i in range(count)
-            ]
+            groups += [CacheGroup(spec, sizes[spec], tuple(layers[i::count])) for i in range(count)]
         grouped = self._layout(groups, borrow=True)
-        if Reach("state") in kinds:
+        if CacheSpec("state") in kinds:
             return grouped
         choices = self.one_group(page_size), grouped
         return min(choices, key=lambda layout: layout.page_bytes * layout.pages_held(max_length))
+
+    def _is_recurrent(self, index: int) -> bool:
+        return self.mixers[index].cache_spec().kind == "state"
 
     def _owning(self) -> tuple[int, ...]:
         return tuple(sorted(set(self.owners)))
@@ -171,18 +159,18 @@ class CachePlanner:
         page: KVPages = self._kernel(index, page_size).page(self.mixers[index], self.dtype)
         return page
 
-    def _page_sizes(self, kinds: dict[Reach, list[int]], least: int) -> dict[Reach, int]:
+    def _page_sizes(self, kinds: dict[CacheSpec, list[int]], least: int) -> dict[CacheSpec, int]:
         """Such that every kind's pages have the same bytes, or have room for a state."""
-        first = {reach: layers[0] for reach, layers in kinds.items()}
-        state = first.pop(Reach("state"), None)
+        first = {spec: layers[0] for spec, layers in kinds.items()}
+        state = first.pop(CacheSpec("state"), None)
         if state is not None and first:
             return dict.fromkeys(kinds, self._size_for_state(state, min(first.values()), least))
-        sizes = {reach: nbytes(self._page(index, least).keys) for reach, index in first.items()}
+        sizes = {spec: nbytes(self._page(index, least).keys) for spec, index in first.items()}
         common = math.lcm(*sizes.values())
-        stretches = {reach: common // size for reach, size in sizes.items()}
+        stretches = {spec: common // size for spec, size in sizes.items()}
         if not self.backend.reshapes_freely or max(stretches.values(), default=1) > _MOST_STRETCH:
             stretches = {}
-        return {reach: least * stretches.get(reach, 1) for reach in kinds}
+        return {spec: least * stretches.get(spec, 1) for spec in kinds}
 
     def _size_for_state(self, state: int, attention: int, least: int) -> int:
         kernel = self._kernel(state, least)
@@ -208,7 +196,7 @@ class CachePlanner:
         sizes = {index: group.page_size for group in groups for index in group.layers}
         kernels = [self._kernel(index, sizes[owner]) for index, owner in enumerate(self.owners)]
         pages = {index: self._page(index, size) for index, size in sizes.items()}
-        lenders = [i for i in sorted(pages) if isinstance(self.mixers[i], AttentionConfig)]
+        lenders = [i for i in sorted(pages) if not self._is_recurrent(i)]
         for index in pages.keys() - lenders:
             if borrow and lenders and kernels[index].borrows_pages:
                 pages[index] = pages[lenders[0]]

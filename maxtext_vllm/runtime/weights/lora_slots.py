@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from maxtext_vllm.layers.block import Block
+from maxtext_vllm.layers.blocks import make_block
 from maxtext_vllm.quant.lora import LORA, LoraStacks
 from maxtext_vllm.runtime.weights.weight_conversion import resized
 from maxtext_vllm.runtime.weights.weight_preparer import ServingSpec, WeightPreparer, serving_specs
@@ -82,7 +82,7 @@ class LoraSlots:
         prefix = f"decoder/{config.blocks[index]}/"
         return {
             spec.name + LORA: self._preparer.specs[prefix + path]
-            for path, spec in serving_specs(Block(config.layers[index])).items()
+            for path, spec in serving_specs(make_block(config.layers[index])).items()
             if prefix + path in self._limits.ranks
         }
 

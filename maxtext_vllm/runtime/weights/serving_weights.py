@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.layers.block import Block
+from maxtext_vllm.layers.blocks import make_block
 from maxtext_vllm.quant.base import LinearMethod, ServingMatrix
 from maxtext_vllm.runtime.weights.weight_preparer import (
     NO_LAYOUTS,
@@ -64,7 +64,7 @@ class ServingWeights:
         self.outer: Weights = {}
         self.layers: list[Weights] = [{} for _ in config.layers]
         self._homes = {spec.name: (self.outer, spec.name) for spec in preparer.specs.values()}
-        specs = {layer: serving_specs(Block(layer)).values() for layer in set(config.layers)}
+        specs = {layer: serving_specs(make_block(layer)).values() for layer in set(config.layers)}
         for block, layer, home in zip(config.blocks, config.layers, self.layers, strict=True):
             self._homes |= {f"decoder/{block}/{s.name}": (home, s.name) for s in specs[layer]}
 
