@@ -9,7 +9,6 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from maxtext_vllm.architecture import ModelConfig
-from maxtext_vllm.compat.tunix.gemma_window import place_window_by_column
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import family_of_model_name
@@ -43,8 +42,6 @@ def describe(actor: nnx.Module, config: Config | None, about: Config, mesh: Mesh
     if theirs := tunix_models.described(actor):
         model, dtype = theirs
         _check(model, about)
-        if model.family == "gemma2":
-            place_window_by_column()
         return Description(model, dtype, (), settings)  # Only the tokenizer knows its end token.
     if config is None:
         raise ConfigError(

@@ -6,6 +6,7 @@ from flax import nnx
 
 from maxtext_vllm.compat.on_import import when_imported
 from maxtext_vllm.compat.tunix import batches as tunix_batches
+from maxtext_vllm.compat.tunix import gemma_window
 from maxtext_vllm.compat.tunix import precision as tunix_precision
 from maxtext_vllm.compat.tunix import rewards as tunix_rewards
 from maxtext_vllm.compat.tunix import scoring as tunix_scoring
@@ -21,6 +22,7 @@ def mend_learners(*actor_classes: type[nnx.Module]) -> None:
 
 
 def _patch(actor_classes: tuple[type[nnx.Module], ...]) -> None:
+    gemma_window.place_window_by_column()
     tunix_rewards.keep_fractions()
     tunix_rewards.keep_ties()
     tunix_batches.keep_rows()
