@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from benchmarks.common import MODEL, median_times, report, timed
 from maxtext_vllm import initialize
 from maxtext_vllm.families import read_config
+from maxtext_vllm.layers.blocks.block import Carry
 from maxtext_vllm.runtime.batching import SequenceChunk
-from maxtext_vllm.runtime.forward import PassBatch, run_layers
+from maxtext_vllm.runtime.forward import run_layers
 from maxtext_vllm.runtime.kv_cache.cache_layout import Route
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.sharding import serving_mesh
@@ -28,7 +29,7 @@ def main() -> None:
     program = runner.programs.layers[0]
     inputs = runner.step_inputs(1, [SequenceChunk([0], 160, list(range(16)))])
     arguments = runner.block_tables.take(), runner.sampler.last_tokens, inputs
-    x, batch, _ = runner.programs.embed(runner.weights.outer, *arguments)
+    x, batch, *_ = runner.programs.embed(runner.weights.outer, *arguments)
 
     def pool() -> Any:
         runner.kv_cache.allocate(16)
@@ -46,11 +47,11 @@ def main() -> None:
 
         return run
 
-    def scanned(layers: Any, pages: Any, x: Any, batch: PassBatch) -> Any:
-        def one(x: Any, item: Any) -> Any:
-            return program(item[0], x, item[1], batch.groups[0])[:2]
+    def scanned(layers: Any, pages: Any, x: Any, batch: Any) -> Any:
+        def one(carry: Carry, item: Any) -> Any:
+            return program(item[0], carry, item[1], batch[0])[:2]
 
-        return jax.lax.scan(one, x, (layers, pages))
+        return jax.lax.scan(one, Carry(x), (layers, pages))
 
     def stack(trees: list[Any]) -> Any:
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
@@ -62,7 +63,7 @@ def main() -> None:
 
         return step
 
-    jax.eval_shape(program, each[0], x, pool()[0], batch.groups[0])  # All share this trace.
+    jax.eval_shape(program, each[0], Carry(x), pool()[0], batch[0])  # All share this trace.
     cases = {
         "one program, called for each layer": stepper(in_groups(1), each, pool()),
         "one program, called for each six": stepper(in_groups(6), each, pool()),

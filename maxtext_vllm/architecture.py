@@ -5,11 +5,17 @@ and orders RoPE's columns by model name. The fields marked *convention* say whic
 are in, so that neither has to be re-rounded to look like the other.
 """
 
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.utils.integers import cdiv
+
+if TYPE_CHECKING:
+    from maxtext_vllm.backends.base import Backend
+    from maxtext_vllm.backends.paged import PagedAttention
+    from maxtext_vllm.backends.recurrence import PagedRecurrence
 
 type Code = Literal["int8", "fp8", "int4", "fp4"]
 """How a quantized weight holds each number. The floats are e4m3 and e2m1."""
@@ -103,6 +109,17 @@ class AttentionConfig:
             return CacheSpec("chunk", self.chunk)
         return CacheSpec("window", self.window) if self.window else CacheSpec("full")
 
+    def paged_kernel(
+        self, backend: "Backend", dtype: Any, page_size: int, quantized: Any
+    ) -> "PagedAttention":
+        return backend.paged_attention(self, dtype, page_size, quantized)
+
+    @property
+    def activation_width(self) -> int:
+        """How many numbers a token has in the largest of the mixer's arrays."""
+        cached = self.latent.kv_rank + self.latent.rope_dim if self.latent else 0
+        return self.heads * max(self.head_dim, cached)
+
     def indivisible_by(self, shards: int) -> str | None:
         """Names what so many devices cannot share, if there is anything. KV heads may repeat."""
         kv_heads_fit = shards % self.kv_heads == 0 or self.kv_heads % shards == 0
@@ -137,6 +154,16 @@ class DeltaNetConfig:
     def cache_spec(self) -> CacheSpec:
         return CacheSpec("state")
 
+    def paged_kernel(
+        self, backend: "Backend", dtype: Any, page_size: int, quantized: Any
+    ) -> "PagedRecurrence":
+        """A state is never quantized."""
+        return backend.paged_recurrence(self, dtype, page_size)
+
+    @property
+    def activation_width(self) -> int:
+        return 3 * self.channels  # Most of these are in float32.
+
     def indivisible_by(self, shards: int) -> str | None:
         return f"the delta net's {self.key_heads} key heads" if self.key_heads % shards else None
 
@@ -163,7 +190,7 @@ class MlpConfig:
 
 @dataclass(frozen=True)
 class MoeConfig:
-    """Experts are chosen from the `chosen_groups` best of their `groups`.
+    """Experts are chosen from the `topk_group` best of their `groups`.
 
     `sharing` says how the `shared` MLP's output joins theirs: as it is, through a gate of its own,
     or with each of the two between norms.
@@ -171,20 +198,20 @@ class MoeConfig:
 
     expert: MlpConfig
     experts: int
-    chosen: int
+    top_k: int
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     normalize: bool = True
     scale: float = 1.0
     groups: int = 1
-    chosen_groups: int = 1
+    topk_group: int = 1
     shared: MlpConfig | None = None
     sharing: Literal["summed", "gated", "normed"] = "summed"
-    weighs_input: bool = False  # The routing weight multiplies an expert's input, not its output.
+    apply_router_weight_on_input: bool = False
 
     @property
     def selection_bias(self) -> bool:
         """Whether a bias steers the choice of experts, and leaves their weights alone."""
-        return self.scoring == "sigmoid" and not self.weighs_input
+        return self.scoring == "sigmoid" and not self.apply_router_weight_on_input
 
 
 @dataclass(frozen=True)
@@ -226,6 +253,19 @@ class LayerConfig:
     input_width: int = 0  # Of the layer's own embedding of each token, if it has one.
     draft_head: DraftHead | None = None
 
+    @property
+    def softmax_attention(self) -> AttentionConfig | None:
+        return self.attention if isinstance(self.attention, AttentionConfig) else None
+
+    @property
+    def delta_net(self) -> DeltaNetConfig | None:
+        return self.attention if isinstance(self.attention, DeltaNetConfig) else None
+
+    def with_attention(self, change: Callable[[AttentionConfig], AttentionConfig]) -> "LayerConfig":
+        """Returns the layer with its attention changed. A recurrent layer stays as it is."""
+        attention = self.softmax_attention
+        return replace(self, attention=change(attention)) if attention else self
+
 
 @dataclass(frozen=True)
 class VocabConfig:
@@ -255,17 +295,16 @@ class ModelConfig:
     max_positions: int
     convention: Literal["huggingface", "maxtext"] = "huggingface"
     longer_needs: str | None = None  # What is not implemented, and applies past `max_positions`.
+    config_json: str = field(default="{}", compare=False, repr=False)  # What it was read from.
 
     @property
     def attentions(self) -> list[AttentionConfig]:
-        """Of the layers that are not recurrent."""
-        mixers = (layer.attention for layer in self.layers)
-        return [mixer for mixer in mixers if isinstance(mixer, AttentionConfig)]
+        """The recurrent layers have none."""
+        return [layer.softmax_attention for layer in self.layers if layer.softmax_attention]
 
     @property
     def delta_net(self) -> DeltaNetConfig | None:
-        mixers = (layer.attention for layer in self.layers)
-        return next((mixer for mixer in mixers if isinstance(mixer, DeltaNetConfig)), None)
+        return next((layer.delta_net for layer in self.layers if layer.delta_net), None)
 
     @property
     def moe(self) -> MoeConfig | None:
@@ -284,6 +323,11 @@ class ModelConfig:
                 case AttentionConfig(shared_kv="borrows", window=window):
                     owners[index] = lenders[window]
         return owners
+
+    def with_attentions(
+        self, change: Callable[[AttentionConfig], AttentionConfig]
+    ) -> "ModelConfig":
+        return replace(self, layers=tuple(layer.with_attention(change) for layer in self.layers))
 
     def check_length(self, length: int) -> None:
         if self.longer_needs and length > self.max_positions:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 
 class GroupedBatch(NamedTuple):
@@ -24,7 +24,7 @@ class ForwardBatch(NamedTuple):
 
     Sequence s owns tokens `query_start_loc[s]:query_start_loc[s + 1]`, which are the last of its
     `seq_lens[s]` so far. Prefill, chunks, prefix hits and decode differ only in those numbers.
-    Unused sequences come last, and are empty. `block_tables` and `layer_input` are one layer's.
+    Unused sequences come last, and are empty. `block_tables` are one layer's.
     `lora_slots` says which adapter each token has, or -1 for none.
     """
 
@@ -33,7 +33,6 @@ class ForwardBatch(NamedTuple):
     query_start_loc: Int[Array, " sequences_and_end"]
     seq_lens: Int[Array, " sequences"]
     block_tables: Int[Array, "sequences pages"]
-    layer_input: Float[Array, "tokens width"] | None = None
     lora_slots: Int[Array, " tokens"] | None = None
     grouped: GroupedBatch | None = None
 

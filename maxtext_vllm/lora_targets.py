@@ -6,12 +6,10 @@ from typing import Any
 
 from flax import nnx
 
-from maxtext_vllm.architecture import AttentionConfig, LayerConfig, ModelConfig
+from maxtext_vllm.architecture import LayerConfig, ModelConfig
 from maxtext_vllm.compat.qwix import quantized as qwix_quantized
 from maxtext_vllm.compat.qwix import rules as qwix_rules
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.layers.linear import Dense
-from maxtext_vllm.layers.moe import Router
 
 logger = logging.getLogger(__name__)
 
@@ -25,15 +23,18 @@ _MLP = {"wi_0": "gate_proj", "wi_1": "up_proj", "wo": "down_proj", "gate": "rout
 _TUNIX_WORD = re.compile(r"_proj|_einsum|lm_head|router|attn|layers/")
 
 
-def aim_rules(model: nnx.Module, config: ModelConfig) -> None:
-    """Gives each projection the name by which a rule asks for it, while Qwix is being applied."""
+def aim_rules(model: nnx.Module, config: ModelConfig, kinds: tuple[type, ...]) -> None:
+    """Gives each projection the name by which a rule asks for it, while Qwix is being applied.
+
+    The projections are the modules of these `kinds`.
+    """
     qwix_quantized.complete_boxes()
     rules = qwix_rules.active_rules()
     if not any(hasattr(rule, "rank") for rule in rules):
         return
     projections = []
     for path, module in nnx.iter_modules(model):
-        if isinstance(module, Dense | Router):
+        if isinstance(module, kinds):
             names = [qwix_rules.name_of(module), *_tunix_names(config, tuple(map(str, path)))]
             projections.append((module, names))
         else:  # Or Qwix would take over attention's products, the experts' and a tied head's.
@@ -94,8 +95,8 @@ def _tunix_names(config: ModelConfig, path: tuple[str, ...]) -> list[str]:
 def _names_in_layer(layer: LayerConfig, part: str, projection: str) -> list[str]:
     if part == layer.names.mlp and projection in _MLP:
         return [f"mlp/{_MLP[projection]}"]
-    attention = layer.attention
-    if part != layer.names.attention or not isinstance(attention, AttentionConfig):
+    attention = layer.softmax_attention
+    if part != layer.names.attention or not attention:
         return []
     names = [*_ATTENTION.get(projection, ())]
     # Only then does Tunix fuse the three, and `.*kv_einsum` match the queries too.

@@ -21,10 +21,11 @@ from maxtext_vllm.compat.jax import compiled_programs
 from maxtext_vllm.compat.qwix import rules as qwix_rules
 from maxtext_vllm.format_version import FORMAT_VERSION, check_marker
 from maxtext_vllm.layers.blocks import make_block
-from maxtext_vllm.layers.blocks.block import Block, apply_layers
+from maxtext_vllm.layers.blocks.block import Block, Carry, apply_layers
 from maxtext_vllm.layers.dense_context import DenseContext
 from maxtext_vllm.layers.embedding import Embed, PerLayerEmbed
 from maxtext_vllm.layers.linear import Dense, Matrices, kernels_of
+from maxtext_vllm.layers.moe import Router
 from maxtext_vllm.layers.norm import RMSNorm
 from maxtext_vllm.layers.parameters import declare
 
@@ -128,9 +129,9 @@ class Transformer(nnx.Module):
         compiled_programs.budget.make_room(tokens.shape)
         given = length_buckets.DenseInputs(tokens, positions, segment_ids, mask, forced_experts)
         *inputs, forced_experts = length_buckets.padded(given)
-        x, contexts = self.embed(*inputs)
+        x, contexts, layer_inputs = self.embed(*inputs)
         if qwix_rules.is_being_adapted(self):
-            lora_targets.aim_rules(self, self.config)
+            lora_targets.aim_rules(self, self.config, (Dense, Router))
             # QLoRA's scales and adapters take the dtype of this call, and must have the weights'.
             x = x.astype(self.token_embedder.embedding.dtype)
         if forced_experts is not None:
@@ -139,13 +140,13 @@ class Transformer(nnx.Module):
                 dataclasses.replace(context, forced_experts=experts)
                 for context, experts in zip(contexts, by_layer, strict=True)
             ]
-        x = self.decoder.decoder_norm(self.decode(x, contexts, remat=remat))
+        x = self.decoder.decoder_norm(self.decode(x, contexts, layer_inputs, remat=remat))
         return (x if hidden else self.logits(x))[:, :length]
 
     def embed(
         self, tokens: Any, positions: Any = None, segment_ids: Any = None, mask: Any = None
-    ) -> tuple[Float[Array, "batch length embed"], list[DenseContext]]:
-        """Returns the embeddings, and a context for each layer."""
+    ) -> tuple[Float[Array, "batch length embed"], list[DenseContext], list[Array]]:
+        """Returns the embeddings, a context for each layer, and the layers' own inputs."""
         tokens = jnp.asarray(_checked_ids(tokens, self.config.vocab.size))
         if self.config.longer_needs:
             known = positions is not None and not isinstance(positions, jax.core.Tracer)
@@ -160,24 +161,29 @@ class Transformer(nnx.Module):
             mask = jnp.broadcast_to(mask, jnp.broadcast_shapes(mask.shape, square))
         batch = DenseBatch(_like(tokens, "positions", positions), segment_ids, mask)
         x = self.token_embedder(tokens, self.dtype)
-        inputs = self.layer_inputs(tokens, x) or [None] * len(self.config.layers)
-        return x, [DenseContext(batch, self.backend, each) for each in inputs]
+        contexts = [DenseContext(batch, self.backend)] * len(self.config.layers)
+        return x, contexts, self.layer_inputs(tokens, x)
 
     def layer_inputs(self, tokens: Array, x: Array) -> list[Any]:
-        """Each layer's own embedding of the tokens, in a model that has those."""
+        """Returns each layer's own embedding of the tokens, in a model that has those."""
         return self.decoder.per_layer_embedder(tokens, x) if self.config.vocab.layer_inputs else []
 
     def decode(
         self,
         x: Float[Array, "batch length embed"],
         contexts: list[DenseContext],
+        layer_inputs: list[Array],
         *,
         remat: bool = False,
         hidden_states: list[Array] | None = None,
     ) -> Float[Array, "batch length embed"]:
         layers = [functools.partial(_run_block, *pair, remat=remat) for pair in self.layers()]
         caches: list[KVPages | None] = [None] * len(layers)
-        return apply_layers(layers, x, caches, self.config.cache_owners, contexts, hidden_states)[0]
+        owners = self.config.cache_owners
+        carry, _ = apply_layers(
+            layers, Carry(x), caches, owners, contexts, layer_inputs, hidden_states
+        )
+        return carry.hidden
 
     def layers(self) -> list[tuple[Block, LayerConfig]]:
         pairs = zip(self.config.blocks, self.config.layers, strict=True)
@@ -209,19 +215,19 @@ _rematerialised = jax.jit(jax.checkpoint(Block.__call__, static_argnums=(1,)), s
 def _run_block(
     block: Block,
     layer: LayerConfig,
-    x: Array,
+    carry: Carry,
     cache: KVPages | None,
     context: DenseContext,
     *,
     remat: bool,
-) -> tuple[Array, KVPages | None]:
+) -> tuple[Carry, KVPages | None]:
     """Equal layers share one trace and one program, inside a caller's `jit` or not."""
     if not hasattr(block, "qwix_path"):
-        return (_rematerialised if remat else _compiled)(block, layer, x, cache, context)
+        return (_rematerialised if remat else _compiled)(block, layer, carry, cache, context)
     # Qwix adapts a layer by watching the calls that tracing makes, and its first adds parameters.
     if remat and getattr(block, "qwix_rngs", None) is None:
-        return jax.checkpoint(lambda x: block(layer, x, cache, context))(x)
-    return block(layer, x, cache, context)
+        return jax.checkpoint(lambda carry: block(layer, carry, cache, context))(carry)
+    return block(layer, carry, cache, context)
 
 
 def _checked_ids(tokens: Any, vocab_size: int) -> Int[Array | np.ndarray, "batch length"]:
@@ -242,7 +248,7 @@ def _experts_by_layer(config: ModelConfig, tokens: tuple[int, ...], experts: Any
         raise ValueError("This model has no experts to force. Leave forced_experts unset.")
     traced = isinstance(experts, jax.core.Tracer)
     ids = experts if traced else np.asarray(experts)
-    shape = *tokens, len(config.layers), config.moe.chosen
+    shape = *tokens, len(config.layers), config.moe.top_k
     if ids.shape != shape or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ValueError(
             f"forced_experts must be integers [batch, length, layers, top_k], here {shape}, not "

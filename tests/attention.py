@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.runtime.batching import pack, padded
 
 
 def forward_batch(chunks, num_tokens, num_sequences, width):
     rows = [chunk.pages for chunk in chunks] + [[]] * (num_sequences - len(chunks))
     tables = np.stack([padded(pages, width) for pages in rows])
-    return ForwardBatch(*pack(chunks, num_tokens, num_sequences), tables)
+    return pack(chunks, num_tokens, num_sequences)._replace(block_tables=tables)
 
 
 def by_definition(config, q, k, v, sinks):

@@ -35,4 +35,4 @@ def core_of(llm):
 
 
 def runner_of(llm):
-    return core_of(llm).model_executor.driver_worker.worker.model_runner.core
+    return core_of(llm).model_executor.driver_worker.worker.model_runner.executor

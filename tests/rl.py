@@ -74,18 +74,18 @@ def gap(rollout, actor, config=None):
 def recorded_steps(runner, before=lambda count: None):
     """For each step, how many tokens of each sequence it computes."""
     steps = []
-    forward = runner.core.forward
+    forward = runner.executor.forward
 
     def recording(chunks, *arguments, **options):
         before(len(steps))
         steps.append([len(chunk.token_ids) for chunk in chunks])
         return forward(chunks, *arguments, **options)
 
-    runner.core.forward = recording
+    runner.executor.forward = recording
     try:
         yield steps
     finally:
-        del runner.core.forward
+        del runner.executor.forward
 
 
 def queue_up(rollout, pool, calls):

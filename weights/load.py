@@ -20,10 +20,11 @@ from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import hub_name
 from maxtext_vllm.families.quantization import read_scheme
 from maxtext_vllm.layers.parameters import fill, stays_float32, weights
-from maxtext_vllm.sharding import moved, sharding_for
+from maxtext_vllm.sharding import sharding_for
 from maxtext_vllm.source import Source, require_room, with_progress
 from maxtext_vllm.transformer import HF_CONVENTION, Transformer, default_dtype
 from maxtext_vllm.utils import nvidia
+from maxtext_vllm.utils.placement import moved
 from maxtext_vllm.weights.hf_overrides import overridden
 from maxtext_vllm.weights.hub import ModelFiles, read_json
 from maxtext_vllm.weights.huggingface.checkpoint import HuggingFaceWeights

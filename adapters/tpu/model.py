@@ -20,7 +20,7 @@ from maxtext_vllm.adapters.vllm.config.parallel import mesh_sizes
 from maxtext_vllm.adapters.vllm.config.settings import engine_settings
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER
 from maxtext_vllm.adapters.vllm.log import share_log
-from maxtext_vllm.architecture import AttentionConfig, LayerConfig
+from maxtext_vllm.architecture import LayerConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.backends.tpu.attention import TpuAttention
@@ -29,7 +29,7 @@ from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.mesh_axes import SERVING_AXES
-from maxtext_vllm.runtime.forward import PassBatch, Program, embedding_and_head, run_layers
+from maxtext_vllm.runtime.forward import Program, embedding_and_head, run_layers
 from maxtext_vllm.runtime.kv_cache.cache_layout import Route
 from maxtext_vllm.runtime.paged_layer import paged_layer
 from maxtext_vllm.runtime.sharding_plan import WIDE
@@ -64,8 +64,8 @@ class _Plan:
     def kernel(self, layer: LayerConfig, page_size: int) -> TpuAttention | XlaAttention:
         """Of the TPU's kernels, only that for ordinary attention knows the runner's cache."""
         preparer = self.preparer
-        attention = preparer.plan.local(layer).attention
-        assert isinstance(attention, AttentionConfig)
+        attention = preparer.plan.local(layer).softmax_attention
+        assert attention
         kernel = preparer.backend.paged_attention(attention, preparer.dtype, page_size, None)
         if isinstance(kernel, TpuAttention):
             return kernel
@@ -144,7 +144,7 @@ class MaxTextForCausalLM(nnx.Module):
         with jax.sharding.use_abstract_mesh(preparer.plan.mesh.abstract_mesh):
             x = self._outer(weights).token_embedder(input_ids, preparer.dtype)
             pools = list(map(KVPages, kv_caches))
-            x, caches, _ = run_layers(layers, routes, weights.layers, x, pools, PassBatch([batch]))
+            x, caches, _ = run_layers(layers, routes, weights.layers, x, pools, [batch])
         return [cache.keys for cache in caches], x, [], None
 
     def compute_logits(self, hidden_states: Array) -> Array:

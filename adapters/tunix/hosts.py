@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.sharding import from_every_host
+from maxtext_vllm.utils.placement import from_every_host
 
 
 def check_config(rollout_config: Any, mesh: Mesh) -> None:

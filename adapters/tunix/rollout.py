@@ -137,7 +137,7 @@ class MaxTextRollout(BaseRollout):
         finish: Callable[[list[Any]], T],
     ) -> Pending[T]:
         hosts.require_same_call(self._mesh, rows, options)
-        if not self._runner.core.weights.complete:
+        if not self._runner.executor.weights.complete:
             raise RuntimeError("The sampler's weights were freed. Call update_params first.")
         return self._requests.start(call, rows, options, finish)
 
@@ -160,16 +160,16 @@ class MaxTextRollout(BaseRollout):
         if self._rollout_config.rollout_vllm_free_kv_cache_during_weight_sync:
             self.close()
         if free_weights and self._rollout_config.rollout_vllm_delete_dst_buffers:
-            core = self._runner.core
-            trained = [p for p, v in core.preparer.declared.items() if isinstance(v, nnx.Param)]
-            self._calls.run(lambda call: core.weights.free(trained))
+            executor = self._runner.executor
+            trained = [p for p, v in executor.preparer.declared.items() if isinstance(v, nnx.Param)]
+            self._calls.run(lambda call: executor.weights.free(trained))
 
     def close(self) -> None:
         """Frees the KV cache. A learner calls this when it ends, and the rollout stays usable."""
 
         def free(call: Call) -> None:
             self._forget_prefixes()
-            self._runner.core.kv_cache.free()
+            self._runner.executor.kv_cache.free()
 
         self._calls.run(free)
 

@@ -93,10 +93,10 @@ def _within_reach(config: AttentionConfig) -> AttentionConfig:
 
 
 def paged_kernel(check: SelfCheck, layer: LayerConfig, kernel: Any) -> None:
-    if isinstance(layer.attention, DeltaNetConfig):
-        paged_recurrence(check, layer.attention, kernel)
-    else:
-        paged_attention(check, layer.attention, kernel)
+    if layer.delta_net:
+        paged_recurrence(check, layer.delta_net, kernel)
+    if layer.softmax_attention:
+        paged_attention(check, layer.softmax_attention, kernel)
 
 
 @functools.cache
@@ -194,8 +194,8 @@ def _run_steps(
 
 
 @functools.cache
-def dense_attention(check: SelfCheck, config: AttentionConfig | DeltaNetConfig) -> None:
-    if isinstance(config, DeltaNetConfig):  # That trains in plain XLA everywhere.
+def dense_attention(check: SelfCheck, config: AttentionConfig | None) -> None:
+    if config is None:  # A recurrent layer trains in plain XLA everywhere.
         return
     config = _within_reach(config)
     tokens = 2, _DENSE_LENGTH

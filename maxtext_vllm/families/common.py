@@ -1,6 +1,5 @@
 """The parts of config.json that every family reads alike."""
 
-import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -147,14 +146,3 @@ def model(
         blocks=tuple(blocks) or tuple(f"layers_{index}" for index in range(len(layers))),
         max_positions=fields.count("max_position_embeddings"),
     )
-
-
-def with_attentions(
-    config: ModelConfig, change: Callable[[AttentionConfig], AttentionConfig]
-) -> ModelConfig:
-    def changed(layer: LayerConfig) -> LayerConfig:
-        if isinstance(layer.attention, DeltaNetConfig):
-            return layer
-        return dataclasses.replace(layer, attention=change(layer.attention))
-
-    return dataclasses.replace(config, layers=tuple(map(changed, config.layers)))

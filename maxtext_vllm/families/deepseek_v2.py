@@ -17,7 +17,7 @@ def _moe(fields: Fields) -> MoeConfig:
     fields.only("norm_topk_prob", False)  # transformers ignores it, and vLLM does not.
     groups = {}
     if fields.choice("topk_method", _GROUPED, "greedy"):
-        groups = {"groups": fields.count("n_group"), "chosen_groups": fields.count("topk_group")}
+        groups = {"groups": fields.count("n_group"), "topk_group": fields.count("topk_group")}
     scale = fields.number("routed_scaling_factor", 1.0)
     return deepseek_v3.experts(fields, normalize=False, scale=scale, **groups)
 
@@ -34,7 +34,7 @@ def _without_groups(config: ModelConfig, name: str, settings: Mapping[str, Any])
     def changed(layer: LayerConfig) -> LayerConfig:
         if not isinstance(layer.mlp, MoeConfig):
             return layer
-        mlp = dataclasses.replace(layer.mlp, groups=1, chosen_groups=1)
+        mlp = dataclasses.replace(layer.mlp, groups=1, topk_group=1)
         return dataclasses.replace(layer, mlp=mlp)
 
     return dataclasses.replace(config, layers=tuple(map(changed, config.layers)))

@@ -53,7 +53,7 @@ def _moe(fields: Fields) -> MoeConfig:
         normalize=fields.flag("norm_topk_prob", True),
         scale=fields.number("routed_scaling_factor", 2.5),
         groups=fields.count("n_group", 8),
-        chosen_groups=fields.count("topk_group", 4),
+        topk_group=fields.count("topk_group", 4),
     )
 
 
@@ -66,8 +66,8 @@ def experts(fields: Fields, **routing: Any) -> MoeConfig:
     size, left_over = divmod(moe.experts, moe.groups)
     if left_over or size < 2:
         fields.refuse("n_group", f"it must split {moe.experts} experts evenly, two or more a group")
-    if moe.chosen_groups > moe.groups or moe.chosen_groups * size < moe.chosen:
-        fields.refuse("topk_group", f"it must be at most n_group, and hold {moe.chosen} experts")
+    if moe.topk_group > moe.groups or moe.topk_group * size < moe.top_k:
+        fields.refuse("topk_group", f"it must be at most n_group, and hold {moe.top_k} experts")
     return moe
 
 
@@ -128,7 +128,7 @@ def _config_fields(run: TrainingRun) -> dict[str, Any]:
 
 def _unrecorded(config: ModelConfig, model_name: str) -> dict[str, str]:
     moe = config.moe
-    if moe is None or moe.chosen_groups == moe.groups or re.match(_GROUPED_PRESETS, model_name):
+    if moe is None or moe.topk_group == moe.groups or re.match(_GROUPED_PRESETS, model_name):
         return {}
     return {
         "n_routing_groups": "config.json routes experts in groups, which MaxText does only if the "

@@ -49,7 +49,11 @@ def _read(fields: Fields) -> ModelConfig:
     step = fields.count("interleave_moe_layer_step", 1)
     moe_layers = common.layer_numbers(fields, "moe_layers", range(step - 1, depth, step))
     expert = common.mlp(fields)
-    routing: dict[str, Any] = {"scoring": "sigmoid", "normalize": False, "weighs_input": True}
+    routing: dict[str, Any] = {
+        "scoring": "sigmoid",
+        "normalize": False,
+        "apply_router_weight_on_input": True,
+    }
     moe = common.moe(fields, expert, "num_local_experts", shared=expert, **routing)
     dense = common.mlp(fields, "intermediate_size_mlp")
     layers = []
@@ -72,7 +76,7 @@ def _with_constants(config: ModelConfig, name: str, settings: Mapping[str, Any])
         temperature = attention.temperature and _MAXTEXT_TEMPERATURE
         return dataclasses.replace(attention, rope=rope, temperature=temperature)
 
-    return common.with_attentions(config, changed)
+    return config.with_attentions(changed)
 
 
 def _constants(config: ModelConfig) -> dict[str, Any]:

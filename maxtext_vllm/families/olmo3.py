@@ -53,7 +53,7 @@ def _one_rope(config: ModelConfig, name: str, settings: Mapping[str, Any]) -> Mo
     rope = full.rope
     if settings.get("rope_type", "default" if name.endswith("-pt") else "yarn") == "default":
         rope = dataclasses.replace(rope, scaling=None)
-    return common.with_attentions(config, lambda each: dataclasses.replace(each, rope=rope))
+    return config.with_attentions(lambda each: dataclasses.replace(each, rope=rope))
 
 
 def _one_rope_fields(config: ModelConfig) -> dict[str, Any]:

@@ -25,10 +25,6 @@ class ForwardContext(Protocol):
         """How many leading tokens are real, so that kernels can skip the rest. None for all."""
 
     @property
-    def layer_input(self) -> Float[Array, "*tokens width"] | None:
-        """This layer's own embedding of each token."""
-
-    @property
     def head_shard(self) -> tuple[Array | int, int]:
         """Which part of the heads this device has, and how many parts there are."""
 

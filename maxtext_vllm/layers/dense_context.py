@@ -24,7 +24,6 @@ class DenseContext:
 
     batch: DenseBatch
     backend: Backend = dataclasses.field(metadata={"static": True})
-    layer_input: Array | None = None
     forced_experts: Array | None = None
     num_tokens = None
     head_shard = 0, 1

@@ -35,9 +35,9 @@ class Router(nnx.Module):
             logits += self.bias[...]
         scores = jax.nn.sigmoid(logits) if config.scoring == "sigmoid" else jax.nn.softmax(logits)
         ranking = scores + self.bias[...] if config.selection_bias else logits
-        if config.chosen_groups < config.groups:
+        if config.topk_group < config.groups:
             ranking = self._within_best_groups(ranking)
-        best, chosen = jax.lax.top_k(ranking, config.chosen)
+        best, chosen = jax.lax.top_k(ranking, config.top_k)
         experts = context.route(chosen)
         if config.scoring == "softmax" and config.normalize:  # The other experts cancel out.
             if experts is not chosen:
@@ -55,7 +55,7 @@ class Router(nnx.Module):
         grouped = ranking.reshape(len(ranking), groups, -1)
         counted = 2 if self.config.selection_bias else 1  # A group's best experts give its rank.
         ranks = jax.lax.top_k(grouped, counted)[0].sum(-1)
-        _, best = jax.lax.top_k(ranks, self.config.chosen_groups)
+        _, best = jax.lax.top_k(ranks, self.config.topk_group)
         kept = (best[..., None] == jnp.arange(groups)).any(axis=1)
         return jnp.where(kept[..., None], grouped, -jnp.inf).reshape(ranking.shape)
 
@@ -95,7 +95,7 @@ class Moe(nnx.Module):
         if config.sharing == "normed":
             routing_weights *= self.per_expert_scale[...][experts]
         outputs = self._local_outputs(tokens, experts, routing_weights, context)
-        if not config.weighs_input:
+        if not config.apply_router_weight_on_input:
             outputs *= routing_weights[..., None]
         y = outputs.sum(axis=1)
         if shared is not None:
@@ -128,8 +128,8 @@ class Moe(nnx.Module):
                 return [*kernel.method.grouped_matmul(rows, kernel.arrays, widths, group_sizes)]
             return [context.backend.grouped_matmul(rows, w[...], group_sizes) for w in weights]
 
-        rows = x[order // config.chosen]
-        if config.weighs_input:
+        rows = x[order // config.top_k]
+        if config.apply_router_weight_on_input:
             rows = (rows * routing_weights.reshape(-1, 1)[order]).astype(x.dtype)
         gate, up = project(rows, (self.wi_0, self.wi_1), config.expert.width)
         if config.expert.bias:

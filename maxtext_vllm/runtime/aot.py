@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxtext_vllm.runtime import head_features
-from maxtext_vllm.runtime.batching import padded
-from maxtext_vllm.runtime.forward import StepInputs
+from maxtext_vllm.runtime.batching import StepInputs, padded
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
 from maxtext_vllm.runtime.sampling.sampling_ops import Logits
 from maxtext_vllm.utils import host
@@ -94,7 +93,8 @@ def _passes(runner: ModelRunner) -> list[tuple[int, bool]]:
 
 def _empty_inputs(runner: ModelRunner, size: int, lora: bool) -> StepInputs:
     inputs = runner.step_inputs(size)._replace(features=no_features(runner, size))
-    return inputs._replace(lora_slots=padded([], size, -1) if lora else None)
+    slots: Any = padded([], size, -1) if lora else None
+    return inputs._replace(batch=inputs.batch._replace(lora_slots=slots))
 
 
 def no_features(runner: ModelRunner, size: int) -> Any:

@@ -52,7 +52,8 @@ class AttentionGroups:
         for group, own in enumerate(self._members(chunks)):
             tokens = [token for i in own for token in range(starts[i], starts[i + 1])]
             places[tokens] = group * capacity + np.arange(len(tokens))
-            _, *packed = batching.pack([chunks[i] for i in own], capacity, num_sequences)
+            batch = batching.pack([chunks[i] for i in own], capacity, num_sequences)
+            packed = batch.positions, batch.query_start_loc, batch.seq_lens
             rows.append((padded(tokens, capacity), padded(own, num_sequences), *packed))
         stacked: list[Any] = [*map(np.stack, zip(*rows, strict=True)), places]
         return GroupedBatch(*stacked)

@@ -1,4 +1,7 @@
-"""From chunks of sequences to padded arrays, in a few fixed shapes."""
+"""From chunks of sequences to padded arrays, in a few fixed shapes.
+
+A scheduler gives `SequenceChunk`s, the device gets `StepInputs`, and a layer sees a `ForwardBatch`.
+"""
 
 import bisect
 import dataclasses
@@ -7,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from maxtext_vllm.batch import ForwardBatch
 
 
 class SequenceChunk(NamedTuple):
@@ -30,13 +35,17 @@ def placeholder(index: Any) -> Any:
     return -1 - index
 
 
-class PackedChunks(NamedTuple):
-    """A `ForwardBatch` but for its block tables, which are on the device already."""
+class StepInputs(NamedTuple):
+    """All that the host sends for a pass. `BlockTables.assign` gives the rows and the updates.
 
-    token_ids: Any
-    positions: Any
-    query_start_loc: Any
-    seq_lens: Any
+    The block tables are on the device already, so `batch` has none.
+    """
+
+    batch: ForwardBatch
+    table_rows: Any  # For each cache group.
+    table_updates: Any
+    logits_indices: Any
+    features: Any = None  # A draft head's, which are on the device already.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,23 +118,27 @@ def padded(values: Any, size: int, fill: int = 0) -> np.ndarray:
     return result
 
 
-def lora_slots(chunks: Sequence[SequenceChunk], num_tokens: int) -> np.ndarray | None:
-    """For each token. None if no token has an adapter, so that the plain programs run."""
+def _lora_slots(chunks: Sequence[SequenceChunk], num_tokens: int) -> np.ndarray | None:
+    """Returns each token's slot, or None if no token has one, so that the plain programs run."""
     if all(chunk.lora_slot < 0 for chunk in chunks):
         return None
     slots = np.repeat([c.lora_slot for c in chunks], [len(c.token_ids) for c in chunks])
     return padded(slots, num_tokens, fill=-1)
 
 
-def pack(chunks: Sequence[SequenceChunk], num_tokens: int, num_sequences: int) -> PackedChunks:
+def pack(chunks: Sequence[SequenceChunk], num_tokens: int, num_sequences: int) -> ForwardBatch:
+    """Returns a batch on the host, with no block tables."""
     query_lens = np.array([len(chunk.token_ids) for chunk in chunks], np.int32)
     seq_lens = np.array([chunk.start for chunk in chunks], np.int32) + query_lens
     ends = np.cumsum(query_lens)
     token_ids = list(itertools.chain.from_iterable(chunk.token_ids for chunk in chunks))
     positions = np.arange(len(token_ids)) + np.repeat(seq_lens - ends, query_lens)
-    return PackedChunks(
-        token_ids=padded(token_ids, num_tokens),
-        positions=padded(positions, num_tokens),
-        query_start_loc=padded(np.append(0, ends), num_sequences + 1, fill=len(token_ids)),
-        seq_lens=padded(seq_lens, num_sequences),
-    )
+    arrays: dict[str, Any] = {
+        "token_ids": padded(token_ids, num_tokens),
+        "positions": padded(positions, num_tokens),
+        "query_start_loc": padded(np.append(0, ends), num_sequences + 1, fill=len(token_ids)),
+        "seq_lens": padded(seq_lens, num_sequences),
+        "block_tables": None,
+        "lora_slots": _lora_slots(chunks, num_tokens),
+    }
+    return ForwardBatch(**arrays)

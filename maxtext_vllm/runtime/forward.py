@@ -17,9 +17,9 @@ from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.backends.paged import KVPages
-from maxtext_vllm.batch import ForwardBatch, GroupedBatch
-from maxtext_vllm.layers.blocks.block import apply_layers
-from maxtext_vllm.runtime.batching import PackedChunks, placeholder
+from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.layers.blocks.block import Carry, apply_layers
+from maxtext_vllm.runtime.batching import StepInputs, placeholder
 from maxtext_vllm.runtime.kv_cache.cache_layout import Route
 from maxtext_vllm.runtime.paged_layer import Activations, with_weights
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
@@ -37,23 +37,13 @@ _LAYERS_TOGETHER = 6, 4, 5
 _NARROW_MODEL = 1024  # Up to this width even those calls show in a step of one token.
 
 
-class StepInputs(NamedTuple):
-    """All that the host sends for a pass. `BlockTables.assign` gives the rows and the updates."""
-
-    chunks: PackedChunks
-    table_rows: Any  # For each cache group.
-    table_updates: Any
-    logits_indices: Any
-    lora_slots: Any = None
-    features: Any = None  # A draft head's, which are on the device already.
-    grouped: GroupedBatch | None = None
-
-
-class PassBatch(NamedTuple):
-    """A batch for each cache group, and an input for each layer if the model has those."""
-
-    groups: Sequence[ForwardBatch]
-    layer_inputs: Sequence[Array] = ()
+class ForwardOutput(NamedTuple):
+    hidden: Activations
+    selected: Array  # The rows of `hidden` that logits are wanted for.
+    caches: list[KVPages]
+    block_tables: Array
+    experts: Experts
+    taps: list[Activations]
 
 
 class Stage(NamedTuple):
@@ -65,13 +55,21 @@ class Stage(NamedTuple):
     program: Program
 
     def run(
-        self, weights: Sequence[Weights], x: Activations, pools: list[KVPages], batch: PassBatch
+        self,
+        weights: Sequence[Weights],
+        x: Activations,
+        pools: list[KVPages],
+        batches: Sequence[ForwardBatch],
+        layer_inputs: Sequence[Array],
     ) -> tuple[Activations, Experts]:
         """Stores the new pools at once, since the old are donated and a later stage may fail."""
-        groups = [batch.groups[group] for group in self.groups]
-        own_batch = PassBatch(groups, batch.layer_inputs[self.layers])
-        own_pools = [pools[index] for index in self.pools]
-        x, written, experts = self.program(weights[self.layers], x, own_pools, own_batch)
+        x, written, experts = self.program(
+            weights[self.layers],
+            x,
+            [pools[index] for index in self.pools],
+            [batches[group] for group in self.groups],
+            layer_inputs[self.layers],
+        )
         for index, pool in zip(self.pools, written, strict=True):
             pools[index] = pool
         return x, experts
@@ -150,25 +148,25 @@ def run_layers(
     weights: Sequence[Weights],
     x: Activations,
     pools: Sequence[KVPages],
-    batch: PassBatch,
+    batches: Sequence[ForwardBatch],
+    layer_inputs: Sequence[Array] = (),
     hidden_states: list[Array] | None = None,
 ) -> tuple[Activations, list[KVPages], Experts]:
+    """There is a batch for each cache group."""
     experts: Experts = []
 
-    def run(layer: Program, own: Weights, *arguments: Any) -> tuple[Activations, KVPages]:
-        x, cache, chosen = layer(own, *arguments)
+    def run(layer: Program, own: Weights, *arguments: Any) -> tuple[Carry, KVPages]:
+        carry, cache, chosen = layer(own, *arguments)
         experts.append(chosen)
-        return x, cache
+        return carry, cache
 
     bound = [functools.partial(run, *pair) for pair in zip(layers, weights, strict=True)]
-    inputs: Sequence[Array | None] = batch.layer_inputs or [None] * len(layers)
-    batches = [
-        batch.groups[route.group]._replace(layer_input=own)
-        for route, own in zip(routes, inputs, strict=True)
-    ]
     places = [route.pool for route in routes]
-    x, written = apply_layers(bound, x, pools, places, batches, hidden_states)
-    return x, written, experts
+    by_layer = [batches[route.group] for route in routes]
+    carry, written = apply_layers(
+        bound, Carry(x), pools, places, by_layer, layer_inputs, hidden_states
+    )
+    return carry.hidden, written, experts
 
 
 def _repeats(config: ModelConfig, period: int) -> bool:
@@ -189,24 +187,22 @@ def _parts(count: int, together: int) -> list[slice]:
 def _embed_program(outer: ModelConfig, dtype: jnp.dtype, plan: ShardingPlan) -> Program:
     def embed(
         weights: Weights, tables: Array, last_tokens: Array, inputs: StepInputs
-    ) -> tuple[Activations, PassBatch, Array]:
+    ) -> tuple[Activations, list[ForwardBatch], list[Array], Array]:
         rows, places, pages = inputs.table_updates
         tables = tables.at[rows, places].set(pages, mode="drop")
-        given = inputs.chunks.token_ids
+        given = inputs.batch.token_ids
         token_ids = jnp.where(given < 0, last_tokens[jnp.maximum(placeholder(given), 0)], given)
-        chunks = inputs.chunks._replace(token_ids=token_ids)
-        groups = [
-            ForwardBatch(
-                *chunks, tables[rows], lora_slots=inputs.lora_slots, grouped=inputs.grouped
-            )
+        batches = [
+            inputs.batch._replace(token_ids=token_ids, block_tables=tables[rows])
             for rows in inputs.table_rows
         ]
         model = embedding_and_head(outer, plan, weights)
         x = model.token_embedder(token_ids, dtype)
-        layer_inputs = [inputs.features] if outer.vocab.draft_head else None
-        return x, PassBatch(groups, layer_inputs or model.layer_inputs(token_ids, x)), tables
+        features = [inputs.features] if outer.vocab.draft_head else None
+        return x, batches, features or model.layer_inputs(token_ids, x), tables
 
-    shardings = plan.sharding("tokens"), plan.sharding(), plan.sharding()
+    whole = plan.sharding()
+    shardings = plan.sharding("tokens"), whole, whole, whole
     return jax.jit(embed, donate_argnames="tables", out_shardings=shardings)
 
 
@@ -251,19 +247,23 @@ def _whole_program(
         tables: Array,
         last_tokens: Array,
         inputs: StepInputs,
-    ) -> tuple[Activations, Array, list[KVPages], Array, Experts, list[Activations]]:
-        x, batch, tables = embed(outer, tables, last_tokens, inputs)
+    ) -> ForwardOutput:
+        x, batches, layer_inputs, tables = embed(outer, tables, last_tokens, inputs)
         hidden = [x]
-        x, caches, experts = run_layers(layers, routes, weights, x, caches, batch, hidden)
-        return x, x[inputs.logits_indices], caches, tables, experts, [hidden[i] for i in taps]
+        x, written, experts = run_layers(
+            layers, routes, weights, x, caches, batches, layer_inputs, hidden
+        )
+        tapped = [hidden[index] for index in taps]
+        return ForwardOutput(x, x[inputs.logits_indices], written, tables, experts, tapped)
 
     cache_shardings = list(formats) or plan.sharding("devices")
     whole = plan.sharding()
     tokens = plan.sharding("tokens")
+    shardings: list[Any] = [tokens, whole, cache_shardings, whole, whole, tokens]
     return jax.jit(
         forward,
         donate_argnames=("caches", "tables"),
-        out_shardings=(tokens, whole, cache_shardings, whole, whole, tokens),
+        out_shardings=ForwardOutput(*shardings),
         compiler_options=dict(options),
     )
 

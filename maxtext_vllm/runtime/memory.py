@@ -5,15 +5,14 @@ import math
 import jax
 import numpy as np
 
-from maxtext_vllm.architecture import DeltaNetConfig, LayerConfig, MoeConfig
-from maxtext_vllm.backends.paged import token_shape
+from maxtext_vllm.architecture import LayerConfig, MoeConfig
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.quant.coded import bits_of
 from maxtext_vllm.quant.scaled import ScaledMatrix
 from maxtext_vllm.runtime.model_runner import ModelRunner
-from maxtext_vllm.sharding import from_every_host
 from maxtext_vllm.source import device_memory
 from maxtext_vllm.utils import host
+from maxtext_vllm.utils.placement import from_every_host
 
 _GIB = 2**30
 DEFAULT_SHARE = 0.9
@@ -107,15 +106,10 @@ def _decoding_bytes(runner: ModelRunner) -> int:
 
 def _activations(layer: LayerConfig, attention_groups: int) -> int:
     """How many numbers a token has in a layer, were none freed."""
-    attention = layer.attention
     mlp = layer.mlp
-    if isinstance(attention, DeltaNetConfig):
-        queries = 3 * attention.channels  # Most of these are in float32.
-    else:
-        queries = attention.heads * max(attention.head_dim, token_shape(attention)[2])
     if isinstance(mlp, MoeConfig):
-        hidden = mlp.chosen * (3 * mlp.expert.width + 2 * layer.embed_dim)
+        hidden = mlp.top_k * (3 * mlp.expert.width + 2 * layer.embed_dim)
         hidden += 3 * mlp.shared.width if mlp.shared else 0
     else:
         hidden = 3 * mlp.width
-    return 4 * queries * attention_groups + hidden + 6 * layer.embed_dim
+    return 4 * layer.attention.activation_width * attention_groups + hidden + 6 * layer.embed_dim

@@ -18,8 +18,8 @@ from maxtext_vllm.families import check_dtype
 from maxtext_vllm.mesh_axes import DATA
 from maxtext_vllm.runtime import batching
 from maxtext_vllm.runtime.attention_groups import AttentionGroups
-from maxtext_vllm.runtime.batching import Buckets, SequenceChunk, padded
-from maxtext_vllm.runtime.forward import Experts, ForwardPrograms, Stage, StepInputs
+from maxtext_vllm.runtime.batching import Buckets, SequenceChunk, StepInputs, padded
+from maxtext_vllm.runtime.forward import Experts, ForwardPrograms, Stage
 from maxtext_vllm.runtime.kv_cache.block_tables import BlockTables
 from maxtext_vllm.runtime.kv_cache.cache_layout import CacheLayout, CachePlanner
 from maxtext_vllm.runtime.kv_cache.pools import KVCache
@@ -276,20 +276,18 @@ class ModelRunner:
         pages = [table for chunk in chunks for table in chunk.tables]
         assert len(pages) == groups * len(chunks), "a list of pages for each cache group"
         rows, updates = self.block_tables.assign(pages, _SPARE_TABLE_UPDATES + groups * size)
-        attention_groups = self._attention_groups
+        batch = batching.pack(chunks, size, num_sequences)
+        if attention_groups := self._attention_groups:
+            batch = batch._replace(grouped=attention_groups.pack(chunks, size, num_sequences))
         return StepInputs(
-            chunks=batching.pack(chunks, size, num_sequences),
+            batch=batch,
             table_rows=padded(rows, groups * num_sequences).reshape(-1, groups).T,
             table_updates=updates,
             logits_indices=padded(logits_indices, self.row_buckets.largest),
-            lora_slots=batching.lora_slots(chunks, size),
-            grouped=attention_groups.pack(chunks, size, num_sequences)
-            if attention_groups
-            else None,
         )
 
     def layer_weights(self, inputs: StepInputs) -> list[Weights]:
-        if self.lora is None or inputs.lora_slots is None:
+        if self.lora is None or inputs.batch.lora_slots is None:
             return self.weights.layers
         return [own | lora for own, lora in zip(self.weights.layers, self.lora.layers, strict=True)]
 
@@ -308,20 +306,20 @@ class ModelRunner:
         cache.ensure_allocated()
         arguments = self.block_tables.take(), self.sampler.last_tokens, inputs
         if stages is None:
-            x, selected, cache.pools, tables, experts, taps = self.programs.whole(
-                outer, weights, cache.pools, *arguments
-            )
-        else:
-            x, batch, tables = self.programs.embed(outer, *arguments)
-            experts = []
-            taps = [x] * self.limits.taps.count(0)
-            for stage in stages:
-                x, chosen = stage.run(weights, x, cache.pools, batch)
-                taps += [x] * self.limits.taps.count(stage.layers.stop)
-                experts += chosen
-                if hidden_states is not None:
-                    hidden_states.append(x)
-            selected = self.programs.select(x, inputs.logits_indices)
+            output = self.programs.whole(outer, weights, cache.pools, *arguments)
+            cache.pools = output.caches
+            self.block_tables.give_back(output.block_tables)
+            return PassOutput(output.hidden, output.selected, output.experts, output.taps)
+        x, batches, layer_inputs, tables = self.programs.embed(outer, *arguments)
+        experts: Experts = []
+        taps = [x] * self.limits.taps.count(0)
+        for stage in stages:
+            x, chosen = stage.run(weights, x, cache.pools, batches, layer_inputs)
+            taps += [x] * self.limits.taps.count(stage.layers.stop)
+            experts += chosen
+            if hidden_states is not None:
+                hidden_states.append(x)
+        selected = self.programs.select(x, inputs.logits_indices)
         self.block_tables.give_back(tables)
         return PassOutput(x, selected, experts, taps)
 

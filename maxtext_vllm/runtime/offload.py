@@ -5,7 +5,7 @@ import numpy as np
 
 from maxtext_vllm.lazy_tensor import Box, box_of
 from maxtext_vllm.runtime.model_runner import ModelRunner
-from maxtext_vllm.sharding import from_boxes
+from maxtext_vllm.utils.placement import from_boxes
 
 
 def free_devices(runner: ModelRunner) -> None:

@@ -17,6 +17,7 @@ from maxtext_vllm.backends.paged import KVPages, PagedAttention, quarantine
 from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights, PagedRecurrence
 from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.layers.blocks import make_block
+from maxtext_vllm.layers.blocks.block import Carry
 from maxtext_vllm.layers.parameters import fill
 from maxtext_vllm.mesh_axes import DATA, EXPERT
 from maxtext_vllm.quant.lora import LORA, LoraStacks, with_adapters
@@ -47,10 +48,6 @@ class PagedContext:
     @property
     def num_tokens(self) -> Array:
         return self.batch.query_start_loc[-1] - self._rank(DATA) * self._local_size
-
-    @property
-    def layer_input(self) -> Array | None:
-        return None if self.batch.layer_input is None else self._local(self.batch.layer_input)
 
     @property
     def lora_slots(self) -> Array | None:
@@ -146,13 +143,13 @@ def paged_layer(
     local = plan.local(layer)
 
     def run_layer(
-        weights: Weights, x: Activations, cache: KVPages, batch: ForwardBatch
-    ) -> tuple[Activations, KVPages | None, Array | None]:
-        context = PagedContext(batch, backend, kernel, plan, x.dtype)
+        weights: Weights, carry: Carry, cache: KVPages, batch: ForwardBatch
+    ) -> tuple[Carry, KVPages | None, Array | None]:
+        context = PagedContext(batch, backend, kernel, plan, carry.hidden.dtype)
         if (slots := context.lora_slots) is not None:
             weights = with_adapters(weights, slots, backend.lora_matmul)
-        x, written = with_weights(make_block(local), weights)(local, x, cache, context)
-        return x, written, context.routed[0] if returns_experts and context.routed else None
+        carry, written = with_weights(make_block(local), weights)(local, carry, cache, context)
+        return carry, written, context.routed[0] if returns_experts and context.routed else None
 
     if plan.mesh.size == 1:
         return jax.jit(run_layer)
@@ -162,13 +159,13 @@ def paged_layer(
         specs[spec.name + LORA] = LoraStacks.specs(plan.spec(spec.axes))
     tokens = plan.spec(("tokens",))
 
-    def run_sharded(weights: Weights, x: Activations, cache: KVPages, batch: ForwardBatch) -> Any:
+    def run_sharded(weights: Weights, carry: Carry, cache: KVPages, batch: ForwardBatch) -> Any:
         return jax.shard_map(
             run_layer,
             mesh=plan.mesh,
             in_specs=({name: specs[name] for name in weights}, tokens, cache_spec, PartitionSpec()),
             out_specs=(tokens, cache_spec, tokens),
             check_vma=False,
-        )(weights, x, cache, batch)
+        )(weights, carry, cache, batch)
 
     return jax.jit(run_sharded)

@@ -11,12 +11,12 @@ groups*, each with its own sequences. The weights are sharded as they are withou
 import dataclasses
 import math
 from dataclasses import replace
+from typing import Any
 
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxtext_vllm.architecture import (
     AttentionConfig,
-    DeltaNetConfig,
     LayerConfig,
     ModelConfig,
     MoeConfig,
@@ -90,6 +90,15 @@ class ShardingPlan:
             n + -n % shards.get(axis or "", 1) for axis, n in zip(axes, shape, strict=True)
         )
 
+    def resized(self, value: Any, axes: Axes, xp: Any) -> Any:
+        """Returns the array in that shape. `xp` is NumPy, or JAX's."""
+        shape = self.shape(axes, value.shape)
+        for index, (axis, now, then) in enumerate(zip(axes, value.shape, shape, strict=True)):
+            if now != then and axis == "kv_heads":
+                value = xp.repeat(value, then // now, axis=index)
+        padding = [(0, then - now) for now, then in zip(value.shape, shape, strict=True)]
+        return value if value.shape == shape else xp.pad(value, padding)
+
     def local(self, layer: LayerConfig) -> LayerConfig:
         """What one device computes. Its router still chooses among all the experts."""
         head_shards = self.size(*self.head_axes)
@@ -112,9 +121,7 @@ class ShardingPlan:
     def cached(self, layer: LayerConfig) -> LayerConfig:
         """As `local`, but as the attention kernel sees it."""
         local = self.local(layer)
-        if self.head_copies == 1 or isinstance(local.attention, DeltaNetConfig):
-            return local
-        return replace(local, attention=self.in_group(local.attention))
+        return local if self.head_copies == 1 else local.with_attention(self.in_group)
 
 
 def _copies(attention: AttentionConfig, shards: int) -> int:

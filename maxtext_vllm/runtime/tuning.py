@@ -7,10 +7,11 @@ from typing import Any
 import jax
 from jax.experimental.layout import Format, Layout
 
+from maxtext_vllm.layers.blocks.block import Carry
 from maxtext_vllm.runtime.model_runner import ModelRunner
 
 
-def preferred_formats(layer: Any, weights: Any, x: Any, cache: Any, batch: Any) -> Any:
+def preferred_formats(layer: Any, weights: Any, carry: Carry, cache: Any, batch: Any) -> Any:
     """For one layer's weights and cache. The arguments need only shapes and shardings."""
     free = jax.tree.map(lambda leaf: Format(Layout.AUTO, leaf.sharding), (weights, cache))
     program = jax.jit(
@@ -19,7 +20,7 @@ def preferred_formats(layer: Any, weights: Any, x: Any, cache: Any, batch: Any) 
         out_shardings=(None, free[1], None),
         donate_argnums=2,
     )
-    formats, _ = program.lower(weights, x, cache, batch).compile().input_formats
+    formats, _ = program.lower(weights, carry, cache, batch).compile().input_formats
     return formats[0], formats[2]
 
 
@@ -27,14 +28,14 @@ def choose_layouts(runner: ModelRunner, num_tokens: int, options: Mapping[str, A
     """Moves every layer's arrays, and has the programs keep the cache as it then lies."""
     size = runner.token_buckets.fit(min(num_tokens, runner.token_buckets.largest))
     arguments = runner.block_tables.take(), runner.sampler.last_tokens, runner.step_inputs(size)
-    x, batch, _ = runner.programs.embed(runner.weights.outer, *arguments)
+    x, batches, layer_inputs, _ = runner.programs.embed(runner.weights.outer, *arguments)
+    carry = Carry(x, *layer_inputs[:1])
     caches = runner.kv_cache.pools
 
     @functools.cache
     def formats_for(layer: Any, tree: Any, leaves: tuple[Any, ...]) -> Any:
         weights, cache = jax.tree.unflatten(tree, leaves)
-        own = batch.groups[0]._replace(layer_input=next(iter(batch.layer_inputs), None))
-        return preferred_formats(layer, weights, x, cache, own)
+        return preferred_formats(layer, weights, carry, cache, batches[0])
 
     routes = runner.kv_cache.layout.routes
     for index, (layer, route) in enumerate(zip(runner.programs.layers, routes, strict=True)):

@@ -8,7 +8,6 @@ from typing import Any
 
 from maxtext_vllm.architecture import (
     AttentionConfig,
-    DeltaNetConfig,
     LayerConfig,
     ModelConfig,
     MoeConfig,
@@ -102,17 +101,18 @@ def _layer(
     mlp = layer.mlp
     if isinstance(mlp, MoeConfig) and family_of(config).maxtext.normalizes_routing:
         mlp = replace(mlp, normalize=True)
-    attention = _attention(config, layer, name, settings)
-    return replace(layer, norm=_norm(config, layer.norm), attention=attention, mlp=mlp)
+    changed = layer.with_attention(lambda each: _attention(config, layer, each, name, settings))
+    return replace(changed, norm=_norm(config, layer.norm), mlp=mlp)
 
 
 def _attention(
-    config: ModelConfig, layer: LayerConfig, name: str, settings: Mapping[str, Any]
-) -> AttentionConfig | DeltaNetConfig:
+    config: ModelConfig,
+    layer: LayerConfig,
+    attention: AttentionConfig,
+    name: str,
+    settings: Mapping[str, Any],
+) -> AttentionConfig:
     maxtext = family_of(config).maxtext
-    attention = layer.attention
-    if isinstance(attention, DeltaNetConfig):
-        return attention
     rope = attention.rope
     if not maxtext.own_rope:
         rope_type = maxtext.rope_type(name) or settings.get("rope_type")

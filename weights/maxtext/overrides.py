@@ -108,21 +108,21 @@ def _attention(layers: list[AttentionConfig]) -> dict[str, Any]:
 def _moe(moe: MoeConfig, dense_layers: int) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "num_experts": moe.experts,
-        "num_experts_per_tok": moe.chosen,
+        "num_experts_per_tok": moe.top_k,
         "base_moe_mlp_dim": moe.expert.width,
     }
     if not moe.shared:
         return settings
-    if moe.sharing != "summed" or moe.weighs_input:
+    if moe.sharing != "summed" or moe.apply_router_weight_on_input:
         return settings | {"shared_experts": moe.shared.width // moe.expert.width}
-    grouped = moe.chosen_groups < moe.groups
+    grouped = moe.topk_group < moe.groups
     return settings | {
         "first_num_dense_layers": dense_layers,
         "shared_experts": moe.shared.width // moe.expert.width,
         "routed_scaling_factor": moe.scale,
         "routed_score_func": moe.scoring,
         "n_routing_groups": moe.groups if grouped else -1,
-        "topk_routing_group": moe.chosen_groups if grouped else -1,
+        "topk_routing_group": moe.topk_group if grouped else -1,
     }
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxtext_vllm.architecture import DeltaNetConfig, LayerConfig, ModelConfig
+from maxtext_vllm.architecture import LayerConfig, ModelConfig
 from maxtext_vllm.source import Source, model_shapes
 from maxtext_vllm.transformer import EMBEDDING, FINAL_NORM
 
@@ -47,9 +47,9 @@ def folds(old: ModelConfig, new: ModelConfig) -> dict[str, Fold]:
 
 def _layer(old: LayerConfig, new: LayerConfig) -> dict[str, Fold]:
     names = old.names
-    a = old.attention
-    b = new.attention
-    if isinstance(a, DeltaNetConfig) or isinstance(b, DeltaNetConfig):
+    a = old.softmax_attention
+    b = new.softmax_attention
+    if not (a and b):
         assert old.norm == new.norm, "such a layer is stored alike in both conventions"
         return {}
     scale = a.query_scale / b.query_scale

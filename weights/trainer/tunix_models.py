@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from maxtext_vllm.architecture import AttentionConfig, LayerConfig, ModelConfig, MoeConfig
+from maxtext_vllm.architecture import LayerConfig, ModelConfig, MoeConfig
 from maxtext_vllm.compat.qwix import rules as qwix_rules
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families.tunix_configs import READERS
@@ -126,17 +126,18 @@ def _proj_layer(layer: LayerConfig) -> dict[str, str]:
 
 
 def _einsum_layer(layer: LayerConfig) -> dict[str, str]:
-    assert isinstance(layer.attention, AttentionConfig)
+    sizes = layer.softmax_attention
+    assert sizes
     names = layer.names
     attention = names.attention
     query = f"{attention}/query/kernel"
     key_and_value = f"{attention}/key/kernel|{attention}/value/kernel"
-    if layer.attention.heads == layer.attention.kv_heads:
+    if sizes.heads == sizes.kv_heads:
         projections = {"attn/qkv_einsum/w": f"{query}|{key_and_value}"}
     else:
         projections = {"attn/q_einsum/w": query, "attn/kv_einsum/w": key_and_value}
     # The generation that has norms on queries and keys also spells this one out.
-    output_norm = "post_attention_norm" if layer.attention.qk_norm else "post_attn_norm"
+    output_norm = "post_attention_norm" if sizes.qk_norm else "post_attn_norm"
     return {
         "pre_attention_norm/scale": f"{names.attention_norm}/scale",
         f"{output_norm}/scale": f"{names.attention_output_norm}/scale",

@@ -19,16 +19,16 @@ from maxtext_vllm.runtime.sampling.sampler import SamplingParameters
 class ModelDrafter:
     """`group` is the target's cache group that keeps every page."""
 
-    core: ModelRunner
+    executor: ModelRunner
     group: int
     _computed: dict[str, int] = dataclasses.field(default_factory=dict)  # Drafts included.
 
     def propose(self, step: VerifiedStep, counts: Mapping[str, int]) -> dict[str, list[int]]:
         """Every token that the target has computed is computed here too, for later prefix hits."""
-        if not self.core.weights.complete:  # It sleeps, and the target has been synced.
+        if not self.executor.weights.complete:  # It sleeps, and the target has been synced.
             return {}
         requests = step.requests
-        longest = self.core.limits.max_length
+        longest = self.executor.limits.max_length
         room = {id_: min(n, longest + 1 - len(requests[id_].tokens)) for id_, n in counts.items()}
         own = {
             id_: self._catching_up(id_, requests[id_], c, id_ in counts)
@@ -54,7 +54,7 @@ class ModelDrafter:
         start = min(self._computed.get(id_, verified.start), settled)
         stop = settled + 1 if drafts else min(verified.start + len(verified.token_ids), settled)
         self._computed[id_] = start
-        tokens = request.tokens[start : min(stop, self.core.limits.max_length)]
+        tokens = request.tokens[start : min(stop, self.executor.limits.max_length)]
         return SequenceChunk(tokens, start, verified.tables[self.group])
 
     def _step(
@@ -71,10 +71,10 @@ class ModelDrafter:
             last[id_] = end - 1
             self._computed[id_] = chunk.start + len(chunk.token_ids)
         indices = [last[id_] for id_ in drafting]
-        outputs = self.core.forward(list(chunks.values()), indices)
+        outputs = self.executor.forward(list(chunks.values()), indices)
         blocks = []
-        for rows, logits in self.core.logits(outputs, indices):
-            sampled = self.core.sampler.sample(logits, parameters[rows], offset=rows.start)
+        for rows, logits in self.executor.logits(outputs, indices):
+            sampled = self.executor.sampler.sample(logits, parameters[rows], offset=rows.start)
             blocks.append(Sampled(drafting[rows], sampled.tokens))
         return blocks
 
@@ -82,4 +82,4 @@ class ModelDrafter:
         self._computed.pop(id_, None)
 
     def warm_up(self) -> None:
-        aot.warm_up(self.core)
+        aot.warm_up(self.executor)

@@ -13,9 +13,9 @@ from maxtext_vllm.runtime.model_runner import ModelRunner
 
 
 class StateRollback:
-    def __init__(self, core: ModelRunner, most_drafts: int) -> None:
-        groups = core.kv_cache.layout.groups
-        self._cache = core.kv_cache
+    def __init__(self, executor: ModelRunner, most_drafts: int) -> None:
+        groups = executor.kv_cache.layout.groups
+        self._cache = executor.kv_cache
         self._groups = [index for index, group in enumerate(groups) if group.spec.kind == "state"]
         self._page_size = groups[self._groups[0]].page_size
         self._most_lag = 2 * most_drafts

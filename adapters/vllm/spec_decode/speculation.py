@@ -16,18 +16,18 @@ from maxtext_vllm.runtime.model_runner import ModelRunner
 
 class Speculation:
     def __init__(
-        self, vllm_config: VllmConfig, core: ModelRunner, draft: ModelRunner | None
+        self, vllm_config: VllmConfig, executor: ModelRunner, draft: ModelRunner | None
     ) -> None:
-        self._core = core
+        self._executor = executor
         most = vllm_config.num_speculative_tokens
         self._drafter: Drafter
         if draft and draft.config.vocab.draft_head:
-            self._drafter = HeadDrafter(draft, core)
+            self._drafter = HeadDrafter(draft, executor)
         elif draft:
-            self._drafter = ModelDrafter(draft, core.kv_cache.layout.full_group)
+            self._drafter = ModelDrafter(draft, executor.kv_cache.layout.full_group)
         else:
             self._drafter = NgramDrafter(vllm_config)
-        self._states = StateRollback(core, most) if core.config.delta_net else None
+        self._states = StateRollback(executor, most) if executor.config.delta_net else None
 
     def with_drafts(
         self, id_: str, request: Request, chunk: SequenceChunk, drafts: Sequence[int]
@@ -51,7 +51,7 @@ class Speculation:
 
     def _room(self, id_: str, request: Request) -> int:
         """A step gives one token more than it accepts."""
-        left = self._core.limits.max_length - len(request.tokens)
+        left = self._executor.limits.max_length - len(request.tokens)
         left = min(left, request.params.max_tokens - request.generated) - 1
         return min(left, self._states.room(id_, request)) if self._states else left
 

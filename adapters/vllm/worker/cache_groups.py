@@ -31,11 +31,11 @@ _NULL_PAGE = 0
 _STATE_MODE = "align"
 
 
-def prepare_scheduler(vllm_config: VllmConfig, core: ModelRunner) -> None:
+def prepare_scheduler(vllm_config: VllmConfig, executor: ModelRunner) -> None:
     """vLLM would find these in a model's class. This process has yet to make its scheduler."""
     cache = vllm_config.cache_config
     scheduler = vllm_config.scheduler_config
-    if not core.config.delta_net:
+    if not executor.config.delta_net:
         return
     if scheduler.disable_hybrid_kv_cache_manager:
         raise ConfigError(
@@ -48,24 +48,24 @@ def prepare_scheduler(vllm_config: VllmConfig, core: ModelRunner) -> None:
             "--no-enable-chunked-prefill, or add --no-enable-prefix-caching."
         )
     _refuse_state_flags(vllm_config)
-    logger.info("A page has %d tokens, so that a recurrent state fits in one.", core.page_size)
+    logger.info("A page has %d tokens, so that a recurrent state fits in one.", executor.page_size)
     cache.mamba_cache_mode = _STATE_MODE
     # vLLM holds tokens back for a draft model, and would wait forever for room for a whole page.
     if speculative := vllm_config.speculative_config:
         room = scheduler.max_num_batched_tokens - speculative.max_num_new_slots_for_drafting
         scheduler.max_num_scheduled_tokens = min(scheduler.max_num_scheduled_tokens, room)
     # A state is kept only where a step ends. On a CPU a step that ends at every page is no slower.
-    if cache.enable_prefix_caching and core.plan.on_cpu:
+    if cache.enable_prefix_caching and executor.plan.on_cpu:
         scheduler.long_prefill_token_threshold = (
-            scheduler.long_prefill_token_threshold or core.page_size
+            scheduler.long_prefill_token_threshold or executor.page_size
         )
 
 
-def group_pages_of(scheduler: Any, core: ModelRunner) -> None:
+def group_pages_of(scheduler: Any, executor: ModelRunner) -> None:
     """vLLM has sized one attention group's pages, and so has checked that a sequence fits there."""
-    if (groups := core.plan.attention_groups) == 1:
+    if (groups := executor.plan.attention_groups) == 1:
         return
-    group_pages(scheduler.kv_cache_manager, groups, core.page_size)
+    group_pages(scheduler.kv_cache_manager, groups, executor.page_size)
     cache = scheduler.cache_config
     cache.num_gpu_blocks *= groups
     cache.kv_cache_size_tokens *= groups
@@ -94,9 +94,9 @@ def _refuse_state_flags(vllm_config: VllmConfig) -> None:
         )
 
 
-def cache_specs(core: ModelRunner, draft: ModelRunner | None = None) -> dict[str, KVCacheSpec]:
-    page_bytes = sum(runner.kv_cache.page_bytes for runner in (core, draft) if runner)
-    layout = core.kv_cache.layout
+def cache_specs(executor: ModelRunner, draft: ModelRunner | None = None) -> dict[str, KVCacheSpec]:
+    page_bytes = sum(runner.kv_cache.page_bytes for runner in (executor, draft) if runner)
+    layout = executor.kv_cache.layout
     return {_name(group): _spec(group, page_bytes) for group in layout.groups}
 
 
@@ -133,12 +133,12 @@ def _spec(group: CacheGroup, page_bytes: int) -> KVCacheSpec:
 class PageLists:
     """Keeps a request's list of pages for each of our groups, from vLLM's for each of its own."""
 
-    def __init__(self, core: ModelRunner, config: KVCacheConfig) -> None:
+    def __init__(self, executor: ModelRunner, config: KVCacheConfig) -> None:
         theirs = {
             (*group.layer_names, group.kv_cache_spec.block_size): index
             for index, group in enumerate(config.kv_cache_groups)
         }
-        groups = core.kv_cache.layout.groups
+        groups = executor.kv_cache.layout.groups
         # A KeyError here would be vLLM's merging groups, whose layers share their memory.
         self._places = [theirs[_name(group), group.page_size] for group in groups]
         self._recurrent = [group.spec.kind == "state" for group in groups]

@@ -134,10 +134,10 @@ def _last_change(path: str) -> int:
     return max((file.stat().st_ctime_ns for file in files), default=0)
 
 
-def slots_for(core: ModelRunner, adapters: Iterable[Adapter]) -> Mapping[str, int]:
+def slots_for(executor: ModelRunner, adapters: Iterable[Adapter]) -> Mapping[str, int]:
     """By each adapter's digest."""
-    wanted = {each.digest: functools.partial(_factors, each, core.config) for each in adapters}
-    return core.lora.activate(wanted) if core.lora and wanted else {}
+    wanted = {each.digest: functools.partial(_factors, each, executor.config) for each in adapters}
+    return executor.lora.activate(wanted) if executor.lora and wanted else {}
 
 
 def _factors(adapter: Adapter, config: ModelConfig) -> Factors:

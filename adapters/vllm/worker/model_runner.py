@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import DraftTokenIds
 
 from maxtext_vllm.adapters.vllm.request import Request
@@ -59,14 +60,13 @@ class MaxTextModelRunner:
     Until then a request holds a placeholder, and the device puts the token in its place.
     """
 
-    page_lists: PageLists  # Once vLLM has laid out the KV cache.
-    routed_experts: RoutedExperts | None = None
-    speculation: Speculation | None = None
-
-    def __init__(self, vllm_config: VllmConfig, core: ModelRunner) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, executor: ModelRunner, speculation: Speculation | None
+    ) -> None:
+        self.speculation = speculation
         self.model_config = vllm_config.model_config
-        self.core = core
-        self._vocab_size = core.config.vocab.size
+        self.executor = executor
+        self._vocab_size = executor.config.vocab.size
         self._reasoning = vllm_config.reasoning_config
         # Replicas are all given one seed.
         replica = vllm_config.parallel_config.data_parallel_index
@@ -78,9 +78,15 @@ class MaxTextModelRunner:
         self._verified: _Started | None = None
         self._in_flight: collections.deque[StepOutput] = collections.deque()
 
+    def initialize_kv_cache(self, kv_cache_config: KVCacheConfig) -> None:
+        """Is called once the cache has been allocated."""
+        self.page_lists = PageLists(self.executor, kv_cache_config)
+        returns_experts = self.executor.limits.returns_experts
+        self.routed_experts = RoutedExperts(self.executor) if returns_experts else None
+
     @no_ambient_mesh()
     def warm_up(self) -> None:
-        aot.warm_up(self.core)
+        aot.warm_up(self.executor)
         if self.speculation:
             self.speculation.warm_up()
 
@@ -91,11 +97,11 @@ class MaxTextModelRunner:
         self._receive_tokens(leave=0 if scheduled.scheduled_cached_reqs.resumed_req_ids else 1)
         starts = self._update_states(scheduled)
         requests = {id_: self._requests[id_] for id_ in scheduled.num_scheduled_tokens}
-        if not self.core.weights.complete:
+        if not self.executor.weights.complete:
             for request in requests.values():
                 request.failure = NO_WEIGHTS
         running = {id_: request for id_, request in requests.items() if not request.failure}
-        slots = slots_for(self.core, (r.adapter for r in running.values() if r.adapter))
+        slots = slots_for(self.executor, (r.adapter for r in running.values() if r.adapter))
         chunks = {}
         drafts = {}
         indices: list[int] = []
@@ -117,7 +123,7 @@ class MaxTextModelRunner:
                 drafts[id_] = own_drafts
                 indices += range(end - 1 - len(own_drafts), end)
         if requests:
-            outputs = self.core.forward(list(chunks.values()), indices)
+            outputs = self.executor.forward(list(chunks.values()), indices)
             self._started = _Started(scheduled, requests, chunks, drafts, indices, outputs)
         return bool(requests)
 
@@ -198,7 +204,7 @@ class MaxTextModelRunner:
         rows = self._rows(step, self._grammar_masks(grammar, step.scheduled))
         blocks = [
             self._sample_block(rows[block], block.start, logits)
-            for block, logits in self.core.logits(step.outputs, step.logits_indices)
+            for block, logits in self.executor.logits(step.outputs, step.logits_indices)
         ]
         prompts = {id_: self._prompts.pop(id_) for id_ in step.drafts if id_ in self._prompts}
         output = StepOutput(step.requests, blocks, prompts, experts)
@@ -236,7 +242,7 @@ class MaxTextModelRunner:
         widths = (
             0 if p.logprob_token_ids else columns(p.logprobs, self._vocab_size) for p in scored
         )
-        tokens, scores, values = self.core.sampler.sample(
+        tokens, scores, values = self.executor.sampler.sample(
             logits,
             parameters,
             num_logprobs=max(widths, default=None),
@@ -245,7 +251,7 @@ class MaxTextModelRunner:
         )
         if values is not None:
             named = [self._requests[id_].params.logprob_token_ids or () for id_ in ids]
-            values = self.core.sampler.pick(values, named)
+            values = self.executor.sampler.pick(values, named)
         masks = (each.allowed for each in parameters)
         stuck = {row for row, mask in enumerate(masks) if mask is not None and not mask.any()}
         return SampledBlock(ids, positions, tokens, scores, values, stuck)
@@ -262,10 +268,10 @@ class MaxTextModelRunner:
         request = self._requests[id_]
         scores = self._prompts[id_]
         following = request.tokens[chunk.start + 1 : request.prompt_length][: len(chunk.token_ids)]
-        for rows, logits in self.core.logits(outputs, range(offset, offset + len(following))):
+        for rows, logits in self.executor.logits(outputs, range(offset, offset + len(following))):
             if self.prompt_temperature != 1:
                 temperatures = np.full(len(logits), self.prompt_temperature, np.float32)
                 logits = apply_temperature(logits, temperatures)
             targets = padded(following[rows], len(logits))
-            block = self.core.sampler.score(logits, targets, scores.best)
+            block = self.executor.sampler.score(logits, targets, scores.best)
             scores.add(slice(chunk.start + rows.start, chunk.start + rows.stop), block)

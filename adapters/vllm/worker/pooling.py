@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.pooler.activations import get_act_fn
 from vllm.pooling_params import PoolingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import ModelRunnerOutput
 
 from maxtext_vllm.adapters.vllm.worker.cache_groups import PageLists
@@ -44,16 +45,17 @@ def _new_prompt(new: NewRequestData, pages: Pages) -> _Prompt:
 
 
 class PoolingRunner:
-    page_lists: PageLists  # Once vLLM has laid out the KV cache.
-
-    def __init__(self, vllm_config: VllmConfig, core: ModelRunner, head: HeadLayers) -> None:
+    def __init__(self, vllm_config: VllmConfig, executor: ModelRunner, head: HeadLayers) -> None:
         model = vllm_config.model_config
-        self.core = core
-        self._scorer = Scorer(core, head)
+        self.executor = executor
+        self._scorer = Scorer(executor, head)
         self._pooler = model.pooler_config
         self._activation = get_act_fn(model.hf_config, static_num_labels=False)
         self._pad = getattr(model.hf_text_config, "pad_token_id", None)
         self._prompts: dict[str, _Prompt] = {}
+
+    def initialize_kv_cache(self, kv_cache_config: KVCacheConfig) -> None:
+        self.page_lists = PageLists(self.executor, kv_cache_config)
 
     def admit(self, request: Any) -> None:
         """transformers scores a sequence at its last token that is no padding."""
@@ -67,7 +69,7 @@ class PoolingRunner:
 
     @no_ambient_mesh()
     def warm_up(self) -> None:
-        self._scorer.scores([aot.warm_up_passes(self.core)], [0])
+        self._scorer.scores([aot.warm_up_passes(self.executor)], [0])
 
     @no_ambient_mesh()
     def execute_model(self, scheduled: SchedulerOutput) -> ModelRunnerOutput:
@@ -76,7 +78,7 @@ class PoolingRunner:
         spans = {id_: range(starts[id_], starts[id_] + count) for id_, count in counts.items()}
         results = {}
         failures = {}
-        if not self.core.weights.complete:
+        if not self.executor.weights.complete:
             failures = dict.fromkeys(spans, NO_WEIGHTS)
         elif spans:
             self._score(spans)
@@ -107,7 +109,7 @@ class PoolingRunner:
                 owners.append((prompt, position))
                 indices.append(offset + position - span.start)
             offset += len(span)
-        scores = self._scorer.scores(self.core.forward(chunks, indices), indices)
+        scores = self._scorer.scores(self.executor.forward(chunks, indices), indices)
         for (prompt, position), row in zip(owners, scores, strict=True):
             prompt.scores[position] = row
 

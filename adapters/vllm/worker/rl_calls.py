@@ -37,7 +37,7 @@ def _blaming_the_caller() -> Iterator[None]:
 class RlCalls:
     vllm_config: VllmConfig
     model_runner: Any
-    _core: ModelRunner
+    _executor: ModelRunner
     _draft: ModelRunner | None
     restart_requests: Callable[[], object]
     """Drops the prefix cache, and has the running requests compute their tokens' pages again."""
@@ -47,16 +47,16 @@ class RlCalls:
         self._offloaded_draft: OffloadedWeights | None = None
         self._weights_asleep = False
         self.restart_requests = lambda: None
-        self._update = WeightUpdate(self._core)
+        self._update = WeightUpdate(self._executor)
         self._store: AdapterStore | None = None
-        if limits := self._core.limits.lora:
+        if limits := self._executor.limits.lora:
             values = config_values(self.vllm_config.model_config)
             reader = AdapterReader(source, values, engine_settings(self.vllm_config))
             self._store = AdapterStore(reader, limits, self.vllm_config.lora_config.max_cpu_loras)
 
     @property
     def _runners(self) -> list[ModelRunner]:
-        return [self._core, self._draft] if self._draft else [self._core]
+        return [self._executor, self._draft] if self._draft else [self._executor]
 
     @property
     def _adapters(self) -> AdapterStore:
@@ -81,13 +81,13 @@ class RlCalls:
     def sleep(self, level: int = 1) -> None:
         """The engine has paused, and dropped its prefix cache."""
         self.model_runner.finish_steps()
-        self._offloaded = OffloadedWeights(self._core) if level == 1 else None
+        self._offloaded = OffloadedWeights(self._executor) if level == 1 else None
         self._weights_asleep = True
         if self._draft:  # No update brings its weights back.
             self._offloaded_draft = OffloadedWeights(self._draft)
         for runner in self._runners:
             free_devices(runner)
-        if not self._core.plan.on_cpu:
+        if not self._executor.plan.on_cpu:
             logger.info("JAX keeps the freed memory for this process. No other process gets it.")
 
     def discard(self, tags: Collection[str]) -> None:
@@ -100,8 +100,8 @@ class RlCalls:
         """After level 2 there are no weights until an update, and requests fail."""
         if not tags or "weights" in tags:
             # A trainer in this process may have synced newer ones meanwhile.
-            if self._offloaded and not self._core.weights.complete:
-                self._offloaded.restore(self._core)
+            if self._offloaded and not self._executor.weights.complete:
+                self._offloaded.restore(self._executor)
                 self.restart_requests()
             if self._draft and self._offloaded_draft:
                 self._offloaded_draft.restore(self._draft)
@@ -147,10 +147,10 @@ class RlCalls:
         """Those that the engine started with."""
         self._require_weights_awake()
         if isinstance(self.model_runner, SyncingRunner):
-            self._replace(StagedWeights(engine_weights(self.vllm_config), self._core))
-        elif not self._core.weights.complete:
+            self._replace(StagedWeights(engine_weights(self.vllm_config), self._executor))
+        elif not self._executor.weights.complete:
             source, _ = engine_reward_model(self.vllm_config)
-            self._core.weights.update(self._core.prepare(source, progress=False))
+            self._executor.weights.update(self._executor.prepare(source, progress=False))
 
     def _require_weights_awake(self) -> None:
         if self._weights_asleep:

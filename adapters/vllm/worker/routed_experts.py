@@ -21,13 +21,15 @@ def check_model(config: ModelConfig) -> None:
 
 
 class RoutedExperts:
-    def __init__(self, core: ModelRunner) -> None:
-        assert core.config.moe is not None
-        layout = core.kv_cache.layout
+    def __init__(self, executor: ModelRunner) -> None:
+        assert executor.config.moe is not None
+        layout = executor.kv_cache.layout
         self._group = layout.full_group
         self._page_size = layout.groups[self._group].page_size
-        slots = core.kv_cache.num_pages * core.plan.attention_groups * self._page_size
-        self._rows = np.empty((slots, len(core.config.layers), core.config.moe.chosen), np.int16)
+        slots = executor.kv_cache.num_pages * executor.plan.attention_groups * self._page_size
+        self._rows = np.empty(
+            (slots, len(executor.config.layers), executor.config.moe.top_k), np.int16
+        )
 
     def _slots(self, chunk: SequenceChunk, start: int, stop: int) -> np.ndarray:
         pages, places = np.divmod(np.arange(start, stop), self._page_size)

@@ -11,6 +11,7 @@ from flax import nnx
 from vllm.config import VllmConfig
 
 from maxtext_vllm.adapters.vllm.config.settings import engine_settings
+from maxtext_vllm.adapters.vllm.spec_decode.speculation import Speculation
 from maxtext_vllm.adapters.vllm.worker.model_runner import MaxTextModelRunner
 from maxtext_vllm.adapters.vllm.worker.weight_updates import StagedWeights
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
@@ -49,41 +50,43 @@ class SyncingRunner(MaxTextModelRunner):
 
     state: ClassVar[dict[str, Any]] = {}
 
-    def __init__(self, vllm_config: VllmConfig, core: ModelRunner) -> None:
-        super().__init__(vllm_config, core)
+    def __init__(
+        self, vllm_config: VllmConfig, executor: ModelRunner, speculation: Speculation | None
+    ) -> None:
+        super().__init__(vllm_config, executor, speculation)
         self._settings = engine_settings(vllm_config)
         self._synced = False
         self._for_a_rollout = TRAINER_LOGPROBS.get() is not None
         if TRAINER_LOGPROBS.get():
-            options = core.sampler.options
-            core.sampler.options = dataclasses.replace(options, processed=False, tempered=True)
+            options = executor.sampler.options
+            executor.sampler.options = dataclasses.replace(options, processed=False, tempered=True)
 
     def sync(self, state: Any, actor: nnx.Module | None, settings: Config | None = None) -> None:
         self.replace_weights(
-            LiveWeights(state, self.core.config, actor, settings or self._settings)
+            LiveWeights(state, self.executor.config, actor, settings or self._settings)
         )
 
     def replace_weights(self, source: LiveWeights | StagedWeights) -> None:
         """One weight at a time, once all are checked. The caller drops the prefix cache."""
-        core = self.core
-        same_model = source.config == core.config
-        old_dtypes = _dtypes(core.weights)
-        kept = core.preparer.specs.keys() - source.paths
+        executor = self.executor
+        same_model = source.config == executor.config
+        old_dtypes = _dtypes(executor.weights)
+        kept = executor.preparer.specs.keys() - source.paths
         can_keep = same_model and (self._synced or self._real)
-        if kept and not (can_keep and core.weights.can_keep(kept)):
+        if kept and not (can_keep and executor.weights.can_keep(kept)):
             raise WeightsError(f"The state has no {min(kept)}. Sync the model's whole state first.")
-        core.weights.require_room(source.coded)
+        executor.weights.require_room(source.coded)
         if not same_model:
             logger.info("Following the trainer's model, in %s's form.", source.config.convention)
-            core.set_config(source.config)
+            executor.set_config(source.config)
         with no_ambient_mesh():
             try:
-                core.weights.sync(source.tensors(), source.coded)
+                executor.weights.sync(source.tensors(), source.coded)
             except BaseException:  # Half of each model must not pass for either.
-                core.weights.free(source.paths)
+                executor.weights.free(source.paths)
                 raise
         self._synced = True
-        new_dtypes = _dtypes(core.weights)
+        new_dtypes = _dtypes(executor.weights)
         changed = not same_model or any(new_dtypes[name] != old for name, old in old_dtypes.items())
         if changed and not self.model_config.enforce_eager:
             with jax.transfer_guard("allow"):
@@ -95,7 +98,7 @@ class SyncingRunner(MaxTextModelRunner):
 
     @property
     def mesh(self) -> jax.sharding.Mesh:
-        return self.core.plan.mesh
+        return self.executor.plan.mesh
 
     @property
     def model(self) -> "SyncingRunner":

@@ -27,9 +27,9 @@ _KEYS = ("path", "model_name", *sorted(LORA_SETTINGS))
 class StagedWeights:
     """A `Source`, all of it in the host's memory. The `coded` matrices are as they were stored."""
 
-    def __init__(self, source: Source, core: ModelRunner) -> None:
+    def __init__(self, source: Source, executor: ModelRunner) -> None:
         self.config = source.config
-        self.coded = core.coded_layouts(source)
+        self.coded = executor.coded_layouts(source)
         self._tensors = {}
         for path, tensor in with_progress(source, "", shown=False, coded=self.coded.keys()):
             self._tensors[path] = jax.tree.map(np.asarray, tensor)
@@ -73,8 +73,8 @@ def _require_same_model(given: ModelConfig, served: ModelConfig, path: str) -> N
 class WeightUpdate:
     """One update at a time. A call that fails ends it, and changes nothing."""
 
-    def __init__(self, core: ModelRunner) -> None:
-        self._core = core
+    def __init__(self, executor: ModelRunner) -> None:
+        self._executor = executor
         self.abandon()
 
     def abandon(self) -> None:
@@ -90,7 +90,7 @@ class WeightUpdate:
         self.abandon()
         if not ready:
             raise ConfigError("Call start_weight_update, then update_weights once.")
-        self._staged = StagedWeights(open_update(info, values, engine), self._core)
+        self._staged = StagedWeights(open_update(info, values, engine), self._executor)
         self._started = True
 
     def take(self) -> StagedWeights:

@@ -91,7 +91,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
             normalize=mode.endswith("logprobs"),
             processed=mode.startswith("processed"),
         )
-        self._core = ModelRunner.build(
+        self._executor = ModelRunner.build(
             source,
             self._mesh,
             limits,
@@ -99,14 +99,14 @@ class MaxTextWorker(RlCalls, WorkerBase):
             logprobs=logprobs,
             progress=self.load_config.use_tqdm_on_load,
         )
-        cache_groups.prepare_scheduler(self.vllm_config, self._core)
-        self._draft = load_draft(self.vllm_config, draft, self._core) if draft else None
+        cache_groups.prepare_scheduler(self.vllm_config, self._executor)
+        self._draft = load_draft(self.vllm_config, draft, self._executor) if draft else None
         if head:
-            self.model_runner = PoolingRunner(self.vllm_config, self._core, head)
+            self.model_runner = PoolingRunner(self.vllm_config, self._executor, head)
         else:
-            self.model_runner = SyncingRunner(self.vllm_config, self._core)
-        if self.vllm_config.speculative_config:
-            self.model_runner.speculation = Speculation(self.vllm_config, self._core, self._draft)
+            drafts = self.vllm_config.speculative_config
+            speculation = drafts and Speculation(self.vllm_config, self._executor, self._draft)
+            self.model_runner = SyncingRunner(self.vllm_config, self._executor, speculation)
         self._start_rl_calls(source)
 
     def _limits(self, config: ModelConfig, draft: ModelConfig | None) -> Limits:
@@ -131,7 +131,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
     def link(self, scheduler: Any) -> None:
         """Once vLLM has made it. A follower has none."""
         self.restart_requests = lambda: scheduler.reset_prefix_cache(True)
-        cache_groups.group_pages_of(scheduler, self._core)
+        cache_groups.group_pages_of(scheduler, self._executor)
 
     def admit(self, request: Any) -> None:
         """vLLM's `EngineCoreRequest`, before it is hashed. This may run beside a step."""
@@ -141,7 +141,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
             self.model_runner.admit(request)
 
     def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
-        return cache_groups.cache_specs(self._core, self._draft)
+        return cache_groups.cache_specs(self._executor, self._draft)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBNHC"]
@@ -150,9 +150,9 @@ class MaxTextWorker(RlCalls, WorkerBase):
         cache = self.cache_config
         share = cache.gpu_memory_utilization
         # vLLM's default is meant for a GPU of one's own. On a host it would take nearly all memory.
-        unset = self._core.plan.on_cpu and share == CacheConfig().gpu_memory_utilization
+        unset = self._executor.plan.on_cpu and share == CacheConfig().gpu_memory_utilization
         share = None if unset else share_of_pool(share)
-        return kv_cache_bytes(self._core, cache.kv_cache_memory_bytes, share, self._draft)
+        return kv_cache_bytes(self._executor, cache.kv_cache_memory_bytes, share, self._draft)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         """vLLM has cut it to fit the KV cache. It sets the width of every step's page table."""
@@ -164,9 +164,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         for runner in self._runners:
             runner.kv_cache.allocate(kv_cache_config.num_blocks)
-        self.model_runner.page_lists = cache_groups.PageLists(self._core, kv_cache_config)
-        if self._core.limits.returns_experts:
-            self.model_runner.routed_experts = routed_experts.RoutedExperts(self._core)
+        self.model_runner.initialize_kv_cache(kv_cache_config)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         start = time.perf_counter()
@@ -200,7 +198,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
         """The next step does that, so that it also happens after a refused sync."""
 
     def synchronize_device(self) -> None:
-        jax.block_until_ready(self._core.kv_cache.pools)
+        jax.block_until_ready(self._executor.kv_cache.pools)
 
     def reset_encoder_cache(self) -> None:
         """There is no encoder. vLLM calls this whenever it clears its caches."""
@@ -208,7 +206,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
     def shutdown(self) -> None:
         for name in (
             "model_runner",
-            "_core",
+            "_executor",
             "_draft",
             "_offloaded_draft",
             "_store",

@@ -123,5 +123,5 @@ class GpuBackend(Backend):
 
     def check_training(self, layer: LayerConfig, dtype: jnp.dtype, device: jax.Device) -> None:
         check = self_check.SelfCheck(self, dtype, device, GPU_SETTING)
-        self_check.dense_attention(check, layer.attention)
+        self_check.dense_attention(check, layer.softmax_attention)
         self_check.grouped_matmul(check, layer, gradients=True)

@@ -45,7 +45,7 @@ class TpuBackend(Backend):
 
     def check_training(self, layer: LayerConfig, dtype: jnp.dtype, device: jax.Device) -> None:
         check = self_check.SelfCheck(self, dtype, device, TPU_SETTING)
-        self_check.dense_attention(check, layer.attention)
+        self_check.dense_attention(check, layer.softmax_attention)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +112,7 @@ class TpuServingBackend(TpuBackend):
         device: jax.Device,
     ) -> None:
         check = self_check.SelfCheck(self, dtype, device, TPU_SETTING, stale=0)
-        if isinstance(layer.attention, AttentionConfig):
+        if layer.softmax_attention:
             check = dataclasses.replace(check, steps=_ATTENTION_STEPS)
         self_check.paged_kernel(check, layer, kernel)
         self_check.grouped_matmul(check, layer, int8=method.quantized, fused=True)

@@ -1,6 +1,7 @@
 """One of MaxText's decoder layers, and the loop over them."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from flax import nnx
 from jaxtyping import Array, Float
@@ -16,6 +17,14 @@ from maxtext_vllm.layers.norm import RMSNorm
 from maxtext_vllm.layers.shared_experts import MoeWithGatedShared, MoeWithShared, NormedMoe
 
 
+class Carry(NamedTuple):
+    """What a block takes and returns: the arrays that have a row for each token."""
+
+    hidden: Float[Array, "*tokens embed"]
+    layer_input: Float[Array, "*tokens width"] | None = None
+    """For this block alone: its own embedding of each token, or a draft head's features."""
+
+
 class Block(nnx.Module):
     """Holds the parts of one layer, or of two for Gemma 2, under MaxText's names."""
 
@@ -29,32 +38,30 @@ class Block(nnx.Module):
                 setattr(self, name, RMSNorm(layer.embed_dim, layer.norm))
 
     def __call__(
-        self,
-        layer: LayerConfig,
-        x: Float[Array, "*tokens embed"],
-        cache: KVPages | None,
-        context: ForwardContext,
-    ) -> tuple[Float[Array, "*tokens embed"], KVPages | None]:
+        self, layer: LayerConfig, carry: Carry, cache: KVPages | None, context: ForwardContext
+    ) -> tuple[Carry, KVPages | None]:
         names = layer.names
-        x, mixer_input = self._enter(layer, x, context)
+        x, mixer_input = self._enter(layer, carry, context)
         mixed, cache = getattr(self, names.attention)(mixer_input, cache, context)
         x += self._norm(names.attention_output_norm, mixed)
         x += self._norm(names.mlp_output_norm, self._feed_forward(layer, x, context))
-        return self._leave(layer, x, context), cache
+        return Carry(self._leave(layer, carry._replace(hidden=x), context)), cache
 
     def _norm(self, name: str | None, x: Array) -> Array:
         return getattr(self, name)(x) if name else x
 
-    def _enter(self, layer: LayerConfig, x: Array, context: ForwardContext) -> tuple[Array, Array]:
+    def _enter(
+        self, layer: LayerConfig, carry: Carry, context: ForwardContext
+    ) -> tuple[Array, Array]:
         """Returns the residual stream, and the mixer's input."""
-        return x, self._norm(layer.names.attention_norm, x)
+        return carry.hidden, self._norm(layer.names.attention_norm, carry.hidden)
 
     def _feed_forward(self, layer: LayerConfig, x: Array, context: ForwardContext) -> Array:
         return getattr(self, layer.names.mlp)(self._norm(layer.names.mlp_norm, x), context)
 
-    def _leave(self, layer: LayerConfig, x: Array, context: ForwardContext) -> Array:
+    def _leave(self, layer: LayerConfig, carry: Carry, context: ForwardContext) -> Array:
         """Returns the layer's output, given the residual stream."""
-        return x
+        return carry.hidden
 
 
 class Nested(nnx.Module):
@@ -68,23 +75,27 @@ class Nested(nnx.Module):
 
 
 def apply_layers[Cache, Batch](
-    layers: Sequence[Callable[[Array, Cache, Batch], tuple[Array, Cache]]],
-    x: Array,
+    layers: Sequence[Callable[[Carry, Cache, Batch], tuple[Carry, Cache]]],
+    carry: Carry,
     caches: Sequence[Cache],
     places: Sequence[int],
     batches: Sequence[Batch],
+    layer_inputs: Sequence[Array] = (),
     hidden_states: list[Array] | None = None,
-) -> tuple[Array, list[Cache]]:
+) -> tuple[Carry, list[Cache]]:
     """The one loop over layers, for training and serving. `hidden_states` gets each's output.
 
-    Layer i has `batches[i]`, and `caches[places[i]]`, which other layers may have too.
+    Layer i has `batches[i]`, `layer_inputs[i]` if the model has those, and `caches[places[i]]`,
+    which other layers may have too.
     """
     written = list(caches)
-    for layer, place, batch in zip(layers, places, batches, strict=True):
-        x, written[place] = layer(x, written[place], batch)
+    for index, (layer, place, batch) in enumerate(zip(layers, places, batches, strict=True)):
+        if layer_inputs:
+            carry = carry._replace(layer_input=layer_inputs[index])
+        carry, written[place] = layer(carry, written[place], batch)
         if hidden_states is not None:
-            hidden_states.append(x)
-    return x, written
+            hidden_states.append(carry.hidden)
+    return carry, written
 
 
 def _mixer(layer: LayerConfig) -> nnx.Module:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from maxtext_vllm.architecture import LayerConfig
-from maxtext_vllm.layers.blocks.block import Block
+from maxtext_vllm.layers.blocks.block import Block, Carry
 from maxtext_vllm.layers.context import ForwardContext
 from maxtext_vllm.layers.linear import Dense, kernels_of
 from maxtext_vllm.layers.norm import RMSNorm
@@ -17,8 +17,10 @@ class Eagle3Block(Block):
         super().__init__(layer)
         self.features_norm = RMSNorm(layer.embed_dim, layer.norm)
 
-    def _enter(self, layer: LayerConfig, x: Array, context: ForwardContext) -> tuple[Array, Array]:
-        features = context.layer_input
+    def _enter(
+        self, layer: LayerConfig, carry: Carry, context: ForwardContext
+    ) -> tuple[Array, Array]:
+        x, features = carry
         assert layer.draft_head and features is not None
         normed = self.features_norm(features)
         joined = jnp.concatenate([self._norm(layer.names.attention_norm, x), normed], axis=-1)
@@ -36,8 +38,10 @@ class MtpBlock(Block):
         self.embedding_norm = RMSNorm(layer.embed_dim, layer.norm)
         self.merge = Dense((2 * layer.embed_dim,), (layer.embed_dim,), (None, "embed"))
 
-    def _enter(self, layer: LayerConfig, x: Array, context: ForwardContext) -> tuple[Array, Array]:
-        assert context.layer_input is not None
-        normed = self.features_norm(context.layer_input)
-        joined = jnp.concatenate([self.embedding_norm(x), normed], axis=-1)
-        return super()._enter(layer, self.merge(joined, context.num_tokens), context)
+    def _enter(
+        self, layer: LayerConfig, carry: Carry, context: ForwardContext
+    ) -> tuple[Array, Array]:
+        x, features = carry
+        assert features is not None
+        joined = jnp.concatenate([self.embedding_norm(x), self.features_norm(features)], axis=-1)
+        return super()._enter(layer, Carry(self.merge(joined, context.num_tokens)), context)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from maxtext_vllm.architecture import LayerConfig, MoeConfig
-from maxtext_vllm.layers.blocks.block import Block
+from maxtext_vllm.layers.blocks.block import Block, Carry
 from maxtext_vllm.layers.context import ForwardContext
 from maxtext_vllm.layers.linear import Dense, Matrices, kernels_of
 from maxtext_vllm.layers.mlp import gated
@@ -43,16 +43,18 @@ class Gemma4Block(Block):
         experts = getattr(self, layer.names.mlp)
         return experts(self._norm(layer.names.mlp_norm, x), context, residual=x)
 
-    def _leave(self, layer: LayerConfig, x: Array, context: ForwardContext) -> Array:
+    def _leave(self, layer: LayerConfig, carry: Carry, context: ForwardContext) -> Array:
+        x = carry.hidden
         if layer.input_width:
-            x += self._from_layer_input(layer, x, context)
+            x += self._from_layer_input(layer, carry, context)
         if name := layer.names.output_scale:
             x = (x * getattr(self, name)[...].astype(jnp.float32)).astype(x.dtype)
         return x
 
-    def _from_layer_input(self, layer: LayerConfig, x: Array, context: ForwardContext) -> Array:
-        assert context.layer_input is not None
+    def _from_layer_input(self, layer: LayerConfig, carry: Carry, context: ForwardContext) -> Array:
+        x, layer_input = carry
+        assert layer_input is not None
         mlp = layer.mlp.expert if isinstance(layer.mlp, MoeConfig) else layer.mlp
         gate = self.per_layer_input_gate(x, context.num_tokens)
-        hidden = gated(mlp.activation, gate, context.layer_input).astype(x.dtype)
+        hidden = gated(mlp.activation, gate, layer_input).astype(x.dtype)
         return self.post_per_layer_input_norm(self.per_layer_projection(hidden, context.num_tokens))

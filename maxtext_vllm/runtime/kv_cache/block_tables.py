@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from maxtext_vllm.sharding import moved
+from maxtext_vllm.utils.placement import moved
 
 
 class BlockTables:

@@ -150,10 +150,7 @@ class CachePlanner:
         return tuple(sorted(set(self.owners)))
 
     def _kernel(self, index: int, page_size: int) -> Any:
-        mixer = self.mixers[index]
-        if isinstance(mixer, DeltaNetConfig):
-            return self.backend.paged_recurrence(mixer, self.dtype, page_size)
-        return self.backend.paged_attention(mixer, self.dtype, page_size, self.quantized)
+        return self.mixers[index].paged_kernel(self.backend, self.dtype, page_size, self.quantized)
 
     def _page(self, index: int, page_size: int) -> KVPages:
         page: KVPages = self._kernel(index, page_size).page(self.mixers[index], self.dtype)

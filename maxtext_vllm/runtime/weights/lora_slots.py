@@ -5,18 +5,18 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from maxtext_vllm.layers.blocks import make_block
 from maxtext_vllm.quant.lora import LORA, LoraStacks
-from maxtext_vllm.runtime.weights.weight_conversion import resized
-from maxtext_vllm.runtime.weights.weight_preparer import ServingSpec, WeightPreparer, serving_specs
-from maxtext_vllm.sharding import moved
+from maxtext_vllm.utils.placement import moved
+
+if TYPE_CHECKING:
+    from maxtext_vllm.runtime.weights.weight_preparer import ServingSpec, WeightPreparer
 
 type LayerStacks = dict[str, Any]
 type Factors = Mapping[str, tuple[np.ndarray, np.ndarray]]
@@ -29,14 +29,14 @@ class LoraLimits:
     ranks: Mapping[str, int]  # The most for each kernel that may be adapted, by its path.
 
 
-def can_adapt(path: str, spec: ServingSpec) -> bool:
+def can_adapt(path: str, spec: "ServingSpec") -> bool:
     """Not routed experts, nor what lies outside the layers, nor what a layer reads for itself."""
     in_layer = "layers" in path.split("/")[1]
     return in_layer and spec.matrices is not None and not spec.matrices.grouped
 
 
 class LoraSlots:
-    def __init__(self, preparer: WeightPreparer, limits: LoraLimits) -> None:
+    def __init__(self, preparer: "WeightPreparer", limits: LoraLimits) -> None:
         self._preparer = preparer
         self._limits = limits
         self._specs = [self._adapted_specs(index) for index in range(len(preparer.config.layers))]
@@ -76,17 +76,15 @@ class LoraSlots:
     def warm_up(self) -> None:
         self.activate({"warm-up": dict})
 
-    def _adapted_specs(self, index: int) -> dict[str, ServingSpec]:
-        """By their names within the layer."""
-        config = self._preparer.config
-        prefix = f"decoder/{config.blocks[index]}/"
+    def _adapted_specs(self, index: int) -> dict[str, "ServingSpec"]:
+        """Returns them by their names within the layer."""
         return {
-            spec.name + LORA: self._preparer.specs[prefix + path]
-            for path, spec in serving_specs(make_block(config.layers[index])).items()
-            if prefix + path in self._limits.ranks
+            name + LORA: spec
+            for name, spec in self._preparer.layer_specs(index).items()
+            if not self._limits.ranks.keys().isdisjoint(spec.paths)
         }
 
-    def _zeros(self, specs: Mapping[str, ServingSpec]) -> LayerStacks:
+    def _zeros(self, specs: Mapping[str, "ServingSpec"]) -> LayerStacks:
         def zeros(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
             return jnp.zeros((self._limits.slots, *array.shape[1:]), array.dtype, device=sharding)
 
@@ -98,7 +96,7 @@ class LoraSlots:
             new = {name: self._placed(s, factors, moved) for name, s in specs.items()}
             layers[index] = _with_slot(layers[index], new, np.int32(slot))
 
-    def _placed(self, spec: ServingSpec, factors: Factors, place: Any) -> LoraStacks:
+    def _placed(self, spec: "ServingSpec", factors: Factors, place: Any) -> LoraStacks:
         plan = self._preparer.plan
         sides = zip(*(self._padded(path, factors) for path in spec.paths), strict=True)
         placed = []
@@ -124,7 +122,7 @@ class LoraSlots:
             a[0, :used] = given_a.T
             b[0, :used] = given_b.reshape(used, *outputs)
         axes = None, None, *declared.logical_axes[matrices.input_axes :]
-        b = resized(b, axes, preparer.plan.shape(axes, b.shape), np)
+        b = preparer.plan.resized(b, axes, np)
         return a, b.reshape(1, rank, -1), np.array([used], np.int32)
 
 

@@ -8,14 +8,12 @@ from typing import Any
 import jax
 
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.layers.blocks import make_block
 from maxtext_vllm.quant.base import LinearMethod, ServingMatrix
 from maxtext_vllm.runtime.weights.weight_preparer import (
     NO_LAYOUTS,
     Layouts,
     ServingWeight,
     WeightPreparer,
-    serving_specs,
 )
 from maxtext_vllm.source import QuantizedSource, Source, free_memory, require_room, with_progress
 
@@ -64,9 +62,8 @@ class ServingWeights:
         self.outer: Weights = {}
         self.layers: list[Weights] = [{} for _ in config.layers]
         self._homes = {spec.name: (self.outer, spec.name) for spec in preparer.specs.values()}
-        specs = {layer: serving_specs(make_block(layer)).values() for layer in set(config.layers)}
-        for block, layer, home in zip(config.blocks, config.layers, self.layers, strict=True):
-            self._homes |= {f"decoder/{block}/{s.name}": (home, s.name) for s in specs[layer]}
+        for index, home in enumerate(self.layers):
+            self._homes |= {s.name: (home, name) for name, s in preparer.layer_specs(index).items()}
 
     @property
     def names(self) -> Iterable[str]:

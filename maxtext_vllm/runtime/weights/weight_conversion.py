@@ -25,7 +25,7 @@ from maxtext_vllm.quant.base import (
 )
 from maxtext_vllm.quant.coded import CodedMatrix
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
-from maxtext_vllm.sharding import from_boxes, own_boxes
+from maxtext_vllm.utils.placement import from_boxes, own_boxes
 
 _BFLOAT16 = jnp.dtype(jnp.bfloat16)
 
@@ -43,14 +43,6 @@ class Recipe:
     matrices: Matrices | None
     tied_vocab: VocabConfig | None
     in_fp8: PreparingMethod[CodedMatrix] | None = None
-
-
-def resized(value: Any, axes: Axes, shape: tuple[int, ...], xp: Any) -> Any:
-    for index, (axis, now, then) in enumerate(zip(axes, value.shape, shape, strict=True)):
-        if now != then and axis == "kv_heads":
-            value = xp.repeat(value, then // now, axis=index)
-    padding = [(0, then - now) for now, then in zip(value.shape, shape, strict=True)]
-    return value if value.shape == shape else xp.pad(value, padding)
 
 
 def lazily_resized(value: LazyTensor, axes: Axes, shape: tuple[int, ...]) -> LazyTensor:
@@ -84,7 +76,7 @@ def _empty_shards(one: np.ndarray, count: int, sharding: NamedSharding) -> dict[
 
 @functools.partial(jax.jit, static_argnums=0)
 def convert(recipe: Recipe, value: jax.Array) -> Any:
-    value = resized(value, recipe.axes, recipe.plan.shape(recipe.axes, value.shape), jnp)
+    value = recipe.plan.resized(value, recipe.axes, jnp)
     if recipe.rounding not in (value.dtype, recipe.dtype):
         value = round_to(value, recipe.rounding)
     result: Any = value.astype(recipe.dtype)

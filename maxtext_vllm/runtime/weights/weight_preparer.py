@@ -19,10 +19,11 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
-from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.architecture import LayerConfig, ModelConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.select import serving_backend
 from maxtext_vllm.config import Config
+from maxtext_vllm.layers.blocks import make_block
 from maxtext_vllm.layers.embedding import TiedTable
 from maxtext_vllm.layers.linear import Matrices
 from maxtext_vllm.layers.parameters import Axes, stays_float32, weights
@@ -43,12 +44,11 @@ from maxtext_vllm.runtime.weights.weight_conversion import (
     matrix_shape,
     placed_experts,
     prepare_coded,
-    resized,
     shard_counts,
     sharded_fuser,
 )
-from maxtext_vllm.sharding import moved
 from maxtext_vllm.transformer import EMBEDDING, HEAD, Transformer, default_dtype
+from maxtext_vllm.utils.placement import moved
 
 logger = logging.getLogger(__name__)
 
@@ -91,6 +91,11 @@ def serving_specs(module: nnx.Module) -> dict[str, ServingSpec]:
     return specs
 
 
+@functools.cache
+def _names_within(layer: LayerConfig) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(spec.name for spec in serving_specs(make_block(layer)).values()))
+
+
 class WeightPreparer:
     """`dtype` is that of activations and the KV cache; weights are rounded to `weight_dtype`."""
 
@@ -113,6 +118,11 @@ class WeightPreparer:
         model = Transformer(config)
         self.declared = weights(model)
         self.specs = serving_specs(model)
+
+    def layer_specs(self, index: int) -> dict[str, ServingSpec]:
+        """Returns one layer's specs, by their names within it."""
+        names = _names_within(self.config.layers[index])
+        return {name: self.specs[f"decoder/{self.config.blocks[index]}/{name}"] for name in names}
 
     def matrices_of(self, layouts: Layouts) -> Layouts:
         """Without the weights that a layer reads for itself, which must be decoded."""
@@ -226,7 +236,7 @@ class WeightPreparer:
     def _float_part(self, path: str, value: Any, layouts: Layouts, move: _Move) -> Arrays:
         axes = self.declared[path].logical_axes
         if isinstance(value, np.ndarray):
-            value = resized(value, axes, self.plan.shape(axes, value.shape), np)
+            value = self.plan.resized(value, axes, np)
         elif isinstance(value, LazyTensor):
             value = lazily_resized(value, axes, self.plan.shape(axes, value.shape))
         placed = move(value, self._placement(axes, value.shape))
@@ -264,9 +274,8 @@ class WeightPreparer:
 
         def padded(array: Any) -> Any:
             rows = array.shape[:-1]
-            shape = *rows, *self.plan.shape(axes, sizes)
             all_axes = (None,) * len(rows) + axes
-            return resized(array.reshape(*rows, *sizes), all_axes, shape, xp).reshape(*rows, -1)
+            return self.plan.resized(array.reshape(*rows, *sizes), all_axes, xp).reshape(*rows, -1)
 
         matrix = matrix.with_columns(padded)
         sharding = self.plan.sharding(*spec.axes[-2:])

@@ -148,14 +148,16 @@ def test_a_sync_leaves_no_stale_prefix_keeps_the_pool_and_compiles_nothing(
     assert gap(rollout, actor) < 1e-4
     rl.perturb(actor)
     assert gap(rollout, actor) > 1e-2
-    pool = jax.tree.leaves(rollout._runner.core.kv_cache.pools)[0].unsafe_buffer_pointer()
+    pool = jax.tree.leaves(rollout._runner.executor.kv_cache.pools)[0].unsafe_buffer_pointer()
     compilations.clear()
     with rl.mesh_of([0]):
         with jax.transfer_guard_host_to_device("disallow_explicit"):
             rollout.update_params(nnx.state(actor, nnx.Param))
         sampled(rollout, rollout_config(top_k=5), [TOKENS[0, :n] for n in range(1, 48)])
     assert compilations == []
-    assert jax.tree.leaves(rollout._runner.core.kv_cache.pools)[0].unsafe_buffer_pointer() == pool
+    assert (
+        jax.tree.leaves(rollout._runner.executor.kv_cache.pools)[0].unsafe_buffer_pointer() == pool
+    )
     assert gap(rollout, actor) < 1e-4
 
 
@@ -193,7 +195,7 @@ def test_a_refused_sync_leaves_the_old_weights_whole(rollout, actor, tiny_llama,
 
 def test_freed_weights_are_an_error_until_a_good_sync(rollout, actor):
     rollout.release_for_training(free_weights=True)
-    core = rollout._runner.core
+    core = rollout._runner.executor
     assert not core.weights.by_name() and not core.kv_cache.pools
     with pytest.raises(WeightsError):
         rollout.update_params({})
