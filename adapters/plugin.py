@@ -7,7 +7,7 @@ from typing import Any
 
 from maxtext_vllm.adapters.vllm.environment import check_worker_choice, prepare_environment
 from maxtext_vllm.adapters.vllm.rl import tunix_actors
-from maxtext_vllm.compat.vllm import hooks as vllm_hooks
+from maxtext_vllm.compat.vllm import hooks
 from maxtext_vllm.utils import host
 from maxtext_vllm.utils.versions import warn_if_untested
 
@@ -48,11 +48,11 @@ def _install_checks() -> None:
     from maxtext_vllm.compat.vllm.front_end import beam_search, chat_templates, detokenizer
     from maxtext_vllm.compat.vllm.processes import start_errors
 
-    vllm_hooks.check_engine_arguments(arguments.prepare_arguments)
-    vllm_hooks.check_every_request(refusals.check_request)
-    vllm_hooks.check_media(refusals.refuse_media)
-    vllm_hooks.check_before_sleep(engine_flags.check_sleep)
-    vllm_hooks.replace_grammar_manager(_grammar_manager, model.is_ours)
+    hooks.check_engine_arguments(arguments.prepare_arguments)
+    hooks.check_every_request(refusals.check_request)
+    hooks.check_media(refusals.refuse_media)
+    hooks.check_before_sleep(engine_flags.check_sleep)
+    hooks.replace_grammar_manager(_grammar_manager, model.is_ours)
     chat_templates.refuse_what_is_left_out()
     beam_search.stop_at_every_end_token()
     detokenizer.replace_decode_stream()

@@ -1,5 +1,5 @@
 """Run each as `./run python -m benchmarks.NAME`. Every figure is a ratio within one run."""
 
-from tests import offline
+from tests.helpers import offline
 
 offline.apply()

@@ -14,11 +14,11 @@ from benchmarks.common import median_times, report
 from benchmarks.limits import measure_hardware
 from maxtext_vllm import initialize
 from maxtext_vllm.families import read_config
+from maxtext_vllm.model.transformer import EMBEDDING
 from maxtext_vllm.runtime.batching import SequenceChunk
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.source import model_shapes
-from maxtext_vllm.transformer import EMBEDDING
 from maxtext_vllm.weights.random_weights import RandomWeights
 
 CONFIG = {

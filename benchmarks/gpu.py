@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.common import median_times, report, timed
-from tests import published
+from tests.helpers import published
 
 MODELS = {
     "llama-8b": published.LLAMA_8B | {"architectures": ["LlamaForCausalLM"]},

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import MODEL
-from tests import servers
+from tests.helpers import servers
 
 _NESTED = r"(\w{1,20}\s?){1,100}"
 _CROWDED = {"properties": {f"p{n}": {} for n in range(300)}, "minProperties": 100}

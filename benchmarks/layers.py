@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from benchmarks.common import MODEL, median_times, report, timed
 from maxtext_vllm import initialize
 from maxtext_vllm.families import read_config
-from maxtext_vllm.layers.blocks.block import Carry
+from maxtext_vllm.model.blocks.block import Carry
 from maxtext_vllm.runtime.batching import SequenceChunk
 from maxtext_vllm.runtime.forward import run_layers
 from maxtext_vllm.runtime.kv_cache.cache_layout import Route

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from benchmarks.common import median_times
 from benchmarks.workloads import NEW_TOKENS, Workload
-from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.source import parameter_count
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 
 from benchmarks.common import MODELS, report, timed
-from tests import servers
+from tests.helpers import servers
 
 IMPORTS = "import vllm.entrypoints.cli.main, vllm.entrypoints.cli.serve"
 COMPILED = "Finished XLA compilation"

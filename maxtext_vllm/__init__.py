@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from maxtext_vllm.adapters.vllm.decode import decode_with_vllm
     from maxtext_vllm.adapters.vllm.rl.update_server import update_server
     from maxtext_vllm.config import Config, initialize
-    from maxtext_vllm.transformer import Transformer
+    from maxtext_vllm.model.transformer import Transformer
     from maxtext_vllm.weights.load import load_model
 
 __all__ = [
@@ -43,7 +43,7 @@ _HOMES = {
     "ExistingPrefix": "adapters.jetstream.engine_api",
     "MaxEngine": "adapters.jetstream.maxengine",
     "MaxTextRollout": "adapters.tunix.rollout",
-    "Transformer": "transformer",
+    "Transformer": "model.transformer",
     "TunixMaxTextAdapter": "adapters.tunix.model",
     "decode_multi": "adapters.jetstream.decode",
     "decode_with_tunix": "adapters.tunix.decode",

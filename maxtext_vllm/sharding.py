@@ -11,8 +11,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from maxtext_vllm.config import Config
 from maxtext_vllm.config.schema import whole_experts
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.layers.parameters import Axes
 from maxtext_vllm.mesh_axes import EXPERT, SERVING_AXES, TENSOR_AXES
+from maxtext_vllm.model.layers.parameters import Axes
 
 _RULES = {
     **dict.fromkeys(("vocab", "heads", "q_heads", "kv_heads", "mlp", "mlp_moe"), TENSOR_AXES),

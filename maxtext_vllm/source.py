@@ -8,11 +8,11 @@ from typing import Any, Protocol, runtime_checkable
 import jax
 from tqdm import tqdm
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.layers.parameters import weights
+from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.layers.parameters import weights
+from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.quant.coded import Layout
-from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.utils import host
 
 type Shapes = Mapping[str, tuple[int, ...]]

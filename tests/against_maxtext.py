@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests import offline
+from tests.helpers import offline
 
 TOLERANCE = 2e-4
 
@@ -35,7 +35,7 @@ def main(python, *names):
     from maxtext_vllm import initialize, load_model
     from maxtext_vllm.weights.export.convert import to_maxtext
     from maxtext_vllm.weights.hub import ModelFiles
-    from tests import models
+    from tests.helpers import models
 
     with tempfile.TemporaryDirectory() as root:
         ours = {}

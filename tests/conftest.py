@@ -7,7 +7,7 @@ import absl.logging
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import offline
+from tests.helpers import offline
 
 offline.apply()
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
@@ -28,7 +28,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _compile_cache():
-    from maxtext_vllm.runtime.compile_cache import enable_compile_cache
+    from maxtext_vllm.runtime.compilation.compile_cache import enable_compile_cache
 
     enable_compile_cache()
 
@@ -92,7 +92,7 @@ def smollm():
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     """A folder with a tiny model, a tokenizer, and two end tokens."""
-    from tests import models
+    from tests.helpers import models
 
     folder = models.copy_of("llama3.1", tmp_path_factory.mktemp("tiny") / "llama")
     models.write_tokenizer(folder)
@@ -125,7 +125,7 @@ def simulate_gpus(tmp_path, monkeypatch):
     import pynvml
 
     from maxtext_vllm.utils import nvidia
-    from tests import gpus
+    from tests.helpers import gpus
 
     jax.devices()
     platforms = jax.config.jax_platforms

@@ -13,7 +13,7 @@ from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.backends.cpu import library
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.utils import host
-from tests.models import Fixture
+from tests.helpers.models import Fixture
 
 LLAMA = Fixture("llama3.1").hf
 
@@ -84,7 +84,7 @@ def test_what_a_kill_leaves_does_not_load_and_is_swept_away(tmp_path, to, source
 _COMPUTE = """
 import jax, numpy as np
 from maxtext_vllm.backends.cpu import library, matmul
-from maxtext_vllm.runtime.compile_cache import enable_compile_cache
+from maxtext_vllm.runtime.compilation.compile_cache import enable_compile_cache
 enable_compile_cache()
 assert library.available()
 product = jax.jit(lambda x: matmul.matmul(x, [matmul.pack(x[None])], np.array([3]))[0])

@@ -21,10 +21,10 @@ from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.adapters.vllm import decode
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import FAMILIES, family_of_model_name
-from tests import models, rl
-from tests.engines import runner_of
-from tests.maxengines import Driver
-from tests.models import TOKENS, Fixture, assert_close
+from tests.helpers import models, rl
+from tests.helpers.engines import runner_of
+from tests.helpers.maxengines import Driver
+from tests.helpers.models import TOKENS, Fixture, assert_close
 
 LLAMA = Fixture("llama3.1")
 

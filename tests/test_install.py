@@ -6,13 +6,11 @@ These download some 10 GB, and install the last commit.
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests import models, servers
+from tests.helpers import ROOT, models, servers
 
-ROOT = Path(__file__).parents[1]
 UV = shutil.which("uv") or ROOT / ".tools/uv/bin/uv"
 
 pytestmark = pytest.mark.install

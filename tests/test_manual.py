@@ -16,9 +16,8 @@ import pytest
 import maxtext_vllm
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import family_of_model_name
-from tests import servers
+from tests.helpers import ROOT, servers
 
-ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 

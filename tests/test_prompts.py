@@ -4,7 +4,7 @@ import tokenizers
 from maxtext_vllm import initialize
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.prompts import encode, generation_budget, sampling_options, templated
-from tests import models
+from tests.helpers import models
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import family_of, read_config
+from maxtext_vllm.families.common.quantization import read_scheme
+from maxtext_vllm.families.common.tensors import Renames
 from maxtext_vllm.families.draft_heads import eagle3_config, mtp_config
-from maxtext_vllm.families.quantization import read_scheme
-from maxtext_vllm.families.tensors import Renames
+from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.transformer import EMBEDDING, HEAD
 from maxtext_vllm.source import model_shapes
-from maxtext_vllm.transformer import EMBEDDING, HEAD
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface.checkpoint import TABLE, LinkedTensors, usual_name
 from maxtext_vllm.weights.huggingface.quantized import with_quantized

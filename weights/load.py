@@ -12,17 +12,17 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.backends.select import training_backend
 from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.config.schema import LORA_SETTINGS
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import hub_name
-from maxtext_vllm.families.quantization import read_scheme
-from maxtext_vllm.layers.parameters import fill, stays_float32, weights
+from maxtext_vllm.families.common.quantization import read_scheme
+from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.layers.parameters import fill, stays_float32, weights
+from maxtext_vllm.model.transformer import HF_CONVENTION, Transformer, default_dtype
 from maxtext_vllm.sharding import sharding_for
 from maxtext_vllm.source import Source, require_room, with_progress
-from maxtext_vllm.transformer import HF_CONVENTION, Transformer, default_dtype
 from maxtext_vllm.utils import nvidia
 from maxtext_vllm.utils.placement import moved
 from maxtext_vllm.weights.hf_overrides import overridden

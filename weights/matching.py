@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.source import Shapes
 
 logger = logging.getLogger(__name__)

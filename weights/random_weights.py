@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from maxtext_vllm.architecture import ModelConfig
+from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.source import model_shapes
 
 _DEVIATION = 0.02

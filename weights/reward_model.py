@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError, WeightsError
-from maxtext_vllm.families.quantization import read_scheme
+from maxtext_vllm.families.common.quantization import read_scheme
 from maxtext_vllm.format_version import check_marker
+from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.transformer import HEAD, HF_CONVENTION
 from maxtext_vllm.runtime.scorer import HeadLayers
 from maxtext_vllm.source import Source
-from maxtext_vllm.transformer import HEAD, HF_CONVENTION
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface.checkpoint import HuggingFaceWeights
 from maxtext_vllm.weights.huggingface.quantized import with_quantized

@@ -18,11 +18,11 @@ from jax.sharding import Mesh
 from safetensors.numpy import save_file
 
 from maxtext_vllm.config import Config
-from maxtext_vllm.families.quantization import SCHEME_KEYS, read_scheme
+from maxtext_vllm.families.common.quantization import SCHEME_KEYS, read_scheme
+from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.runtime.batching import SequenceChunk
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.source import Source
-from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.utils.integers import cdiv
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface.quantized import with_quantized

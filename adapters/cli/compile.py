@@ -12,12 +12,12 @@ from maxtext_vllm.adapters.cli.compile_drafts import Drafts
 from maxtext_vllm.adapters.cli.compile_report import step_report
 from maxtext_vllm.adapters.cli.shared import log_to_stderr, print_table, settings_of
 from maxtext_vllm.adapters.tpu.topology import Slice
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.compat.jax.cross_compile import as_if_on
 from maxtext_vllm.compat.jax.gpu_topology import GpuHost
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.families.quantization import read_scheme
+from maxtext_vllm.families.common.quantization import read_scheme
+from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.runtime.memory import DEFAULT_SHARE
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.runtime.sampling.sampler import LogprobOptions

@@ -6,15 +6,19 @@ from typing import Literal
 
 import pydantic
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import read_config
+from maxtext_vllm.families.common.quantization import read_scheme
 from maxtext_vllm.families.draft_heads import eagle3_config, mtp_config
-from maxtext_vllm.families.quantization import read_scheme
-from maxtext_vllm.runtime.draft_runner import check_draft_model, draft_runner, keeps_every_page
+from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.transformer import EMBEDDING, HEAD
+from maxtext_vllm.runtime.drafts.draft_runner import (
+    check_draft_model,
+    draft_runner,
+    keeps_every_page,
+)
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
-from maxtext_vllm.transformer import EMBEDDING, HEAD
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface.checkpoint import expected_layouts
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from maxtext_vllm.runtime import aot, hlo
+from maxtext_vllm.runtime.compilation import aot, hlo
 from maxtext_vllm.runtime.memory import working_bytes
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.utils.integers import cdiv

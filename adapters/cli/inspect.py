@@ -10,7 +10,7 @@ from maxtext_vllm.adapters.cli.shared import print_table, settings_of
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import read_config
-from maxtext_vllm.families.quantization import read_scheme
+from maxtext_vllm.families.common.quantization import read_scheme
 from maxtext_vllm.weights.export.writers import write_config
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface import tensor_files

@@ -5,7 +5,7 @@ import os
 
 from maxtext_vllm.adapters.cli.shared import log_to_stderr
 from maxtext_vllm.adapters.tunix.train.folder import folder_of
-from maxtext_vllm.adapters.tunix.train.settings import read_settings
+from maxtext_vllm.adapters.tunix.train.inputs.settings import read_settings
 from maxtext_vllm.errors import optional_import
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from maxtext_vllm.adapters.cli.shared import log_to_stderr, settings_of
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError, optional_import
-from maxtext_vllm.runtime.compile_cache import enable_compile_cache
+from maxtext_vllm.model.transformer import Transformer
+from maxtext_vllm.runtime.compilation.compile_cache import enable_compile_cache
 from maxtext_vllm.sharding import configured_mesh
 from maxtext_vllm.source import Source
-from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights import verify
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface import tensor_files

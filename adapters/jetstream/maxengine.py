@@ -18,7 +18,7 @@ from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.config import Config
 from maxtext_vllm.config.schema import STORAGE_SETTINGS
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.transformer import Transformer
+from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.utils import host
 from maxtext_vllm.utils.call_queue import CallQueue
 from maxtext_vllm.weights.load import companion_files, configured_end_tokens

@@ -19,8 +19,8 @@ from maxtext_vllm.adapters.jetstream.served import Params, ServedModel
 from maxtext_vllm.adapters.jetstream.state import DecodeState, Slots, slots_of
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.runtime import aot, tuning
 from maxtext_vllm.runtime.batching import padded
+from maxtext_vllm.runtime.compilation import aot, tuning
 from maxtext_vllm.runtime.model_runner import PassOutput
 from maxtext_vllm.runtime.sampling.sampling_ops import FAILED
 from maxtext_vllm.utils.call_queue import Call

@@ -10,17 +10,17 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from maxtext_vllm.adapters.jetstream.pages import PageManager
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.config.schema import MAXENGINE_LENGTH
 from maxtext_vllm.errors import ConfigError, WeightsError
-from maxtext_vllm.runtime.compile_cache import enable_compile_cache
+from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.transformer import HEAD
+from maxtext_vllm.runtime.compilation.compile_cache import enable_compile_cache
 from maxtext_vllm.runtime.memory import kv_cache_bytes
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.runtime.weights.serving_weights import Weights
 from maxtext_vllm.sharding import configured_mesh
 from maxtext_vllm.source import Source
-from maxtext_vllm.transformer import HEAD
 from maxtext_vllm.utils.integers import cdiv
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import config_values, configured_weights

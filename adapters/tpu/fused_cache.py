@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.paged import KVPages, stack_parts, token_shape
 from maxtext_vllm.backends.xla.attention import XlaAttention
+from maxtext_vllm.model.architecture import AttentionConfig
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,22 +20,22 @@ from maxtext_vllm.adapters.vllm.config.parallel import mesh_sizes
 from maxtext_vllm.adapters.vllm.config.settings import engine_settings
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER
 from maxtext_vllm.adapters.vllm.log import share_log
-from maxtext_vllm.architecture import LayerConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.backends.tpu.attention import TpuAttention
 from maxtext_vllm.backends.xla.attention import XlaAttention
-from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.mesh_axes import SERVING_AXES
+from maxtext_vllm.model.architecture import LayerConfig
+from maxtext_vllm.model.batch import ForwardBatch
+from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.runtime.forward import Program, embedding_and_head, run_layers
 from maxtext_vllm.runtime.kv_cache.cache_layout import Route
 from maxtext_vllm.runtime.paged_layer import paged_layer
 from maxtext_vllm.runtime.sharding_plan import WIDE
 from maxtext_vllm.runtime.weights.serving_weights import ServingWeights, prepare_weights
 from maxtext_vllm.runtime.weights.weight_preparer import WeightPreparer
-from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights.maxtext.conventions import departures
 from maxtext_vllm.weights.maxtext.refold import Refolded
 from maxtext_vllm.weights.trainer.live import LiveWeights

@@ -15,8 +15,7 @@ from maxtext_vllm.adapters.tpu import runner_flags
 from maxtext_vllm.adapters.vllm.environment import uses_tpu_inference
 from maxtext_vllm.adapters.vllm.platform import MaxTextPlatform, check_model, use_scheduler
 from maxtext_vllm.backends import tpu
-from maxtext_vllm.compat.vllm import hooks as vllm_hooks
-from maxtext_vllm.compat.vllm import tpu_replicas
+from maxtext_vllm.compat.vllm import hooks, tpu_replicas
 from maxtext_vllm.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ class MaxTextTpuPlatform(TpuPlatform):
         return [torch.bfloat16, torch.float32] if _our_worker() else list(super().supported_dtypes)
 
     def is_sleep_mode_available(self) -> bool:
-        return vllm_hooks.is_active()
+        return hooks.is_active()
 
     @classmethod
     def device_id_to_physical_device_id(cls, device_id: int) -> int:
@@ -54,7 +53,7 @@ class MaxTextTpuPlatform(TpuPlatform):
         if vllm_config.model_config is None:
             return
         if not is_ours(vllm_config):
-            vllm_hooks.set_active(False)  # An engine's own process learns it only here.
+            hooks.set_active(False)  # An engine's own process learns it only here.
             super().check_and_update_config(vllm_config)
             return
         if envs.MODEL_IMPL_TYPE not in ("auto", "flax_nnx"):
@@ -80,7 +79,7 @@ class MaxTextTpuPlatform(TpuPlatform):
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         if _our_worker():
             MaxTextPlatform.validate_request(processed_inputs, params)
-        elif vllm_hooks.is_active():
+        elif hooks.is_active():
             runner_flags.check_request(params, cls.scores_prompts)
         else:
             super().validate_request(processed_inputs, params)
@@ -96,7 +95,7 @@ def register() -> None:
 
 def _our_worker() -> bool:
     """For the hooks that are given no config. It is about the engine that was configured last."""
-    return vllm_hooks.is_active() and not uses_tpu_inference()
+    return hooks.is_active() and not uses_tpu_inference()
 
 
 def _runs_in_our_worker(vllm_config: "VllmConfig") -> bool:

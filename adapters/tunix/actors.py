@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import family_of_model_name
-from maxtext_vllm.transformer import Transformer, default_dtype
+from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.transformer import Transformer, default_dtype
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import config_values, configured_end_tokens
+from maxtext_vllm.weights.lora import qwix_lora
 from maxtext_vllm.weights.maxtext.overrides import check_overrides, checked_config
 from maxtext_vllm.weights.maxtext.stacking import tree_path
-from maxtext_vllm.weights.trainer import qwix_lora as lora
 from maxtext_vllm.weights.trainer import tunix_models
 
 
@@ -88,8 +88,8 @@ def check_lora_config(actor: nnx.Module, given: Mapping[str, Any] | None) -> Non
             "rollout_vllm_lora_config is set, but the actor has no LoRA, and the rollout serves "
             "only the actor. Apply LoRA to that with qwix.apply_lora_to_model, or drop the setting."
         )
-    for path, scale in lora.scales(actor, adapters).items():
-        rank = adapters[path + lora.SUFFIXES[0]].shape[-1]
+    for path, scale in qwix_lora.scales(actor, adapters).items():
+        rank = adapters[path + qwix_lora.SUFFIXES[0]].shape[-1]
         for name, value in {"rank": rank, "alpha": scale * rank}.items():
             if not math.isclose(given.get(name, value), value):
                 raise ConfigError(

@@ -9,9 +9,9 @@ from tunix.rl.rollout.base_rollout import RolloutConfig
 from maxtext_vllm.adapters.tunix.model import TunixMaxTextAdapter
 from maxtext_vllm.adapters.tunix.rollout import MaxTextRollout
 from maxtext_vllm.config import Config
+from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.profiling import profiler
 from maxtext_vllm.prompts import generation_budget, sampling_options, templated, up_to_stop
-from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights.tokenizer import load_tokenizer
 
 

@@ -18,7 +18,7 @@ from maxtext_vllm.compat.qwix import rules as qwix_rules
 from maxtext_vllm.compat.tunix.learners import mend_learners
 from maxtext_vllm.compat.tunix.routing import keep_routed_experts
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.transformer import Transformer
+from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.weights.trainer.parcel import PARCEL
 
 NO_TOKEN = -1

@@ -10,8 +10,8 @@ from tunix.rl.rollout.base_rollout import RolloutConfig
 from maxtext_vllm.adapters.tunix.model import NO_TOKEN, TunixMaxTextAdapter
 from maxtext_vllm.adapters.tunix.rollout import MaxTextRollout
 from maxtext_vllm.config import Config
+from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.sharding import configured_mesh
-from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.utils.integers import cdiv
 
 _PROMPTS = 2

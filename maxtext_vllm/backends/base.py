@@ -8,19 +8,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import AttentionConfig, DeltaNetConfig, LayerConfig
 from maxtext_vllm.backends.paged import PagedAttention
 from maxtext_vllm.backends.recurrence import PagedRecurrence
 from maxtext_vllm.backends.xla import matmul
 from maxtext_vllm.backends.xla.attention import QuantizedXlaAttention, XlaAttention
 from maxtext_vllm.backends.xla.dense_attention import dense_attention
 from maxtext_vllm.backends.xla.recurrence import XlaRecurrence
-from maxtext_vllm.batch import DenseBatch
+from maxtext_vllm.lora.method import LoraStacks
+from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig, LayerConfig
+from maxtext_vllm.model.batch import DenseBatch
 from maxtext_vllm.quant.base import FloatLinearMethod, PreparingMethod
 from maxtext_vllm.quant.coded import CodedMatrix, Layout
 from maxtext_vllm.quant.eight_bit import EightBit
 from maxtext_vllm.quant.int8 import Int8LinearMethod
-from maxtext_vllm.quant.lora import LoraStacks
 from maxtext_vllm.quant.scaled import ScaledLinearMethod, ScaledMatrix
 from maxtext_vllm.quant.unquantized import UnquantizedLinearMethod
 

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
-from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.xla.blockwise_attention import blockwise_attention
 from maxtext_vllm.backends.xla.dense_attention import visible_keys
-from maxtext_vllm.batch import DenseBatch
 from maxtext_vllm.mesh_axes import TENSOR_AXES
+from maxtext_vllm.model.architecture import AttentionConfig
+from maxtext_vllm.model.batch import DenseBatch
 
 
 class Visibility(NamedTuple):

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from maxtext_vllm.architecture import AttentionConfig
-from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.model.architecture import AttentionConfig
+from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.quant.eight_bit import EightBit, Quantized
 
 

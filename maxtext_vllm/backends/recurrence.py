@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from maxtext_vllm.architecture import DeltaNetConfig
 from maxtext_vllm.backends.paged import KVPages
-from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.model.architecture import DeltaNetConfig
+from maxtext_vllm.model.batch import ForwardBatch
 
 type Dot = Callable[[Array, Array, tuple[int, int]], Array]
 """A product of two matrices, over the given axis of each."""

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import AttentionConfig, DeltaNetConfig, LayerConfig, MoeConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages, PagedAttention, token_shape
 from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights, PagedRecurrence
-from maxtext_vllm.batch import DenseBatch, ForwardBatch
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig, LayerConfig, MoeConfig
+from maxtext_vllm.model.batch import DenseBatch, ForwardBatch
 from maxtext_vllm.quant.coded import CodedMatrix, Layout, bits_of
 from maxtext_vllm.quant.eight_bit import STORED
 from maxtext_vllm.quant.scaled import ScaledMatrix

@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import (
     deepseek_v2,
@@ -25,11 +24,12 @@ from maxtext_vllm.families import (
     qwen3_moe,
     qwen3_next,
 )
-from maxtext_vllm.families.family import Family
-from maxtext_vllm.families.fields import Fields
-from maxtext_vllm.families.quantization import read_scheme
-from maxtext_vllm.families.rope import is_dynamic
+from maxtext_vllm.families.common.family import Family
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.families.common.quantization import read_scheme
+from maxtext_vllm.families.common.rope import is_dynamic
 from maxtext_vllm.format_version import check_version
+from maxtext_vllm.model.architecture import ModelConfig
 
 # Add a family at the end: of the markers that a checkpoint has, the last one names its family.
 FAMILIES: dict[str, Family] = {

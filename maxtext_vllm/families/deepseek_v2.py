@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from maxtext_vllm.architecture import LayerConfig, ModelConfig, MoeConfig
 from maxtext_vllm.families import common, deepseek_v3
-from maxtext_vllm.families.family import ANY_NAME, Family
-from maxtext_vllm.families.fields import Fields
+from maxtext_vllm.families.common.family import ANY_NAME, Family
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.model.architecture import LayerConfig, ModelConfig, MoeConfig
 
 _GROUPED = {"greedy": False, "group_limited_greedy": True}
 

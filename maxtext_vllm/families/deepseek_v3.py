@@ -5,7 +5,13 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from maxtext_vllm.architecture import (
+from maxtext_vllm.families import common
+from maxtext_vllm.families.common import tensors
+from maxtext_vllm.families.common.family import ANY_NAME, Family, MaxTextModel, TrainingRun
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.families.common.rope import read_rope, rope_fields, yarn_amplitude
+from maxtext_vllm.families.common.shapes import LayerShapes, Sizes, mlp_sizes
+from maxtext_vllm.model.architecture import (
     AttentionConfig,
     Latent,
     LayerNames,
@@ -13,11 +19,6 @@ from maxtext_vllm.architecture import (
     MoeConfig,
     Norm,
 )
-from maxtext_vllm.families import common, tensors
-from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel, TrainingRun
-from maxtext_vllm.families.fields import Fields
-from maxtext_vllm.families.rope import read_rope, rope_fields, yarn_amplitude
-from maxtext_vllm.families.shapes import LayerShapes, Sizes, mlp_sizes
 
 _MOE_NAMES = LayerNames(mlp="DeepSeekMoeBlock_0")
 _GROUPED_PRESETS = "deepseek3-671b-(batchsplit|lineage)"

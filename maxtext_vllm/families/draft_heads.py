@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from maxtext_vllm.architecture import DraftHead, ModelConfig
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import FAMILIES, family_of, read_config
-from maxtext_vllm.families.fields import Fields
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.model.architecture import DraftHead, ModelConfig
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 

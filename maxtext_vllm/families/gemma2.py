@@ -3,16 +3,17 @@
 from collections.abc import Iterable
 from typing import Any
 
-from maxtext_vllm.architecture import LayerConfig, LayerNames, ModelConfig, Norm
-from maxtext_vllm.families import common, tensors
-from maxtext_vllm.families.family import (
+from maxtext_vllm.families import common
+from maxtext_vllm.families.common import tensors
+from maxtext_vllm.families.common.family import (
     ANY_NAME,
     Family,
     MaxTextModel,
     TrainingRun,
     folded_query_scale,
 )
-from maxtext_vllm.families.fields import Fields
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.model.architecture import LayerConfig, LayerNames, ModelConfig, Norm
 
 # Published multimodal configs leave out even the sizes that equal these.
 DEFAULTS = {

@@ -3,11 +3,12 @@
 from collections.abc import Collection
 from typing import Any
 
-from maxtext_vllm.architecture import AttentionConfig, ModelConfig, Rope
-from maxtext_vllm.families import common, gemma2, tensors
-from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel, TrainingRun
-from maxtext_vllm.families.fields import Fields
-from maxtext_vllm.families.rope import read_rope, rope_fields, ropes_by_layer_type
+from maxtext_vllm.families import common, gemma2
+from maxtext_vllm.families.common import tensors
+from maxtext_vllm.families.common.family import ANY_NAME, Family, MaxTextModel, TrainingRun
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.families.common.rope import read_rope, rope_fields, ropes_by_layer_type
+from maxtext_vllm.model.architecture import AttentionConfig, ModelConfig, Rope
 
 _PERIOD = 6
 

@@ -5,7 +5,20 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from maxtext_vllm.architecture import (
+from maxtext_vllm.families import common, gemma2
+from maxtext_vllm.families.common import tensors
+from maxtext_vllm.families.common.family import (
+    ANY_NAME,
+    Family,
+    MaxTextModel,
+    ScanFolders,
+    TrainingRun,
+)
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.families.common.rope import read_rope, rope_fields, ropes_by_layer_type
+from maxtext_vllm.families.common.shapes import LayerShapes, Sizes
+from maxtext_vllm.families.common.tensors import Form
+from maxtext_vllm.model.architecture import (
     AttentionConfig,
     LayerNames,
     MlpConfig,
@@ -13,12 +26,6 @@ from maxtext_vllm.architecture import (
     MoeConfig,
     Rope,
 )
-from maxtext_vllm.families import common, gemma2, tensors
-from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel, ScanFolders, TrainingRun
-from maxtext_vllm.families.fields import Fields
-from maxtext_vllm.families.rope import read_rope, rope_fields, ropes_by_layer_type
-from maxtext_vllm.families.shapes import LayerShapes, Sizes
-from maxtext_vllm.families.tensors import Form
 
 _PERIOD = 6
 _SHORTER_PERIOD = "gemma4-e2b"

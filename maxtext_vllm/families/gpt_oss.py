@@ -1,10 +1,11 @@
 """gpt-oss: alternating windows, attention sinks, and experts with biases and a clamped gate."""
 
-from maxtext_vllm.architecture import ClampedSwiglu, LayerNames, MlpConfig, ModelConfig
-from maxtext_vllm.families import common, tensors
-from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel
-from maxtext_vllm.families.fields import Fields
-from maxtext_vllm.families.tensors import Form
+from maxtext_vllm.families import common
+from maxtext_vllm.families.common import tensors
+from maxtext_vllm.families.common.family import ANY_NAME, Family, MaxTextModel
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.families.common.tensors import Form
+from maxtext_vllm.model.architecture import ClampedSwiglu, LayerNames, MlpConfig, ModelConfig
 
 _NAMES = LayerNames(attention="GptOssAttention", mlp="GptOssMlp")
 

@@ -2,11 +2,12 @@
 
 import dataclasses
 
-from maxtext_vllm.architecture import Llama3Scaling, ModelConfig
-from maxtext_vllm.families import common, tensors
-from maxtext_vllm.families.family import Family, MaxTextModel, folded_query_scale
-from maxtext_vllm.families.fields import Fields
-from maxtext_vllm.families.maxtext_rope import LLAMA31_ROPE_TYPE, LLAMA31_SCALING
+from maxtext_vllm.families import common
+from maxtext_vllm.families.common import tensors
+from maxtext_vllm.families.common.family import Family, MaxTextModel, folded_query_scale
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.families.common.maxtext_rope import LLAMA31_ROPE_TYPE, LLAMA31_SCALING
+from maxtext_vllm.model.architecture import Llama3Scaling, ModelConfig
 
 
 def _read(fields: Fields) -> ModelConfig:

@@ -4,18 +4,19 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from maxtext_vllm.architecture import (
+from maxtext_vllm.families import common
+from maxtext_vllm.families.common import maxtext_rope, tensors
+from maxtext_vllm.families.common.family import ANY_NAME, Family, MaxTextModel, TrainingRun
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.families.common.rope import read_rope, rope_fields, rope_values
+from maxtext_vllm.families.common.shapes import LayerShapes, Sizes, layer_sizes
+from maxtext_vllm.model.architecture import (
     AttentionConfig,
     LayerNames,
     ModelConfig,
     MoeConfig,
     QueryTemperature,
 )
-from maxtext_vllm.families import common, maxtext_rope, tensors
-from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel, TrainingRun
-from maxtext_vllm.families.fields import Fields
-from maxtext_vllm.families.rope import read_rope, rope_fields, rope_values
-from maxtext_vllm.families.shapes import LayerShapes, Sizes, layer_sizes
 
 _PERIOD = 4
 _MOE_NAMES = LayerNames(mlp="Llama4MoEBlock_0")

@@ -1,9 +1,10 @@
 """Mistral: Llama with a sliding window."""
 
-from maxtext_vllm.architecture import ModelConfig
-from maxtext_vllm.families import common, llama, tensors
-from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel, folded_query_scale
-from maxtext_vllm.families.fields import Fields
+from maxtext_vllm.families import common, llama
+from maxtext_vllm.families.common import tensors
+from maxtext_vllm.families.common.family import ANY_NAME, Family, MaxTextModel, folded_query_scale
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.model.architecture import ModelConfig
 
 
 def _read(fields: Fields) -> ModelConfig:

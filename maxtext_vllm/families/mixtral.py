@@ -1,9 +1,10 @@
 """Mixtral: Mistral with experts."""
 
-from maxtext_vllm.architecture import LayerNames, ModelConfig
-from maxtext_vllm.families import common, tensors
-from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel, folded_query_scale
-from maxtext_vllm.families.fields import Fields
+from maxtext_vllm.families import common
+from maxtext_vllm.families.common import tensors
+from maxtext_vllm.families.common.family import ANY_NAME, Family, MaxTextModel, folded_query_scale
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.model.architecture import LayerNames, ModelConfig
 
 
 def _read(fields: Fields) -> ModelConfig:

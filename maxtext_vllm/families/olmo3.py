@@ -4,11 +4,17 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from maxtext_vllm.architecture import LayerNames, ModelConfig, Rope
-from maxtext_vllm.families import common, tensors
-from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel, TrainingRun
-from maxtext_vllm.families.fields import Fields
-from maxtext_vllm.families.rope import read_rope, rope_fields, rope_values, ropes_by_layer_type
+from maxtext_vllm.families import common
+from maxtext_vllm.families.common import tensors
+from maxtext_vllm.families.common.family import ANY_NAME, Family, MaxTextModel, TrainingRun
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.families.common.rope import (
+    read_rope,
+    rope_fields,
+    rope_values,
+    ropes_by_layer_type,
+)
+from maxtext_vllm.model.architecture import LayerNames, ModelConfig, Rope
 
 _PERIOD = 4
 _THETA = 5e5

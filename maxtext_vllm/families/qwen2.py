@@ -1,9 +1,10 @@
 """Qwen 2 and 2.5, with biases on queries, keys and values."""
 
-from maxtext_vllm.architecture import ModelConfig
-from maxtext_vllm.families import common, tensors
-from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel, RewardModel
-from maxtext_vllm.families.fields import Fields
+from maxtext_vllm.families import common
+from maxtext_vllm.families.common import tensors
+from maxtext_vllm.families.common.family import ANY_NAME, Family, MaxTextModel, RewardModel
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.model.architecture import ModelConfig
 
 DEFAULTS = {
     **common.default_sizes(vocab=151_936, hidden=4096, mlp=22_016, layers=32, heads=32),

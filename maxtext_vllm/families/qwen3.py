@@ -1,9 +1,10 @@
 """Qwen 3: Qwen 2 with norms on queries and keys in place of the biases."""
 
-from maxtext_vllm.architecture import ModelConfig
-from maxtext_vllm.families import common, qwen2, tensors
-from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel
-from maxtext_vllm.families.fields import Fields
+from maxtext_vllm.families import common, qwen2
+from maxtext_vllm.families.common import tensors
+from maxtext_vllm.families.common.family import ANY_NAME, Family, MaxTextModel
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.model.architecture import ModelConfig
 
 
 def _read(fields: Fields) -> ModelConfig:

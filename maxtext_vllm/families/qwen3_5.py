@@ -2,10 +2,11 @@
 
 import dataclasses
 
-from maxtext_vllm.architecture import ModelConfig
-from maxtext_vllm.families import common, qwen3_next, tensors
-from maxtext_vllm.families.fields import Fields
-from maxtext_vllm.families.tensors import Form
+from maxtext_vllm.families import common, qwen3_next
+from maxtext_vllm.families.common import tensors
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.families.common.tensors import Form
+from maxtext_vllm.model.architecture import ModelConfig
 
 _NEXT = qwen3_next.FAMILY
 _TENSORS: tensors.Table = {

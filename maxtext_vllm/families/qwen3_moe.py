@@ -1,10 +1,11 @@
 """Qwen 3 with experts, in every layer or in some."""
 
-from maxtext_vllm.architecture import LayerNames, ModelConfig
-from maxtext_vllm.families import common, qwen2, tensors
-from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel
-from maxtext_vllm.families.fields import Fields
-from maxtext_vllm.families.shapes import LayerShapes, Sizes, layer_sizes
+from maxtext_vllm.families import common, qwen2
+from maxtext_vllm.families.common import tensors
+from maxtext_vllm.families.common.family import ANY_NAME, Family, MaxTextModel
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.families.common.shapes import LayerShapes, Sizes, layer_sizes
+from maxtext_vllm.model.architecture import LayerNames, ModelConfig
 
 
 def _read(fields: Fields) -> ModelConfig:

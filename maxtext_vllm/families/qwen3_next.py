@@ -4,7 +4,21 @@ import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any
 
-from maxtext_vllm.architecture import (
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families import common
+from maxtext_vllm.families.common import tensors
+from maxtext_vllm.families.common.family import (
+    ANY_NAME,
+    Family,
+    MaxTextModel,
+    ScanFolders,
+    TrainingRun,
+)
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.families.common.rope import read_rope, rope_fields
+from maxtext_vllm.families.common.shapes import LayerShapes, Sizes, mlp_sizes
+from maxtext_vllm.families.common.tensors import Form
+from maxtext_vllm.model.architecture import (
     AttentionConfig,
     DeltaNetConfig,
     LayerNames,
@@ -13,13 +27,6 @@ from maxtext_vllm.architecture import (
     MoeConfig,
     Norm,
 )
-from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.families import common, tensors
-from maxtext_vllm.families.family import ANY_NAME, Family, MaxTextModel, ScanFolders, TrainingRun
-from maxtext_vllm.families.fields import Fields
-from maxtext_vllm.families.rope import read_rope, rope_fields
-from maxtext_vllm.families.shapes import LayerShapes, Sizes, mlp_sizes
-from maxtext_vllm.families.tensors import Form
 
 _PERIOD = 4
 _FRACTION = "partial_rotary_factor"

@@ -5,9 +5,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import read_config
+from maxtext_vllm.model.architecture import ModelConfig
 
 _MAX_POSITIONS = 2**20  # Tunix's models have no limit.
 _LLAMA_ROPE_THETA = 1_000_000

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxtext_vllm.architecture import Code
+from maxtext_vllm.model.architecture import Code
 from maxtext_vllm.quant.eight_bit import STORED, Quantized
 
 _BYTES = np.arange(256, dtype=np.uint8)

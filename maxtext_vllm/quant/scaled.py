@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from maxtext_vllm.architecture import Code
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.model.architecture import Code
 from maxtext_vllm.quant.base import PreparingMethod, split_columns
 from maxtext_vllm.quant.coded import CodedMatrix, bits_of
 

@@ -14,9 +14,9 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.paged import KVPages, PagedAttention
-from maxtext_vllm.batch import ForwardBatch, GroupedBatch
+from maxtext_vllm.model.architecture import AttentionConfig
+from maxtext_vllm.model.batch import ForwardBatch, GroupedBatch
 from maxtext_vllm.runtime import batching
 from maxtext_vllm.runtime.batching import Buckets, SequenceChunk, padded
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan

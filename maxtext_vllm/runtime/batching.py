@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.model.batch import ForwardBatch
 
 
 class SequenceChunk(NamedTuple):

@@ -15,16 +15,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.backends.paged import KVPages
-from maxtext_vllm.batch import ForwardBatch
-from maxtext_vllm.layers.blocks.block import Carry, apply_layers
+from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.batch import ForwardBatch
+from maxtext_vllm.model.blocks.block import Carry, apply_layers
+from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.runtime.batching import StepInputs, placeholder
 from maxtext_vllm.runtime.kv_cache.cache_layout import Route
 from maxtext_vllm.runtime.paged_layer import Activations, with_weights
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
 from maxtext_vllm.runtime.weights.serving_weights import Weights
-from maxtext_vllm.transformer import Transformer
 
 type Program = Any  # What `jax.jit` gives. Its declared type is not hashable.
 type Options = tuple[tuple[str, Any], ...]

@@ -5,8 +5,8 @@ import math
 import jax
 import numpy as np
 
-from maxtext_vllm.architecture import LayerConfig, MoeConfig
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.model.architecture import LayerConfig, MoeConfig
 from maxtext_vllm.quant.coded import bits_of
 from maxtext_vllm.quant.scaled import ScaledMatrix
 from maxtext_vllm.runtime.model_runner import ModelRunner

@@ -11,11 +11,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import CacheSpec, ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import check_dtype
+from maxtext_vllm.lora.slots import LoraLimits, LoraSlots
 from maxtext_vllm.mesh_axes import DATA
+from maxtext_vllm.model.architecture import CacheSpec, ModelConfig
 from maxtext_vllm.runtime import batching
 from maxtext_vllm.runtime.attention_groups import AttentionGroups
 from maxtext_vllm.runtime.batching import Buckets, SequenceChunk, StepInputs, padded
@@ -27,7 +28,6 @@ from maxtext_vllm.runtime.paged_layer import Activations, paged_layer
 from maxtext_vllm.runtime.sampling.sampler import LogprobOptions, Sampler
 from maxtext_vllm.runtime.sampling.sampling_ops import Logits
 from maxtext_vllm.runtime.sampling.vocab_shards import vocab_shards
-from maxtext_vllm.runtime.weights.lora_slots import LoraLimits, LoraSlots
 from maxtext_vllm.runtime.weights.serving_weights import (
     ServingWeights,
     Weights,

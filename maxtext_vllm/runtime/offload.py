@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 
-from maxtext_vllm.lazy_tensor import Box, box_of
 from maxtext_vllm.runtime.model_runner import ModelRunner
+from maxtext_vllm.utils.lazy_tensor import Box, box_of
 from maxtext_vllm.utils.placement import from_boxes
 
 

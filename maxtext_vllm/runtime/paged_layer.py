@@ -11,16 +11,16 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from maxtext_vllm.architecture import AttentionConfig, DeltaNetConfig, LayerConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages, PagedAttention, quarantine
 from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights, PagedRecurrence
-from maxtext_vllm.batch import ForwardBatch
-from maxtext_vllm.layers.blocks import make_block
-from maxtext_vllm.layers.blocks.block import Carry
-from maxtext_vllm.layers.parameters import fill
+from maxtext_vllm.lora.method import LORA, LoraStacks, with_adapters
 from maxtext_vllm.mesh_axes import DATA, EXPERT
-from maxtext_vllm.quant.lora import LORA, LoraStacks, with_adapters
+from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig, LayerConfig
+from maxtext_vllm.model.batch import ForwardBatch
+from maxtext_vllm.model.blocks import make_block
+from maxtext_vllm.model.blocks.block import Carry
+from maxtext_vllm.model.layers.parameters import fill
 from maxtext_vllm.runtime.attention_groups import attend_in_groups
 from maxtext_vllm.runtime.kv_cache.cache_layout import view_for_layer, write_back
 from maxtext_vllm.runtime.sharding_plan import WIDE, ShardingPlan

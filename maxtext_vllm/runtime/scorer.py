@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from maxtext_vllm.architecture import Norm
 from maxtext_vllm.backends.xla.matmul import matmul
-from maxtext_vllm.layers.norm import RMSNorm
-from maxtext_vllm.layers.parameters import fill
+from maxtext_vllm.model.architecture import Norm
+from maxtext_vllm.model.layers.norm import RMSNorm
+from maxtext_vllm.model.layers.parameters import fill
+from maxtext_vllm.model.transformer import FINAL_NORM
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
-from maxtext_vllm.transformer import FINAL_NORM
 
 type HeadLayers = Sequence[tuple[np.ndarray, np.ndarray]]
 """Float32 kernels `[inputs, outputs]` with their biases. A ReLU stands between two."""

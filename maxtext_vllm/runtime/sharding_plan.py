@@ -15,15 +15,15 @@ from typing import Any
 
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from maxtext_vllm.architecture import (
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.mesh_axes import DATA, EXPERT, MODEL
+from maxtext_vllm.model.architecture import (
     AttentionConfig,
     LayerConfig,
     ModelConfig,
     MoeConfig,
 )
-from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.layers.parameters import Axes
-from maxtext_vllm.mesh_axes import DATA, EXPERT, MODEL
+from maxtext_vllm.model.layers.parameters import Axes
 
 WIDE = (EXPERT, MODEL)
 

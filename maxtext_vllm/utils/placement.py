@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from maxtext_vllm.lazy_tensor import Box, LazyTensor, box_of
+from maxtext_vllm.utils.lazy_tensor import Box, LazyTensor, box_of
 
 
 def moved(array: Any, target: NamedSharding) -> jax.Array:

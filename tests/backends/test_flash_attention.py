@@ -14,14 +14,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.flash import attend_with
 from maxtext_vllm.backends.gpu import flash_attention as gpu
 from maxtext_vllm.backends.tpu import flash_attention as tpu
 from maxtext_vllm.backends.xla.dense_attention import dense_attention
-from maxtext_vllm.batch import DenseBatch
 from maxtext_vllm.compat.jax.gpu_topology import GpuHost
-from tests.deviceless import compile_for
+from maxtext_vllm.model.architecture import AttentionConfig
+from maxtext_vllm.model.batch import DenseBatch
+from tests.helpers.deviceless import compile_for
 
 ON_GPU = jax.default_backend() == "gpu"
 on_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")

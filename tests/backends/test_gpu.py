@@ -10,7 +10,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from maxtext_vllm.architecture import AttentionConfig, Latent, Norm, Rope
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.gpu import attention_plan
 from maxtext_vllm.backends.gpu.attention import GpuAttention
@@ -19,17 +18,18 @@ from maxtext_vllm.backends.gpu.kernel_tools import Gpu
 from maxtext_vllm.backends.paged import token_shape
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import read_config
-from maxtext_vllm.layers.parameters import fill
+from maxtext_vllm.model.architecture import AttentionConfig, Latent, Norm, Rope
+from maxtext_vllm.model.layers.parameters import fill
+from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.runtime.batching import SequenceChunk
-from maxtext_vllm.runtime.hlo import host_round_trips
+from maxtext_vllm.runtime.compilation.hlo import host_round_trips
 from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.source import model_shapes
-from maxtext_vllm.transformer import Transformer
-from tests import models, published
-from tests.attention import forward_batch
-from tests.deviceless import compile_for
-from tests.models import Fixture, assert_close, slow_unless
-from tests.runners import ON_GPU, gpu, in_two_chunks, runner_for, serving_on
+from tests.helpers import models, published
+from tests.helpers.attention import forward_batch
+from tests.helpers.deviceless import compile_for
+from tests.helpers.models import Fixture, assert_close, slow_unless
+from tests.helpers.runners import ON_GPU, gpu, in_two_chunks, runner_for, serving_on
 
 BACKEND = GpuBackend(gpu=gpu())
 

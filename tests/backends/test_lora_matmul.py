@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from maxtext_vllm.backends.cpu import library, lora
 from maxtext_vllm.backends.xla import matmul
-from maxtext_vllm.quant.lora import LoraStacks
+from maxtext_vllm.lora.method import LoraStacks
 
 
 @pytest.mark.parametrize("kernel", [lora.lora_matmul, matmul.lora_matmul], ids=["cpu", "xla"])

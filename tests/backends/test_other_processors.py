@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from maxtext_vllm.backends.cpu import library
-from tests.models import assert_close
+from tests.helpers.models import assert_close
 
 ARM_COMPILER = "aarch64-linux-gnu-g++"
 EMULATOR = "qemu-aarch64"

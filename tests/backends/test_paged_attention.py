@@ -9,17 +9,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from maxtext_vllm.architecture import AttentionConfig, Latent, Norm, Rope
 from maxtext_vllm.backends.cpu import library
 from maxtext_vllm.backends.cpu.attention import CpuAttention
 from maxtext_vllm.backends.gpu.attention import GpuAttention
 from maxtext_vllm.backends.gpu.kernel_tools import Gpu
 from maxtext_vllm.backends.paged import quarantine, token_shape
 from maxtext_vllm.backends.xla.attention import QuantizedXlaAttention, XlaAttention
+from maxtext_vllm.model.architecture import AttentionConfig, Latent, Norm, Rope
 from maxtext_vllm.runtime.batching import SequenceChunk
-from tests.attention import by_definition, forward_batch
-from tests.models import assert_close
-from tests.runners import gpu
+from tests.helpers.attention import by_definition, forward_batch
+from tests.helpers.models import assert_close
+from tests.helpers.runners import gpu
 
 PLAIN = AttentionConfig(heads=6, kv_heads=2, head_dim=64, rope=Rope(1e4), query_scale=0.125)
 FANCY = dataclasses.replace(

@@ -11,7 +11,7 @@ from maxtext_vllm.backends.self_check import random_matrix
 from maxtext_vllm.quant.coded import CodedMatrix, Layout
 from maxtext_vllm.quant.eight_bit import Quantized
 from maxtext_vllm.quant.int8 import Int8LinearMethod
-from tests.models import assert_close
+from tests.helpers.models import assert_close
 
 fuse = jax.jit(matmul.matmul)
 

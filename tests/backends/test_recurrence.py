@@ -9,17 +9,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from maxtext_vllm.architecture import DeltaNetConfig
 from maxtext_vllm.backends.cpu import library
 from maxtext_vllm.backends.cpu.recurrence import CpuRecurrence
 from maxtext_vllm.backends.gpu.recurrence import GpuRecurrence
 from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights
 from maxtext_vllm.backends.xla.recurrence import XlaRecurrence
 from maxtext_vllm.families import read_config
+from maxtext_vllm.model.architecture import DeltaNetConfig
 from maxtext_vllm.runtime.batching import SequenceChunk
-from tests import models
-from tests.attention import forward_batch
-from tests.runners import gpu
+from tests.helpers import models
+from tests.helpers.attention import forward_batch
+from tests.helpers.runners import gpu
 
 TOKENS, SEQUENCES, WIDTH, PAGE = 256, 3, 10, 16
 

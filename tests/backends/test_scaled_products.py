@@ -18,9 +18,9 @@ from maxtext_vllm.backends.self_check import random_matrix
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.quant.coded import Layout
 from maxtext_vllm.quant.scaled import ScaledMatrix
-from tests.deviceless import compile_for
-from tests.models import assert_close
-from tests.runners import gpu
+from tests.helpers.deviceless import compile_for
+from tests.helpers.models import assert_close
+from tests.helpers.runners import gpu
 
 BACKENDS = {"xla": Backend(), "cpu": CpuBackend(), "gpu": GpuBackend(gpu=gpu())}
 F32, F16, BF16 = (jnp.dtype(name) for name in ("float32", "float16", "bfloat16"))

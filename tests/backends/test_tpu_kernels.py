@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.checks import run_checks
-from tests.models import slow_unless
+from tests.helpers.checks import run_checks
+from tests.helpers.models import slow_unless
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import functools
 import sys
 from unittest import mock
 
-from tests import offline
+from tests.helpers import offline
 
 offline.apply()
 
@@ -19,7 +19,6 @@ import pytest  # noqa: E402
 from jax.experimental import pallas as pl  # noqa: E402
 from tpu_inference.kernels.ragged_paged_attention.v3 import kernel  # noqa: E402
 
-from maxtext_vllm.architecture import AttentionConfig, Rope  # noqa: E402
 from maxtext_vllm.backends.base import Backend  # noqa: E402
 from maxtext_vllm.backends.paged import quarantine, token_shape  # noqa: E402
 from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights  # noqa: E402
@@ -28,13 +27,14 @@ from maxtext_vllm.backends.tpu.backend import TpuServingBackend  # noqa: E402
 from maxtext_vllm.compat.tpu_inference import attention as tpu_attention  # noqa: E402
 from maxtext_vllm.errors import ConfigError  # noqa: E402
 from maxtext_vllm.families import read_config  # noqa: E402
+from maxtext_vllm.model.architecture import AttentionConfig, Rope  # noqa: E402
 from maxtext_vllm.quant.coded import Layout  # noqa: E402
 from maxtext_vllm.quant.scaled import ScaledMatrix  # noqa: E402
 from maxtext_vllm.runtime.batching import SequenceChunk  # noqa: E402
 from maxtext_vllm.utils.integers import cdiv  # noqa: E402
-from tests import models, published  # noqa: E402
-from tests.attention import forward_batch  # noqa: E402
-from tests.tpu_interpreter import interpreted  # noqa: E402
+from tests.helpers import models, published  # noqa: E402
+from tests.helpers.attention import forward_batch  # noqa: E402
+from tests.helpers.tpu_interpreter import interpreted  # noqa: E402
 
 TPU, PLAIN = TpuServingBackend(), Backend()
 BFLOAT16, FLOAT32 = jnp.dtype("bfloat16"), jnp.dtype("float32")

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from tests.deviceless import compile_for
+from tests.helpers.deviceless import compile_for
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs absent devices")
 

@@ -43,7 +43,7 @@ def record_checkpoints(scratch):
 
     from maxtext_vllm import load_model
     from maxtext_vllm.adapters.cli.main import main
-    from tests.models import random_model
+    from tests.helpers.models import random_model
 
     def convert(*arguments):
         assert main(["convert", *map(str, arguments)]) == 0

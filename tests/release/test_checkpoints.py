@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from maxtext_vllm import load_model
-from tests import models
-from tests.models import assert_close
+from tests.helpers import models
+from tests.helpers.models import assert_close
 from tests.release import training
 
 DATA = models.DATA.parent / "release"

@@ -14,7 +14,7 @@ from tunix.sft.checkpoint_manager import CheckpointManager
 from maxtext_vllm import ConfigError, TunixMaxTextAdapter, WeightsError, initialize, load_model
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.weights.trainer.live import LiveWeights
-from tests import models
+from tests.helpers import models
 from tests.release import training
 
 KEY = "maxtext_vllm_format_version"

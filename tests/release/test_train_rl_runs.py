@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from tests import models
-from tests.train_rl import history, main, saved
+from tests.helpers import models
+from tests.helpers.train_rl import history, main, saved
 
 pytestmark = pytest.mark.slow
 

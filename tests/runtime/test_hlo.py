@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from maxtext_vllm.runtime.hlo import host_round_trips
-from tests.deviceless import compile_for
+from maxtext_vllm.runtime.compilation.hlo import host_round_trips
+from tests.helpers.deviceless import compile_for
 
 ARGUMENTS = jax.ShapeDtypeStruct((64, 64), jnp.bfloat16), jax.ShapeDtypeStruct((), jnp.int32)
 

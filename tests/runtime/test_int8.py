@@ -7,9 +7,9 @@ from flax import nnx
 from maxtext_vllm import MaxTextRollout, initialize, load_model
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.sharding import serving_mesh
-from tests import models, rl
-from tests.models import TOKENS, Fixture, assert_close
-from tests.runners import in_two_chunks, runner_for
+from tests.helpers import models, rl
+from tests.helpers.models import TOKENS, Fixture, assert_close
+from tests.helpers.runners import in_two_chunks, runner_for
 
 
 def logits_with_rounded_weights(folder, kind):

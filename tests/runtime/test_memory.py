@@ -7,15 +7,15 @@ import numpy as np
 from maxtext_vllm import initialize
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.families import read_config
-from maxtext_vllm.families.quantization import read_scheme
+from maxtext_vllm.families.common.quantization import read_scheme
 from maxtext_vllm.quant.coded import Layout
 from maxtext_vllm.quant.scaled import ScaledMatrix
 from maxtext_vllm.runtime.memory import working_bytes
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.weights.huggingface.checkpoint import expected_layouts
-from tests.published import SMALL
-from tests.runners import serving_on
+from tests.helpers.published import SMALL
+from tests.helpers.runners import serving_on
 
 
 def test_room_is_left_for_a_matrix_that_xla_decodes():

@@ -11,8 +11,8 @@ from maxtext_vllm.runtime.sampling.sampler import (
     LogprobOptions,
     SamplingParameters,
 )
-from tests import runners
-from tests.models import log_softmax
+from tests.helpers import runners
+from tests.helpers.models import log_softmax
 
 VOCAB = 700
 LOGITS = np.random.default_rng(0).normal(size=VOCAB).astype(np.float32) * 1.5

@@ -5,12 +5,12 @@ import re
 import pytest
 
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.runtime import aot
+from maxtext_vllm.runtime.compilation import aot
 from maxtext_vllm.sharding import serving_mesh
-from tests import models
-from tests.family_rows import ROWS
-from tests.models import Fixture, assert_close, slow_unless
-from tests.runners import in_two_chunks, runner_for
+from tests.helpers import models
+from tests.helpers.family_rows import ROWS
+from tests.helpers.models import Fixture, assert_close, slow_unless
+from tests.helpers.runners import in_two_chunks, runner_for
 
 DENSE = {name: [(1, 1, 4), (2, 1, 4), (4, 1, 1)] for name in models.FAMILIES}
 MESHES = DENSE | {

@@ -15,9 +15,9 @@ from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.utils import host
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import configured_weights
-from tests import models
-from tests.models import TOKENS, Fixture, assert_close
-from tests.runners import all_logits, in_two_chunks, runner_for
+from tests.helpers import models
+from tests.helpers.models import TOKENS, Fixture, assert_close
+from tests.helpers.runners import all_logits, in_two_chunks, runner_for
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gpt-oss"])

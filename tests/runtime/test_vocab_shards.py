@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from maxtext_vllm.architecture import DraftHead
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.config import make_config
 from maxtext_vllm.families import read_config
-from maxtext_vllm.runtime import aot, hlo
+from maxtext_vllm.model.architecture import DraftHead
+from maxtext_vllm.runtime.compilation import aot, hlo
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.runtime.sampling import sampling_ops
 from maxtext_vllm.runtime.sampling.sampler import (
@@ -23,11 +23,11 @@ from maxtext_vllm.runtime.sampling.sampler import (
 from maxtext_vllm.runtime.sampling.vocab_shards import vocab_shards
 from maxtext_vllm.runtime.sharding_plan import WIDE, ShardingPlan
 from maxtext_vllm.sharding import serving_mesh
-from tests import models
-from tests.engines import engine, generate
-from tests.maxengines import Driver
-from tests.models import TOKENS
-from tests.runners import sampler_for, serving_on
+from tests.helpers import models
+from tests.helpers.engines import engine, generate
+from tests.helpers.maxengines import Driver
+from tests.helpers.models import TOKENS
+from tests.helpers.runners import sampler_for, serving_on
 
 ROWS = 8
 ODD = 50_257  # GPT-2's. Four devices divide it into neither equal parts nor whole buckets.

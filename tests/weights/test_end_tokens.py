@@ -11,7 +11,7 @@ from maxtext_vllm import MaxEngine, initialize, load_model
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import configured_end_tokens
-from tests import models
+from tests.helpers import models
 
 
 def as_set(ids):

@@ -11,7 +11,7 @@ from huggingface_hub.utils import _http
 
 from maxtext_vllm import ConfigError, load_model
 from maxtext_vllm.weights.hub import ModelFiles
-from tests import models
+from tests.helpers import models
 
 COMMIT = "0" * 40
 

@@ -10,15 +10,15 @@ from hypothesis import strategies as st
 
 from maxtext_vllm.config import make_config
 from maxtext_vllm.errors import WeightsError
-from maxtext_vllm.lazy_tensor import LazyTensor, whole_box
 from maxtext_vllm.runtime.weights.weight_preparer import WeightPreparer
 from maxtext_vllm.sharding import serving_mesh
+from maxtext_vllm.utils.lazy_tensor import LazyTensor, whole_box
 from maxtext_vllm.weights.export import convert
 from maxtext_vllm.weights.fingerprint import fingerprint
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import open_weights
-from tests import loras, models, quantized
-from tests.models import Fixture, slow_unless
+from tests.helpers import loras, models, quantized
+from tests.helpers.models import Fixture, slow_unless
 
 FORMS = sorted(path.name for path in (models.DATA / "forms").iterdir())
 

@@ -10,20 +10,15 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from maxtext_vllm.architecture import MlpConfig, ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.families import (
-    family_of,
-    family_of_config_json,
-    maxtext_rope,
-    read_config,
-    text_config,
-)
-from maxtext_vllm.families.quantization import SCHEME_KEYS
-from maxtext_vllm.layers.parameters import MoEBiasVar, stays_float32, weights
+from maxtext_vllm.families import family_of, family_of_config_json, read_config, text_config
+from maxtext_vllm.families.common import maxtext_rope
+from maxtext_vllm.families.common.quantization import SCHEME_KEYS
+from maxtext_vllm.model.architecture import MlpConfig, ModelConfig
+from maxtext_vllm.model.layers.parameters import MoEBiasVar, stays_float32, weights
+from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.source import Source, with_progress
-from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights.export import peft_export, staging, writers
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface import tensor_files

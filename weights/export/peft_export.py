@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.weights.export import writers
 from maxtext_vllm.weights.huggingface.checkpoint import usual_name
 from maxtext_vllm.weights.lora.adapter import Adapter, LowRank

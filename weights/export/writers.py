@@ -10,14 +10,14 @@ import numpy as np
 import safetensors.numpy
 from flax import traverse_util
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.compat.orbax_checksums import writing_checksums
 from maxtext_vllm.families import family_of
-from maxtext_vllm.families.tensors import Form
+from maxtext_vllm.families.common.tensors import Form
 from maxtext_vllm.format_version import FORMAT_VERSION, VERSION_KEY
-from maxtext_vllm.layers.parameters import MoEBiasVar, weights
+from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.layers.parameters import MoEBiasVar, weights
+from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.source import model_shapes
-from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.utils.versions import warn_if_untested
 from maxtext_vllm.weights.huggingface.tables import ExpertStack, Link, links
 from maxtext_vllm.weights.huggingface.tensor_files import CHECKSUM_PREFIX, INDEX, SINGLE, checksum

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import consolidated, family_of
-from maxtext_vllm.families.quantization import Scheme
-from maxtext_vllm.families.tensors import Form
-from maxtext_vllm.lazy_tensor import Box, LazyExperts, LazyTensor, box_shape
+from maxtext_vllm.families.common.quantization import Scheme
+from maxtext_vllm.families.common.tensors import Form
+from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.quant.coded import CodedMatrix, Layout
 from maxtext_vllm.source import Shapes, model_shapes
+from maxtext_vllm.utils.lazy_tensor import Box, LazyExperts, LazyTensor, box_shape
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface.quantized import QuantizedTensor, with_quantized
 from maxtext_vllm.weights.huggingface.tables import ExpertStack, Link, links

@@ -12,9 +12,9 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 
-from maxtext_vllm.architecture import Code
 from maxtext_vllm.errors import WeightsError
-from maxtext_vllm.families.quantization import PER_CHANNEL, PER_TENSOR, Block, Scheme
+from maxtext_vllm.families.common.quantization import PER_CHANNEL, PER_TENSOR, Block, Scheme
+from maxtext_vllm.model.architecture import Code
 from maxtext_vllm.quant.coded import CodedMatrix, Layout, bits_of, code_dtype
 from maxtext_vllm.utils.integers import cdiv
 from maxtext_vllm.weights.huggingface.tensor_files import Stored

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from maxtext_vllm.architecture import DeltaNetConfig, ModelConfig
 from maxtext_vllm.families import family_of
-from maxtext_vllm.families.tensors import Form, Table, linear, norm
-from maxtext_vllm.transformer import EMBEDDING, FINAL_NORM, HEAD
+from maxtext_vllm.families.common.tensors import Form, Table, linear, norm
+from maxtext_vllm.model.architecture import DeltaNetConfig, ModelConfig
+from maxtext_vllm.model.transformer import EMBEDDING, FINAL_NORM, HEAD
 
 _EMBEDDING_AND_HEAD: Table = {
     EMBEDDING: ("model.embed_tokens.weight", Form.SAME),

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
-from maxtext_vllm.lazy_tensor import Box, LazyTensor
+from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.source import LazySource, Source, model_shapes
+from maxtext_vllm.utils.lazy_tensor import Box, LazyTensor
 from maxtext_vllm.weights.maxtext.refold import folds
 
 MERGED_ADAPTERS = "maxtext_vllm_merged_adapters"

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import read_config
+from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.source import Source
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.lora import orbax_adapter, peft_adapter

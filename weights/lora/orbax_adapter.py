@@ -9,10 +9,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError, WeightsError
-from maxtext_vllm.families.tensors import Form
+from maxtext_vllm.families.common.tensors import Form
+from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.source import model_shapes
 from maxtext_vllm.weights.huggingface.tables import links
 from maxtext_vllm.weights.lora.adapter import Adapter, LowRank

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import family_of
-from maxtext_vllm.families.tensors import Form
+from maxtext_vllm.families.common.tensors import Form
+from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.source import model_shapes
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface.checkpoint import usual_name

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import family_of
-from maxtext_vllm.lazy_tensor import LazyTensor
+from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.transformer import EMBEDDING, HEAD
 from maxtext_vllm.source import Shapes, model_shapes
-from maxtext_vllm.transformer import EMBEDDING, HEAD
 from maxtext_vllm.utils import host
+from maxtext_vllm.utils.lazy_tensor import LazyTensor
 from maxtext_vllm.weights.matching import with_own_head
 from maxtext_vllm.weights.maxtext import conventions, fusion
 from maxtext_vllm.weights.maxtext.orbax_files import Checkpoint

@@ -6,7 +6,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from maxtext_vllm.architecture import (
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families import family_of, family_of_model_name
+from maxtext_vllm.families.common import maxtext_rope
+from maxtext_vllm.model.architecture import (
     AttentionConfig,
     LayerConfig,
     ModelConfig,
@@ -14,8 +17,6 @@ from maxtext_vllm.architecture import (
     Norm,
     VocabConfig,
 )
-from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.families import family_of, family_of_model_name, maxtext_rope
 
 logger = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ import re
 
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import FAMILIES
-from maxtext_vllm.families.family import Family
-from maxtext_vllm.families.shapes import LayerShapes, Shape, Sizes
+from maxtext_vllm.families.common.family import Family
+from maxtext_vllm.families.common.shapes import LayerShapes, Shape, Sizes
+from maxtext_vllm.model.transformer import EMBEDDING, HEAD
 from maxtext_vllm.source import Shapes
-from maxtext_vllm.transformer import EMBEDDING, HEAD
 from maxtext_vllm.weights.maxtext import fusion
 from maxtext_vllm.weights.maxtext.pipelines import FOLDER, Pipeline
 from maxtext_vllm.weights.maxtext.stacking import SCAN_AXIS, is_scanned

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.families.shapes import Shape
-from maxtext_vllm.lazy_tensor import LazyTensor
+from maxtext_vllm.families.common.shapes import Shape
 from maxtext_vllm.source import Shapes
+from maxtext_vllm.utils.lazy_tensor import LazyTensor
 from maxtext_vllm.weights.maxtext.origin import Origin
 
 QKV_SHARDS = "fused_qkv_shards"

@@ -18,9 +18,11 @@ import numpy as np
 import tensorstore as ts
 from etils import epath
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.format_version import check_marker, check_version
-from maxtext_vllm.lazy_tensor import (
+from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.transformer import HF_CONVENTION
+from maxtext_vllm.utils import host
+from maxtext_vllm.utils.lazy_tensor import (
     Box,
     LazyTensor,
     box_shape,
@@ -29,8 +31,6 @@ from maxtext_vllm.lazy_tensor import (
     span_of,
     whole_box,
 )
-from maxtext_vllm.transformer import HF_CONVENTION
-from maxtext_vllm.utils import host
 from maxtext_vllm.utils.versions import warn_if_untested
 from maxtext_vllm.weights.maxtext.orbax_folders import (
     find_item,

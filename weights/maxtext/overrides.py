@@ -4,7 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from maxtext_vllm.architecture import (
+from maxtext_vllm.config import Config
+from maxtext_vllm.config.maxtext_keys import FAMILY_DEFAULTS
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families import check_dtype, family_of, read_config
+from maxtext_vllm.families.common import maxtext_rope
+from maxtext_vllm.model.architecture import (
     AttentionConfig,
     ClampedSwiglu,
     MlpConfig,
@@ -12,10 +17,6 @@ from maxtext_vllm.architecture import (
     MoeConfig,
     YarnScaling,
 )
-from maxtext_vllm.config import Config
-from maxtext_vllm.config.maxtext_keys import FAMILY_DEFAULTS
-from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.families import check_dtype, family_of, maxtext_rope, read_config
 from maxtext_vllm.weights.maxtext import conventions
 
 

@@ -4,9 +4,9 @@ import dataclasses
 import math
 import re
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import family_of
+from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.source import Shapes
 
 FOLDER = "pipeline_module/layers"

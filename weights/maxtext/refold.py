@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxtext_vllm.architecture import LayerConfig, ModelConfig
+from maxtext_vllm.model.architecture import LayerConfig, ModelConfig
+from maxtext_vllm.model.transformer import EMBEDDING, FINAL_NORM
 from maxtext_vllm.source import Source, model_shapes
-from maxtext_vllm.transformer import EMBEDDING, FINAL_NORM
 
 
 class Fold(NamedTuple):

@@ -10,9 +10,9 @@ import pydantic
 from flax import nnx
 
 from maxtext_vllm.errors import WeightsError
-from maxtext_vllm.layers.parameters import stays_float32
+from maxtext_vllm.model.layers.parameters import stays_float32
+from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.source import Source, with_progress
-from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights.hub import ModelFiles, read_json
 from maxtext_vllm.weights.maxtext.orbax_files import Checkpoint, open_checkpoint
 from maxtext_vllm.weights.maxtext.orbax_folders import is_checkpoint_folder

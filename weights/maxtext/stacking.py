@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import FAMILIES, family_of
-from maxtext_vllm.families.family import ScanFolders
+from maxtext_vllm.families.common.family import ScanFolders
+from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.transformer import EMBEDDING, HEAD
 from maxtext_vllm.source import Shapes, model_shapes
-from maxtext_vllm.transformer import EMBEDDING, HEAD
 from maxtext_vllm.weights.matching import require_match
 from maxtext_vllm.weights.maxtext import fusion
 from maxtext_vllm.weights.maxtext.pipelines import Pipeline

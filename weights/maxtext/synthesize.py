@@ -9,8 +9,9 @@ from typing import Any
 
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.families import FAMILIES, family_of_model_name, maxtext_rope
-from maxtext_vllm.families.family import Family, TrainingRun
+from maxtext_vllm.families import FAMILIES, family_of_model_name
+from maxtext_vllm.families.common import maxtext_rope
+from maxtext_vllm.families.common.family import Family, TrainingRun
 from maxtext_vllm.weights.maxtext.describe import Description
 
 _MAXTEXT_DEFAULTS = {

@@ -14,13 +14,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.compat.qwix import quantized as qwix_quantized
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.transformer import EMBEDDING
 from maxtext_vllm.quant.coded import Layout
 from maxtext_vllm.source import Shapes, model_shapes
-from maxtext_vllm.transformer import EMBEDDING
+from maxtext_vllm.weights.lora import qwix_lora
 from maxtext_vllm.weights.matching import require_match
 from maxtext_vllm.weights.maxtext import fusion
 from maxtext_vllm.weights.maxtext.checkpoint import (
@@ -37,7 +38,6 @@ from maxtext_vllm.weights.maxtext.stacking import (
     is_scanned,
     match_tree,
 )
-from maxtext_vllm.weights.trainer import qwix_lora as lora
 from maxtext_vllm.weights.trainer import tunix_models
 from maxtext_vllm.weights.trainer.trainer_state import WHAT, TrainerState
 
@@ -59,9 +59,9 @@ class LiveWeights:
         leaves = TrainerState.of(state)
         if leaves.holds_only_adapters and actor is not None:
             leaves = dataclasses.replace(TrainerState.of(actor), adapters=leaves.adapters)
-        self._weights = leaves.weights | lora.quantized_weights(actor, leaves.quantized)
+        self._weights = leaves.weights | qwix_lora.quantized_weights(actor, leaves.quantized)
         self._adapters = leaves.adapters
-        self._updates = lora.updates(actor, self._adapters)
+        self._updates = qwix_lora.updates(actor, self._adapters)
         shapes = {path: array.shape for path, array in self._weights.items()}
         if not shapes and not self._adapters:
             raise WeightsError(
@@ -151,8 +151,8 @@ class LiveWeights:
             array = qwix_quantized.dequantized(array)
         if name not in self._updates:
             return array
-        a, b = (self._adapters[name + suffix] for suffix in lora.SUFFIXES)
-        return lora.merged(array, a, b, *self._updates[name])
+        a, b = (self._adapters[name + suffix] for suffix in qwix_lora.SUFFIXES)
+        return qwix_lora.merged(array, a, b, *self._updates[name])
 
     def _with_vocab(self, path: str, array: Any) -> Any:
         size = self.config.vocab.size

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.compat.qwix import quantized as qwix_quantized
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.format_version import check_marker
-from maxtext_vllm.transformer import EMBEDDING, HF_CONVENTION, MODEL_CONFIG
+from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.transformer import EMBEDDING, HF_CONVENTION, MODEL_CONFIG
+from maxtext_vllm.weights.lora import qwix_lora
 from maxtext_vllm.weights.maxtext.stacking import tree_path
-from maxtext_vllm.weights.trainer import qwix_lora as lora
 
 WHAT = "The trainer's state"
 
@@ -70,7 +70,7 @@ class TrainerState:
             check_marker(leaf, WHAT)
             self.marked = True
             return
-        home = self.adapters if lora.is_adapter(path) else self.weights
+        home = self.adapters if qwix_lora.is_adapter(path) else self.weights
         if is_part:
             home = self.quantized
         if path in home:

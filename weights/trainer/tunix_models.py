@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from maxtext_vllm.architecture import LayerConfig, ModelConfig, MoeConfig
 from maxtext_vllm.compat.qwix import rules as qwix_rules
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families.tunix_configs import READERS
+from maxtext_vllm.model.architecture import LayerConfig, ModelConfig, MoeConfig
+from maxtext_vllm.model.transformer import EMBEDDING, FINAL_NORM, HEAD
 from maxtext_vllm.source import model_shapes
-from maxtext_vllm.transformer import EMBEDDING, FINAL_NORM, HEAD
 from maxtext_vllm.utils import versions
 
 

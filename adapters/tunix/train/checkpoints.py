@@ -12,7 +12,7 @@ from tunix.sft.checkpoint_manager import CheckpointManager
 from tunix.sft.checkpoint_options import TunixCheckpointingOptions
 
 from maxtext_vllm.adapters.tunix.train.folder import RunFolder
-from maxtext_vllm.adapters.tunix.train.settings import Settings
+from maxtext_vllm.adapters.tunix.train.inputs.settings import Settings
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.weights.maxtext.run_record import CHECKPOINTS, NOTE
 

@@ -22,10 +22,10 @@ from tunix.sft import metrics_logger
 
 from maxtext_vllm.adapters.tunix.rollout import MaxTextRollout
 from maxtext_vllm.adapters.tunix.seeds import RowSeeds
-from maxtext_vllm.adapters.tunix.train.lengths import Lengths
+from maxtext_vllm.adapters.tunix.train.inputs.lengths import Lengths
+from maxtext_vllm.adapters.tunix.train.inputs.prompts import prompt_encoder
+from maxtext_vllm.adapters.tunix.train.inputs.settings import Settings
 from maxtext_vllm.adapters.tunix.train.models import BATCH_AXES
-from maxtext_vllm.adapters.tunix.train.prompts import prompt_encoder
-from maxtext_vllm.adapters.tunix.train.settings import Settings
 from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.prompts import sampling_options
 from maxtext_vllm.utils.call_queue import Call, Pending

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from maxtext_vllm.adapters.tunix.train.settings import Settings
+from maxtext_vllm.adapters.tunix.train.inputs.settings import Settings
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.weights.hub import read_json
 from maxtext_vllm.weights.maxtext.run_record import CHECKPOINTS, RECORD

@@ -14,7 +14,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from maxtext_vllm.adapters.tunix.model import TunixMaxTextAdapter
-from maxtext_vllm.adapters.tunix.train.settings import Settings
+from maxtext_vllm.adapters.tunix.train.inputs.settings import Settings
 from maxtext_vllm.config import Config
 from maxtext_vllm.config.schema import whole_experts
 from maxtext_vllm.errors import ConfigError

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from tqdm import tqdm
 
 from maxtext_vllm.adapters.tunix.train.folder import RunFolder
-from maxtext_vllm.adapters.tunix.train.settings import Settings
+from maxtext_vllm.adapters.tunix.train.inputs.settings import Settings
 from maxtext_vllm.config import Config
 
 PLOT = "reward.png"

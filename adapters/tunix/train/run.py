@@ -12,17 +12,17 @@ from maxtext_vllm.adapters.tunix.tokens import RolloutTokens
 from maxtext_vllm.adapters.tunix.train import models, report
 from maxtext_vllm.adapters.tunix.train.checkpoints import checkpoint_manager, restore
 from maxtext_vllm.adapters.tunix.train.cluster import make_cluster, with_correction
-from maxtext_vllm.adapters.tunix.train.data import Data, digest, load_data
 from maxtext_vllm.adapters.tunix.train.folder import RunFolder, folder_of, opened, read_record
-from maxtext_vllm.adapters.tunix.train.lengths import Lengths, choose_lengths, prompt_limit
-from maxtext_vllm.adapters.tunix.train.prompts import prompt_encoder
-from maxtext_vllm.adapters.tunix.train.rewards import Rewards
-from maxtext_vllm.adapters.tunix.train.settings import Settings, Task
+from maxtext_vllm.adapters.tunix.train.inputs.data import Data, digest, load_data
+from maxtext_vllm.adapters.tunix.train.inputs.lengths import Lengths, choose_lengths, prompt_limit
+from maxtext_vllm.adapters.tunix.train.inputs.prompts import prompt_encoder
+from maxtext_vllm.adapters.tunix.train.inputs.rewards import Rewards
+from maxtext_vllm.adapters.tunix.train.inputs.settings import Settings, Task
 from maxtext_vllm.adapters.tunix.train.training import Training
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.prompts import sampling_options
-from maxtext_vllm.runtime.compile_cache import enable_compile_cache
+from maxtext_vllm.runtime.compilation.compile_cache import enable_compile_cache
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import base_notes, config_values
 from maxtext_vllm.weights.maxtext.overrides import checked_config

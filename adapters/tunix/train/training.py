@@ -16,11 +16,11 @@ from tunix.sft.checkpoint_manager import CheckpointManager
 from maxtext_vllm.adapters.tunix.train import models, report
 from maxtext_vllm.adapters.tunix.train.checkpoints import save
 from maxtext_vllm.adapters.tunix.train.cluster import Cluster, algorithm
-from maxtext_vllm.adapters.tunix.train.data import Data
 from maxtext_vllm.adapters.tunix.train.folder import RunFolder
-from maxtext_vllm.adapters.tunix.train.prompts import Row
-from maxtext_vllm.adapters.tunix.train.rewards import Rewards
-from maxtext_vllm.adapters.tunix.train.settings import Settings
+from maxtext_vllm.adapters.tunix.train.inputs.data import Data
+from maxtext_vllm.adapters.tunix.train.inputs.prompts import Row
+from maxtext_vllm.adapters.tunix.train.inputs.rewards import Rewards
+from maxtext_vllm.adapters.tunix.train.inputs.settings import Settings
 from maxtext_vllm.adapters.tunix.train.signals import Signals
 from maxtext_vllm.errors import ConfigError
 

@@ -10,11 +10,11 @@ from maxtext_vllm.adapters.vllm.config.model import ARCHITECTURE
 from maxtext_vllm.adapters.vllm.config.settings import maxtext_settings
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, uses_tpu_inference
 from maxtext_vllm.adapters.vllm.log import share_log
-from maxtext_vllm.compat.vllm import hooks as vllm_hooks
+from maxtext_vllm.compat.vllm import hooks
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import family_of_config_json, hub_name, read_config
-from maxtext_vllm.families.quantization import read_scheme
+from maxtext_vllm.families.common.quantization import read_scheme
 from maxtext_vllm.utils import host
 from maxtext_vllm.weights.hf_overrides import overridden
 from maxtext_vllm.weights.hub import ModelFiles
@@ -38,7 +38,7 @@ def prepare_arguments(arguments: Any) -> None:
     if is_checkpoint_folder(ModelFiles(arguments.model).folder):
         _find_description(arguments, settings)
     ours = not host.on_tpu() or _claim_on_tpu(arguments)
-    vllm_hooks.set_active(ours)
+    hooks.set_active(ours)
     if not ours:
         return
     _apply_settings(arguments, settings)

@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 from maxtext_vllm.adapters.vllm.config.parallel import fold_expert_flag
 from maxtext_vllm.errors import ConfigError, suggest
 from maxtext_vllm.families import consolidated, family_of_config_json, read_config, text_config
-from maxtext_vllm.families.quantization import SCHEME_KEYS
+from maxtext_vllm.families.common.quantization import SCHEME_KEYS
 from maxtext_vllm.utils import host
 from maxtext_vllm.weights.hf_overrides import overridden
 from maxtext_vllm.weights.hub import ModelFiles

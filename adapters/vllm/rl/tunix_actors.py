@@ -9,7 +9,7 @@ from typing import Any
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, uses_tpu_inference
 from maxtext_vllm.compat.tunix import mappings as tunix_mappings
 from maxtext_vllm.compat.tunix import stock_class as tunix_stock_class
-from maxtext_vllm.compat.vllm import hooks as vllm_hooks
+from maxtext_vllm.compat.vllm import hooks
 from maxtext_vllm.errors import ConfigError, optional_import
 
 
@@ -27,7 +27,7 @@ def parcel_of(state: Any, actor: Any) -> dict[str, Any]:
     """The state as our worker takes it. Whose model the engine runs is known only at a sync."""
     from maxtext_vllm.weights.trainer.parcel import PARCEL, Parcel
 
-    if not vllm_hooks.is_active():
+    if not hooks.is_active():
         raise ConfigError(
             "tpu-inference's own model serves rollout_vllm_model_version, and cannot take this "
             "actor's weights. Name the actor's own model there, or use MaxTextRollout."
@@ -54,7 +54,7 @@ def _only_for_tpu_inferences_models(mapping: Any) -> dict[str, Any]:
     """Whose model the engine runs is known only later. In ours, no name would match."""
 
     def checked(state: Any, **options: Any) -> Any:
-        if vllm_hooks.is_active():
+        if hooks.is_active():
             raise ConfigError(
                 "In tpu-inference's worker, maxtext-vllm's model cannot take the weights of "
                 f"Tunix's own. Unset {TPU_WORKER}, or use MaxTextRollout."

@@ -14,7 +14,7 @@ from flax import nnx
 
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError, WeightsError
-from maxtext_vllm.transformer import Transformer
+from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.weights.export import writers
 from maxtext_vllm.weights.trainer.live import LiveWeights
 

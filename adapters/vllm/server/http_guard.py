@@ -20,7 +20,7 @@ from vllm.config import VllmConfig
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 
 from maxtext_vllm.adapters.vllm.server import body_fields
-from maxtext_vllm.compat.vllm import hooks as vllm_hooks
+from maxtext_vllm.compat.vllm import hooks
 
 MAX_BODY_BYTES = 32 << 20
 MAX_CONSTRAINT_BYTES = 64 << 10
@@ -47,7 +47,7 @@ class Guard:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not vllm_hooks.is_active():
+        if scope["type"] != "http" or not hooks.is_active():
             await self._app(scope, receive, send)
         elif problem := _problem_with_path(get_route_path(scope)):
             error = create_error_response(problem).model_dump()

@@ -12,8 +12,9 @@ import jax
 import numpy as np
 
 from maxtext_vllm.adapters.vllm.spec_decode.drafter import Sampled, VerifiedStep, fetch_drafts
-from maxtext_vllm.runtime import aot, head_features
 from maxtext_vllm.runtime.batching import SequenceChunk, placeholder
+from maxtext_vllm.runtime.compilation import aot
+from maxtext_vllm.runtime.drafts import head_features
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
 
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 
 from maxtext_vllm.adapters.vllm.request import Request
 from maxtext_vllm.adapters.vllm.spec_decode.drafter import Sampled, VerifiedStep, fetch_drafts
-from maxtext_vllm.runtime import aot
 from maxtext_vllm.runtime.batching import SequenceChunk, placeholder
+from maxtext_vllm.runtime.compilation import aot
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.runtime.sampling.sampler import SamplingParameters
 

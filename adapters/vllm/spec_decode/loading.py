@@ -2,9 +2,9 @@
 
 from vllm.config import VllmConfig
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.config import Config
-from maxtext_vllm.runtime.draft_runner import check_draft_model, draft_runner
+from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.runtime.drafts.draft_runner import check_draft_model, draft_runner
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.source import Source
 from maxtext_vllm.weights.draft_heads import open_eagle3, open_mtp

@@ -1,7 +1,7 @@
 """The keywords of JSON Schema that each grammar library is known to enforce.
 
 xgrammar passes over what it does not know, so anything that is not listed here is refused.
-`tests/adapters/vllm/test_schemas.py` holds both lists to jsonschema's verdicts.
+`tests/adapters/vllm/structured_output/test_schemas.py` holds both lists to jsonschema's verdicts.
 """
 
 from collections.abc import Iterable

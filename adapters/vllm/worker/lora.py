@@ -14,13 +14,13 @@ from typing import NamedTuple
 from vllm.config import LoRAConfig
 from vllm.lora.request import LoRARequest
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.compat.vllm.engine.failed_requests import BAD_REQUEST
 from maxtext_vllm.errors import ConfigError, suggest
+from maxtext_vllm.lora.slots import Factors, LoraLimits, can_adapt
+from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.runtime.model_runner import ModelRunner
-from maxtext_vllm.runtime.weights.lora_slots import Factors, LoraLimits, can_adapt
 from maxtext_vllm.runtime.weights.weight_preparer import serving_specs
-from maxtext_vllm.transformer import Transformer
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.lora.adapter import Adapter
 from maxtext_vllm.weights.lora.adapter_reader import AdapterReader

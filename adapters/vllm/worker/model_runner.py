@@ -27,8 +27,8 @@ from maxtext_vllm.adapters.vllm.worker.outputs import (
 from maxtext_vllm.adapters.vllm.worker.request_states import Pages, update_states
 from maxtext_vllm.adapters.vllm.worker.routed_experts import RoutedExperts
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
-from maxtext_vllm.runtime import aot
 from maxtext_vllm.runtime.batching import SequenceChunk, padded
+from maxtext_vllm.runtime.compilation import aot
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
 from maxtext_vllm.runtime.sampling.sampler import SamplingParameters, mask_words
 from maxtext_vllm.runtime.sampling.sampling_ops import Logits, apply_temperature

@@ -18,8 +18,8 @@ from maxtext_vllm.adapters.vllm.worker.request_states import Pages, update_state
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.compat.vllm.engine.empty_tensors import sendable_tensor
 from maxtext_vllm.compat.vllm.engine.failed_requests import BAD_REQUEST, OutputWithFailures
-from maxtext_vllm.runtime import aot
 from maxtext_vllm.runtime.batching import SequenceChunk
+from maxtext_vllm.runtime.compilation import aot
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.runtime.scorer import HeadLayers, Scorer
 

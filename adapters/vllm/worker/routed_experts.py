@@ -7,8 +7,8 @@ import numpy as np
 from vllm.distributed.aux_output_connector.connector import AuxRequestOutput
 
 from maxtext_vllm.adapters.vllm.request import Request
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.runtime.batching import SequenceChunk
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
 

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.config.schema import LORA_SETTINGS
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import read_config
+from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.source import Source, model_shapes, with_progress
 from maxtext_vllm.weights.hub import ModelFiles

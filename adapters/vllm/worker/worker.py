@@ -33,10 +33,10 @@ from maxtext_vllm.adapters.vllm.worker.outputs import columns
 from maxtext_vllm.adapters.vllm.worker.pooling import PoolingRunner
 from maxtext_vllm.adapters.vllm.worker.rl_calls import RlCalls
 from maxtext_vllm.adapters.vllm.worker.sync import GIVEN, SyncingRunner
-from maxtext_vllm.architecture import ModelConfig
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
-from maxtext_vllm.runtime.compile_cache import enable_compile_cache
-from maxtext_vllm.runtime.draft_runner import keeps_every_page
+from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.runtime.compilation.compile_cache import enable_compile_cache
+from maxtext_vllm.runtime.drafts.draft_runner import keeps_every_page
 from maxtext_vllm.runtime.memory import kv_cache_bytes
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.runtime.sampling.sampler import LogprobOptions

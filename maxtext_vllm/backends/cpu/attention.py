@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.cpu.matmul import DTYPES
 from maxtext_vllm.backends.paged import KVPages, stored_dtype
-from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.model.architecture import AttentionConfig
+from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.quant.eight_bit import STORED, EightBit, Quantized
 
 _LANES = 16  # Of the widest vector that the kernel may be built for.

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import AttentionConfig, DeltaNetConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.cpu.attention import CpuAttention
 from maxtext_vllm.backends.cpu.linear import PackedLinearMethod, PackedScaledMethod
@@ -17,10 +16,11 @@ from maxtext_vllm.backends.cpu.matmul import ROWS_IN_WORD
 from maxtext_vllm.backends.cpu.recurrence import CpuRecurrence
 from maxtext_vllm.backends.paged import PagedAttention
 from maxtext_vllm.backends.recurrence import PagedRecurrence
+from maxtext_vllm.lora.method import LoraStacks
+from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig
 from maxtext_vllm.quant.base import FloatLinearMethod, PreparingMethod
 from maxtext_vllm.quant.coded import CodedMatrix, Layout, bits_of
 from maxtext_vllm.quant.eight_bit import EightBit
-from maxtext_vllm.quant.lora import LoraStacks
 from maxtext_vllm.utils import host
 
 

@@ -23,7 +23,7 @@ from maxtext_vllm.utils import host
 
 logger = logging.getLogger(__name__)
 
-_SOURCES = Path(__file__).parent
+_SOURCES = Path(__file__).parent / "csrc"
 
 
 def wanted() -> bool:

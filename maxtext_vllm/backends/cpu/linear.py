@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import Code
 from maxtext_vllm.backends.cpu import matmul
 from maxtext_vllm.backends.cpu.matmul import Packed
+from maxtext_vllm.model.architecture import Code
 from maxtext_vllm.quant.base import (
     Arrays,
     FloatLinearMethod,

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxtext_vllm.quant.lora import LoraStacks
+from maxtext_vllm.lora.method import LoraStacks
 
 _OPERANDS_BEFORE = 2
 _OPERANDS_EACH = 4

@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from maxtext_vllm.architecture import Code
 from maxtext_vllm.backends.cpu import library
+from maxtext_vllm.model.architecture import Code
 from maxtext_vllm.quant.coded import CodedMatrix, bits_of
 
 PANEL = 32

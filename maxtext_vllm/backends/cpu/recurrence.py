@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import DeltaNetConfig
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights, StatePages, gates
-from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.model.architecture import DeltaNetConfig
+from maxtext_vllm.model.batch import ForwardBatch
 
 _STRIP = 16
 

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.gpu import attention_plan
 from maxtext_vllm.backends.gpu.attention_kernels import AttentionKernels, key_segments
 from maxtext_vllm.backends.gpu.attention_plan import Tiling
@@ -25,7 +24,8 @@ from maxtext_vllm.backends.paged import (
     value_dim,
     write_tokens,
 )
-from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.model.architecture import AttentionConfig
+from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.quant.eight_bit import STORED, EightBit
 from maxtext_vllm.utils.integers import cdiv
 

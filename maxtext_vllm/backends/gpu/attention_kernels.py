@@ -15,7 +15,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.gpu.attention_plan import Items, Merges, Tiles, Tiling, visible_range
 from maxtext_vllm.backends.gpu.kernel_tools import (
     Gpu,
@@ -29,6 +28,7 @@ from maxtext_vllm.backends.gpu.kernel_tools import (
 )
 from maxtext_vllm.backends.paged import KVPages, first_visible, is_local, token_shape, value_dim
 from maxtext_vllm.backends.xla.dense_attention import MASKED
+from maxtext_vllm.model.architecture import AttentionConfig
 from maxtext_vllm.utils.integers import cdiv
 
 type Softmax = tuple[Array, Array, Array]

@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.paged import first_visible
-from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.model.architecture import AttentionConfig
+from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.utils.integers import cdiv
 
 

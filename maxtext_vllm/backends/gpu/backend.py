@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import AttentionConfig, DeltaNetConfig, LayerConfig
 from maxtext_vllm.backends import self_check
 from maxtext_vllm.backends.base import GPU_SETTING, Backend
 from maxtext_vllm.backends.gpu.attention import GpuAttention
@@ -18,7 +17,8 @@ from maxtext_vllm.backends.gpu.recurrence import GpuRecurrence
 from maxtext_vllm.backends.gpu.scaled_matmul import scaled_matmul
 from maxtext_vllm.backends.paged import PagedAttention
 from maxtext_vllm.backends.recurrence import PagedRecurrence
-from maxtext_vllm.batch import DenseBatch
+from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig, LayerConfig
+from maxtext_vllm.model.batch import DenseBatch
 from maxtext_vllm.quant.base import FloatLinearMethod
 from maxtext_vllm.quant.coded import Layout
 from maxtext_vllm.quant.eight_bit import EightBit

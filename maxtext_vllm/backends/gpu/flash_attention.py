@@ -8,9 +8,9 @@ import jax.extend
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.flash import FlashKernel, Visibility, attend_with, needs_first_keys
-from maxtext_vllm.batch import DenseBatch
+from maxtext_vllm.model.architecture import AttentionConfig
+from maxtext_vllm.model.batch import DenseBatch
 
 _LARGEST_MOSAIC_HEAD = 256
 _LARGEST_TRITON_HEAD = 128  # A larger one does not fit the shared memory of every Ampere card.

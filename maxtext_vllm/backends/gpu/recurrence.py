@@ -18,7 +18,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import DeltaNetConfig
 from maxtext_vllm.backends.gpu.kernel_tools import Gpu, div_mod, load, store, tile_size
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.backends.recurrence import (
@@ -30,7 +29,8 @@ from maxtext_vllm.backends.recurrence import (
     one_token,
 )
 from maxtext_vllm.backends.xla.recurrence import convolved, recent_shape, state_size
-from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.model.architecture import DeltaNetConfig
+from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.utils.integers import cdiv
 
 _CHUNK = 32

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array
 from tpu_inference.kernels.ragged_paged_attention.v3 import kernel, kernel_hd64
 
-from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.paged import KVPages, write_tokens
-from maxtext_vllm.batch import ForwardBatch
 from maxtext_vllm.compat.tpu_inference import attention as tpu_attention
+from maxtext_vllm.model.architecture import AttentionConfig
+from maxtext_vllm.model.batch import ForwardBatch
 
 logger = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxtext_vllm.architecture import AttentionConfig, DeltaNetConfig, LayerConfig
 from maxtext_vllm.backends import self_check, tpu
 from maxtext_vllm.backends.base import TPU_SETTING, Backend
 from maxtext_vllm.backends.paged import PagedAttention
 from maxtext_vllm.backends.recurrence import PagedRecurrence
 from maxtext_vllm.backends.tpu.flash_attention import flash_attention
-from maxtext_vllm.batch import DenseBatch
+from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig, LayerConfig
+from maxtext_vllm.model.batch import DenseBatch
 from maxtext_vllm.quant.base import FloatLinearMethod
 from maxtext_vllm.quant.coded import Layout
 from maxtext_vllm.quant.eight_bit import EightBit

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.flash import FlashKernel, Visibility, attend_with, needs_first_keys
-from maxtext_vllm.batch import DenseBatch
+from maxtext_vllm.model.architecture import AttentionConfig
+from maxtext_vllm.model.batch import DenseBatch
 
 _LANES = 128
 _LARGEST_BLOCK = 512

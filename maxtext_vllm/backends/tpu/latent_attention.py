@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array
 from tpu_inference.kernels.mla.v2 import kernel
 
-from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.paged import KVPages, value_dim
 from maxtext_vllm.backends.tpu.attention import distribution, exact_products
-from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.model.architecture import AttentionConfig
+from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.utils.integers import cdiv
 
 _LANES = 128

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jaxtyping import Array
 from tpu_inference.kernels.gdn.v3.wrapper import fused_conv1d_gdn
 
-from maxtext_vllm.architecture import DeltaNetConfig
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights, StatePages
 from maxtext_vllm.backends.tpu.attention import distribution, exact_products
 from maxtext_vllm.backends.xla.recurrence import states_shape
-from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.model.architecture import DeltaNetConfig
+from maxtext_vllm.model.batch import ForwardBatch
 
 _LANES = 128
 

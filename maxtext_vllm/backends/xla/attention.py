@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.paged import (
     KVPages,
     first_visible,
@@ -23,7 +22,8 @@ from maxtext_vllm.backends.paged import (
 )
 from maxtext_vllm.backends.xla.dense_attention import MASKED, scale_scores
 from maxtext_vllm.backends.xla.matmul import einsum
-from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.model.architecture import AttentionConfig
+from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.quant.eight_bit import STORED, EightBit, numbers
 from maxtext_vllm.utils.integers import cdiv
 

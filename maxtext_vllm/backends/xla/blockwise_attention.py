@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.xla.dense_attention import MASKED, scale_scores
 from maxtext_vllm.backends.xla.matmul import einsum
-from maxtext_vllm.batch import DenseBatch
+from maxtext_vllm.model.architecture import AttentionConfig
+from maxtext_vllm.model.batch import DenseBatch
 
 _BLOCK = 256
 

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from maxtext_vllm.architecture import AttentionConfig
 from maxtext_vllm.backends.xla.matmul import einsum
-from maxtext_vllm.batch import DenseBatch
+from maxtext_vllm.model.architecture import AttentionConfig
+from maxtext_vllm.model.batch import DenseBatch
 
 MASKED = -1e30  # Finite, so that a row with nothing to see gives no NaN.
 

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from maxtext_vllm.architecture import DeltaNetConfig
 from maxtext_vllm.backends.recurrence import (
     DeltaInputs,
     DeltaTokens,
@@ -15,7 +14,8 @@ from maxtext_vllm.backends.recurrence import (
     one_chunk,
 )
 from maxtext_vllm.backends.xla.dense_attention import visible_keys
-from maxtext_vllm.batch import DenseBatch
+from maxtext_vllm.model.architecture import DeltaNetConfig
+from maxtext_vllm.model.batch import DenseBatch
 from maxtext_vllm.utils.integers import next_power_of_2
 
 CHUNK = 64

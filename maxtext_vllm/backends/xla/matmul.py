@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from maxtext_vllm.quant.lora import LoraStacks
+from maxtext_vllm.lora.method import LoraStacks
 from maxtext_vllm.quant.scaled import ScaledMatrix
 from maxtext_vllm.utils.integers import cdiv
 

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from maxtext_vllm.architecture import DeltaNetConfig
 from maxtext_vllm.backends.paged import KVPages, sequences_of_tokens
 from maxtext_vllm.backends.recurrence import (
     DeltaInputs,
@@ -22,7 +21,8 @@ from maxtext_vllm.backends.recurrence import (
     one_token,
 )
 from maxtext_vllm.backends.xla.dense_recurrence import CHUNK, by_value_head, chunk_of_every_head
-from maxtext_vllm.batch import ForwardBatch
+from maxtext_vllm.model.architecture import DeltaNetConfig
+from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.utils.integers import cdiv, next_power_of_2
 
 type Recent = Float[Array, "sequences older_taps channels"]

@@ -6,7 +6,7 @@ With experts, vLLM would keep replicas in lock step. This can go when it asks th
 from typing import Any
 
 from maxtext_vllm.compat.patch import patch
-from maxtext_vllm.compat.vllm import hooks as vllm_hooks
+from maxtext_vllm.compat.vllm import hooks
 
 
 def leave_check_to_worker() -> None:
@@ -14,7 +14,7 @@ def leave_check_to_worker() -> None:
 
     @patch(VllmConfig, "_verify_aux_output_compatibility")
     def verifying(verify: Any, self: Any) -> None:
-        if not (self.aux_output_config.enabled and vllm_hooks.is_active()):
+        if not (self.aux_output_config.enabled and hooks.is_active()):
             verify(self)
             return
         sizes = self.model_config.model_arch_config

@@ -5,7 +5,7 @@ from typing import Any
 from vllm.sampling_params import SamplingParams
 
 from maxtext_vllm.compat.patch import patch
-from maxtext_vllm.compat.vllm import hooks as vllm_hooks
+from maxtext_vllm.compat.vllm import hooks
 
 
 def verify_fields(params: SamplingParams) -> None:
@@ -22,5 +22,5 @@ def allow_every_option_with_drafts() -> None:
 
     @patch(SamplingParams, "_validate_spec_decode")
     def validate(original: Any, *args: Any) -> None:
-        if not vllm_hooks.is_active():
+        if not hooks.is_active():
             original(*args)

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from maxtext_vllm.architecture import AttentionConfig, CacheSpec, DeltaNetConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages
+from maxtext_vllm.model.architecture import AttentionConfig, CacheSpec, DeltaNetConfig
 from maxtext_vllm.quant.eight_bit import EightBit
 from maxtext_vllm.utils.integers import cdiv, next_power_of_2
 

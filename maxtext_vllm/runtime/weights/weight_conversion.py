@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from maxtext_vllm.architecture import VocabConfig
-from maxtext_vllm.layers.embedding import TiedTable, round_to, rounds_head
-from maxtext_vllm.layers.linear import Matrices
-from maxtext_vllm.layers.parameters import Axes
-from maxtext_vllm.lazy_tensor import Box, LazyTensor, box_shape
+from maxtext_vllm.model.architecture import VocabConfig
+from maxtext_vllm.model.layers.embedding import TiedTable, round_to, rounds_head
+from maxtext_vllm.model.layers.linear import Matrices
+from maxtext_vllm.model.layers.parameters import Axes
 from maxtext_vllm.quant.base import (
     Arrays,
     FloatLinearMethod,
@@ -25,6 +24,7 @@ from maxtext_vllm.quant.base import (
 )
 from maxtext_vllm.quant.coded import CodedMatrix
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
+from maxtext_vllm.utils.lazy_tensor import Box, LazyTensor, box_shape
 from maxtext_vllm.utils.placement import from_boxes, own_boxes
 
 _BFLOAT16 = jnp.dtype(jnp.bfloat16)

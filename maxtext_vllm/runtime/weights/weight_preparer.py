@@ -19,15 +19,15 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
-from maxtext_vllm.architecture import LayerConfig, ModelConfig
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.select import serving_backend
 from maxtext_vllm.config import Config
-from maxtext_vllm.layers.blocks import make_block
-from maxtext_vllm.layers.embedding import TiedTable
-from maxtext_vllm.layers.linear import Matrices
-from maxtext_vllm.layers.parameters import Axes, stays_float32, weights
-from maxtext_vllm.lazy_tensor import LazyExperts, LazyTensor
+from maxtext_vllm.model.architecture import LayerConfig, ModelConfig
+from maxtext_vllm.model.blocks import make_block
+from maxtext_vllm.model.layers.embedding import TiedTable
+from maxtext_vllm.model.layers.linear import Matrices
+from maxtext_vllm.model.layers.parameters import Axes, stays_float32, weights
+from maxtext_vllm.model.transformer import EMBEDDING, HEAD, Transformer, default_dtype
 from maxtext_vllm.quant.base import (
     Arrays,
     LinearMethod,
@@ -47,7 +47,7 @@ from maxtext_vllm.runtime.weights.weight_conversion import (
     shard_counts,
     sharded_fuser,
 )
-from maxtext_vllm.transformer import EMBEDDING, HEAD, Transformer, default_dtype
+from maxtext_vllm.utils.lazy_tensor import LazyExperts, LazyTensor
 from maxtext_vllm.utils.placement import moved
 
 logger = logging.getLogger(__name__)

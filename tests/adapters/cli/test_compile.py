@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from tests import published
-from tests.models import slow_unless
-from tests.published import compiled
+from tests.helpers import published
+from tests.helpers.models import slow_unless
+from tests.helpers.published import compiled
 
 SHORT = "--max-num-batched-tokens", "128", "--max-num-seqs", "8"
 RELEASED_KEYS = """

@@ -8,11 +8,11 @@ from safetensors.numpy import load_file
 from maxtext_vllm import load_model
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.errors import WeightsError
-from maxtext_vllm.layers.parameters import weights
+from maxtext_vllm.model.layers.parameters import weights
 from maxtext_vllm.weights.export import writers
 from maxtext_vllm.weights.maxtext.orbax_files import open_checkpoint
-from tests import loras, models
-from tests.models import TOKENS, Fixture, assert_close
+from tests.helpers import loras, models
+from tests.helpers.models import TOKENS, Fixture, assert_close
 
 LLAMA = Fixture("llama3.1")
 

@@ -15,8 +15,8 @@ from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.weights.export import staging
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import configured_weights
-from tests import models
-from tests.models import Fixture
+from tests.helpers import models
+from tests.helpers.models import Fixture
 
 LLAMA = Fixture("llama3.1")
 

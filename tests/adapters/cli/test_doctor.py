@@ -1,13 +1,12 @@
-from pathlib import Path
-
 import pytest
 
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.utils import versions
+from tests.helpers import ROOT
 
 
 def test_the_tested_versions_are_those_of_the_lock():
-    lock = (Path(__file__).parents[3] / "requirements.lock").read_text().split()
+    lock = (ROOT / "requirements.lock").read_text().split()
     assert {f"{name}=={version}" for name, version in versions.TESTED.items()} <= set(lock)
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.families import read_config
-from tests import models
-from tests.models import Fixture
+from tests.helpers import models
+from tests.helpers.models import Fixture
 
 LLAMA = Fixture("llama3.1")
 

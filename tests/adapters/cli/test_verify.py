@@ -2,8 +2,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from maxtext_vllm.adapters.cli.main import main
-from tests import models
-from tests.models import Fixture, slow_unless
+from tests.helpers import models
+from tests.helpers.models import Fixture, slow_unless
 
 
 def verify(folder, fixture, *more):

@@ -20,9 +20,9 @@ from maxtext_vllm.adapters.jetstream.chunked_prefill import (
 from maxtext_vllm.adapters.jetstream.decode import decode_multi
 from maxtext_vllm.adapters.jetstream.pages import OutOfPagesError
 from maxtext_vllm.errors import ConfigError
-from tests import models
-from tests.maxengines import Driver
-from tests.models import TOKENS, Fixture, assert_close, slow_unless
+from tests.helpers import models
+from tests.helpers.maxengines import Driver
+from tests.helpers.models import TOKENS, Fixture, assert_close, slow_unless
 
 LLAMA = Fixture("llama3.1").hf
 PROMPT = TOKENS[0, :20].tolist()

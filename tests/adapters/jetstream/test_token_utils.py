@@ -10,7 +10,7 @@ from maxtext_vllm.adapters.jetstream import token_utils
 from maxtext_vllm.adapters.jetstream.engine_api import ResultTokens
 from maxtext_vllm.adapters.jetstream.token_utils import HuggingFaceTokenizer, TokenizerParameters
 from maxtext_vllm.errors import ConfigError
-from tests import models
+from tests.helpers import models
 
 
 def test_520_tokens_in_chunks_of_256():

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from maxtext_vllm import OutOfPagesError
-from tests import interrupts
-from tests.maxengines import Driver
-from tests.models import TOKENS, Fixture
+from tests.helpers import interrupts
+from tests.helpers.maxengines import Driver
+from tests.helpers.models import TOKENS, Fixture
 
 LLAMA = Fixture("llama3.1").hf
 STEPS = 6

@@ -9,7 +9,7 @@ import re
 import sys
 from unittest import mock
 
-from tests import offline
+from tests.helpers import offline
 
 offline.apply()
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # With this, vLLM would choose its second model runner.
@@ -43,13 +43,13 @@ def lowered(
     from maxtext_vllm import initialize
     from maxtext_vllm.backends.select import serving_backend
     from maxtext_vllm.families import read_config
-    from maxtext_vllm.families.quantization import read_scheme
-    from maxtext_vllm.runtime import aot
-    from maxtext_vllm.runtime.draft_runner import draft_runner
+    from maxtext_vllm.families.common.quantization import read_scheme
+    from maxtext_vllm.runtime.compilation import aot
+    from maxtext_vllm.runtime.drafts.draft_runner import draft_runner
     from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
     from maxtext_vllm.sharding import serving_mesh
     from maxtext_vllm.weights.huggingface.checkpoint import expected_layouts
-    from tests.runners import serving_on
+    from tests.helpers.runners import serving_on
 
     chip = mock.Mock(device_kind=kind, platform="tpu")
     device = jax.sharding.AbstractDevice(chip.device_kind, 1, chip.platform)
@@ -98,7 +98,7 @@ def lowered(
 
 
 def lowering():
-    from tests.published import SMALL, SMALL_MOE
+    from tests.helpers.published import SMALL, SMALL_MOE
 
     for values, tensor in (SMALL, 2), (SMALL_MOE, 1):
         forward = lowered(values, tensor)
@@ -110,7 +110,7 @@ def lowering():
 def chips_and_formats():
     import base64
 
-    from tests.published import SMALL, SMALL_MOE
+    from tests.helpers.published import SMALL, SMALL_MOE
 
     assert "tpu_custom_call" not in lowered(SMALL_MOE, 1, kind="TPU v4")
     assert "RPA" in lowered(
@@ -128,7 +128,7 @@ def chips_and_formats():
 def speculation():
     """On the four chips of a v6e-4."""
     from maxtext_vllm.families.draft_heads import eagle3_config, mtp_config
-    from tests import published
+    from tests.helpers import published
 
     eagle = lowered(published.SMALL, 4, head=lambda c: eagle3_config(published.SMALL_EAGLE, c))
     mtp = lowered(published.QWEN_35B | {"num_hidden_layers": 4}, 4, head=lambda c: mtp_config(c, c))
@@ -139,9 +139,9 @@ def published_shapes():
     """One of each kind of layer."""
     import numpy as np
 
+    from maxtext_vllm.model.transformer import HEAD
     from maxtext_vllm.quant.coded import Layout
-    from maxtext_vllm.transformer import HEAD
-    from tests import published
+    from tests.helpers import published
 
     for values, layers, kernels in (
         (published.QWEN_35B, 4, ["RPA", "gdn", "gmm_v2"]),
@@ -160,7 +160,7 @@ def pod():
     """Each kind of layer, on the 64 chips of a v6e-64. It must be the process's first check."""
     import jax
 
-    from tests import published
+    from tests.helpers import published
 
     jax.config.update("jax_num_cpu_devices", 64)
     for values in published.DEEPSEEK_V3_FP8, published.KIMI_K2_FP8:
@@ -187,8 +187,8 @@ def serve(name, chips, *, orbax=False, **flags):
     import pytest
     from vllm.exceptions import VLLMValidationError
 
-    from tests import models
-    from tests.engines import core_of, engine, generate, tokens_of
+    from tests.helpers import models
+    from tests.helpers.engines import core_of, engine, generate, tokens_of
 
     fixture, prompts = models.Fixture(name), [models.TOKENS[0, :30], models.TOKENS[1, :5]]
     keys = {"load_parameters_path": str(fixture.path), "model_name": fixture.model_name}
@@ -239,8 +239,8 @@ def scheduling():
     from vllm import SamplingParams
     from vllm.sampling_params import StructuredOutputsParams
 
-    from tests import models
-    from tests.engines import engine, generate, tokens_of
+    from tests.helpers import models
+    from tests.helpers.engines import engine, generate, tokens_of
 
     with tempfile.TemporaryDirectory() as root:
         folder, prompt = models.copy_of("llama3.1", models.Path(root, "m")), models.TOKENS[0, :17]
@@ -266,7 +266,7 @@ def experts():
     substitute()
     from maxtext_vllm.adapters.tpu import model
     from maxtext_vllm.backends.base import Backend
-    from tests.runners import serving_on
+    from tests.helpers.runners import serving_on
 
     with (
         serving_on(Backend("tpu")),
@@ -289,7 +289,7 @@ def tunix():
     from tunix.rl.rollout.vllm_rollout import VllmRollout
 
     from maxtext_vllm import TunixMaxTextAdapter
-    from tests import models, rl
+    from tests.helpers import models, rl
 
     with tempfile.TemporaryDirectory() as root:
         folder = models.copy_of("llama3.1", models.Path(root, "m"))

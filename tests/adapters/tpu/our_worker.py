@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests import offline
+from tests.helpers import offline
 
 offline.apply()
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", CUDA_VISIBLE_DEVICES="")
@@ -32,9 +32,9 @@ def interpreted_engine(folder, **flags):
     import vllm  # noqa: F401  It must find its platform before tpu-inference is imported.
 
     from maxtext_vllm.backends.tpu.backend import TpuServingBackend
-    from tests.engines import engine
-    from tests.runners import serving_on
-    from tests.tpu_interpreter import interpreted
+    from tests.helpers.engines import engine
+    from tests.helpers.runners import serving_on
+    from tests.helpers.tpu_interpreter import interpreted
 
     with interpreted(), serving_on(TpuServingBackend()), engine(folder, **flags) as llm:
         yield llm
@@ -43,7 +43,7 @@ def interpreted_engine(folder, **flags):
 def assert_transformers_logprobs(folder, result):
     import numpy as np
 
-    from tests import models
+    from tests.helpers import models
 
     (output,) = result.outputs
     tokens = [*result.prompt_token_ids, *output.token_ids]
@@ -62,7 +62,7 @@ def assert_prefix_hits_are_right(llm, folder):
     """The first prompt's early pages lie behind the window of its last block of queries."""
     import numpy as np
 
-    from tests.engines import generate
+    from tests.helpers.engines import generate
 
     first, other = np.random.default_rng(0).integers(3, 256, (2, 1800)).tolist()
     prompts = first, first[:512] + other[:20], first[:768] + other[:600]
@@ -73,13 +73,13 @@ def assert_prefix_hits_are_right(llm, folder):
 
 
 def tiny_gemma3(root):
-    from tests import models
+    from tests.helpers import models
 
     return models.random_model(root / "gemma3", "gemma3_text", layer_types=PAIR, **GEMMA)
 
 
 def assert_runs_tpu_kernels(llm):
-    from tests.engines import runner_of
+    from tests.helpers.engines import runner_of
 
     assert {type(each).__name__ for each in runner_of(llm).kv_cache.layout.kernels} == {
         "TpuAttention"
@@ -94,7 +94,7 @@ def gemma3_after_a_prefix_hit(root):
 
 
 def tiny_gemma4(root):
-    from tests import models
+    from tests.helpers import models
 
     # With a narrow input for each layer, a norm would magnify rounding in rows that come near 0.
     sizes = {"global_head_dim": 32, "hidden_size_per_layer_input": 64}
@@ -107,7 +107,7 @@ def tiny_gemma4(root):
 def gemma4_with_shared_kv(root):
     import numpy as np
 
-    from tests.engines import generate, runner_of
+    from tests.helpers.engines import generate, runner_of
 
     folder, prompt = tiny_gemma4(root), np.random.default_rng(0).integers(3, 256, 1800)
     with interpreted_engine(folder, **LONG) as llm:
@@ -135,7 +135,7 @@ def choice_of_worker(root):
     from vllm.platforms import current_platform
 
     from maxtext_vllm.adapters.vllm.config import arguments
-    from tests import models
+    from tests.helpers import models
 
     def worker_of(config):
         return config.parallel_config.worker_cls.rpartition(".")[2]
@@ -193,8 +193,8 @@ def features(root):
     """Some of what tpu-inference's runner lacks, over two devices."""
     import pytest
 
-    from tests import models
-    from tests.engines import engine, generate, tokens_of
+    from tests.helpers import models
+    from tests.helpers.engines import engine, generate, tokens_of
 
     folder, prompt = models.Fixture("qwen3.5").hf, models.TOKENS[0, :9]
     flags = {"skip_tokenizer_init": True, "enable_sleep_mode": True, "tensor_parallel_size": 2}
@@ -217,7 +217,7 @@ def rollouts(root):
     from tunix.rl.rollout.vllm_rollout import VllmRollout
 
     from maxtext_vllm import MaxTextRollout, TunixMaxTextAdapter
-    from tests import models, rl
+    from tests.helpers import models, rl
 
     folder = models.copy_of("llama3.1", root / "llama")
     tokenizer = models.write_tokenizer(folder)
@@ -248,8 +248,8 @@ def replicas(root):
     from vllm import AsyncEngineArgs, SamplingParams
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    from tests import models
-    from tests.engines import SMALL
+    from tests.helpers import models
+    from tests.helpers.engines import SMALL
 
     folder, prompt = models.Fixture("llama3.1").hf, models.TOKENS[0, :9].tolist()
     sizes = {"data_parallel_size": 2, "tensor_parallel_size": 2}

@@ -15,10 +15,10 @@ from maxtext_vllm.adapters.vllm.distributed import ray_executor
 from maxtext_vllm.adapters.vllm.environment import uses_tpu_inference
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.utils import host
-from tests import published
-from tests.checks import run_checks
-from tests.models import slow_unless
-from tests.published import compiled
+from tests.helpers import published
+from tests.helpers.checks import run_checks
+from tests.helpers.models import slow_unless
+from tests.helpers.published import compiled
 
 needs_libtpu = pytest.mark.skipif(
     not importlib.util.find_spec("libtpu"), reason="libtpu is not installed: ./run --libtpu"

@@ -4,7 +4,6 @@ import re
 import runpy
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,11 +11,11 @@ import tokenizers
 import transformers
 
 from maxtext_vllm import MaxTextRollout
-from tests import agents, models, rl
+from tests.helpers import ROOT, agents, models, rl
 
 pytestmark = pytest.mark.slow
 
-EXAMPLE = str(Path(__file__).parents[3] / "examples" / "tool_use.py")
+EXAMPLE = str(ROOT / "examples" / "tool_use.py")
 
 
 def assert_sampled_from(folder, batch):

@@ -12,8 +12,8 @@ from flax import nnx
 from tunix.rl.rollout.vllm_rollout import VllmRollout
 
 from maxtext_vllm import ConfigError, MaxTextRollout, initialize
-from tests import models, rl
-from tests.models import TOKENS, assert_close
+from tests.helpers import models, rl
+from tests.helpers.models import TOKENS, assert_close
 
 ROOMY = {"rollout_vllm_max_num_seqs": 16, "rollout_vllm_max_num_batched_tokens": 64}
 PROMPTS = [TOKENS[0, n : n + 4].tolist() for n in range(16)]

@@ -11,9 +11,9 @@ from tunix.rl.utils import TransformerWithScoreHead, create_critic_model
 
 from maxtext_vllm import MaxTextRollout
 from maxtext_vllm.errors import ConfigError
-from tests import models, rl
-from tests.models import TOKENS, Fixture, assert_close
-from tests.rl import gap, rollout_config
+from tests.helpers import models, rl
+from tests.helpers.models import TOKENS, Fixture, assert_close
+from tests.helpers.rl import gap, rollout_config
 
 
 def with_score_head(actor):

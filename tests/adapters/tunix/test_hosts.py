@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests import hosts, models, rl
+from tests.helpers import hosts, models, rl
 
 _STEP = """
 import numpy as np

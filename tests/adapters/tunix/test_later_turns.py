@@ -6,7 +6,7 @@ from tunix.rl.agentic import utils
 from tunix.rl.agentic.parser.chat_template_parser.parser import DefaultChatTemplateParser
 
 from maxtext_vllm.adapters.tunix.tokens import RolloutTokens
-from tests import models, rl
+from tests.helpers import models, rl
 
 WITH_BOS = "<s>{% for m in messages %} w4 {{ m.content }} </s>{% endfor %}"
 

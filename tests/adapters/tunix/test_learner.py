@@ -12,9 +12,9 @@ from tunix.rl.rollout.vllm_rollout import VllmRollout
 
 from maxtext_vllm import MaxTextRollout, TunixMaxTextAdapter
 from maxtext_vllm.errors import WeightsError
-from tests import models, rl
-from tests.models import Fixture
-from tests.rl import gap, rollout_config
+from tests.helpers import models, rl
+from tests.helpers.models import Fixture
+from tests.helpers.rl import gap, rollout_config
 
 
 def stock_config(folder, **changes):

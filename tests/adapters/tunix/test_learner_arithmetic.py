@@ -13,8 +13,8 @@ from tunix.rl.utils import create_critic_model
 from tunix.sft import peft_trainer
 
 from maxtext_vllm import ConfigError, MaxTextRollout, TunixMaxTextAdapter, load_model
-from tests import agents, models, rl
-from tests.models import TOKENS, assert_close
+from tests.helpers import agents, models, rl
+from tests.helpers.models import TOKENS, assert_close
 
 PROMPTS = np.array(["w7 w8", "w9", "w10 w11 w12", "w13"])
 

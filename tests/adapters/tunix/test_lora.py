@@ -17,9 +17,9 @@ from maxtext_vllm import MaxTextRollout, initialize
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.weights.load import build_model
 from maxtext_vllm.weights.trainer.live import LiveWeights
-from tests import models, rl
-from tests.models import TOKENS, Fixture, assert_close
-from tests.rl import gap, rollout_config
+from tests.helpers import models, rl
+from tests.helpers.models import TOKENS, Fixture, assert_close
+from tests.helpers.rl import gap, rollout_config
 
 LLAMA = Fixture("llama3.1").hf
 PROJ_NAMES = ".*q_proj|.*k_proj|.*v_proj|.*o_proj|.*gate_proj|.*down_proj|.*up_proj"

@@ -10,8 +10,8 @@ from tunix.sft import peft_trainer, utils
 
 from maxtext_vllm import load_model
 from maxtext_vllm.errors import ConfigError
-from tests import models, rl
-from tests.models import TOKENS, Fixture, assert_close
+from tests.helpers import models, rl
+from tests.helpers.models import TOKENS, Fixture, assert_close
 
 LLAMA = Fixture("llama3.1").hf
 

@@ -6,11 +6,11 @@ import pytest
 from flax import nnx
 
 from maxtext_vllm import MaxTextRollout, load_model
-from maxtext_vllm.architecture import MoeConfig
 from maxtext_vllm.families import read_config, text_config
-from tests import models, rl
-from tests.models import TOKENS, Fixture
-from tests.rl import gap, rollout_config
+from maxtext_vllm.model.architecture import MoeConfig
+from tests.helpers import models, rl
+from tests.helpers.models import TOKENS, Fixture
+from tests.helpers.rl import gap, rollout_config
 
 MOE_FAMILIES = [
     name

@@ -7,8 +7,8 @@ from flax import nnx
 from tunix.rl import common
 
 from maxtext_vllm import MaxTextRollout, TunixMaxTextAdapter, load_model
-from maxtext_vllm.layers.moe import Moe
-from tests import models, rl
+from maxtext_vllm.model.layers.moe import Moe
+from tests.helpers import models, rl
 
 PROMPT = 48
 COMPLETION = 16

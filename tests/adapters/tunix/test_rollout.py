@@ -12,9 +12,9 @@ from maxtext_vllm import MaxTextRollout, decode_with_tunix, initialize, load_mod
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.weights.maxtext.orbax_files import open_checkpoint
-from tests import models, rl
-from tests.models import TOKENS, Fixture, assert_close
-from tests.rl import PROMPTS, gap, rollout_config
+from tests.helpers import models, rl
+from tests.helpers.models import TOKENS, Fixture, assert_close
+from tests.helpers.rl import PROMPTS, gap, rollout_config
 
 GREEDY = rollout_config(temperature=0.0)
 

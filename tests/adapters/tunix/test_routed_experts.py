@@ -5,9 +5,9 @@ import pytest
 from tunix.rl.grpo.grpo_learner import GRPOConfig, GRPOLearner
 
 from maxtext_vllm import ConfigError, MaxTextRollout
-from tests import agents, models, rl
-from tests.experts import reference_experts
-from tests.tunix_models import tunix_model
+from tests.helpers import agents, models, rl
+from tests.helpers.experts import reference_experts
+from tests.helpers.tunix_models import tunix_model
 
 REPLAY = {"return_routed_experts": True}
 

@@ -11,7 +11,7 @@ from tunix.rl.rollout.vllm_rollout import VllmRollout
 
 from maxtext_vllm.adapters.tunix import stock_rollout
 from maxtext_vllm.errors import ConfigError, WeightsError
-from tests import models, rl
+from tests.helpers import models, rl
 
 
 @pytest.fixture(scope="module")

@@ -17,14 +17,13 @@ from tunix.rl.rollout.vllm_rollout import VllmRollout
 
 from maxtext_vllm import MaxTextRollout, initialize
 from maxtext_vllm.adapters.vllm.rl import tunix_actors
-from maxtext_vllm.compat.vllm import hooks as vllm_hooks
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.utils import versions
 from maxtext_vllm.weights.trainer.live import LiveWeights
 from maxtext_vllm.weights.trainer.tunix_models import described
-from tests import models, rl
-from tests.rl import gap, rollout_config
-from tests.tunix_models import KINDS, tunix_model
+from tests.helpers import models, rl
+from tests.helpers.rl import gap, rollout_config
+from tests.helpers.tunix_models import KINDS, tunix_model
 
 PROJECTIONS = ".*_proj|.*_einsum|.*router|lm_head"
 HF_SIZES = {
@@ -165,9 +164,9 @@ def test_in_tpu_inferences_worker_only_its_own_models_take_the_state(monkeypatch
     mapping = MappingConfig.build(model=actor, backend="vllm_jax")
     assert mapping.to_hf_mappings == actor.to_hf_mappings()
     state = nnx.state(actor)
-    monkeypatch.setattr(vllm_hooks, "_active", False)
+    monkeypatch.setattr(hooks, "_active", False)
     assert mapping.preprocess_src_state(state, tp_size=1) is state
-    monkeypatch.setattr(vllm_hooks, "_active", True)
+    monkeypatch.setattr(hooks, "_active", True)
     with pytest.raises(ConfigError, match="Unset MAXTEXT_VLLM_TPU_WORKER"):
         mapping.preprocess_src_state(state, tp_size=1)
 

@@ -10,13 +10,12 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import pytest
 from flax import nnx
 
 from maxtext_vllm import MaxTextRollout
-from tests import interrupts, rl
+from tests.helpers import ROOT, interrupts, rl
 
 CONFIG = rl.rollout_config(seed=3, max_tokens_to_generate=24)
 PROMPTS = rl.PROMPTS * 3  # More than run at once.
@@ -147,7 +146,7 @@ def test_hosts_run_the_same_steps_or_all_refuse(script, tiny_llama):
     hosts = [
         subprocess.Popen(
             [sys.executable, "-c", script, address, rank, tiny_llama],
-            cwd=Path(__file__).parents[3],
+            cwd=ROOT,
             env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"},
         )
         for rank in "01"

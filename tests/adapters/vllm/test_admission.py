@@ -10,8 +10,8 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from maxtext_vllm.adapters.vllm.structured_output.checked_grammar import CheckedGrammar
 from maxtext_vllm.adapters.vllm.structured_output.manager import GrammarManager
-from tests import loras, models
-from tests.engines import core_of, engine, generate, tokens_of
+from tests.helpers import loras, models
+from tests.helpers.engines import core_of, engine, generate, tokens_of
 
 PROMPT = {"prompt_token_ids": [5, 6]}
 W7 = StructuredOutputsParams(regex="(w7){40}")

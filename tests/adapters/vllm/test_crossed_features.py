@@ -16,9 +16,9 @@ from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests import byte_tokens, loras, models
-from tests.byte_tokens import EOS, SIZE, spelling
-from tests.engines import core_of, engine
+from tests.helpers import byte_tokens, loras, models
+from tests.helpers.byte_tokens import EOS, SIZE, spelling
+from tests.helpers.engines import core_of, engine
 
 LONGEST = 160
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"

@@ -10,9 +10,9 @@ from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests import models
-from tests.engines import core_of, engine, generate, tokens_of
-from tests.models import TOKENS, assert_close, log_softmax
+from tests.helpers import models
+from tests.helpers.engines import core_of, engine, generate, tokens_of
+from tests.helpers.models import TOKENS, assert_close, log_softmax
 
 PROMPT = TOKENS[0, :10].tolist()
 

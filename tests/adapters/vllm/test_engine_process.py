@@ -9,8 +9,8 @@ import urllib.request
 import psutil
 import pytest
 
-from tests import servers
-from tests.engines import engine
+from tests.helpers import servers
+from tests.helpers.engines import engine
 
 FLAGS = ["--max-model-len", "64", "--max-num-seqs", "2", "--enforce-eager"]
 

@@ -6,9 +6,9 @@ import pytest
 from maxtext_vllm import ExistingPrefix
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.adapters.jetstream.chunked_prefill import gen_chunked_padded_tokens
-from tests import models
-from tests.engines import core_of, engine, generate, runner_of, tokens_of
-from tests.maxengines import Driver
+from tests.helpers import models
+from tests.helpers.engines import core_of, engine, generate, runner_of, tokens_of
+from tests.helpers.maxengines import Driver
 
 TEXTS = [
     "The capital of France is",

@@ -9,14 +9,14 @@ from vllm.exceptions import VLLMValidationError
 from vllm.renderers import hf
 
 from maxtext_vllm.compat.patch import patch
-from maxtext_vllm.compat.vllm import hooks as vllm_hooks
+from maxtext_vllm.compat.vllm import hooks
 
 
 def refuse_what_is_left_out() -> None:
     @patch(hf, "safe_apply_chat_template")
     def apply(original: Any, *args: Any, **options: Any) -> Any:
         prompt = original(*args, **options)
-        for name in ("tools", "documents") if vllm_hooks.is_active() else ():
+        for name in ("tools", "documents") if hooks.is_active() else ():
             if options.get(name) and _attempt(original, *args, **options | {name: None}) == prompt:
                 raise VLLMValidationError(
                     f"The chat template ignores {name}, so the model would never see them. Leave "

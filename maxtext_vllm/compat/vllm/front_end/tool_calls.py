@@ -15,13 +15,13 @@ from vllm.tool_parsers import structural_tag_registry
 from vllm.tool_parsers.utils import get_function_tools
 
 from maxtext_vllm.compat.patch import patch
-from maxtext_vllm.compat.vllm import hooks as vllm_hooks
+from maxtext_vllm.compat.vllm import hooks
 from maxtext_vllm.compat.vllm.front_end.xml_arguments import typed_properties
 
 
 @functools.cache
 def enforce_schemas() -> None:
-    if not vllm_hooks.is_active():
+    if not hooks.is_active():
         return
 
     @patch(structural_tag_registry, "resolve_tool_strictness")

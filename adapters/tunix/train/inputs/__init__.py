@@ -1,0 +1,1 @@
+"""What the user gives a run: its settings, its data and its rewards."""

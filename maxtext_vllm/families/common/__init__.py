@@ -1,0 +1,148 @@
+"""The parts of config.json that every family reads alike."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.families.common.rope import read_rope, rope_fields
+from maxtext_vllm.model.architecture import (
+    Activation,
+    AttentionConfig,
+    DeltaNetConfig,
+    LayerConfig,
+    MlpConfig,
+    ModelConfig,
+    MoeConfig,
+    Norm,
+    VocabConfig,
+)
+
+MAX_LAYERS = 4096
+MAX_EXPERTS = 2**18
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
+
+def default_sizes(vocab: int, hidden: int, mlp: int, layers: int, heads: int) -> dict[str, int]:
+    """For a family's `defaults`."""
+    return {
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+    }
+
+
+def depth(fields: Fields) -> int:
+    layers = fields.count("num_hidden_layers")
+    if layers > MAX_LAYERS:
+        fields.refuse("num_hidden_layers", f"at most {MAX_LAYERS} are supported")
+    return layers
+
+
+def attention(fields: Fields, **overrides: Any) -> AttentionConfig:
+    heads = fields.count("num_attention_heads")
+    kv_heads = fields.optional_count("num_key_value_heads") or heads
+    if heads % kv_heads:
+        fields.refuse("num_key_value_heads", f"it must divide num_attention_heads, {heads}")
+    head_dim = fields.count("head_dim", fields.count("hidden_size") // heads)
+    if head_dim % 2:
+        fields.refuse("head_dim", f"RoPE needs an even head size, not {head_dim}")
+    if "rope" not in overrides:
+        overrides["rope"] = read_rope(rope_fields(fields))
+    return AttentionConfig(
+        heads, kv_heads, head_dim, **{"query_scale": head_dim**-0.5, **overrides}
+    )
+
+
+def biases(fields: Fields) -> dict[str, bool]:
+    """`attention_bias` covers all four projections."""
+    return dict.fromkeys(("qkv_bias", "out_bias"), fields.flag("attention_bias"))
+
+
+def mlp(
+    fields: Fields, width: str = "intermediate_size", activation: str = "hidden_act"
+) -> MlpConfig:
+    return MlpConfig(fields.count(width), fields.choice(activation, _ACTIVATIONS, "silu"))
+
+
+def moe(
+    fields: Fields,
+    expert: MlpConfig,
+    *spellings: str,
+    top_k: str = "num_experts_per_tok",
+    **settings: Any,
+) -> MoeConfig:
+    """`spellings` are the names under which the family may count its experts.
+
+    The first that is present counts, so a default goes under the last.
+    """
+    name = next((name for name in spellings if fields.get(name) is not None), spellings[0])
+    experts = fields.count(name)
+    chosen = fields.count(top_k)
+    if experts * depth(fields) > MAX_EXPERTS:
+        fields.refuse(name, f"at most {MAX_EXPERTS} are supported, over all the layers")
+    if chosen > experts:
+        fields.refuse(top_k, f"there are only {experts} experts")
+    return MoeConfig(expert, experts, chosen, **settings)
+
+
+def sliding_layers(
+    fields: Fields, by_default: Callable[[int], bool], kind: str = "sliding_attention"
+) -> list[bool]:
+    """Whether each layer is of that kind, and not one with full attention."""
+    kinds = fields.get("layer_types")
+    if kinds is None:
+        return [by_default(index) for index in range(depth(fields))]
+    known = (kind, "full_attention")
+    if (
+        not isinstance(kinds, list)
+        or len(kinds) != depth(fields)
+        or any(k not in known for k in kinds)
+    ):
+        fields.refuse("layer_types", f"each of the {depth(fields)} layers must be one of {known}")
+    return [each == kind for each in kinds]
+
+
+def layer_numbers(fields: Fields, name: str, default: Iterable[int] = ()) -> list[int]:
+    numbers = fields.get(name, list(default))
+    if not isinstance(numbers, list):
+        fields.refuse(name, "it must be a list of layer numbers")
+    return numbers
+
+
+def layer(
+    fields: Fields,
+    attention: AttentionConfig | DeltaNetConfig,
+    mlp: MlpConfig | MoeConfig,
+    **settings: Any,
+) -> LayerConfig:
+    settings.setdefault("norm", Norm(fields.number("rms_norm_eps", 1e-6)))
+    return LayerConfig(fields.count("hidden_size"), attention=attention, mlp=mlp, **settings)
+
+
+def model(
+    fields: Fields, layers: Iterable[LayerConfig], blocks: Iterable[str] = (), **vocab: Any
+) -> ModelConfig:
+    layers = tuple(layers)
+    return ModelConfig(
+        family=fields.get("model_type"),
+        vocab=VocabConfig(
+            size=fields.count("vocab_size"),
+            embed_dim=layers[0].embed_dim,
+            norm=layers[0].norm,
+            tied=fields.flag("tie_word_embeddings"),
+            **vocab,
+        ),
+        layers=layers,
+        blocks=tuple(blocks) or tuple(f"layers_{index}" for index in range(len(layers))),
+        max_positions=fields.count("max_position_embeddings"),
+    )

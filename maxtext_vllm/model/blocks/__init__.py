@@ -1,0 +1,13 @@
+"""Decoder layers. What only one kind of model needs is a subclass of `Block`."""
+
+from maxtext_vllm.model.architecture import LayerConfig
+from maxtext_vllm.model.blocks.block import Block
+from maxtext_vllm.model.blocks.draft_heads import Eagle3Block, MtpBlock
+from maxtext_vllm.model.blocks.gemma4 import Gemma4Block, has_gemma4_parts
+
+
+def make_block(*layers: LayerConfig) -> Block:
+    """Returns the block that holds these layers, which are all of one kind."""
+    if head := layers[0].draft_head:
+        return {"eagle3": Eagle3Block, "mtp": MtpBlock}[head.kind](*layers)
+    return Gemma4Block(*layers) if has_gemma4_parts(layers[0]) else Block(*layers)

@@ -1,0 +1,120 @@
+"""One of MaxText's decoder layers, and the loop over them."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from flax import nnx
+from jaxtyping import Array, Float
+
+from maxtext_vllm.backends.paged import KVPages
+from maxtext_vllm.model.architecture import DeltaNetConfig, LayerConfig, MlpConfig
+from maxtext_vllm.model.layers.attention import Attention, LatentAttention
+from maxtext_vllm.model.layers.context import ForwardContext
+from maxtext_vllm.model.layers.delta_net import DeltaNet
+from maxtext_vllm.model.layers.mlp import Mlp
+from maxtext_vllm.model.layers.moe import Moe
+from maxtext_vllm.model.layers.norm import RMSNorm
+from maxtext_vllm.model.layers.shared_experts import MoeWithGatedShared, MoeWithShared, NormedMoe
+
+
+class Carry(NamedTuple):
+    """What a block takes and returns: the arrays that have a row for each token."""
+
+    hidden: Float[Array, "*tokens embed"]
+    layer_input: Float[Array, "*tokens width"] | None = None
+    """For this block alone: its own embedding of each token, or a draft head's features."""
+
+
+class Block(nnx.Module):
+    """Holds the parts of one layer, or of two for Gemma 2, under MaxText's names."""
+
+    def __init__(self, *layers: LayerConfig) -> None:
+        for layer in layers:
+            names = layer.names
+            setattr(self, names.attention, _mixer(layer))
+            setattr(self, names.mlp, _mlp(layer))
+            inputs = names.attention_norm, names.mlp_norm
+            for name in filter(None, (*inputs, names.attention_output_norm, names.mlp_output_norm)):
+                setattr(self, name, RMSNorm(layer.embed_dim, layer.norm))
+
+    def __call__(
+        self, layer: LayerConfig, carry: Carry, cache: KVPages | None, context: ForwardContext
+    ) -> tuple[Carry, KVPages | None]:
+        names = layer.names
+        x, mixer_input = self._enter(layer, carry, context)
+        mixed, cache = getattr(self, names.attention)(mixer_input, cache, context)
+        x += self._norm(names.attention_output_norm, mixed)
+        x += self._norm(names.mlp_output_norm, self._feed_forward(layer, x, context))
+        return Carry(self._leave(layer, carry._replace(hidden=x), context)), cache
+
+    def _norm(self, name: str | None, x: Array) -> Array:
+        return getattr(self, name)(x) if name else x
+
+    def _enter(
+        self, layer: LayerConfig, carry: Carry, context: ForwardContext
+    ) -> tuple[Array, Array]:
+        """Returns the residual stream, and the mixer's input."""
+        return carry.hidden, self._norm(layer.names.attention_norm, carry.hidden)
+
+    def _feed_forward(self, layer: LayerConfig, x: Array, context: ForwardContext) -> Array:
+        return getattr(self, layer.names.mlp)(self._norm(layer.names.mlp_norm, x), context)
+
+    def _leave(self, layer: LayerConfig, carry: Carry, context: ForwardContext) -> Array:
+        """Returns the layer's output, given the residual stream."""
+        return carry.hidden
+
+
+class Nested(nnx.Module):
+    def __init__(self, attention: Attention) -> None:
+        self.attention = attention
+
+    def __call__(
+        self, x: Array, cache: KVPages | None, context: ForwardContext
+    ) -> tuple[Array, KVPages | None]:
+        return self.attention(x, cache, context)
+
+
+def apply_layers[Cache, Batch](
+    layers: Sequence[Callable[[Carry, Cache, Batch], tuple[Carry, Cache]]],
+    carry: Carry,
+    caches: Sequence[Cache],
+    places: Sequence[int],
+    batches: Sequence[Batch],
+    layer_inputs: Sequence[Array] = (),
+    hidden_states: list[Array] | None = None,
+) -> tuple[Carry, list[Cache]]:
+    """The one loop over layers, for training and serving. `hidden_states` gets each's output.
+
+    Layer i has `batches[i]`, `layer_inputs[i]` if the model has those, and `caches[places[i]]`,
+    which other layers may have too.
+    """
+    written = list(caches)
+    for index, (layer, place, batch) in enumerate(zip(layers, places, batches, strict=True)):
+        if layer_inputs:
+            carry = carry._replace(layer_input=layer_inputs[index])
+        carry, written[place] = layer(carry, written[place], batch)
+        if hidden_states is not None:
+            hidden_states.append(carry.hidden)
+    return carry, written
+
+
+def _mixer(layer: LayerConfig) -> nnx.Module:
+    config = layer.attention
+    if isinstance(config, DeltaNetConfig):
+        return DeltaNet(layer, config)
+    if config.latent:
+        return LatentAttention(layer, config, config.latent)
+    attention = Attention(layer, config)
+    return Nested(attention) if layer.names.nests_attention else attention
+
+
+def _mlp(layer: LayerConfig) -> nnx.Module:
+    mlp = layer.mlp
+    if isinstance(mlp, MlpConfig):
+        return Mlp(layer.embed_dim, mlp)
+    if not mlp.shared:
+        return Moe(layer.embed_dim, mlp)
+    if mlp.sharing == "normed":
+        return NormedMoe(layer.embed_dim, mlp, mlp.shared, layer.norm)
+    kind = MoeWithGatedShared if mlp.sharing == "gated" else MoeWithShared
+    return kind(layer.embed_dim, mlp, mlp.shared)

@@ -1,0 +1,162 @@
+"""Grouped-query attention, and DeepSeek's latent attention."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from maxtext_vllm.backends.paged import KVPages
+from maxtext_vllm.backends.xla.matmul import einsum
+from maxtext_vllm.model.architecture import AttentionConfig, Latent, LayerConfig
+from maxtext_vllm.model.layers.context import ForwardContext, local_heads
+from maxtext_vllm.model.layers.linear import Dense, Matrices, kernels_of, project
+from maxtext_vllm.model.layers.norm import RMSNorm, normalized
+from maxtext_vllm.model.layers.parameters import declare
+from maxtext_vllm.model.layers.rope import rotate
+
+_QUERY_AXES = ("embed_attn", "q_heads", "kv")
+_KV_AXES = ("embed_attn", "kv_heads", "kv_head_dim")
+_OUT_AXES = ("heads", "kv", "embed_attn")
+_OUT = kernels_of("out", input_axes=2)
+
+
+class Attention(nnx.Module):
+    def __init__(self, layer: LayerConfig, config: AttentionConfig) -> None:
+        self.config = config
+        self.epsilon = layer.norm.epsilon
+        embed = (layer.embed_dim,)
+        joined = layer.draft_head and layer.draft_head.kind == "eagle3"
+        inputs = (2 * layer.embed_dim,) if joined else embed
+        dim = config.head_dim
+        query_dim = 2 * dim if config.output_gate else dim
+        self.query = Dense(inputs, (config.heads, query_dim), _QUERY_AXES, bias=config.qkv_bias)
+        for name in self._projections[1:]:
+            kv = Dense(inputs, (config.kv_heads, dim), _KV_AXES, bias=config.qkv_bias)
+            setattr(self, name, kv)
+        if layer.names.nests_attention:
+            flat = (config.heads * dim,)
+            self.out = Dense(flat, embed, ("heads", "embed_attn"), bias=config.out_bias)
+        else:
+            self.out = Dense((config.heads, dim), embed, _OUT_AXES, bias=config.out_bias)
+        if config.qk_norm:
+            spans = config.norm_spans_heads
+            self.query_norm = RMSNorm(config.heads * dim if spans else dim, layer.norm)
+            if config.shared_kv != "borrows":
+                self.key_norm = RMSNorm(config.kv_heads * dim if spans else dim, layer.norm)
+        if config.sinks:
+            self.sinks = declare((config.heads,), ("q_heads",))
+
+    @property
+    def _projections(self) -> tuple[str, ...]:
+        if self.config.shared_kv == "borrows":
+            return ("query",)
+        return ("query", "key") if self.config.values_from_keys else ("query", "key", "value")
+
+    @property
+    def matrices(self) -> tuple[Matrices, ...]:
+        return kernels_of(*self._projections), kernels_of("out", input_axes=len(self.out.inputs))
+
+    def __call__(
+        self, x: Float[Array, "*tokens embed"], cache: KVPages | None, context: ForwardContext
+    ) -> tuple[Float[Array, "*tokens embed"], KVPages | None]:
+        config = self.config
+        layers = [getattr(self, name) for name in self._projections]
+        q, *kv = (y.astype(x.dtype) for y in project(x, layers, context.num_tokens))
+        if config.output_gate:
+            q, gate = jnp.split(q, 2, axis=-1)
+        q = self._positioned(q, "query_norm", context)
+        if temperature := config.temperature:
+            periods = (context.positions[..., None, None] + 1) // temperature.period
+            q = (q * (1 + temperature.scale * jnp.log1p(periods))).astype(x.dtype)
+        k = v = None
+        if kv:
+            k = self._positioned(kv[0], "key_norm", context)
+            v = self._unit(kv[-1]) if config.unit_values else kv[-1]
+        sinks = self.sinks[...] if config.sinks else None
+        output, cache = context.attend(config, q, k, v, sinks, cache)
+        if config.output_gate:
+            output = (output * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
+        output = output.reshape(*x.shape[:-1], *self.out.inputs)
+        return self.out(output, context.num_tokens, all_reduce=context.all_reduce_heads), cache
+
+    def _positioned(self, x: Array, norm: str, context: ForwardContext) -> Array:
+        """Queries or keys, after their norms and RoPE."""
+        config = self.config
+        if config.norm_spans_heads:
+            x = _norm_over_heads(x, getattr(self, norm), context)
+        elif config.qk_norm:
+            x = getattr(self, norm)(x)
+        x = rotate(x, context.positions, config.rope)
+        return self._unit(x) if config.unit_qk else x
+
+    def _unit(self, x: Array) -> Array:
+        return normalized(x, self.epsilon).astype(x.dtype)
+
+
+def _norm_over_heads(
+    x: Float[Array, "*tokens heads dim"], norm: RMSNorm, context: ForwardContext
+) -> Float[Array, "*tokens heads dim"]:
+    wide = x.astype(jnp.float32)
+    squares = context.mean_over_head_shards(jnp.mean(wide * wide, axis=(-2, -1), keepdims=True))
+    gains = local_heads(context, norm.gains.reshape(-1, x.shape[-1]), x.shape[-2])
+    return (wide * jax.lax.rsqrt(squares + norm.config.epsilon) * gains).astype(x.dtype)
+
+
+class LatentAttention(nnx.Module):
+    def __init__(self, layer: LayerConfig, config: AttentionConfig, latent: Latent) -> None:
+        self.config = config
+        self.latent = latent
+        embed = (layer.embed_dim,)
+        heads = self.config.heads
+        dim = self.config.head_dim
+        self.nope_dim = dim - latent.rope_dim
+        if latent.q_rank is None:
+            self.query = Dense(embed, (heads, dim), _QUERY_AXES)
+        else:
+            self.wq_a = Dense(embed, (latent.q_rank,), ("embed_attn", "q_lora_up_proj"))
+            self.q_norm = RMSNorm(latent.q_rank, latent.norm)
+            self.wq_b = Dense((latent.q_rank,), (heads, dim), ("q_lora", "q_heads", "kv"))
+        cached = (latent.kv_rank + latent.rope_dim,)
+        self.wkv_a = Dense(embed, cached, ("embed_attn", "kv_lora_up_proj"))
+        self.kv_norm = RMSNorm(latent.kv_rank, latent.norm)
+        expanded = (heads, self.nope_dim + latent.value_dim)
+        self.wkv_b = Dense((latent.kv_rank,), expanded, ("kv_lora", "kv_heads", "kv_head_dim"))
+        self.out = Dense((heads, latent.value_dim), embed, _OUT_AXES)
+
+    @property
+    def matrices(self) -> tuple[Matrices, ...]:
+        """`wkv_b` is used in two halves. `query` and `wkv_a` are not sharded alike."""
+        if self.latent.q_rank is None:
+            return kernels_of("query"), kernels_of("wkv_a"), _OUT
+        return kernels_of("wq_a", "wkv_a"), kernels_of("wq_b"), _OUT
+
+    def __call__(
+        self, x: Float[Array, "*tokens embed"], cache: KVPages | None, context: ForwardContext
+    ) -> tuple[Float[Array, "*tokens embed"], KVPages | None]:
+        config = self.config
+        q, kv = self._project(x, context.num_tokens)
+        q_nope, q_rope = jnp.split(q, [self.nope_dim], axis=-1)
+        compressed, k_rope = jnp.split(kv, [self.latent.kv_rank], axis=-1)
+        compressed = self.kv_norm(compressed)
+        q_rope = rotate(q_rope, context.positions, config.rope)
+        k_rope = rotate(k_rope[..., None, :], context.positions, config.rope)
+
+        if cache is None:
+            k_nope, v = jnp.split(self.wkv_b(compressed), [self.nope_dim], axis=-1)
+            q = jnp.concatenate([q_nope, q_rope], axis=-1)
+            k = jnp.concatenate([k_nope, jnp.broadcast_to(k_rope, q_rope.shape)], axis=-1)
+            output, cache = context.attend(config, q, k, v, None, cache)
+        else:  # The cache holds only the compressed vector, so its expansion moves to the queries.
+            to_key, to_value = jnp.split(self.wkv_b.kernel[...], [self.nope_dim], axis=-1)
+            absorbed = einsum("thd,rhd->thr", q_nope, to_key).astype(x.dtype)
+            q = jnp.concatenate([absorbed, q_rope], axis=-1)
+            k = jnp.concatenate([compressed[:, None], k_rope], axis=-1)
+            output, cache = context.attend(config, q, k, None, None, cache)
+            output = einsum("thr,rhd->thd", output, to_value).astype(x.dtype)
+        return self.out(output, context.num_tokens, all_reduce=context.all_reduce_heads), cache
+
+    def _project(self, x: Array, num_tokens: Array | None) -> tuple[Array, Array]:
+        if self.latent.q_rank is None:
+            return self.query(x, num_tokens), self.wkv_a(x, num_tokens)
+        q, kv = (y.astype(x.dtype) for y in project(x, (self.wq_a, self.wkv_a), num_tokens))
+        return self.wq_b(self.q_norm(q), num_tokens), kv

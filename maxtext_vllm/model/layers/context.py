@@ -1,0 +1,74 @@
+"""What a layer is told about the forward pass that it is part of."""
+
+from typing import Protocol
+
+import jax
+from jaxtyping import Array, Float, Int
+
+from maxtext_vllm.backends.base import Backend
+from maxtext_vllm.backends.paged import KVPages
+from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights
+from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig
+
+
+class ForwardContext(Protocol):
+    """The one difference between the dense pass, which has no cache, and the paged step."""
+
+    @property
+    def backend(self) -> Backend: ...
+
+    @property
+    def positions(self) -> Int[Array, "*tokens"]: ...
+
+    @property
+    def num_tokens(self) -> Int[Array, ""] | None:
+        """How many leading tokens are real, so that kernels can skip the rest. None for all."""
+
+    @property
+    def head_shard(self) -> tuple[Array | int, int]:
+        """Which part of the heads this device has, and how many parts there are."""
+
+    def attend(
+        self,
+        config: AttentionConfig,
+        q: Float[Array, "*tokens heads dim"],
+        k: Float[Array, "*tokens kv_heads dim"] | None,
+        v: Float[Array, "*tokens kv_heads value_dim"] | None,
+        sinks: Float[Array, " heads"] | None,
+        cache: KVPages | None,
+    ) -> tuple[Float[Array, "*tokens heads value_dim"], KVPages | None]:
+        """With no `v`, the values are the latent part of the keys.
+
+        With no `k` either, an earlier layer has put both in the cache.
+        """
+
+    def recur(
+        self,
+        config: DeltaNetConfig,
+        inputs: DeltaInputs,
+        weights: DeltaWeights,
+        cache: KVPages | None,
+    ) -> tuple[Float[Array, "*tokens value_heads value_dim"], KVPages | None]: ...
+
+    def route(self, experts: Int[Array, "tokens top_k"]) -> Int[Array, "tokens top_k"]:
+        """The experts to use, given the router's choice. A sampler records, a trainer replays."""
+
+    def mean_over_head_shards(self, x: Array) -> Array: ...
+
+    def all_reduce_heads(self, x: Array) -> Array:
+        """The whole of attention's output, from the part that this device's heads gave."""
+
+    def all_reduce_mlp(self, x: Array) -> Array:
+        """Likewise for its columns of the MLP, or its experts."""
+
+    def local_experts(self, experts: int) -> tuple[Array | int, int]:
+        """The first expert that this device holds, and how many."""
+
+
+def local_heads(
+    context: ForwardContext, whole: Float[Array, "... heads dim"], count: int
+) -> Float[Array, "... count dim"]:
+    """This device's `count` heads, of a small weight that every device has whole."""
+    rank, shards = context.head_shard
+    first = rank * whole.shape[-2] // shards
+    return jax.lax.dynamic_slice_in_dim(whole, first, count, axis=whole.ndim - 2)

@@ -1,0 +1,82 @@
+"""The `ForwardContext` of the dense pass, which trains."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from maxtext_vllm.backends.base import Backend
+from maxtext_vllm.backends.paged import KVPages
+from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights
+from maxtext_vllm.backends.xla.dense_recurrence import dense_recurrence
+from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig
+from maxtext_vllm.model.batch import DenseBatch
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DenseContext:
+    """The compiler shards this pass, so a part is the whole.
+
+    Its only caches are the keys and values that one layer lends to others.
+    """
+
+    batch: DenseBatch
+    backend: Backend = dataclasses.field(metadata={"static": True})
+    forced_experts: Array | None = None
+    num_tokens = None
+    head_shard = 0, 1
+
+    @property
+    def positions(self) -> Array:
+        return self.batch.positions
+
+    def attend(
+        self,
+        config: AttentionConfig,
+        q: Array,
+        k: Array | None,
+        v: Array | None,
+        sinks: Array | None,
+        cache: KVPages | None,
+    ) -> tuple[Array, KVPages | None]:
+        kv = cache or KVPages(k, v)
+        batch = _within_chunks(self.batch, config.chunk) if config.chunk else self.batch
+        output = self.backend.dense_attention(config, q, kv.keys, kv.values, sinks, batch)
+        return output, kv if config.shared_kv else None
+
+    def recur(
+        self,
+        config: DeltaNetConfig,
+        inputs: DeltaInputs,
+        weights: DeltaWeights,
+        cache: KVPages | None,
+    ) -> tuple[Array, None]:
+        return dense_recurrence(config, inputs, weights, self.batch), None
+
+    def route(self, experts: Array) -> Array:
+        if self.forced_experts is None:
+            return experts
+        forced = self.forced_experts.reshape(experts.shape).astype(experts.dtype)
+        return jnp.where((forced >= 0).all(axis=-1, keepdims=True), forced, experts)
+
+    def mean_over_head_shards(self, x: Array) -> Array:
+        return x
+
+    def all_reduce_heads(self, x: Array) -> Array:
+        return x
+
+    def all_reduce_mlp(self, x: Array) -> Array:
+        return x
+
+    def local_experts(self, experts: int) -> tuple[int, int]:
+        return 0, experts
+
+
+def _within_chunks(batch: DenseBatch, chunk: int) -> DenseBatch:
+    """Each chunk of each segment becomes a segment, which every kernel knows how to keep apart."""
+    chunks = jnp.maximum(batch.positions, 0) // chunk
+    if batch.segment_ids is not None:
+        chunks += batch.segment_ids * (chunks.max() + 1)
+    return batch._replace(segment_ids=chunks)

@@ -1,0 +1,83 @@
+"""Projections. A kernel is a trainable array, or a `ServingMatrix` in any format."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from flax import nnx
+from jaxtyping import Array
+
+from maxtext_vllm.backends.xla.matmul import matmul
+from maxtext_vllm.model.layers.parameters import Axes, declare
+from maxtext_vllm.quant.base import LinearMethod, ServingMatrix
+
+
+class Matrices(NamedTuple):
+    """Weights that are only multiplied by, all by the same input, and so are served fused.
+
+    A module lists its own in `matrices`, by their paths within it.
+    """
+
+    paths: tuple[str, ...]
+    input_axes: int = 1
+    grouped: bool = False  # The first axis counts experts.
+
+
+def kernels_of(*layers: str, input_axes: int = 1) -> Matrices:
+    return Matrices(tuple(f"{layer}/kernel" for layer in layers), input_axes)
+
+
+class Dense(nnx.Module):
+    """MaxText's `DenseGeneral`: the kernel's input axes come first."""
+
+    def __init__(
+        self, inputs: tuple[int, ...], outputs: tuple[int, ...], axes: Axes, *, bias: bool = False
+    ) -> None:
+        self.inputs = inputs
+        self.outputs = outputs
+        self.kernel = declare(inputs + outputs, axes)
+        self.bias = declare(outputs, axes[len(inputs) :]) if bias else None
+
+    def __call__(
+        self,
+        x: Array,
+        num_tokens: Array | None = None,
+        *,
+        all_reduce: Callable[[Array], Array] | None = None,
+        in_float32: bool = False,
+    ) -> Array:
+        """`all_reduce` sums the shards of the input axes, before the bias is added."""
+        kernel = self.kernel.get_value()
+        if isinstance(kernel, ServingMatrix):
+            (y,) = _served_products(x, kernel, [self], num_tokens, in_float32)
+        else:  # Qwix finds a layer to adapt by this product.
+            y = matmul(x, kernel, len(self.inputs))
+        y = self.add_bias(all_reduce(y) if all_reduce else y)
+        return y if in_float32 else y.astype(x.dtype)
+
+    def add_bias(self, y: Array) -> Array:
+        return y if self.bias is None else y + self.bias[...]
+
+
+def project(x: Array, layers: Sequence[Dense], num_tokens: Array | None) -> list[Array]:
+    """Layers that are one `Matrices`, on their input. The results may be wider than `x`'s dtype."""
+    kernel = layers[0].kernel.get_value()
+    if not isinstance(kernel, ServingMatrix):
+        return [layer(x, in_float32=True) for layer in layers]
+    products = _served_products(x, kernel, layers, num_tokens, in_float32=False)
+    return [layer.add_bias(y) for layer, y in zip(layers, products, strict=True)]
+
+
+def _served_products(
+    x: Array,
+    kernel: ServingMatrix[LinearMethod],
+    layers: Sequence[Dense],
+    num_tokens: Array | None,
+    in_float32: bool,
+) -> list[Array]:
+    inputs = layers[0].inputs
+    rows = x.reshape(-1, math.prod(inputs))
+    widths = [math.prod(layer.outputs) for layer in layers]
+    products = kernel.method.matmul(rows, kernel.arrays, widths, num_tokens, in_float32)
+    leading = x.shape[: -len(inputs)]
+    return [y.reshape(*leading, *layer.outputs) for layer, y in zip(layers, products, strict=True)]

@@ -1,0 +1,1 @@
+"""Compiles programs ahead of time, keeps them on disk, and reads what XLA has made of them."""

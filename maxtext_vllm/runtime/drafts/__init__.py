@@ -1,0 +1,1 @@
+"""Runs a draft model or head beside its target."""

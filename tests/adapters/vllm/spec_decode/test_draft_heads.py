@@ -1,0 +1,157 @@
+"""A wrong head would only be slow, so its own logits are checked, as well as the tokens."""
+
+import collections
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+from vllm import SamplingParams
+
+from maxtext_vllm import ConfigError, WeightsError
+from maxtext_vllm.adapters.vllm.spec_decode.draft_head import HeadDrafter
+from maxtext_vllm.families import read_config
+from maxtext_vllm.runtime.sampling.sampler import Sampler
+from maxtext_vllm.weights.draft_heads import open_eagle3, open_mtp
+from maxtext_vllm.weights.hub import ModelFiles
+from tests.helpers import draft_heads, models
+from tests.helpers.drafts import FEW, PROMPTS, counts, drafting
+from tests.helpers.engines import generate
+from tests.helpers.models import Fixture, assert_close, slow_unless
+
+
+@pytest.fixture(scope="module")
+def deep_llama(tmp_path_factory):
+    return models.random_model(tmp_path_factory.mktemp("deep"), "llama", num_hidden_layers=12)
+
+
+@pytest.fixture
+def proposals(monkeypatch):
+    """Each time that a request got drafts: its tokens, the drafts, and the logits of each."""
+    found = []
+    rows = collections.defaultdict(list)
+    propose = HeadDrafter.propose
+    sample = Sampler.sample
+
+    def sampling(self, logits, parameters, **options):
+        for row, each in zip(np.asarray(logits), parameters, strict=False):
+            rows[each.seed].append(row)
+        return sample(self, logits, parameters, **options)
+
+    def proposing(self, step, counts):
+        rows.clear()
+        drafts = propose(self, step, counts)
+        assert {id_: len(tokens) for id_, tokens in drafts.items()} == counts
+        for id_, tokens in drafts.items():
+            request = step.requests[id_]
+            found.append((list(request.tokens), tokens, list(rows[request.seed])))
+        return drafts
+
+    monkeypatch.setattr(HeadDrafter, "propose", proposing)
+    monkeypatch.setattr(Sampler, "sample", sampling)
+    return found
+
+
+def check(head, folder, config, proposals, tolerance=2e-4, **arguments):
+    """In chunks, in a batch, after rejected and accepted drafts, on a prefix hit, after a sleep."""
+    options = {"ignore_eos": True, "detokenize": False}
+    hot = [SamplingParams(seed=i, temperature=2.0, max_tokens=12, **options) for i in (1, 2)]
+    greedy = SamplingParams(temperature=0, max_tokens=42, **options, **FEW)
+    # A random head is often right only if it has next to no choice.
+    narrow = SamplingParams(
+        seed=3, max_tokens=24, temperature=2.0, allowed_token_ids=[7, 8], **options
+    )
+    config = {**config, "num_speculative_tokens": 3}
+    with drafting(folder, config, skip_tokenizer_init=True, **arguments) as llm:
+        before = counts(llm)
+        first, *_ = generate(llm, [*PROMPTS, PROMPTS[1]], [greedy, *hot, narrow])
+        tokens = list(first.outputs[0].token_ids)
+        (second,) = generate(llm, [[*PROMPTS[0], *tokens]], hot[:1])
+        llm.sleep(1)
+        llm.wake_up()
+        generate(llm, PROMPTS[1:2], hot[1:])
+        drafted, accepted = counts(llm) - before
+    rows = models.reference_rows(head.target, PROMPTS[0], tokens)
+    assert tokens == (7 + rows[:, 7:10].argmax(-1)).tolist()
+    for tokens, drafts, logits in proposals:
+        assert_close(logits, head.logits(tokens, drafts), tolerance)
+    assert second.num_cached_tokens and 3 < accepted < drafted
+
+
+MTP = {
+    "deepseek3": {"tensor_parallel_size": 2},
+    "qwen3.5": {},
+    "qwen3.5-moe": {},
+    "qwen3-next": {},
+}
+
+
+@pytest.mark.parametrize(
+    "family", [slow_unless(False, name, in_ci=name in ("deepseek3", "qwen3.5")) for name in MTP]
+)
+def test_mtp_layers(family, tmp_path, proposals):
+    head = draft_heads.mtp(family, tmp_path / "model")
+    tolerance = Fixture(family).tolerance
+    check(head, head.folder, {"method": "mtp"}, proposals, tolerance, **MTP[family])
+
+
+def test_eagle3_as_its_authors_save_it(deep_llama, tmp_path, proposals):
+    head = draft_heads.eagle3(deep_llama, tmp_path / "head", predicted=[7, 8, 9, 200])
+    check(head, deep_llama, {"method": "eagle3", "model": str(head.folder)}, proposals)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_eagle3_from_the_speculators_library_on_a_mesh(tmp_path, proposals):
+    target = Fixture("gpt-oss")
+    head = draft_heads.eagle3(target.hf, tmp_path / "head", speculators=True)
+    config = {"method": "eagle3", "model": str(head.folder)}
+    check(head, target.hf, config, proposals, target.tolerance, tensor_parallel_size=2)
+
+
+@pytest.mark.slow
+def test_a_warm_engine_compiles_nothing(deep_llama, tmp_path, compilations):
+    head = draft_heads.eagle3(deep_llama, tmp_path / "head", predicted=[7, 8, 9])
+    config = {"method": "eagle3", "model": str(head.folder), "num_speculative_tokens": 2}
+    with drafting(deep_llama, config, skip_tokenizer_init=True, enforce_eager=False) as llm:
+        compilations.clear()
+        generate(llm, PROMPTS, max_tokens=9, detokenize=False, **FEW)
+        assert not compilations and counts(llm).all()
+
+
+def opened(opener, folder, target):
+    return opener(ModelFiles(folder), read_config(ModelFiles(target).config()))
+
+
+@pytest.mark.parametrize(
+    ("folder", "message"),
+    [
+        (Fixture("llama3.1").hf, "llama model has no MTP layer"),
+        (Fixture("deepseek3").hf, "transformers leaves it out"),
+        (Fixture("deepseek3").path, "MaxText checkpoint"),
+    ],
+)
+def test_a_model_with_no_mtp_layer_is_refused(folder, message):
+    with pytest.raises((ConfigError, WeightsError), match=message):
+        opened(open_mtp, folder, Fixture("deepseek3").hf)
+
+
+@pytest.mark.parametrize(
+    ("fields", "tensors", "message"),
+    [
+        ({"vocab_size": 300}, {}, "vocab_size of 300"),
+        ({"target_hidden_size": 64}, {}, "target_hidden_size of 64"),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 13]}}, {}, "which has 12"),
+        ({"eagle_config": {"use_aux_hidden_state": False}}, {}, "use_aux_hidden_state"),
+        ({"norm_before_fc": True}, {}, "Missing: model.input_norm"),
+        ({}, {"mask_hidden": np.zeros(3, np.float32)}, "Unexpected: mask_hidden"),
+        ({}, {"d2t": np.array([0, 255])}, "outside the vocabulary"),
+    ],
+)
+def test_a_head_that_does_not_fit_is_refused(fields, tensors, message, deep_llama, tmp_path):
+    folder = draft_heads.eagle3(deep_llama, tmp_path / "head", predicted=[7, 8]).folder
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | fields))
+    save_file(load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors")
+    with pytest.raises((ConfigError, WeightsError), match=message):
+        opened(open_eagle3, folder, deep_llama)
