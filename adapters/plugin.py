@@ -7,12 +7,14 @@ from typing import Any
 
 from maxtext_vllm.adapters.vllm.environment import check_worker_choice, prepare_environment
 from maxtext_vllm.adapters.vllm.rl import tunix_actors
+from maxtext_vllm.compat.on_import import when_imported
 from maxtext_vllm.compat.vllm import hooks
 from maxtext_vllm.utils import host
 from maxtext_vllm.utils.versions import warn_if_untested
 
 PLATFORM = "maxtext_vllm.adapters.vllm.platform.MaxTextPlatform"
 TPU_PLATFORM = "maxtext_vllm.adapters.tpu.platform.MaxTextTpuPlatform"
+_RENDERERS = "maxtext_vllm.adapters.vllm.server.renderers"
 
 
 def platform() -> str:
@@ -41,28 +43,36 @@ def register() -> None:
 
 @functools.cache
 def _install_checks() -> None:
-    from maxtext_vllm.adapters.vllm.config import arguments, end_tokens, engine_flags, model
+    from vllm.renderers.registry import RENDERER_REGISTRY
+
+    from maxtext_vllm.adapters.vllm.config import arguments, engine_flags, model
     from maxtext_vllm.adapters.vllm.server import refusals
-    from maxtext_vllm.compat.vllm import renamed_configs, routed_experts, sampling_params
-    from maxtext_vllm.compat.vllm.engine import engine_core, failed_pooling
-    from maxtext_vllm.compat.vllm.front_end import beam_search, chat_templates, detokenizer
+    from maxtext_vllm.compat.vllm import renamed_configs, routed_experts
+    from maxtext_vllm.compat.vllm.engine import engine_core
+    from maxtext_vllm.compat.vllm.front_end import beam_search, detokenizer, failures
     from maxtext_vllm.compat.vllm.processes import start_errors
 
+    for mode, name in {"hf": "HfRenderer", "mistral": "MistralRenderer"}.items():
+        del RENDERER_REGISTRY.renderers[mode]  # Or vLLM warns that it is overwritten.
+        RENDERER_REGISTRY.register(mode, _RENDERERS, name)
     hooks.check_engine_arguments(arguments.prepare_arguments)
-    hooks.check_every_request(refusals.check_request)
-    hooks.check_media(refusals.refuse_media)
-    hooks.check_before_sleep(engine_flags.check_sleep)
-    hooks.replace_grammar_manager(_grammar_manager, model.is_ours)
-    chat_templates.refuse_what_is_left_out()
-    beam_search.stop_at_every_end_token()
-    detokenizer.replace_decode_stream()
-    sampling_params.allow_every_option_with_drafts()
-    end_tokens.install()
-    engine_core.link_worker()
+    hooks.check_every_request(refusals.check_request, model.end_tokens)
+    engine_core.check_before_sleep(engine_flags.check_sleep)
+    engine_core.replace_grammar_manager(_grammar_manager, model.is_ours)
+    engine_core.show_requests_to_worker()
+    beam_search.stop_at_every_end_token(model.end_tokens)
+    detokenizer.choose_detokenizers()
+    failures.report_failures()
+    when_imported("vllm.renderers.online_renderer", _enforce_tool_schemas)
     renamed_configs.keep_transformers_names()
-    failed_pooling.report_missing_results()
     routed_experts.leave_check_to_worker()
     start_errors.carry_engine_errors()
+
+
+def _enforce_tool_schemas(module: Any) -> None:
+    from maxtext_vllm.compat.vllm.front_end import tool_calls
+
+    tool_calls.enforce_schemas()
 
 
 def _grammar_manager(vllm_config: Any) -> Any:

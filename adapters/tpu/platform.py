@@ -15,7 +15,7 @@ from maxtext_vllm.adapters.tpu import runner_flags
 from maxtext_vllm.adapters.vllm.environment import uses_tpu_inference
 from maxtext_vllm.adapters.vllm.platform import MaxTextPlatform, check_model, use_scheduler
 from maxtext_vllm.backends import tpu
-from maxtext_vllm.compat.vllm import hooks, tpu_replicas
+from maxtext_vllm.compat.vllm import hooks
 from maxtext_vllm.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -90,7 +90,6 @@ def register() -> None:
     from maxtext_vllm.adapters.tpu import model
 
     model.register()
-    tpu_replicas.check_blocking_engines(_refuse_idle_replicas)
 
 
 def _our_worker() -> bool:
@@ -119,16 +118,4 @@ def _fit_our_worker(vllm_config: "VllmConfig") -> None:
     if not vllm_config.cache_config.user_specified_block_size:
         vllm_config.cache_config.block_size = tpu.page_size(
             vllm_config.model_config.max_model_len, vllm_config.scheduler_config.max_num_seqs
-        )
-
-
-def _refuse_idle_replicas(vllm_config: "VllmConfig") -> None:
-    """With VLLM_DP_SIZE, the user's own processes are the replicas."""
-    from vllm import envs as vllm_envs
-
-    replicas = vllm_config.parallel_config.data_parallel_size
-    if replicas > vllm_envs.VLLM_DP_SIZE and _runs_in_our_worker(vllm_config):
-        raise ConfigError(
-            f"LLM(data_parallel_size={replicas}) would use only one of its replicas. Use `vllm "
-            "serve --data-parallel-size`, or data_parallelism in the sharding_strategy."
         )

@@ -50,18 +50,17 @@ class Requests:
         """`finish` is given vLLM's result for each row."""
         from vllm.inputs import tokens_input
 
-        from maxtext_vllm.compat.vllm.front_end.stop_strings import watch_for_stop
+        from maxtext_vllm.compat.vllm.front_end.detokenizer import decoding_with
 
         self._check(rows, options)
         params = [self._sampling_params(each) for each in options]
         batch = _Batch([next(self._ids) for _ in rows])
         call.on_undo(self._abort, batch.ids)
         for id_, row, each in zip(batch.ids, rows, params, strict=True):
-            internal_id = self._engine.add_request(id_, tokens_input(row), each)
+            decode = functools.partial(self._decode, batch, each.skip_special_tokens)
+            with decoding_with(decode if each.stop else None):
+                self._engine.add_request(id_, tokens_input(row), each)
             self._batches[id_] = batch
-            if each.stop:
-                decode = functools.partial(self._decode, batch, each.skip_special_tokens)
-                watch_for_stop(self._engine, internal_id, each, row, decode)
         return Pending(self._step, batch.done, lambda: finish(batch.in_order()))
 
     def _check(self, rows: list[list[int]], options: list[dict[str, Any]]) -> None:

@@ -1,17 +1,23 @@
 """vLLM's schedulers, with the additions that our worker needs."""
 
+import weakref
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.v1.core.sched import async_scheduler
 
 from maxtext_vllm.adapters.vllm.structured_output.pacing import PacesGrammars
 from maxtext_vllm.compat.vllm.engine.admission import CountsAdapters, RefusesWhatCannotRun
+from maxtext_vllm.compat.vllm.engine.engine_core import worker_of
 from maxtext_vllm.compat.vllm.engine.engine_threads import GuardsThreads
+from maxtext_vllm.compat.vllm.engine.grouped_pages import GroupsPages
 
 
-class Scheduler(GuardsThreads, RefusesWhatCannotRun, CountsAdapters, PacesGrammars):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+class Scheduler(GuardsThreads, RefusesWhatCannotRun, CountsAdapters, PacesGrammars, GroupsPages):
+    def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        worker = worker_of(vllm_config)
+        super().__init__(vllm_config, *args, **kwargs, page_groups=worker.page_groups)
+        worker.link(weakref.proxy(self))
         # Only for the prefix cache must a recurrent model's steps end where its pages do.
         self.need_mamba_block_aligned_split &= self.cache_config.enable_prefix_caching
 

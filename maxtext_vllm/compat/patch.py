@@ -1,8 +1,10 @@
 """Replaces a function of another package, and fails loudly if that package has renamed it."""
 
+import contextlib
+import copy
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -16,10 +18,30 @@ def patch[F: Callable[..., Any]](owner: Any, name: str) -> Callable[[F], F]:
 
     def install(replacement: F) -> F:
         @functools.wraps(original, updated=())
-        def patched(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
             return replacement(original, *args, **kwargs)
 
-        setattr(owner, name, staticmethod(patched) if takes_no_self else patched)
+        setattr(owner, name, staticmethod(wrapper) if takes_no_self else wrapper)
         return replacement
 
     return install
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Replaces `owner.name`, which must exist, for a while."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def replaced[T](value: T, **attributes: Any) -> T:
+    """Returns a shallow copy of another package's object, which must have these attributes."""
+    changed = copy.copy(value)
+    for name, attribute in attributes.items():
+        getattr(value, name)
+        setattr(changed, name, attribute)
+    return changed

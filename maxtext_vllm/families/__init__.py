@@ -1,6 +1,7 @@
 """The registry of model families, and config.json to `ModelConfig`. Nothing here imports JAX."""
 
 import dataclasses
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -54,9 +55,6 @@ FAMILIES: dict[str, Family] = {
         qwen3_next.FAMILY,
     )
 }
-
-# For a config.json that has to be accepted, but describes no weights.
-PLACEHOLDER_MODEL_TYPE = llama.FAMILY.model_type
 
 # Fields that change the maths of any family, each with the only value that is implemented.
 _FIXED = {
@@ -133,7 +131,8 @@ def read_config(values: Mapping[str, Any]) -> ModelConfig:
     for name, value in _FIXED.items():
         if name not in family.own_fields:
             fields.only(name, value)
-    return _with_length_limit(family.read(fields), fields)
+    config = _with_length_limit(family.read(fields), fields)
+    return dataclasses.replace(config, config_json=json.dumps(dict(values), default=str))
 
 
 def _with_length_limit(config: ModelConfig, fields: Fields) -> ModelConfig:

@@ -2,11 +2,12 @@
 
 import importlib.util
 import sys
+import types
 
 import pytest
 
 from maxtext_vllm.compat.on_import import when_imported
-from maxtext_vllm.compat.patch import patch
+from maxtext_vllm.compat.patch import patch, patched, replaced
 
 
 def test_a_target_that_was_renamed_is_an_error():
@@ -47,3 +48,15 @@ def test_a_module_is_changed_whichever_finder_has_it(tmp_path, monkeypatch):
         when_imported("elsewhere", lambda module, mark=mark: module.changes.append(mark))
     assert importlib.import_module("elsewhere").changes == ["a", "b"]
     del sys.modules["elsewhere"]
+
+
+def test_a_copy_and_a_passing_change_need_the_attribute_too():
+    owner = types.SimpleNamespace(size=1)
+    assert (replaced(owner, size=2).size, owner.size) == (2, 1)
+    with patched(owner, "size", 3):
+        assert owner.size == 3
+    assert owner.size == 1
+    with pytest.raises(AttributeError, match="length"):
+        replaced(owner, length=2)
+    with pytest.raises(AttributeError, match="length"), patched(owner, "length", 2):
+        pass

@@ -1,6 +1,5 @@
 """The end tokens that every front end is given, against transformers' and vLLM's."""
 
-import inspect
 import json
 
 import pytest
@@ -9,6 +8,7 @@ from vllm import EngineArgs
 
 from maxtext_vllm import MaxEngine, initialize, load_model
 from maxtext_vllm.adapters.cli.main import main
+from maxtext_vllm.adapters.vllm.config.model import end_tokens
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import configured_end_tokens
 from tests.helpers import models
@@ -45,7 +45,7 @@ def test_the_end_tokens_are_transformers(
     theirs = transformers.Gemma3ForConditionalGeneration.from_pretrained(tmp_path)
     assert as_set(theirs.generation_config.eos_token_id) == expected
     served = EngineArgs(model=str(tmp_path), skip_tokenizer_init=True).create_model_config()
-    assert as_set(served.try_get_generation_config().get("eos_token_id")) == expected
+    assert set(end_tokens(served)) == expected
     assert set(load_model(tmp_path).end_tokens) == expected
     engine = MaxEngine(initialize(hf_model_name=tmp_path, max_target_length=16))
     assert set(engine.get_tokenizer().end_tokens) == expected
@@ -60,9 +60,8 @@ def test_a_config_from_elsewhere_and_a_classs_default_change_no_end_token(tiny_l
     for model, expected in (tiny_llama, {2, 3}), (tmp_path, set()):
         arguments = {"model": str(model), "hf_config_path": str(tmp_path)}
         served = EngineArgs(**arguments, skip_tokenizer_init=True).create_model_config()
-        assert as_set(served.try_get_generation_config()["eos_token_id"]) == expected
-        # When this fails, compat/vllm/end_tokens.py can go.
-        unpatched = inspect.unwrap(type(served).try_get_generation_config)(served)
-        assert as_set(unpatched["eos_token_id"]) == {2}
+        assert set(end_tokens(served)) == expected
+        # When this fails, vLLM can be left to read them.
+        assert as_set(served.try_get_generation_config()["eos_token_id"]) == {2}
         settings = initialize(hf_config_path=tmp_path)
         assert set(configured_end_tokens(ModelFiles(model), settings)) == expected

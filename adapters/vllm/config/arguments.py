@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from vllm import envs
+
 from maxtext_vllm.adapters.vllm.config import engine_flags, model, reward_models, speculative_flags
 from maxtext_vllm.adapters.vllm.config.model import ARCHITECTURE
 from maxtext_vllm.adapters.vllm.config.settings import maxtext_settings
@@ -32,7 +34,8 @@ _OTHER_NAMES = {
 }
 
 
-def prepare_arguments(arguments: Any) -> None:
+def prepare_arguments(arguments: Any, for_llm: bool) -> None:
+    """`for_llm` says that they are those of vLLM's blocking `LLM`."""
     share_log()
     settings = maxtext_settings(arguments.additional_config)
     if is_checkpoint_folder(ModelFiles(arguments.model).folder):
@@ -42,6 +45,8 @@ def prepare_arguments(arguments: Any) -> None:
     if not ours:
         return
     _apply_settings(arguments, settings)
+    if for_llm and host.on_tpu() and not uses_tpu_inference():
+        _refuse_idle_replicas(arguments.data_parallel_size)
     _take_quantization(arguments, settings)
     engine_flags.check_arguments(arguments)
     speculative_flags.complete_arguments(arguments)
@@ -53,6 +58,15 @@ def prepare_arguments(arguments: Any) -> None:
         if architecture := reward_models.reward_architecture(values):
             model.claim(architecture)
             reward_models.complete_arguments(arguments, architecture)
+
+
+def _refuse_idle_replicas(replicas: int) -> None:
+    """vLLM refuses them on every other device. With VLLM_DP_SIZE they are the user's processes."""
+    if replicas > envs.VLLM_DP_SIZE:
+        raise ConfigError(
+            f"LLM(data_parallel_size={replicas}) would use only one of its replicas. Use `vllm "
+            "serve --data-parallel-size`, or data_parallelism in the sharding_strategy."
+        )
 
 
 def _find_description(arguments: Any, settings: Config) -> None:

@@ -9,6 +9,7 @@ from vllm.config import CompilationConfig, VllmConfig
 from maxtext_vllm.adapters.vllm.config.gpus import expects_gpu
 from maxtext_vllm.adapters.vllm.config.host_flags import is_distributed, no_updates
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, uses_tpu_inference
+from maxtext_vllm.adapters.vllm.options import Options
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import consolidated
 from maxtext_vllm.utils import host
@@ -200,6 +201,12 @@ FLAGS = [
 ]
 
 
+_BY_VALUE = {flag.name[2:].replace("-", "_") for flag in FLAGS} | REFUSED_UNDER_ANOTHER_NAME
+_ARGUMENTS = Options(
+    HONOURED | _BY_VALUE, HARMLESS, REFUSED, "Drop it: it is newer than this package"
+)
+
+
 def check_flags(vllm_config: VllmConfig) -> None:
     for flag in FLAGS:
         value = operator.attrgetter(flag.field)(vllm_config)
@@ -217,12 +224,10 @@ def check_flags(vllm_config: VllmConfig) -> None:
 
 def check_arguments(arguments: Any) -> None:
     """vLLM's `EngineArgs`, before it fills in defaults of its own."""
-    judged_elsewhere = {flag.name[2:].replace("-", "_") for flag in FLAGS}
-    judged_elsewhere |= HONOURED | HARMLESS | REFUSED_UNDER_ANOTHER_NAME
-    for field in dataclasses.fields(arguments):
-        if field.name not in judged_elsewhere and not _is_neutral(arguments, field):
-            flag = "--" + field.name.replace("_", "-")
-            _refuse(flag, REFUSED.get(field.name, "Drop it: it is newer than this package"))
+    fields = {field.name: field for field in dataclasses.fields(arguments)}
+    for name, remedy in _ARGUMENTS.unheeded(fields):
+        if not _is_neutral(arguments, fields[name]):
+            _refuse("--" + name.replace("_", "-"), remedy)
     if arguments.enable_lora and arguments.lora_dtype not in (None, "auto", arguments.dtype):
         _refuse("--lora-dtype", "Drop it: adapters have the dtype of the activations")
     if arguments.device_ids and not (expects_gpu() or host.on_tpu()):

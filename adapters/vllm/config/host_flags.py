@@ -2,18 +2,17 @@
 
 from vllm.config import VllmConfig
 
-from maxtext_vllm.adapters.vllm.config.settings import REPLICAS
+from maxtext_vllm.adapters.vllm.config.settings import REPLICAS, STOPS_AT_ONCE
 from maxtext_vllm.compat.vllm.processes import headless
 from maxtext_vllm.errors import ConfigError
 
 _NODES = "maxtext_vllm.adapters.vllm.distributed.executor.HeadExecutor"
 _FOLLOWER = "maxtext_vllm.adapters.vllm.distributed.follower.follow"
 _RAY = "maxtext_vllm.adapters.vllm.distributed.ray_executor.RayHeadExecutor"
+_GOODBYE_SECONDS = 5
 
 
 def choose_executor(vllm_config: VllmConfig) -> None:
-    from maxtext_vllm.compat.vllm.processes import stopping
-
     parallel = vllm_config.parallel_config
     backend = parallel.distributed_executor_backend
     if backend in (_NODES, _RAY):
@@ -43,7 +42,17 @@ def choose_executor(vllm_config: VllmConfig) -> None:
     if is_distributed(vllm_config):
         if vllm_config.weight_transfer_config:
             raise no_updates("--weight-transfer-config")
-        stopping.let_engines_say_goodbye()
+        _leave_time_for_goodbye(vllm_config)
+
+
+def _leave_time_for_goodbye(vllm_config: VllmConfig) -> None:
+    """With no timeout vLLM kills an engine at once, which its other hosts would take for a crash.
+
+    The engine's own copy goes back to 0, so that it does not spend the time on its requests.
+    """
+    if not vllm_config.shutdown_timeout:
+        vllm_config.shutdown_timeout = _GOODBYE_SECONDS
+        vllm_config.additional_config = {**vllm_config.additional_config, STOPS_AT_ONCE: True}
 
 
 def is_distributed(vllm_config: VllmConfig) -> bool:

@@ -1,5 +1,6 @@
 """`MaxTextForCausalLM` as vLLM's front end sees it, and vLLM's config as our loader needs it."""
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -19,6 +20,7 @@ from maxtext_vllm.weights.hub import ModelFiles
 
 ARCHITECTURE = "MaxTextForCausalLM"
 _VALUES = "maxtext_vllm_values"  # On transformers' config, which travels to the engine's process.
+_END_TOKENS = "maxtext_vllm_end_tokens"
 # Overrides that vLLM's front end reads, beside those that every transformers config has.
 _READ_BY_VLLM = {"head_dtype", "max_model_len", "max_seq_len", "model_max_length", "torch_dtype"}
 
@@ -69,6 +71,7 @@ class _ConfigHooks(VerifyAndUpdateConfig):
     @staticmethod
     def verify_and_update_config(vllm_config: VllmConfig) -> None:
         _fit_length(vllm_config)
+        end_tokens(vllm_config.model_config)  # Its files may be gone by the first request.
         sizes = fold_expert_flag(vllm_config)
         if sizes["expert"] * sizes["tensor"] > 1:
             # Not at the top: it imports JAX, which takes a while.
@@ -78,7 +81,7 @@ class _ConfigHooks(VerifyAndUpdateConfig):
             check_sharding(config, sizes["expert"], sizes["tensor"])
         outputs = vllm_config.structured_outputs_config
         family = family_of_config_json(config_values(vllm_config.model_config))
-        if family.reasoning_parser:
+        if family.reasoning_parser and not vllm_config.model_config.skip_tokenizer_init:
             outputs.reasoning_parser = outputs.reasoning_parser or family.reasoning_parser
 
 
@@ -138,6 +141,25 @@ def is_ours(vllm_config: VllmConfig) -> bool:
 def config_values(model_config: ModelConfig) -> dict[str, Any]:
     """config.json, after `--hf-config-path` and `--hf-overrides`."""
     return dict(getattr(model_config.hf_config, _VALUES))
+
+
+def end_tokens(model_config: ModelConfig) -> Sequence[int]:
+    """Returns those of every other front end, unless `--generation-config` names a folder."""
+    if not hasattr(model_config.hf_config, _END_TOKENS):
+        setattr(model_config.hf_config, _END_TOKENS, list(_read_end_tokens(model_config)))
+    tokens: list[int] = getattr(model_config.hf_config, _END_TOKENS)
+    return tokens
+
+
+def _read_end_tokens(model_config: ModelConfig) -> Sequence[int]:
+    def files(source: str) -> ModelFiles:
+        return ModelFiles(source, model_config.revision, model_config.hf_token)
+
+    if model_config.generation_config not in ("auto", "vllm"):
+        listed = model_config.try_get_generation_config().get("eos_token_id")
+        return [listed] if isinstance(listed, int) else listed or ()
+    elsewhere = model_config.hf_config_path
+    return files(model_config.model).end_tokens(files(elsewhere) if elsewhere else None)
 
 
 def _read_values(model_config: ModelConfig) -> dict[str, Any]:

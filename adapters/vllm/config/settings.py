@@ -10,7 +10,9 @@ from maxtext_vllm.config.schema import LORA_SETTINGS, VLLM_ARGUMENTS
 from maxtext_vllm.errors import ConfigError, suggest
 
 _SECTIONS = ("maxtext_config", "sharding")
-REPLICAS = "_replicas"  # The platform's note to the engines.
+# The platform's notes to the engines.
+REPLICAS = "_replicas"
+STOPS_AT_ONCE = "_stops_at_once"
 
 # What the engine takes from `maxtext_config`. Our other settings have a flag or a request field.
 ENGINE_SETTINGS = {
@@ -62,7 +64,7 @@ def section(values: Any, name: str, known: tuple[str, ...]) -> Mapping[str, Any]
 def additional(vllm_config: VllmConfig) -> Mapping[str, Any]:
     values = vllm_config.additional_config
     if isinstance(values, Mapping):
-        values = {key: value for key, value in values.items() if key != REPLICAS}
+        values = {key: values[key] for key in values if key not in (REPLICAS, STOPS_AT_ONCE)}
     return section(values, "additional_config", _SECTIONS)
 
 

@@ -6,6 +6,7 @@ from typing import Any, get_args
 from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.config.speculative import MTPModelTypes
 
+from maxtext_vllm.adapters.vllm.options import Options
 from maxtext_vllm.errors import ConfigError
 
 METHODS = "ngram", "draft_model", "eagle3", "mtp"
@@ -42,11 +43,11 @@ def check(vllm_config: VllmConfig) -> None:
     _check_method(config.method)
     if vllm_config.model_config.runner_type != "generate":
         raise ConfigError("A reward model generates nothing. Drop --speculative-config.")
-    for field in dataclasses.fields(SpeculativeConfig):
-        default = getattr(field.default, "default", field.default)
-        if field.name not in _HONOURED | _HARMLESS and getattr(config, field.name) != default:
+    defaults = {field.name: field.default for field in dataclasses.fields(SpeculativeConfig)}
+    for name, remedy in Options(_HONOURED, _HARMLESS, {}, "Drop it").unheeded(defaults):
+        if getattr(config, name) != getattr(defaults[name], "default", defaults[name]):
             raise ConfigError(
-                f"maxtext-vllm does not implement {field.name} in --speculative-config. Drop it."
+                f"maxtext-vllm does not implement {name} in --speculative-config. {remedy}."
             )
     if config.max_model_len and config.method != "draft_model":
         raise ConfigError("Only a draft model has a max_model_len of its own. Drop it.")

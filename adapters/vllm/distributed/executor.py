@@ -14,6 +14,7 @@ import jax
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from maxtext_vllm.adapters.vllm.config.host_flags import no_updates
+from maxtext_vllm.adapters.vllm.config.settings import STOPS_AT_ONCE
 from maxtext_vllm.adapters.vllm.distributed.agreement import describe_settings
 from maxtext_vllm.adapters.vllm.distributed.calls import Call, Calls
 from maxtext_vllm.adapters.vllm.distributed.meeting import HOSTS, Hosts, Place
@@ -34,6 +35,8 @@ class HostExecutor(UniProcExecutor):
 
     def _init_executor(self) -> None:
         share_log()
+        if self.vllm_config.additional_config.get(STOPS_AT_ONCE):
+            self.vllm_config.shutdown_timeout = 0
         self._hosts = self._meet()
         self._hosts.agree_on_settings(describe_settings(self.vllm_config))
         token = HOSTS.set(self._hosts)

@@ -18,37 +18,27 @@ from maxtext_vllm.adapters.vllm.environment import (
 )
 from maxtext_vllm.config import make_config
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.families import PLACEHOLDER_MODEL_TYPE
+from maxtext_vllm.families import text_config
+from maxtext_vllm.families.common.quantization import SCHEME_KEYS
+from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.source import Source
 
 if TYPE_CHECKING:
     from vllm import LLM
 
+_OF_THE_FILES = {*SCHEME_KEYS, "auto_map"}
+
 
 def engine_for(
     source: Source, mesh: Mesh, arguments: dict[str, Any], *, trainer_logprobs: bool
 ) -> "LLM":
-    """It takes and gives token ids. vLLM needs a config.json, for the vocabulary and the length.
-
-    The rest of that file is a placeholder, so the caller checks MaxText's name for the model and
-    its architecture keys against `source`, and the engine is not shown them.
-    """
+    """Returns an engine that takes and gives token ids, and is told of the source's own model."""
     prepare_environment()
     if uses_tpu_inference():
         raise ConfigError(f"This needs maxtext-vllm's own worker. Unset {TPU_WORKER}.")
-    from maxtext_vllm.adapters.vllm.config.model import ARCHITECTURE
     from maxtext_vllm.adapters.vllm.worker.sync import GIVEN, Given
 
     arguments = _for_the_engine(arguments)
-    values = {
-        "model_type": PLACEHOLDER_MODEL_TYPE,
-        "architectures": [ARCHITECTURE],
-        "vocab_size": source.config.vocab.size,
-        "max_position_embeddings": source.config.max_positions,
-        **dict.fromkeys(("hidden_size", "intermediate_size"), 64),
-        **dict.fromkeys(("num_hidden_layers", "num_attention_heads"), 1),
-        **dict.fromkeys(("bos_token_id", "eos_token_id")),
-    }
     fixed = {"skip_tokenizer_init": True, "generation_config": "vllm", "use_tqdm_on_load": False}
     # With no tokenizer, vLLM logs a traceback when it tries out the chat template.
     renderer = logging.getLogger("vllm.renderers.base")
@@ -59,7 +49,7 @@ def engine_for(
             tempfile.TemporaryDirectory(prefix="maxtext-vllm-") as folder,
             starting_a_rollout(trainer_logprobs),
         ):
-            Path(folder, "config.json").write_text(json.dumps(values))
+            Path(folder, "config.json").write_text(json.dumps(_config_values(source.config)))
             return start_engine({**arguments, **fixed, "model": folder})
     finally:
         GIVEN.reset(token)
@@ -78,7 +68,21 @@ def starting_a_rollout(trainer_logprobs: bool) -> Iterator[None]:
         TRAINER_LOGPROBS.reset(token)
 
 
+def _config_values(config: ModelConfig) -> dict[str, Any]:
+    """The decoder's part of its config.json, with no end token: each request brings its own."""
+    from maxtext_vllm.adapters.vllm.config.model import ARCHITECTURE
+
+    values = text_config(json.loads(config.config_json))
+    return {key: value for key, value in values.items() if key not in _OF_THE_FILES} | {
+        "architectures": [ARCHITECTURE],
+        "vocab_size": config.vocab.size,
+        "max_position_embeddings": config.max_positions,
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
+    }
+
+
 def _for_the_engine(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The caller has checked MaxText's name for the model, and its architecture keys."""
     additional = arguments.get("additional_config", {})
     given = make_config(additional.get("maxtext_config", {}))
     if given.load_parameters_path:

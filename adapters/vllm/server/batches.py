@@ -3,7 +3,6 @@
 import argparse
 import functools
 import json
-from collections.abc import Callable
 from typing import Any
 
 from fastapi import HTTPException
@@ -11,6 +10,7 @@ from vllm.exceptions import VLLMValidationError
 
 from maxtext_vllm.adapters.vllm.server import front_end, http_guard
 from maxtext_vllm.adapters.vllm.server.access import LOOPBACK
+from maxtext_vllm.compat.vllm import hooks
 from maxtext_vllm.compat.vllm.front_end import run_batch
 
 _EVERY_INTERFACE = "0.0.0.0"
@@ -25,16 +25,12 @@ def prepare_batch(args: argparse.Namespace) -> None:
 
 @functools.cache
 def _install() -> None:
-    run_batch.check_each_line(_checker)
+    front_end.prepare()
+    run_batch.check_each_line(_check)
 
 
-def _checker(engine: Any) -> Callable[[str, Any], None]:
-    front_end.prepare(engine)
-
-    def check(route: str, body: Any) -> None:
-        try:
-            http_guard.check_body(json.dumps(body).encode(), route, engine.vllm_config)
-        except HTTPException as error:
-            raise VLLMValidationError(error.detail) from None
-
-    return check
+def _check(route: str, body: Any) -> None:
+    try:
+        http_guard.check_body(json.dumps(body).encode(), route, hooks.last_config())
+    except HTTPException as error:
+        raise VLLMValidationError(error.detail) from None

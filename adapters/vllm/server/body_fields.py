@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping, Set
 from typing import Any
 
+from maxtext_vllm.adapters.vllm.options import Options
 from maxtext_vllm.errors import suggest
 
 
@@ -175,12 +176,11 @@ def _asks(values: Mapping[str, Any], name: str) -> bool:
 
 
 def _unknown(values: Mapping[str, Any], accepted: Set[str], where: str) -> str | None:
-    for name, value in values.items():
-        if name in accepted or value is None:
-            continue
+    given = (name for name, value in values.items() if value is not None)
+    for name, remedy in Options(accepted, frozenset(), REFUSED, _LEAVE_OUT).unheeded(given):
         if name in REFUSED or any(name in names for names in HONOURED.values()):
             if _asks(values, name):
-                return f"{name} has no effect in {where}. {REFUSED.get(name, _LEAVE_OUT)}."
+                return f"{name} has no effect in {where}. {remedy}."
         else:
             return (
                 f"{name[:100]!r} is not a field of {where}, and would be ignored."

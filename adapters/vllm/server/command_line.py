@@ -11,6 +11,8 @@ from maxtext_vllm.compat.vllm.front_end import parser as vllm_parser
 _PATH_ARGUMENTS = ("model_tag", "model", "tokenizer", "hf_config_path")
 # The last is the first to see a request.
 _MIDDLEWARE = (
+    "maxtext_vllm.adapters.vllm.server.front_end.PausesForUpdates",
+    "maxtext_vllm.adapters.vllm.server.front_end.BlamesClient",
     "maxtext_vllm.adapters.vllm.server.http_guard.Guard",
     "maxtext_vllm.adapters.vllm.server.front_end.Prepares",
     "maxtext_vllm.adapters.vllm.server.access.RequiresKey",

@@ -1,22 +1,21 @@
-"""What the server and `run-batch` both set up, once they have an engine."""
+"""What the server and `run-batch` both set up, and the server's calls to the worker."""
 
-from typing import Any
+import json
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.responses import JSONResponse
+from starlette.routing import get_route_path
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from vllm import envs
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 
-from maxtext_vllm.compat.vllm.engine import failed_requests
-from maxtext_vllm.compat.vllm.front_end import tool_calls, weight_versions
+from maxtext_vllm.compat.vllm.engine.failed_requests import BAD_REQUEST
+from maxtext_vllm.compat.vllm.front_end import failures
 from maxtext_vllm.compat.vllm.processes import stopping
 
 
-def prepare(engine: Any) -> None:
-    """`engine` is vLLM's `AsyncLLM`. `vllm launch render` has none."""
-    tool_calls.enforce_schemas()
-    if engine is not None:
-        failed_requests.report_failures(engine)
-        stopping.fail_what_is_left(engine)
-        weight_versions.change_version_with_weights(engine)
-        stopping.exit_with_error_if_dead(engine)
+def prepare() -> None:
+    failures.raise_failures()
+    stopping.end_with_the_engine()
 
 
 class Prepares:
@@ -27,8 +26,70 @@ class Prepares:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            state = scope["app"].state
-            prepare(state.engine_client)
-            if state.engine_client is not None:
-                failed_requests.report_bad_adapters(state.openai_serving_models)
+            prepare()
         await self._app(scope, receive, send)
+
+
+class BlamesClient:
+    """Middleware that answers with a 400 where the worker has refused a call.
+
+    Only the text of the worker's error reaches the server, which takes it for a fault of its own.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        held: list[Message] = []
+
+        async def hold_errors(message: Message) -> None:
+            if held or message.get("status") == 500:
+                held.append(message)
+            else:
+                await send(message)
+
+        try:
+            await self._app(scope, receive, hold_errors)
+            body = b"".join(message.get("body", b"") for message in held)
+            text = json.loads(body)["error"]["message"] if BAD_REQUEST.encode() in body else ""
+        except Exception as error:
+            if BAD_REQUEST not in (text := str(error)):
+                raise
+        if reason := text.partition(BAD_REQUEST)[2]:
+            await JSONResponse(create_error_response(reason).model_dump(), 400)(
+                scope, receive, send
+            )
+        else:
+            for message in held:
+                await send(message)
+
+
+class PausesForUpdates:
+    """Middleware that labels every token with the version of the weights that made it.
+
+    vLLM replaces the weights in one call and their version in the next, and steps run between them.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        finishes = (
+            scope.get("method") == "POST" and get_route_path(scope) == "/finish_weight_update"
+        )
+        engine = finishes and envs.VLLM_SERVER_DEV_MODE and scope["app"].state.engine_client
+        if not engine or await engine.is_paused():
+            await self._app(scope, receive, send)
+            return
+        answer: list[Message] = []
+
+        async def hold(message: Message) -> None:
+            answer.append(message)
+
+        await engine.pause_generation(mode="keep", clear_cache=False)
+        try:
+            await self._app(scope, receive, hold)
+        finally:
+            await engine.resume_generation()
+        for message in answer:
+            await send(message)

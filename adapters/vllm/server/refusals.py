@@ -10,8 +10,9 @@ import msgspec
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.pooling_params import PoolingParams
-from vllm.sampling_params import SamplingParams
+from vllm.sampling_params import SamplingParams, StructuredOutputsParams, check_json_nesting
 
+from maxtext_vllm.adapters.vllm.options import Options
 from maxtext_vllm.compat.vllm.sampling_params import verify_fields
 
 HONOURED = frozenset(
@@ -39,6 +40,9 @@ REFUSED = {
     "trace_decode_token_ids": "is not implemented. Use prompt_logprobs",
     "watermarking": _NOT_IMPLEMENTED,
 }
+_UNHEEDED = Options(HONOURED, HARMLESS, REFUSED, _NOT_IMPLEMENTED).unheeded(
+    SamplingParams.__struct_fields__
+)
 
 
 def check_options(params: SamplingParams | PoolingParams) -> None:
@@ -46,9 +50,9 @@ def check_options(params: SamplingParams | PoolingParams) -> None:
         _check_pooling(params)
         return
     verify_fields(params)
-    for name in set(params.__struct_fields__) - HONOURED - HARMLESS:
+    for name, reason in _UNHEEDED:
         if getattr(params, name):
-            refuse(name, REFUSED.get(name, _NOT_IMPLEMENTED))
+            refuse(name, reason)
     if params.seed is not None and params.seed < -1 < params.seed + params.n:
         refuse("seed", "would count up to -1, which means none, for one of n. Use 0 or more")
     for name in "whitespace_pattern", "disable_any_whitespace", "disable_additional_properties":
@@ -103,15 +107,41 @@ def check_request(request: Any, vllm_config: VllmConfig) -> None:
             "routed_experts_prompt_start", "has no effect without --enable-return-routed-experts"
         )
     if structured := params.structured_outputs:
-        # Not at the top: most servers never import the grammar libraries in their front end.
-        from maxtext_vllm.adapters.vllm.structured_output.planning import plan_for
-        from maxtext_vllm.adapters.vllm.structured_output.schemas import GrammarError
+        _check_constraint(structured, vllm_config)
+        structured._backend = _backend_for(params, vllm_config)
 
-        try:
-            plan = plan_for(structured, vllm_config.structured_outputs_config)
-        except GrammarError as error:
-            raise VLLMValidationError(str(error), parameter="structured_outputs") from None
-        structured._backend = plan.backend
+
+def _check_constraint(structured: StructuredOutputsParams, vllm_config: VllmConfig) -> None:
+    """Refuses what would crash a grammar's library before it could refuse it."""
+    if vllm_config.model_config.skip_tokenizer_init:
+        refuse("structured_outputs", "needs a tokenizer. Drop --skip-tokenizer-init")
+    for name in "choice", "grammar", "json", "structural_tag":
+        given = getattr(structured, name)
+        if given == [] or (isinstance(given, str) and not given.strip()):
+            refuse("structured_outputs", f"has an empty {name}. Fill it, or leave it out")
+    if structured.json_object is False:
+        refuse("structured_outputs", "has a json_object that is false. Leave it out")
+    if "\0" in (structured.regex or ""):
+        refuse("structured_outputs", "has a NUL character in its regex. Remove it")
+    check_json_nesting(structured.json)
+    check_json_nesting(structured.structural_tag, structural_tag=True)
+
+
+def _backend_for(params: SamplingParams, vllm_config: VllmConfig) -> str:
+    # Not at the top: most servers never import the grammar libraries in their front end.
+    from vllm.v1.structured_output import backend_outlines
+
+    from maxtext_vllm.adapters.vllm.structured_output.planning import plan_for
+    from maxtext_vllm.adapters.vllm.structured_output.schemas import GrammarError
+
+    try:
+        plan = plan_for(params.structured_outputs, vllm_config.structured_outputs_config)
+    except GrammarError as error:
+        raise VLLMValidationError(str(error), parameter="structured_outputs") from None
+    # That check would expand a schema to a regex, which has no bound on its length.
+    if plan.backend == "outlines" and params.structured_outputs.json is None:
+        backend_outlines.validate_structured_output_request_outlines(params)
+    return plan.backend
 
 
 def refuse_media(modality: str) -> NoReturn:

@@ -82,7 +82,7 @@ def _plan_or_reason(kind: Kind, text: str, options: _Options) -> Plan | str:
         given = _parsed(kind, text, options)
     except GrammarError as error:
         return str(error)
-    if options.backend not in ("auto", *planners):  # vLLM has checked it for that back end.
+    if options.backend not in ("auto", *planners):  # The caller has vLLM check it for that one.
         return Plan(options.backend, schemas={WHOLE_ANSWER: given} if kind is Kind.JSON else {})
     for name, planner in planners.items():
         if options.backend in ("auto", name):

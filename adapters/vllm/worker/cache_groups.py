@@ -18,7 +18,6 @@ from vllm.v1.kv_cache_interface import (
     SlidingWindowSpec,
 )
 
-from maxtext_vllm.compat.vllm.engine.grouped_pages import group_pages
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime.kv_cache.cache_layout import CacheGroup
 from maxtext_vllm.runtime.model_runner import ModelRunner
@@ -61,12 +60,10 @@ def prepare_scheduler(vllm_config: VllmConfig, executor: ModelRunner) -> None:
         )
 
 
-def group_pages_of(scheduler: Any, executor: ModelRunner) -> None:
+def count_every_groups_pages(cache: Any, executor: ModelRunner) -> None:
     """vLLM has sized one attention group's pages, and so has checked that a sequence fits there."""
     if (groups := executor.plan.attention_groups) == 1:
         return
-    group_pages(scheduler.kv_cache_manager, groups, executor.page_size)
-    cache = scheduler.cache_config
     cache.num_gpu_blocks *= groups
     cache.kv_cache_size_tokens *= groups
     cache.kv_cache_max_concurrency *= groups

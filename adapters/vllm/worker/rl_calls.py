@@ -1,8 +1,7 @@
 """The worker's answers to vLLM's calls for RL: adapters, sleep and weight updates."""
 
-import contextlib
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -15,23 +14,14 @@ from maxtext_vllm.adapters.vllm.worker.lora import AdapterStore
 from maxtext_vllm.adapters.vllm.worker.sync import SyncingRunner
 from maxtext_vllm.adapters.vllm.worker.weight_updates import StagedWeights, WeightUpdate
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
-from maxtext_vllm.compat.vllm.engine.failed_requests import BAD_REQUEST
-from maxtext_vllm.errors import ConfigError, WeightsError
+from maxtext_vllm.compat.vllm.engine.failed_requests import blaming_the_caller
+from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.runtime.offload import OffloadedWeights, free_devices
 from maxtext_vllm.source import Source
 from maxtext_vllm.weights.lora.adapter_reader import AdapterReader
 
 logger = logging.getLogger(__name__)
-
-
-@contextlib.contextmanager
-def _blaming_the_caller() -> Iterator[None]:
-    """Only an error's text reaches the front end, which makes this one a 400."""
-    try:
-        yield
-    except (ConfigError, WeightsError) as error:
-        raise type(error)(f"{BAD_REQUEST}{error}") from None
 
 
 class RlCalls:
@@ -64,7 +54,7 @@ class RlCalls:
             raise ConfigError("The engine takes no adapters. Start it with --enable-lora.")
         return self._store
 
-    @_blaming_the_caller()
+    @blaming_the_caller()
     def add_lora(self, lora_request: LoRARequest) -> bool:
         self._adapters.load(lora_request, afresh=True)
         return True
@@ -112,7 +102,7 @@ class RlCalls:
             for runner in self._runners:
                 runner.kv_cache.ensure_allocated()
 
-    @_blaming_the_caller()
+    @blaming_the_caller()
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
         if init_info:
             raise ConfigError(
@@ -122,27 +112,27 @@ class RlCalls:
     def shutdown_weight_transfer_engine(self) -> None:
         self._update.abandon()
 
-    @_blaming_the_caller()
+    @blaming_the_caller()
     def start_weight_update(self) -> None:
         if not isinstance(self.model_runner, SyncingRunner):
             raise ConfigError("A reward model's weights are not updated. Restart the server.")
         self._update.start()
 
-    @_blaming_the_caller()
+    @blaming_the_caller()
     def start_draft_weight_update(self) -> None:
         raise ConfigError("A draft model's weights are not updated. Restart the server.")
 
-    @_blaming_the_caller()
+    @blaming_the_caller()
     def update_weights(self, update_info: Any) -> None:
         values = config_values(self.vllm_config.model_config)
         self._update.receive(update_info, values, engine_settings(self.vllm_config))
 
-    @_blaming_the_caller()
+    @blaming_the_caller()
     def finish_weight_update(self) -> None:
         self._require_weights_awake()
         self._replace(self._update.take())
 
-    @_blaming_the_caller()
+    @blaming_the_caller()
     def reload_weights(self) -> None:
         """Those that the engine started with."""
         self._require_weights_awake()

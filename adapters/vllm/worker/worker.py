@@ -34,6 +34,8 @@ from maxtext_vllm.adapters.vllm.worker.pooling import PoolingRunner
 from maxtext_vllm.adapters.vllm.worker.rl_calls import RlCalls
 from maxtext_vllm.adapters.vllm.worker.sync import GIVEN, SyncingRunner
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
+from maxtext_vllm.compat.vllm.engine.engine_core import announce_worker
+from maxtext_vllm.compat.vllm.engine.grouped_pages import PageGroups
 from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.runtime.compilation.compile_cache import enable_compile_cache
 from maxtext_vllm.runtime.drafts.draft_runner import keeps_every_page
@@ -55,6 +57,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
 
     def init_device(self) -> None:
         share_log()
+        announce_worker(self)
         self._given = GIVEN.get()
         if self._given:
             self._mesh = self._given.mesh
@@ -128,10 +131,14 @@ class MaxTextWorker(RlCalls, WorkerBase):
             taps=head.taps if head else (),
         )
 
+    @property
+    def page_groups(self) -> PageGroups:
+        return PageGroups(self._executor.plan.attention_groups, self._executor.page_size)
+
     def link(self, scheduler: Any) -> None:
-        """Once vLLM has made it. A follower has none."""
+        """The scheduler calls this when it has been made. A follower has none."""
         self.restart_requests = lambda: scheduler.reset_prefix_cache(True)
-        cache_groups.group_pages_of(scheduler, self._executor)
+        cache_groups.count_every_groups_pages(self.cache_config, self._executor)
 
     def admit(self, request: Any) -> None:
         """vLLM's `EngineCoreRequest`, before it is hashed. This may run beside a step."""

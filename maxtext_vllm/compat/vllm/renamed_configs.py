@@ -4,13 +4,14 @@ After Kimi K2, DeepSeek V3 is saved as `kimi_k2` and loads with random experts. 
 subclass to rename. This can go when `_register_config_class` stops renaming its argument.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
+from transformers import AutoConfig
 from vllm.transformers_utils import config as vllm_config
 from vllm.transformers_utils import configs
-
-from maxtext_vllm.compat.patch import patch
 
 _BORROWED = {
     model_type: name
@@ -36,14 +37,17 @@ def __getattr__(name: str) -> Any:
 
 def keep_transformers_names() -> None:
     registry = vllm_config._CONFIG_REGISTRY
-    parents_names = {}
     for model_type in _BORROWED:
-        if (own_name := registry[model_type].model_type) != model_type:
+        if registry[model_type].model_type != model_type:
             registry[model_type] = _subclass(model_type)
-            parents_names[_subclass(model_type)] = own_name
 
-    @patch(vllm_config, "_register_config_class")
-    def register(original: Any, model_type: str, config_class: type) -> None:
-        # When `hf_overrides` changes the type, vLLM would give the subclass its parent's place too.
-        if parents_names.get(config_class) != model_type:
-            original(model_type, config_class)
+
+@contextlib.contextmanager
+def transformers_keeps_its_classes() -> Iterator[None]:
+    """When `hf_overrides` changes the type, vLLM gives the subclass its parent's place too."""
+    try:
+        yield
+    finally:
+        for name in _BORROWED.values():
+            parent = getattr(configs, name)
+            AutoConfig.register(parent.model_type, parent, exist_ok=True)

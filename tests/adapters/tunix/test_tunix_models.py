@@ -17,6 +17,7 @@ from tunix.rl.rollout.vllm_rollout import VllmRollout
 
 from maxtext_vllm import MaxTextRollout, initialize
 from maxtext_vllm.adapters.vllm.rl import tunix_actors
+from maxtext_vllm.compat.vllm import hooks
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.utils import versions
 from maxtext_vllm.weights.trainer.live import LiveWeights

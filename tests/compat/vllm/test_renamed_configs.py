@@ -5,9 +5,11 @@ import pickle
 
 import pytest
 import transformers
+from vllm import EngineArgs
 from vllm.plugins import load_general_plugins
 from vllm.transformers_utils import config as vllm_config
 
+from maxtext_vllm.compat.vllm.renamed_configs import transformers_keeps_its_classes
 from tests.helpers import models
 
 
@@ -23,9 +25,17 @@ def test_deepseek_keeps_its_name(stored, served, tmp_path):
     load_general_plugins()
     folder = models.copy_of("deepseek3", tmp_path / "model", model_type=stored)
     overrides = {} if stored == served else {"model_type": served}
-    config = vllm_config.get_config(folder, trust_remote_code=False, hf_overrides_kw=overrides)
+    with transformers_keeps_its_classes():
+        config = vllm_config.get_config(folder, trust_remote_code=False, hf_overrides_kw=overrides)
     vllm_config._maybe_register_hf_config(config)
     assert pickle.loads(pickle.dumps(config)).model_type == served
     plain = transformers.AutoConfig.from_pretrained(models.Fixture("deepseek3").hf)
     assert type(plain) is transformers.DeepseekV3Config
     assert plain.to_dict()["model_type"] == "deepseek_v3"
+
+
+def test_an_engines_overrides_leave_transformers_its_class():
+    folder = str(models.Fixture("deepseek3").hf)
+    overrides = {"model_type": "kimi_k2"}
+    EngineArgs(folder, hf_overrides=overrides, skip_tokenizer_init=True).create_engine_config()
+    assert type(transformers.AutoConfig.from_pretrained(folder)) is transformers.DeepseekV3Config

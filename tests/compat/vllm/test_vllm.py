@@ -1,6 +1,7 @@
 """Each test shows the fault that a patch of vLLM is for. When one fails, drop the patch."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import inspect
 import re
@@ -33,7 +34,7 @@ from maxtext_vllm.compat.vllm import gpu_ids
 from maxtext_vllm.compat.vllm.engine.empty_tensors import sendable_tensor
 from maxtext_vllm.compat.vllm.engine.engine_process import engine_owns_process
 from maxtext_vllm.compat.vllm.engine.failed_requests import FailsRequestsAlone, OutputWithFailures
-from maxtext_vllm.compat.vllm.engine.grouped_pages import group_pages
+from maxtext_vllm.compat.vllm.engine.grouped_pages import GroupsPages, PageGroups
 from maxtext_vllm.compat.vllm.front_end import parser as vllm_parser
 from maxtext_vllm.compat.vllm.processes import stopping
 from maxtext_vllm.compat.vllm.sampling_params import verify_fields
@@ -215,8 +216,8 @@ def test_hosts():
 
 def test_grouped_pages(config):
     scheduler = with_two_equal_requests(Scheduler, config)
-    grouped = with_two_equal_requests(Scheduler, config)
-    group_pages(grouped.kv_cache_manager, 2, PAGE)
+    kind = functools.partial(GroupsPages, page_groups=PageGroups(2, PAGE))
+    grouped = with_two_equal_requests(kind, config)
     for each in scheduler, grouped:
         hasher = kv_cache_utils.get_request_block_hasher(PAGE, sha256)
         each.add_request(Request("c", [7] * 20, SamplingParams(), None, block_hasher=hasher))
@@ -245,7 +246,7 @@ def test_tool_calls():
     from vllm.tool_parsers.utils import extract_types_from_schema
 
     tools = [ChatCompletionToolsParam(function={"name": "f"})]
-    resolve = inspect.unwrap(registry.resolve_tool_strictness)
+    resolve = registry.resolve_tool_strictness
     (tool,) = resolve(tools, "required", registry.ToolStrictLevel.AUTO)
     assert tool.function.strict is False
     for schema in {"$ref": "#/$defs/an_object"}, {"const": 7}:
@@ -256,14 +257,14 @@ def test_chat_templates(config, tiny_llama):
     from vllm.renderers import hf
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_llama)
-    render = inspect.unwrap(hf.safe_apply_chat_template)
+    render = hf.safe_apply_chat_template
     arguments = config.model_config, tokenizer, [{"role": "user", "content": "w9"}]
     assert render(*arguments, tools=[{"name": "f"}]) == render(*arguments, tools=[])
 
 
 def test_options_with_drafts():
     with pytest.raises(Exception, match="min_p"):
-        inspect.unwrap(SamplingParams._validate_spec_decode)(SamplingParams(min_p=0.1), object())
+        SamplingParams._validate_spec_decode(SamplingParams(min_p=0.1), object())
 
 
 def test_run_batch():

@@ -7,20 +7,29 @@ platform say which pages may go together.
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+from vllm.v1.core import kv_cache_coordinator
+from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import (
     FreeKVCacheBlockQueue,
     KVCacheBlock,
     make_block_hash_with_group_id,
 )
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
-from maxtext_vllm.compat.patch import patch
+from maxtext_vllm.compat.patch import patched
 
 # A request follows its cached prefix to a group that is fuller by up to so many times its length.
 _PREFIX_WORTH = 2
+
+
+class PageGroups(NamedTuple):
+    groups: int
+    page_size: int
 
 
 class _FreePages:
@@ -56,71 +65,77 @@ class _FreePages:
             self._queues[self.group_of(page)].append(page)
 
 
-class _GroupedPages:
-    def __init__(self, manager: KVCacheManager, groups: int, page_size: int) -> None:
-        self._manager = manager
-        self._pool = manager.block_pool
-        self._groups = groups
-        self._page_size = page_size
-        self._homes: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()
-        self.free = _grow(self._pool, groups)
+class _GroupedPool(BlockPool):
+    """vLLM's own pages are the first group's."""
 
-    def get_computed_blocks(self, original: Any, request: Request) -> Any:
-        """vLLM asks this of each request that has no pages, before it gives it any."""
-        home = max(range(self._groups), key=lambda group: self._appeal(request, group))
-        self._homes[request] = home
-        with self._within(home):
-            return original(request)
+    def __init__(self, groups: int, **options: Any) -> None:
+        super().__init__(**options)
+        size = options["num_gpu_blocks"]
+        queues = [self.free_block_queue]  # type: ignore[has-type]
+        for first in range(size, groups * size, size):
+            pages = [KVCacheBlock(number, pool=self) for number in range(first, first + size)]
+            self.blocks += pages
+            queues.append(FreeKVCacheBlockQueue(pages))
+        self.num_gpu_blocks = groups * size
+        self.free_block_queue = _FreePages(queues, size)
 
-    def allocate_slots(self, original: Any, request: Request, *args: Any, **kwargs: Any) -> Any:
-        with self._within(self._homes[request]):
-            return original(request, *args, **kwargs)
-
-    def get_cached_block(
-        self, original: Any, block_hash: Any, kv_cache_group_ids: list[int]
-    ) -> Any:
+    def get_cached_block(self, block_hash: Any, kv_cache_group_ids: list[int]) -> Any:
         keys = (make_block_hash_with_group_id(block_hash, id_) for id_ in kv_cache_group_ids)
         pages = list(map(self._cached_here, keys))
         return pages if all(pages) else None
 
     def _cached_here(self, key: Any) -> KVCacheBlock | None:
-        found = self._pool.cached_block_hash_to_block._cache.get(key, {})
+        found = self.cached_block_hash_to_block._cache.get(key, {})
         copies = found.values() if isinstance(found, dict) else [found]
-        return next((p for p in copies if self.free.group_of(p) == self.free.current), None)
+        free = self.free_block_queue
+        return next((page for page in copies if free.group_of(page) == free.current), None)
+
+
+class _GroupedManager(KVCacheManager):
+    """Takes over from the manager that the scheduler has made, before any request has come."""
+
+    def __init__(self, made: KVCacheManager, groups: PageGroups) -> None:
+        self.__dict__ = dict(vars(made))
+        self._groups = groups
+        self._free: _FreePages = self.block_pool.free_block_queue
+        self._homes: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()
+
+    def get_computed_blocks(self, request: Request) -> Any:
+        """vLLM asks this of each request that has no pages, before it gives it any."""
+        home = max(range(self._groups.groups), key=lambda group: self._appeal(request, group))
+        self._homes[request] = home
+        with self._within(home):
+            return super().get_computed_blocks(request)
+
+    def allocate_slots(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        with self._within(self._homes[request]):
+            return super().allocate_slots(request, *args, **kwargs)
 
     def _appeal(self, request: Request, group: int) -> tuple[bool, int]:
         cached = 0
         with self._within(group):
-            room = self.free.num_free_blocks * self._page_size
-            if self._manager.prefix_cache_lookup_enabled(request):
-                find = self._manager.coordinator.find_longest_cache_hit
+            room = self._free.num_free_blocks * self._groups.page_size
+            if self.prefix_cache_lookup_enabled(request):
+                find = self.coordinator.find_longest_cache_hit
                 _, cached, _ = find(request.block_hashes, request.num_tokens - 1)
         return room + cached >= request.num_tokens, room + _PREFIX_WORTH * cached
 
     @contextlib.contextmanager
     def _within(self, group: int) -> Iterator[None]:
-        self.free.current = group
+        self._free.current = group
         try:
             yield
         finally:
-            self.free.current = None
+            self._free.current = None
 
 
-def _grow(pool: Any, groups: int) -> _FreePages:
-    size = pool.num_gpu_blocks
-    queues = [pool.free_block_queue]
-    for first in range(size, groups * size, size):
-        pages = [KVCacheBlock(number, pool=pool) for number in range(first, first + size)]
-        pool.blocks += pages
-        queues.append(FreeKVCacheBlockQueue(pages))
-    pool.num_gpu_blocks = groups * size
-    return _FreePages(queues, size)
+class GroupsPages(Scheduler):
+    kv_cache_manager: KVCacheManager
 
-
-def group_pages(manager: KVCacheManager, groups: int, page_size: int) -> None:
-    """Before any request has come. The manager's own pages become the first group's."""
-    grouped = _GroupedPages(manager, groups, page_size)
-    manager.block_pool.free_block_queue = grouped.free
-    patch(manager.block_pool, "get_cached_block")(grouped.get_cached_block)
-    patch(manager, "get_computed_blocks")(grouped.get_computed_blocks)
-    patch(manager, "allocate_slots")(grouped.allocate_slots)
+    def __init__(self, *args: Any, page_groups: PageGroups, **kwargs: Any) -> None:
+        if page_groups.groups == 1:
+            super().__init__(*args, **kwargs)
+            return
+        with patched(kv_cache_coordinator, "BlockPool", partial(_GroupedPool, page_groups.groups)):
+            super().__init__(*args, **kwargs)
+        self.kv_cache_manager = _GroupedManager(self.kv_cache_manager, page_groups)

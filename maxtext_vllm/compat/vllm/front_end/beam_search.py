@@ -4,7 +4,7 @@ vLLM's beam search asks the tokenizer for its one, and runs past the others. Thi
 reads generation_config.json, as its other requests do.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -42,30 +42,28 @@ class _With:
         return getattr(self._inner, name)
 
 
-def stop_at_every_end_token() -> None:
-    when_imported(f"{_PACKAGE}.online", _patch_server)
-    when_imported(f"{_PACKAGE}.offline", _patch_llm)
+def stop_at_every_end_token(end_tokens: Callable[[Any], Sequence[int]]) -> None:
+    """`end_tokens` is given vLLM's `ModelConfig`."""
 
+    def knowing_ends(searcher: Any) -> Any:
+        listed = hooks.is_active() and end_tokens(searcher.renderer.model_config)
+        if not listed:
+            return searcher
+        tokenizer = searcher.renderer.get_tokenizer()
+        knowing = _With(tokenizer, eos_token_id=_AnyOf([tokenizer.eos_token_id, *listed]))
+        return _With(searcher, renderer=_With(searcher.renderer, get_tokenizer=lambda: knowing))
 
-def _patch_server(module: ModuleType) -> None:
-    @patch(module.BeamSearchOnlineMixin, "beam_search")
-    def search(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(_knowing_ends(self, self.engine_client), *args, **kwargs)
+    def patch_server(module: ModuleType) -> None:
+        @patch(module.BeamSearchOnlineMixin, "beam_search")
+        def search(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+            return original(knowing_ends(self), *args, **kwargs)
 
+    def patch_llm(module: ModuleType) -> None:
+        @patch(module.BeamSearchOfflineMixin, "beam_search")
+        def search(original: Any, self: Any, prompts: Any, params: Any, *a: Any, **kw: Any) -> Any:
+            # A grammar needs the tokenizer itself, and allows no end token but that one's.
+            searcher = self if params.structured_outputs else knowing_ends(self)
+            return original(searcher, prompts, params, *a, **kw)
 
-def _patch_llm(module: ModuleType) -> None:
-    @patch(module.BeamSearchOfflineMixin, "beam_search")
-    def search(original: Any, self: Any, prompts: Any, params: Any, *args: Any, **kw: Any) -> Any:
-        # A grammar needs the tokenizer itself, and allows no end token but that one's.
-        searcher = self if params.structured_outputs else _knowing_ends(self, self.llm_engine)
-        return original(searcher, prompts, params, *args, **kw)
-
-
-def _knowing_ends(searcher: Any, engine: Any) -> Any:
-    listed = engine.input_processor.generation_config_fields.get("eos_token_id")
-    if not (hooks.is_active() and listed):
-        return searcher
-    tokenizer = searcher.renderer.get_tokenizer()
-    ends = _AnyOf([tokenizer.eos_token_id, *([listed] if isinstance(listed, int) else listed)])
-    knowing = _With(tokenizer, eos_token_id=ends)
-    return _With(searcher, renderer=_With(searcher.renderer, get_tokenizer=lambda: knowing))
+    when_imported(f"{_PACKAGE}.online", patch_server)
+    when_imported(f"{_PACKAGE}.offline", patch_llm)

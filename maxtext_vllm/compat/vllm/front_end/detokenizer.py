@@ -5,12 +5,20 @@ does when the prompt ends within a character. Then the whole prompt comes out as
 This can go when the tokenizers library mends that.
 """
 
+import contextlib
+import contextvars
+import functools
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from vllm.v1.engine.detokenizer import FastIncrementalDetokenizer
+from vllm.v1.engine.detokenizer import (
+    BaseIncrementalDetokenizer,
+    FastIncrementalDetokenizer,
+    IncrementalDetokenizer,
+    uses_fast_detokenizer,
+)
 
 from maxtext_vllm.compat.patch import patch
 
@@ -18,6 +26,8 @@ _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _MOST_BYTES = 4  # Of a character, and so the most tokens that one can take.
 
 type Decode = Callable[[list[int]], str]
+
+_GIVEN: contextvars.ContextVar[Decode | None] = contextvars.ContextVar("decode", default=None)
 
 
 class TextStream:
@@ -64,18 +74,50 @@ def _context(decode: Decode, prompt: Sequence[int]) -> list[int]:
     return last[1 - _MOST_BYTES :]
 
 
+class _FastDetokenizer(FastIncrementalDetokenizer):
+    stream: Any
+
+    def __init__(self, tokenizer: Any, request: Any) -> None:
+        super().__init__(tokenizer, request)
+        decode = functools.partial(
+            self.tokenizer.decode, skip_special_tokens=self.skip_special_tokens
+        )
+        del self.stream  # Raises if vLLM has renamed it.
+        self.stream = _DecodeStream(decode, request.prompt_token_ids or ())
+
+
 class _DecodeStream(TextStream):
     def step(self, tokenizer: Any, token: int) -> str:  # type: ignore[override]
         return super().step(token)
 
 
-def replace_decode_stream() -> None:
-    @patch(FastIncrementalDetokenizer, "__init__")
-    def start(original: Any, self: Any, tokenizer: Any, request: Any) -> None:
-        original(self, tokenizer, request)
-        inner, skip = self.tokenizer, self.skip_special_tokens
-        del self.stream  # Raises if vLLM has renamed it.
-        self.stream = _DecodeStream(
-            lambda tokens: inner.decode(tokens, skip_special_tokens=skip),
-            request.prompt_token_ids or (),
-        )
+class _GivenDetokenizer(BaseIncrementalDetokenizer):
+    def __init__(self, decode: Decode, request: Any) -> None:
+        super().__init__(request)
+        self._stream = TextStream(decode, request.prompt_token_ids)
+
+    def decode_next(self, next_token_id: int) -> str:
+        return self._stream.step(next_token_id)
+
+
+@contextlib.contextmanager
+def decoding_with(decode: Decode | None) -> Iterator[None]:
+    """Lets the requests that are added meanwhile stop at a string, though there is no tokenizer.
+
+    vLLM loads one only from a folder or by name, and without one it ignores `stop`.
+    """
+    token = _GIVEN.set(decode)
+    try:
+        yield
+    finally:
+        _GIVEN.reset(token)
+
+
+def choose_detokenizers() -> None:
+    @patch(IncrementalDetokenizer, "from_new_request")
+    def choose(original: Any, tokenizer: Any, request: Any) -> Any:
+        if decode := _GIVEN.get():
+            return _GivenDetokenizer(decode, request)
+        if uses_fast_detokenizer(tokenizer):
+            return _FastDetokenizer(tokenizer, request)
+        return original(tokenizer, request)

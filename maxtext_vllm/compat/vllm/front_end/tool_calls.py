@@ -9,9 +9,11 @@ import functools
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
+from vllm.parser.abstract_parser import DelegatingParser
 from vllm.parser.engine import parser_engine
+from vllm.parser.harmony import HarmonyParser
 from vllm.renderers.online_renderer import OnlineRenderer
-from vllm.tool_parsers import structural_tag_registry
+from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 from vllm.tool_parsers.utils import get_function_tools
 
 from maxtext_vllm.compat.patch import patch
@@ -21,35 +23,38 @@ from maxtext_vllm.compat.vllm.front_end.xml_arguments import typed_properties
 
 @functools.cache
 def enforce_schemas() -> None:
-    if not hooks.is_active():
-        return
-
-    @patch(structural_tag_registry, "resolve_tool_strictness")
-    def resolve(original: Any, tools: Any, tool_choice: Any, level: Any) -> Any:
-        if _is_forced(tool_choice):
-            make_strict = structural_tag_registry._with_tool_strict
-            tools = [make_strict(t, True) if _strict(t) is None else t for t in tools]
-        return original(tools, tool_choice, level)
-
-    @patch(OnlineRenderer, "preprocess_chat")
-    async def preprocess(original: Any, renderer: Any, request: Any, *args: Any, **kw: Any) -> Any:
-        rendered = await original(renderer, request, *args, **kw)
-        _require_shown(request)
-        _require_grammar(request)
-        return rendered
-
-    @patch(OnlineRenderer, "adjust_harmony_request")
-    def adjust(original: Any, renderer: Any, request: Any) -> None:
-        """gpt-oss has no chat template, and takes this way instead."""
-        original(renderer, request)
-        _require_grammar(request)
+    @patch(OnlineRenderer, "__init__")
+    def start(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if hooks.is_active():
+            self.parser = type("EnforcingParser", (_Enforces, self.parser or DelegatingParser), {})
 
     @patch(parser_engine, "find_tool_properties")
     def find(original: Any, tools: Any, name: str) -> Any:
-        for function in map(_function, tools or ()):
+        for function in map(_function, tools if tools and hooks.is_active() else ()):
             if getattr(function, "name", None) == name and getattr(function, "parameters", None):
                 return typed_properties(function.parameters)
         return original(tools, name)
+
+
+class _Enforces:
+    """Is mixed into the parser that gives a request its grammar, once the prompt is rendered."""
+
+    def adjust_request(self, request: Any) -> Any:
+        tools = request.tools
+        if tools and not isinstance(self, HarmonyParser):  # That has built-in tools.
+            _require_shown(tools)
+        if tools and _is_forced(request.tool_choice):
+            if all(_strict(tool) is not False for tool in tools):
+                self.tool_strict_level = ToolStrictLevel.PARAMETER
+            else:
+                request.tools = [_strict_unless_said(tool) for tool in tools]
+        try:
+            adjusted = super().adjust_request(request)  # type: ignore[misc]
+        finally:
+            request.tools = tools
+        _require_grammar(adjusted)
+        return adjusted
 
 
 def _function(tool: Any) -> Any:
@@ -61,12 +66,20 @@ def _strict(tool: Any) -> bool | None:
     return getattr(_function(tool), "strict", None)
 
 
+def _strict_unless_said(tool: Any) -> Any:
+    tool = tool.model_copy(deep=True)
+    for function in map(_function, getattr(tool, "tools", [tool])):  # A namespace holds several.
+        if getattr(function, "strict", False) is None:
+            function.strict = True
+    return tool
+
+
 def _is_forced(tool_choice: Any) -> bool:
     return tool_choice not in (None, "none", "auto")
 
 
-def _require_shown(request: Any) -> None:
-    for tool in getattr(request, "tools", None) or ():
+def _require_shown(tools: Any) -> None:
+    for tool in tools:
         if not get_function_tools([tool]):
             raise VLLMValidationError(
                 f"A tool of the type {tool.type} is never shown to this model. Leave it out.",
@@ -75,8 +88,8 @@ def _require_shown(request: Any) -> None:
 
 
 def _require_grammar(request: Any) -> None:
-    """The tool parser has had its turn to give the request one. /tokenize has no `tool_choice`."""
-    choice = getattr(request, "tool_choice", None)
+    """The tool parser has had its turn to give the request one."""
+    choice = request.tool_choice
     if choice in (None, "none") or not request.tools or request.extract_structured_outputs():
         return
     if _is_forced(choice) or any(map(_strict, request.tools)):

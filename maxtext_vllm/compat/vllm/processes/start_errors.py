@@ -9,6 +9,7 @@ import logging
 import os
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ import pydantic
 from maxtext_vllm.compat.patch import patch
 from maxtext_vllm.errors import ConfigError, WeightsError
 
-_REPORT = "MAXTEXT_VLLM_START_REPORT"  # The file in which an engine leaves its error.
+_REPORT = "MAXTEXT_VLLM_START_REPORT"  # In the name of the file for an engine's error.
 
 
 class EngineStartError(RuntimeError):
@@ -29,34 +30,32 @@ def carry_engine_errors() -> None:
 
     logging.getLogger("vllm.v1.engine.core").addFilter(_report)
 
-    @patch(utils.CoreEngineProcManager, "__init__")
-    def start_with_report(start: Any, self: Any, *arguments: Any, **options: Any) -> None:
-        # It is deleted with the manager.
-        self.start_report = tempfile.NamedTemporaryFile(prefix="maxtext-vllm-")  # noqa: SIM115
-        os.environ[_REPORT] = self.start_report.name
-        try:
-            start(self, *arguments, **options)
-        finally:
-            del os.environ[_REPORT]
+    os.environ.setdefault(_REPORT, uuid.uuid4().hex)
 
     @patch(utils, "wait_for_engine_startup")
     def wait_for_report(wait: Any, *arguments: Any, **options: Any) -> None:
+        report = _report_file(os.getpid())
+        report.touch(0o600)
         try:
             wait(*arguments, **options)
         except RuntimeError:
-            manager = (options.get("launch") or arguments[-1]).engine_manager
-            report = getattr(manager, "start_report", None)
-            if report and (cause := Path(report.name).read_text("utf-8")):
+            if cause := report.read_text("utf-8"):
                 raise EngineStartError(f"The engine did not start. {cause}") from None
             raise
+        finally:
+            report.unlink()
+
+
+def _report_file(front_end: int) -> Path:
+    """It exists while that process waits for its engines, which wait for it before they start."""
+    return Path(tempfile.gettempdir(), f"maxtext-vllm-{os.environ[_REPORT]}-{front_end}")
 
 
 def _report(record: logging.LogRecord) -> bool:
-    if record.msg == "EngineCore failed to start." and record.exc_info and _REPORT in os.environ:
-        error = record.exc_info[1]
-        assert error is not None
-        cause = _plain_message(error) or f"{type(error).__name__}: {error}"
-        Path(os.environ[_REPORT]).write_text(cause, "utf-8", errors="replace")
+    failed = record.msg == "EngineCore failed to start." and record.exc_info and record.exc_info[1]
+    if failed and (report := _report_file(os.getppid())).exists():
+        cause = _plain_message(failed) or f"{type(failed).__name__}: {failed}"
+        report.write_text(cause, "utf-8", errors="replace")
     return True
 
 

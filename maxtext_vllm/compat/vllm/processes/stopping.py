@@ -1,6 +1,8 @@
-"""How `vllm serve` ends: on a signal at any time, on all its hosts, and with the right status."""
+"""How `vllm serve` ends: on a signal at any time, and with the right status."""
 
+import contextlib
 import functools
+import weakref
 from typing import Any
 
 from vllm.v1.engine import utils
@@ -21,36 +23,29 @@ def heed_signals_while_starting() -> None:
 
 
 @functools.cache
-def let_engines_say_goodbye() -> None:
-    """By default vLLM kills an engine at once, which its other hosts would take for a crash.
+def end_with_the_engine() -> None:
+    """Fails the requests that are left, and exits with an error if the engine has died.
 
-    This can go when vLLM gives every platform the few seconds that it gives ROCm.
+    vLLM cancels the task that would tell requests of the engine's end, and then waits for them. Its
+    status is 0 after a death, at which no supervisor restarts it. This can go when it mends both.
     """
+    from vllm.v1.engine.async_llm import AsyncLLM
 
-    @patch(utils, "get_engine_process_shutdown_timeout")
-    def timeout(
-        original: Any, for_requests: float | None, for_the_process: float | None
-    ) -> float | None:
-        return None if for_requests == for_the_process == 0 else for_the_process
+    stopped: weakref.WeakSet[Any] = weakref.WeakSet()
 
-
-def fail_what_is_left(engine: Any) -> None:
-    """vLLM cancels the task that would tell requests of the engine's end, and then waits for them.
-
-    This can go when `AsyncLLM.shutdown` fails its requests.
-    """
-    engine.output_handler.add_done_callback(
-        lambda _: engine.output_processor.propagate_error(EngineDeadError())
-    )
-
-
-def exit_with_error_if_dead(engine: Any) -> None:
-    """A supervisor restarts a server that fails. This can go when vLLM's status is not 0 then."""
-
-    @patch(engine, "shutdown")
-    def shutdown(original: Any, *args: Any, **kwargs: Any) -> None:
-        del engine.shutdown  # Later calls find an engine that the first has stopped.
-        died = engine.errored
-        original(*args, **kwargs)
+    @patch(AsyncLLM, "shutdown")
+    def shutdown(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        handler = getattr(self, "output_handler", None)  # It has none if it did not start.
+        if handler is None or self in stopped:
+            original(self, *args, **kwargs)
+            return
+        stopped.add(self)
+        died = self.errored
+        with contextlib.suppress(RuntimeError):  # The loop has closed, with its requests.
+            handler.get_loop().call_soon_threadsafe(
+                handler.add_done_callback,
+                lambda _: self.output_processor.propagate_error(EngineDeadError()),
+            )
+        original(self, *args, **kwargs)
         if died:
             raise SystemExit("The engine died. The log above gives the cause, if it left one.")

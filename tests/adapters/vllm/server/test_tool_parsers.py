@@ -9,13 +9,11 @@ from vllm.exceptions import VLLMValidationError
 from vllm.renderers import renderer_from_config
 from vllm.renderers.online_renderer import OnlineRenderer
 
-from maxtext_vllm.compat.vllm.front_end import tool_calls
 from tests.helpers import models
 
 
 def rendered(folder, parser, choice, strict):
     config = EngineArgs(model=str(folder)).create_engine_config()
-    tool_calls.enforce_schemas()
     renderer = OnlineRenderer(
         config.model_config,
         renderer_from_config(config),

@@ -1,0 +1,99 @@
+"""vLLM's renderers, which here refuse what the model would never see."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+from vllm.renderers import ChatParams, hf, mistral
+
+from maxtext_vllm.adapters.vllm.server.refusals import refuse_media
+from maxtext_vllm.compat.vllm import hooks
+
+_MEDIA = re.compile("image|audio|video")
+
+
+class _RefusesMedia:
+    """vLLM would say that the checkpoint is not multimodal, and only once it has fetched a file."""
+
+    def render_chat(self, conversations: Any, *args: Any, **kwargs: Any) -> Any:
+        texts = list(map(_text_only, conversations))
+        return super().render_chat(texts, *args, **kwargs)  # type: ignore[misc]
+
+    async def render_chat_async(self, conversations: Any, *args: Any, **kwargs: Any) -> Any:
+        texts = list(map(_text_only, conversations))
+        return await super().render_chat_async(texts, *args, **kwargs)  # type: ignore[misc]
+
+    def process_for_engine(self, prompt: Any, *args: Any, **kwargs: Any) -> Any:
+        _require_text(prompt)
+        return super().process_for_engine(prompt, *args, **kwargs)  # type: ignore[misc]
+
+    async def process_for_engine_async(self, prompt: Any, *args: Any, **kwargs: Any) -> Any:
+        _require_text(prompt)
+        return await super().process_for_engine_async(prompt, *args, **kwargs)  # type: ignore[misc]
+
+
+class MistralRenderer(_RefusesMedia, mistral.MistralRenderer):
+    pass
+
+
+class HfRenderer(_RefusesMedia, hf.HfRenderer):
+    """A chat template may leave tools and documents out of the prompt."""
+
+    def render_messages(self, messages: Any, params: ChatParams) -> Any:
+        rendered = super().render_messages(messages, params)
+        for name, without in _without_each(params):
+            try:
+                other = super().render_messages(messages, without)
+            except VLLMValidationError:  # The template needs what was taken away.
+                continue
+            _require_shown(name, rendered, other)
+        return rendered
+
+    async def render_messages_async(self, messages: Any, params: ChatParams) -> Any:
+        rendered = await super().render_messages_async(messages, params)
+        for name, without in _without_each(params):
+            try:
+                other = await super().render_messages_async(messages, without)
+            except VLLMValidationError:
+                continue
+            _require_shown(name, rendered, other)
+        return rendered
+
+
+def _without_each(params: ChatParams) -> Iterator[tuple[str, ChatParams]]:
+    given = params.chat_template_kwargs
+    for name in ("tools", "documents") if hooks.is_active() else ():
+        if given.get(name):
+            yield name, dataclasses.replace(params, chat_template_kwargs=given | {name: None})
+
+
+def _require_shown(name: str, rendered: Any, without: Any) -> None:
+    if rendered[1] == without[1]:
+        raise VLLMValidationError(
+            f"The chat template ignores {name}, so the model would never see them. Leave them "
+            "out, or start the server with a --chat-template that shows them.",
+            parameter=name,
+        )
+
+
+def _require_text(prompt: Mapping[str, Any]) -> None:
+    if hooks.is_active() and (media := prompt.get("multi_modal_data")):
+        refuse_media(" and ".join(media))
+
+
+def _text_only(messages: Iterable[Any]) -> list[Any]:
+    """Returns messages that can be read again: pydantic gives their lists as iterators."""
+    result = [
+        {key: list(value) if isinstance(value, Iterator) else value for key, value in each.items()}
+        for each in messages
+    ]
+    for message in result if hooks.is_active() else ():
+        parts = message.get("content")
+        for part in parts if isinstance(parts, list) else ():
+            if isinstance(part, Mapping):
+                names = [str(part.get("type")), *(key for key in part if part[key] is not None)]
+                if found := _MEDIA.search(" ".join(names)):
+                    refuse_media(found[0])
+    return result
