@@ -56,7 +56,7 @@ def main() -> None:
         rows.append(
             [title, f"{(top == best).mean():.2%}", f"{ours:.3f}", f"{ours / perplexity - 1:+.2%}"]
         )
-    report(["", "Top-1 agreement", "Perplexity", "Change"], rows)
+    report(["", "Top-1 agreement", "Perplexity", "Change"], rows, Path(name).name)
 
 
 if __name__ == "__main__":

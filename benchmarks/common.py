@@ -9,6 +9,7 @@ from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = [MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct"]
+TABLES = "BENCHMARK_TABLES"
 _FILES = """
     config.json generation_config.json merges.txt model.safetensors special_tokens_map.json
     tokenizer.json tokenizer_config.json vocab.json
@@ -66,17 +67,25 @@ def median_times(cases: Mapping[str, Callable[[], object]], rounds: int) -> dict
 
 
 def spread(values: Sequence[float]) -> str:
-    return f"{statistics.median(values):.1f} ({min(values):.1f}-{max(values):.1f})"
+    span = f" ({min(values):.1f}-{max(values):.1f})" if len(values) > 1 else ""
+    return f"{statistics.median(values):.1f}{span}"
 
 
 def machine() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
-    return f"{next(names, platform.processor())}, {os.cpu_count()} logical cores"
+    fields = {key.strip(): value for key, _, value in (line.partition(": ") for line in lines)}
+    name = fields.get("model name", platform.processor())
+    family = f" (family {fields['cpu family']})" if "cpu family" in fields else ""
+    return f"{name}{family}, {os.cpu_count()} logical cores"
 
 
 def report(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
-    print(f"\n{title or machine()}\n")
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    """Prints a Markdown table. `benchmarks.cpu` collects them in the file that `TABLES` names."""
+    lines = [header, ["---"] * len(header), *rows]
+    table = "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
+    text = f"{title}:\n\n{table}" if title else table
+    print(f"\n{machine()}\n\n{text}", flush=True)
+    if path := os.environ.get(TABLES):
+        with open(path, "a") as tables:
+            tables.write(f"{text}\n")

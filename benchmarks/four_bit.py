@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import llama_cpp
-from benchmarks.common import MODELS, downloaded, machine, report, spread, timed
+from benchmarks.common import MODELS, downloaded, report, spread, timed
 from benchmarks.workloads import NEW_TOKENS, Workload
 
 GROUP = 32
@@ -87,7 +87,7 @@ def main() -> None:
             our_rates, their_rates = map(list, zip(*turns, strict=True))
             ratio = statistics.median(our_rates) / statistics.median(their_rates)
             rows.append([str(count), spread(our_rates), spread(their_rates), f"{ratio:.2f}x"])
-    report(["Sequences", "Ours", "llama.cpp Q4_0", "Ratio"], rows, f"{args.model}, {machine()}")
+    report(["Sequences", "Ours", "llama.cpp Q4_0", "Ratio"], rows, Path(args.model).name)
     for process in multiprocessing.active_children():  # vLLM's, which this one's end would await.
         process.terminate()
 

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import MODEL
+from benchmarks.common import MODEL, report
 from tests.helpers import servers
 
 _NESTED = r"(\w{1,20}\s?){1,100}"
@@ -61,12 +61,13 @@ def main() -> None:
         tempfile.TemporaryDirectory() as root,
         servers.serving(MODEL, Path(root), *flags) as server,
     ):
-        print("| Beside | Its status | Median | Slowest |\n|---|---|---|---|")
+        rows = []
         for name, grammar in GRAMMARS.items():
             alone = statistics.median(plain_seconds(server) for _ in range(3))
             times, statuses = beside(server, grammar, rounds)
-            ratios = f"{statistics.median(times) / alone:.2f} | {max(times) / alone:.2f}"
-            print(f"| {name} | {statuses} | {ratios} |", flush=True)
+            ratios = (f"{each / alone:.2f}" for each in (statistics.median(times), max(times)))
+            rows.append([name, statuses, *ratios])
+    report(["Beside", "That client's status", "Median", "Slowest"], rows)
 
 
 if __name__ == "__main__":

@@ -83,7 +83,8 @@ def main() -> None:
     for model in args.models:
         with tempfile.TemporaryDirectory() as folder:
             columns.append(figures(model, Path(folder), args.rounds))
-    report(["", *args.models], [[name, *(each[name] for each in columns)] for name in columns[0]])
+    rows = [[name, *(each[name] for each in columns)] for name in columns[0]]
+    report(["", *(Path(model).name for model in args.models)], rows)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,11 @@ DRAFTS = {
     "ngram-7": {**_NGRAM, "num_speculative_tokens": 7},
     "135M": {"method": "draft_model", "model": MODELS[0], "num_speculative_tokens": 3},
 }
+TITLES = {
+    "ngram-5": "5 n-gram drafts",
+    "ngram-7": "7 n-gram drafts",
+    "135M": "3 drafts from the 135M model",
+}
 NEW_TOKENS = 128
 _PASSAGE = (
     "The harbour opens at six, when the first boats come in with the night's catch. Buyers walk "
@@ -93,7 +98,7 @@ def main() -> None:
         for name in ["none", *args.drafts]
     }
     rows = [[name, *race(engines, text, args.rounds)] for name, text in texts().items()]
-    report(["Text", "No drafts, tokens/s", *args.drafts, "Same tokens"], rows)
+    report(["Text", "No drafts, tokens/s", *map(TITLES.get, args.drafts), "Same tokens"], rows)
     for process in multiprocessing.active_children():  # vLLM's, which this one's end would await.
         process.terminate()
 

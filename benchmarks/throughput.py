@@ -27,6 +27,15 @@ ENGINES = {
     "transformers": workloads.through_transformers,
     "tunix": workloads.through_tunix,
 }
+TITLES = {
+    "vllm": "Ours",
+    "vllm-int8": "Ours, `quantization=int8`",
+    "llama.cpp-f16": "llama.cpp f16",
+    "llama.cpp-q8_0": "llama.cpp q8_0",
+    "maxengine": "Our MaxEngine",
+    "tunix": "Tunix's sampler",
+}
+EIGHT_BIT = ("vllm-int8", "llama.cpp-q8_0")
 SLOW = ("transformers", "tunix")
 TURNS = {"single": 4}  # In a round. It takes a second or two, and so is the noisiest.
 
@@ -42,7 +51,9 @@ def started(name: str, model: str, source: Path) -> Callable[[workloads.Workload
 
 def race(model: str, args: argparse.Namespace) -> Rates:
     """Engines take turns, so that a noisy neighbour slows them all alike."""
-    engines = {name: started(name, model, args.llama_cpp) for name in args.engines}
+    absent = () if model == args.models[0] else args.first_model_only
+    names = [name for name in args.engines if name not in absent]
+    engines = {name: started(name, model, args.llama_cpp) for name in names}
     rates: Rates = {name: {} for name in args.workloads}
     for round_ in range(args.rounds):
         for name, results in rates.items():
@@ -56,15 +67,26 @@ def race(model: str, args: argparse.Namespace) -> Rates:
     return rates
 
 
-def table(model: str, rates: Rates, hardware: Hardware) -> None:
-    config, rows = read_config(ModelFiles(model).config()), []
-    for name, results in rates.items():
-        ours, *others = results.values()
-        rate = statistics.median(ours)
-        limit = best_rate(hardware, config, workloads.WORKLOADS[name])
-        cells = (f"{spread(each)}, {rate / statistics.median(each):.2f}x" for each in others)
-        rows.append([name, spread(ours), *cells, f"{limit:.0f}, {rate / limit:.0%}"])
-    report(["Workload", *results, "Limit"], rows, model)
+def table(results: dict[str, Rates], engines: list[str], hardware: Hardware | None) -> None:
+    """With `hardware`, the last column is the first engine's share of the limit for 16 bits."""
+    first, *others = engines
+    rows = []
+    for model, rates in results.items():
+        config = read_config(ModelFiles(model).config())
+        for name, found in rates.items():
+            rate = statistics.median(found[first])
+            row = [Path(model).name.removesuffix("-Instruct"), name, spread(found[first])]
+            for each in map(found.get, others):
+                row.append(f"{spread(each)}, {rate / statistics.median(each):.2f}x" if each else "")
+            if hardware:
+                row.append(f"{rate / best_rate(hardware, config, workloads.WORKLOADS[name]):.0%}")
+            rows.append(row)
+    header = ["Model", "Workload", *(TITLES.get(name, name) for name in engines)]
+    if hardware:
+        reached = "{:.0f} GB/s and {:.0f} GFLOP/s".format(*(each / 1e9 for each in hardware))
+        report([*header, "Of the limit"], rows, f"With 16-bit weights. XLA reaches {reached}")
+    else:
+        report(header, rows, "With 8-bit weights")
 
 
 def main() -> None:
@@ -76,6 +98,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=workloads.WORKLOADS, default=usual)
     peers = [name for name in ENGINES if name != "maxengine"]
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=peers)
+    parser.add_argument("--first-model-only", nargs="+", choices=ENGINES, default=[])
     parser.add_argument("--llama-cpp", type=Path, help="its source, built in its folder `build`")
     parser.add_argument("--out", type=Path, help="a folder for throughput.json and throughput.png")
     args = parser.parse_args()
@@ -88,9 +111,9 @@ def main() -> None:
         samples.append(measure_hardware("float32", 2048))
     hardware = Hardware(*map(max, zip(*samples, strict=True)))
     title = "{}: {:.1f} GB/s, {:.0f} GFLOP/s".format(machine(), *(x / 1e9 for x in hardware))
-    print(f"\n{title}")
-    for model, rates in results.items():
-        table(model, rates, hardware)
+    for limit in hardware, None:
+        if engines := [name for name in args.engines if (name in EIGHT_BIT) == (limit is None)]:
+            table(results, engines, limit)
     if args.out:
         args.out.mkdir(parents=True, exist_ok=True)
         (args.out / "throughput.json").write_text(json.dumps({"machine": title, **results}))
