@@ -14,7 +14,6 @@ from maxtext_vllm.utils.versions import warn_if_untested
 
 PLATFORM = "maxtext_vllm.adapters.vllm.platform.MaxTextPlatform"
 TPU_PLATFORM = "maxtext_vllm.adapters.tpu.platform.MaxTextTpuPlatform"
-_RENDERERS = "maxtext_vllm.adapters.vllm.server.renderers"
 
 
 def platform() -> str:
@@ -43,18 +42,14 @@ def register() -> None:
 
 @functools.cache
 def _install_checks() -> None:
-    from vllm.renderers.registry import RENDERER_REGISTRY
-
     from maxtext_vllm.adapters.vllm.config import arguments, engine_flags, model
-    from maxtext_vllm.adapters.vllm.server import refusals
+    from maxtext_vllm.adapters.vllm.server import refusals, renderers
     from maxtext_vllm.compat.vllm import renamed_configs, routed_experts
     from maxtext_vllm.compat.vllm.engine import engine_core
     from maxtext_vllm.compat.vllm.front_end import beam_search, detokenizer, failures
     from maxtext_vllm.compat.vllm.processes import start_errors
 
-    for mode, name in {"hf": "HfRenderer", "mistral": "MistralRenderer"}.items():
-        del RENDERER_REGISTRY.renderers[mode]  # Or vLLM warns that it is overwritten.
-        RENDERER_REGISTRY.register(mode, _RENDERERS, name)
+    renderers.register()
     hooks.check_engine_arguments(arguments.prepare_arguments)
     hooks.check_every_request(refusals.check_request, model.end_tokens)
     engine_core.check_before_sleep(engine_flags.check_sleep)

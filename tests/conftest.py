@@ -1,3 +1,5 @@
+import collections
+import compileall
 import gc
 import logging
 import os
@@ -7,12 +9,15 @@ import absl.logging
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.helpers import offline
+from tests.helpers import ROOT, offline
 
 offline.apply()
+gc.set_threshold(50_000, 10, 100)  # Tracing makes many objects, and few cycles.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
-# Tiny models spend their time compiling. The servers that tests start are optimised as usual.
+# Tiny models spend their time compiling. A real model's servers are optimised as usual.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Each core has a test of its own, and torch's threads would spin while they wait for one.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # An engine's start closes every log handler, and this one would close pytest's own stderr.
 absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
 
@@ -24,6 +29,35 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart(session):
+    """The tests start many processes, each of which might have to compile our source."""
+    if not hasattr(session.config, "workerinput"):
+        for folder in "maxtext_vllm", "adapters", "weights", "tests/helpers":
+            compileall.compile_dir(ROOT / folder, quiet=1)
+
+
+def pytest_collection_modifyitems(items):
+    """Files that are mostly slow go first, so that no core is left to finish one alone."""
+    files = collections.defaultdict(list)
+    for item in items:
+        files[item.path].append(item.get_closest_marker("slow") is not None)
+    items.sort(key=lambda item: -sum(files[item.path]) / len(files[item.path]))
+
+
+_freeze, _unfreeze = gc.freeze, gc.unfreeze
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _few_objects_to_collect(_room_for_the_next_file):
+    """An engine's start and end each walk every object, nearly all of them modules and programs."""
+    gc.collect()
+    _freeze()
+    with pytest.MonkeyPatch.context() as patches:
+        for name in "freeze", "unfreeze":
+            patches.setattr(gc, name, lambda: None)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -44,6 +78,7 @@ def drop_programs(mappings):
 
     if compiled_programs.mappings()[0] > mappings:
         jax.clear_caches()
+        _unfreeze()
         gc.collect()
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import maxtext_vllm
+from benchmarks import cpu
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import family_of_model_name
 from tests.helpers import ROOT, servers
@@ -31,7 +32,7 @@ def commands(*start):
     # An indented line is the rest of a quoted argument.
     texts = (line for block in blocks("sh") for line in re.split(r"\n(?! )", block))
     lines = (shlex.split(text, comments=True) for text in texts)
-    found = [words for words in lines if tuple(words[: len(start)]) == start]
+    found = [words for words in dict.fromkeys(map(tuple, lines)) if words[: len(start)] == start]
     assert found
     return found
 
@@ -57,6 +58,14 @@ def test_links(page):
         if heading:
             titles = re.findall(r"^#+ (.*)", PAGES[target].lower(), re.MULTILINE)
             assert heading in [re.sub(r"[^\w-]", "", title.replace(" ", "-")) for title in titles]
+
+
+def test_one_command_has_a_place_for_each_of_its_tables():
+    page = PAGES[ROOT / "docs/performance.md"]
+    assert re.findall(r"<!-- (\w+) -->", page) == ["machine", *cpu.BENCHMARKS]
+    written = cpu.with_section(page, "lora", r"| \1 |")
+    assert "<!-- lora -->\n| \\1 |\n<!-- /lora -->" in written
+    assert written.partition("<!-- /lora -->")[2] == page.partition("<!-- /lora -->")[2]
 
 
 def test_the_reference_has_every_public_name():

@@ -315,7 +315,7 @@ def growth(topology, attention, case):
 @pytest.mark.parametrize(
     ("topology", "name"),
     [
-        ("h100-1", "deepseek, packed"),
+        pytest.param("h100-1", "deepseek, packed", marks=pytest.mark.slow),
         ("a100-1", "llama"),
         ("a100-1", "gpt-oss, padded"),
         pytest.param("h100-1", "gpt-oss, padded", marks=pytest.mark.slow),

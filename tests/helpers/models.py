@@ -92,13 +92,11 @@ def slow_unless(quick, value, in_ci=True):
     return pytest.param(value, marks=[] if quick else marks, id=str(value))
 
 
-def sampled(fixtures, every_layout=True):
+def sampled(fixtures):
     """Parameters for a test of each checkpoint. A few that are unlike each other are quick."""
     quick = ("llama3.1", "deepseek3", "qwen3.5")
     return [
-        slow_unless(first and each.name in quick, each, in_ci=first or every_layout)
-        for each in fixtures
-        for first in [each == Fixture(each.name)]
+        slow_unless(each.name in quick and each == Fixture(each.name), each) for each in fixtures
     ]
 
 

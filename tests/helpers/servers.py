@@ -19,6 +19,7 @@ from maxtext_vllm.utils.host import cache_dir
 
 VLLM = str(Path(sys.executable).with_name("vllm"))
 WATCH = str(Path(__file__).parent / "watch")
+FEW_SHAPES = "--max-model-len 128 --max-num-seqs 4 --max-num-batched-tokens 32".split()
 
 
 @dataclasses.dataclass
@@ -119,7 +120,7 @@ def serving(model, folder, *flags, environment=None, vllm=VLLM, ready=True, host
         *flags,
     ]
     with (folder / "server.log").open("w") as log:
-        variables = watched_environment(folder) | (environment or {})
+        variables = watched_environment(folder) | _unless_real(model) | (environment or {})
         # As a terminal would start it: in its own process group, and not deaf to Ctrl-C, as the
         # children of a background job are.
         command = ["env", "--default-signal=INT", *command]
@@ -139,6 +140,12 @@ def serving(model, folder, *flags, environment=None, vllm=VLLM, ready=True, host
         process.kill()
         left = kill_survivors(children)
     assert not left, "SIGTERM left processes behind"
+
+
+def _unless_real(model):
+    """A tiny model is compiled as in the tests' own process, whose programs it may then share."""
+    weights = sum(file.stat().st_size for file in Path(model).rglob("*") if file.is_file())
+    return {"XLA_FLAGS": os.environ["XLA_FLAGS"]} if 0 < weights < 50e6 else {}
 
 
 def kill_survivors(processes, patience=10):

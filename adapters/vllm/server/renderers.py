@@ -1,17 +1,37 @@
 """vLLM's renderers, which here refuse what the model would never see."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
-from vllm.renderers import ChatParams, hf, mistral
+from vllm.renderers import ChatParams
+from vllm.renderers.registry import RENDERER_REGISTRY
+from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from maxtext_vllm.adapters.vllm.server.refusals import refuse_media
 from maxtext_vllm.compat.vllm import hooks
 
 _MEDIA = re.compile("image|audio|video")
+_VLLMS_OWN = dict(RENDERER_REGISTRY.renderers)
+
+
+def register() -> None:
+    for mode in _VLLMS_OWN:
+        del RENDERER_REGISTRY.renderers[mode]  # Or vLLM warns that it is overwritten.
+        RENDERER_REGISTRY.register(mode, __name__, mode)
+
+
+@functools.cache
+def __getattr__(mode: str) -> type:
+    """The registry looks a mode's class up here. Only that one's libraries are imported."""
+    if mode not in _VLLMS_OWN:
+        raise AttributeError(f"module {__name__!r} has no attribute {mode!r}")
+    base = resolve_obj_by_qualname(".".join(_VLLMS_OWN[mode]))
+    mixins = (_RefusesMedia, _ShowsTools) if mode == "hf" else (_RefusesMedia,)
+    return type(base.__name__, (*mixins, base), {})
 
 
 class _RefusesMedia:
@@ -34,28 +54,26 @@ class _RefusesMedia:
         return await super().process_for_engine_async(prompt, *args, **kwargs)  # type: ignore[misc]
 
 
-class MistralRenderer(_RefusesMedia, mistral.MistralRenderer):
-    pass
-
-
-class HfRenderer(_RefusesMedia, hf.HfRenderer):
+class _ShowsTools:
     """A chat template may leave tools and documents out of the prompt."""
 
     def render_messages(self, messages: Any, params: ChatParams) -> Any:
-        rendered = super().render_messages(messages, params)
+        render = super().render_messages  # type: ignore[misc]
+        rendered = render(messages, params)
         for name, without in _without_each(params):
             try:
-                other = super().render_messages(messages, without)
+                other = render(messages, without)
             except VLLMValidationError:  # The template needs what was taken away.
                 continue
             _require_shown(name, rendered, other)
         return rendered
 
     async def render_messages_async(self, messages: Any, params: ChatParams) -> Any:
-        rendered = await super().render_messages_async(messages, params)
+        render = super().render_messages_async  # type: ignore[misc]
+        rendered = await render(messages, params)
         for name, without in _without_each(params):
             try:
-                other = await super().render_messages_async(messages, without)
+                other = await render(messages, without)
             except VLLMValidationError:
                 continue
             _require_shown(name, rendered, other)

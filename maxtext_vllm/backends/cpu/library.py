@@ -6,6 +6,7 @@ headers of the jaxlib that will call it, and lets the package install with no co
 
 import contextlib
 import ctypes
+import fcntl
 import functools
 import hashlib
 import logging
@@ -69,10 +70,22 @@ def _load() -> ctypes.CDLL:
     for source in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cc")]):
         digest.update(source.read_bytes())
     path = host.cache_dir() / f"kernels-{digest.hexdigest()[:16]}.so"
-    # The file ends with its own digest: loading a damaged one can kill the process.
+    with path.with_suffix(".lock").open("w") as lock:
+        with contextlib.suppress(OSError):  # With no locks, each process builds its own.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if not _is_whole(path):
+            _build(path, flags)
+    return ctypes.CDLL(str(path))
+
+
+def _is_whole(path: Path) -> bool:
+    """The file ends with its own digest, since loading a damaged one can kill the process."""
     with contextlib.suppress(OSError):
-        if (stored := path.read_bytes())[-32:] == hashlib.sha256(stored[:-32]).digest():
-            return ctypes.CDLL(str(path))
+        return (stored := path.read_bytes())[-32:] == hashlib.sha256(stored[:-32]).digest()
+    return False
+
+
+def _build(path: Path, flags: list[str]) -> None:
     logger.info("Building the CPU kernels for this processor, once.")
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         built = Path(folder, path.name)
@@ -82,4 +95,3 @@ def _load() -> ctypes.CDLL:
         code = built.read_bytes()
         built.write_bytes(code + hashlib.sha256(code).digest())
         built.replace(path)
-    return ctypes.CDLL(str(path))

@@ -37,7 +37,7 @@ ACROSS_HOSTS = {
 
 
 @pytest.mark.parametrize(
-    "name", [slow_unless(name == "small", name, in_ci=False) for name in MODELS]
+    "name", [slow_unless(False, name, in_ci=name == "small") for name in MODELS]
 )
 def test_a_step_is_three_programs_that_never_wait_for_the_host(name, tmp_path):
     values, topology, parameters = MODELS[name]

@@ -285,6 +285,7 @@ def test_the_command_interleaves_streams_and_checks_their_number(tiny_llama, cap
         decode_multi(initialize(["x", *keys], num_streams=999))
 
 
+@pytest.mark.slow
 def test_neither_vllm_nor_torch_is_imported(tiny_llama):
     script = (
         "import sys; from maxtext_vllm.adapters.cli.main import main;"

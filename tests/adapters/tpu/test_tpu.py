@@ -92,7 +92,7 @@ def test_with_no_libtpu_the_error_names_it(tmp_path):
 @pytest.mark.parametrize(
     "checks",
     [
-        "lowering",
+        slow_unless(False, "lowering"),
         slow_unless(False, "worker experts tunix scheduling"),
         slow_unless(False, "published_shapes speculation chips_and_formats"),
         slow_unless(False, "pod", in_ci=False),

@@ -7,7 +7,7 @@ from tests.helpers import hosts, models, rl
 
 _STEP = """
 import numpy as np
-from tests import rl
+from tests.helpers import rl
 folder, out = arguments
 weights, completions = rl.one_grpo_step(folder)
 np.savez(f"{out}/{rank}.npz", completions=completions, **weights)

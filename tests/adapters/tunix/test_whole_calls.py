@@ -111,7 +111,7 @@ address, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate")
 from maxtext_vllm import ConfigError, MaxTextRollout
 from maxtext_vllm.adapters.tunix.hosts import require_same_call
-from tests import models, rl
+from tests.helpers import models, rl
 mesh = rl.mesh_of([0, 1])
 with pytest.raises(ConfigError, match="no seed"):
     MaxTextRollout(None, None, mesh, rl.rollout_config())

@@ -229,7 +229,11 @@ def cross(weights, cache, prefix_caching, drafts, count, seed):
 
 @pytest.mark.parametrize(
     ("cache", "prefix_caching", "drafts"),
-    [("recurrent", False, "none"), ("recurrent", True, "ngram"), ("window", True, "none")],
+    [
+        pytest.param("recurrent", False, "none", marks=pytest.mark.slow),
+        ("recurrent", True, "ngram"),
+        ("window", True, "none"),
+    ],
 )
 def test_a_few_requests(weights, cache, prefix_caching, drafts):
     cross(weights, cache, prefix_caching, drafts, count=50, seed=0)

@@ -45,6 +45,7 @@ def test_tunix_has_no_mapping_for_gemma():
         inspect.unwrap(MappingConfig.from_model)(tunix_model("gemma3"))
 
 
+@pytest.mark.slow
 def test_the_mapping_is_chosen_if_tunix_is_imported_later():
     script = """
 from maxtext_vllm.compat.tunix.mappings import choose_mappings_with

@@ -127,6 +127,7 @@ def test_engine_process():
     assert not engine_owns_process()
 
 
+@pytest.mark.slow
 def test_forking():
     """A spawned engine would import these again."""
     code = "import sys, vllm.v1.engine.core; print({'torch', 'transformers'} <= set(sys.modules))"

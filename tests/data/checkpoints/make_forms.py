@@ -16,8 +16,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tests import offline
 from tests.data.checkpoints import make
+from tests.helpers import offline
 
 OUT = Path(__file__).parent / "forms"
 

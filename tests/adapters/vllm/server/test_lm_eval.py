@@ -48,7 +48,7 @@ def test_likelihoods_and_texts_equal_those_of_transformers(smollm, tmp_path, mon
         texts = [each["filtered_resps"] for each in samples["write"]]
         return logps, texts, scores["choose"]["acc,none"], scores["write"]["exact_match,none"]
 
-    with servers.serving(smollm, tmp_path) as server:
+    with servers.serving(smollm, tmp_path, *servers.FEW_SHAPES) as server:
         url = f"{server.url}/v1/completions"
         ours = evaluate("local-completions", model="m", base_url=url, tokenizer=smollm)
     theirs = evaluate("hf", pretrained=smollm, dtype="float32")

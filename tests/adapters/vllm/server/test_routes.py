@@ -23,6 +23,8 @@ START, END = 8, 10
 WITH_TOOLS = [{"role": "system", "content": "Hi"}, *HELLO]
 SHOW_TOOLS = "{% if tools and messages[0].role == 'system' %}{{ tools | length }}{% endif %}"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def model(smollm, tmp_path_factory):
@@ -153,7 +155,6 @@ def test_the_other_routes_agree_with_chat(server, words, count, stream):
             assert json.dumps(expected, ensure_ascii=False)[1:-1] in text
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_of_240_schemas_each_answer_is_valid_or_refused(server):
     with ThreadPoolExecutor(8) as clients:
@@ -303,7 +304,6 @@ def test_a_thinking_budget(server):
     assert choice["token_ids"].index(END) == 3
 
 
-@pytest.mark.slow
 def test_anthropics_thinking(model, tmp_path):
     flags = "--max-model-len", "1100", f"--reasoning-config={json.dumps(REASONING)}"
     messages = [{"role": "user", "content": REASONING["reasoning_start_str"]}]

@@ -17,8 +17,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 @pytest.fixture(scope="module")
 def server(smollm, tmp_path_factory):
-    flags = ["--max-model-len", "128", "--max-num-seqs", "4", "--max-num-batched-tokens", "32"]
-    with servers.serving(smollm, tmp_path_factory.mktemp("server"), *flags) as server:
+    with servers.serving(smollm, tmp_path_factory.mktemp("server"), *servers.FEW_SHAPES) as server:
         yield server
 
 

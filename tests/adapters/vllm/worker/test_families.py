@@ -1,4 +1,4 @@
-"""Every checkpoint through vLLM's paged path, in chunks of 16 and past the sliding window."""
+"""Every family through vLLM's paged path, in chunks of 16 and past the sliding window."""
 
 import pytest
 from vllm.exceptions import VLLMValidationError
@@ -9,8 +9,9 @@ from tests.helpers.models import TOKENS, Fixture, assert_close, slow_unless
 from tests.helpers.served_logits import RAW, as_array, served_logits
 
 
-@pytest.mark.parametrize("fixture", models.sampled(models.CHECKPOINTS, every_layout=False))
+@pytest.mark.parametrize("fixture", map(Fixture, ["llama3.1", "deepseek3", "qwen3.5"]), ids=str)
 def test_a_maxtext_checkpoint_gives_maxtexts_logits(fixture):
+    """vLLM does the same for any of a family's checkpoints. runtime/test_step.py runs them all."""
     keys = {
         "model_name": fixture.model_name,
         "load_parameters_path": str(fixture.path),
