@@ -27,21 +27,26 @@ def patch[F: Callable[..., Any]](owner: Any, name: str) -> Callable[[F], F]:
     return install
 
 
-@contextlib.contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Replaces `owner.name`, which must exist, for a while."""
+def replace(owner: Any, name: str, value: Any) -> Any:
+    """Sets `owner.name`, which must exist, and returns what it was."""
     original = getattr(owner, name)
     setattr(owner, name, value)
+    return original
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Replaces `owner.name` for a while."""
+    original = replace(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, original)
+        replace(owner, name, original)
 
 
-def replaced[T](value: T, **attributes: Any) -> T:
+def copy_with[T](value: T, **attributes: Any) -> T:
     """Returns a shallow copy of another package's object, which must have these attributes."""
     changed = copy.copy(value)
     for name, attribute in attributes.items():
-        getattr(value, name)
-        setattr(changed, name, attribute)
+        replace(changed, name, attribute)
     return changed

@@ -1,13 +1,15 @@
 """How other packages are patched."""
 
 import importlib.util
+import re
 import sys
 import types
 
 import pytest
 
 from maxtext_vllm.compat.on_import import when_imported
-from maxtext_vllm.compat.patch import patch, patched, replaced
+from maxtext_vllm.compat.patch import copy_with, patch, patched
+from tests.helpers import ROOT
 
 
 def test_a_target_that_was_renamed_is_an_error():
@@ -52,11 +54,19 @@ def test_a_module_is_changed_whichever_finder_has_it(tmp_path, monkeypatch):
 
 def test_a_copy_and_a_passing_change_need_the_attribute_too():
     owner = types.SimpleNamespace(size=1)
-    assert (replaced(owner, size=2).size, owner.size) == (2, 1)
+    assert (copy_with(owner, size=2).size, owner.size) == (2, 1)
     with patched(owner, "size", 3):
         assert owner.size == 3
     assert owner.size == 1
     with pytest.raises(AttributeError, match="length"):
-        replaced(owner, length=2)
+        copy_with(owner, length=2)
     with pytest.raises(AttributeError, match="length"), patched(owner, "length", 2):
         pass
+
+
+def test_the_manual_lists_each_attribute_of_vllms_that_is_replaced():
+    files = [*ROOT.glob("maxtext_vllm/compat/vllm/**/*.py"), *ROOT.glob("adapters/**/*.py")]
+    call = r'(?<![\w.])(?:patch|patched|replace)\((?:\w+\.)*(\w+), "(\w+)"'
+    found = {".".join(each) for file in files for each in re.findall(call, file.read_text())}
+    table = (ROOT / "docs/contributing.md").read_text().partition("| For | Replaced |")[2]
+    assert found == set(re.findall("`(.*?)`", table.partition("\n\n")[0]))

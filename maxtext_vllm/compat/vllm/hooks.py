@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from maxtext_vllm.compat.patch import patch, replaced
+from maxtext_vllm.compat.patch import copy_with, patch
 
 _active = True
 _last_config: Callable[[], Any]
@@ -65,7 +65,7 @@ def check_every_request(
     def process(original: Any, self: InputProcessor, *args: Any, **kwargs: Any) -> Any:
         if not _active:
             return original(self, *args, **kwargs)
-        processor = replaced(
+        processor = copy_with(
             self,
             speculative_config=None,
             structured_outputs_config=None,

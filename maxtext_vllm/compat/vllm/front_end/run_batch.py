@@ -11,6 +11,8 @@ from typing import Any
 
 import pydantic
 
+from maxtext_vllm.compat.patch import replace
+
 _MODULE = "vllm.entrypoints.launchers.run_batch"
 
 
@@ -18,8 +20,8 @@ def check_each_line(check: Callable[[str, Any], None]) -> None:
     """`check` is given a line's URL and body, and may raise."""
     main = sys.modules["__main__"]
     is_main = getattr(main.__spec__, "name", None) == _MODULE
-    module: Any = main if is_main else importlib.import_module(_MODULE)
-    parse = module.BatchRequestInput.model_validate
+    run_batch: Any = main if is_main else importlib.import_module(_MODULE)
+    parse = run_batch.BatchRequestInput.model_validate
 
     class Line(pydantic.BaseModel):
         custom_id: str
@@ -33,4 +35,4 @@ def check_each_line(check: Callable[[str, Any], None]) -> None:
             check(self.url, self.written)
             return parse(self.model_dump(by_alias=True)).body
 
-    module.BatchRequestInput = Line
+    replace(run_batch, "BatchRequestInput", Line)
