@@ -17,7 +17,10 @@ TPU_PLATFORM = "maxtext_vllm.adapters.tpu.platform.MaxTextTpuPlatform"
 
 
 def platform() -> str:
-    """Must not raise: vLLM would take that for a no, and fall back to the TPU."""
+    """Returns the qualified name of the platform class that vLLM is to use.
+
+    It must not raise: vLLM would take that for a no, and fall back to the TPU.
+    """
     prepare_environment()
     tunix_actors.install()  # `register` is called only after Tunix has begun to make its rollout.
     return TPU_PLATFORM if host.on_tpu() else PLATFORM
@@ -77,7 +80,7 @@ def _grammar_manager(vllm_config: Any) -> Any:
 
 
 def _hide_token(record: logging.LogRecord) -> bool:
-    """vLLM logs its arguments, and does not know of MaxText's key among them."""
+    """Masks MaxText's `hf_access_token`, which vLLM would log among its arguments."""
     record.msg = re.sub(r"(?<='hf_access_token': ')[^']+", "***", record.getMessage())
     record.args = ()
     return True

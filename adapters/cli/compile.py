@@ -98,7 +98,10 @@ def _target(name: str) -> Slice | GpuHost:
 
 
 def _mesh(config: ModelConfig, settings: Config, devices: list[jax.Device]) -> Mesh:
-    """As the settings say; or else over every chip, with as much tensor parallelism as divides."""
+    """Returns the mesh that the settings give, or else one over every chip.
+
+    That one has as much tensor parallelism as divides both the chips and the model.
+    """
     if any(name.startswith("ici_") for name in settings.model_dump(exclude_defaults=True)):
         return configured_mesh(settings, devices)
     count = len(devices)

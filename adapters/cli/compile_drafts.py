@@ -33,7 +33,7 @@ class _Flag(pydantic.BaseModel, extra="forbid"):
 
 @dataclasses.dataclass(frozen=True)
 class Drafts:
-    """How many there are for each sequence, and the model that makes them, if one does."""
+    """The number of drafts for each sequence, and the model that makes them, if one does."""
 
     count: int = 0
     config: ModelConfig | None = None
@@ -70,7 +70,10 @@ class Drafts:
         return dataclasses.replace(limits, cache_groups=keeps_every_page(target), taps=taps)
 
     def abstract_runner(self, target: ModelRunner) -> tuple[ModelRunner | None, int]:
-        """With its weights' bytes on each device. An MTP layer borrows those of the vocabulary."""
+        """Returns the drafter's runner, if any, and the bytes of its own weights on each device.
+
+        An MTP layer borrows the target's embedding and head, which are not counted.
+        """
         if not (self.config and self.files):
             return None, 0
         head = self.config.vocab.draft_head

@@ -17,7 +17,7 @@ _ATTENTION_KERNEL = re.compile(r"RPA|MLA|paged_attention_kernel")  # The TPU's, 
 
 
 class _Findings(NamedTuple):
-    """About one model's programs."""
+    """What compiling one model's programs has shown."""
 
     page_bytes: int
     working_bytes: int
@@ -33,7 +33,7 @@ def step_report(
     room: int,
     options: dict[str, Any],
 ) -> dict[str, Any]:
-    """`room` is what the weights leave on a chip."""
+    """Returns the report's rows about a step. `room` is the bytes left on a chip by weights."""
     runners = [target, drafter] if drafter else [target]
     page_bytes = sum(runner.kv_cache.page_bytes for runner in runners)
     if room < page_bytes:
@@ -58,7 +58,7 @@ def step_report(
 def _compile(
     runner: ModelRunner, target: ModelRunner, pages: int, options: dict[str, Any]
 ) -> _Findings:
-    """The smallest and the largest pass, and each way of sampling."""
+    """Compiles the smallest and the largest forward pass, the head, and each way of sampling."""
     cache = runner.kv_cache
     sizes = sorted({runner.token_buckets.sizes[0], runner.token_buckets.largest})
     rows = runner.row_buckets.largest
@@ -88,7 +88,10 @@ def _compile(
 
 
 def _programs(target: ModelRunner, drafter: ModelRunner | None, num_drafts: int) -> int:
-    """A step that outgrows the buckets runs the programs again for each further pass or block."""
+    """Returns the number of programs that the largest step runs.
+
+    A step that outgrows the buckets runs the programs again for each further pass or block.
+    """
     limits = target.limits
 
     def rounds(rows_for_each: int) -> int:
@@ -101,7 +104,7 @@ def _programs(target: ModelRunner, drafter: ModelRunner | None, num_drafts: int)
 
 
 def _tokens_held(runner: ModelRunner, pages: int) -> int:
-    """In sequences of the greatest length."""
+    """Returns how many tokens `pages` hold, when every sequence has the greatest length."""
     length = cdiv(runner.limits.max_length, runner.page_size) * runner.page_size
     return pages * length // runner.kv_cache.layout.pages_held(length)
 

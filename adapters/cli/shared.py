@@ -9,7 +9,7 @@ from maxtext_vllm.config import Config, initialize
 
 
 def settings_of(args: argparse.Namespace) -> Config:
-    """An option is the setting of the same name."""
+    """Returns the command's settings. An option sets the setting of the same name."""
     names = "load_parameters_path", "model_name", "dtype", "seed", "use_tunix"
     options = {name: getattr(args, name, None) for name in names}
     return initialize(args.settings, **{k: v for k, v in options.items() if v not in (None, "")})

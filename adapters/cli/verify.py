@@ -87,7 +87,7 @@ def _rollout(
 
 
 def _rounds(source: Source, settings: Config) -> bool:
-    """Whether our weights are a rounding of transformers' rather than the same numbers."""
+    """Returns whether our weights are a rounding of transformers', and not the same numbers."""
     if source.config.vocab.head_in_bfloat16 or settings.weight_dtype not in (None, "float32"):
         return True
     path = settings.load_parameters_path

@@ -1,4 +1,4 @@
-"""Tokens from logits, with MaxText's strategies and any kind of JAX key."""
+"""Chooses tokens from logits, with MaxText's strategies and any kind of JAX key."""
 
 import functools
 import hashlib
@@ -40,7 +40,10 @@ class Chooser:
     def parameters(
         self, call: Call, rng: Any, overrides: dict[str, Any]
     ) -> Callable[[int, int], SamplingParameters]:
-        """Called with a row and a position, so that a key used twice still draws afresh."""
+        """Returns a function from a row and a position to their sampling parameters.
+
+        The draw depends on both, so that a key that is used twice still draws afresh.
+        """
         for name in _NOT_IMPLEMENTED:
             if overrides.pop(name, None) is not None:
                 raise ValueError(f"{name} is not implemented. Leave it out, or None.")
@@ -69,7 +72,10 @@ class Chooser:
     def choose(
         self, sampler: Sampler, logits: Logits, parameters: Sequence[SamplingParameters]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Tokens, and with `return_log_prob` their log-probabilities before any temperature."""
+        """Returns the sampled tokens, and their log-probabilities before any temperature.
+
+        Without `return_log_prob`, the log-probabilities are zeros.
+        """
         output = sampler.sample(logits, parameters, num_logprobs=self._num_logprobs)
         logps = np.zeros(len(logits), np.float32)
         if output.scores is not None:

@@ -1,4 +1,4 @@
-"""A long prompt as several prefills, each attending to those before."""
+"""Prefills a long prompt in several chunks, each of which attends to those before."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +24,7 @@ def gen_chunked_padded_tokens(
     existing_prefix_tokens: Any = None,
     jax_padding: bool = True,
 ) -> list[ChunkedTokens]:
-    """`tokens` has no padding, and follows `existing_prefix_tokens`."""
+    """Splits `tokens`, which has no padding and follows `existing_prefix_tokens`, into chunks."""
     before = np.asarray(() if existing_prefix_tokens is None else existing_prefix_tokens, np.int32)
     whole = np.concatenate([before, np.asarray(tokens, np.int32)])
     chunks, lengths, _ = chunk_and_pad_tokens(
@@ -43,7 +43,7 @@ def do_chunked_prefill(
     chunked_tokens_list: Sequence[ChunkedTokens],
     existing_prefix: ExistingPrefix | None = None,
 ) -> tuple[dict[str, Any], ResultTokens]:
-    """The last chunk's prefix and first token."""
+    """Prefills each chunk in turn, and returns the last one's prefix and first token."""
     if not prefill_engine.use_chunked_prefill:
         raise ValueError("Chunked prefill is off. Set use_chunked_prefill=true.")
     if not chunked_tokens_list:

@@ -12,7 +12,7 @@ from maxtext_vllm.prompts import generation_budget, templated, up_to_stop
 
 
 def stream_counts(config: Config, slots: int) -> tuple[int, int]:
-    """How many streams there are, and how many of them start together."""
+    """Returns how many streams there are, and how many of them start together."""
     total = config.num_streams or min(5, slots)
     initial = config.initial_prefill_streams or min(2, total)
     if not initial <= total <= slots:
@@ -24,7 +24,7 @@ def stream_counts(config: Config, slots: int) -> tuple[int, int]:
 
 
 def decode_multi(config: Config) -> list[str]:
-    """Each stream's text. After the first ones, a stream joins at every step."""
+    """Returns each stream's text. After the first streams, one more joins at every step."""
     profile = profiler(config)
     engine = MaxEngine(config.model_copy(update={"stop_strings": None}))
     with profile:

@@ -28,7 +28,7 @@ class SlotData:
 
 @struct.dataclass
 class ResultTokens:
-    """A row for each sample. The `_idx` fields are ranges of `data`'s columns."""
+    """A step's results, with a row for each sample. The `_idx` fields are ranges of columns."""
 
     data: np.ndarray
     tokens_idx: tuple[int, int] = struct.field(pytree_node=False, default=(0, 1))
@@ -38,7 +38,7 @@ class ResultTokens:
     log_prob: np.ndarray | None = None
 
     def copy_to_host_async(self) -> None:
-        """The engine's results are on the host already."""
+        """Does nothing: the engine's results are on the host already."""
 
     def convert_to_numpy(self) -> "ResultTokens":
         columns = self.tokens_idx, self.valid_idx, self.length_idx

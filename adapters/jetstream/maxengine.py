@@ -62,12 +62,12 @@ class MaxEngine:
 
     @property
     def model(self) -> Transformer:
-        """As in MaxText, it describes the weights and holds none."""
+        """Returns a model that describes the weights and holds none, as in MaxText."""
         return Transformer(self._runner.config, self._runner.dtype)
 
     @property
     def abstract_params(self) -> Any:
-        """The shapes, dtypes and shardings of what `load_params` gave. None before that."""
+        """Returns the shapes, dtypes and shardings of what `load_params` gave, or None before."""
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding),
             self._model.current,
@@ -75,7 +75,7 @@ class MaxEngine:
 
     @property
     def rng(self) -> jax.Array | None:
-        """The key for calls that are given none. Each of them replaces it."""
+        """Returns the key for calls that are given none. Each such call replaces it."""
         key = self._operations.chooser.key
         return None if key is None else jax.numpy.asarray(key)
 
@@ -98,18 +98,24 @@ class MaxEngine:
 
     @property
     def page_state(self) -> PageState:
-        """The pages of the decode state that was used last."""
+        """Returns the page tables of the decode state that was used last."""
         return self._calls.run(lambda call: self._operations.page_state())
 
     @page_state.setter
     def page_state(self, state: PageState) -> None:
-        """MaxText's programs store what `release_pages` gave, which is already in effect."""
+        """Raises unless `state` is the current one, and changes nothing.
+
+        MaxText's programs store what `release_pages` gave, which is already in effect.
+        """
         if not all(map(np.array_equal, vars(state).values(), vars(self.page_state).values())):
             raise ValueError("The engine owns its page tables. Change them with release_pages.")
 
     @no_ambient_mesh()
     def load_params(self, rng: Any = None, *, params: Any = None) -> Params:
-        """From the config's files, or from `params`: a model or its state, ours or MaxText's."""
+        """Returns the weights for serving, from the config's files or from `params`.
+
+        `params` is a model or its state, ours or MaxText's.
+        """
         loaded = self._model.prepare(params)  # Here, so that Ctrl-C stops it. It changes nothing.
         return self._calls.run(lambda call: self._operations.use(loaded, rng))
 
@@ -124,17 +130,17 @@ class MaxEngine:
         return HuggingFaceTokenizer(metadata)
 
     def get_prefix_destination_sharding(self) -> NamedSharding:
-        """Of a prefix's arrays. Its pages stay in this engine's KV cache."""
+        """Returns the sharding of a prefix's arrays. Its pages stay in this engine's KV cache."""
         return self._runner.plan.sharding()
 
     def init_decode_state(self, rng: Any = None) -> DecodeState:
-        """Every slot empty. No randomness is needed."""
+        """Returns a decode state in which every slot is empty. It needs no `rng`."""
         return self._calls.run(self._operations.init_decode_state)
 
     def prefill(
         self, *, slot: int | None = None, request_id: Any = None, **arguments: Any
     ) -> tuple[Prefix, ResultTokens]:
-        """`prefill_multisampling` for one sample. Whatever `slot` is, the prefix fits any."""
+        """Runs `prefill_multisampling` for one sample. The prefix fits every slot."""
         if slot is not None:
             checked_slot(slot, self.max_concurrent_decodes)
         return self._calls.run(
@@ -153,7 +159,10 @@ class MaxEngine:
         return_prompt_logp: bool = False,
         **sampling: Any,
     ) -> tuple[Prefix, ResultTokens]:
-        """A prefix, which holds its pages until it is dropped, and each sample's first token."""
+        """Prefills a prompt, and returns its prefix and each sample's first token.
+
+        The prefix holds its pages until it is dropped.
+        """
         given = params, padded_tokens, true_length, existing_prefix, rng, num_samples
         return self._calls.run(
             lambda call: self._operations.prefill(call, *given, return_prompt_logp, **sampling)
@@ -168,7 +177,7 @@ class MaxEngine:
     def bulk_insert(
         self, prefix: Prefix, decode_state: DecodeState, slots: Sequence[int]
     ) -> DecodeState:
-        """Each of the prefix's samples into its slot; or its one sample into them all."""
+        """Inserts each of the prefix's samples into its slot, or its one sample into them all."""
         thread = threading.get_ident()
         return self._calls.run(
             lambda call: self._operations.insert(call, prefix, decode_state, slots, thread)
@@ -182,7 +191,10 @@ class MaxEngine:
         rng: Any = None,
         **sampling: Any,
     ) -> tuple[DecodeState, ResultTokens]:
-        """A token for each slot. One that is empty, or at `max_target_length`, is not `valid`."""
+        """Generates a token for each slot, and returns the new decode state and the tokens.
+
+        A slot that is empty, or at `max_target_length`, is not `valid`.
+        """
         options = {**sampling, "sampler": sampler}
         return self._calls.run(
             lambda call: self._operations.generate(call, params, decode_state, rng, options)
@@ -194,7 +206,7 @@ class MaxEngine:
         self._calls.run(lambda call: self._operations.release(index))
 
     def free_resource(self, slot: int) -> None:
-        """`release_pages`, unless another thread has already put a new stream over the old one."""
+        """Acts as `release_pages`, unless another thread has put a new stream in the slot."""
         index = checked_slot(slot, self.max_concurrent_decodes)
         thread = threading.get_ident()
         self._calls.run(lambda call: self._operations.release_unless_reused(index, thread))

@@ -156,7 +156,10 @@ class Operations:
         return list(tokens.tolist())
 
     def _promised(self) -> int:
-        """Pages kept from prefills: all that running streams can need, if there is room."""
+        """Returns how many pages a prefill must leave free for the running streams.
+
+        That is all that they can need if the cache has room for it, and otherwise one each.
+        """
         pages = self._model.pages
         slots = self._latest()
         running = [stream for stream in (slots.streams if slots else ()) if stream]
@@ -168,7 +171,10 @@ class Operations:
     def _prompt_logp(
         self, outputs: list[PassOutput], computed: int, tokens: list[int], width: int
     ) -> np.ndarray:
-        """For the last of the `computed` tokens. NaN for the first of those, and for padding."""
+        """Returns the log-probabilities of `tokens`, which are the last of the `computed` ones.
+
+        The first of `tokens`, and the padding up to `width`, get NaN.
+        """
         logps = np.full((1, width), np.nan, np.float32)
         for rows, logits in self._runner.logits(
             outputs, range(computed - len(tokens), computed - 1)

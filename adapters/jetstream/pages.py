@@ -11,7 +11,10 @@ from maxtext_vllm.utils.integers import cdiv
 
 
 class PageManager:
-    """With `recurrent`, a sequence's last page also holds its state, which cannot be rewound."""
+    """Hands out the pages of the KV cache, and counts the sequences that hold each.
+
+    With `recurrent`, a sequence's last page also holds its state, which cannot be rewound.
+    """
 
     def __init__(
         self, count: int, page_size: int, copy: Callable[[int, int], None], recurrent: bool = False
@@ -51,7 +54,7 @@ class PageManager:
         return cdiv(length, self.page_size)
 
     def sequence(self, source: "Cached | None" = None, length: int = 0) -> "Cached":
-        """A new sequence that shares the first `length` tokens of another."""
+        """Returns a new sequence that shares the first `length` tokens of `source`, if given."""
         cached = Cached(self)
         if source:
             cached.tokens += source.tokens[:length]
@@ -118,7 +121,7 @@ class Cached:
         self.pages: list[int] = []
 
     def release(self) -> None:
-        """At once, where a traceback or an old state may keep this alive."""
+        """Gives the pages back now, since a traceback or an old state may keep this alive."""
         self.manager._dropped.append(self.claim)
 
     @property

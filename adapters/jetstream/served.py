@@ -40,7 +40,7 @@ class Params:
 
 
 def engine_mesh(config: Config, devices: Sequence[jax.Device] | None) -> Mesh:
-    """As in MaxText, devices that the settings leave over share the batch."""
+    """Returns the engine's mesh. As in MaxText, devices that are left over share the batch."""
     mesh = configured_mesh(config, devices)
     count = len(jax.local_devices() if devices is None else devices)
     if config.ici_data_parallelism == 1 and count > mesh.size and count % mesh.size == 0:
@@ -105,7 +105,10 @@ class ServedModel:
 
     @functools.cached_property
     def pages(self) -> PageManager:
-        """By default, room for every slot at full length and for prefixes that wait for one."""
+        """Allocates the KV cache at first use, and returns the manager of its pages.
+
+        By default there is room for every slot at full length, and for prefixes that wait for one.
+        """
         runner = self.runner
         cache = runner.kv_cache
         if count := self._settings.pagedattn_num_pages:

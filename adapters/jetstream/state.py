@@ -27,7 +27,7 @@ class Slots:
         return checked_slot(slot, len(self.streams))
 
     def insert(self, slot: int, stream: Cached, thread: int) -> None:
-        """The stream that it replaces gives its pages back once nothing holds it."""
+        """Puts a stream in a slot. The old one gives its pages back once nothing holds it."""
         self._replaced_by[slot] = thread if slot in self._unreleased else None
         self._unreleased.add(slot)
         self.streams[slot] = stream
@@ -38,13 +38,16 @@ class Slots:
         self.streams[slot] = None
 
     def release_unless_reused(self, slot: int, thread: int) -> None:
-        """JetStream offers a slot to its generating thread first, and only then frees it."""
+        """Empties a slot, unless another thread has already put a new stream in it.
+
+        JetStream offers a slot to its generating thread first, and only then frees it.
+        """
         if self._replaced_by[slot] in (None, thread):
             self.release(slot)
         self._replaced_by[slot] = None
 
     def restorer(self, slots: Iterable[int]) -> Callable[[], None]:
-        """A function that puts these slots and the ticket back as they are now."""
+        """Returns a function that puts these slots and the ticket back as they are now."""
         version = self.version
         saved = {i: (self.streams[i], self._replaced_by[i], i in self._unreleased) for i in slots}
 

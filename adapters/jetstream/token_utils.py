@@ -37,7 +37,10 @@ def pad_tokens(
     max_prefill_length: int | None = None,
     jax_padding: bool = True,
 ) -> tuple[Tokens, int]:
-    """The tokens, padded to the least length that holds them, and their number. None is cut."""
+    """Returns the tokens, padded to the least length that holds them, and their number.
+
+    A prompt that is too long is refused, and never cut.
+    """
     ids = _with_bos(tokens, bos_id, is_bos)
     lengths = prefill_lengths or DEFAULT_PREFILL_BUCKETS
     if max_prefill_length:
@@ -62,7 +65,10 @@ def chunk_and_pad_tokens(
     max_prefill_length: int | None = None,
     jax_padding: bool = True,
 ) -> tuple[list[Tokens], list[int], list[Tokens]]:
-    """Padded chunks, their true lengths, and `[1, padded]` positions. Padding repeats the last."""
+    """Returns the padded chunks, their true lengths, and their `[1, padded]` positions.
+
+    Padding repeats the last position.
+    """
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be 1 or more, not {chunk_size}.")
     ids = _with_bos(tokens, bos_id, is_bos)
@@ -108,7 +114,10 @@ class HuggingFaceTokenizer:
         max_prefill_length: int | None = None,
         jax_padding: bool = True,
     ) -> tuple[Tokens, int]:
-        """With `is_bos`, plain text gets the special tokens that the tokenizer adds, if any."""
+        """Returns the padded token ids of a prompt, and their true number.
+
+        With `is_bos`, plain text gets the special tokens that the tokenizer adds, if any.
+        """
         chat = self.metadata.use_chat_template
         system = self.metadata.system_prompt if chat else ""
         config = Config(prompt=s, system_prompt=system, use_chat_template=chat, add_bos=is_bos)
@@ -133,7 +142,7 @@ def process_result_tokens(
     complete: np.ndarray,
     is_client_side_tokenization: bool = False,
 ) -> tuple[list[ReturnSample], np.ndarray]:
-    """Each sample's new token and text, and which samples have now ended."""
+    """Returns each sample's new token and text, and which samples have now ended."""
     if isinstance(slots, int):
         data = result_tokens.get_result_at_slot(slots)
     else:

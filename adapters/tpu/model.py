@@ -44,7 +44,10 @@ logger = logging.getLogger(__name__)
 
 
 class _Plan:
-    """What is not an array. It lives outside the module's state, so `eval_shape` keeps it."""
+    """All that the model holds besides arrays.
+
+    It lives outside the module's state, so `eval_shape` keeps it.
+    """
 
     latest: ClassVar[Any] = staticmethod(lambda: None)
 
@@ -62,7 +65,10 @@ class _Plan:
         _Plan.latest = weakref.ref(self)
 
     def kernel(self, layer: LayerConfig, page_size: int) -> TpuAttention | XlaAttention:
-        """Of the TPU's kernels, only that for ordinary attention knows the runner's cache."""
+        """Returns the TPU's kernel for ordinary attention, and XLA's for any other kind.
+
+        None of the TPU's other kernels knows the layout of the runner's cache.
+        """
         preparer = self.preparer
         attention = preparer.plan.local(layer).softmax_attention
         assert attention
@@ -111,7 +117,7 @@ class MaxTextForCausalLM(nnx.Module):
         self.served = nnx.List(map(nnx.Param, leaves))
 
     def modules(self) -> tuple[()]:
-        """vLLM looks for torch modules in a runner's model when its engine is collected."""
+        """Returns no torch modules. vLLM looks for them here when its engine is collected."""
         return ()
 
     def _weights(self) -> ServingWeights:
@@ -135,7 +141,10 @@ class MaxTextForCausalLM(nnx.Module):
     def __call__(
         self, kv_caches: list[Array], input_ids: Array, attention_metadata: Any, *unused: Any
     ) -> tuple[list[Array], Array, list[Array], None]:
-        """The new caches, and hidden states. The last two are for speculation and expert replay."""
+        """Returns the new caches, the hidden states, and two empty values.
+
+        The runner expects those two for speculation and for expert replay.
+        """
         preparer = self.plan.preparer
         weights = self._weights()
         batch = _forward_batch(input_ids, attention_metadata)
@@ -167,7 +176,7 @@ def _forward_batch(input_ids: Array, metadata: Any) -> ForwardBatch:
 
 
 def served_state(state: Any, actor: nnx.Module) -> dict[str, Array]:
-    """A trainer's state, checked, as the leaves of the model that this process built last."""
+    """Checks a trainer's state, and returns it as the leaves of the model that was built last."""
     plan = _Plan.latest()
     config = plan.preparer.config
     source = LiveWeights(state, config, actor, plan.settings)

@@ -28,7 +28,7 @@ class MaxTextTpuPlatform(TpuPlatform):
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
-        """These are what `--dtype auto` may choose. The kernels have no float16."""
+        """Returns the dtypes that `--dtype auto` may choose. The kernels have no float16."""
         return [torch.bfloat16, torch.float32] if _our_worker() else list(super().supported_dtypes)
 
     def is_sleep_mode_available(self) -> bool:
@@ -36,7 +36,10 @@ class MaxTextTpuPlatform(TpuPlatform):
 
     @classmethod
     def device_id_to_physical_device_id(cls, device_id: int) -> int:
-        """vLLM takes each entry of TPU_VISIBLE_CHIPS for one device. Our replicas read it again."""
+        """Returns the id unchanged for our worker, and otherwise as tpu-inference maps it.
+
+        vLLM takes each entry of TPU_VISIBLE_CHIPS for one device. Our replicas read it again.
+        """
         return (
             device_id if _our_worker() else int(super().device_id_to_physical_device_id(device_id))
         )
@@ -93,7 +96,10 @@ def register() -> None:
 
 
 def _our_worker() -> bool:
-    """For the hooks that are given no config. It is about the engine that was configured last."""
+    """Returns whether our worker runs the engine that was configured last.
+
+    It serves the hooks that are given no config.
+    """
     return hooks.is_active() and not uses_tpu_inference()
 
 

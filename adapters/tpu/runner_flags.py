@@ -51,7 +51,7 @@ def check_request(params: Any, scores_prompts: bool) -> None:
 
 
 def can_score_prompts(vllm_config: "VllmConfig") -> bool:
-    """For prompt_logprobs the runner makes logits for a whole step at once."""
+    """Returns whether a whole step's logits fit on a chip, as `prompt_logprobs` needs."""
     size = vllm_config.model_config.get_vocab_size() * 4
     size *= vllm_config.scheduler_config.max_num_batched_tokens
     return bool(size / vllm_config.parallel_config.tensor_parallel_size < 2**30)
@@ -108,7 +108,7 @@ def check_flags(vllm_config: "VllmConfig") -> None:
 
 
 def name_our_model(model_config: Any) -> None:
-    """The runner finds the model, and sizes its cache, by these fields."""
+    """Sets the fields by which tpu-inference's runner finds the model and sizes its cache."""
     from maxtext_vllm.adapters.vllm.config.model import ARCHITECTURE, config_values
 
     attention = read_config(config_values(model_config)).attentions[0]

@@ -59,7 +59,10 @@ class Slice(NamedTuple):
         return {}
 
     def devices(self) -> list[jax.Device]:
-        """libtpu reads the environment once, so a process can describe one generation."""
+        """Returns the slice's devices, which can be compiled for and not run on.
+
+        libtpu reads the environment once, so a process can describe only one generation.
+        """
         if not importlib.util.find_spec("libtpu"):
             raise ConfigError(
                 "Compiling for a TPU needs the package libtpu, which is not installed. In a clone, "

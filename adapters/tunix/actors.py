@@ -29,7 +29,10 @@ class Description(NamedTuple):
 
 
 def describe(actor: nnx.Module, config: Config | None, about: Config, mesh: Mesh) -> Description:
-    """`about` holds the name and the architecture keys that were given among vLLM's arguments."""
+    """Returns the actor's model config, dtype, end tokens and settings.
+
+    `about` holds the name and the architecture keys that were given among vLLM's arguments.
+    """
     settings = config or Config()
     architecture = settings.architecture | about.architecture
     settings = settings.model_copy(
@@ -78,7 +81,10 @@ def check_replay(actor: nnx.Module, model: ModelConfig) -> None:
 
 
 def check_lora_config(actor: nnx.Module, given: Mapping[str, Any] | None) -> None:
-    """It asks for the actor's adapters to be served, and each sync merges those."""
+    """Raises unless `rollout_vllm_lora_config`, if given, agrees with the actor's LoRA.
+
+    The setting asks for the actor's LoRA to be served, and each sync merges that anyway.
+    """
     if not given:
         return
     state = nnx.to_flat_state(nnx.state(actor, nnx.LoRAParam))

@@ -1,4 +1,4 @@
-"""One prompt through a Tunix rollout, as MaxText's function of the same name does it."""
+"""Runs one prompt through a Tunix rollout, as MaxText's `decode_with_tunix` does."""
 
 import dataclasses
 
@@ -16,7 +16,7 @@ from maxtext_vllm.weights.tokenizer import load_tokenizer
 
 
 def decode_with_tunix(config: Config, model: nnx.Module, mesh: Mesh | None = None) -> str:
-    """The text with which `model` continues `config.prompt`. docs/settings.md has the settings."""
+    """Returns the text with which `model` continues `config.prompt`. See docs/settings.md."""
     tokenizer = load_tokenizer(config)
     ids = templated(config, tokenizer)
     budget = generation_budget(config, len(ids))

@@ -26,7 +26,10 @@ def check_config(rollout_config: Any, mesh: Mesh) -> None:
 
 
 def require_same_call(mesh: Mesh, rows: list[list[int]], options: list[dict[str, Any]]) -> None:
-    """Every host raises, or none. Shards of different prompts would be summed without a sign."""
+    """Raises on every host unless all were given the same prompts and options.
+
+    Otherwise shards of different prompts would be summed, and nothing would show it.
+    """
     if not mesh.is_multi_process:
         return
     # Greedy rows may have no seed in common.

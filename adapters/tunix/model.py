@@ -45,7 +45,7 @@ class _ModelConfig:
 
     @property
     def num_layers(self) -> int:
-        """Only Tunix's own sampler asks, to make its cache."""
+        """Always raises: only Tunix's own sampler asks for this, to make its cache."""
         raise ConfigError(_NO_CACHE)
 
 
@@ -90,7 +90,7 @@ class TunixMaxTextAdapter(nnx.Module):
         segment_ids: ArrayLike | None = None,
         skip_lm_head: bool = False,
     ) -> tuple[Array, None]:
-        """Float32 logits, or hidden states with `skip_lm_head`; and no cache.
+        """Returns float32 logits, or hidden states with `skip_lm_head`, and None for the cache.
 
         Only `attention_mask` (`[batch, length, length]` or `[batch, length]`) and the segment ids
         say what is padding. A token's id does only with `pad_id`: it is often the end token too.
@@ -143,7 +143,10 @@ class TunixMaxTextAdapter(nnx.Module):
 
     @property
     def lm_head(self) -> Any:
-        """For Tunix's `create_critic_model`, which reads its shape and then replaces it."""
+        """Returns a critic's value head, or else only the shape of the vocabulary's head.
+
+        Tunix's `create_critic_model` reads its shape and then replaces it.
+        """
         if self._is_critic:
             return self.value_head
         vocab = self.base.config.vocab
@@ -160,7 +163,7 @@ class TunixMaxTextAdapter(nnx.Module):
 
     @property
     def config(self) -> _ModelConfig:
-        """For Tunix's `TransformerWithScoreHead`. The model's own is `base.config`."""
+        """Returns what Tunix's `TransformerWithScoreHead` reads. The model's is `base.config`."""
         return _ModelConfig(self.base.config.vocab.embed_dim)
 
     @property
@@ -168,11 +171,14 @@ class TunixMaxTextAdapter(nnx.Module):
         return self.base.config.vocab.embed_dim
 
     def get_model_input(self) -> dict[str, Any]:
-        """For `qwix.apply_lora_to_model`."""
+        """Returns an example input for `qwix.apply_lora_to_model`."""
         return {"input_tokens": jnp.zeros((1, 2), jnp.int32)}
 
     def to_hf_mappings(self, backend: str | None = None) -> dict[str, tuple[str, None]]:
-        """With `preprocess_src_state`, this takes the state to the sampler, which checks it."""
+        """Returns a mapping that passes on what `preprocess_src_state` makes of the state.
+
+        The sampler checks the state itself.
+        """
         from tunix.rl.rollout.vllm_rollout import VllmRollout
 
         if backend not in (None, "vllm_jax"):
@@ -190,16 +196,19 @@ class TunixMaxTextAdapter(nnx.Module):
         return lambda state, tp_size=1: parcel_of(state, self)
 
     def lora_to_hf_mappings(self, backend: str | None = None) -> None:
-        """LoRA is merged into the weights."""
+        """Returns None, since LoRA is merged into the weights."""
 
     def to_hf_transpose_keys(self, backend: str | None = None) -> None:
-        """The sampler has the same tree."""
+        """Returns None, since the sampler has the same tree."""
 
     to_hf_hook_fns = to_hf_transpose_keys
 
 
 def _automatically_sharded(function: Callable[..., Array], base: Transformer, *rest: Any) -> Array:
-    """The layers leave sharding to the compiler, and `jax.make_mesh` gives explicit axes."""
+    """Calls `function` with the mesh's explicit axes, if any, made automatic.
+
+    The layers leave sharding to the compiler, and `jax.make_mesh` gives explicit axes.
+    """
     mesh = jax.typeof(base.decoder.decoder_norm.scale.get_value()).sharding.mesh
     if not mesh.explicit_axes:
         return function(base, *rest)

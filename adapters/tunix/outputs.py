@@ -1,4 +1,4 @@
-"""vLLM's completions, as Tunix's `RolloutOutput`."""
+"""Turns vLLM's completions into Tunix's `RolloutOutput`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,7 +37,7 @@ def rollout_output(
 
 
 def _text(output: Any, options: dict[str, Any], tokens: RolloutTokens) -> str:
-    """That of all the tokens, as in Tunix's own rollouts, unless a stop string is to be cut."""
+    """Returns the text of all the tokens, as Tunix's rollouts do, or cut at a stop string."""
     text = tokens.decode(list(output.token_ids))
     if options["include_stop_str_in_output"] or not isinstance(output.stop_reason, str):
         return text
@@ -57,7 +57,10 @@ def completion_logprobs(
     pad_id: int,
     score: Callable[[list[list[int]]], list[Any]],
 ) -> jax.Array:
-    """0 for padding. `score` gives vLLM's result for each whole sequence, under `SCORING`."""
+    """Returns each completion token's log-probability, and 0 for padding.
+
+    `score` gives vLLM's result for each whole sequence, under the options in `SCORING`.
+    """
     prompts = np.asarray(prompt_tokens)
     completions = np.asarray(completion_tokens)
     real = np.asarray(completions != pad_id if completion_mask is None else completion_mask, bool)

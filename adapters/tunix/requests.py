@@ -30,7 +30,10 @@ class _Batch:
 
 
 class Requests:
-    """Only the engine's thread uses this. vLLM is imported late, once its environment is set."""
+    """The requests in a rollout's engine. Only the engine's thread uses this.
+
+    vLLM is imported late, once its environment is set.
+    """
 
     def __init__(self, engine: Any, tokens: RolloutTokens, max_positions: int) -> None:
         self._engine = engine
@@ -47,7 +50,7 @@ class Requests:
         options: list[dict[str, Any]],
         finish: Callable[[list[Any]], T],
     ) -> Pending[T]:
-        """`finish` is given vLLM's result for each row."""
+        """Adds a request for each row. Once all have ended, `finish` gets vLLM's results."""
         from vllm.inputs import tokens_input
 
         from maxtext_vllm.compat.vllm.front_end.detokenizer import decoding_with
@@ -102,7 +105,10 @@ class Requests:
         return params
 
     def _decode(self, batch: _Batch, skip_special_tokens: bool, ids: list[int]) -> str:
-        """This runs within a step, where an exception would end every call."""
+        """Returns the text of `ids`. An error fails only this batch, and is not raised.
+
+        This runs within a step, where an exception would end every call.
+        """
         try:
             return self._tokens.decode(ids, skip_special_tokens)
         except Exception as error:  # A model may have more tokens than its tokenizer.

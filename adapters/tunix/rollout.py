@@ -84,7 +84,7 @@ class MaxTextRollout(BaseRollout):
         *,
         prompt_token_ids: Sequence[Sequence[int]] | None = None,
     ) -> RolloutOutput:
-        """One completion a row, with its end token. Equal prompts share their prefill."""
+        """Samples one completion a row, with its end token. Equal prompts share their prefill."""
         settings.check(rollout_config)
         settings.check_same_engine(rollout_config, self._rollout_config)
         hosts.check_config(rollout_config, self._mesh)
@@ -107,13 +107,16 @@ class MaxTextRollout(BaseRollout):
         return self._share_steps(start)
 
     def encode(self, text: str) -> list[int]:
-        """The ids that `generate` makes of a prompt."""
+        """Returns the ids that `generate` makes of a prompt."""
         return self._tokens.encode(text)
 
     def get_per_token_logps(
         self, prompt_tokens: jax.Array, completion_tokens: jax.Array, completion_mask: Any = None
     ) -> jax.Array:
-        """At the rollout's temperature, as PPO's loss scores them; 0 for padding."""
+        """Returns each completion token's log-probability, and 0 for padding.
+
+        They are at the rollout's temperature, as PPO's loss scores them.
+        """
 
         def score(rows: list[list[int]]) -> list[Any]:
             options = [SCORING] * len(rows)
@@ -124,7 +127,10 @@ class MaxTextRollout(BaseRollout):
         )
 
     def _share_steps[T](self, start: Callable[[Call], Pending[T]]) -> T:
-        """Not across hosts: a call would join at another step on each."""
+        """Runs a call in steps that it shares with other calls, unless the mesh spans hosts.
+
+        There a call would join at a different step on each host, so it runs alone.
+        """
         if self._mesh.is_multi_process:
             return self._calls.run(lambda call: start(call).run_alone(call))
         return self._calls.run_shared(start)
@@ -156,7 +162,10 @@ class MaxTextRollout(BaseRollout):
             raise RuntimeError("vLLM could not drop its prefix cache. Make a new rollout.")
 
     def release_for_training(self, free_weights: bool = True, src_state: Any = None) -> None:
-        """Tunix calls this where the trainer shares the devices, and syncs before it samples."""
+        """Frees the KV cache and the trained weights, as far as the rollout's config says to.
+
+        Tunix calls this where the trainer shares the devices, and syncs before it samples.
+        """
         if self._rollout_config.rollout_vllm_free_kv_cache_during_weight_sync:
             self.close()
         if free_weights and self._rollout_config.rollout_vllm_delete_dst_buffers:
@@ -180,4 +189,4 @@ class MaxTextRollout(BaseRollout):
         return next(iter(self._tokens.ends), self._tokens.pad)
 
     def model(self) -> None:
-        """Not the actor: Tunix would take the weights for shared, and never sync them."""
+        """Returns None. Given the actor, Tunix would take the weights for shared, and not sync."""

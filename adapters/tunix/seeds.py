@@ -13,7 +13,7 @@ from maxtext_vllm.utils.call_queue import Call
 
 
 class RowSeeds:
-    """One seed for all the rows would make a group's samples equal, and its advantages zero.
+    """Gives each row a seed: one for all would make a group's samples equal and its advantages 0.
 
     A row's seed follows from the number of its call, and its place there. With `by_prompt` it
     follows from the prompt, and how often that has been sampled since the last sync. Then the order
@@ -27,7 +27,7 @@ class RowSeeds:
         self._taken_back: dict[tuple[Hashable, int], list[int]] = {}
 
     def take(self, call: Call | None, seed: Any, rows: Sequence[Sequence[int]]) -> list[int]:
-        """With no `call`, the seeds are never taken back."""
+        """Returns a seed for each row. With no `call`, the seeds are never taken back."""
         words = [secrets.randbits(64)] if seed is None else key_words(seed)
         if not self._by_prompt:
             return _draw([self._number(call, "call"), *words], len(rows))
@@ -45,7 +45,10 @@ class RowSeeds:
             self._taken_back.clear()
 
     def _number(self, call: Call | None, key: Hashable) -> int:
-        """If the call is taken back, its number waits for that thread to repeat it."""
+        """Returns the next number for `key`.
+
+        If the call is taken back, its number waits for that thread to repeat it.
+        """
         if call and (waiting := self._taken_back.get((key, call.thread))):
             number = waiting.pop()
         else:

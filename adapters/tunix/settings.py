@@ -1,4 +1,4 @@
-"""Tunix's `RolloutConfig`, as vLLM's arguments."""
+"""Turns Tunix's `RolloutConfig` into vLLM's arguments."""
 
 from typing import Any
 
@@ -73,7 +73,7 @@ def check(rollout_config: Any) -> None:
 
 
 def check_same_engine(given: Any, first: Any) -> None:
-    """One call's config may leave the engine's fields at their defaults, but not change them."""
+    """Raises if one call's config changes a field of the engine. It may leave the defaults."""
     for name in _OF_THE_ENGINE:
         if getattr(given, name) not in (getattr(c, name) for c in (first, type(first)())):
             raise ConfigError(
@@ -83,7 +83,7 @@ def check_same_engine(given: Any, first: Any) -> None:
 
 
 def rollout_mesh(mesh: Mesh | None, rollout_config: Any) -> Mesh:
-    """The sizes that the config gives, or else those of the mesh's own axes."""
+    """Returns a serving mesh with the config's sizes, or else with those of `mesh`'s axes."""
     if mesh is None or mesh.empty:
         mesh = serving_mesh()
     sizes = {
@@ -115,9 +115,10 @@ def engine_arguments(rollout_config: Any, mesh: Mesh, dtype: Any, longest: int) 
 
 
 def wants_trainer_logprobs(rollout_config: Any) -> bool:
-    """Unless one of vLLM's modes is asked for. Tunix's default asks for none.
+    """Returns whether to score samples as a trainer does: unless a `logprobs_mode` is set.
 
-    Renormalized over what top-k and top-p leave, they would put an on-policy ratio below 1.
+    Tunix's default counts as unset. Renormalized over what top-k and top-p leave, the
+    log-probabilities would put an on-policy ratio below 1.
     """
     name = _ARGUMENTS["logprobs_mode"]
     unchanged = getattr(rollout_config, name) == getattr(type(rollout_config), name)
@@ -131,7 +132,7 @@ def returns_experts(rollout_config: Any) -> bool:
 def with_maxtext_settings(
     arguments: dict[str, Any], rollout_config: Any, config: Config
 ) -> dict[str, Any]:
-    """MaxText's settings for the engine, where the `RolloutConfig` leaves them at its defaults."""
+    """Returns `arguments` with MaxText's settings, where `RolloutConfig` has its defaults."""
     default = type(rollout_config)()
     chosen = {"max_model_len", *rollout_config.rollout_vllm_kwargs}
     for name, field in _ARGUMENTS.items():
@@ -148,7 +149,7 @@ def with_maxtext_settings(
 
 
 def about_the_model(rollout_config: Any, config: Config) -> Config:
-    """The name and the architecture keys that are given among vLLM's arguments."""
+    """Returns the model's name and the architecture keys that are among vLLM's arguments."""
     additional = rollout_config.rollout_vllm_additional_config or {}
     additional = rollout_config.rollout_vllm_kwargs.get("additional_config", additional)
     keys = config.vllm_additional({"model_name": config.model_name})["maxtext_config"]

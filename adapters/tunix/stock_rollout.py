@@ -30,21 +30,30 @@ from maxtext_vllm.weights.trainer import tunix_models
 
 
 def is_for(actor: Any) -> bool:
-    """In tpu-inference's worker, Tunix's own models are no concern of this package."""
+    """Returns whether `StockRollout` serves this actor.
+
+    In tpu-inference's worker, Tunix's own models are no concern of this package.
+    """
     if isinstance(actor, TunixMaxTextAdapter):
         return True
     return tunix_models.class_name(actor) is not None and not uses_tpu_inference()
 
 
 class _Tokenizer(TokenizerAdapter):
-    """The sampler pads prompts with its tokenizer's pad id, and the rollout reports that one."""
+    """A tokenizer whose pad id is `NO_TOKEN`.
+
+    The sampler pads prompts with its tokenizer's pad id, and the rollout reports that one.
+    """
 
     def pad_id(self) -> int:
         return NO_TOKEN
 
 
 class StockRollout(VllmRollout):
-    """The actor decides the dtype and the end tokens, and only the config shapes the samples."""
+    """Tunix's `VllmRollout`, with the actor's dtype and end tokens.
+
+    Only the rollout's config shapes the samples.
+    """
 
     def __init__(
         self,
@@ -98,7 +107,10 @@ class StockRollout(VllmRollout):
     def get_per_token_logps(
         self, prompt_tokens: jax.Array, completion_tokens: jax.Array, completion_mask: Any = None
     ) -> jax.Array:
-        """Tunix's own ignores its arguments, and returns the scores of the last call's samples."""
+        """Returns each completion token's log-probability, and 0 for padding.
+
+        Tunix's own method ignores its arguments, and returns the scores of the last call's samples.
+        """
         if uses_tpu_inference():
             raise ConfigError(f"tpu-inference's worker cannot score tokens. Unset {TPU_WORKER}.")
 
@@ -120,7 +132,7 @@ class StockRollout(VllmRollout):
 
 
 def _engine_arguments(config: Any, actor_dtype: jnp.dtype) -> dict[str, Any]:
-    """vLLM would take the dtype and the sampling defaults from the folder."""
+    """Returns vLLM's arguments, set so that the folder gives no dtype or sampling defaults."""
     defaults = {"generation_config": "vllm"}
     if "dtype" not in (config.rollout_vllm_additional_config or {}).get("maxtext_config", {}):
         defaults["dtype"] = jnp.dtype(config.data_type or actor_dtype).name
@@ -128,7 +140,10 @@ def _engine_arguments(config: Any, actor_dtype: jnp.dtype) -> dict[str, Any]:
 
 
 def _in_one_engine(config: Any, mesh: Mesh | None) -> Any:
-    """To vLLM, `data_parallel_size` counts engines in other processes, which no sync reaches."""
+    """Returns the config with its data parallelism moved into one engine's mesh.
+
+    To vLLM, `data_parallel_size` counts engines in other processes, which no sync reaches.
+    """
     tensor, data = config.tensor_parallel_size, config.data_parallel_size
     if mesh:
         tensor, data, _ = utils.resolve_parallelism_sizes(

@@ -16,7 +16,10 @@ logger = logging.getLogger(__name__)
 
 
 def whole_numbers(row: Any) -> list[int]:
-    """Anything else would fail within a step, which other calls share."""
+    """Returns a row as a list of ints, and raises unless it is a flat list of whole numbers.
+
+    Anything else would fail within a step, which other calls share.
+    """
     values = np.asarray(row)
     if values.ndim != 1 or values.dtype.kind not in "iuf" or (values % 1 != 0).any():
         raise ValueError("A row of token ids must be a flat list of whole numbers.")
@@ -24,10 +27,11 @@ def whole_numbers(row: Any) -> list[int]:
 
 
 class RolloutTokens:
-    """Tunix's trainer takes every token that equals the pad id for padding.
+    """A rollout's tokenizer, end tokens and pad id.
 
-    A prompt may hold any token of the vocabulary, and a model may sample any. So by default the pad
-    id is outside the vocabulary.
+    Tunix's trainer takes every token that equals the pad id for padding. A prompt may hold any
+    token of the vocabulary, and a model may sample any. So by default the pad id is outside the
+    vocabulary.
     """
 
     def __init__(self, tokenizer: Any, ends: Iterable[int], pad_id: int | None = None) -> None:
@@ -46,7 +50,10 @@ class RolloutTokens:
             raise ConfigError(f"{option} needs a tokenizer. Give the rollout one, or drop it.")
 
     def encode(self, text: str) -> list[int]:
-        """As transformers does. A tokenizer of another kind gives one BOS, as it does in Tunix."""
+        """Returns a prompt's ids, as transformers gives them.
+
+        A tokenizer of another kind gives one BOS, as it does in Tunix.
+        """
         if self._tokenizer is None:
             raise ConfigError("This rollout has no tokenizer. Give it one, or prompt_token_ids.")
         if self._from_transformers:
@@ -56,7 +63,7 @@ class RolloutTokens:
         return list(self._tokenizer.dedup_bos_ids([*first, *self._tokenizer.encode(text)]))
 
     def encode_words(self, text: str) -> list[int]:
-        """As they would stand within a text."""
+        """Returns the ids of words as they would stand within a text, with no token added."""
         if self._from_transformers:
             return list(self._tokenizer.encode(text, add_special_tokens=False))
         added = self._tokenizer.encode("")

@@ -19,7 +19,7 @@ _SAMPLES = 2
 
 
 def log_ratios(actor: nnx.Module, output: Any, pad_id: int, config: Any) -> np.ndarray:
-    """The trainer's log-probability less the sampler's, for every token, as Tunix computes it."""
+    """Returns each token's log-probability under Tunix's trainer, less the sampler's."""
     completions = np.full((len(output.tokens), config.max_tokens_to_generate), pad_id, np.int32)
     for row, tokens in zip(completions, output.tokens, strict=True):
         row[: len(tokens)] = tokens
@@ -36,7 +36,10 @@ def log_ratios(actor: nnx.Module, output: Any, pad_id: int, config: Any) -> np.n
 
 
 def sample_and_score(model: Transformer, settings: Config, tokens: np.ndarray) -> np.ndarray:
-    """`log_ratios` at temperature 1. Half of the tokens are prompts, and as many are sampled."""
+    """Samples at temperature 1, and returns the samples' `log_ratios`.
+
+    The prompts are up to half of `tokens`, and up to as many tokens are sampled.
+    """
     half = len(tokens) // 2
     config = RolloutConfig(
         max_tokens_to_generate=half,

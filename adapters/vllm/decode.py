@@ -1,4 +1,4 @@
-"""One prompt through vLLM, with the keywords of MaxText's function of the same name."""
+"""Runs one prompt through vLLM, with the keywords of MaxText's `decode_with_vllm`."""
 
 import contextlib
 import inspect
@@ -43,7 +43,7 @@ def decode_with_vllm(
     load_format: str = "auto",
     config: Config | None = None,
 ) -> str:
-    """The completion's text. docs/settings.md explains each argument.
+    """Returns the text of a prompt's completion. docs/settings.md explains each argument.
 
     The weights are the MaxText checkpoint at `load_parameters_path`, or else those of
     `hf_model_name`. They are random only with `load_format="dummy"`.
@@ -125,7 +125,10 @@ def engine_arguments(config: Config, max_length: int) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def running_engine(arguments: dict[str, Any]) -> Iterator["LLM"]:
-    """In this process, so that the caller needs no `__main__` guard and gets real errors."""
+    """Starts an engine, yields it, and shuts it down.
+
+    It runs in this process, so that the caller needs no `__main__` guard and gets real errors.
+    """
     llm = start_engine(arguments)
     try:
         yield llm

@@ -14,7 +14,7 @@ _GROUPS = ("general", "platform", "io_processor", "stat_logger")
 
 
 def uses_tpu_inference() -> bool:
-    """Whether tpu-inference's worker has been chosen to run our model, in place of ours."""
+    """Returns whether tpu-inference's worker has been chosen to run our model, in place of ours."""
     return host.on_tpu() and os.environ.get(TPU_WORKER) == "tpu-inference"
 
 

@@ -12,7 +12,7 @@ class Refusal(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Each is honoured, harmless or refused with a remedy. One in no list gets `otherwise`."""
+    """Options that are honoured, harmless, or refused with a remedy. Others get `otherwise`."""
 
     honoured: Set[str]
     harmless: Set[str]

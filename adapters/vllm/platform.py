@@ -30,7 +30,7 @@ class MaxTextPlatform(Platform):
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
-        """What `--dtype auto` may choose. On a CPU 16-bit arithmetic is slower, and less exact."""
+        """Returns what `--dtype auto` may choose. On a CPU 16 bits are slower, and less exact."""
         return [torch.bfloat16, torch.float16, torch.float32] if expects_gpu() else [torch.float32]
 
     @classmethod
@@ -41,7 +41,10 @@ class MaxTextPlatform(Platform):
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
-        """vLLM chooses its batch sizes by this. With no answer it takes its smallest."""
+        """Returns an NVIDIA GPU's memory in bytes, by which vLLM chooses its batch sizes.
+
+        On any other device it raises, and vLLM takes its smallest.
+        """
         if not nvidia.expected():
             raise NotImplementedError
         return nvidia.total_memory(device_id)
@@ -63,11 +66,11 @@ class MaxTextPlatform(Platform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """vLLM's torch kernels are not used."""
+        """Does nothing: vLLM's torch kernels are not used."""
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
-        """Any block size is served."""
+        """Does nothing: any block size is served."""
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
@@ -76,7 +79,10 @@ class MaxTextPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        """vLLM calls this again in the engine's process, on what it returned the first time."""
+        """Checks the config, and names our executor, worker and scheduler in it.
+
+        vLLM calls this again in the engine's process, on the config that the first call left.
+        """
         # Not at the top: vLLM resolves its platform before its config module is whole.
         from vllm.config import CompilationMode
 
@@ -106,7 +112,7 @@ class MaxTextPlatform(Platform):
 
 
 def check_model(vllm_config: "VllmConfig") -> None:
-    """The flags, the model and the MaxText settings, whichever worker is to run them."""
+    """Checks the flags, the model and the MaxText settings, whichever worker is to run them."""
     from maxtext_vllm.adapters.vllm.config import (
         engine_flags,
         model,

@@ -48,7 +48,7 @@ class Request:
         return ThinkingBudget(budget, self.reasoning, self.prompt_length)
 
     def resume(self, tokens: Sequence[int]) -> None:
-        """After a preemption, with the tokens that vLLM has kept."""
+        """Resumes after a preemption, with the tokens that vLLM has kept."""
         self.tokens = list(tokens)
         self._thinking = self._thinking_budget()
 
@@ -59,9 +59,10 @@ class Request:
     def expect_tokens(
         self, drafts: Sequence[int], masks: Iterable[np.ndarray | None], row: int
     ) -> list[SamplingParameters]:
-        """How to sample in each draft's place and after the last, as if those before were right.
+        """Returns the sampling parameters for each draft's place, and for the one after the last.
 
-        Appends the drafts, and a placeholder for the last token, which is sampled in `row`.
+        Each takes the drafts before it to be right. This also appends the drafts, and a placeholder
+        for the last token, which is sampled in `row`.
         """
         rows = []
         self._thinking_at = {}
@@ -73,17 +74,20 @@ class Request:
         return rows
 
     def reject_drafts(self, position: int) -> None:
-        """Drops those from this position on."""
+        """Drops the drafts from this position on."""
         del self.tokens[position:]
         self._thinking = self._thinking_at.get(position - 1)
 
     def sampling_parameters(self, grammar: np.ndarray | None = None) -> SamplingParameters:
-        """`grammar` is this step's mask of tokens, for a structured output."""
+        """Returns how to sample the next token. `grammar` is a structured output's token mask."""
         plain = self.draft_parameters(0)
         return plain._replace(allowed=self._allowed(grammar), adjustments=self._adjustments())
 
     def draft_parameters(self, ahead: int) -> SamplingParameters:
-        """With the target's own randomness, so that a like distribution gives the same token."""
+        """Returns how to sample the draft that is `ahead` tokens past the next one.
+
+        It has the target's own randomness, so that a like distribution gives the same token.
+        """
         params = self.params
         return SamplingParameters(
             temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,

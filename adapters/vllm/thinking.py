@@ -4,7 +4,10 @@ from vllm.config import ReasoningConfig
 
 
 class ThinkingBudget:
-    """As in vLLM, each block of reasoning has the whole budget, and one may begin in the prompt."""
+    """Counts a request's reasoning tokens, and forces an end to them at the budget.
+
+    As in vLLM, each block of reasoning has the whole budget, and one may begin in the prompt.
+    """
 
     def __init__(self, budget: int, config: ReasoningConfig, prompt_length: int) -> None:
         self._prompt_length = prompt_length
@@ -17,7 +20,7 @@ class ThinkingBudget:
         self._forced_at: int | None = None
 
     def forced_token(self, tokens: list[int]) -> int | None:
-        """What must follow `tokens`, which may only grow between calls."""
+        """Returns the token that must follow `tokens`, if any. They may only grow between calls."""
         if self._forced_at is None:
             self._follow(tokens)
             if self._began_at is None or len(tokens) - self._began_at < self._budget:
@@ -42,7 +45,7 @@ class ThinkingBudget:
         self._read = len(tokens)
 
     def _begun(self, tokens: list[int]) -> int:
-        """How much of the ending is there already, as when a preemption came in the midst of it."""
+        """Returns how many tokens of the ending are there already, as after a preemption in it."""
         ending = self._forced_end
         return max(n for n in range(len(ending)) if _ends_with(tokens, len(tokens), ending[:n]))
 

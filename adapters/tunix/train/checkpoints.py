@@ -31,7 +31,7 @@ def checkpoint_manager(folder: RunFolder, settings: Settings) -> CheckpointManag
 def save(
     checkpoints: CheckpointManager, trainer: Any, folder: RunFolder, step: int, settings: Settings
 ) -> None:
-    """The run's record goes with it, so that a step that is copied elsewhere knows its base."""
+    """Saves a step with the run's record, so that a copy of it elsewhere knows its base."""
     checkpoints.save(
         step,
         trainer.model,
@@ -45,7 +45,7 @@ def save(
 def restore(
     checkpoints: CheckpointManager, trainer: Any, folder: RunFolder, step: int, settings: Settings
 ) -> None:
-    """The weights, and the optimizer's state, which holds the place in the schedule.
+    """Restores the weights, and the optimizer's state, which holds the place in the schedule.
 
     Arrays that were saved in 16 bits come back in the trainer's float32.
     """

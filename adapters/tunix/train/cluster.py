@@ -34,7 +34,7 @@ _LOGITS_AT_ONCE = 256  # Tokens of each completion.
 
 
 class Rollout(MaxTextRollout):
-    """A completion ends when it and its prompt have `total_length` tokens.
+    """A rollout that ends a completion when it and its prompt have `total_length` tokens.
 
     Once `stopped` is set, the learner's thread gets an error in place of its samples.
     """
@@ -75,7 +75,10 @@ class Rollout(MaxTextRollout):
 
 
 class Cluster(rl_cluster.RLCluster):
-    """A learner syncs once a step, when the batch is used up and no sample is in flight."""
+    """Tunix's cluster, with hooks around each update, after each step and before it closes.
+
+    A learner syncs once a step, when the batch is used up and no sample is in flight.
+    """
 
     updating: Callable[[], contextlib.AbstractContextManager[None]]
     after_step: Callable[[], None]
@@ -98,13 +101,16 @@ class Cluster(rl_cluster.RLCluster):
             self.after_step()
 
     def seed(self, mode: Mode, *entropy: int) -> None:
-        """The next samples depend on `entropy`, and not on how many this process has drawn."""
+        """Makes the next samples depend on `entropy`, and not on how many have been drawn."""
         self.get_rollout_config(mode).seed = int(np.random.default_rng(entropy).integers(2**31))
         self.rollout.restart_seeds()
 
 
 class _Tensorboard(metrics_logger.TensorboardBackend):
-    """Tunix's trainer counts its updates from the start of this process."""
+    """A TensorBoard back end that counts updates from the start of the run.
+
+    Tunix's trainer counts them from the start of this process.
+    """
 
     def __init__(self, folder: Path, settings: Settings, first_step: int) -> None:
         super().__init__(str(folder), flush_every_n_steps=settings.log_period)
@@ -112,7 +118,7 @@ class _Tensorboard(metrics_logger.TensorboardBackend):
         self._open = True
 
     def close(self) -> None:
-        """JAX goes on calling it, with the figures of any later run in this process."""
+        """Stops logging, since JAX goes on sending the figures of later runs in this process."""
         self._open = False
         super().close()
 
@@ -180,7 +186,10 @@ def with_correction(settings: Settings, config: Config, *, has_experts: bool) ->
 
 
 def _is_exact(config: Config) -> bool:
-    """An accelerator rounds the inputs of a product even in float32."""
+    """Returns whether trainer and sampler both run on a CPU in float32, unquantized.
+
+    An accelerator rounds the inputs of a product even in float32.
+    """
     return jax.default_backend() == "cpu" and all(
         {each.dtype, each.weight_dtype} <= {None, "float32"}
         and not (each.quantization or each.quantize_kvcache)
@@ -211,7 +220,10 @@ def algorithm(settings: Settings) -> GRPOConfig:
 
 
 def optimizer(settings: Settings) -> optax.GradientTransformation:
-    """MaxText's for RL. Tunix logs the learning rate if it is an injected hyperparameter."""
+    """Returns MaxText's optimizer for RL.
+
+    The learning rate is an injected hyperparameter, so that Tunix logs it.
+    """
     updates = settings.learning_rate_schedule_steps or settings.steps * settings.num_iterations
     warmup = int(settings.warmup_steps_fraction * updates)
     schedule = optax.warmup_cosine_decay_schedule(0.0, settings.learning_rate, warmup, updates)

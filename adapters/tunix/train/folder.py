@@ -25,7 +25,7 @@ _UNRECORDED = {"kl_loss_mode": "kl"}
 
 
 class RunFolder:
-    """`history` has a line of metrics.jsonl for each step, and one for each evaluation."""
+    """A run's folder. `history` has a line of metrics.jsonl for each step and each evaluation."""
 
     def __init__(self, path: Path, despite: list[str]) -> None:
         self.path = path
@@ -40,7 +40,7 @@ class RunFolder:
         return [line for line in self.history if "held_out_reward" in line]
 
     def require_same(self, values: dict[str, Any]) -> None:
-        """As they were when the run started, but for those named in `resume_despite`."""
+        """Raises unless `values` are as the run began, but for those in `resume_despite`."""
         given = json.loads(json.dumps(values))
         changes = {
             name: f"{name} was {self.recorded[name]!r} and is now {value!r}"
@@ -76,7 +76,7 @@ class RunFolder:
             os.fsync(file.fileno())  # A checkpoint must never be ahead of its history.
 
     def write(self, name: str, content: str | bytes) -> None:
-        """Whole or not at all, wherever the process is killed."""
+        """Writes a file whole or not at all, wherever the process is killed."""
         partial = self.path / f".{name}.partial"
         with partial.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
@@ -94,7 +94,7 @@ def read_record(path: Path) -> dict[str, Any]:
 
 
 def folder_of(settings: Settings) -> Path:
-    """Where the run goes. It must be empty, or be a run's."""
+    """Returns the run's folder, and raises unless it is new, empty, or a run's."""
     base = settings.base_output_directory or "maxtext_output"
     if "://" in base:
         raise ConfigError(
@@ -110,7 +110,7 @@ def folder_of(settings: Settings) -> Path:
 
 @contextlib.contextmanager
 def opened(path: Path, despite: list[str]) -> Iterator[RunFolder]:
-    """For this process alone. The lock ends with the process, however that ends."""
+    """Opens and locks a run's folder. The lock ends with the process, however that ends."""
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock = (path / _LOCK).open("a")
@@ -131,7 +131,10 @@ def _as_text(lines: list[dict[str, Any]]) -> str:
 
 
 def _read_lines(path: Path) -> list[dict[str, Any]]:
-    """What follows the last newline was being written when the run was killed."""
+    """Returns the whole lines of a JSONL file, parsed.
+
+    What follows the last newline was being written when the run was killed.
+    """
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
     try:
         return [json.loads(line) for line in lines]

@@ -27,7 +27,7 @@ _PROJECTIONS = ".*/(query|key|value|out|wi_0|wi_1|wo)"
 
 
 def meshes(settings: Settings, config: Config) -> tuple[Mesh, Mesh]:
-    """The trainer's and the sampler's. As in MaxText, they share the devices of a single VM."""
+    """Returns the trainer's mesh and the sampler's. As in MaxText, they share a single VM."""
     trainer = sampler = devices = jax.devices()
     if settings.use_pathways and len(devices) // settings.chips_per_vm >= 2:
         trainer = devices[: int(len(devices) * settings.trainer_devices_fraction)]
@@ -87,7 +87,10 @@ def make_actor(base: TunixMaxTextAdapter, settings: Settings) -> TunixMaxTextAda
 
 
 def lora_pattern(settings: Settings) -> str:
-    """MaxText's patterns start at the decoder, and write `layers/` for any layer."""
+    """Returns the regular expression for the modules that LoRA adapts.
+
+    MaxText's patterns start at the decoder, and write `layers/` for any layer.
+    """
     pattern = settings.lora_module_path or _PROJECTIONS
     try:
         re.compile(whole := f"(?:base/)?(?:{pattern.replace('layers/', r'layers(?:_\d+)?/')})")
@@ -99,7 +102,7 @@ def lora_pattern(settings: Settings) -> str:
 
 
 def digest(model: nnx.Module) -> str:
-    """The same on any mesh, since it is of sums of integers."""
+    """Returns a digest of the weights. It is the same on any mesh, since it sums integers."""
     sums = _for_each(_sum_of_bits, nnx.state(model, nnx.Param))
     return hashlib.sha256(np.array(sums).tobytes()).hexdigest()[:16]
 
@@ -111,7 +114,10 @@ def is_finite(model: nnx.Module) -> bool:
 
 
 def _for_each(reduce: Callable[[jax.Array], jax.Array], state: Any) -> list[np.ndarray]:
-    """One at a time: CPU devices deadlock when many programs with collectives are in flight."""
+    """Reduces each array of `state`, one at a time.
+
+    CPU devices deadlock when many programs with collectives are in flight.
+    """
     return [np.asarray(reduce(leaf)) for leaf in jax.tree.leaves(state)]
 
 

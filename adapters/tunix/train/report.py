@@ -101,5 +101,5 @@ def serve_command(run: Path, settings: Settings, config: Config) -> str:
 
 
 def _absolute(name: str) -> str:
-    """The command may be run from any folder. A hub's name and a URL stay as they are."""
+    """Makes a local path absolute, for a command run from any folder. A hub name or URL stays."""
     return os.path.abspath(name) if os.path.exists(name) else name

@@ -52,7 +52,7 @@ class _Inputs:
         return self.lengths.padded(max(self.prompt_tokens[row] for row in rows))
 
     def identity(self) -> dict[str, Any]:
-        """What must be the same when the run resumes."""
+        """Returns the values that must be the same when the run resumes."""
         return {
             **self.settings.model_dump(include=set(Task.model_fields)),
             **self.config.model_dump(include=set(_KEPT)),
@@ -87,7 +87,7 @@ def train(settings: Settings, config: Config) -> str:
 def _as_started(
     settings: Settings, config: Config, recorded: dict[str, Any]
 ) -> tuple[Settings, Config]:
-    """A run keeps the lengths and the KL penalty that it began with, unless others are given."""
+    """Returns the settings with the run's first lengths and KL penalty, where none are given."""
     if not recorded:
         return settings, config
     if "kl_loss_mode" not in settings.model_fields_set:

@@ -32,7 +32,10 @@ class Signals:
         self._held = True
 
     def release(self) -> None:
-        """This also repeats a signal whose exception was lost, as one in a finalizer is."""
+        """Stops holding signals back, and acts on the one that has come, if any.
+
+        This also repeats a signal whose exception was lost, as one in a finalizer is.
+        """
         self._held = False
         if self._received:
             if not callable(handler := self._handlers[self._received]):

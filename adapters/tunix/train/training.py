@@ -77,9 +77,10 @@ class Training:
 
     @contextlib.contextmanager
     def _updating(self) -> Iterator[None]:
-        """An update overwrites the optimizer's state, so after one the step must be finished.
+        """Holds signals back from the start of an update until its step has finished.
 
-        That needs no more samples or rewards: the first update comes after the last of those.
+        An update overwrites the optimizer's state, so after one the step must be finished. That
+        needs no more samples or rewards: the first update comes after the last of those.
         """
         self._signals.hold()
         yield
@@ -90,7 +91,10 @@ class Training:
         return int(self._cluster.actor_trainer.optimizer.step[...])
 
     def _save_finished_step(self) -> None:
-        """This runs however the run ends. A fault within an update may leave nothing to save."""
+        """Saves the last finished step, if it is unsaved, however the run ends.
+
+        A fault within an update may leave nothing to save.
+        """
         self._signals.hold()
         try:
             unsaved = self._settings.enable_checkpointing and self._saved < self._finished
@@ -112,7 +116,10 @@ class Training:
         save(self._checkpoints, trainer, self._folder, self._finished, self._settings)
 
     def _batches(self, first_step: int) -> Iterator[dict[str, np.ndarray]]:
-        """Tunix repeats and flattens each column as an array. So it gets only the rows' numbers."""
+        """Yields each step's prompts, with the numbers of their rows in place of other columns.
+
+        Tunix repeats and flattens each column as an array.
+        """
         for step in range(first_step, self._settings.steps):
             indices = self._data.batch(step, self._settings.batch_size)
             prompts = [self._data.training[index].prompt for index in indices]

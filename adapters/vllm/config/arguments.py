@@ -35,7 +35,7 @@ _OTHER_NAMES = {
 
 
 def prepare_arguments(arguments: Any, for_llm: bool) -> None:
-    """`for_llm` says that they are those of vLLM's blocking `LLM`."""
+    """Completes and checks `EngineArgs` in place. `for_llm` says they are a blocking `LLM`'s."""
     share_log()
     settings = maxtext_settings(arguments.additional_config)
     if is_checkpoint_folder(ModelFiles(arguments.model).folder):
@@ -61,7 +61,10 @@ def prepare_arguments(arguments: Any, for_llm: bool) -> None:
 
 
 def _refuse_idle_replicas(replicas: int) -> None:
-    """vLLM refuses them on every other device. With VLLM_DP_SIZE they are the user's processes."""
+    """Raises if an `LLM` on a TPU asks for replicas that it would not use.
+
+    vLLM refuses them on every other device. With VLLM_DP_SIZE they are the user's processes.
+    """
     if replicas > envs.VLLM_DP_SIZE:
         raise ConfigError(
             f"LLM(data_parallel_size={replicas}) would use only one of its replicas. Use `vllm "
@@ -70,7 +73,7 @@ def _refuse_idle_replicas(replicas: int) -> None:
 
 
 def _find_description(arguments: Any, settings: Config) -> None:
-    """An Orbax checkpoint holds neither a config.json nor a tokenizer."""
+    """Finds a config.json and a tokenizer for an Orbax checkpoint, which holds neither."""
     described = folder_with_config(Path(arguments.model).expanduser())
     source = (
         arguments.hf_config_path
@@ -135,7 +138,10 @@ def _claim_on_tpu(arguments: Any) -> bool:
 
 
 def _share_no_windowed_pages(arguments: Any, text: Mapping[str, Any]) -> None:
-    """tpu-inference's kernel leaves pages behind a window unwritten, which a prefix hit reads."""
+    """Turns prefix caching off for a model of tpu-inference's that has a sliding window.
+
+    Its kernel leaves the pages behind a window unwritten, and a prefix hit would read them.
+    """
     if not text.get("sliding_window") or text.get("use_sliding_window") is False:
         return
     if arguments.enable_prefix_caching:
@@ -147,7 +153,10 @@ def _share_no_windowed_pages(arguments: Any, text: Mapping[str, Any]) -> None:
 
 
 def _check_tpu_inference_runs(values: Mapping[str, Any]) -> None:
-    """Its runner gives our model one cache of one shape for each layer, and asks for logits."""
+    """Raises unless tpu-inference's runner can run this model.
+
+    That runner gives our model one cache of one shape for each layer, and asks for logits.
+    """
     config = read_config(values)
     shapes = {(each.kv_heads, each.head_dim, each.shared_kv) for each in config.attentions}
     if reward_models.reward_architecture(values):
@@ -163,7 +172,10 @@ def _check_tpu_inference_runs(values: Mapping[str, Any]) -> None:
 
 
 class _ThenOurName:
-    """No closure, since vLLM pickles its config."""
+    """Applies the user's `hf_overrides` function, and then sets our architecture's name.
+
+    It is not a closure, since vLLM pickles its config.
+    """
 
     def __init__(self, override: Any) -> None:
         self._override = override
@@ -182,7 +194,7 @@ def _config_values(arguments: Any) -> dict[str, Any]:
 
 
 def _apply_settings(arguments: Any, settings: Config) -> None:
-    """The settings in `maxtext_config` that are also flags."""
+    """Sets each of vLLM's flags that `maxtext_config` also has, and raises if they differ."""
     for name, value in settings.vllm_arguments().items():
         given = getattr(arguments, name)
         if given not in (None, value):
@@ -227,7 +239,7 @@ def _take_quantization(arguments: Any, settings: Config) -> None:
 
 
 def _reads_files(arguments: Any, settings: Config) -> bool:
-    """Whether the weights come from the files that config.json describes."""
+    """Returns whether the weights come from the files that config.json describes."""
     elsewhere = settings.load_parameters_path or is_checkpoint_folder(
         ModelFiles(arguments.model).folder
     )

@@ -122,7 +122,10 @@ REFUSED_UNDER_ANOTHER_NAME = frozenset(
 
 
 class _Flag(NamedTuple):
-    """Refused by its value in the finished config, which a checkpoint or a variable may set too."""
+    """A flag that is refused by its value in the finished config.
+
+    A checkpoint or an environment variable may set that value too.
+    """
 
     name: str
     field: str
@@ -223,7 +226,7 @@ def check_flags(vllm_config: VllmConfig) -> None:
 
 
 def check_arguments(arguments: Any) -> None:
-    """vLLM's `EngineArgs`, before it fills in defaults of its own."""
+    """Raises if `EngineArgs` has a refused flag. It runs before vLLM fills in its defaults."""
     fields = {field.name: field for field in dataclasses.fields(arguments)}
     for name, remedy in _ARGUMENTS.unheeded(fields):
         if not _is_neutral(arguments, fields[name]):

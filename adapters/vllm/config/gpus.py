@@ -22,7 +22,10 @@ _pool_share = 1.0  # The --gpu-memory-utilization that JAX's pool was sized for.
 
 
 def expects_gpu() -> bool:
-    """Of any maker. Asking JAX would start CUDA in the front end."""
+    """Returns whether JAX will use a GPU of any maker.
+
+    It does not ask JAX, which would start CUDA in the front end.
+    """
     return nvidia.expected() or os.environ.get("JAX_PLATFORMS", "").startswith("rocm")
 
 
@@ -75,7 +78,7 @@ def check_indexes(indexes: Sequence[int], known: Sequence[int]) -> None:
 
 
 def start_jax(utilization: float | None, gpu_count: int) -> None:
-    """So that the process holds `utilization` of each GPU. A JAX that has started is left as is."""
+    """Starts JAX so that the process holds `utilization` of each GPU, unless it has started."""
     import jax
 
     from maxtext_vllm.compat.jax.start import jax_has_started
@@ -88,7 +91,10 @@ def start_jax(utilization: float | None, gpu_count: int) -> None:
 
 
 def limit_memory(utilization: float | None, gpu_count: int) -> None:
-    """The flag comes before the user's own variable, and that before vLLM's default."""
+    """Sets the share of each GPU that JAX's pool takes.
+
+    The flag comes before the user's own variable, and that before vLLM's default.
+    """
     from vllm.config import CacheConfig
 
     global _pool_share
@@ -113,7 +119,10 @@ def limit_memory(utilization: float | None, gpu_count: int) -> None:
 
 
 def share_of_pool(utilization: float) -> float:
-    """All of a pool that was sized for the flag. Of a trainer's pool, the flag's share."""
+    """Returns the share of JAX's pool that the engine may use.
+
+    That is all of a pool that was sized for the flag, and the flag's share of a trainer's pool.
+    """
     return min(utilization / _pool_share, 1.0)
 
 

@@ -46,9 +46,10 @@ def choose_executor(vllm_config: VllmConfig) -> None:
 
 
 def _leave_time_for_goodbye(vllm_config: VllmConfig) -> None:
-    """With no timeout vLLM kills an engine at once, which its other hosts would take for a crash.
+    """Gives the engine a shutdown timeout, in which to tell its other hosts that it stops.
 
-    The engine's own copy goes back to 0, so that it does not spend the time on its requests.
+    With no timeout vLLM kills an engine at once, which its other hosts would take for a crash. The
+    engine's own copy goes back to 0, so that it does not spend the time on its requests.
     """
     if not vllm_config.shutdown_timeout:
         vllm_config.shutdown_timeout = _GOODBYE_SECONDS

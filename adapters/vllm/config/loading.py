@@ -28,7 +28,7 @@ def engine_weights(vllm_config: VllmConfig) -> Source:
 
 
 def runner_settings(vllm_config: VllmConfig) -> Config:
-    """`maxtext_config`, with the dtype that vLLM has settled on."""
+    """Returns `maxtext_config`, with the dtype that vLLM has settled on."""
     dtype = vllm_config.model_config.dtype  # tpu-inference swaps torch's for JAX's while it loads.
     name = str(dtype)[6:] if str(dtype).startswith("torch.") else jnp.dtype(dtype).name
     settings = engine_settings(vllm_config)

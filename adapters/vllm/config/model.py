@@ -29,7 +29,10 @@ _vllms_own: dict[str, tuple[Any, Any]] = {}
 
 
 class MaxTextForCausalLM(torch.nn.Module):
-    """These signatures tell vLLM that the model generates text. The worker runs it, in JAX."""
+    """A stub whose signatures tell vLLM that the model generates text.
+
+    The worker runs the real one, in JAX.
+    """
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         _not_torch()
@@ -49,7 +52,7 @@ def _not_torch() -> NoReturn:
 
 
 class _ConfigHooks(VerifyAndUpdateConfig):
-    """These run before vLLM acts on the config, where the platform's own hook comes too late."""
+    """Hooks that run before vLLM acts on the config, where the platform's hook comes too late."""
 
     @staticmethod
     def verify_and_update_model_config(model_config: ModelConfig) -> None:
@@ -86,7 +89,10 @@ class _ConfigHooks(VerifyAndUpdateConfig):
 
 
 def _fit_length(vllm_config: VllmConfig) -> None:
-    """vLLM's default for the length counts on extensions of the context that we do not have."""
+    """Cuts vLLM's default `max_model_len` to what we can serve, and refuses a longer one.
+
+    That default counts on extensions of the context that we do not have.
+    """
     model_config = vllm_config.model_config
     config = read_config(config_values(model_config))
     if config.longer_needs and model_config.original_max_model_len in (None, -1):
@@ -95,10 +101,11 @@ def _fit_length(vllm_config: VllmConfig) -> None:
 
 
 def register() -> None:
-    """Takes every architecture's name too, since vLLM's torch models cannot run on our platform.
+    """Registers our model with vLLM, under its own name and under every architecture's.
 
-    A model is then served, or refused, without a slow import of its torch twin. On a TPU those
-    models do run, under tpu-inference, so there the names are taken once the model is known.
+    vLLM's torch models cannot run on our platform. A model is thus served, or refused, without a
+    slow import of its torch twin. On a TPU those models do run, under tpu-inference, so there the
+    names are taken once the model is known.
     """
     if not hasattr(type(current_platform), "serves_maxtext"):
         raise ConfigError(
@@ -139,12 +146,15 @@ def is_ours(vllm_config: VllmConfig) -> bool:
 
 
 def config_values(model_config: ModelConfig) -> dict[str, Any]:
-    """config.json, after `--hf-config-path` and `--hf-overrides`."""
+    """Returns the values of config.json, after `--hf-config-path` and `--hf-overrides`."""
     return dict(getattr(model_config.hf_config, _VALUES))
 
 
 def end_tokens(model_config: ModelConfig) -> Sequence[int]:
-    """Returns those of every other front end, unless `--generation-config` names a folder."""
+    """Returns the model's end tokens.
+
+    They are those of every other front end, unless `--generation-config` names a folder.
+    """
     if not hasattr(model_config.hf_config, _END_TOKENS):
         setattr(model_config.hf_config, _END_TOKENS, list(_read_end_tokens(model_config)))
     tokens: list[int] = getattr(model_config.hf_config, _END_TOKENS)
@@ -163,7 +173,7 @@ def _read_end_tokens(model_config: ModelConfig) -> Sequence[int]:
 
 
 def _read_values(model_config: ModelConfig) -> dict[str, Any]:
-    """From the file, as `load_model` does, so that both build the same model."""
+    """Reads config.json from the file, as `load_model` does, so that both build one model."""
     files = ModelFiles(
         model_config.hf_config_path or model_config.model,
         model_config.revision,

@@ -1,4 +1,4 @@
-"""From vLLM's parallelism flags, and the `sharding_strategy` that Tunix sends, to a mesh."""
+"""Makes a mesh from vLLM's parallelism flags, and the `sharding_strategy` that Tunix sends."""
 
 import math
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ def asks_for_dp_attention(vllm_config: VllmConfig) -> bool:
 
 
 def mesh_sizes(vllm_config: VllmConfig) -> dict[str, int]:
-    """Of one engine. vLLM's `--data-parallel-size` counts engines."""
+    """Returns the sizes of one engine's mesh. vLLM's `--data-parallel-size` counts engines."""
     strategy = _strategy(vllm_config)
     flag = vllm_config.parallel_config.tensor_parallel_size
     sizes = {axis: strategy.get(f"{axis}_parallelism", 1) for axis in _AXES}
@@ -54,7 +54,10 @@ def mesh_sizes(vllm_config: VllmConfig) -> dict[str, int]:
 
 
 def fold_expert_flag(vllm_config: VllmConfig) -> dict[str, int]:
-    """Moves `--enable-expert-parallel` out of vLLM's sight, which is told of no experts."""
+    """Moves `--enable-expert-parallel` into the sharding strategy, and returns the mesh's sizes.
+
+    vLLM is told of no experts, so it must not see the flag.
+    """
     if vllm_config.parallel_config.enable_expert_parallel:
         vllm_config.parallel_config.enable_expert_parallel = False
         sharding = {"sharding_strategy": {**_strategy(vllm_config), _WHOLE_EXPERTS: True}}

@@ -27,7 +27,7 @@ def reward_architecture(values: Mapping[str, Any]) -> str | None:
 
 
 def complete_arguments(arguments: Any, architecture: str) -> None:
-    """With the defaults that vLLM's own classes for these models have."""
+    """Gives a reward model the pooling defaults that vLLM's own class for it has."""
     if arguments.runner not in ("auto", "pooling") or arguments.convert == "embed":
         raise ConfigError(f"A {architecture} only gives scores. Drop --runner and --convert.")
     arguments.runner = "pooling"

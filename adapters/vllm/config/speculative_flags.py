@@ -28,7 +28,10 @@ _HARMLESS = frozenset(
 
 
 def complete_arguments(arguments: Any) -> None:
-    """A drafter needs the last step's tokens on the host, so steps cannot overlap."""
+    """Checks the speculative method, and turns async scheduling off if there is one.
+
+    A drafter needs the last step's tokens on the host, so steps cannot overlap.
+    """
     if not (arguments.speculative_config or arguments.spec_method or arguments.spec_model):
         return
     if arguments.async_scheduling:

@@ -57,7 +57,7 @@ def describe_settings(vllm_config: VllmConfig) -> dict[str, Any]:
 
 
 def describe_model(vllm_config: VllmConfig, source: Source) -> dict[str, Any]:
-    """The weights are sampled, and not read whole."""
+    """Returns what the hosts compare of their models. Weights are sampled, and not read whole."""
     values = config_values(vllm_config.model_config)
     described = {f"{key} in config.json": value for key, value in values.items() if key[0] != "_"}
     described["the weights' convention"] = source.config.convention
@@ -86,7 +86,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _code_digest() -> str:
-    """Two checkouts may have one version."""
+    """Returns a digest of this package's Python files, since two checkouts may have one version."""
     files = []
     for folder, _, names in os.walk(Path(maxtext_vllm.__file__).parent, followlinks=True):
         files += [Path(folder, name) for name in names if name.endswith(".py")]

@@ -33,7 +33,7 @@ class Call(NamedTuple):
 
     @property
     def failure_is_fatal(self) -> bool:
-        """The hosts would no longer run the same programs."""
+        """Returns whether a failure would leave the hosts running different programs."""
         return self.method in _ON_THE_DEVICES
 
 
@@ -57,7 +57,10 @@ class Calls:
             queue.wait_until_ready()
 
     def send(self, call: Call) -> None:
-        """As bytes, since a queue would read a large array later, when vLLM may have reused it."""
+        """Sends a call to the other hosts, pickled at once.
+
+        A queue would read a large array later, when vLLM may have reused it.
+        """
         dumps = pickle.dumps if isinstance(call.method, str) else cloudpickle.dumps
         self._own.enqueue((self._count, dumps(call)))
         self._count += 1

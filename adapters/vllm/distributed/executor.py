@@ -84,7 +84,10 @@ class HeadExecutor(HostExecutor):
         return future
 
     def _results(self, call: Call) -> list[Any]:
-        """Every host's. Each reply is read whatever happens, or it would pass for a later one."""
+        """Runs a call on this host, and returns every host's result.
+
+        Each reply is read even after a failure that is not fatal, or it would pass for a later one.
+        """
         try:
             results: list[Any] = super().collective_rpc(call.method, None, call.args, call.kwargs)
         except Exception:

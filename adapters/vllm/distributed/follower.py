@@ -48,7 +48,7 @@ class _Follower(HostExecutor):
 
 
 def follow(vllm_config: VllmConfig, place: Place | None = None) -> None:
-    """Until the head stops. The place is by default that of the flags."""
+    """Runs the head's calls until it stops. By default, `place` comes from the flags."""
     try:
         _Follower(vllm_config, place or Place.of(vllm_config)).serve()
     except (ConfigError, WeightsError) as error:
@@ -60,5 +60,5 @@ def follow(vllm_config: VllmConfig, place: Place | None = None) -> None:
 
 
 def _leave() -> NoReturn:
-    """An orderly exit would wait for the others, which may be waiting for this one."""
+    """Exits at once: an orderly exit would wait for hosts that may be waiting for this one."""
     os._exit(1)

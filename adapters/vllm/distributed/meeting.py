@@ -73,7 +73,10 @@ class Place:
 
 
 class Hosts:
-    """`while_waiting` may raise an error that explains why a host is late."""
+    """This process's link to the other hosts, through a store that the first one holds.
+
+    `while_waiting` may raise an error that explains why a host is late.
+    """
 
     def __init__(self, place: Place, while_waiting: Callable[[], object] = lambda: None) -> None:
         self.place = place
@@ -85,7 +88,10 @@ class Hosts:
             raise ConfigError(f"Another process is {place.name(place.rank)} already. {_LATE}")
 
     def gather(self, topic: str, value: Any, patience: float = float("inf")) -> list[Any]:
-        """Every process's value, by rank. Only once JAX watches them is it safe to wait forever."""
+        """Returns every process's value, by rank.
+
+        It is safe to wait forever only once JAX watches the processes.
+        """
         place = self.place
         deadline = time.monotonic() + patience
         keys = [f"{topic}/{rank}" for rank in range(place.size)]
@@ -114,7 +120,7 @@ class Hosts:
     def agree_on_model[T](
         self, open_model: Callable[[], T], describe: Callable[[T], Description]
     ) -> T:
-        """If a host cannot open it, all say why."""
+        """Returns the opened model once all hosts agree. If one cannot open it, all say why."""
         try:
             opened = open_model()
             description = describe(opened)
@@ -143,7 +149,7 @@ class Hosts:
                 )
 
     def join_jax(self) -> None:
-        """Before JAX has started its devices."""
+        """Joins JAX's distributed runtime. Call it before JAX has started its devices."""
         place = self.place
         coordinator = (
             None if place.rank else join_host_port(place.address, free_port(place.address))
@@ -163,7 +169,10 @@ class Hosts:
         bind_gloo_to(self.address)
 
     def devices(self, per_host: int) -> list[jax.Device]:
-        """The engine's, host by host. On a TPU a process's index need not be its rank."""
+        """Returns the engine's devices, host by host.
+
+        On a TPU a process's index need not be its rank.
+        """
         processes = self.gather("process", jax.process_index())
         devices = []
         for rank in self.place.engine_ranks:
@@ -195,7 +204,7 @@ def _server(address: str, port: int) -> socket.socket:
 
 
 def _address_toward(place: Place) -> str:
-    """This host's own, on the way to the first. Nothing is sent."""
+    """Returns this host's address on the route to the first host. Nothing is sent."""
     try:
         family, *_, endpoint = socket.getaddrinfo(place.address, place.port)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as probe:

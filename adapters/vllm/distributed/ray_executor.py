@@ -67,7 +67,10 @@ class RayHeadExecutor(HeadExecutor):
 
 
 def _bundles(devices: int) -> tuple[dict[str, float], int]:
-    """What each host gives, and how many hosts that takes. All are taken to be like this one."""
+    """Returns the resources that each host gives, and how many hosts `devices` takes.
+
+    All hosts are taken to be like this one.
+    """
     kind = "GPU" if gpus.expects_gpu() else "TPU" if host.on_tpu() else "CPU"
     here = ray.get_runtime_context().get_node_id()
     (node,) = (node for node in ray.nodes() if node["NodeID"] == here)

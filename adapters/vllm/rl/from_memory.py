@@ -58,7 +58,10 @@ def engine_for(
 
 @contextlib.contextmanager
 def starting_a_rollout(trainer_logprobs: bool) -> Iterator[None]:
-    """With `trainer_logprobs`, only the temperature changes the scores of the model's logits."""
+    """Marks an engine that starts within this context as a rollout's.
+
+    With `trainer_logprobs`, only the temperature changes the logits before they are scored.
+    """
     from maxtext_vllm.adapters.vllm.worker.sync import TRAINER_LOGPROBS
 
     token = TRAINER_LOGPROBS.set(trainer_logprobs)
@@ -69,7 +72,7 @@ def starting_a_rollout(trainer_logprobs: bool) -> Iterator[None]:
 
 
 def _config_values(config: ModelConfig) -> dict[str, Any]:
-    """The decoder's part of its config.json, with no end token: each request brings its own."""
+    """Returns the decoder's part of config.json, with no end token: requests bring their own."""
     from maxtext_vllm.adapters.vllm.config.model import ARCHITECTURE
 
     values = text_config(json.loads(config.config_json))
@@ -82,7 +85,10 @@ def _config_values(config: ModelConfig) -> dict[str, Any]:
 
 
 def _for_the_engine(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The caller has checked MaxText's name for the model, and its architecture keys."""
+    """Returns `arguments` without MaxText's name for the model, and its architecture keys.
+
+    The caller has checked those.
+    """
     additional = arguments.get("additional_config", {})
     given = make_config(additional.get("maxtext_config", {}))
     if given.load_parameters_path:

@@ -24,7 +24,10 @@ def _rollout_class(actor: Any) -> type | None:
 
 
 def parcel_of(state: Any, actor: Any) -> dict[str, Any]:
-    """The state as our worker takes it. Whose model the engine runs is known only at a sync."""
+    """Returns the state as our worker takes it, and raises if another model serves.
+
+    Whose model the engine runs is known only at a sync.
+    """
     from maxtext_vllm.weights.trainer.parcel import PARCEL, Parcel
 
     if not hooks.is_active():
@@ -51,7 +54,10 @@ def _mapping(actor: Any, tunix_mapping: Callable[[], Any]) -> dict[str, Any] | N
 
 
 def _only_for_tpu_inferences_models(mapping: Any) -> dict[str, Any]:
-    """Whose model the engine runs is known only later. In ours, no name would match."""
+    """Returns Tunix's mapping, changed to raise at a sync if our model serves.
+
+    Whose model the engine runs is known only then. In ours, no name would match.
+    """
 
     def checked(state: Any, **options: Any) -> Any:
         if hooks.is_active():

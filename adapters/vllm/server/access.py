@@ -24,7 +24,10 @@ def api_keys(args: argparse.Namespace) -> list[str]:
 
 
 def choose_host(args: argparse.Namespace) -> None:
-    """vLLM would listen on every interface, with or without a key."""
+    """Checks the API key's flags, and listens on loopback if there is no key and no host.
+
+    vLLM would listen on every interface, with or without a key.
+    """
     if not all(args.api_key or ()):
         raise ConfigError("--api-key is empty, which would let anyone in. Give a key, or drop it.")
     if envs.VLLM_API_KEY == "" and not args.api_key and args.host not in (None, LOOPBACK):
@@ -51,7 +54,10 @@ def _say_who_can_reach(args: argparse.Namespace) -> None:
 
 
 class RequiresKey:
-    """Middleware. vLLM's own asks for the key only under a few prefixes, such as /v1."""
+    """Middleware that asks for the API key on all but the open paths.
+
+    vLLM's own asks for it only under a few prefixes, such as /v1.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

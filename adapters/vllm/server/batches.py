@@ -17,7 +17,10 @@ _EVERY_INTERFACE = "0.0.0.0"
 
 
 def prepare_batch(args: argparse.Namespace) -> None:
-    """Its metrics are served on `url` or on `host`, depending on how it was started."""
+    """Installs the checks of `run-batch`, and keeps its metrics on loopback by default.
+
+    The metrics are served on `url` or on `host`, depending on how it was started.
+    """
     given = None if args.url == _EVERY_INTERFACE else args.url
     args.host = args.url = args.host or given or LOOPBACK
     _install()

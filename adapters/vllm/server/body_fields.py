@@ -190,7 +190,7 @@ def _unknown(values: Mapping[str, Any], accepted: Set[str], where: str) -> str |
 
 
 def _conflict(values: Mapping[str, Any]) -> str | None:
-    """Fields that are honoured, but not beside these others."""
+    """Returns a refusal if the body has fields that are honoured alone, but not together."""
     if values.get("use_beam_search"):
         if ignored := [name for name in _IGNORED_BY_BEAM_SEARCH if _asks(values, name)]:
             return f"vLLM's beam search ignores {min(ignored)}. Leave out one of them."
@@ -210,7 +210,10 @@ def _conflict(values: Mapping[str, Any]) -> str | None:
 
 
 def forces_a_call(values: Mapping[str, Any]) -> bool:
-    """Anthropic's `tool_choice` is always an object, and OpenAI's is one for a named tool."""
+    """Returns whether `tool_choice` requires a call, or names a tool.
+
+    Anthropic's `tool_choice` is always an object, and OpenAI's is one for a named tool.
+    """
     choice = values.get("tool_choice")
     if isinstance(choice, dict):
         choice = choice.get("type")
@@ -218,7 +221,7 @@ def forces_a_call(values: Mapping[str, Any]) -> bool:
 
 
 def _constraint(values: Mapping[str, Any]) -> str | None:
-    """The field that constrains the whole answer."""
+    """Returns the name of the field that constrains the whole answer, if there is one."""
     for name in "text", "output_config":
         within = values.get(name)
         if isinstance(within, dict) and within.get("format") not in (None, {"type": "text"}):

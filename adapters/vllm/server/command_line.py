@@ -29,7 +29,10 @@ def adapt(parser: argparse.ArgumentParser) -> None:
 
 
 def _complete(args: argparse.Namespace) -> None:
-    """A user's own parser may have vLLM's engine arguments too, and is left alone."""
+    """Completes the arguments of `vllm serve` and `vllm run-batch`.
+
+    A user's own parser may have vLLM's engine arguments too, and is left alone.
+    """
     # Not at the top: vLLM resolves its platform before its front ends can be imported.
     if hasattr(args, "middleware"):
         from maxtext_vllm.adapters.vllm.server import access

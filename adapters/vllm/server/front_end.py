@@ -19,7 +19,7 @@ def prepare() -> None:
 
 
 class Prepares:
-    """Middleware, since that alone reaches each of the API server's processes."""
+    """Middleware that calls `prepare`, since only middleware reaches each API server process."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

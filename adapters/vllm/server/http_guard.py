@@ -41,7 +41,7 @@ _NOT_IMPLEMENTED = {
 
 
 class Guard:
-    """Middleware. It looks at a body as the route reads it."""
+    """Middleware that refuses bad requests. It checks a body as the route reads it."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -88,7 +88,7 @@ def _refuse(message: str, status: int = 400) -> NoReturn:
 
 
 def _parsed(body: bytes | bytearray) -> dict[str, Any]:
-    """Empty where vLLM has an error of its own to give."""
+    """Returns the body's JSON object, or an empty one where vLLM has its own error to give."""
 
     def finite(text: str) -> float:
         if not math.isfinite(value := float(text)):
@@ -110,7 +110,10 @@ def _parsed(body: bytes | bytearray) -> dict[str, Any]:
 def check_body(
     body: bytes | bytearray, route: str, config: VllmConfig | None, priority: str | None = None
 ) -> None:
-    """`config` is the engine's: `vllm launch render` has none. `priority` is a header's."""
+    """Raises an HTTP 400 if the body must be refused.
+
+    `config` is the engine's: `vllm launch render` has none. `priority` is a header's.
+    """
     values = _parsed(body)
     pools = bool(config and config.model_config.runner_type == "pooling")
     if problem := body_fields.problem_with(route, values, pools=pools):
@@ -141,7 +144,10 @@ def check_body(
 
 
 def _property_pairs(left: list[Any]) -> int:
-    """xgrammar's time and memory grow with the square of each object's properties."""
+    """Returns the sum of the squares of each object's number of properties.
+
+    xgrammar's time and memory grow with that.
+    """
     pairs = 0
     while left:
         match value := left.pop():
@@ -158,7 +164,7 @@ def _property_pairs(left: list[Any]) -> int:
 
 
 def _number[T](kind: Callable[[Any], T], value: Any) -> T:
-    """0 for what vLLM will refuse."""
+    """Returns `value` as a number, or 0 for one that vLLM will refuse."""
     try:
         return kind(value)
     except (OverflowError, TypeError, ValueError):
@@ -166,12 +172,12 @@ def _number[T](kind: Callable[[Any], T], value: Any) -> T:
 
 
 def _rows(value: Any, row: Any) -> list[Any]:
-    """A field that holds one prompt, or a list of them."""
+    """Returns the prompts of a field that holds one prompt, or a list of them."""
     return value if isinstance(value, list) and value and isinstance(value[0], row) else [value]
 
 
 def _check_count(values: dict[str, Any]) -> None:
-    """vLLM makes every sequence of a request before it schedules any."""
+    """Refuses a request for too many sequences: vLLM makes them all before it schedules any."""
     texts = dict.fromkeys(("documents", "input", "items", "prompt"), (str, list))
     kinds = {"messages": list, **texts}
     prompts = max(len(_rows(values.get(name), row)) for name, row in kinds.items())
@@ -183,7 +189,10 @@ def _check_count(values: dict[str, Any]) -> None:
 
 
 def _check_ids(values: dict[str, Any], vocab_size: int) -> None:
-    """The engine checks again, but vLLM may first give them to the tokenizer, which overflows."""
+    """Refuses a prompt with token ids outside the vocabulary.
+
+    The engine checks again, but vLLM may first give them to the tokenizer, which overflows.
+    """
     for ids in _rows(values.get("prompt") or values.get("input"), list):
         if isinstance(ids, list) and any(type(i) is int and not 0 <= i < vocab_size for i in ids):
             _refuse(f"The prompt holds a token id outside the vocabulary of {vocab_size}.")

@@ -79,7 +79,7 @@ def check_options(params: SamplingParams | PoolingParams) -> None:
 
 
 def _check_pooling(params: PoolingParams) -> None:
-    """vLLM itself refuses the options of other tasks."""
+    """Refuses the pooling options that would be ignored. vLLM refuses those of other tasks."""
     for name in "extra_kwargs", "late_interaction_params":
         if getattr(params, name):
             refuse(name, _NOT_IMPLEMENTED)
@@ -88,7 +88,7 @@ def _check_pooling(params: PoolingParams) -> None:
 
 
 def check_request(request: Any, vllm_config: VllmConfig) -> None:
-    """vLLM's `EngineCoreRequest`, whichever route or method it came from."""
+    """Checks an `EngineCoreRequest`, from any route or method, and picks its grammar library."""
     size = vllm_config.model_config.get_vocab_size()
     ids = request.prompt_token_ids
     # vLLM goes by the tokenizer, which may have more tokens than the model, or be absent.

@@ -26,7 +26,7 @@ def register() -> None:
 
 @functools.cache
 def __getattr__(mode: str) -> type:
-    """The registry looks a mode's class up here. Only that one's libraries are imported."""
+    """Returns a mode's renderer class to vLLM's registry, importing only that one's libraries."""
     if mode not in _VLLMS_OWN:
         raise AttributeError(f"module {__name__!r} has no attribute {mode!r}")
     base = resolve_obj_by_qualname(".".join(_VLLMS_OWN[mode]))
@@ -35,7 +35,10 @@ def __getattr__(mode: str) -> type:
 
 
 class _RefusesMedia:
-    """vLLM would say that the checkpoint is not multimodal, and only once it has fetched a file."""
+    """A renderer mixin that refuses images, audio and video.
+
+    vLLM would say that the checkpoint is not multimodal, and only once it has fetched a file.
+    """
 
     def render_chat(self, conversations: Any, *args: Any, **kwargs: Any) -> Any:
         texts = list(map(_text_only, conversations))
@@ -55,7 +58,7 @@ class _RefusesMedia:
 
 
 class _ShowsTools:
-    """A chat template may leave tools and documents out of the prompt."""
+    """A renderer mixin that refuses tools and documents if the chat template leaves them out."""
 
     def render_messages(self, messages: Any, params: ChatParams) -> Any:
         render = super().render_messages  # type: ignore[misc]

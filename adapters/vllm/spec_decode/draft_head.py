@@ -27,7 +27,7 @@ class HeadDrafter:
 
     @contextlib.contextmanager
     def _with_the_targets_weights(self) -> Iterator[None]:
-        """Only for a step, so that a sync or a sleep frees them."""
+        """Lends the head the target's weights for one step, so a sync or a sleep frees them."""
         self._head.weights.update({n: self._target.weights.outer[n] for n in self._borrowed})
         try:
             yield
@@ -69,7 +69,10 @@ class HeadDrafter:
     def _draft(
         self, step: VerifiedStep, counts: Mapping[str, int], ids: list[str], output: PassOutput
     ) -> Iterator[Sampled]:
-        """`output` has selected a row for each of `ids`. The tokens stay on the device."""
+        """Yields the drafts for `ids`, a position at a time. The tokens stay on the device.
+
+        `output` has selected a row for each of `ids`.
+        """
         head = self._head
         for ahead in itertools.count():
             logits = head.logits_at(output, output.logits_indices)
@@ -91,7 +94,7 @@ class HeadDrafter:
             output = head.forward_pass(chunks, list(range(len(rows))), features)
 
     def forget(self, id_: str) -> None:
-        """Nothing is kept between steps but the pages."""
+        """Does nothing: only the pages are kept between steps."""
 
     def warm_up(self) -> None:
         head = self._head
@@ -109,7 +112,7 @@ class HeadDrafter:
 
 
 def _shifted(step: VerifiedStep) -> tuple[list[int], dict[str, int]]:
-    """The token after each of the step's, and the index of each request's last that stands."""
+    """Returns the token after each of the step's, and each request's last accepted index."""
     tokens: list[int] = []
     last_accepted = {}
     for id_, chunk in step.chunks.items():

@@ -17,14 +17,17 @@ from maxtext_vllm.runtime.sampling.sampler import SamplingParameters
 
 @dataclasses.dataclass
 class ModelDrafter:
-    """`group` is the target's cache group that keeps every page."""
+    """Drafts with a smaller model. `group` is the target's cache group that keeps every page."""
 
     executor: ModelRunner
     group: int
     _computed: dict[str, int] = dataclasses.field(default_factory=dict)  # Drafts included.
 
     def propose(self, step: VerifiedStep, counts: Mapping[str, int]) -> dict[str, list[int]]:
-        """Every token that the target has computed is computed here too, for later prefix hits."""
+        """Returns up to `counts` drafts for each request.
+
+        Every token that the target has computed is computed here too, for later prefix hits.
+        """
         if not self.executor.weights.complete:  # It sleeps, and the target has been synced.
             return {}
         requests = step.requests
@@ -49,7 +52,10 @@ class ModelDrafter:
     def _catching_up(
         self, id_: str, request: Request, verified: SequenceChunk, drafts: bool
     ) -> SequenceChunk:
-        """From the first token that differs from what was drafted, or that has not been seen."""
+        """Returns the chunk that brings the draft model level with the target.
+
+        It starts at the first token that differs from what was drafted, or that has not been seen.
+        """
         settled = len(request.tokens) - 1
         start = min(self._computed.get(id_, verified.start), settled)
         stop = settled + 1 if drafts else min(verified.start + len(verified.token_ids), settled)
@@ -63,7 +69,10 @@ class ModelDrafter:
         drafting: list[str],
         parameters: list[SamplingParameters],
     ) -> list[Sampled]:
-        """The new tokens stay on the device, where the next step reads them."""
+        """Computes the chunks, and samples a token for each request in `drafting`.
+
+        The new tokens stay on the device, where the next step reads them.
+        """
         last = {}
         end = 0
         for id_, chunk in chunks.items():

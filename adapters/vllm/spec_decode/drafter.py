@@ -13,7 +13,7 @@ from maxtext_vllm.runtime.sampling.sampling_ops import FAILED
 
 
 class VerifiedStep(NamedTuple):
-    """The target has computed `chunks`, and the `requests` hold the tokens that stand."""
+    """A step in which the target has computed `chunks`. `requests` hold the accepted tokens."""
 
     requests: Mapping[str, Request]
     chunks: Mapping[str, SequenceChunk]
@@ -22,10 +22,10 @@ class VerifiedStep(NamedTuple):
 
 class Drafter(Protocol):
     def propose(self, step: VerifiedStep, counts: Mapping[str, int]) -> dict[str, list[int]]:
-        """Up to `counts` drafts for some of the step's requests."""
+        """Returns up to `counts` drafts for some of the step's requests."""
 
     def forget(self, id_: str) -> None:
-        """The request has ended, or lost its pages."""
+        """Drops what is kept for a request that has ended, or has lost its pages."""
 
     def warm_up(self) -> None: ...
 
@@ -38,7 +38,7 @@ class Sampled(NamedTuple):
 
 
 def fetch_drafts(sampled: Iterable[Sampled]) -> dict[str, list[int]]:
-    """A request for which the drafter's logits were not finite gets none."""
+    """Returns each request's drafts. One whose drafter's logits were not finite gets none."""
     drafts: dict[str, list[int]] = {}
     for ids, tokens in sampled:
         for id_, token in zip(ids, np.asarray(tokens).tolist(), strict=False):

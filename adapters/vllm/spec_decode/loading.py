@@ -13,7 +13,7 @@ from maxtext_vllm.weights.load import open_weights
 
 
 def draft_files(vllm_config: VllmConfig) -> ModelFiles | None:
-    """None where drafts need no weights."""
+    """Returns the drafter's files, or None where drafts need no weights."""
     config = vllm_config.speculative_config
     if config is None or config.method == "ngram":
         return None

@@ -26,7 +26,7 @@ class StateRollback:
         return self._behind.pop(id_, scheduled)
 
     def room(self, id_: str, request: Request) -> int:
-        """A step with no drafts ends the lag.
+        """Returns the most drafts that a request may have. A step with none ends the lag.
 
         A page's first and last tokens get such a step, since vLLM caches the state between them.
         """

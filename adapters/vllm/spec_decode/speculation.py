@@ -32,7 +32,7 @@ class Speculation:
     def with_drafts(
         self, id_: str, request: Request, chunk: SequenceChunk, drafts: Sequence[int]
     ) -> SequenceChunk:
-        """What the step must compute, for the chunk that vLLM has scheduled."""
+        """Returns what the step must compute, for the chunk that vLLM has scheduled."""
         start = self._states.start(id_, chunk.start) if self._states else chunk.start
         tokens = [*request.tokens[start : chunk.start], *chunk.token_ids, *drafts]
         chunk = chunk._replace(token_ids=tokens, start=start)
@@ -43,14 +43,14 @@ class Speculation:
     def propose(
         self, step: VerifiedStep, sampled: Sequence[str], most: int
     ) -> dict[str, list[int]]:
-        """For those of the step's requests that got tokens."""
+        """Returns up to `most` drafts for each of the step's requests that got tokens."""
         if self._states:
             self._states.settle(step.requests, step.chunks)
         counts = {id_: min(most, self._room(id_, step.requests[id_])) for id_ in sampled}
         return self._drafter.propose(step, {id_: n for id_, n in counts.items() if n > 0})
 
     def _room(self, id_: str, request: Request) -> int:
-        """A step gives one token more than it accepts."""
+        """Returns the most drafts that a request may have. A step gives one token beyond them."""
         left = self._executor.limits.max_length - len(request.tokens)
         left = min(left, request.params.max_tokens - request.generated) - 1
         return min(left, self._states.room(id_, request)) if self._states else left

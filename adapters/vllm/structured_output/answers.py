@@ -35,7 +35,7 @@ def check_answer(text: bytes, schema: dict[str, Any]) -> None:
 
 
 def check_value(value: Any, schema: dict[str, Any], size: int) -> None:
-    """`size` is the length of the value's text."""
+    """Raises unless `value` meets the schema. `size` is the length of the value's text."""
     _checks_left.set(iter(range(_CHECKS_AT_FIRST + _CHECKS_A_BYTE * size)))
     try:
         broken = next(_Validator(schema).iter_errors(value), None)
@@ -51,7 +51,10 @@ def check_value(value: Any, schema: dict[str, Any], size: int) -> None:
 
 
 def _matches(pattern: str, text: str) -> bool:
-    """Unlike `re`, which jsonschema uses, this can be stopped when it backtracks for ever."""
+    """Returns whether the pattern occurs in the text.
+
+    Unlike `re`, which jsonschema uses, this can be stopped when it backtracks for ever.
+    """
     return regex.search(pattern, text, regex.ASCII, timeout=_PATTERN_SECONDS) is not None
 
 
@@ -76,7 +79,7 @@ def _additional_properties(validator: Any, rest: Any, value: Any, schema: Any) -
 
 
 def _multiple_of(validator: Any, step: Any, value: Any, schema: Any) -> Iterator[Any]:
-    """In decimal: as floats, 19.99 is no multiple of 0.01."""
+    """Checks `multipleOf` in decimal: as floats, 19.99 is no multiple of 0.01."""
     if validator.is_type(value, "number") and _decimal(value) % _decimal(step):
         yield jsonschema.ValidationError("not a multiple")
 
@@ -86,7 +89,10 @@ def _decimal(number: float) -> fractions.Fraction:
 
 
 def _counted(keyword: Keyword) -> Keyword:
-    """Nested branches can take time that is exponential in the schema's size."""
+    """Returns a keyword's check, changed to raise once the budget of checks is spent.
+
+    Nested branches can take time that is exponential in the schema's size.
+    """
 
     def run(*arguments: Any) -> Any:
         if next(_checks_left.get(), None) is None:

@@ -25,7 +25,10 @@ _USUAL_SECONDS_A_TOKEN = 0.001
 
 
 class CheckedGrammar(StructuredOutputGrammar):
-    """`inner` is any library's. On a failure `refuse` gets the reason, and no token is allowed."""
+    """Wraps any library's grammar, `inner`, to time it and to check its finished answer.
+
+    On a failure `refuse` gets the reason, and no token is allowed.
+    """
 
     def __init__(
         self,
@@ -51,7 +54,7 @@ class CheckedGrammar(StructuredOutputGrammar):
         return self._seconds > _USUAL_SECONDS_AT_FIRST + _USUAL_SECONDS_A_TOKEN * len(self._tokens)
 
     def take_seconds(self) -> float:
-        """The processor time that it has taken since the last call."""
+        """Returns the processor time that the grammar has taken since the last call."""
         seconds = self._seconds - self._reported_seconds
         self._reported_seconds = self._seconds
         return seconds
@@ -104,7 +107,10 @@ class CheckedGrammar(StructuredOutputGrammar):
         self._seconds += time.thread_time() - start
 
     def validate_tokens(self, tokens: list[int]) -> list[int]:
-        """The drafts that the grammar allows, short of an end, where the answer is checked."""
+        """Returns the drafts that the grammar allows, short of any stop token.
+
+        The answer is checked at a stop token.
+        """
         valid = []
         if not self._failed and not self._inner.is_terminated():
             with self._step():

@@ -21,20 +21,23 @@ _NICENESS = 5
 
 @dataclasses.dataclass(frozen=True)
 class Failure:
-    """The library's own message, or that the time was up."""
+    """Why a compile failed: the library's own message, or that the time was up."""
 
     reason: str
 
 
 class CompileProcess:
-    """For one thread. `load` runs once in that process, and returns the function for its forks."""
+    """A process that compiles grammars for one thread.
+
+    `load` runs once in that process, and returns the function that each fork calls.
+    """
 
     def __init__(self, load: Callable[[], Callable[..., Any]]) -> None:
         self._load = load
         self._process: subprocess.Popen[bytes] | None = None
 
     def run(self, *arguments: Any) -> Any:
-        """Returns what that function does, or a `Failure`."""
+        """Returns the result of `load`'s function for these arguments, or a `Failure`."""
         if self._process is None or self._process.poll() is not None:
             self._process = self._start()
         assert self._process.stdout
@@ -61,7 +64,7 @@ class CompileProcess:
 
 
 def allow_seconds(seconds: float) -> None:
-    """In a fork: the processor time that it may take from now on. 0 means no limit."""
+    """Limits the processor time that this fork may take from now on. 0 means no limit."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
 
 

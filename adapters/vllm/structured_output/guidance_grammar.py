@@ -16,7 +16,7 @@ from maxtext_vllm.adapters.vllm.structured_output.vocabulary import Vocabulary
 
 
 class GuidanceGrammar:
-    """It has the methods of vLLM's `StructuredOutputGrammar` that a step calls."""
+    """An llguidance matcher, with the methods of `StructuredOutputGrammar` that a step calls."""
 
     def __init__(self, plan: Plan, vocabulary: Vocabulary, stop_tokens: Set[int]) -> None:
         by_name = plan.special_tokens_by_name
@@ -64,7 +64,10 @@ class GuidanceGrammar:
         return tokens[: self._matcher.validate_tokens(tokens)]
 
     def rollback(self, num_tokens: int) -> None:
-        """Of the drafts that were last validated. llguidance's own fails on some grammars."""
+        """Takes back the drafts that were last validated.
+
+        llguidance's own rollback fails on some grammars.
+        """
         self._matcher = self._before_drafts
         self._mask = None
 

@@ -58,7 +58,10 @@ def check_for_llguidance(schema: dict[str, Any]) -> None:
 
 
 def with_lengths_as_patterns(schema: Any) -> Any:
-    """xgrammar's string of a bounded length may hold raw control characters, which is not JSON."""
+    """Returns the schema with each string's length bounds written as a pattern.
+
+    xgrammar's string of a bounded length may hold raw control characters, which is not JSON.
+    """
     if isinstance(schema, bool):
         return schema
     node = map_children(schema, with_lengths_as_patterns)
@@ -68,7 +71,10 @@ def with_lengths_as_patterns(schema: Any) -> Any:
 
 
 def check_for_xgrammar(schema: dict[str, Any]) -> None:
-    """It takes `oneOf` for `anyOf`, which leaves that to the answer's last check."""
+    """Raises unless xgrammar enforces every keyword of the schema.
+
+    It takes `oneOf` for `anyOf`, which leaves the difference to the answer's last check.
+    """
     for node in nodes(schema):
         keywords = node.keys() - {"$defs"}
         if unknown := keywords - _TYPED - COMBINATORS - {"type", "const", "enum"}:
@@ -83,7 +89,10 @@ def check_for_xgrammar(schema: dict[str, Any]) -> None:
 
 
 def _check_listed_values(node: dict[str, Any], keywords: set[str]) -> None:
-    """The values are all that xgrammar looks at."""
+    """Raises unless a `const` or an `enum` has only a `type` beside it, which its values meet.
+
+    The values are all that xgrammar looks at.
+    """
     if keywords - {"type"} not in ({"const"}, {"enum"}):
         _refuse(keywords)
     validator = jsonschema.Draft202012Validator(node)

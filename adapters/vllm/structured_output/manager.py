@@ -97,7 +97,7 @@ class GrammarManager(StructuredOutputManager):
         super().clear_backend()
 
     def destroy(self) -> None:
-        """vLLM calls this on its back end, which may be this manager."""
+        """Does nothing. vLLM calls this on its back end, which may be this manager."""
 
 
 def _require_compiled(plan: Plan, result: object) -> None:

@@ -11,7 +11,7 @@ from maxtext_vllm.adapters.vllm.structured_output.compile_process import Compile
 
 
 class OutlinesTrial(CompileProcess):
-    """`attempt` takes the name of a constraint's kind, and its text."""
+    """Tries constraints in another process. `attempt` takes the name of a kind, and a text."""
 
     def __init__(self, vocabulary: Any) -> None:
         super().__init__(functools.partial(_load, vocabulary))

@@ -18,7 +18,10 @@ _IDLE_SECONDS = 0.002
 
 
 class PacesGrammars(Scheduler):
-    """Grammars are stepped in the engine's loop, so every request in a step waits for them all."""
+    """A scheduler that has requests with slow grammars sit out some steps.
+
+    Grammars are stepped in the engine's loop, so every request in a step waits for them all.
+    """
 
     _resume_at = 0.0
 

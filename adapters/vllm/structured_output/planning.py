@@ -36,9 +36,10 @@ _MAX_MESSAGE = 300
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`schemas` are what a finished answer is checked against: whole, or by named captures.
+    """The library that enforces a constraint, and the grammar that it is given.
 
-    For xgrammar, `syntax` names the method that compiles `grammar`, and the answer to a structural
+    `schemas` are what a finished answer is checked against: whole, or by named captures. For
+    xgrammar, `syntax` names the method that compiles `grammar`, and the answer to a structural
     `tag` is checked against that.
     """
 
@@ -70,7 +71,7 @@ def plan_for(params: StructuredOutputsParams, config: StructuredOutputsConfig) -
 
 @functools.lru_cache(maxsize=64)
 def _plan_or_reason(kind: Kind, text: str, options: _Options) -> Plan | str:
-    """A refusal is remembered too, since clients retry."""
+    """Returns a plan, or why there is none. A refusal is cached too, since clients retry."""
     planners = {"guidance": _for_llguidance, "xgrammar": _for_xgrammar}
     if kind is Kind.GRAMMAR and not grammar_is_likely_lark(text):
         planners = dict(reversed(planners.items()))
@@ -95,7 +96,7 @@ def _plan_or_reason(kind: Kind, text: str, options: _Options) -> Plan | str:
 
 
 def summary(message: str) -> str:
-    """Of a library's error, without its time stamp, source line and dumps."""
+    """Returns a library's error message without its time stamp, source line and dumps."""
     message = re.sub(r"^\[[\d:]+\] \S+: |<non-verbose/>", "", message)
     return " ".join(message.split())[:_MAX_MESSAGE].rstrip(".")
 
@@ -153,7 +154,10 @@ def _validate(grammar: str) -> None:
 
 
 def _json_expression(schema: dict[str, Any], options: _Options) -> str:
-    """`oneOf` is generated as `anyOf`. An answer that meets two branches fails its last check."""
+    """Returns the schema as an expression of llguidance's Lark.
+
+    `oneOf` is generated as `anyOf`. An answer that meets two branches fails its last check.
+    """
     keywords.check_for_llguidance(schema)
     settings = {"whitespace_flexible": not options.compact, "coerce_one_of": True}
     return f"%json {json.dumps(schemas.closed(schema) | {'x-guidance': settings})}"
@@ -174,7 +178,10 @@ def _tag_as_lark(tag: tags.Format, captured: dict[str, Any], options: _Options) 
 
 
 def _for_xgrammar(kind: Kind, given: Any, options: _Options) -> Plan:
-    """Only the syntax is checked here. Compiling can take long, and has a process to itself."""
+    """Returns a plan for xgrammar, without compiling the grammar.
+
+    Only the syntax is checked here. Compiling can take long, and has a process to itself.
+    """
     if kind is Kind.JSON:
         schema = schemas.closed(given)
         keywords.check_for_xgrammar(schema)

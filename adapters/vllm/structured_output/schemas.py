@@ -130,7 +130,7 @@ def _modernized(node: dict[str, Any]) -> dict[str, Any]:
 
 def _refuse_endless_references(definitions: dict[str, Schema]) -> None:
     def references(node: Schema) -> Iterator[str]:
-        """Those that apply to the same value as the node."""
+        """Yields the names of the definitions that apply to the same value as the node."""
         if isinstance(node, dict):
             if "$ref" in node:
                 yield node["$ref"].rpartition("/")[2]
@@ -161,7 +161,7 @@ def map_children(node: dict[str, Any], function: Callable[[Any], Any]) -> dict[s
 
 
 def nodes(schema: Schema) -> list[dict[str, Any]]:
-    """The schema and all its subschemas, but for `true` and `false`."""
+    """Returns the schema and all its subschemas, but for `true` and `false`."""
     found = [schema] if isinstance(schema, dict) else []
     for node in found:  # It grows meanwhile.
         map_children(node, lambda child: found.append(child) if isinstance(child, dict) else None)

@@ -33,7 +33,10 @@ def require_readable(tag: Format) -> None:
 
 
 def check_tagged_answer(texts: Sequence[str], tag: Format) -> None:
-    """`texts` are the answer without its stop token, and with it: a tag may end with that."""
+    """Raises unless the answer's tool calls meet the tag's schemas.
+
+    `texts` are the answer without its stop token, and with it: a tag may end with that.
+    """
     if not any(part["json_schema"] for part in schema_formats(tag)):
         return
     readers = [_Reader(text) for text in texts]
@@ -85,7 +88,7 @@ class _Reader:
             raise GrammarError(TOO_COSTLY)
 
     def _after(self, mark: Any, starts: Positions) -> Positions:
-        """`mark` is a text, a list of them, or a token."""
+        """Returns where `mark` may end. It is a text, a list of them, or a token."""
         if isinstance(mark, dict):
             return self._free_text((), starts)
         texts = [mark] if isinstance(mark, str) else mark
@@ -159,7 +162,7 @@ def _tag_of(begin: str, content: Format) -> Format:
 
 
 def _repeated(step: Callable[[Positions], Positions], starts: Positions) -> Positions:
-    """Where any number of steps may end."""
+    """Returns the positions at which any number of steps may end."""
     reached = new = starts
     while new := step(new) - reached:
         reached = reached | new

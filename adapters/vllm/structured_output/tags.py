@@ -16,7 +16,7 @@ type Format = dict[str, Any]
 
 
 def parse(text: str) -> Format:
-    """The tag's `format`, with every default filled in. The legacy form is read too."""
+    """Returns the tag's `format`, with every default filled in. The legacy form is read too."""
     try:
         values = json.loads(text)
         if "structures" in values:
@@ -30,7 +30,7 @@ def parse(text: str) -> Format:
 
 
 def schema_formats(value: Any) -> Iterator[Format]:
-    """Each part that holds a JSON schema."""
+    """Yields each part of a tag that holds a JSON schema."""
     if isinstance(value, dict) and "json_schema" in value:
         yield value
     elif isinstance(value, dict | list | tuple):
@@ -39,7 +39,10 @@ def schema_formats(value: Any) -> Iterator[Format]:
 
 
 class LarkWriter:
-    """`json_rule` gives the name of a rule for a JSON schema, which its caller defines."""
+    """Writes a structural tag as Lark rules.
+
+    `json_rule` gives the name of a rule for a JSON schema, which its caller defines.
+    """
 
     def __init__(self, json_rule: Callable[[Any], str]) -> None:
         self._json_rule = json_rule
@@ -94,7 +97,7 @@ class LarkWriter:
         return self._rule(body if part["at_least_one"] else f"({body})?")
 
     def _triggered(self, part: Format) -> str:
-        """Free text, in which a trigger must go on as one of the tags that start with it."""
+        """Returns a rule for free text, in which a trigger must go on as one of its tags."""
         first = self._rule(" | ".join(map(self._tag, part["tags"])))
         triggers = part["triggers"]
         banned = _any_of([*triggers, *part["excludes"]])

@@ -15,7 +15,10 @@ from maxtext_vllm.utils.integers import cdiv
 
 
 class Vocabulary:
-    """vLLM knows each kind of tokenizer's bytes, so they are taken from its xgrammar back end."""
+    """The bytes of each token, and masks of tokens.
+
+    vLLM knows each kind of tokenizer's bytes, so they are taken from its xgrammar back end.
+    """
 
     def __init__(self, vllm_config: VllmConfig, tokenizer: Any) -> None:
         self.size: int = vllm_config.model_config.get_vocab_size()
@@ -55,7 +58,7 @@ class _Tokens:
     bos_token_id: None = None
 
     def __call__(self, text: bytes) -> list[int]:
-        """Only forcing tokenizes, and that is off."""
+        """Returns no tokens: llguidance tokenizes only when it forces text, which is off."""
         return []
 
 

@@ -17,7 +17,10 @@ _REHEARSED_STEPS = 32
 
 
 class XgrammarCompiler(CompileProcess):
-    """`infos` are the vocabulary without its special tokens, and with them."""
+    """Compiles for xgrammar in another process.
+
+    `infos` are the vocabulary without its special tokens, and with them.
+    """
 
     def __init__(self, infos: Sequence[xgrammar.TokenizerInfo], compact: bool) -> None:
         super().__init__(functools.partial(_load, [i.serialize_json() for i in infos], compact))
@@ -48,7 +51,10 @@ def _load(serialized: Sequence[str], compact: bool) -> Callable[[str, str, bool]
 
 
 def _rehearse(compiled: xgrammar.CompiledGrammar, vocab_size: int) -> None:
-    """A step cannot be stopped either, so the first slow one had better be here."""
+    """Takes a grammar's first steps at random, each under a time limit.
+
+    A step cannot be stopped in the engine, so the first slow one had better be here.
+    """
     matcher = xgrammar.GrammarMatcher(compiled)
     mask = np.zeros(xgrammar.get_bitmask_shape(1, vocab_size), np.int32)
     rng = np.random.default_rng(0)

@@ -31,7 +31,10 @@ _STATE_MODE = "align"
 
 
 def prepare_scheduler(vllm_config: VllmConfig, executor: ModelRunner) -> None:
-    """vLLM would find these in a model's class. This process has yet to make its scheduler."""
+    """Checks and adjusts the scheduler's config for a model with recurrent layers.
+
+    vLLM would find these settings in a model's class. This process has yet to make its scheduler.
+    """
     cache = vllm_config.cache_config
     scheduler = vllm_config.scheduler_config
     if not executor.config.delta_net:
@@ -61,7 +64,10 @@ def prepare_scheduler(vllm_config: VllmConfig, executor: ModelRunner) -> None:
 
 
 def count_every_groups_pages(cache: Any, executor: ModelRunner) -> None:
-    """vLLM has sized one attention group's pages, and so has checked that a sequence fits there."""
+    """Scales the size of the KV cache that vLLM reports by the number of attention groups.
+
+    vLLM has sized one group's pages, and so has checked that a sequence fits there.
+    """
     if (groups := executor.plan.attention_groups) == 1:
         return
     cache.num_gpu_blocks *= groups
@@ -74,7 +80,10 @@ def count_every_groups_pages(cache: Any, executor: ModelRunner) -> None:
 
 
 def _refuse_state_flags(vllm_config: VllmConfig) -> None:
-    """Each would change how a state is kept. For any other model they mean nothing."""
+    """Refuses the flags that would change how a recurrent state is kept.
+
+    For any other model they mean nothing.
+    """
     cache = vllm_config.cache_config
     rounds_at_random = vllm_config.mamba_config.enable_stochastic_rounding
     given = {
@@ -149,7 +158,10 @@ class PageLists:
 
 
 def _without_gaps(pages: list[int]) -> list[int]:
-    """A state has a page only where vLLM's step ends. A pass that ends sooner takes the next."""
+    """Returns a recurrent state's pages, with each null page replaced by the next real one.
+
+    A state has a page only where vLLM's step ends. A pass that ends sooner takes the next.
+    """
     filled = list(pages)
     for index in reversed(range(len(filled) - 1)):
         if filled[index] == _NULL_PAGE:

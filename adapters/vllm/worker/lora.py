@@ -33,7 +33,10 @@ _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_pro
 
 
 class ReadLora(LoRARequest):
-    """What the scheduler sees in place of the client's. It has an adapter, or else a failure."""
+    """The `LoRARequest` that the scheduler sees in place of the client's.
+
+    It has an adapter, or else a failure.
+    """
 
     adapter: Adapter | None = None
     failure: str | None = None
@@ -64,7 +67,7 @@ def lora_limits(lora: LoRAConfig, config: ModelConfig) -> LoraLimits:
 
 
 class AdapterStore:
-    """The engine calls it from two threads."""
+    """The LoRA adapters that are kept on the host. The engine calls it from two threads."""
 
     def __init__(self, reader: AdapterReader, limits: LoraLimits, capacity: int) -> None:
         self._reader = reader
@@ -85,7 +88,7 @@ class AdapterStore:
         return ReadLora(name, 1 + int(adapter.digest[:15], 16), adapter.digest, adapter=adapter)
 
     def load(self, request: LoRARequest, *, afresh: bool) -> Adapter:
-        """`afresh` reads it again if its files have changed."""
+        """Returns a request's adapter. With `afresh`, it is read again if its files changed."""
         path = request.lora_path
         with self._lock:
             held = self._held.get(request.lora_int_id)
@@ -128,14 +131,14 @@ class AdapterStore:
 
 
 def _last_change(path: str) -> int:
-    """0 for an adapter on the hub."""
+    """Returns when an adapter's files last changed, or 0 for an adapter on the hub."""
     folder = ModelFiles(path).folder
     files = [file for file in folder.rglob("*") if file.exists()] if folder else []
     return max((file.stat().st_ctime_ns for file in files), default=0)
 
 
 def slots_for(executor: ModelRunner, adapters: Iterable[Adapter]) -> Mapping[str, int]:
-    """By each adapter's digest."""
+    """Puts the adapters on the device, and returns each one's slot by its digest."""
     wanted = {each.digest: functools.partial(_factors, each, executor.config) for each in adapters}
     return executor.lora.activate(wanted) if executor.lora and wanted else {}
 

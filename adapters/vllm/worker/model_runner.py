@@ -35,9 +35,10 @@ from maxtext_vllm.runtime.sampling.sampling_ops import Logits, apply_temperature
 
 
 class _Started(NamedTuple):
-    """`requests` are all that were scheduled. One that has failed has no chunk.
+    """A step whose forward pass has started.
 
-    `drafts` has a key for each request that is to be sampled.
+    `requests` are all that were scheduled. One that has failed has no chunk. `drafts` has a key for
+    each request that is to be sampled.
     """
 
     scheduled: SchedulerOutput
@@ -55,9 +56,10 @@ class _Row(NamedTuple):
 
 
 class MaxTextModelRunner:
-    """Under async scheduling a step starts before the last one's tokens have reached the host.
+    """Runs the steps that vLLM schedules, and keeps each request's state.
 
-    Until then a request holds a placeholder, and the device puts the token in its place.
+    Under async scheduling a step starts before the last one's tokens have reached the host. Until
+    then a request holds a placeholder, and the device puts the token in its place.
     """
 
     def __init__(
@@ -79,7 +81,7 @@ class MaxTextModelRunner:
         self._in_flight: collections.deque[StepOutput] = collections.deque()
 
     def initialize_kv_cache(self, kv_cache_config: KVCacheConfig) -> None:
-        """Is called once the cache has been allocated."""
+        """Sets up what depends on the KV cache. Call it once that has been allocated."""
         self.page_lists = PageLists(self.executor, kv_cache_config)
         returns_experts = self.executor.limits.returns_experts
         self.routed_experts = RoutedExperts(self.executor) if returns_experts else None
@@ -92,7 +94,7 @@ class MaxTextModelRunner:
 
     @no_ambient_mesh()
     def execute_model(self, scheduled: SchedulerOutput) -> bool:
-        """Starts the step, if it has any tokens."""
+        """Starts the step if it has any tokens, and returns whether it did."""
         # The device keeps only the newest tokens. A resumed request's are replaced.
         self._receive_tokens(leave=0 if scheduled.scheduled_cached_reqs.resumed_req_ids else 1)
         starts = self._update_states(scheduled)
@@ -129,7 +131,7 @@ class MaxTextModelRunner:
 
     @no_ambient_mesh()
     def propose_drafts(self) -> DraftTokenIds | None:
-        """For the step after the one whose tokens vLLM has just taken."""
+        """Returns the drafts for the step after the one whose tokens vLLM has just taken."""
         step = self._verified
         self._verified = None
         if not (step and self.speculation):
@@ -140,7 +142,7 @@ class MaxTextModelRunner:
         return DraftTokenIds(list(drafts), list(drafts.values()))
 
     def finish_steps(self) -> None:
-        """Waits for those that have started, so that they hold no memory on the device."""
+        """Waits for the steps that have started, so that they hold no memory on the device."""
         self._receive_tokens(leave=0)
 
     def _receive_tokens(self, leave: int) -> None:
@@ -181,7 +183,10 @@ class MaxTextModelRunner:
                 self.speculation.forget(id_)
 
     def _expect_prompt_scores(self, id_: str) -> None:
-        """They go out with the first token. A reset of the prefix cache may have dropped both."""
+        """Starts gathering a prompt's log-probabilities, if they are asked for and still due.
+
+        They go out with the first token. A reset of the prefix cache may have dropped both.
+        """
         request = self._requests[id_]
         if request.params.prompt_logprobs is not None and not request.generated:
             self._prompts[id_] = PromptScores(request)
@@ -214,7 +219,7 @@ class MaxTextModelRunner:
     def _grammar_masks(
         self, grammar: GrammarOutput | None, scheduled: SchedulerOutput
     ) -> dict[str, list[np.ndarray]]:
-        """One for each of a request's drafts, and one more."""
+        """Returns each structured request's masks: one for each of its drafts, and one more."""
         if grammar is None:
             return {}
         masks = grammar.grammar_bitmask.view(np.uint32)[:, : mask_words(self._vocab_size)]

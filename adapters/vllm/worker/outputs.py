@@ -31,15 +31,16 @@ _NO_CHOICE = BAD_REQUEST + (
 
 
 def columns(count: int | None, vocab_size: int) -> int:
-    """How many of the likeliest tokens a `logprobs` value asks for."""
+    """Returns how many of the likeliest tokens a `logprobs` value asks for."""
     return vocab_size if count == -1 else min(count or 0, vocab_size)
 
 
 @dataclasses.dataclass
 class SampledBlock:
-    """`positions` are the tokens' in their requests. `values` scores `logprob_token_ids`.
+    """The results of one call of the sampler.
 
-    A request has a row for each of its drafts, and one more.
+    `positions` are the tokens' in their requests. `values` scores `logprob_token_ids`. A request
+    has a row for each of its drafts, and one more.
     """
 
     ids: list[str]
@@ -117,7 +118,10 @@ class StepOutput(AsyncModelRunnerOutput):
         )
 
     def _accept(self, block: SampledBlock, sampled: list[list[int]]) -> dict[int, int]:
-        """Adds the tokens that stand. Gives the row of each, with its place among its request's."""
+        """Adds a block's accepted tokens to `sampled`.
+
+        Returns the row of each, with its place among its request's new tokens.
+        """
         kept = {}
         tokens = np.asarray(block.tokens).tolist()
         for row, (id_, position) in enumerate(zip(block.ids, block.positions, strict=True)):

@@ -58,14 +58,17 @@ class PoolingRunner:
         self.page_lists = PageLists(self.executor, kv_cache_config)
 
     def admit(self, request: Any) -> None:
-        """transformers scores a sequence at its last token that is no padding."""
+        """Cuts the trailing padding off a prompt that is to be classified.
+
+        transformers scores a sequence at its last token that is no padding.
+        """
         tokens = request.prompt_token_ids
         if request.pooling_params.task == "classify":
             last = max((at for at, token in enumerate(tokens) if token != self._pad), default=0)
             request.prompt_token_ids = tokens[: last + 1]
 
     def finish_steps(self) -> None:
-        """None is left running."""
+        """Does nothing: a pooling step is never left running."""
 
     @no_ambient_mesh()
     def warm_up(self) -> None:

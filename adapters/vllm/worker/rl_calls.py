@@ -69,7 +69,10 @@ class RlCalls:
         return self._adapters.ids()
 
     def sleep(self, level: int = 1) -> None:
-        """The engine has paused, and dropped its prefix cache."""
+        """Frees the weights and the KV cache. At level 1 the weights are kept on the host.
+
+        The engine has paused, and dropped its prefix cache.
+        """
         self.model_runner.finish_steps()
         self._offloaded = OffloadedWeights(self._executor) if level == 1 else None
         self._weights_asleep = True
@@ -87,7 +90,10 @@ class RlCalls:
 
     @no_ambient_mesh()
     def wake_up(self, tags: Collection[str] | None = None) -> None:
-        """After level 2 there are no weights until an update, and requests fail."""
+        """Brings back the weights, the KV cache, or both, as `tags` say.
+
+        After level 2 there are no weights until an update, and requests fail.
+        """
         if not tags or "weights" in tags:
             # A trainer in this process may have synced newer ones meanwhile.
             if self._offloaded and not self._executor.weights.complete:
@@ -134,7 +140,7 @@ class RlCalls:
 
     @blaming_the_caller()
     def reload_weights(self) -> None:
-        """Those that the engine started with."""
+        """Reloads the weights that the engine started with."""
         self._require_weights_awake()
         if isinstance(self.model_runner, SyncingRunner):
             self._replace(StagedWeights(engine_weights(self.vllm_config), self._executor))

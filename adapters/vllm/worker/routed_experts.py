@@ -38,7 +38,10 @@ class RoutedExperts:
         return slots
 
     def _record(self, chunks: Sequence[SequenceChunk], outputs: Sequence[PassOutput]) -> None:
-        """Steps must come in order, since a page may pass to another request between two."""
+        """Stores a step's experts by each token's place in the KV cache.
+
+        Steps must come in order, since a page may pass to another request between two.
+        """
         spans = (self._slots(c, c.start, c.start + len(c.token_ids)) for c in chunks)
         slots = np.concatenate([np.zeros(0, int), *spans])
         for output in outputs:
@@ -51,7 +54,10 @@ class RoutedExperts:
             slots = slots[count:]
 
     def _new_rows(self, request: Request, chunk: SequenceChunk, first: int) -> AuxRequestOutput:
-        """For a chunk that gave tokens from `first` on. vLLM drops rejected drafts' rows."""
+        """Returns the experts that vLLM lacks, for a chunk that gave tokens from `first` on.
+
+        vLLM drops the rows of rejected drafts.
+        """
         stop = chunk.start + len(chunk.token_ids)
         is_first = first == request.prompt_length
         start = request.params.routed_experts_prompt_start if is_first else first - 1

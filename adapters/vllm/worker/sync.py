@@ -42,10 +42,11 @@ TRAINER_LOGPROBS: contextvars.ContextVar[bool | None] = contextvars.ContextVar(
 
 
 class SyncingRunner(MaxTextModelRunner):
-    """Tunix's sampler finds `state`, `mesh` and the `model` hooks here.
+    """A model runner whose weights can be replaced.
 
-    It hands canonical weights to a model that has a serving layout of its own, as this one does,
-    and leaves alone a `state` that is a dict.
+    Tunix's sampler finds `state`, `mesh` and the `model` hooks here. It hands canonical weights to
+    a model that has a serving layout of its own, as this one does, and leaves alone a `state` that
+    is a dict.
     """
 
     state: ClassVar[dict[str, Any]] = {}
@@ -67,7 +68,10 @@ class SyncingRunner(MaxTextModelRunner):
         )
 
     def replace_weights(self, source: LiveWeights | StagedWeights) -> None:
-        """One weight at a time, once all are checked. The caller drops the prefix cache."""
+        """Replaces the weights one at a time, once all are checked.
+
+        The caller drops the prefix cache.
+        """
         executor = self.executor
         same_model = source.config == executor.config
         old_dtypes = _dtypes(executor.weights)
@@ -105,7 +109,7 @@ class SyncingRunner(MaxTextModelRunner):
         return self
 
     def modules(self) -> tuple[()]:
-        """vLLM looks for torch modules in a runner's `model` when its engine is collected."""
+        """Returns no torch modules. vLLM looks for them here when its engine is collected."""
         return ()
 
     def canonical_weight_specs(self, state: Any) -> dict[str, jax.ShapeDtypeStruct]:
@@ -122,7 +126,10 @@ class SyncingRunner(MaxTextModelRunner):
         self.sync(weights[PARCEL].state, weights[PARCEL].actor)
 
     def refresh_state_leaves(self) -> None:
-        """Tunix ends each sync with this, also one in which it matched no weight at all."""
+        """Raises if no sync has ever reached the runner.
+
+        Tunix ends each sync with this, also one in which it matched no weight at all.
+        """
         if not self._synced:
             raise _unmapped()
 

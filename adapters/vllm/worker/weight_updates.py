@@ -42,7 +42,7 @@ class StagedWeights:
 
 
 def open_update(info: Any, values: Mapping[str, Any], engine: Config) -> Source:
-    """`values` are the served model's config.json."""
+    """Opens the checkpoint that an update names. `values` are the served model's config.json."""
     if not isinstance(info, Mapping) or not isinstance(info.get("path"), str):
         raise ConfigError('update_info must be {"path": FOLDER}, a checkpoint of the whole model.')
     if unknown := info.keys() - set(_KEYS):
@@ -71,7 +71,7 @@ def _require_same_model(given: ModelConfig, served: ModelConfig, path: str) -> N
 
 
 class WeightUpdate:
-    """One update at a time. A call that fails ends it, and changes nothing."""
+    """The weight update in progress. A call that fails ends it, and changes no weight."""
 
     def __init__(self, executor: ModelRunner) -> None:
         self._executor = executor

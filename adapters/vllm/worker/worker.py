@@ -136,12 +136,15 @@ class MaxTextWorker(RlCalls, WorkerBase):
         return PageGroups(self._executor.plan.attention_groups, self._executor.page_size)
 
     def link(self, scheduler: Any) -> None:
-        """The scheduler calls this when it has been made. A follower has none."""
+        """Connects the worker to the scheduler, which calls this once it has been made.
+
+        A follower has no scheduler.
+        """
         self.restart_requests = lambda: scheduler.reset_prefix_cache(True)
         cache_groups.count_every_groups_pages(self.cache_config, self._executor)
 
     def admit(self, request: Any) -> None:
-        """vLLM's `EngineCoreRequest`, before it is hashed. This may run beside a step."""
+        """Prepares vLLM's `EngineCoreRequest` before it is hashed. This may run beside a step."""
         if request.lora_request:
             request.lora_request = self._adapters.resolved(request.lora_request)
         if request.pooling_params:
@@ -162,7 +165,10 @@ class MaxTextWorker(RlCalls, WorkerBase):
         return kv_cache_bytes(self._executor, cache.kv_cache_memory_bytes, share, self._draft)
 
     def update_max_model_len(self, max_model_len: int) -> None:
-        """vLLM has cut it to fit the KV cache. It sets the width of every step's page table."""
+        """Takes the length that vLLM has cut to fit the KV cache.
+
+        It sets the width of every step's page table.
+        """
         self.model_config.max_model_len = max_model_len
         for runner in self._runners:
             runner.set_max_length(min(max_model_len, runner.limits.max_length))
@@ -198,17 +204,17 @@ class MaxTextWorker(RlCalls, WorkerBase):
         return self.model_runner.propose_drafts()
 
     def delete_kv_cache(self) -> None:
-        """Tunix calls this, once it has dropped the prefix cache."""
+        """Frees the KV cache. Tunix calls this once it has dropped the prefix cache."""
         self.discard(["kv_cache"])
 
     def reinitialize_kv_cache(self) -> None:
-        """The next step does that, so that it also happens after a refused sync."""
+        """Does nothing: the next step allocates the KV cache, even after a refused sync."""
 
     def synchronize_device(self) -> None:
         jax.block_until_ready(self._executor.kv_cache.pools)
 
     def reset_encoder_cache(self) -> None:
-        """There is no encoder. vLLM calls this whenever it clears its caches."""
+        """Does nothing: there is no encoder. vLLM calls this whenever it clears its caches."""
 
     def shutdown(self) -> None:
         for name in (

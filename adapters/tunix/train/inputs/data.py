@@ -28,7 +28,7 @@ class Data:
     held_out: list[Row]
 
     def batch(self, step: int, size: int) -> list[int]:
-        """The rows of the batch that follows `step` steps. Each epoch has the same order."""
+        """Returns the row numbers of the batch after `step` steps. Epochs have the same order."""
         return [index % len(self.training) for index in range(step * size, (step + 1) * size)]
 
 
@@ -47,7 +47,7 @@ def load_data(
     encode: Callable[[str], list[int]],
     limit: int,
 ) -> Data:
-    """Every row that the run will use is made here, so that a bad one is found at once.
+    """Returns every row that the run will use, so that a bad one is found at once.
 
     `limit` is the most tokens that a prompt may have.
     """
@@ -108,7 +108,10 @@ def digest(rows: Iterable[Row]) -> str:
 
 
 def _require_same_columns(rows: list[Row]) -> None:
-    """A reward function would get None for the answer that a row lacks, and score it 0."""
+    """Raises unless all rows have the same columns.
+
+    A reward function would get None for the answer that a row lacks, and score it 0.
+    """
     names = {name for row in rows for name in row.columns}
     for row in rows:
         if missing := names - row.columns.keys():

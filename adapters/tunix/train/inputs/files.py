@@ -21,7 +21,7 @@ def is_file_name(name: str) -> bool:
 
 
 def read_files(pattern: str, key: str) -> Sequence[Any]:
-    """`pattern` is a file's path or a glob, given as the setting `key`."""
+    """Returns the rows in `pattern`, a file's path or a glob, given as the setting `key`."""
     path = Path(pattern).expanduser()
     paths = [path] if path.is_file() else sorted(map(Path, glob.glob(str(path))))
     if not paths:
@@ -32,7 +32,7 @@ def read_files(pattern: str, key: str) -> Sequence[Any]:
 
 
 def read_splits(name: str, key: str, subset: str | None, token: str | None) -> dict[str, Any]:
-    """A dataset on the hub, or in a folder that is laid out like one."""
+    """Returns the splits of a dataset on the hub, or in a folder that is laid out like one."""
     folder = Path(name).expanduser()
     return _load_dataset(key, name, str(folder) if folder.is_dir() else name, subset, token=token)
 

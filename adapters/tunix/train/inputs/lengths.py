@@ -13,7 +13,7 @@ _TARGET = 1024
 
 @dataclasses.dataclass(frozen=True)
 class Lengths:
-    """Each is the most tokens. A completion also ends when it and its prompt reach `total`."""
+    """A run's limits, in tokens. A completion also ends when it and its prompt reach `total`."""
 
     prompt: int
     completion: int
@@ -37,7 +37,7 @@ def prompt_limit(config: Config, positions: int) -> int:
 
 
 def choose_lengths(config: Config, positions: int, prompts: Sequence[int]) -> Lengths:
-    """`prompts` has the number of tokens of each row that the run uses."""
+    """Returns a run's limits. `prompts` has the number of tokens of each row that it uses."""
     given, total = config.prefill_limit, config.max_target_length
     prompt = prompt_limit(config, positions) if given else max(prompts)
     if total:

@@ -1,4 +1,4 @@
-"""From a dataset's row to the text that the model is given."""
+"""Turns a dataset's row into the text that the model is given."""
 
 import copy
 import dataclasses
@@ -32,20 +32,26 @@ class Row:
     place: str
 
     def copy_of(self, column: str) -> Any:
-        """A group's samples share a row, and a reward function may change what it is given."""
+        """Returns a copy of a column's value.
+
+        A group's samples share a row, and a reward function may change what it is given.
+        """
         return copy.deepcopy(self.columns.get(column))
 
 
 def prompt_encoder(
     settings: Settings, config: Config, tokenizer: Any
 ) -> Callable[[str], list[int]]:
-    """From a row's `prompt` to its ids. Only a text that we templated is known to be so."""
+    """Returns the function that turns a row's `prompt` into ids.
+
+    Only a prompt that we templated is known to have its special tokens already.
+    """
     templated = config.use_chat_template and not settings.dataset_processor_path
     return functools.partial(encode, tokenizer, add_special_tokens=False if templated else None)
 
 
 def column_named(columns: Collection[str], name: str, place: str) -> str | None:
-    """The column that has this name, or else has it but for case and surrounding spaces."""
+    """Returns the column with this name, or else with it but for case and outer spaces."""
     if name in columns:
         return name
     alike = [each for each in columns if each.strip().lower() == name.lower()]
@@ -136,9 +142,10 @@ class PromptMaker:
 
 
 def _prompt_and_question(columns: dict[str, Any], named: str | None, place: str) -> tuple[Any, Any]:
-    """Of several columns that could be the prompt, the first must have been made from the others.
+    """Returns a row's prompt, and its bare question.
 
-    The next of them is then the bare question.
+    Of several columns that could be the prompt, the first must have been made from the others. The
+    next of them is then the bare question.
     """
     wanted = (named,) if named else _QUESTIONS
     found = [column for name in wanted if (column := column_named(columns, name, place))]
@@ -166,7 +173,7 @@ def _prompt_and_question(columns: dict[str, Any], named: str | None, place: str)
 
 
 def _texts(value: Any) -> Iterator[str]:
-    """Those within a text, a list of messages, or a message's list of parts."""
+    """Yields the texts within a text, a list of messages, or a message's list of parts."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, list):

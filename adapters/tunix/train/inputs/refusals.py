@@ -92,7 +92,7 @@ def refuse_unimplemented(given: Mapping[str, Any]) -> None:
 
 
 def _equal(value: Any, default: Any) -> bool:
-    """`value` may be the text of a `key=value`. An unset one stands for the default."""
+    """Returns whether `value`, which may be a `key=value`'s text, is the default or is unset."""
     text = str(value).lower()
     if text in ("", "none", "null", "[]", str(default).lower()):
         return True

@@ -48,7 +48,7 @@ class Rewards:
         self.digest = hashlib.sha256(code).hexdigest()[:16]
 
     def __call__(self, rows: Sequence[Row], completions: Sequence[str]) -> dict[str, np.ndarray]:
-        """Each function's score for each completion. `rows` has one row for each."""
+        """Returns each function's score for each completion. `rows` has one row for each."""
         scores = {}
         for name, function in self._functions.items():
             arguments = self._arguments(function, rows) | {"completions": list(completions)}
@@ -79,7 +79,7 @@ class Rewards:
 
 
 def _answers(row: Row) -> list[Any]:
-    """The value of each column that may hold the answer, best first."""
+    """Returns the value of each column that may hold the answer, best first."""
     names = (column_named(row.columns, name, row.place) for name in _ANSWERS)
     found = [row.columns[name] for name in names if name]
     nested = row.columns.get("reward_model")
@@ -89,7 +89,7 @@ def _answers(row: Row) -> list[Any]:
 
 
 def _maxtext_answer(row: Row) -> str:
-    """As MaxText's own processor gives it: a JSON list of the texts that count as right."""
+    """Returns the answer as MaxText's processor does: a JSON list of the texts that are right."""
     if row.columns.get("question_type") == "MCQ":
         raise ConfigError(
             f"{row.place} is multiple choice, and its options are not read from the question. "
@@ -126,7 +126,10 @@ def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[s
 
 
 def _checked(name: str, result: Any, rows: Sequence[Row], completions: Sequence[str]) -> np.ndarray:
-    """Tunix would count a NaN as 0."""
+    """Returns a function's rewards, and raises unless each completion has a finite one.
+
+    Tunix would count a NaN as 0.
+    """
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple) or len(values) != len(rows):
         raise ConfigError(

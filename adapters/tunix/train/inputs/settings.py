@@ -58,7 +58,7 @@ class EvalSampling(_Section, frozen=True):
 
 
 class Task(_Section, frozen=True):
-    """What decides the weights, and the figures that are reported. A run must keep these."""
+    """The settings that decide the weights and the reported figures. A run must keep them."""
 
     batch_size: Count = 1
     num_batches: Count = 4
@@ -131,7 +131,10 @@ class Task(_Section, frozen=True):
 
 
 class Settings(Task, frozen=True):
-    """With those that may change when a run resumes. Data is compared by its content."""
+    """All of a run's settings: `Task`'s, and those that may change when the run resumes.
+
+    Data is compared by its content.
+    """
 
     dataset_name: Text = None
     eval_dataset_name: Text = None
@@ -187,7 +190,7 @@ class Settings(Task, frozen=True):
 
     @property
     def steps(self) -> int:
-        """A step samples one batch, and makes `num_iterations` updates from it."""
+        """Returns the number of steps. Each samples a batch for `num_iterations` updates."""
         return self.training_rows * self.num_epoch // self.batch_size
 
     @property
@@ -220,7 +223,7 @@ class Settings(Task, frozen=True):
 
 
 def read_settings(argv: Sequence[str | os.PathLike[str]]) -> tuple[Settings, Config]:
-    """The run's settings, and the model's. As in MaxText, the second also has every key."""
+    """Returns the run's settings and the model's. As in MaxText, the second has every key too."""
     given = read_arguments(argv)
     refuse_unimplemented(given)
     given["generation_configs"] = _strategies(given)
@@ -285,7 +288,10 @@ def _check_sampling(config: Config) -> None:
 
 
 def _find_template(name: str, file: Path | None) -> Path:
-    """MaxText's own are named from the top of its package, in a checkout or installed."""
+    """Returns the path of a data template.
+
+    MaxText's own templates are named from the top of its package, in a checkout or installed.
+    """
     package = importlib.util.find_spec("maxtext")
     installed = (package.submodule_search_locations or ()) if package else ()
     above = file.resolve().parents if file else ()

@@ -15,7 +15,7 @@ from maxtext_vllm.errors import ConfigError, suggest
 
 @contextlib.contextmanager
 def blaming(what: str) -> Iterator[None]:
-    """For a call into the user's code. The error has the part of the traceback that is theirs."""
+    """Turns an error in the user's code into a `ConfigError` with their part of the traceback."""
     try:
         yield
     except Exception as error:
@@ -27,7 +27,10 @@ def blaming(what: str) -> Iterator[None]:
 
 
 def load_module(name: str) -> ModuleType:
-    """A Python file, which may import those beside it; or a module, as `python -m` finds it."""
+    """Imports a Python file, or a module as `python -m` finds it.
+
+    A file may import those beside it.
+    """
     if not name.endswith(".py"):
         _search(Path.cwd())
         with blaming(f"Importing {name}"):
@@ -54,6 +57,6 @@ def function_in(module: ModuleType, name: str) -> Callable[..., Any]:
 
 
 def _search(folder: Path) -> None:
-    """Last, so that a file of the user's never stands in for a library."""
+    """Puts a folder last on `sys.path`, so that a user's file never stands in for a library."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
