@@ -43,7 +43,7 @@ class Backend:
 
     @property
     def fuses_step(self) -> bool:
-        """Whether a step is three programs: the layers, the head and the sampler.
+        """Returns whether a step is three programs: the layers, the head and the sampler.
 
         Otherwise the host calls a program for every few layers, and for each stage of sampling.
         """
@@ -51,18 +51,18 @@ class Backend:
 
     @property
     def reshapes_freely(self) -> bool:
-        """Whether an array can be seen in another shape with no copy. A TPU's are tiled."""
+        """Returns whether an array can be seen in another shape with no copy. A TPU's are tiled."""
         return self.platform != "tpu"
 
     def token_buckets(self, dtype: jnp.dtype) -> tuple[int, ...]:
-        """The sizes that a forward pass is padded to."""
+        """Returns the token counts that a forward pass is padded to."""
         if self.platform != "cpu":
             return _POWERS_OF_2[3:]
         # XLA's one-row 16-bit product is several times slower than its two-row.
         return _POWERS_OF_2[0 if dtype == jnp.float32 else 1 : 10]
 
     def row_buckets(self, dtype: jnp.dtype) -> tuple[int, ...]:
-        """Likewise for rows of logits."""
+        """Returns the row counts that logits are padded to."""
         if self.platform != "cpu":
             return 8, 64, 256, 512, 1024
         return self.token_buckets(dtype)[0], 4, 16, 32
@@ -106,18 +106,18 @@ class Backend:
         sinks: Array | None,
         batch: DenseBatch,
     ) -> Array:
-        """Differentiable."""
+        """Attends over whole sequences. It must be differentiable."""
         return dense_attention(config, q, k, v, sinks, batch)
 
     def matmul(self, x: Array, kernel: Array, *, in_float32: bool = False) -> Array:
         return matmul.matmul(x, kernel)
 
     def product_bytes(self, dtype: jnp.dtype) -> int:
-        """The size of each number that `matmul` gives."""
+        """Returns the size in bytes of each number that `matmul` gives."""
         return 4
 
     def grouped_matmul(self, x: Array, kernels: Array, group_sizes: Array) -> Array:
-        """Differentiable."""
+        """Multiplies each group of rows by its own kernel. In training it is differentiated."""
         return matmul.grouped_matmul(x, kernels, group_sizes)
 
     def scaled_matmul(self, x: Array, matrix: ScaledMatrix, *, in_float32: bool = False) -> Array:
@@ -129,11 +129,11 @@ class Backend:
     def lora_matmul(
         self, x: Array, products: Sequence[Array], stacks: LoraStacks, slots: Array
     ) -> Sequence[Array]:
-        """Each of `x`'s products, with the update of each row's adapter added."""
+        """Returns each of `x`'s products, with the update of each row's adapter added."""
         return matmul.lora_matmul(x, products, stacks, slots)
 
     def sort_by_group(self, groups: Array, count: int) -> tuple[Array, Array, Array]:
-        """The order that sorts rows by group, each row's place in it, and the groups' sizes.
+        """Returns the order that sorts rows by group, each row's place in it, and group sizes.
 
         A row whose group is `count` comes last, and is not counted.
         """
@@ -141,11 +141,11 @@ class Backend:
         return order, jnp.argsort(order), jnp.bincount(groups, length=count + 1)[:-1]
 
     def empty(self, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
-        """An array for the KV cache, which may hold anything."""
+        """Returns an array for the KV cache, which may hold anything."""
         return jax.lax.empty(shape, dtype)
 
     def weights_loaded(self, arrays: list[Array]) -> None:
-        """A chance to tune the memory that holds them."""
+        """Lets a back end tune the memory that holds newly loaded weights."""
 
     def check_serving(
         self,
@@ -158,7 +158,7 @@ class Backend:
         """Raises unless the kernels for this layer agree with their plain twins on the device."""
 
     def check_layout(self, layout: Layout, dtype: jnp.dtype, device: jax.Device) -> None:
-        """Likewise for products with matrices that are quantized in this way."""
+        """Raises unless products with matrices in this layout agree with their plain twins."""
 
     def check_training(self, layer: LayerConfig, dtype: jnp.dtype, device: jax.Device) -> None:
-        """Likewise for the dense pass."""
+        """Raises unless this layer's training kernels agree with their plain twins."""

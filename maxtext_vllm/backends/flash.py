@@ -48,7 +48,7 @@ def attend_with(
     sinks: Float[Array, " heads"] | None,
     batch: DenseBatch,
 ) -> Float[Array, "batch length heads value_dim"]:
-    """`dense_attention` through `kernel`, or a block of queries at a time if there is none.
+    """Computes `dense_attention` with `kernel`, or by blocks of queries if there is none.
 
     It is jitted so that layers of one kind share a trace: a kernel takes a second to trace.
     """
@@ -66,7 +66,7 @@ def attend_with(
 
 
 def _mesh_of(x: Array) -> AbstractMesh:
-    """An activation has the mesh of the weights that made it, even if no mesh was entered."""
+    """Returns the mesh of `x`. An activation has its weights' mesh, even if none was entered."""
     mesh = jax.typeof(x).sharding.mesh
     return jax.sharding.get_abstract_mesh() if mesh.empty else mesh
 
@@ -79,7 +79,10 @@ def _on_each_device(
     sinks: Array | None,
     batch: DenseBatch,
 ) -> Array:
-    """The compiler cannot partition a kernel. Heads go over the tensor axes, rows over the rest."""
+    """Runs `attend` on each device's shard, since the compiler cannot partition a kernel.
+
+    Heads are split over the tensor axes, and rows over the rest.
+    """
     mesh = _mesh_of(q)
     sizes = {name: size for name, size in mesh.shape.items() if name not in mesh.manual_axes}
     if math.prod(sizes.values()) == 1:
@@ -103,7 +106,7 @@ def _on_each_device(
 
 
 def _dividing(count: int, sizes: dict[str, int]) -> tuple[str, ...]:
-    """The mesh axes that can split `count`. Along the others the work is repeated."""
+    """Returns the mesh axes that can split `count`. Along the others the work is repeated."""
     names = []
     for name, size in sizes.items():
         if count % size == 0:
@@ -168,9 +171,10 @@ def _first_keys(
     positions: Int[Array, "batch length"],
     window: int | None,
 ) -> tuple[Int[Array, "batch length"], Bool[Array, ""] | None]:
-    """The first key that each query sees, and with a window, whether it sees all from there on.
+    """Returns the first key that each query sees, and whether that describes the mask exactly.
 
-    It may not where positions fall within a segment.
+    With no window it does, and the flag is None. With one it may not, if positions decrease within
+    a segment.
     """
     indices = jnp.arange(positions.shape[1])
     starts = (segment_ids != jnp.roll(segment_ids, 1, axis=1)) | (indices == 0)
@@ -194,7 +198,7 @@ def _padded(
     sinks: Array | None,
     visibility: Visibility,
 ) -> Array:
-    """Padding comes last, where causality hides it from every real query."""
+    """Runs the kernel on padded arrays. Padding comes last, where causality hides it."""
     _, length, _, value_dim = v.shape
     padding = (0, -length % kernel.length_multiple)
 

@@ -24,7 +24,7 @@ class KVPages(NamedTuple):
 
 
 class PagedAttention(Hashable, Protocol):
-    """Implementations are hashable: they are part of a compiled program's key."""
+    """A paged attention kernel. It must be hashable: it is part of a compiled program's key."""
 
     @property
     def name(self) -> str: ...
@@ -34,10 +34,10 @@ class PagedAttention(Hashable, Protocol):
 
     @property
     def writes_first(self) -> bool:
-        """Whether a sequence may read a page that another fills in the same call."""
+        """Returns whether a sequence may read a page that another fills in the same call."""
 
     def page(self, config: AttentionConfig, dtype: jnp.dtype) -> KVPages:
-        """The shape and dtype of one page of each array."""
+        """Returns the shape and dtype of one page of each array."""
 
     def __call__(
         self,
@@ -72,24 +72,27 @@ def quarantine(config: AttentionConfig, k: Array, v: Array | None) -> tuple[Arra
 
 
 def stored_dtype(dtype: jnp.dtype) -> jnp.dtype:
-    """16-bit floats are kept as bits: XLA on a CPU would widen the whole cache to update it."""
+    """Returns the dtype that the cache is stored in.
+
+    16-bit floats are kept as bits: XLA on a CPU would widen the whole cache to update it.
+    """
     return jnp.dtype(jnp.uint16 if dtype.itemsize == 2 else dtype)
 
 
 def token_shape(config: AttentionConfig) -> tuple[int, int, int]:
-    """What is cached of a token: [keys and values, or only the former; heads; head size]."""
+    """Returns a cached token's shape: (2 for key and value or 1 if latent, heads, head size)."""
     if latent := config.latent:
         return 1, 1, latent.kv_rank + latent.rope_dim
     return 2, config.kv_heads, config.head_dim
 
 
 def stack_parts(k: Array, v: Array | None) -> Array:
-    """Each token in its `token_shape`."""
+    """Stacks keys and values, so that each token has its `token_shape`."""
     return k[:, None] if v is None else jnp.stack([k, v], axis=1)
 
 
 def quantize_tokens(tokens: Array, kind: EightBit) -> KVPages:
-    """From `stack_parts` to 8 bits. A key and a value each have a scale for each KV head."""
+    """Quantizes `stack_parts` to 8 bits. A key and a value each have a scale for each KV head."""
     quantized = Quantized.of(tokens, (3,), kind)
     return KVPages(quantized.values, scales=quantized.scales[..., 0])
 
@@ -99,7 +102,7 @@ def is_local(config: AttentionConfig) -> bool:
 
 
 def first_visible(config: AttentionConfig, positions: Array) -> Array:
-    """The oldest key that a query at each position sees."""
+    """Returns the oldest key that a query at each position sees."""
     if config.chunk:
         return positions - jax.lax.rem(positions, jnp.asarray(config.chunk, positions.dtype))
     if config.window:
@@ -117,7 +120,7 @@ def sequences_of_tokens(batch: ForwardBatch) -> Array:
 
 
 def write_tokens(cache: KVPages, tokens: KVPages, batch: ForwardBatch, page_size: int) -> KVPages:
-    """For arrays that are `[pages, slots, ...]`. Padding is dropped."""
+    """Writes new tokens to a cache whose arrays are `[pages, slots, ...]`. Padding is dropped."""
     index = jnp.arange(len(batch.positions))
     pages = batch.block_tables[sequences_of_tokens(batch), batch.positions // page_size]
     pages = jnp.where(index < batch.query_start_loc[-1], pages, len(cache.keys))

@@ -31,7 +31,7 @@ class DeltaInputs(NamedTuple):
 
 
 class DeltaWeights(NamedTuple):
-    """The last of the `taps` is the current token's."""
+    """The rule's learned weights. The last of the convolution's `taps` is the current token's."""
 
     taps: Float[Array, "width channels"]
     log_rates: Float[Array, " value_heads"]
@@ -63,10 +63,10 @@ class PagedRecurrence(Hashable, Protocol):
 
     @property
     def borrows_pages(self) -> bool:
-        """Whether a state can lie in an attention layer's page, if it `fits`."""
+        """Returns whether a state can lie in an attention layer's page, if it `fits`."""
 
     def page(self, config: DeltaNetConfig, dtype: jnp.dtype) -> KVPages:
-        """The shape and dtype of one state, in a page of its own."""
+        """Returns the shape and dtype of one state, in a page of its own."""
 
     def fits(self, config: DeltaNetConfig, page: KVPages) -> bool: ...
 
@@ -78,7 +78,10 @@ class PagedRecurrence(Hashable, Protocol):
         cache: KVPages,
         batch: ForwardBatch,
     ) -> tuple[Float[Array, "tokens value_heads value_dim"], KVPages]:
-        """Padding may hold anything, NaN included, and so may its results."""
+        """Runs the rule over the new tokens, and returns the outputs and the written cache.
+
+        Padding may hold anything, NaN included, and so may its results.
+        """
 
 
 class StatePages(NamedTuple):
@@ -99,7 +102,7 @@ class StatePages(NamedTuple):
 
 
 def gates(inputs: DeltaInputs, weights: DeltaWeights) -> tuple[Array, Array]:
-    """`beta` and `log_decay`."""
+    """Returns each token's `beta` and `log_decay`."""
     steps = jax.nn.softplus(inputs.step_logits + weights.step_bias)
     return jax.nn.sigmoid(inputs.beta_logits), -jnp.exp(weights.log_rates) * steps
 
@@ -107,7 +110,10 @@ def gates(inputs: DeltaInputs, weights: DeltaWeights) -> tuple[Array, Array]:
 def delta_tokens(
     config: DeltaNetConfig, history: list[Array], inputs: DeltaInputs, weights: DeltaWeights
 ) -> DeltaTokens:
-    """`history` has, for each token, the earlier `qkv` that the convolution reaches, in order."""
+    """Applies the convolution and the gates, and returns the rule's operands.
+
+    `history` has, for each token, the earlier `qkv` that the convolution reaches, in order.
+    """
 
     def unit(x: Array) -> Array:
         x = x.reshape(*x.shape[:-1], config.key_heads, -1)
@@ -122,7 +128,7 @@ def delta_tokens(
 
 
 def one_token(state: Array, token: DeltaTokens) -> tuple[Array, Array]:
-    """The rule as it is defined, for one head. Gives the new state, and the output."""
+    """Applies the rule to one token of one head. Returns the new state, and the output."""
     state *= jnp.exp(token.log_decay)
     error = token.v - (token.k[:, None] * state).sum(axis=0)
     state += token.k[:, None] * (token.beta * error)[None, :]
@@ -132,9 +138,10 @@ def one_token(state: Array, token: DeltaTokens) -> tuple[Array, Array]:
 def one_chunk(
     state: Array, tokens: DeltaTokens, dot: Dot, resets: Int[Array, " chunk"] | None = None
 ) -> tuple[Array, Array]:
-    """The same for a run of one head's tokens, as matrix products. Their count is a power of 2.
+    """Applies the rule to a run of one head's tokens, as matrix products.
 
-    `resets` counts the sequences that have begun in the chunk, up to and with each token.
+    It returns the new state, and the outputs. The number of tokens is a power of 2. `resets`
+    counts the sequences that have begun in the chunk, up to and including each token.
     """
     q, k, v, beta, log_decay = tokens
     size = len(beta)

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def training_backend(device: jax.Device) -> Backend:
-    """The CPU's kernels have no gradients."""
+    """Returns the back end to train with. A CPU gets plain XLA: its kernels have no gradients."""
     if device.platform == "tpu" and _wants_kernels(TPU_SETTING):
         from maxtext_vllm.backends.tpu.backend import TpuBackend
 

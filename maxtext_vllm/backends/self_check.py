@@ -46,7 +46,7 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SelfCheck:
-    """`setting` is the environment variable that selects the plain back end."""
+    """What a check runs on. `setting` is the environment variable for the plain back end."""
 
     backend: Backend
     dtype: jnp.dtype
@@ -85,7 +85,10 @@ class SelfCheck:
 
 
 def _within_reach(config: AttentionConfig) -> AttentionConfig:
-    """And with scores of about 1, whichever convention the weights are in."""
+    """Returns the config with any window or chunk made shorter than the check's longest sequence.
+
+    Its scores are about 1, whichever convention the weights are in.
+    """
     window = config.window and min(config.window, _WINDOW)
     chunk = config.chunk and min(config.chunk, _WINDOW)
     scale = config.head_dim**-0.5
@@ -131,7 +134,9 @@ def paged_attention(check: SelfCheck, config: AttentionConfig, kernel: PagedAtte
 
 
 def _require_written(check: SelfCheck, pages: KVPages, page_size: int, per_token: int) -> None:
-    """No query here reads a page behind its window, but a later prefix hit would.
+    """Raises unless the kernel has written every page of the first sequence.
+
+    No query here reads a page behind its window, but a later prefix hit would.
 
     The layout is the kernel's own, so this counts the numbers in each page that have changed.
     """
@@ -231,7 +236,10 @@ def grouped_matmul(
     gradients: bool = False,
     fused: bool = False,
 ) -> None:
-    """`fused` takes the gate and up projections as one: a kernel may serve only that width."""
+    """Raises unless the experts' grouped product agrees with its plain twin.
+
+    `fused` takes the gate and up projections as one: a kernel may serve only that width.
+    """
     if not isinstance(layer.mlp, MoeConfig):
         return
     shape = layer.embed_dim, layer.mlp.expert.width * (2 if fused else 1)
@@ -275,7 +283,7 @@ def scaled_matmul(check: SelfCheck, layout: Layout) -> None:
 
 
 def random_matrix(layout: Layout, shape: tuple[int, ...], seed: int = 0) -> CodedMatrix:
-    """With every code but NaN, and weights of about 1 at most."""
+    """Returns a random matrix that draws on every code but NaN, with weights of order 1."""
     rng = np.random.default_rng(seed)
     like = layout.abstract(shape)
     count = 2 ** bits_of(layout.code)

@@ -33,7 +33,7 @@ class LoraStacks(NamedTuple):
 
 
 type LoraMatmul = Callable[[Array, Sequence[Array], LoraStacks, Array], Sequence[Array]]
-"""Given x, its products with the matrices, and each row's slot: those products, adapted."""
+"""Takes x, its products with the matrices, the stacks and each row's slot. Adapts the products."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,7 @@ class LoraLinearMethod(LinearMethod):
 def with_adapters(
     weights: Mapping[str, Any], slots: Int[Array, " tokens"], add_updates: LoraMatmul
 ) -> dict[str, Any]:
-    """One layer's weights, with each matrix that has stacks among them adapted."""
+    """Returns one layer's weights, with LoRA applied to each matrix that has stacks among them."""
     adapted = dict(weights)
     for name, weight in weights.items():
         if stacks := weights.get(name + LORA):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 type LayerStacks = dict[str, Any]
 type Factors = Mapping[str, tuple[np.ndarray, np.ndarray]]
-"""By a kernel's path, A `[inputs, rank]` and B `[rank, outputs]`, whose product is its update."""
+"""Maps a kernel's path to A `[inputs, rank]` and B `[rank, outputs]`. Its update is A @ B."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,11 @@ class LoraLimits:
 
 
 def can_adapt(path: str, spec: "ServingSpec") -> bool:
-    """Not routed experts, nor what lies outside the layers, nor what a layer reads for itself."""
+    """Returns whether a LoRA can be served on this weight.
+
+    It cannot on routed experts, on what lies outside the layers, or on a weight that a layer reads
+    directly rather than through a `LinearMethod`.
+    """
     in_layer = "layers" in path.split("/")[1]
     return in_layer and spec.matrices is not None and not spec.matrices.grouped
 
@@ -51,19 +55,19 @@ class LoraSlots:
 
     @property
     def layers(self) -> list[LayerStacks]:
-        """To go beside each layer's weights. They are made on first use."""
+        """Returns each layer's LoRA stacks, to go beside its weights. The first use makes them."""
         if not self._layers:
             self._layers = [self._zeros(specs) for specs in self._specs]
         return self._layers
 
     @property
     def nbytes(self) -> int:
-        """On each device."""
+        """Returns the bytes that the slots take on each device."""
         arrays = jax.tree.leaves(self.layers)
         return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in arrays)
 
     def activate(self, adapters: Mapping[str, Callable[[], Factors]]) -> dict[str, int]:
-        """A slot for each of one step's adapters. Those that have none are read, and take one."""
+        """Returns a slot for each of one step's adapters, and loads those that have none yet."""
         assert len(adapters) <= self._limits.slots, "more adapters than slots"
         for key in adapters.keys() & self._slots.keys():
             self._slots.move_to_end(key)
@@ -77,7 +81,7 @@ class LoraSlots:
         self.activate({"warm-up": dict})
 
     def _adapted_specs(self, index: int) -> dict[str, "ServingSpec"]:
-        """Returns them by their names within the layer."""
+        """Returns the specs of a layer's adaptable matrices, by their stacks' names within it."""
         return {
             name + LORA: spec
             for name, spec in self._preparer.layer_specs(index).items()
@@ -105,7 +109,10 @@ class LoraSlots:
         return LoraStacks(*placed)
 
     def _padded(self, path: str, factors: Factors) -> tuple[np.ndarray, ...]:
-        """One slot of each stack. KV heads are repeated as the kernel's are."""
+        """Returns one slot of a kernel's stacks: A and B, padded, and the adapter's own rank.
+
+        KV heads are repeated as the kernel's are.
+        """
         preparer = self._preparer
         declared = preparer.declared[path]
         matrices = preparer.specs[path].matrices

@@ -50,7 +50,7 @@ def aim_rules(model: nnx.Module, config: ModelConfig, kinds: tuple[type, ...]) -
 
 
 def _matched(rule: Any, all_names: list[list[str]]) -> list[str | None]:
-    """For each projection, the first of its names that the rule matches. MaxText's comes first."""
+    """Returns each projection's first name that the rule matches. MaxText's name comes first."""
     in_maxtexts = any(qwix_rules.matches(rule, names[0]) for names in all_names)
     # Or a pattern that leaves a projection out by MaxText's name would find it by Tunix's.
     count = 1 if in_maxtexts and not _TUNIX_WORD.search(rule.module_path) else None
@@ -81,7 +81,7 @@ def _check(rule: Any, matched: list[str | None], all_names: list[list[str]]) -> 
 
 
 def _tunix_names(config: ModelConfig, path: tuple[str, ...]) -> list[str]:
-    """The paths that the projection would have in Tunix's models."""
+    """Returns the paths that the projection would have in Tunix's models."""
     if path == ("decoder", "logits_dense"):
         return ["lm_head"]
     return [

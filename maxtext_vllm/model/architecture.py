@@ -116,7 +116,7 @@ class AttentionConfig:
 
     @property
     def activation_width(self) -> int:
-        """How many numbers a token has in the largest of the mixer's arrays."""
+        """Returns how many numbers a token has in the layer's widest attention array."""
         cached = self.latent.kv_rank + self.latent.rope_dim if self.latent else 0
         return self.heads * max(self.head_dim, cached)
 
@@ -148,7 +148,7 @@ class DeltaNetConfig:
 
     @property
     def channels(self) -> int:
-        """Of the convolution: all queries, all keys, then all values."""
+        """Returns the convolution's channel count: all queries, all keys, then all values."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     def cache_spec(self) -> CacheSpec:
@@ -157,7 +157,7 @@ class DeltaNetConfig:
     def paged_kernel(
         self, backend: "Backend", dtype: Any, page_size: int, quantized: Any
     ) -> "PagedRecurrence":
-        """A state is never quantized."""
+        """Returns the back end's recurrence kernel. A state is never quantized."""
         return backend.paged_recurrence(self, dtype, page_size)
 
     @property
@@ -210,7 +210,7 @@ class MoeConfig:
 
     @property
     def selection_bias(self) -> bool:
-        """Whether a bias steers the choice of experts, and leaves their weights alone."""
+        """Returns whether a bias steers the choice of experts, and leaves their weights alone."""
         return self.scoring == "sigmoid" and not self.apply_router_weight_on_input
 
 
@@ -243,7 +243,7 @@ class DraftHead:
 
 @dataclass(frozen=True)
 class LayerConfig:
-    """Equal layers share one compiled program, so this holds no index."""
+    """One decoder layer. It holds no index, so that equal layers share one compiled program."""
 
     embed_dim: int
     norm: Norm
@@ -286,7 +286,10 @@ class VocabConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """`blocks[i]` is the MaxText layer that holds layer i; Gemma 2 keeps two in each."""
+    """A whole model's architecture.
+
+    `blocks[i]` names the MaxText layer that holds layer i; Gemma 2 keeps two in each.
+    """
 
     family: str
     vocab: VocabConfig
@@ -299,7 +302,7 @@ class ModelConfig:
 
     @property
     def attentions(self) -> list[AttentionConfig]:
-        """The recurrent layers have none."""
+        """Returns the attention configs of the layers that are not recurrent."""
         return [layer.softmax_attention for layer in self.layers if layer.softmax_attention]
 
     @property
@@ -313,7 +316,10 @@ class ModelConfig:
 
     @property
     def cache_owners(self) -> list[int]:
-        """Whose cache each layer reads: its own, or that of the layer that lends to its window."""
+        """Returns, for each layer, the index of the layer whose KV cache it reads.
+
+        That is its own, unless it borrows from an earlier layer that has the same window.
+        """
         owners = list(range(len(self.layers)))
         lenders = {}
         for index, layer in enumerate(self.layers):

@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Int
 
 
 class GroupedBatch(NamedTuple):
-    """For data-parallel attention: each group's part of a `ForwardBatch`, packed afresh.
+    """Each data-parallel attention group's part of a `ForwardBatch`, packed afresh.
 
     `tokens` and `sequences` index the whole batch. `places` says where each token has gone.
     """

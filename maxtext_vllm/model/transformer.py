@@ -38,7 +38,7 @@ MODEL_CONFIG = "model_config"
 
 
 def default_dtype(device: jax.Device) -> jnp.dtype:
-    """Of activations. On a CPU 16-bit arithmetic is slower, and less exact."""
+    """Returns the default activation dtype. A CPU's 16-bit arithmetic is slower and less exact."""
     return jnp.dtype(jnp.float32 if device.platform == "cpu" else jnp.bfloat16)
 
 
@@ -50,7 +50,7 @@ class Convention(nnx.Variable[jax.Array]):
     """
 
     def update_from_state(self, variable_state: nnx.Variable[jax.Array]) -> None:
-        """Tunix restores a checkpoint through this, and through none of our readers."""
+        """Checks the format version, since Tunix restores through this and none of our readers."""
         marker = variable_state.get_raw_value()
         if isinstance(marker, jax.Array | np.ndarray) and not isinstance(marker, jax.core.Tracer):
             check_marker(marker, "The restored state")
@@ -113,7 +113,7 @@ class Transformer(nnx.Module):
         remat: bool = False,
         forced_experts: ArrayLike | None = None,
     ) -> Float[Array, "batch length vocab"]:
-        """Float32 logits for `[batch, length]` tokens.
+        """Returns float32 logits for `[batch, length]` tokens.
 
         A token sees the tokens before it that have its segment id, so sequences can be packed or
         padded. Positions count from 0 along each row unless they are given.
@@ -193,7 +193,10 @@ class Transformer(nnx.Module):
     def logits(
         self, normed: Float[Array, "*tokens embed"], live: Array | None = None
     ) -> Float[Array, "*tokens vocab"]:
-        """`live` is how many leading tokens are real. The rest are padding, and may be skipped."""
+        """Returns float32 logits for hidden states that have passed the final norm.
+
+        `live` is how many leading tokens are real. The rest are padding, and may be skipped.
+        """
         vocab = self.config.vocab
         if vocab.tied:
             logits = self.token_embedder.attend(normed, live) * vocab.logits_scale
@@ -222,7 +225,7 @@ def _run_block(
     *,
     remat: bool,
 ) -> tuple[Carry, KVPages | None]:
-    """Equal layers share one trace and one program, inside a caller's `jit` or not."""
+    """Runs one layer. Equal layers share one trace and program, inside a caller's `jit` or not."""
     if not hasattr(block, "qwix_path"):
         return (_rematerialised if remat else _compiled)(block, layer, carry, cache, context)
     # Qwix adapts a layer by watching the calls that tracing makes, and its first adds parameters.
@@ -244,7 +247,10 @@ def _checked_ids(tokens: Any, vocab_size: int) -> Int[Array | np.ndarray, "batch
 
 
 def _experts_by_layer(config: ModelConfig, tokens: tuple[int, ...], experts: Any) -> list[Array]:
-    """While tracing, an id past the last expert cannot be refused. It gives NaN."""
+    """Checks `forced_experts`, and returns an array of them for each layer.
+
+    While tracing, an id past the last expert cannot be refused. It gives NaN.
+    """
     if config.moe is None:
         raise ValueError("This model has no experts to force. Leave forced_experts unset.")
     traced = isinstance(experts, jax.core.Tracer)

@@ -34,7 +34,10 @@ class Products(Hashable, Protocol):
         kernels: Float[Array, "groups depth width"],
         group_sizes: Int[Array, " groups"],
     ) -> Float[Array, "rows width"]:
-        """The first `group_sizes[0]` rows times `kernels[0]`, and so on. Later rows give 0."""
+        """Multiplies the first `group_sizes[0]` rows by `kernels[0]`, and so on.
+
+        Rows past the last group give 0.
+        """
 
 
 class LinearMethod(abc.ABC):
@@ -59,7 +62,7 @@ class LinearMethod(abc.ABC):
         num_tokens: Array | None,
         in_float32: bool,
     ) -> Sequence[Float[Array, "rows width"]]:
-        """A product for each fused matrix. Rows from `num_tokens` on are padding."""
+        """Returns `x` times each fused matrix. Rows from `num_tokens` on are padding."""
 
     @abc.abstractmethod
     def grouped_matmul(
@@ -74,9 +77,10 @@ class LinearMethod(abc.ABC):
 class PreparingMethod[Matrix](LinearMethod):
     @abc.abstractmethod
     def prepare(self, matrix: Matrix, depth_shards: int) -> Arrays:
-        """From `[*groups, depth, width]`. On a mesh, each array is partitioned as the matrix is.
+        """Converts a `[*groups, depth, width]` matrix to this method's arrays.
 
-        So it has the matrix's rank, and sizes that the shards divide.
+        On a mesh, each array is partitioned as the matrix is. So it must have the matrix's rank,
+        and sizes that the shards divide.
         """
 
 
@@ -87,18 +91,18 @@ class FloatLinearMethod(PreparingMethod[Array]):
 
     @abc.abstractmethod
     def input_dtype(self, source: jnp.dtype, dtype: jnp.dtype) -> jnp.dtype:
-        """What `prepare` takes, for a weight as exact as `source` and activations of `dtype`."""
+        """Returns the dtype for `prepare`, given the weight's (`source`) and the activations'."""
 
     @abc.abstractmethod
     def prepare_table(self, table: Float[Array, "vocab embed"]) -> Arrays:
-        """An embedding table that is also the output head."""
+        """Converts an embedding table that is also the output head to this method's arrays."""
 
     @abc.abstractmethod
     def lookup(self, arrays: Arrays, token_ids: Int[Array, " tokens"]) -> Array:
-        """Rows of such a table."""
+        """Returns the tokens' rows of a table from `prepare_table`."""
 
     def table_as_head(self, arrays: Arrays) -> Arrays:
-        """Such a table as `matmul` takes it, with no copy."""
+        """Returns a table from `prepare_table` in the form that `matmul` takes, with no copy."""
         return jax.tree.map(jnp.transpose, arrays)
 
 
@@ -136,5 +140,5 @@ def put_part(parts: tuple[Any, ...] | None, part: Any, index: int, count: int) -
 
 
 def group_of_rows(rows: int, group_sizes: Array) -> Int[Array, " rows"]:
-    """Rows past the last group count as its own."""
+    """Returns each row's group. Rows past the last group count as part of it."""
     return (jnp.arange(rows)[:, None] >= jnp.cumsum(group_sizes)[:-1]).sum(axis=1)

@@ -79,13 +79,16 @@ class CodedMatrix:
         return int(self.codes.size)
 
     def with_columns(self, change: Callable[..., Any], *others: "CodedMatrix") -> "CodedMatrix":
-        """`change` gets each array that has the matrix's columns, and its like from `others`."""
+        """Applies `change` to each array that has the matrix's columns.
+
+        `change` also gets the matching array from each of `others`.
+        """
         parts = [dataclasses.replace(each, row_groups=None) for each in (self, *others)]
         changed: CodedMatrix = jax.tree.map(change, *parts)
         return dataclasses.replace(changed, row_groups=self.row_groups)
 
     def decode(self, dtype: Any = np.float32) -> np.ndarray:
-        """On the host, an expert at a time."""
+        """Returns the matrix's numbers, decoded on the host one expert at a time."""
         result = np.empty(self.codes.shape, dtype)
         in_order = np.arange(result.shape[-2]) // self.group
         for expert in np.ndindex(result.shape[:-2]):
@@ -97,13 +100,16 @@ class CodedMatrix:
         return result
 
     def sorted_by_group(self, xp: Any) -> tuple["CodedMatrix", Any]:
-        """With its rows in their groups' order, and that order as `[*experts, depth, 1]`."""
+        """Returns the matrix with its rows sorted by group, and their order.
+
+        The order is `[*experts, depth, 1]`.
+        """
         order = xp.argsort(self.row_groups, axis=-2, stable=True).astype(np.int32)
         codes = xp.take_along_axis(self.codes, order, axis=-2)
         return dataclasses.replace(self, codes=codes, row_groups=None), order
 
     def for_shards(self, depth_shards: int, width_shards: int) -> "CodedMatrix":
-        """The same matrix, with arrays that can each be partitioned as it is, and whole groups."""
+        """Returns the same matrix, with whole groups and arrays that can be sharded as it is."""
         depth = self.codes.shape[-2]
         if self.row_groups is None:
             group = math.gcd(self.group, depth // depth_shards)

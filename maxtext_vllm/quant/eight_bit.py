@@ -18,7 +18,7 @@ _LARGEST = {"int8": 127, "fp8": 448}
 
 
 def numbers(values: Array) -> Array:
-    """What stored bytes stand for."""
+    """Returns the float32 numbers that stored int8 or FP8 bytes stand for."""
     if values.dtype == jnp.uint8:
         values = jax.lax.bitcast_convert_type(values, jnp.float8_e4m3fn)
     return values.astype(jnp.float32)
@@ -34,7 +34,7 @@ class Quantized:
 
     @classmethod
     def of(cls, x: Array, axes: tuple[int, ...], kind: EightBit = "int8") -> "Quantized":
-        """A NaN or an infinity survives, in its scale."""
+        """Quantizes `x`, with scales shared along `axes`. A NaN or infinity gives a NaN scale."""
         x = x.astype(jnp.float32)
         largest = _LARGEST[kind]
         scales = jnp.abs(x).max(axes, keepdims=True) / largest

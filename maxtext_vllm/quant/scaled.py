@@ -15,7 +15,7 @@ from maxtext_vllm.quant.coded import CodedMatrix, bits_of
 
 
 def numbers(code: Code, codes: Array) -> Array:
-    """What codes stand for, in float32, by operations that a kernel has too."""
+    """Returns the codes' values in float32, using only operations that a kernel has too."""
     bits = codes.astype(jnp.int32)
     if code == "int8":
         return bits.astype(jnp.float32)
@@ -65,7 +65,7 @@ class ScaledMatrix:
 
     @property
     def has_column_scales(self) -> bool:
-        """Whether a product with the bare numbers can be scaled afterwards."""
+        """Returns whether each column has one scale and no zero point, to apply after a product."""
         return self.scales.shape[-2] == 1 and self.zeros is None
 
     def __getitem__(self, experts: Array | None) -> "ScaledMatrix":
@@ -79,7 +79,7 @@ class ScaledMatrix:
         return numbers(self.code, codes)
 
     def astype(self, dtype: jnp.dtype) -> Array:
-        """Decoded. It must be one shard."""
+        """Returns the decoded matrix. It must be a single shard."""
         values = self.numbers()
 
         def by_row(array: Array) -> Array:
@@ -93,7 +93,7 @@ class ScaledMatrix:
 
 
 class ScaledProducts(Hashable, Protocol):
-    """As `Products`."""
+    """A back end's products with a `ScaledMatrix`. They follow the rules of `Products`."""
 
     def scaled_matmul(
         self, x: Float[Array, "rows depth"], matrix: ScaledMatrix, *, in_float32: bool = False

@@ -14,7 +14,7 @@ from maxtext_vllm.quant.base import Arrays, LinearMethod, group_of_rows, put_par
 
 
 class Part(NamedTuple):
-    """With an `order`, row i of the matrix is for column `order[i]` of the input."""
+    """One matrix's arrays. With an `order`, its row i is for column `order[i]` of the input."""
 
     arrays: Arrays
     order: Int[Array, "*groups depth 1"] | None = None

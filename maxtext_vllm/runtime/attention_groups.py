@@ -32,13 +32,16 @@ class AttentionGroups:
     buckets: Buckets
 
     def capacity(self, size: int) -> int:
-        """A group's tokens in a pass of this size. The largest pass takes any batch."""
+        """Returns how many tokens a group has room for in a pass of this size.
+
+        The largest pass takes any batch.
+        """
         if size == self.buckets.largest:
             return size
         return self.buckets.fit(cdiv(_IMBALANCE * size, self.count))
 
     def pass_size(self, chunks: Sequence[SequenceChunk]) -> int:
-        """The least that has room for the fullest group."""
+        """Returns the smallest pass size that has room for the fullest group."""
         loads = [sum(len(chunks[i].token_ids) for i in own) for own in self._members(chunks)]
         fitting = (size for size in self.buckets.sizes if size >= sum(loads))
         return next(size for size in fitting if self.capacity(size) >= max(loads))
@@ -59,7 +62,10 @@ class AttentionGroups:
         return GroupedBatch(*stacked)
 
     def _members(self, chunks: Sequence[SequenceChunk]) -> list[list[int]]:
-        """By the last page, since one behind a window is given as page 0."""
+        """Returns the indices of each group's chunks.
+
+        A chunk's last page says which group has it, since one behind a window is given as page 0.
+        """
         members: list[list[int]] = [[] for _ in range(self.count)]
         for index, chunk in enumerate(chunks):
             members[chunk.tables[0][-1] // self.pages_in_each].append(index)
@@ -77,7 +83,7 @@ def attend_in_groups(
     cache: KVPages,
     batch: ForwardBatch,
 ) -> tuple[Array, KVPages]:
-    """A `PagedAttention`, on one device inside `shard_map`."""
+    """Runs `kernel` on this device's group's sequences. It is called inside `shard_map`."""
     grouped = batch.grouped
     assert grouped is not None
     copies = plan.head_copies

@@ -1,4 +1,4 @@
-"""From chunks of sequences to padded arrays, in a few fixed shapes.
+"""Packs chunks of sequences into padded arrays, in a few fixed shapes.
 
 A scheduler gives `SequenceChunk`s, the device gets `StepInputs`, and a layer sees a `ForwardBatch`.
 """
@@ -31,7 +31,7 @@ class SequenceChunk(NamedTuple):
 
 
 def placeholder(index: Any) -> Any:
-    """Stands for the token that was last sampled at this index. It is its own inverse."""
+    """Returns the id that stands for the token last sampled at `index`. It is its own inverse."""
     return -1 - index
 
 
@@ -56,7 +56,7 @@ class Buckets:
 
     @classmethod
     def covering(cls, sizes: Sequence[int], most: int) -> "Buckets":
-        """The fewest of `sizes` that reach `most`, or all of them."""
+        """Returns the buckets up to the first of `sizes` that reaches `most`, or all of them."""
         return cls(tuple(sizes[: bisect.bisect_left(sizes, most) + 1]))
 
     @property
@@ -70,7 +70,7 @@ class Buckets:
 def split(
     chunks: Sequence[SequenceChunk], max_tokens: int, max_sequences: int
 ) -> Iterator[list[SequenceChunk]]:
-    """Pieces that each fit a batch, in order: a chunk may read pages that an earlier one fills."""
+    """Yields pieces that each fit a batch, in order: a chunk may read an earlier one's pages."""
     piece: list[SequenceChunk] = []
     room = max_tokens
     for chunk in chunks:
@@ -91,7 +91,7 @@ def split(
 def independent(
     chunks: Sequence[SequenceChunk], page_sizes: Sequence[int]
 ) -> Iterator[list[SequenceChunk]]:
-    """Runs, in order, in which no chunk reads a page that another writes."""
+    """Splits chunks into ordered runs, in which none reads a page that an earlier one writes."""
     run: list[SequenceChunk] = []
     written: set[tuple[int, int]] = set()
     for chunk in chunks:
@@ -112,7 +112,7 @@ def independent(
 
 
 def padded(values: Any, size: int, fill: int = 0) -> np.ndarray:
-    """A fresh array every time: on a CPU the device may still be reading the last one."""
+    """Returns `values` padded to `size`, in a new array: a CPU device may still read the last."""
     result = np.full(size, fill, np.int32)
     result[: len(values)] = values
     return result

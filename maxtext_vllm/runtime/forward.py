@@ -62,7 +62,10 @@ class Stage(NamedTuple):
         batches: Sequence[ForwardBatch],
         layer_inputs: Sequence[Array],
     ) -> tuple[Activations, Experts]:
-        """Stores the new pools at once, since the old are donated and a later stage may fail."""
+        """Runs the stage's layers, and returns their output and their chosen experts.
+
+        It updates `pools` at once, since the old ones are donated and a later stage may fail.
+        """
         x, written, experts = self.program(
             weights[self.layers],
             x,
@@ -76,7 +79,9 @@ class Stage(NamedTuple):
 
 
 class ForwardPrograms:
-    """`formats` are those of the pools, if not the default. `options` are XLA's.
+    """The compiled programs of one model's forward pass.
+
+    `formats` are the pools' layouts in memory, if not the default. `options` are XLA's.
 
     `taps` are layers whose inputs are wanted, so a stage starts at each.
     """
@@ -102,7 +107,7 @@ class ForwardPrograms:
         self.whole = _whole_program(self.embed, self.layers, routes, plan, formats, flags, taps)
 
         def stage(part: slice) -> Stage:
-            """It counts pools and groups afresh, so that like stages are one program."""
+            """Builds a stage. It renumbers pools and groups, so like stages share one program."""
             pools = tuple(dict.fromkeys(route.pool for route in routes[part]))
             groups = tuple(dict.fromkeys(route.group for route in routes[part]))
             own = tuple(Route(pools.index(r.pool), groups.index(r.group)) for r in routes[part])
@@ -116,13 +121,13 @@ class ForwardPrograms:
         self._grouped = [stage(slice(*pair)) for pair in itertools.pairwise(ends)]
 
     def stages(self, num_tokens: int) -> list[Stage] | None:
-        """None where a CPU too should run the `whole` program."""
+        """Returns the stages of a pass, or None where a CPU too should run the `whole` program."""
         if num_tokens == 1 and self._narrow:
             return None
         return self._grouped if num_tokens <= _SHORT_STEP else self.one_by_one
 
     def distinct_stages(self, num_tokens: int, weights: Sequence[Weights]) -> list[Stage] | None:
-        """One stage for each program that a pass of this size compiles."""
+        """Returns one stage for each program that a pass of this size compiles."""
 
         def key(stage: Stage) -> object:
             leaves, tree = jax.tree.flatten(weights[stage.layers])
@@ -133,7 +138,7 @@ class ForwardPrograms:
 
 
 def embedding_and_head(config: ModelConfig, plan: ShardingPlan, weights: Weights) -> Transformer:
-    """A model with no layers, over a vocabulary that is padded to divide."""
+    """Returns the model with no layers, its vocabulary padded to divide among the devices."""
     vocab = config.vocab
     (size,) = plan.shape(("vocab",), (vocab.size,))
     if size > vocab.size:
@@ -152,7 +157,10 @@ def run_layers(
     layer_inputs: Sequence[Array] = (),
     hidden_states: list[Array] | None = None,
 ) -> tuple[Activations, list[KVPages], Experts]:
-    """There is a batch for each cache group."""
+    """Runs the layers, and returns their output, the written pools and the chosen experts.
+
+    `batches` has one batch for each cache group.
+    """
     experts: Experts = []
 
     def run(layer: Program, own: Weights, *arguments: Any) -> tuple[Carry, KVPages]:
@@ -224,7 +232,10 @@ def _layers_program(
 @functools.cache
 def _select_program(plan: ShardingPlan) -> Program:
     def select(x: Activations, indices: Int[Array, " rows"]) -> Float[Array, "rows embed"]:
-        """Apart from the head, which would be compiled for every pair of token and row buckets."""
+        """Picks the rows that logits are wanted for.
+
+        Inside the head, this would compile the head for every pair of token and row buckets.
+        """
         return x[indices]
 
     return jax.jit(select, out_shardings=plan.sharding())

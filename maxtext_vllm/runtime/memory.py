@@ -24,9 +24,10 @@ def kv_cache_bytes(
     share: float | None = None,
     draft: ModelRunner | None = None,
 ) -> int:
-    """On each device. `share` is the part of JAX's memory for weights, cache and activations.
+    """Returns the KV cache's size in bytes on each device.
 
-    A `draft` model has a page for each of the runner's.
+    `share` is the part of JAX's memory for weights, cache and activations. A `draft` model has a
+    page for each of the runner's.
     """
     if (memory := _memory(runner)) is None:
         if exactly is None:
@@ -69,7 +70,7 @@ def kv_cache_bytes(
 
 
 def _memory(runner: ModelRunner) -> tuple[int, int] | None:
-    """The bytes that JAX may use on a device, and those of them that are free."""
+    """Returns the bytes that JAX may use on a device, and those of them that are free."""
     devices = runner.plan.mesh.local_devices
     stats = device_memory(devices[0])
     if "bytes_limit" in stats:
@@ -81,7 +82,10 @@ def _memory(runner: ModelRunner) -> tuple[int, int] | None:
 
 
 def working_bytes(runner: ModelRunner) -> int:
-    """A bound on a step's temporaries. Those of one step may be held while the next is started."""
+    """Returns a bound on the bytes of a step's temporaries.
+
+    Those of one step may be held while the next is started.
+    """
     layers = map(runner.plan.local, set(runner.config.layers))
     width = max(_activations(layer, runner.plan.attention_groups) for layer in layers)
     width += 3 * math.prod(runner.config.vocab.layer_inputs or (0,))
@@ -92,7 +96,10 @@ def working_bytes(runner: ModelRunner) -> int:
 
 
 def _decoding_bytes(runner: ModelRunner) -> int:
-    """XLA decodes one quantized matrix, or one expert's, at a time: to float32, then the dtype."""
+    """Returns the bytes that XLA needs to decode the largest quantized matrix.
+
+    It decodes one matrix, or one expert's, at a time: to float32, then to the activations' dtype.
+    """
     if not runner.backend.decodes_matrices:
         return 0
     weights = runner.weights.outer, runner.weights.layers
@@ -105,7 +112,7 @@ def _decoding_bytes(runner: ModelRunner) -> int:
 
 
 def _activations(layer: LayerConfig, attention_groups: int) -> int:
-    """How many numbers a token has in a layer, were none freed."""
+    """Returns how many numbers a token's activations take in a layer, if none were freed."""
     mlp = layer.mlp
     if isinstance(mlp, MoeConfig):
         hidden = mlp.top_k * (3 * mlp.expert.width + 2 * layer.embed_dim)

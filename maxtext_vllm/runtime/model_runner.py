@@ -60,7 +60,7 @@ class Limits:
 
 
 class PassOutput(NamedTuple):
-    """`selected` leads with the rows of `hidden` at `logits_indices`."""
+    """The result of one pass. `selected` starts with the rows of `hidden` at `logits_indices`."""
 
     hidden: Activations
     selected: Array
@@ -85,7 +85,7 @@ class ModelRunner:
         logprobs: LogprobOptions | None = None,
         progress: bool = True,
     ) -> "ModelRunner":
-        """The one way to make a runner. Given only a config, it has no weights yet."""
+        """Builds a runner; all are made here. Given only a config, it has no weights yet."""
         nvidia.require_plugin_started(jax.default_backend())
         config = source if isinstance(source, ModelConfig) else source.config
         check_dtype(config, settings.dtype)
@@ -160,7 +160,7 @@ class ModelRunner:
         self.set_programs()
 
     def set_programs(self, options: Mapping[str, Any] | None = None) -> None:
-        """`options` are XLA's, beside the back end's own."""
+        """Builds the forward programs. `options` are XLA's, added to the back end's own."""
         spec = self.plan.spec(("devices",))
         layout = self.kv_cache.layout
         layers = [
@@ -187,7 +187,7 @@ class ModelRunner:
         self.block_tables = BlockTables(rows, width, self.plan.sharding())
 
     def prepare(self, source: Source, *, progress: bool = True) -> Weights:
-        """Serving weights, for `weights.update`. First the kernels are checked on the device."""
+        """Checks the kernels on the device, and returns serving weights for `weights.update`."""
         preparer = self._preparer_for(source.config)
         device = self.plan.mesh.local_devices[0]
         kernels = dict(zip(self.config.layers, self.kv_cache.layout.kernels, strict=True))
@@ -235,7 +235,7 @@ class ModelRunner:
         features: Activations | None = None,
         hidden_states: list[Array] | None = None,
     ) -> PassOutput:
-        """For chunks that fit one pass, and one block of rows."""
+        """Runs chunks that fit one pass, with at most `row_buckets.largest` logits indices."""
         count = sum(len(chunk.token_ids) for chunk in chunks)
         size = self.pass_size(chunks)
         stages = None if self.backend.fuses_step else self.programs.stages(size)
@@ -270,7 +270,7 @@ class ModelRunner:
         chunks: Sequence[SequenceChunk] = (),
         logits_indices: Sequence[int] = (),
     ) -> StepInputs:
-        """For a pass of `size` tokens."""
+        """Returns the chunks packed as the inputs of a pass of `size` tokens."""
         num_sequences = min(size, self.limits.max_sequences)
         groups = len(self.kv_cache.layout.groups)
         pages = [table for chunk in chunks for table in chunk.tables]
@@ -297,7 +297,7 @@ class ModelRunner:
         stages: Sequence[Stage] | None,
         hidden_states: list[Array] | None = None,
     ) -> PassOutput:
-        """With no `stages` it is one program."""
+        """Runs one pass, a stage at a time, or as one program if `stages` is None."""
         if not self.weights.complete:
             raise RuntimeError("The weights have been freed, or a sync was cut short. Sync again.")
         outer = self.weights.outer
@@ -326,7 +326,7 @@ class ModelRunner:
     def logits(
         self, outputs: Sequence[PassOutput], indices: Sequence[int]
     ) -> Iterator[tuple[slice, Logits]]:
-        """Logits for some of the step's tokens, given by ascending index, a block at a time.
+        """Yields logits for the step's tokens at the ascending `indices`, a block at a time.
 
         Each block comes with the slice of `indices` that its leading rows stand for. Its columns
         are sharded as the head is, and padded with -inf if the devices do not divide them.
@@ -335,7 +335,7 @@ class ModelRunner:
             yield block, self.logits_at(output, rows)
 
     def logits_at(self, output: PassOutput, rows: Sequence[int]) -> Logits:
-        """For up to `row_buckets.largest` tokens of one pass."""
+        """Returns logits for up to `row_buckets.largest` tokens of one pass."""
         selected = self.select(output, rows).selected
         size = self.row_buckets.fit(len(rows))
         return self.programs.head(self.weights.outer, selected, np.int32(len(rows)), size)
@@ -343,12 +343,12 @@ class ModelRunner:
     def hidden_rows(
         self, outputs: Sequence[PassOutput], indices: Sequence[int]
     ) -> Iterator[tuple[slice, Array]]:
-        """As `logits`, but the last layer's output."""
+        """Yields the last layer's output for tokens at `indices`, in blocks as `logits` does."""
         for output, block, rows in self._blocks_by_pass(outputs, indices):
             yield block, self.select(output, rows).selected
 
     def select(self, output: PassOutput, rows: Sequence[int]) -> PassOutput:
-        """The same pass, with these as its `logits_indices`."""
+        """Returns the same pass, with `rows` as its `logits_indices`."""
         if rows == output.logits_indices:
             return output
         selected = self.programs.select(output.hidden, padded(rows, self.row_buckets.largest))
@@ -366,7 +366,7 @@ class ModelRunner:
     def _blocks(
         self, indices: Sequence[int], offset: int, count: int
     ) -> Iterator[tuple[slice, list[int]]]:
-        """Those of `indices` that are in a pass, in blocks of rows that are counted from it."""
+        """Yields the `indices` that are in the pass at `offset`, in blocks, counted from there."""
         end = bisect.bisect_left(indices, offset + count)
         for first in range(bisect.bisect_left(indices, offset), end, self.row_buckets.largest):
             block = slice(first, min(first + self.row_buckets.largest, end))

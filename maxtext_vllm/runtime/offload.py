@@ -16,7 +16,7 @@ def free_devices(runner: ModelRunner) -> None:
 
 
 class OffloadedWeights:
-    """They keep their serving form, so waking only copies them back."""
+    """A copy of the weights on the host. They keep their serving form, so waking only copies."""
 
     def __init__(self, runner: ModelRunner) -> None:
         arrays, self._tree = jax.tree.flatten(runner.weights.by_name())

@@ -94,7 +94,7 @@ class PagedContext:
         return experts
 
     def _all_tokens(self, arrays: Any) -> Any:
-        """Any device on the data axis may hold a token's pages."""
+        """Gathers all tokens along the data axis, since any device on it may hold their pages."""
         return jax.lax.all_gather(arrays, DATA, tiled=True) if self.plan.size(DATA) > 1 else arrays
 
     def mean_over_head_shards(self, x: Array) -> Array:
@@ -126,7 +126,7 @@ class PagedContext:
 
 
 def with_weights[M: nnx.Module](module: M, weights: Mapping[str, ServingWeight]) -> M:
-    """Parameters that are fused all get the one weight."""
+    """Fills a module with serving weights. Parameters that are fused all get the same weight."""
     return fill(module, {path: weights[spec.name] for path, spec in serving_specs(module).items()})
 
 
@@ -139,7 +139,7 @@ def paged_layer(
     cache_spec: PartitionSpec,
     returns_experts: bool = False,
 ) -> jax.stages.Wrapped:
-    """Traced once, however many programs it is part of."""
+    """Returns one layer's jitted function. It is traced once, however many programs use it."""
     local = plan.local(layer)
 
     def run_layer(

@@ -26,7 +26,7 @@ class Scorer:
         self.labels = len(head[-1][1])
 
     def scores(self, outputs: Sequence[PassOutput], indices: Sequence[int]) -> np.ndarray:
-        """`[indices, labels]`, for some of a step's tokens."""
+        """Returns the scores `[indices, labels]` of the step's tokens at `indices`."""
         runner = self._runner
         scale = runner.weights.outer[FINAL_NORM]
         scores = np.zeros((len(indices), self.labels), np.float32)

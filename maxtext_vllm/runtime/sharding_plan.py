@@ -30,7 +30,10 @@ WIDE = (EXPERT, MODEL)
 
 @dataclasses.dataclass(frozen=True)
 class ShardingPlan:
-    """`head_axes` leaves the expert axis out where there are too few heads for both.
+    """Maps the logical axes of weights and activations to the mesh's axes.
+
+    `head_axes` leaves the expert axis out where there are too few heads for both it and the model
+    axis.
 
     Attention groups lie along `group_axes`, whose devices have the same heads, and among each
     `head_copies` neighbours along `head_axes`, which have the same KV heads and other queries.
@@ -84,14 +87,17 @@ class ShardingPlan:
         return NamedSharding(self.mesh, self.spec(axes))
 
     def shape(self, axes: Axes, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """A weight's shape as served: KV heads repeat, and the vocabulary is padded, to divide."""
+        """Returns a weight's shape as served.
+
+        KV heads are repeated, and the vocabulary is padded, so that the devices divide them.
+        """
         shards = {"kv_heads": self.size(*self.head_axes), "vocab": self.size(*WIDE)}
         return tuple(
             n + -n % shards.get(axis or "", 1) for axis, n in zip(axes, shape, strict=True)
         )
 
     def resized(self, value: Any, axes: Axes, xp: Any) -> Any:
-        """Returns the array in that shape. `xp` is NumPy, or JAX's."""
+        """Returns the array in the shape that it is served in. `xp` is `numpy` or `jax.numpy`."""
         shape = self.shape(axes, value.shape)
         for index, (axis, now, then) in enumerate(zip(axes, value.shape, shape, strict=True)):
             if now != then and axis == "kv_heads":
@@ -100,7 +106,7 @@ class ShardingPlan:
         return value if value.shape == shape else xp.pad(value, padding)
 
     def local(self, layer: LayerConfig) -> LayerConfig:
-        """What one device computes. Its router still chooses among all the experts."""
+        """Returns the part of a layer that one device computes. Its router sees all experts."""
         head_shards = self.size(*self.head_axes)
         wide = self.size(*WIDE)
         attention = layer.attention.shard(head_shards)
@@ -114,12 +120,15 @@ class ShardingPlan:
         return replace(layer, attention=attention, mlp=mlp)
 
     def in_group(self, local: AttentionConfig) -> AttentionConfig:
-        """A device attends for its neighbours' queries too, on its own group's sequences."""
+        """Returns a device's attention config under data-parallel attention.
+
+        The device attends for its neighbours' queries too, on its own group's sequences.
+        """
         heads = local.heads * self.head_copies
         return replace(local, heads=heads, kv_heads=heads if local.latent else local.kv_heads)
 
     def cached(self, layer: LayerConfig) -> LayerConfig:
-        """As `local`, but as the attention kernel sees it."""
+        """Returns one device's part of a layer, like `local`, as the attention kernel sees it."""
         local = self.local(layer)
         return local if self.head_copies == 1 else local.with_attention(self.in_group)
 

@@ -30,7 +30,10 @@ class CpuBackend(Backend):
     matmul_name = "the CPU kernel"
 
     def token_buckets(self, dtype: jnp.dtype) -> tuple[int, ...]:
-        """The kernels skip padding. Longer passes only spill out of the processor's caches."""
+        """Returns a few small sizes.
+
+        The kernels skip padding, and longer passes only spill out of the processor's caches.
+        """
         return 1, 4, 16, 32, 64, 128, 256, 512
 
     def linear_method(self, int8: bool) -> FloatLinearMethod:
@@ -62,7 +65,7 @@ class CpuBackend(Backend):
         return CpuRecurrence(page_size)
 
     def empty(self, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
-        """Nothing is written, so the host commits memory as pages are used."""
+        """Reserves an array without writing to it, so the host commits memory as pages are used."""
         return jax.ffi.ffi_call("maxtext_reserve", jax.ShapeDtypeStruct(shape, dtype))()
 
     def weights_loaded(self, arrays: list[Array]) -> None:

@@ -32,7 +32,7 @@ def wanted() -> bool:
 
 
 def available() -> bool:
-    """Whether the kernels can be called."""
+    """Returns whether the kernels can be called. The first call builds them if need be."""
     return wanted() and _register() is not None
 
 
@@ -79,7 +79,7 @@ def _load() -> ctypes.CDLL:
 
 
 def _is_whole(path: Path) -> bool:
-    """The file ends with its own digest, since loading a damaged one can kill the process."""
+    """Returns whether the file ends with its own digest. A damaged library can kill the process."""
     with contextlib.suppress(OSError):
         return (stored := path.read_bytes())[-32:] == hashlib.sha256(stored[:-32]).digest()
     return False

@@ -27,7 +27,7 @@ class _PackedProducts(LinearMethod):
     def fuse(
         self, fused: Arrays | None, part: PackedParts, index: int, widths: tuple[int, ...]
     ) -> Arrays:
-        """The kernel takes several matrices in one parallel loop, so none is copied."""
+        """Keeps the parts uncopied, since the kernel takes several in one parallel loop."""
         return put_part(fused, part[0], index, len(widths))
 
     def matmul(

@@ -15,7 +15,7 @@ _OPERANDS_EACH = 4
 def lora_matmul(
     x: Array, products: Sequence[Array], stacks: LoraStacks, slots: Array
 ) -> Sequence[Array]:
-    """All in float32. The products are updated in place."""
+    """Adds each row's LoRA update to the products, in place and all in float32."""
     operands = [array for part in zip(products, *stacks, strict=True) for array in part]
     results = [jax.ShapeDtypeStruct(product.shape, jnp.float32) for product in products]
     aliases = {_OPERANDS_BEFORE + _OPERANDS_EACH * index: index for index in range(len(products))}

@@ -57,7 +57,10 @@ def pack(matrices: Float[Array, "groups depth width"]) -> Packed:
 
 
 def pack_coded(matrices: CodedMatrix) -> Packed:
-    """They have a first axis of groups, and no short or scattered group of rows."""
+    """Packs quantized matrices for the kernel.
+
+    They must have a first axis of groups, and no short or scattered group of rows.
+    """
     codes = matrices.codes
     width = codes.shape[-1]
     scales = _panels(matrices.scales)
@@ -88,7 +91,10 @@ def _words(unsigned: Array, rows_in_word: int) -> Array:
 
 
 def _panels(matrices: Array) -> Array:
-    """XLA would widen 16-bit floats to move them, so bfloat16 is uint16, and float16 int16."""
+    """Cuts matrices into panels.
+
+    XLA would widen 16-bit floats to move them, so bfloat16 becomes uint16, and float16 int16.
+    """
     groups, depth, width = matrices.shape
     if matrices.dtype.itemsize == 2:
         bits = jnp.uint16 if matrices.dtype == jnp.bfloat16 else jnp.int16
@@ -104,7 +110,7 @@ def _halves(panels: Array) -> Array:
 
 
 def columns(weights: Packed, ids: Int[Array, " n"]) -> Float[Array, "n depth"]:
-    """Columns of the first matrix, so that a tied output head is also the embedding table."""
+    """Returns columns of the first matrix, so that a tied head is also the embedding table."""
     panel = PANEL if weights.rows_in_word == 1 else PANEL // 2
     picked = weights.panels[0, ids // panel, :, ids % weights.panels.shape[-1]]
     if weights.rows_in_word == 2:
@@ -126,7 +132,7 @@ def columns(weights: Packed, ids: Int[Array, " n"]) -> Float[Array, "n depth"]:
 def matmul(
     x: Float[Array, "rows depth"], weights: Sequence[Packed], sizes: Int[Array, " groups"]
 ) -> Sequence[Float[Array, "rows width"]]:
-    """`jax.lax.ragged_dot` with each of `weights`, in float32 and in one parallel loop.
+    """Computes `jax.lax.ragged_dot` with each of `weights`, in float32 and in one parallel loop.
 
     Rows past the last group cost nothing and give zeros.
     """

@@ -85,7 +85,7 @@ class GpuAttention:
         return quantize_tokens(tokens, self.quantized) if self.quantized else KVPages(tokens)
 
     def tilings(self, config: AttentionConfig, dtype: jnp.dtype) -> tuple[Tiling, Tiling]:
-        """Short and tall. A row's running sums must fit the registers."""
+        """Returns the short and the tall tiling. A row's running sums must fit the registers."""
         _, kv_heads, _ = token_shape(config)
         narrow = value_dim(config) <= 128
         tall_rows = 128 if narrow else 64
@@ -109,7 +109,7 @@ class GpuAttention:
         most_rows: int,
         most_keys: int,
     ) -> Tiling:
-        """The best tiling that shared memory holds."""
+        """Returns the best tiling that shared memory holds."""
         parts, kv_heads, _ = token_shape(config)
         dim = sum(tile_size(size) for _, size in key_segments(config))
         choices = (

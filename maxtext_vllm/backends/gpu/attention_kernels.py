@@ -39,7 +39,10 @@ _MERGED_AT_ONCE = 8192  # Numbers, which one program holds in registers.
 
 
 def key_segments(config: AttentionConfig) -> list[tuple[int, int]]:
-    """The start and size of each part of a key. A latent key would be padded to twice its size."""
+    """Returns the start and size of each part of a key.
+
+    A latent key is in two parts, since whole it would be padded to twice its size.
+    """
     if latent := config.latent:
         return [(0, latent.kv_rank), (latent.kv_rank, latent.rope_dim)]
     return [(0, config.head_dim)]
@@ -62,11 +65,11 @@ class AttentionKernels:
 
     @property
     def merged_rows(self) -> int:
-        """How many of a tile's rows one program merges."""
+        """Returns how many of a tile's rows one program merges."""
         return max(self.tiling.rows // 8, 4)
 
     def paged_attention_kernel(self, items: Items, *refs: Any) -> None:
-        """A program takes every so many items, last first: in a long prompt those cost the most."""
+        """Attends for every nth item, last first: in a long prompt the last cost the most."""
         first, head = div_mod(pl.program_id(0), self.kv_heads)
         stride = pl.num_programs(0) // self.kv_heads
         count = items.total[0]
@@ -220,7 +223,7 @@ class AttentionKernels:
             _store_values(output_ref, output_rows, weighted / total[:, None], real)
 
     def _locate(self, tile: Tiles, head: Array, rows: Array) -> tuple[Array, Array, Array]:
-        """Of some of a tile's rows: which exist, their tokens in the chunk, and their heads."""
+        """Returns which of these rows of a tile exist, their tokens in the chunk, and heads."""
         rows += tile.first_row
         tokens, members = div_mod(rows, self.group)
         return rows < tile.num_rows, tokens, head * self.group + members

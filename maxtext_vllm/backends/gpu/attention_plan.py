@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """`num_rows` is the sequence's, and `context` the position of its first new token."""
+    """Tiles of rows. `num_rows` is the sequence's, and `context` its first new token's position."""
 
     sequence: Array
     first_token: Array
@@ -42,7 +42,7 @@ class Tiles(NamedTuple):
 
 
 class Items(NamedTuple):
-    """`split` counts within a tile. `slot` is -1 where the tile is whole."""
+    """The items of work. `split` counts within a tile. `slot` is -1 where the tile is whole."""
 
     total: Array
     tiles: Tiles
@@ -60,7 +60,11 @@ class Merges(NamedTuple):
 
 
 def max_slots(tiling: Tiling) -> int:
-    """A split tile has more than one item's share of the blocks, so at most twice its share."""
+    """Returns the most slots that a plan can need.
+
+    A split tile has more than one item's share of the blocks, so it takes at most twice its share
+    of slots.
+    """
     return 2 * tiling.items
 
 
@@ -72,7 +76,7 @@ def plan(
     tiling: Tiling,
     max_tiles: int,
 ) -> tuple[Items, Merges]:
-    """For the `selected` sequences, which have at most `max_tiles` tiles in all."""
+    """Plans the work of the `selected` sequences, which have at most `max_tiles` tiles in all."""
     query_lens = jnp.diff(batch.query_start_loc)
     num_rows = jnp.where(selected, query_lens * group, 0)
     sequence, index, num_tiles = _spread(cdiv(num_rows, tiling.rows), max_tiles)
@@ -112,7 +116,7 @@ def plan(
 def visible_range(
     tiles: Tiles, group: int, config: AttentionConfig, rows: int
 ) -> tuple[Array, Array]:
-    """The positions of the first and last keys that any of a tile's rows sees."""
+    """Returns the positions of the first and last keys that any of a tile's rows sees."""
     last_row = jnp.minimum(tiles.first_row + rows, tiles.num_rows) - 1
     last_key = tiles.context + jax.lax.div(last_row, jnp.int32(group))
     first_query = tiles.context + jax.lax.div(tiles.first_row, jnp.int32(group))

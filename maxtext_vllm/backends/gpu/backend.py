@@ -43,7 +43,10 @@ class GpuBackend(Backend):
         return *_TOKEN_BUCKETS, 12288, 16384
 
     def compiler_options(self, quantized: bool) -> dict[str, Any]:
-        """XLA records each program as a CUDA graph. Only its own products read 8-bit weights."""
+        """Turns off XLA's own products and autotuning, unless the weights are 8-bit.
+
+        Only its own products read those. Either way XLA records each program as a CUDA graph.
+        """
         if quantized:
             return {}
         return {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
@@ -90,7 +93,7 @@ class GpuBackend(Backend):
         return scaled_matmul(self.gpu, x, matrices, group_sizes, x.dtype)
 
     def sort_by_group(self, groups: Array, count: int) -> tuple[Array, Array, Array]:
-        """By counting, which takes fewer launches than a sort."""
+        """Sorts rows by group by counting, which takes fewer launches than a sort."""
         rows = jnp.arange(len(groups))
         if len(groups) <= _FEW_ROWS:
             keys = groups * len(groups) + rows

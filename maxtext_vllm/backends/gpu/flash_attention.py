@@ -24,7 +24,7 @@ def flash_attention(
     sinks: Float[Array, " heads"] | None,
     batch: DenseBatch,
 ) -> Float[Array, "batch length heads value_dim"]:
-    """`dense_attention`, in memory that is linear in the length."""
+    """Computes `dense_attention` in memory that is linear in the length."""
     return attend_with(_choose_kernel(config, q, v, batch), config, q, k, v, sinks, batch)
 
 
@@ -63,7 +63,10 @@ def _attend(
     sinks: Array | None,
     visibility: Visibility,
 ) -> Array:
-    """A sink only adds to the softmax's denominator, from which the backward kernel starts."""
+    """Runs tokamax's flash kernels, and adds attention sinks to them.
+
+    A sink only adds to the softmax's denominator, from which the backward kernel starts.
+    """
     from maxtext_vllm.compat.tokamax import flash as tokamax_flash
 
     options = functools.partial(tokamax_flash.options, config.query_scale, config.soft_cap or None)

@@ -36,7 +36,11 @@ class Tiling(NamedTuple):
 
 
 def tiling_for(gpu: Gpu, rows: int, shape: tuple[int, ...], dtype: jnp.dtype) -> Tiling:
-    """Few rows to a group are bound by reading the kernels, so many narrow programs share that."""
+    """Returns the tile sizes for a product.
+
+    With few rows to a group, reading the kernels is the bottleneck, so many narrow programs share
+    that work.
+    """
     groups, depth, width = shape
     usual = cdiv(rows, groups)
     if dtype.itemsize > 2:  # float32 does not use the matrix units.
@@ -61,7 +65,7 @@ def grouped_matmul(
     kernels: Float[Array, "groups depth width"],
     group_sizes: Int[Array, " groups"],
 ) -> Float[Array, "rows width"]:
-    """The first `group_sizes[0]` rows times `kernels[0]`, and so on. Later rows give 0."""
+    """Multiplies the first `group_sizes[0]` rows by `kernels[0]`, and so on. Later rows give 0."""
     # Integers are scaled afterwards, and until then could overflow float16.
     dtype = x.dtype if jnp.issubdtype(kernels.dtype, jnp.floating) else jnp.dtype(jnp.float32)
     return _multiply(gpu, x, kernels, group_sizes, dtype, transposed=False)
@@ -124,7 +128,10 @@ def launch_tiles(
     group_sizes: Array,
     result: jax.ShapeDtypeStruct,
 ) -> Array:
-    """`product` gets a tile, and references to `x` and to the tree of arrays `kernels`."""
+    """Launches a kernel that computes the result a tile at a time, by calling `product`.
+
+    `product` gets a tile, and references to `x` and to the tree of arrays `kernels`.
+    """
     max_tiles = min(len(x) // tiling.rows + len(group_sizes) + 1, len(x))
     multiply = gpu.launch(
         functools.partial(_multiply_tile, tiling, product),
@@ -137,7 +144,7 @@ def launch_tiles(
 
 
 def _load_sizes(sizes_ref: Any) -> tuple[Array, Array]:
-    """Padded with at least one empty group."""
+    """Returns the groups' indices and sizes, padded with at least one empty group."""
     count = sizes_ref.shape[0]
     groups = jnp.arange(next_power_of_2(count + 1))
     return groups, triton.load(sizes_ref.at[groups], mask=groups < count, other=0)

@@ -39,7 +39,7 @@ class Gpu:
 
     @property
     def shared_memory(self) -> int:
-        """The bytes that one program may use."""
+        """Returns the bytes of shared memory that one program may use."""
         return _SHARED_MEMORY.get(self.compute_capability, _LEAST_SHARED_MEMORY)
 
     def launch(
@@ -52,7 +52,7 @@ class Gpu:
         stages: int = 1,
         aliases: dict[int, int] | None = None,
     ) -> Callable[..., Any]:
-        """Each program sees the whole of every array."""
+        """Returns a call that runs `programs` copies of the kernel. Each sees every array whole."""
         return pl.pallas_call(
             kernel,
             out_shape=results,
@@ -63,18 +63,18 @@ class Gpu:
         )
 
     def exp2(self, x: Array) -> Array:
-        """One instruction. CUDA's own function spends more on results below 2**-126."""
+        """Computes 2**x in one instruction. CUDA's own spends more on results below 2**-126."""
         return jnp.exp2(x) if self.interpret else _instruction("ex2.approx.ftz.f32", x)
 
     def fma(self, a: Array, b: Any, c: Array) -> Array:
-        """`a * b + c` in one instruction, which XLA would leave as two."""
+        """Computes `a * b + c` in one instruction, which XLA would leave as two."""
         if self.interpret:
             return a * b + c
         return _instruction("fma.rn.f32", a, jnp.full_like(a, b), jnp.broadcast_to(c, a.shape))
 
 
 def _instruction(name: str, *operands: Array) -> Array:
-    """One of PTX's, on each element of float32 arrays."""
+    """Applies one PTX instruction to each element of float32 arrays."""
     registers = ", ".join(f"${index}" for index in range(len(operands) + 1))
     return triton.elementwise_inline_asm(
         f"{name} {registers};",
@@ -90,7 +90,10 @@ def tile_size(size: int) -> int:
 
 
 def div_mod(a: Any, b: Any) -> tuple[Array, Array]:
-    """For numbers that are not negative. `//` and `%` spend instructions on the signs."""
+    """Returns the quotient and remainder of numbers that are not negative.
+
+    `//` and `%` would spend instructions on the signs.
+    """
     b = jnp.asarray(b, jnp.int32)
     return jax.lax.div(a, b), jax.lax.rem(a, b)
 
@@ -101,12 +104,12 @@ def dot(a: Array, b: Array, axes: tuple[int, int] = (1, 0)) -> Array:
 
 
 def widen(values: Array, dtype: jnp.dtype) -> Array:
-    """Unsigned bytes are FP8."""
+    """Converts cached values to `dtype`, reading unsigned bytes as FP8."""
     return (numbers("fp8", values) if values.dtype == jnp.uint8 else values).astype(dtype)
 
 
 def load(ref: Any, rows: Array, columns: Array, *masks: Array | None) -> Array:
-    """`[*rows.shape, len(columns)]` of a matrix, with zeros where any mask is false."""
+    """Loads `[*rows.shape, len(columns)]` of a matrix, with zeros where any mask is false."""
     view, mask = _view(ref, rows, columns, masks)
     return triton.load(view, mask=mask, other=None if mask is None else 0)
 
@@ -117,19 +120,22 @@ def store(ref: Any, rows: Array, columns: Array, value: Array, *masks: Array | N
 
 
 def below(columns: Array, end: int, step: int) -> Array | None:
-    """A mask of columns that come `step` at a time, or None if they never pass `end`."""
+    """Returns `columns < end`, or None if columns that come `step` at a time never pass `end`."""
     return None if end % step == 0 else columns < end
 
 
 def down(mask: Array | None) -> Array | None:
-    """As a mask of rows."""
+    """Turns a mask of columns into a mask of rows."""
     return None if mask is None else mask[:, None]
 
 
 def _view(
     ref: Any, rows: Array, columns: Array, masks: tuple[Array | None, ...]
 ) -> tuple[Any, Array | None]:
-    """Interpret mode takes a mask with two arrays of indices, and not with an array and a slice."""
+    """Returns a view of these rows and columns, and the masks combined into one.
+
+    Interpret mode takes a mask with two arrays of indices, and not with an array and a slice.
+    """
     shape = (*rows.shape, len(columns))
     mask = None
     for each in masks:

@@ -38,7 +38,7 @@ _COLUMNS = 32
 
 
 class _Sequences(NamedTuple):
-    """A `source` of -1 starts from nothing."""
+    """Each sequence's tokens and state pages. A `source` of -1 starts from a state of zeros."""
 
     first_token: Any
     count: Any

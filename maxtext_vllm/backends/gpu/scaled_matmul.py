@@ -25,7 +25,7 @@ def scaled_matmul(
     group_sizes: Int[Array, " groups"],
     dtype: jnp.dtype,
 ) -> Float[Array, "rows width"]:
-    """As `grouped_matmul`."""
+    """Multiplies each group of rows by its own quantized matrix, as `grouped_matmul` does."""
     tiling = _tiling(gpu, x, matrices)
     product = functools.partial(_product, matrices.scales.shape[1])
     flat = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), matrices)
@@ -48,13 +48,16 @@ def _tiling(gpu: Gpu, x: Array, matrices: ScaledMatrix) -> Tiling:
 
 
 def _has_one_scale(matrices: ScaledMatrix, depth: int, group_size: int, step: int) -> bool:
-    """Whether the rows of each step share their scales."""
+    """Returns whether the rows of each step share their scales."""
     stored_rows = depth * bits_of(matrices.code) // 8
     return matrices.row_groups is None and math.gcd(group_size, stored_rows) % step == 0
 
 
 def _stages_that_fit(gpu: Gpu, tiling: Tiling, x: Array, matrices: ScaledMatrix) -> int:
-    """Each stage holds one step's loads in shared memory, beside one step's decoded tiles."""
+    """Returns how many of the tiling's pipeline stages fit in shared memory, and at least 1.
+
+    Each stage holds one step's loads there, beside one step's decoded tiles.
+    """
     depth = x.shape[1]
     one_scale = _has_one_scale(matrices, depth, depth // matrices.scales.shape[1], tiling.depth)
     scale_rows = 1 if one_scale else tiling.depth

@@ -19,20 +19,26 @@ logger = logging.getLogger(__name__)
 
 
 def distribution(batch: ForwardBatch) -> Array:
-    """These kernels have a quicker loop for the one-token sequences that lead the batch."""
+    """Returns the kernels' sequence counts: the leading one-token sequences (twice), and all.
+
+    The kernels have a quicker loop for the one-token sequences that lead the batch.
+    """
     query_lens = jnp.diff(batch.query_start_loc)
     decodes = jnp.cumprod(query_lens == 1).sum()
     return jnp.stack([decodes, decodes, (query_lens > 0).sum()]).astype(jnp.int32)
 
 
 def exact_products(dtype: jnp.dtype) -> AbstractContextManager[None]:
-    """These kernels ask for no precision, so a TPU would round float32 operands to bfloat16."""
+    """Returns a context that keeps float32 products exact.
+
+    These kernels ask for no precision, so a TPU would round float32 operands to bfloat16.
+    """
     return jax.default_matmul_precision("highest" if dtype == jnp.float32 else None)
 
 
 @dataclasses.dataclass(frozen=True)
 class TpuAttention:
-    """Heads of 64 have a kernel, and a cache layout, of their own."""
+    """Paged attention on a TPU. Heads of size 64 have their own kernel and cache layout."""
 
     page_size: int
     name = "tpu-inference's Pallas kernel"

@@ -50,14 +50,17 @@ class TpuBackend(Backend):
 
 @dataclasses.dataclass(frozen=True)
 class TpuServingBackend(TpuBackend):
-    """With tpu-inference's kernels. Each is imported when needed: that changes the process."""
+    """Serves with tpu-inference's kernels.
+
+    Each is imported only when it is needed, since importing it changes the process.
+    """
 
     step_options: Options = ()
     sampling_options: Options = ()
 
     @classmethod
     def on(cls, device: jax.Device) -> "TpuServingBackend":
-        """Returns one with the compiler's options that tpu-inference gives its programs there."""
+        """Returns a back end with the compiler options that tpu-inference uses on this device."""
         from tpu_inference.models.common import compiler_options
 
         # They depend on the chip's memory, and the chip need not be the default device.
@@ -100,7 +103,7 @@ class TpuServingBackend(TpuBackend):
         return super().paged_recurrence(config, dtype, page_size)
 
     def empty(self, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
-        """The kernel gives a weight of 0 to values behind a window, which must be finite."""
+        """Returns zeros: the kernel weighs values behind a window by 0, so they must be finite."""
         return jnp.zeros(shape, dtype)
 
     def check_serving(

@@ -23,7 +23,7 @@ def flash_attention(
     sinks: Float[Array, " heads"] | None,
     batch: DenseBatch,
 ) -> Float[Array, "batch length heads value_dim"]:
-    """`dense_attention`, in memory that is linear in the length."""
+    """Computes `dense_attention` in memory that is linear in the length."""
     return attend_with(_choose_kernel(config, q, batch), config, q, k, v, sinks, batch)
 
 

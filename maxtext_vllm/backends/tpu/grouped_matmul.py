@@ -12,7 +12,7 @@ _LANES = 128
 
 
 def serves(x: Array, kernels: Array) -> bool:
-    """The kernel asks for no more precision than bfloat16's."""
+    """Returns whether the kernel takes these operands. It has only bfloat16's precision."""
     readable = x.dtype == jnp.bfloat16 and kernels.dtype in (jnp.bfloat16, jnp.int8)
     return readable and _is_aligned(*kernels.shape[-2:])
 

@@ -45,13 +45,13 @@ class XlaAttention:
         return KVPages(*[page] * parts)
 
     def encode(self, k: Array, v: Array | None, cache: KVPages) -> KVPages:
-        """Each token's slot in each of the cache's arrays."""
+        """Returns the tokens' keys and values in the form that the cache's arrays store."""
         return jax.tree.map(
             lambda part: jax.lax.bitcast_convert_type(part, cache.keys.dtype), KVPages(k, v)
         )
 
     def decode(self, config: AttentionConfig, stored: KVPages, dtype: jnp.dtype) -> KVPages:
-        """Keys, and values if there are any, from slots `[rows, tile, ...]`."""
+        """Returns the keys, and values if there are any, from stored slots `[rows, tile, ...]`."""
         return jax.tree.map(lambda part: jax.lax.bitcast_convert_type(part, dtype), stored)
 
     def __call__(
@@ -112,7 +112,7 @@ class XlaAttention:
         sequences: Int[Array, " rows"],
         tokens: Int[Array, "rows queries"],
     ) -> Array:
-        """A running softmax over tiles of keys. A token index of `len(q)` is padding."""
+        """Attends with a running softmax over tiles of keys. Token index `len(q)` is padding."""
         rows, queries = tokens.shape
         _, kv_heads, _ = token_shape(config)
         positions = jnp.where(tokens < len(q), batch.positions[tokens], -1)
@@ -162,7 +162,7 @@ class XlaAttention:
 
 @dataclasses.dataclass(frozen=True)
 class QuantizedXlaAttention(XlaAttention):
-    """A token's key and its value each have a scale for each KV head."""
+    """`XlaAttention` over an 8-bit cache. A key and a value each have a scale for each KV head."""
 
     kind: EightBit = "int8"
 

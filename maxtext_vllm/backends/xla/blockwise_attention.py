@@ -20,7 +20,7 @@ def blockwise_attention(
     sinks: Float[Array, " heads"] | None,
     batch: DenseBatch,
 ) -> Float[Array, "batch length heads value_dim"]:
-    """`dense_attention`, in memory that is linear in the length, for the gradient too."""
+    """Computes `dense_attention` in memory that is linear in the length, for the gradient too."""
     rows, length, heads, dim = q.shape
     kv_heads = k.shape[2]
     block = min(_BLOCK, length)
@@ -54,7 +54,7 @@ def blockwise_attention(
 
 
 def _visible(batch: DenseBatch, window: int | None, queries: Int[Array, " block"]) -> Array:
-    """These rows of `visible_keys`."""
+    """Returns the rows of `visible_keys` for these queries."""
     visible = (queries[:, None] >= jnp.arange(batch.positions.shape[1]))[None]
     if batch.segment_ids is not None:
         visible &= batch.segment_ids[:, queries, None] == batch.segment_ids[:, None]

@@ -40,7 +40,10 @@ def chunk_of_every_head(
 def dense_recurrence(
     config: DeltaNetConfig, inputs: DeltaInputs, weights: DeltaWeights, batch: DenseBatch
 ) -> Float[Array, "batch length value_heads value_dim"]:
-    """A state cannot forget one token, so any mask but segments and padding gives NaN."""
+    """Runs the gated delta rule over whole sequences.
+
+    A state cannot forget one token, so any mask but segments and padding gives NaN.
+    """
     row = jax.vmap(functools.partial(_row, config, weights))
     shape = inputs.qkv.shape[:2]
     if batch.segment_ids is None and batch.mask is None:
@@ -57,7 +60,10 @@ def dense_recurrence(
 def _segments_of(
     batch: DenseBatch,
 ) -> tuple[Int[Array, "batch length"], Bool[Array, "batch 1 1 1"]]:
-    """A token's is the first key that it sees, or -1 for padding. And whether that says it all."""
+    """Returns segment ids for the batch's mask, and whether they describe each row's exactly.
+
+    A token's id is the first key that it sees, or -1 for padding.
+    """
     visible = visible_keys(batch, None)
     real = jnp.diagonal(visible, axis1=1, axis2=2)
     segment_ids = jnp.where(real, visible.argmax(axis=2), -1)

@@ -15,7 +15,7 @@ type Kernels = Float[Array, "groups depth width"] | ScaledMatrix
 
 
 def precision(dtype: jnp.dtype) -> jax.lax.Precision | None:
-    """Accelerators would otherwise round float32 operands to 16 or 19 bits."""
+    """Returns full precision for float32, which accelerators would round to 16 or 19 bits."""
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
@@ -43,7 +43,10 @@ def lora_matmul(
     stacks: LoraStacks,
     slots: Int[Array, " rows"],
 ) -> list[Array]:
-    """Every row meets every slot, in two plain products, and keeps the part for its own."""
+    """Adds each row's LoRA update to the products.
+
+    Every row meets every slot, in two plain products, and keeps the part for its own.
+    """
     own = (slots[:, None] == jnp.arange(len(stacks.a[0])))[..., None]
     adapted = []
     for product, a, b in zip(products, stacks.a, stacks.b, strict=True):
@@ -63,7 +66,7 @@ def grouped_matmul(
     kernels: Kernels,
     group_sizes: Int[Array, " groups"],
 ) -> Float[Array, "rows width"]:
-    """The first `group_sizes[0]` rows times `kernels[0]`, and so on. Later rows give 0."""
+    """Multiplies the first `group_sizes[0]` rows by `kernels[0]`, and so on. Later rows give 0."""
     tiled = functools.partial(_tile_by_tile, max_tile=256)
     # `ragged_dot` would need every group's kernel decoded at once, whether it has rows or not.
     coded = isinstance(kernels, ScaledMatrix) or kernels.dtype == jnp.int8
@@ -89,7 +92,10 @@ def _ragged_dot(x: Array, kernels: Kernels, group_sizes: Array) -> Array:
 
 
 def _tile_by_tile(x: Array, kernels: Kernels, group_sizes: Array, max_tile: int) -> Array:
-    """Off TPU, `ragged_dot` multiplies every row by every group's kernel, under a mask."""
+    """Computes the grouped product a tile of rows at a time.
+
+    Off TPU, `ragged_dot` would multiply every row by every group's kernel, under a mask.
+    """
     rows = len(x)
     groups = len(group_sizes)
     tile = min(max(cdiv(rows, groups), 2), max_tile)

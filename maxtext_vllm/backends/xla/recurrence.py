@@ -37,7 +37,7 @@ def states_shape(config: DeltaNetConfig) -> tuple[int, int, int]:
 
 
 def state_size(config: DeltaNetConfig) -> int:
-    """In float32 numbers."""
+    """Returns how many float32 numbers a state has, with the convolution's last inputs."""
     return math.prod(recent_shape(config)) + math.prod(states_shape(config))
 
 
@@ -48,7 +48,10 @@ def convolved(
     recent: Recent,
     batch: ForwardBatch,
 ) -> tuple[DeltaTokens, Recent]:
-    """`recent` has each sequence's last inputs before this step. Also gives those after it."""
+    """Returns the rule's operands, and each sequence's last inputs after this step.
+
+    `recent` has each sequence's last inputs before it.
+    """
     older = config.conv_width - 1
     starts = batch.query_start_loc
 

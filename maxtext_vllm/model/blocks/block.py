@@ -83,7 +83,7 @@ def apply_layers[Cache, Batch](
     layer_inputs: Sequence[Array] = (),
     hidden_states: list[Array] | None = None,
 ) -> tuple[Carry, list[Cache]]:
-    """The one loop over layers, for training and serving. `hidden_states` gets each's output.
+    """Runs the layers in order, for training and serving. `hidden_states` gets each one's output.
 
     Layer i has `batches[i]`, `layer_inputs[i]` if the model has those, and `caches[places[i]]`,
     which other layers may have too.

@@ -80,7 +80,7 @@ class Attention(nnx.Module):
         return self.out(output, context.num_tokens, all_reduce=context.all_reduce_heads), cache
 
     def _positioned(self, x: Array, norm: str, context: ForwardContext) -> Array:
-        """Queries or keys, after their norms and RoPE."""
+        """Applies the norms and RoPE to queries or keys."""
         config = self.config
         if config.norm_spans_heads:
             x = _norm_over_heads(x, getattr(self, norm), context)
@@ -125,7 +125,11 @@ class LatentAttention(nnx.Module):
 
     @property
     def matrices(self) -> tuple[Matrices, ...]:
-        """`wkv_b` is used in two halves. `query` and `wkv_a` are not sharded alike."""
+        """Returns the matrices to serve, in the groups that are fused.
+
+        `wkv_b` is left out, since it is used in two halves. `query` and `wkv_a` stay apart, since
+        they are not sharded alike.
+        """
         if self.latent.q_rank is None:
             return kernels_of("query"), kernels_of("wkv_a"), _OUT
         return kernels_of("wq_a", "wkv_a"), kernels_of("wq_b"), _OUT

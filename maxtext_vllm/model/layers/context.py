@@ -22,11 +22,11 @@ class ForwardContext(Protocol):
 
     @property
     def num_tokens(self) -> Int[Array, ""] | None:
-        """How many leading tokens are real, so that kernels can skip the rest. None for all."""
+        """Returns how many leading tokens are real, or None if all are. Kernels skip the rest."""
 
     @property
     def head_shard(self) -> tuple[Array | int, int]:
-        """Which part of the heads this device has, and how many parts there are."""
+        """Returns which shard of the heads this device has, and how many shards there are."""
 
     def attend(
         self,
@@ -37,7 +37,9 @@ class ForwardContext(Protocol):
         sinks: Float[Array, " heads"] | None,
         cache: KVPages | None,
     ) -> tuple[Float[Array, "*tokens heads value_dim"], KVPages | None]:
-        """With no `v`, the values are the latent part of the keys.
+        """Returns attention's output and the new cache.
+
+        With no `v`, the values are the latent part of the keys.
 
         With no `k` either, an earlier layer has put both in the cache.
         """
@@ -51,24 +53,27 @@ class ForwardContext(Protocol):
     ) -> tuple[Float[Array, "*tokens value_heads value_dim"], KVPages | None]: ...
 
     def route(self, experts: Int[Array, "tokens top_k"]) -> Int[Array, "tokens top_k"]:
-        """The experts to use, given the router's choice. A sampler records, a trainer replays."""
+        """Returns the experts to use, given the router's choice.
+
+        A sampler records the choice, and a trainer may replay a recorded one in its place.
+        """
 
     def mean_over_head_shards(self, x: Array) -> Array: ...
 
     def all_reduce_heads(self, x: Array) -> Array:
-        """The whole of attention's output, from the part that this device's heads gave."""
+        """Returns the whole of attention's output, from the part that this device's heads gave."""
 
     def all_reduce_mlp(self, x: Array) -> Array:
-        """Likewise for its columns of the MLP, or its experts."""
+        """Returns the whole of the MLP's output, from this device's columns or experts."""
 
     def local_experts(self, experts: int) -> tuple[Array | int, int]:
-        """The first expert that this device holds, and how many."""
+        """Returns the first expert that this device holds, and how many it holds."""
 
 
 def local_heads(
     context: ForwardContext, whole: Float[Array, "... heads dim"], count: int
 ) -> Float[Array, "... count dim"]:
-    """This device's `count` heads, of a small weight that every device has whole."""
+    """Returns this device's `count` heads of a small weight that every device has whole."""
     rank, shards = context.head_shard
     first = rank * whole.shape[-2] // shards
     return jax.lax.dynamic_slice_in_dim(whole, first, count, axis=whole.ndim - 2)

@@ -20,7 +20,10 @@ class Convolution(nnx.Module):
         self.kernel = declare((config.conv_width, 1, config.channels), (None, None, None))
 
     def local_taps(self, context: ForwardContext) -> Float[Array, "width channels"]:
-        """The channels are not grouped by key head, so every device has them all."""
+        """Returns the convolution's weights for this device's channels.
+
+        The channels are not grouped by key head, so every device holds the whole kernel.
+        """
         config = self.config
         heads = config.key_heads * context.head_shard[1]
         keys = heads * config.key_dim

@@ -17,7 +17,7 @@ from maxtext_vllm.model.batch import DenseBatch
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DenseContext:
-    """The compiler shards this pass, so a part is the whole.
+    """The dense pass's context. The compiler shards this pass, so a layer sees whole arrays.
 
     Its only caches are the keys and values that one layer lends to others.
     """
@@ -75,7 +75,7 @@ class DenseContext:
 
 
 def _within_chunks(batch: DenseBatch, chunk: int) -> DenseBatch:
-    """Each chunk of each segment becomes a segment, which every kernel knows how to keep apart."""
+    """Makes each chunk of each segment a segment, which every kernel knows how to keep apart."""
     chunks = jnp.maximum(batch.positions, 0) // chunk
     if batch.segment_ids is not None:
         chunks += batch.segment_ids * (chunks.max() + 1)

@@ -34,7 +34,7 @@ def rounds_head(config: VocabConfig, dtype: jnp.dtype) -> bool:
 
 
 def round_to(x: Array, dtype: jnp.dtype) -> Array:
-    """Unlike a pair of casts, this is a rounding that XLA may not optimise away."""
+    """Rounds to `dtype`, in float32. Unlike a pair of casts, XLA may not optimise this away."""
     bits = jnp.finfo(dtype)
     return jax.lax.reduce_precision(x.astype(jnp.float32), bits.nexp, bits.nmant)
 
@@ -78,7 +78,7 @@ class PerLayerEmbed(nnx.Module):
     def __call__(
         self, tokens: Int[Array, "*tokens"], x: Float[Array, "*tokens embed"]
     ) -> list[Float[Array, "*tokens width"]]:
-        """One array for each layer. `x` is the tokens' ordinary embedding."""
+        """Returns each layer's own embedding of the tokens. `x` is their ordinary embedding."""
         shape = (*tokens.shape, -1, self.width)
         rows = self.embed_tokens_per_layer[...][tokens].astype(jnp.float32).reshape(shape)
         projected = self.per_layer_model_projection(x, in_float32=True) * x.shape[-1] ** -0.5

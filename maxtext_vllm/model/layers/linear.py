@@ -46,7 +46,7 @@ class Dense(nnx.Module):
         all_reduce: Callable[[Array], Array] | None = None,
         in_float32: bool = False,
     ) -> Array:
-        """`all_reduce` sums the shards of the input axes, before the bias is added."""
+        """Projects `x`. `all_reduce` sums the shards of the input axes before the bias is added."""
         kernel = self.kernel.get_value()
         if isinstance(kernel, ServingMatrix):
             (y,) = _served_products(x, kernel, [self], num_tokens, in_float32)
@@ -60,7 +60,10 @@ class Dense(nnx.Module):
 
 
 def project(x: Array, layers: Sequence[Dense], num_tokens: Array | None) -> list[Array]:
-    """Layers that are one `Matrices`, on their input. The results may be wider than `x`'s dtype."""
+    """Applies to `x` each of `layers`, which form one `Matrices`.
+
+    The results may have a wider dtype than `x`.
+    """
     kernel = layers[0].kernel.get_value()
     if not isinstance(kernel, ServingMatrix):
         return [layer(x, in_float32=True) for layer in layers]

@@ -11,7 +11,7 @@ from maxtext_vllm.model.layers.linear import Dense, kernels_of, project
 
 
 def gated(activation: Activation, gate: Array, up: Array) -> Array:
-    """In float32."""
+    """Returns the activation of `gate` multiplied by `up`, in float32."""
     gate = gate.astype(jnp.float32)
     up = up.astype(jnp.float32)
     match activation:

@@ -87,7 +87,10 @@ class Moe(nnx.Module):
         shared: Array | None = None,
         router_input: Array | None = None,
     ) -> Float[Array, "*tokens embed"]:
-        """`shared` is this device's part of the shared experts' output, to sum with its own."""
+        """Returns the weighted sum of the outputs of each token's experts.
+
+        `shared` is this device's part of the shared experts' output, to sum with its own.
+        """
         config = self.config
         tokens = x.reshape(-1, x.shape[-1])
         routed = tokens if router_input is None else router_input.reshape(tokens.shape)
@@ -112,7 +115,10 @@ class Moe(nnx.Module):
         routing_weights: Float[Array, "tokens top_k"],
         context: ForwardContext,
     ) -> Float[Array, "tokens top_k embed"]:
-        """Zero for padding, and for another device's experts: those sort last, in no group."""
+        """Returns each token's output from each of its chosen experts.
+
+        It is zero for padding, and for another device's experts: those sort last, in no group.
+        """
         config = self.config
         first, count = context.local_experts(config.experts)
         local = (experts >= first) & (experts < first + count)

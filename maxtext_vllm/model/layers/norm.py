@@ -10,7 +10,7 @@ from maxtext_vllm.model.layers.parameters import declare
 
 
 def normalized(x: Float[Array, "... size"], epsilon: float) -> Float[Array, "... size"]:
-    """With no scale, and left in float32."""
+    """Returns `x` RMS-normalized with no learned scale, in float32."""
     wide = x.astype(jnp.float32)
     return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
 

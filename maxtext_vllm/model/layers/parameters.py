@@ -21,7 +21,10 @@ def declare(
     *,
     float32: bool = False,
 ) -> nnx.Variable[Any]:
-    """`float32` is for a small weight that must not be rounded with the rest."""
+    """Returns a weight that has a shape and logical axes, and no value yet.
+
+    `float32` is for a small weight that must not be rounded with the rest.
+    """
     exact = {"float32": True} if float32 else {}
     return kind(jax.ShapeDtypeStruct(shape, jnp.float32), logical_axes=axes, **exact)
 
@@ -31,7 +34,7 @@ def stays_float32(variable: nnx.Variable[Any]) -> bool:
 
 
 def weights(module: nnx.Module) -> dict[str, nnx.Variable[Any]]:
-    """A module's weights by their paths in MaxText's tree, such as `mlp/wo/kernel`."""
+    """Returns a module's weights by their paths in MaxText's tree, such as `mlp/wo/kernel`."""
     return {
         "/".join(map(str, path)): node
         for path, node in nnx.iter_graph(module)

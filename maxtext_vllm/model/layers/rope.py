@@ -10,7 +10,7 @@ from maxtext_vllm.model.architecture import Llama3Scaling, Rope, YarnScaling
 
 
 def frequencies(rope: Rope, dim: int) -> np.ndarray:
-    """Radians a position, for each pair. Long-context scalings slow the low frequencies."""
+    """Returns each pair's radians per position. Long-context scalings slow the low frequencies."""
     plain = rope.theta ** (-np.arange(0, dim, 2) / dim) / rope.linear_factor
     plain[int(rope.turning * dim // 2) :] = 0
     match scaling := rope.scaling:

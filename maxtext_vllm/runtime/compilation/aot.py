@@ -19,7 +19,7 @@ type Traced = jax.stages.Traced
 
 
 def trace_forward(runner: ModelRunner, size: int, num_pages: int, lora: bool = False) -> Traced:
-    """A pass of `size` tokens, as one program."""
+    """Traces a pass of `size` tokens, as one program."""
     inputs = _empty_inputs(runner, size, lora)
     caches = runner.kv_cache.pools or runner.kv_cache.shapes(num_pages)
     tables = _replicated(runner, runner.block_tables.shape, jnp.int32)
@@ -32,7 +32,7 @@ def trace_head(runner: ModelRunner, rows: int) -> Traced:
 
 
 def trace_samplers(runner: ModelRunner, rows: int) -> Iterator[Traced]:
-    """A step runs one of these. Only an accelerator has any."""
+    """Traces the sampler's programs, of which a step runs one. Only an accelerator has any."""
     axes = None, "vocab"
     shape = runner.plan.shape(axes, (rows, runner.config.vocab.size))
     logits = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=runner.plan.sharding(*axes))
@@ -40,7 +40,7 @@ def trace_samplers(runner: ModelRunner, rows: int) -> Iterator[Traced]:
 
 
 def trace_features(head: ModelRunner, target: ModelRunner, size: int) -> list[Traced]:
-    """A draft head runs one of these before each of its passes."""
+    """Traces the two programs that make a draft head's features. One runs before each pass."""
     shape = size, target.config.vocab.embed_dim
     hidden = jax.ShapeDtypeStruct(shape, target.dtype, sharding=target.plan.sharding("tokens"))
     owner = head if target.limits.taps else target
@@ -53,7 +53,7 @@ def trace_features(head: ModelRunner, target: ModelRunner, size: int) -> list[Tr
 
 
 def compile_all(programs: Iterable[Traced], options: Any = None) -> list[jax.stages.Compiled]:
-    """On every core, while the next are still being traced."""
+    """Compiles the programs on every core, while later ones are still being traced."""
     with ThreadPoolExecutor(host.cpu_threads()) as pool:
         futures = [pool.submit(program.lower().compile, options) for program in programs]
         return [future.result() for future in futures]
@@ -74,7 +74,7 @@ def warm_up(runner: ModelRunner) -> list[Logits]:
 
 
 def warm_up_passes(runner: ModelRunner) -> PassOutput:
-    """All but the head and the sampler."""
+    """Runs every program once but the head and the sampler, and returns the last pass's output."""
     for size, lora in _passes(runner):
         inputs = _empty_inputs(runner, size, lora)
         stages = None
@@ -86,7 +86,7 @@ def warm_up_passes(runner: ModelRunner) -> PassOutput:
 
 
 def _passes(runner: ModelRunner) -> list[tuple[int, bool]]:
-    """Each size, with adapters and without."""
+    """Returns each pass size without LoRA, and also with it if the runner serves LoRA."""
     kinds = (False, True) if runner.lora else (False,)
     return list(itertools.product(runner.token_buckets.sizes, kinds))
 
@@ -98,7 +98,10 @@ def _empty_inputs(runner: ModelRunner, size: int, lora: bool) -> StepInputs:
 
 
 def no_features(runner: ModelRunner, size: int) -> Any:
-    """A draft head's, for an empty pass. Only their shape, if the devices are absent."""
+    """Returns a draft head's features for an empty pass, or None for any other model.
+
+    They are zeros, or only a shape if the devices are absent.
+    """
     if not runner.config.vocab.draft_head:
         return None
     shape = _replicated(runner, (size, runner.config.vocab.embed_dim), runner.dtype)

@@ -8,7 +8,7 @@ from maxtext_vllm.utils import host
 
 
 def enable_compile_cache() -> None:
-    """A folder already given to JAX (`JAX_COMPILATION_CACHE_DIR`) is the one used."""
+    """Turns on JAX's cache on disk, in `JAX_COMPILATION_CACHE_DIR` if JAX was given that."""
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(host.cache_dir() / "xla"))
         compilation_cache.reset_cache()

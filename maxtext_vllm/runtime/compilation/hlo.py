@@ -18,7 +18,7 @@ _HOST_CALLBACK = re.compile(r'custom_call_target="[^"]*callback|is_host_transfer
 
 
 def host_round_trips(compiled_text: str) -> int:
-    """How often one run of a program waits for the host. The text is `Compiled.as_text()`.
+    """Counts how often one run of a program waits for the host, given `Compiled.as_text()`.
 
     On a GPU the host reads the predicate of each conditional, and of each loop whose trip count is
     unknown. Those count, as do callbacks. What lies in a loop of known trip count counts that many
@@ -50,18 +50,18 @@ def host_round_trips(compiled_text: str) -> int:
 
 
 def copied_sizes(compiled_text: str) -> set[int]:
-    """How many elements each array has that the program copies or transposes."""
+    """Returns the element counts of the arrays that the program copies or transposes."""
     return {math.prod(map(int, shape.split(","))) for shape in _COPY.findall(compiled_text)}
 
 
 def exchanged_sizes(compiled_text: str) -> set[int]:
-    """How many elements each array has that a device gets from a collective."""
+    """Returns the element counts of the arrays that a device gets from collectives."""
     shapes = _SHAPE.findall(" ".join(_COLLECTIVE.findall(compiled_text)))
     return {math.prod(int(size) for size in shape.split(",") if size) for shape in shapes}
 
 
 def _parse(text: str) -> tuple[dict[str, list[str]], str]:
-    """The instructions of each computation, and the name of the one that runs first."""
+    """Returns the instructions of each computation, and the name of the one that runs first."""
     computations: dict[str, list[str]] = {}
     instructions: list[str] = []
     entry = None

@@ -12,7 +12,10 @@ from maxtext_vllm.runtime.model_runner import ModelRunner
 
 
 def preferred_formats(layer: Any, weights: Any, carry: Carry, cache: Any, batch: Any) -> Any:
-    """For one layer's weights and cache. The arguments need only shapes and shardings."""
+    """Returns the memory layouts that XLA prefers for one layer's weights and cache.
+
+    The arguments need only shapes and shardings.
+    """
     free = jax.tree.map(lambda leaf: Format(Layout.AUTO, leaf.sharding), (weights, cache))
     program = jax.jit(
         layer,
@@ -25,7 +28,7 @@ def preferred_formats(layer: Any, weights: Any, carry: Carry, cache: Any, batch:
 
 
 def choose_layouts(runner: ModelRunner, num_tokens: int, options: Mapping[str, Any]) -> None:
-    """Moves every layer's arrays, and has the programs keep the cache as it then lies."""
+    """Moves every layer's arrays to XLA's preferred layouts, and has the programs keep those."""
     size = runner.token_buckets.fit(min(num_tokens, runner.token_buckets.largest))
     arguments = runner.block_tables.take(), runner.sampler.last_tokens, runner.step_inputs(size)
     x, batches, layer_inputs, _ = runner.programs.embed(runner.weights.outer, *arguments)

@@ -9,7 +9,10 @@ from maxtext_vllm.source import Source
 
 
 def keeps_every_page(config: ModelConfig) -> bool:
-    """Whether it does so in some cache group. If not, one group for all its layers does."""
+    """Returns whether the model has a full-attention layer, whose cache group keeps every page.
+
+    A model with none keeps every page only if all its layers are in one group.
+    """
     return any(layer.attention.cache_spec().kind == "full" for layer in config.layers)
 
 
@@ -21,7 +24,10 @@ def check_draft_model(config: ModelConfig) -> None:
 def draft_runner(
     source: Source | ModelConfig, target: ModelRunner, max_length: int, *, progress: bool = False
 ) -> ModelRunner:
-    """It has the target's mesh, dtype and pages. A head is quantized as the target is."""
+    """Builds a drafter's runner, with the target's mesh, dtype and page size.
+
+    A draft head is quantized as the target is.
+    """
     config = source if isinstance(source, ModelConfig) else source.config
     settings = target.preparer.settings
     if not config.vocab.draft_head:

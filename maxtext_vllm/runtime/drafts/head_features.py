@@ -17,7 +17,7 @@ from maxtext_vllm.runtime.weights.serving_weights import Weights
 
 
 def from_target(head: ModelRunner, target: ModelRunner, output: PassOutput) -> Activations:
-    """For each token of the pass."""
+    """Returns the draft head's features for each token of the target's pass."""
     owner = head if target.limits.taps else target
     program = features_program(owner.config, owner.plan)
     features: Activations = program(owner.weights.outer, output.taps or [output.hidden])
@@ -25,7 +25,10 @@ def from_target(head: ModelRunner, target: ModelRunner, output: PassOutput) -> A
 
 
 def from_head(head: ModelRunner, output: PassOutput, rows: Sequence[int], size: int) -> Activations:
-    """For a pass of `size`, with one token for each of these of the `selected` rows."""
+    """Returns features from the head's own last pass, for its next pass of `size` tokens.
+
+    That pass has one token for each of these `rows` of `output.selected`.
+    """
     indices = padded(rows, size)
     program = recycling_program(head.config, head.plan)
     features: Activations = program(head.weights.outer, output.selected, indices)
@@ -34,7 +37,10 @@ def from_head(head: ModelRunner, output: PassOutput, rows: Sequence[int], size: 
 
 @functools.cache
 def features_program(owner: ModelConfig, plan: ShardingPlan) -> Program:
-    """An EAGLE-3 head projects the target's layers itself. MTP takes the target's last norm."""
+    """Returns the program that turns the target's hidden states into a head's features.
+
+    An EAGLE-3 head projects the target's layers itself. MTP takes the target's last norm.
+    """
 
     def features(weights: Weights, hidden: Sequence[Activations]) -> Activations:
         decoder = embedding_and_head(owner, plan, weights).decoder

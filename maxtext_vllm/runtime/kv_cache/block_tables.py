@@ -30,7 +30,7 @@ class BlockTables:
         self._updates_pending = False
 
     def assign(self, sequences: Sequence[list[int]], capacity: int) -> tuple[list[int], np.ndarray]:
-        """Each sequence's row, and the updates that make those rows right in what `take` gives.
+        """Returns each sequence's row, and the updates to apply to the table that `take` gives.
 
         An update is a column of (row, place, page). If more than `capacity` are needed, or earlier
         ones were never applied, `take` sends a whole new table.
@@ -56,7 +56,7 @@ class BlockTables:
         return rows, updates
 
     def take(self) -> jax.Array:
-        """The table, to be donated to the program that updates it."""
+        """Returns the device's table, to be donated to the program that updates it."""
         table = self._device
         self._device = None
         if table is None:  # On a CPU the device may use the very buffer that it is given.

@@ -32,7 +32,7 @@ class CacheGroup(NamedTuple):
     layers: tuple[int, ...]
 
     def pages_held(self, length: int, in_flight: int) -> int:
-        """The most that a sequence of this length holds, with so many new tokens at once."""
+        """Returns the most pages that a sequence holds, with `in_flight` new tokens at once."""
         if self.spec.kind == "state":
             return 2
         if self.spec.kind == "full":
@@ -47,7 +47,7 @@ class Route(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CacheLayout:
-    """`kernels` and `routes` are by layer. `pools` has the shapes of one page of each."""
+    """The KV cache's layout. `kernels` and `routes` are by layer. `pools` has one page's shapes."""
 
     kernels: tuple[Any, ...]
     routes: tuple[Route, ...]
@@ -56,12 +56,12 @@ class CacheLayout:
 
     @property
     def page_bytes(self) -> int:
-        """What a page number costs, on each device."""
+        """Returns the bytes that one page number takes in all pools, on each device."""
         return nbytes(self.pools)
 
     @property
     def page_size(self) -> int:
-        """The least of any group's."""
+        """Returns the smallest page size of any group."""
         return min(group.page_size for group in self.groups)
 
     @property
@@ -70,7 +70,7 @@ class CacheLayout:
 
     @property
     def full_group(self) -> int:
-        """The first that keeps every page. There must be one."""
+        """Returns the index of the first group that keeps every page. There must be one."""
         return [group.spec.kind for group in self.groups].index("full")
 
     def pages_held(self, length: int, in_flight: int = 0) -> int:
@@ -82,7 +82,7 @@ def nbytes(pages: Any) -> int:
 
 
 def view_for_layer(pool: KVPages, page: KVPages) -> KVPages:
-    """A pool in the shapes that one of its attention layers wants. No copy is made."""
+    """Returns a pool in the shapes that one of its attention layers wants. No copy is made."""
     scales = pool.scales
     if isinstance(scales, dict):
         scales = None if page.scales is None else scales[page.scales.shape]
@@ -91,7 +91,7 @@ def view_for_layer(pool: KVPages, page: KVPages) -> KVPages:
 
 
 def write_back(pool: KVPages, written: KVPages) -> KVPages:
-    """The inverse of `view_for_layer`."""
+    """Returns the pool with a layer's written view in it. This undoes `view_for_layer`."""
     if isinstance(pool.scales, dict):
         own = {} if written.scales is None else {written.scales.shape[1:]: written.scales}
         written = written._replace(scales=pool.scales | own)
@@ -100,7 +100,11 @@ def write_back(pool: KVPages, written: KVPages) -> KVPages:
 
 @dataclasses.dataclass(frozen=True)
 class CachePlanner:
-    """`mixers` are one device's. `owners` says whose cache each layer reads."""
+    """Chooses a `CacheLayout`.
+
+    `mixers` are the layers' attention or delta net configs, as one device sees them. `owners` says
+    whose cache each layer reads.
+    """
 
     mixers: tuple[Mixer, ...]
     owners: tuple[int, ...]
@@ -109,13 +113,16 @@ class CachePlanner:
     quantized: EightBit | None
 
     def one_group(self, page_size: int) -> CacheLayout:
-        """Every layer keeps all of a sequence's pages, and has a pool to itself."""
+        """Returns a layout where every layer keeps all of a sequence's pages, in its own pool."""
         return self._layout(
             [CacheGroup(CacheSpec("full"), page_size, self._owning())], borrow=False
         )
 
     def roomy_page_size(self, least: int, max_length: int) -> int:
-        """For `one_group`. Each page has a state, which should not outweigh its keys and values."""
+        """Returns a page size for `one_group`.
+
+        There each page has a recurrent state, which should not outweigh its keys and values.
+        """
         layers = self._owning()
         states = [index for index in layers if self._is_recurrent(index)]
         state_bytes = nbytes([self._page(index, least) for index in states])
@@ -127,7 +134,11 @@ class CachePlanner:
         return self._grown(least, outweighs)
 
     def by_cache_spec(self, page_size: int, max_length: int) -> CacheLayout:
-        """In groups, unless a sequence of the greatest length would take no less without them."""
+        """Returns a layout that groups the layers by their `CacheSpec`.
+
+        A model with no recurrent layers gets `one_group` instead, if a sequence of `max_length`
+        takes no more memory that way.
+        """
         kinds: dict[CacheSpec, list[int]] = collections.defaultdict(list)
         for index in self._owning():
             kinds[self.mixers[index].cache_spec()].append(index)
@@ -157,7 +168,7 @@ class CachePlanner:
         return page
 
     def _page_sizes(self, kinds: dict[CacheSpec, list[int]], least: int) -> dict[CacheSpec, int]:
-        """Such that every kind's pages have the same bytes, or have room for a state."""
+        """Returns page sizes that give every kind's pages the same bytes, or room for a state."""
         first = {spec: layers[0] for spec, layers in kinds.items()}
         state = first.pop(CacheSpec("state"), None)
         if state is not None and first:
@@ -215,13 +226,16 @@ class CachePlanner:
         )
 
     def _interchangeable(self, page: KVPages) -> Hashable:
-        """Equal for pages that can lie in one pool."""
+        """Returns a key that is equal for pages that can lie in one pool."""
         arrays = jax.tree.leaves((page.keys, page.values))
         freely = self.backend.reshapes_freely
         return tuple((math.prod(a.shape) if freely else a.shape, a.dtype) for a in arrays)
 
 
 def _shared_pool(pages: Sequence[KVPages]) -> KVPages:
-    """Unlike heads have unlike numbers of scales, which are then kept apart, by their shape."""
+    """Returns the shapes of one page of the pool that these layers share.
+
+    Layers with different heads have different numbers of scales, which are kept apart by shape.
+    """
     scales = {page.scales.shape: page.scales for page in pages if page.scales is not None}
     return pages[0]._replace(scales=scales) if len(scales) > 1 else pages[0]

@@ -14,7 +14,7 @@ from maxtext_vllm.runtime.sharding_plan import ShardingPlan
 
 
 class KVCache:
-    """`pools` is empty until the first step that needs it, and after `free`."""
+    """Owns the cache's arrays. `pools` is empty until a step needs it, and after `free`."""
 
     def __init__(self, layout: CacheLayout, plan: ShardingPlan, backend: Backend) -> None:
         self.layout = layout
@@ -26,7 +26,7 @@ class KVCache:
 
     @property
     def page_bytes(self) -> int:
-        """On each device."""
+        """Returns the bytes that one page number takes on each device."""
         return self.layout.page_bytes
 
     def shapes(self, num_pages: int) -> list[KVPages]:
@@ -56,7 +56,7 @@ class KVCache:
         self.pools = _page_copier(self._plan, self.formats)(self.pools, pages)
 
     def read_page(self, page: int) -> list[KVPages]:
-        """A copy, on the devices."""
+        """Returns a copy of one page of every pool. The copy stays on the devices."""
         copy: list[KVPages] = _page_reader(self._plan)(self.pools, np.int32(page))
         return copy
 

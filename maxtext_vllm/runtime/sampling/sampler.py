@@ -60,7 +60,10 @@ class LogprobOptions:
 
 
 class SamplerOutput(NamedTuple):
-    """`scores` may have more columns than were asked for. `values` is for `Sampler.pick`."""
+    """The sampled tokens and their scores.
+
+    `scores` may have more columns than were asked for. `values` is for `Sampler.pick`.
+    """
 
     tokens: Int[Array, " rows"]
     scores: Scores | None
@@ -94,7 +97,7 @@ class _Arguments(NamedTuple):
 
 
 def key_words(seed: Any) -> list[int]:
-    """The numbers in a seed: an integer, or a JAX key of any generator, typed or raw."""
+    """Returns the numbers in a seed: an integer, or a JAX key of any generator, typed or raw."""
     if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
         seed = jax.random.key_data(seed)
     return [int(word) % 2**64 for word in np.asarray(seed).flat]
@@ -105,7 +108,7 @@ def mask_words(vocab_size: int) -> int:
 
 
 class Sampler:
-    """On a CPU a batch runs only the stages that it needs.
+    """Samples tokens from logits. On a CPU a batch runs only the stages that it needs.
 
     An accelerator runs one program: the first of a few that has all of those stages.
     """
@@ -130,7 +133,7 @@ class Sampler:
 
     @functools.cached_property
     def last_tokens(self) -> Array:
-        """On the device, where the next forward pass reads them in place of placeholders."""
+        """Holds the last sampled tokens on the device, where they replace placeholders."""
         return jax.device_put(np.zeros(self._max_sequences, np.int32), self._sharding)
 
     def sample(
@@ -142,7 +145,7 @@ class Sampler:
         keep_values: bool = False,
         offset: int | None = None,
     ) -> SamplerOutput:
-        """A token for each leading row. They are also kept in `last_tokens`, from `offset` on."""
+        """Samples a token for each leading row, and keeps it in `last_tokens` from `offset` on."""
         stages = _Stages(
             mask=any(row.allowed is not None for row in parameters),
             adjust=any(row.adjustments is not None for row in parameters),
@@ -162,19 +165,19 @@ class Sampler:
         return SamplerOutput(tokens, scores, values if keep_values else None)
 
     def score(self, logits: Logits, tokens: Array | np.ndarray, num_logprobs: int) -> Scores:
-        """Of given tokens, such as a prompt's."""
+        """Returns the scores of given tokens, such as a prompt's, and of the likeliest ones."""
         values = ops.log_softmax(logits) if self.options.normalize else logits
         return ops.score(self._vocab, values, tokens, best=self.widths.fit(num_logprobs))
 
     def pick(self, values: Logits, named: Sequence[Sequence[int]]) -> Float[Array, "rows n"]:
-        """Each leading row starts with the values of its `named` tokens."""
+        """Returns an array in which row i starts with the values of the tokens `named[i]`."""
         tokens = np.zeros((len(values), _NAMED_TOKENS), np.int32)
         for row, own in zip(tokens, named, strict=False):
             row[: len(own)] = own
         return ops.pick(self._vocab, values, tokens)
 
     def trace(self, logits: Any, last_tokens: Any) -> Iterator[jax.stages.Traced]:
-        """Each program that an accelerator may run on logits of this shape."""
+        """Traces each program that an accelerator may run on logits of this shape."""
         for stages in self._variants:
             arguments, _ = self._arguments(stages, logits.shape, [], None)
             yield self._program.trace(
@@ -221,7 +224,7 @@ class Sampler:
         parameters: Sequence[SamplingParameters],
         offset: int | None,
     ) -> tuple[_Arguments, list[tuple[np.ndarray, np.ndarray]]]:
-        """And the adjustments that those have no room for."""
+        """Returns the stages' arguments, and the adjustments that those have no room for."""
         num_rows, columns = shape
         vocab = self._vocab.size(columns)
         rows = [*parameters, *[SamplingParameters()] * (num_rows - len(parameters))]
@@ -249,7 +252,10 @@ class Sampler:
 
 
 def _variants(widths: Sequence[int]) -> list[_Stages]:
-    """Cheapest first. The chosen token's log-probability costs an accelerator next to nothing."""
+    """Returns the sets of stages that an accelerator compiles, cheapest first.
+
+    All give the chosen token's log-probability, which costs an accelerator next to nothing.
+    """
     greedy = _Stages(num_logprobs=0)
     draw = greedy._replace(temperature=True, draw=True)
     truncate = draw._replace(truncate=True)
@@ -271,7 +277,10 @@ def _cuts(row: SamplingParameters, vocab: int) -> tuple[float, int, float]:
 def _adjustment_calls(
     adjustments: dict[int, LogitAdjustments], num_rows: int, capacity: int
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Arguments for `ops.adjust`, at least once. Padding is out of range, and so dropped."""
+    """Returns arguments for one or more calls of `ops.adjust`, which drops their padding.
+
+    The padding's places are out of range.
+    """
     total = sum(len(each.tokens) for each in adjustments.values())
     size = max(cdiv(total, capacity), 1) * capacity
     places = np.full((2, size), num_rows, np.int32)

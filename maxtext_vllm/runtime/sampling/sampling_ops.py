@@ -26,7 +26,7 @@ _BITS_A_PASS = 4
 
 
 class Scores(NamedTuple):
-    """Column 0 is the given token; the most likely ones follow."""
+    """Tokens with their scores. Column 0 is the given token; the most likely ones follow."""
 
     tokens: Int[Array, "rows columns"]
     values: Float[Array, "rows columns"]
@@ -51,7 +51,7 @@ def _stage[T](
 
 @_stage(gives_logits=True)
 def mask(vocab: WholeVocab, logits: Logits, allowed: UInt32[Array, "rows words"]) -> Logits:
-    """Token t is allowed where bit t % 32 of word t // 32 is set."""
+    """Sets forbidden tokens to -inf. Token t is allowed if bit t % 32 of word t // 32 is set."""
     return jnp.where(vocab.own_bits(allowed, logits.shape[1]) == 1, logits, -jnp.inf)
 
 
@@ -59,7 +59,7 @@ def mask(vocab: WholeVocab, logits: Logits, allowed: UInt32[Array, "rows words"]
 def adjust(
     vocab: WholeVocab, logits: Logits, places: Int[Array, "2 n"], amounts: Float[Array, "3 n"]
 ) -> Logits:
-    """At distinct (row, token) places: add a bias, penalise repetition, subtract a charge."""
+    """Adds a bias, penalises repetition and subtracts a charge, at distinct (row, token) places."""
     bias, repetition, charge = amounts
     own = places[0], vocab.own_columns(places[1], logits.shape[1])
     values = logits[own] + bias
@@ -82,7 +82,7 @@ def truncate(
     *,
     fixed_passes: bool,
 ) -> Logits:
-    """min_p, then top_k, then top_p of what is left. Tokens tied at a cut are all kept.
+    """Applies min_p, then top_k, then top_p of what is left. Tokens tied at a cut are all kept.
 
     With `fixed_passes` no loop depends on the data, so a GPU never waits for its host.
     """
@@ -106,7 +106,7 @@ def truncate(
 def _cut_by_digits(
     vocab: WholeVocab, logits: Logits, peak: Array, weigh: Weigh, target: PerRow, wanted: Array
 ) -> Float[Array, "rows 1"]:
-    """The highest value at or above which the weights reach `target`, found with no sort.
+    """Returns the highest logit at or above which the weights reach `target`, with no sort.
 
     Each pass over the logits tries every value of the answer's next digit.
     """
@@ -133,7 +133,10 @@ def _add_each(a: list[Array], b: list[Array]) -> list[Array]:
 def _cut_near_best(
     vocab: WholeVocab, logits: Logits, best: Array, weigh: Weigh, target: PerRow, wanted: Array
 ) -> Float[Array, "rows 1"]:
-    """The same value. It is nearly always among the `best`; if not, bisect on the floats' bits."""
+    """Returns the highest logit at or above which the weights reach `target`.
+
+    It is nearly always among the `best`. If not, this bisects on the floats' bits.
+    """
     weights = weigh(logits)
     reached = jnp.cumsum(weigh(best), axis=-1) >= target[:, None]
     nearby = jnp.take_along_axis(best, reached.argmax(axis=-1, keepdims=True), axis=-1)[:, 0]
@@ -153,7 +156,7 @@ def _cut_near_best(
 
 
 def _ordinal(x: Array) -> Array:
-    """Unsigned integers in the order of the floats."""
+    """Maps floats to unsigned integers that have the same order."""
     bits = jax.lax.bitcast_convert_type(x, jnp.uint32)
     sign = jnp.uint32(1 << 31)
     return jnp.where(bits >= sign, ~bits, bits | sign)
@@ -194,10 +197,10 @@ def greedy(vocab: WholeVocab, logits: Logits) -> Int[Array, " rows"]:
 def draw(
     vocab: WholeVocab, logits: Logits, keys: UInt32[Array, "rows 3"], random: Bool[Array, " rows"]
 ) -> Int[Array, " rows"]:
-    """Gumbel-max twice, for a bucket and then within it: only hundreds of random numbers.
+    """Draws each row's token by the Gumbel-max trick, first for a bucket and then within it.
 
-    A row's key is two words of seed and a counter. The generator is pinned, because under
-    `unsafe_rbg` a `vmap` over keys uses only the first.
+    That takes only hundreds of random numbers. A row's key is two words of seed and a counter. The
+    generator is pinned, because under `unsafe_rbg` a `vmap` over keys uses only the first.
     """
     buckets, peaks, usable = _bucketed(vocab, logits)
     weights = jnp.exp(buckets - peaks.max(axis=-1)[:, None, None])
@@ -232,7 +235,10 @@ def pick(vocab: WholeVocab, values: Logits, tokens: Int[Array, "rows n"]) -> Flo
 
 
 def _top_k(values: Logits, k: int) -> tuple[Array, Array]:
-    """The best k lie in the k buckets with the best peaks, and so only those are sorted."""
+    """Returns the best k values and their columns, sorting only part of each row.
+
+    The best k lie in the k buckets with the best peaks, so only those are sorted.
+    """
     if 2 * k * BUCKET > values.shape[1]:
         top_values, top_tokens = jax.lax.top_k(values, k)
         return top_values, top_tokens
@@ -246,6 +252,9 @@ def _top_k(values: Logits, k: int) -> tuple[Array, Array]:
 
 @jax.jit
 def remember(last_tokens: Array, tokens: Int[Array, " rows"], offset: Array) -> Array:
-    """A failed row needs some token too: its next step may be scheduled already."""
+    """Writes `tokens` into `last_tokens`, from `offset` on.
+
+    A failed row gets token 0, since its next step may be scheduled already.
+    """
     places = offset + jnp.arange(len(tokens))
     return last_tokens.at[places].set(jnp.maximum(tokens, 0), mode="drop")

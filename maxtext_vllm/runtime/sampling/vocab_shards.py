@@ -27,11 +27,14 @@ class WholeVocab:
     """Each device has every column."""
 
     def size(self, columns: int) -> int:
-        """How many of the logits' columns are tokens."""
+        """Returns how many of the logits' columns are tokens."""
         return columns
 
     def on_each_device(self, stage: Callable[..., Any], gives_logits: bool) -> Callable[..., Any]:
-        """`stage` takes a device's logits, and then arrays that every device has whole."""
+        """Wraps `stage` to run on each device.
+
+        `stage` takes a device's logits, and then arrays that every device has whole.
+        """
         return stage
 
     def sum(self, x: Array) -> Array:
@@ -52,7 +55,7 @@ class WholeVocab:
         return _bits(words)[:, :width]
 
     def own_columns(self, tokens: Array, width: int) -> Array:
-        """Another device's token gets a column that is out of range."""
+        """Returns the tokens' columns on this device. Another device's token is out of range."""
         return tokens
 
     def take(self, values: Array, tokens: Int[Array, "rows n"]) -> Float[Array, "rows n"]:

@@ -53,7 +53,11 @@ def _bytes_on_each_device(weights: Any) -> int:
 
 
 class ServingWeights:
-    """`outer` is the embedding, the final norm and the head. A layer's names are within it."""
+    """Holds a model's serving weights.
+
+    `outer` has the embedding, the final norm and the head. `layers` has each layer's weights, by
+    their names within it.
+    """
 
     def __init__(self, preparer: WeightPreparer) -> None:
         config = preparer.config
@@ -67,7 +71,7 @@ class ServingWeights:
 
     @property
     def names(self) -> Iterable[str]:
-        """Of all of them, held or not."""
+        """Returns the names of all serving weights, whether they are held or not."""
         return self._homes.keys()
 
     @property
@@ -76,14 +80,14 @@ class ServingWeights:
 
     @property
     def nbytes(self) -> int:
-        """On each device."""
+        """Returns the bytes that the weights take on each device."""
         return _bytes_on_each_device((self.outer, self.layers))
 
     def by_name(self) -> Weights:
         return {name: home[key] for name, (home, key) in self._homes.items() if key in home}
 
     def can_keep(self, paths: Set[str]) -> bool:
-        """Whether these parameters are held, and are fused with none but each other."""
+        """Returns whether these parameters are held, and are fused with none but each other."""
         specs = [self._preparer.specs[path] for path in paths]
         held = self.by_name()
         return all(spec.name in held and paths >= set(spec.paths) for spec in specs)
@@ -118,7 +122,7 @@ class ServingWeights:
         logger.info("The weights change their format, and now take %.2f GiB.", needed / 2**30)
 
     def sync(self, tensors: Iterable[tuple[str, Any]], coded: Layouts = NO_LAYOUTS) -> None:
-        """Each old weight is freed before its replacement is made, so memory does not grow."""
+        """Replaces weights, freeing each before its replacement is made, so memory never grows."""
 
         def making_room() -> Iterable[tuple[str, Any]]:
             for path, tensor in tensors:
@@ -129,7 +133,7 @@ class ServingWeights:
             self.update({name: weight})
 
     def free(self, paths: Iterable[str]) -> None:
-        """Of parameters. Those that are fused with one go too."""
+        """Frees these parameters, and any that are fused with one of them."""
         for path in paths:
             home, key = self._homes[self._preparer.specs[path].name]
             home.pop(key, None)

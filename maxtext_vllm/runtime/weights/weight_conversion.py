@@ -32,7 +32,7 @@ _BFLOAT16 = jnp.dtype(jnp.bfloat16)
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """Parameters with equal recipes and shapes share one compiled conversion."""
+    """How to convert one parameter. Those with equal recipes and shapes share one program."""
 
     plan: ShardingPlan
     axes: Axes
@@ -114,7 +114,7 @@ def matrix_shape(shape: tuple[int, ...], matrices: Matrices) -> tuple[int, ...]:
 
 
 def shard_counts(sharding: NamedSharding, shape: tuple[int, ...]) -> tuple[int, int]:
-    """Along a matrix's depth, and along its width."""
+    """Returns how many shards a matrix has along its depth, and along its width."""
     *_, depth, width = sharding.shard_shape(shape)
     return shape[-2] // depth, shape[-1] // width
 

@@ -78,7 +78,7 @@ class ServingSpec:
 
 
 def serving_specs(module: nnx.Module) -> dict[str, ServingSpec]:
-    """By the path of each parameter."""
+    """Returns the `ServingSpec` of each of a module's parameters, by the parameter's path."""
     declared = weights(module)
     specs = {path: ServingSpec((path,), v.logical_axes) for path, v in declared.items()}
     for keys, child in nnx.iter_modules(module):
@@ -97,7 +97,10 @@ def _names_within(layer: LayerConfig) -> tuple[str, ...]:
 
 
 class WeightPreparer:
-    """`dtype` is that of activations and the KV cache; weights are rounded to `weight_dtype`."""
+    """Casts, shards and fuses a model's weights for serving.
+
+    `dtype` is that of activations and the KV cache; weights are rounded to `weight_dtype`.
+    """
 
     def __init__(
         self, config: ModelConfig, mesh: Mesh, settings: Config, *, dp_attention: bool = False
@@ -125,11 +128,11 @@ class WeightPreparer:
         return {name: self.specs[f"decoder/{self.config.blocks[index]}/{name}"] for name in names}
 
     def matrices_of(self, layouts: Layouts) -> Layouts:
-        """Without the weights that a layer reads for itself, which must be decoded."""
+        """Returns `layouts` without weights that layers read directly, which must be decoded."""
         return {path: layout for path, layout in layouts.items() if self.specs[path].matrices}
 
     def layouts(self, coded: Layouts) -> Layouts:
-        """Of the matrices that come coded, and of those that are to be rounded to FP8."""
+        """Returns the layouts of the matrices that come coded, or are to be rounded to FP8."""
         return {**self._rounded, **coded}
 
     @functools.cached_property
@@ -149,7 +152,7 @@ class WeightPreparer:
     def prepare(
         self, tensors: Iterable[tuple[str, Any]], coded: Layouts = NO_LAYOUTS
     ) -> Iterator[tuple[str, ServingWeight]]:
-        """Each serving weight by name, once its last part has come.
+        """Yields each serving weight with its name, once its last part has come.
 
         It is a new buffer on the mesh, which aliases no tensor. A device gets only its shard.
         `coded` has the layouts of the tensors that are a `CodedMatrix`.
@@ -167,7 +170,10 @@ class WeightPreparer:
                 yield spec.name, self._finish(spec, begun.pop(spec.name), layouts)
 
     def abstract(self, stored: DTypeLike, coded: Layouts = NO_LAYOUTS) -> dict[str, ServingWeight]:
-        """The shapes and shardings that `prepare` gives, for other parameters of this dtype."""
+        """Returns the shapes and shardings that `prepare` gives.
+
+        `stored` is the dtype of the parameters that are not in `coded`.
+        """
         coded = self.matrices_of(coded)
         layouts = self.layouts(coded)
 
@@ -263,7 +269,7 @@ class WeightPreparer:
         return Part(prepare_coded(method, sharding, matrix), order)
 
     def _arranged(self, path: str, matrix: CodedMatrix) -> tuple[CodedMatrix, Any]:
-        """Ready to be sharded. If its rows have been sorted, their order comes with it."""
+        """Returns the matrix ready to be sharded, and its rows' order if they were sorted."""
         spec = self.specs[path]
         declared = self.declared[path]
         assert spec.matrices is not None
