@@ -19,13 +19,13 @@ class OutOfPagesError(RuntimeError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest spelling, or nothing."""
+    """Returns a sentence that offers the nearest spelling, or an empty string."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def optional_import(name: str) -> Any:
-    """A module of this package, with the remedy if it needs Tunix and that is missing."""
+    """Imports a module of this package. If it needs a missing Tunix, the error has the remedy."""
     try:
         return importlib.import_module(f"{__package__}.{name}")
     except ModuleNotFoundError as error:

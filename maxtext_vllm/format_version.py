@@ -14,7 +14,7 @@ VERSION_KEY = "maxtext_vllm_format_version"
 def check_version(
     metadata: Mapping[str, Any], what: str, error: type[ValueError] = WeightsError
 ) -> None:
-    """What records no version is version 1."""
+    """Raises unless this release reads the recorded version, which by default is 1."""
     version = metadata.get(VERSION_KEY, 1)
     if isinstance(version, str) and version.isdecimal():  # Safetensors' metadata is all text.
         version = int(version)
@@ -27,7 +27,7 @@ def check_version(
 
 
 def check_marker(marker: Any, what: str) -> None:
-    """The `huggingface_convention` array of a model's state holds the state's version."""
+    """Raises if a state's version, which its `huggingface_convention` array holds, is too new."""
     # Only the whole part counts: arithmetic over a whole state moves the marker a little too.
     version = np.asarray(marker, np.float32).max(initial=1) // 1
     if version > FORMAT_VERSION:

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 def profiler(config: Config) -> contextlib.AbstractContextManager[Any]:
-    """Traces the block that it is entered around. Ask for it early: it checks the setting."""
+    """Returns a context manager that traces its block. Call this early: it checks the setting."""
     if not config.profiler:
         return contextlib.nullcontext()
     if config.profiler != "xplane":

@@ -1,4 +1,4 @@
-"""From text to token ids as transformers does it, and from the decoding settings to options.
+"""Turns text into token ids as transformers does, and the decoding settings into options.
 
 Every front end and the trainer tokenize through this module.
 """
@@ -15,7 +15,7 @@ _CONTENT = "Content0"  # Stands for a message, in a conversation that shows the 
 
 
 def encode(tokenizer: Any, text: str, add_special_tokens: bool | None = None) -> list[int]:
-    """Plain text gets the tokenizer's special tokens, and a chat template's text gets none.
+    """Encodes text. Plain text gets the tokenizer's special tokens; a chat template's gets none.
 
     Tunix gives a rollout both kinds as strings. So by default the text itself says which it is.
     """
@@ -25,7 +25,7 @@ def encode(tokenizer: Any, text: str, add_special_tokens: bool | None = None) ->
 
 
 def _is_templated(tokenizer: Any, text: str) -> bool:
-    """Whether it starts with BOS, or has what the chat template writes around a conversation."""
+    """Returns whether the text starts with BOS, or has what the template puts around a chat."""
     if tokenizer.bos_token and text.startswith(tokenizer.bos_token):
         return True
     return any(
@@ -35,7 +35,7 @@ def _is_templated(tokenizer: Any, text: str) -> bool:
 
 
 def _frames(tokenizer: Any) -> Iterator[tuple[str, str]]:
-    """What the template writes before the first message's content, and after the last one's."""
+    """Yields what the template writes before the first message's content, and after the last's."""
     conversations = (["user"], ["system", "user"]) if tokenizer.chat_template else ()
     # Tunix's cluster turns thinking off, which many templates then close their prompt with.
     variants: list[dict[str, Any]] = [{}, {"enable_thinking": False}]
@@ -52,7 +52,7 @@ def _frames(tokenizer: Any) -> Iterator[tuple[str, str]]:
 def chat_text(
     tokenizer: Any, messages: Sequence[Any], *, place: str = "these messages", **options: Any
 ) -> str:
-    """The prompt for the assistant's next turn. An error calls the messages `place`."""
+    """Returns the prompt for the assistant's next turn. An error calls the messages `place`."""
     try:
         text: str = tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True, **options
@@ -63,7 +63,7 @@ def chat_text(
 
 
 def templated(config: Config, tokenizer: Any) -> list[int]:
-    """The ids of `config.prompt`."""
+    """Returns the ids of `config.prompt`, in the chat template if `use_chat_template` is set."""
     if not config.use_chat_template:
         if config.system_prompt:
             raise ConfigError("system_prompt needs use_chat_template=true.")
@@ -79,12 +79,12 @@ def templated(config: Config, tokenizer: Any) -> list[int]:
 
 
 def end_tokens(of_tokenizer: int | None, of_model: Iterable[int]) -> list[int]:
-    """The model's, and as in vLLM the tokenizer's own, with which a chat template ends a turn."""
+    """Returns the model's end tokens and, as in vLLM, the tokenizer's, which ends a chat's turn."""
     return list(dict.fromkeys(id_ for id_ in (of_tokenizer, *of_model) if id_ is not None))
 
 
 def generation_budget(config: Config, prompt_length: int) -> int:
-    """How many tokens may be generated. A prompt is never cut."""
+    """Returns how many tokens may be generated. A prompt that is too long is refused, never cut."""
     if not prompt_length:
         raise ConfigError("The prompt is empty. Set prompt.")
     if prompt_length > (config.prefill_limit or prompt_length):
@@ -103,13 +103,16 @@ def generation_budget(config: Config, prompt_length: int) -> int:
 
 
 def up_to_stop(config: Config, text: str) -> str:
-    """As in MaxText's rollouts, the first stop string to be completed stays in the text."""
+    """Cuts the text after the first stop string to be completed, as MaxText's rollouts do."""
     ends = (text.index(stop) + len(stop) for stop in config.stop_strings or () if stop in text)
     return text[: min(ends, default=len(text))]
 
 
 def sampling_options(config: Config) -> dict[str, Any]:
-    """With no strategy, every setting applies; with one, those that MaxText uses for it."""
+    """Returns the temperature, `top_p` and `top_k`.
+
+    With no strategy, every setting applies; with one, only those that MaxText uses for it do.
+    """
     strategy = config.decode_sampling_strategy
     temperature = config.decode_sampling_temperature
     p = config.decode_sampling_nucleus_p

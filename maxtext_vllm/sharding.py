@@ -22,7 +22,7 @@ _RULES = {
 
 
 def sharding_for(mesh: Mesh, axes: Axes, shape: tuple[int, ...]) -> NamedSharding:
-    """For training. A dimension that its mesh axes do not divide is replicated."""
+    """Returns a weight's sharding for training. A dimension that does not divide is replicated."""
     spec = []
     for axis, size in zip(axes, shape, strict=True):
         names = tuple(name for name in _RULES.get(axis or "", ()) if name in mesh.shape)
@@ -36,7 +36,10 @@ def sharding_for(mesh: Mesh, axes: Axes, shape: tuple[int, ...]) -> NamedShardin
 def serving_mesh(
     devices: Sequence[jax.Device] | None = None, *, data: int = 1, expert: int = 1, tensor: int = 1
 ) -> Mesh:
-    """On the first of `devices`, by default this host's. One size may be -1, for all the rest."""
+    """Returns a mesh on the first of `devices`, which by default are this host's.
+
+    One size may be -1, for all the rest.
+    """
     devices = list(jax.local_devices() if devices is None else devices)
     sizes = [data, expert, tensor]
     asked = f"data={data}, expert={expert} and tensor={tensor} parallelism"
@@ -55,7 +58,7 @@ def serving_mesh(
 
 
 def configured_mesh(config: Config, devices: Sequence[jax.Device] | None = None) -> Mesh:
-    """From the `ici_*` settings. `enable_expert_parallel` is vLLM's flag."""
+    """Returns the serving mesh for the `ici_*` settings and vLLM's `enable_expert_parallel`."""
     if config.unused.get("ici_pipeline_parallelism", 1) != 1:
         raise ConfigError(
             "ici_pipeline_parallelism is not implemented. Set it to 1: a checkpoint that a "
@@ -71,7 +74,7 @@ def configured_mesh(config: Config, devices: Sequence[jax.Device] | None = None)
 
 
 def parallelism_of(mesh: Mesh) -> dict[str, int]:
-    """A trainer's mesh as sizes for `serving_mesh`. Every other axis counts as data."""
+    """Returns a trainer's mesh as sizes for `serving_mesh`. Every other axis counts as data."""
     tensor = math.prod(mesh.shape.get(name, 1) for name in TENSOR_AXES)
     expert = mesh.shape.get(EXPERT, 1)
     return {"data": mesh.size // (tensor * expert), "expert": expert, "tensor": tensor}

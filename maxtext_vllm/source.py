@@ -19,39 +19,39 @@ type Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Source(Protocol):
-    """Constructing one checks every name and shape; `tensors` does the long work."""
+    """A model's weights. Constructing one checks every name and shape; `tensors` reads them."""
 
     @property
     def config(self) -> ModelConfig:
-        """With the convention that the tensors are in."""
+        """Returns the model's config, with the convention that the tensors are in."""
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
-        """Each weight once, by its path in the model's tree.
+        """Yields each weight once, with its path in the model's tree.
 
-        Largest first, so that the copies made of it come while little else is in memory.
+        The largest come first, so that their copies are made while little else is in memory.
         """
 
 
 @runtime_checkable
 class QuantizedSource(Source, Protocol):
-    """Its `tensors` are decoded."""
+    """A `Source` with quantized weights, which its `tensors` decodes."""
 
     layouts: dict[str, Layout]
-    """Of the weights that can be had as they are stored."""
+    """The layout of each weight that can be read as it is stored, by its path."""
 
     def coded_tensors(self, paths: Set[str]) -> Iterator[tuple[str, Any]]:
-        """As `tensors`, but a `CodedMatrix` for each of these paths."""
+        """Yields what `tensors` does, but a `CodedMatrix` for each of these paths."""
 
 
 @runtime_checkable
 class LazySource(Source, Protocol):
     def lazy_tensors(self, coded: Set[str]) -> Iterator[tuple[str, Any]]:
-        """As `coded_tensors`, but a `LazyTensor` or `LazyExperts` wherever the format allows."""
+        """Yields what `coded_tensors` does, but as `LazyTensor` or `LazyExperts` where it can."""
 
 
 @functools.lru_cache(maxsize=8)
 def model_shapes(config: ModelConfig) -> Shapes:
-    """Every weight's shape, largest first."""
+    """Returns every weight's shape by its path, largest first."""
     shapes = {path: variable.shape for path, variable in weights(Transformer(config)).items()}
     return dict(sorted(shapes.items(), key=lambda item: -math.prod(item[1])))
 
@@ -85,7 +85,7 @@ def with_progress(
 
 
 def device_memory(device: jax.Device) -> Mapping[str, int]:
-    """Empty on a CPU, and under Pathways, where asking raises an error."""
+    """Returns a device's memory statistics: none on a CPU, or on Pathways, where asking fails."""
     try:
         return device.memory_stats() or {}
     except (RuntimeError, ValueError):

@@ -1,1 +1,1 @@
-"""Configs and checkpoints, in and out."""
+"""Reads and writes configs and checkpoints."""

@@ -76,7 +76,7 @@ def _renamed(tensors: Mapping[str, Stored], renames: Renames) -> dict[str, Store
 
 
 def _target_ids(offsets: Stored, vocab_size: int, files: ModelFiles) -> np.ndarray:
-    """`d2t` holds how far each of the head's ids is from the target's."""
+    """Returns the target's id for each of the head's ids. `d2t` holds the differences."""
     ids = offsets.read().ravel()
     ids = ids + np.arange(len(ids))
     if not np.isin(ids, np.arange(vocab_size)).all():

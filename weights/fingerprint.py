@@ -17,7 +17,7 @@ _EDGE = 4
 
 
 def fingerprint(files: ModelFiles, settings: Config) -> str:
-    """The same for every copy of a checkpoint, wherever it lies."""
+    """Returns a digest that is the same for every copy of a checkpoint, wherever it lies."""
     digest = hashlib.sha256()
     if path := checkpoint_path(files, settings):
         checkpoint = open_checkpoint(path)
@@ -34,6 +34,6 @@ def fingerprint(files: ModelFiles, settings: Config) -> str:
 
 
 def _some(names: Iterable[str], count: int) -> list[str]:
-    """At random, since a fixed stride could miss one kind of matrix in every layer."""
+    """Picks names at random, since a fixed stride could miss one kind of matrix in every layer."""
     ordered = sorted(names)
     return random.Random(0).sample(ordered, min(count, len(ordered)))

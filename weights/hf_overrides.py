@@ -1,4 +1,4 @@
-"""`--hf-overrides` and `vllm_hf_overrides`, applied to config.json as if the file had been edited.
+"""Applies `--hf-overrides` and `vllm_hf_overrides` to config.json, as if it had been edited.
 
 vLLM sets them on transformers' finished config. By then an older field has been turned into a newer
 one, as `rope_theta` is into `rope_parameters`, and setting it changes nothing.
@@ -21,7 +21,10 @@ _OF_THE_WHOLE = {
 
 
 def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """An override of a multimodal model is of its text model, nested or not."""
+    """Returns `values` with the overrides. In a multimodal model they apply to its text model.
+
+    They do so whether or not they are nested under `text_config`.
+    """
     result = copy.deepcopy(dict(values))
     if not overrides:
         return result
@@ -49,7 +52,7 @@ def _by_layer_type(rope: Mapping[str, Any]) -> bool:
 
 
 def _replace_rope(text: dict[str, Any], new: Mapping[str, Any]) -> None:
-    """The file's `rope_theta` stays, unless the override has one."""
+    """Replaces the RoPE settings. The file's `rope_theta` stays, unless the override has one."""
 
     def replaced(old: Any, section: Mapping[str, Any]) -> dict[str, Any]:
         return {key: old[key] for key in ["rope_theta"] if key in (old or {})} | dict(section)

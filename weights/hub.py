@@ -32,7 +32,7 @@ class ModelFiles:
         return path if path.is_dir() else None
 
     def find(self, name: str) -> Path | None:
-        """The file's local path, downloaded if need be; None if the model has no such file."""
+        """Returns the file's local path, downloading it if need be, or None if there is none."""
         if self.folder:
             return path if (path := self.folder / name).is_file() else None
         where: dict[str, Any] = {"revision": self.revision, "cache_dir": self.cache_dir}
@@ -63,7 +63,7 @@ class ModelFiles:
 
     @contextlib.contextmanager
     def _asking_the_hub(self, name: str) -> Iterator[None]:
-        """A hub that gives no answer has not said that the file is absent."""
+        """Turns the hub's errors into `ConfigError`s. No answer does not mean an absent file."""
         try:
             yield
         except (
@@ -101,13 +101,14 @@ class ModelFiles:
         return read_json(path)
 
     def for_transformers(self) -> str:
-        """The name to give it, and so vLLM. It expands no `~`."""
+        """Returns the name to give transformers and vLLM, since transformers expands no `~`."""
         return os.path.expanduser(self.source)
 
     def end_tokens(self, config_from: "ModelFiles | None" = None) -> tuple[int, ...]:
-        """Where transformers' `generate` stops. `config_from` stands in for config.json's folder.
+        """Returns the ids at which transformers' `generate` stops.
 
         Only a model with no generation_config.json goes by config.json, or by its `text_config`.
+        `config_from` stands in for config.json's folder.
         """
         name = "generation_config.json"
         config_from = config_from or self

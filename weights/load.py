@@ -1,4 +1,4 @@
-"""From a model's name or folder to its weights, and to a trainable model."""
+"""Opens a model's weights from its name or folder, and builds a trainable model from them."""
 
 import dataclasses
 import os
@@ -53,7 +53,7 @@ def load_model(
     mesh: Mesh | None = None,
     maxtext_config: Mapping[str, Any] | None = None,
 ) -> Transformer:
-    """A trainable model with its weights.
+    """Returns a trainable model with its weights.
 
     Args:
         source: A Hugging Face model's name, or a folder with a config.json and either kind of
@@ -96,7 +96,7 @@ def config_values(files: ModelFiles, settings: Config) -> dict[str, Any]:
 
 
 def companion_files(files: ModelFiles, settings: Config) -> ModelFiles:
-    """Where the model's config and tokenizer are. A run's folder has neither."""
+    """Returns where the model's config and tokenizer are. A run's folder has neither."""
     if not files.folder or not is_checkpoint_folder(files.folder):
         return files
     named = settings.hf_config_path or settings.tokenizer_path or hub_name(settings.model_name)
@@ -104,7 +104,7 @@ def companion_files(files: ModelFiles, settings: Config) -> ModelFiles:
 
 
 def checkpoint_path(files: ModelFiles, settings: Config) -> str | None:
-    """The MaxText checkpoint that is to be read, if any: the one named, or the model's folder."""
+    """Returns the MaxText checkpoint to read, if any: the one named, or the model's folder."""
     if settings.load_parameters_path or settings.load_format == "dummy":
         return settings.load_parameters_path
     return str(files) if is_checkpoint_folder(files.folder) else None

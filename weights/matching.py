@@ -22,7 +22,7 @@ def with_own_head(config: ModelConfig, where: object) -> ModelConfig:
 
 
 def require_match(found: Shapes, expected: Shapes, what: str) -> None:
-    """One error that names what is missing, extra and misshapen."""
+    """Raises unless the shapes match. One error names what is missing, extra and misshapen."""
     misshapen = (
         f"{name} is {list(found[name])}, not {list(shape)}"
         for name, shape in expected.items()
@@ -46,7 +46,7 @@ def require_match(found: Shapes, expected: Shapes, what: str) -> None:
 
 
 def _kinds(names: Iterable[str]) -> set[str]:
-    """Without the numbers of layers and experts, which a wrong config.json would change."""
+    """Returns the names without layer and expert numbers, which a wrong config.json changes."""
     return {re.sub(r"\d+", "", name) for name in names}
 
 

@@ -18,7 +18,10 @@ _DEVIATION = 0.02
 
 
 class RandomWeights:
-    """Never a fallback. An accelerator makes its own, far sooner than the host could send them."""
+    """A `Source` of random weights, which is never a fallback for missing ones.
+
+    An accelerator makes its own, far sooner than the host could send them.
+    """
 
     def __init__(self, config: ModelConfig, dtype: DTypeLike, seed: int = 0) -> None:
         self.config = config
@@ -36,7 +39,7 @@ class RandomWeights:
 
 
 def _on_host(seeds: np.ndarray, shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:
-    """A repeated run of prime length is far quicker to make, and as good for these uses."""
+    """Repeats a random run of prime length, which is far quicker and as good for these uses."""
     rng = np.random.default_rng(seeds)
     run = rng.standard_normal(min(math.prod(shape), 100_003), np.float32) * _DEVIATION
     return np.resize(run.astype(dtype), shape)

@@ -33,7 +33,10 @@ _TUNIX_HEADS = "score/kernel", "value_head/kernel"
 def open_reward_model(
     values: Mapping[str, Any], files: ModelFiles, settings: Config
 ) -> tuple[Source, HeadLayers]:
-    """The source is described as tied, since it has no head for logits."""
+    """Returns the decoder's weights and the score head.
+
+    The source is described as tied, since it has no head for logits.
+    """
     beside = not checkpoint_path(files, settings) and files.find(PEFT_CONFIG)
     if beside or settings.lora_restore_path or settings.hf_lora_adapter_path:
         raise ConfigError("A reward model's adapter is not read. Merge it, with its score head.")

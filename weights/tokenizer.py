@@ -10,7 +10,7 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json
 
 
 def has_tokenizer(files: ModelFiles) -> bool:
-    """Given a config.json alone, transformers would make a tokenizer with no vocabulary."""
+    """Returns whether there is a vocabulary. Without one, transformers makes an empty tokenizer."""
     return any(files.find(name) for name in _VOCABULARIES)
 
 

@@ -18,7 +18,7 @@ from maxtext_vllm.weights.tokenizer import read_tokenizer
 
 
 def read_without_torch(files: ModelFiles) -> Any:
-    """A process that has torch already saves the seconds that another one takes to start."""
+    """Returns the tokenizer. If torch is already imported, it is made here, which saves seconds."""
     if "torch" in sys.modules:
         return read_tokenizer(files)
     variables = {"PYTHONPATH": os.pathsep.join(sys.path), "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}

@@ -44,7 +44,11 @@ class Trace(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Agreement:
-    """`tolerance` is a share of the standard deviation: of the logits, and of a layer's output."""
+    """How closely two traces agree.
+
+    The `tolerance` of `of` is a share of the standard deviation: of the logits, and of a layer's
+    output.
+    """
 
     largest_gap: float
     allowed_gap: float
@@ -84,7 +88,10 @@ def dense_trace(model: Transformer, tokens: np.ndarray) -> Trace:
 
 
 def paged_trace(source: Source, mesh: Mesh, settings: Config, tokens: np.ndarray) -> Trace:
-    """As a server would, with its kernels: chunks that straddle pages, then a token at a time."""
+    """Runs the tokens as a server would, with its kernels: in chunks, then one at a time.
+
+    The chunks straddle pages.
+    """
     limits = Limits(max_length=len(tokens), max_sequences=1, max_tokens=_CHUNK)
     runner = ModelRunner.build(source, mesh, limits, settings)
     pages = list(reversed(range(cdiv(len(tokens), runner.page_size))))
@@ -105,9 +112,10 @@ def paged_trace(source: Source, mesh: Mesh, settings: Config, tokens: np.ndarray
 
 @contextlib.contextmanager
 def _unquantized(files: ModelFiles, config: ModelFiles) -> Iterator[tuple[Any, Any]]:
-    """Where transformers finds the weights and the config. We decode quantized weights for it.
+    """Yields where transformers finds the weights and the config. Quantized weights are decoded.
 
-    It decodes MXFP4 itself. For the rest it needs other packages, and may quantize activations.
+    transformers decodes MXFP4 itself. For the rest it needs other packages, and may quantize
+    activations.
     """
     values = copy.deepcopy(dict(config.config()))
     scheme = read_scheme(values)

@@ -9,9 +9,10 @@ from typing import Any
 
 
 def patch[F: Callable[..., Any]](owner: Any, name: str) -> Callable[[F], F]:
-    """The decorated function is called in place of `owner.name`, and is given the original first.
+    """Returns a decorator that puts a function in place of `owner.name`.
 
-    `owner` is a module, a class or an object. A class method stays bound to `owner`.
+    The function is given the original first. `owner` is a module, a class or an object. A class
+    method stays bound to `owner`.
     """
     original = getattr(owner, name)
     takes_no_self = inspect.isclass(owner) and inspect.ismethod(original)

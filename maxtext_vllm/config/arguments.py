@@ -18,12 +18,15 @@ _TEXT = ("prompt", "system_prompt", "hf_access_token")
 
 
 def initialize(argv: Sequence[str | os.PathLike[str]] = (), **overrides: Any) -> Config:
-    """Settings from `argv`. Later ones win: the file, `M_KEY` variables, `key=value`, keywords."""
+    """Returns the settings from `argv` and the keywords.
+
+    Later ones win: the file, `M_KEY` variables, `key=value`, keywords.
+    """
     return make_config(read_arguments(argv) | flattened(overrides))
 
 
 def read_arguments(argv: Sequence[str | os.PathLike[str]]) -> dict[str, Any]:
-    """The keys that `argv` and the environment give, flattened and not yet checked."""
+    """Returns the keys that `argv` and the environment give, flattened and not yet checked."""
     arguments = [os.fspath(argument) for argument in argv[1:]]
     values: dict[str, Any] = {}
     if file := settings_file(argv):
@@ -48,7 +51,10 @@ def settings_file(argv: Sequence[str | os.PathLike[str]]) -> Path | None:
 
 
 def _located(name: str) -> Path:
-    """As in MaxText, a path in its source tree also names the file in an installed MaxText."""
+    """Returns the settings file's path.
+
+    As in MaxText, a path in its source tree also names the file in an installed MaxText.
+    """
     path = Path(name).expanduser()
     if path.exists() or not name.startswith(_MAXTEXT_SOURCE):
         return path
@@ -63,7 +69,10 @@ def _is_pair(argument: str) -> bool:
 
 
 def _parse(key: str, text: str) -> Any:
-    """Scalars stay text for the schema to convert, so that a prompt is never taken for YAML."""
+    """Parses a list or a mapping as YAML.
+
+    Scalars stay text for the schema to convert, so that a prompt is never taken for YAML.
+    """
     if key in _TEXT or not text.startswith(("[", "{")):
         return text
     try:

@@ -105,6 +105,9 @@ SECTIONS = ("cluster", "dataset", "evaluation", "lora", "reward", "rl", "special
 
 @functools.cache
 def inert() -> frozenset[str]:
-    """Keys that cannot matter: training, data, logging, MaxText's kernels, other families."""
+    """Returns the keys that cannot matter here.
+
+    They are for training, data, logging, MaxText's kernels and other families.
+    """
     text = importlib.resources.files(__package__).joinpath("inert_keys.txt").read_text()
     return frozenset(text.split())

@@ -25,7 +25,7 @@ from maxtext_vllm.families import hub_name
 
 
 def _unset(value: Any) -> Any:
-    """MaxText writes an unset value as an empty string, or as none."""
+    """Returns None for an unset value, which MaxText writes as an empty string, or as none."""
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     return None if isinstance(value, str) and value.lower() in ("", "none", "null") else value
 
@@ -37,7 +37,7 @@ def _dtype_name(value: Any) -> Any:
 
 
 def _mapping(value: Any) -> Any:
-    """MaxText also takes one as a string of JSON or YAML."""
+    """Parses a mapping that is given as a string of JSON or YAML, as MaxText allows."""
     try:
         return yaml.safe_load(value) or {} if isinstance(value, str) else value
     except yaml.YAMLError as error:
@@ -158,14 +158,17 @@ class Config(
     ) = None
 
     def __getattribute__(self, name: str) -> Any:
-        """MaxText's programs pad to the prefill length, so unset it is the most that would fit."""
+        """Returns a setting. An unset `max_prefill_predict_length` reads as the most that fits.
+
+        MaxText's programs pad to the prefill length, so they need a number.
+        """
         value = super().__getattribute__(name)
         if value is None and name == "max_prefill_predict_length":
             return (self.max_target_length or MAXENGINE_LENGTH) - 1
         return value
 
     def __getattr__(self, name: str) -> Any:
-        """MaxText's programs read keys that are no setting of ours."""
+        """Returns a key that is no setting of ours, since MaxText's programs read such keys."""
         fields = vars(self)
         unused = fields.get("unused", {})
         if name in SECTIONS:
@@ -186,7 +189,7 @@ class Config(
 
     @property
     def prefill_limit(self) -> int | None:
-        """`max_prefill_predict_length`, if it was given."""
+        """Returns `max_prefill_predict_length` if it was given, and otherwise None."""
         limit: int | None = vars(self)["max_prefill_predict_length"]
         return limit
 
@@ -199,12 +202,15 @@ class Config(
         return {name: value for name, value in given.items() if value is not None}
 
     def vllm_additional(self, maxtext_config: Mapping[str, Any]) -> dict[str, Any]:
-        """`vllm_additional_config`, whose own `maxtext_config` wins over the keys given here."""
+        """Returns `vllm_additional_config`, whose own `maxtext_config` wins over the given keys."""
         own = self.vllm_additional_config.get("maxtext_config") or {}
         return self.vllm_additional_config | {"maxtext_config": {**maxtext_config, **own}}
 
     def require_same_for_vllm(self, names: set[str]) -> None:
-        """Where no vLLM runs, a setting that only `vllm_additional_config` has would be lost."""
+        """Raises if `vllm_additional_config` sets one of `names` otherwise than these settings do.
+
+        Where no vLLM runs, that value would be lost.
+        """
         nested = make_config(self.vllm_additional({})["maxtext_config"])
         for name, value in nested.model_dump(include=names, exclude_defaults=True).items():
             given = value if name == "architecture" else {name: value}
@@ -227,7 +233,10 @@ class Config(
 
     @property
     def source(self) -> str:
-        """MaxText's programs name the Hugging Face model as the tokenizer, or by its own name."""
+        """Returns the Hugging Face model's name or folder.
+
+        MaxText's programs name it as the tokenizer, or by MaxText's own name for the model.
+        """
         given = self.hf_model_name or self.hf_config_path or self.tokenizer_path
         if source := given or hub_name(self.model_name):
             return source
@@ -237,7 +246,10 @@ class Config(
 
 
 def whole_experts(expert: int, tensor: int) -> tuple[int, int]:
-    """`enable_expert_parallel`, as in vLLM: the tensor devices hold whole experts instead."""
+    """Returns the expert and tensor sizes under `enable_expert_parallel`.
+
+    As in vLLM, the tensor devices hold whole experts instead.
+    """
     return (tensor, 1) if expert == 1 else (expert, tensor)
 
 
@@ -286,7 +298,10 @@ def known_keys() -> list[str]:
 
 
 def flattened(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A section's keys, nested or dotted, at the top. One that would mean another keeps its dot."""
+    """Returns the values with each section's keys, nested or dotted, moved to the top.
+
+    A key that would mean another setting there keeps its dot.
+    """
     if not isinstance(values, Mapping):
         raise ConfigError(
             f"MaxText's settings must be a mapping of keys, not {type(values).__name__}."
@@ -302,7 +317,7 @@ def flattened(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _scalar(value: Any) -> Any:
-    """`key=value` gives text, which must not make "false" true."""
+    """Parses text as JSON where it can, so that `key=false` is not taken for true."""
     try:
         return json.loads(value.lower()) if isinstance(value, str) else value
     except ValueError:

@@ -1,4 +1,4 @@
-"""The registry of model families, and config.json to `ModelConfig`. Nothing here imports JAX."""
+"""Registers the model families, and reads config.json as a `ModelConfig`. It imports no JAX."""
 
 import dataclasses
 import json
@@ -108,7 +108,7 @@ def family_of_model_name(model_name: str) -> Family:
 
 
 def text_config(values: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The decoder's own fields, which a multimodal model nests under `text_config`."""
+    """Returns the decoder's own fields, which a multimodal model nests under `text_config`."""
     for family in FAMILIES.values():
         if family.multimodal_type and family.multimodal_type == values.get("model_type"):
             head = {key: values[key] for key in ["tie_word_embeddings"] if key in values}
@@ -123,7 +123,7 @@ def text_config(values: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def read_config(values: Mapping[str, Any]) -> ModelConfig:
-    """The model that transformers would build from this config.json."""
+    """Returns the model that transformers would build from this config.json."""
     check_version(values, "config.json", ConfigError)
     family = family_of_config_json(values)
     read_scheme(values)
@@ -136,7 +136,10 @@ def read_config(values: Mapping[str, Any]) -> ModelConfig:
 
 
 def _with_length_limit(config: ModelConfig, fields: Fields) -> ModelConfig:
-    """Two ways to extend the context change nothing up to a length, and are served up to there."""
+    """Limits a model with dual chunk attention or dynamic RoPE scaling to its unextended length.
+
+    Neither changes anything up to that length, so the model is served up to there.
+    """
     if chunks := fields.mapping("dual_chunk_attention_config"):
         sizes = Fields(chunks, prefix="dual_chunk_attention_config.")
         local = sizes.count("local_size", 0, least=0)

@@ -61,7 +61,7 @@ def config_json(params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def tensor_name(name: str) -> str:
-    """As transformers' base model has it, with no `model.` before it."""
+    """Returns the name as transformers' base model has it, with no `model.` before it."""
     parts = name.split(".")
     has_experts = "experts" in parts or "gate" in parts
     names = _NAMES | ({"feed_forward": "block_sparse_moe"} if has_experts else _DENSE_NAMES)

@@ -84,7 +84,7 @@ def read(fields: Fields, moe: Callable[[Fields], MoeConfig] = _moe) -> ModelConf
 
 
 def _unread_tensors(config: ModelConfig, names: Collection[str]) -> list[str]:
-    """The module for multi-token prediction is stored as one more layer."""
+    """Returns patterns for the vision tower, and for the MTP module, stored as one more layer."""
     index = len(config.layers)
     predicts = f"model.layers.{index}.eh_proj.weight" in names
     vision = r"(model\.)?(vision_tower|mm_projector)\..*"
@@ -92,7 +92,7 @@ def _unread_tensors(config: ModelConfig, names: Collection[str]) -> list[str]:
 
 
 def _mtp_tensors(config: ModelConfig) -> tensors.Renames:
-    """Its embedding and head are copies of the model's."""
+    """Returns the MTP layer's renames, without its embedding and head, which copy the model's."""
     layer = rf"model\.layers\.{len(config.layers)}\."
     return {
         rf"{layer}(embed_tokens|shared_head\.head)\.": None,

@@ -17,7 +17,7 @@ _TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
 def mtp_config(model: ModelConfig, target: ModelConfig) -> ModelConfig:
-    """`model` has the MTP layer. The embedding and the output head are the `target`'s."""
+    """Returns the config of `model`'s MTP layer, with the `target`'s embedding and output head."""
     if not family_of(model).mtp_tensors:
         able = ", ".join(name for name, family in FAMILIES.items() if family.mtp_tensors)
         raise ConfigError(
@@ -34,7 +34,7 @@ def mtp_config(model: ModelConfig, target: ModelConfig) -> ModelConfig:
 
 
 def eagle3_config(values: Mapping[str, Any], target: ModelConfig) -> ModelConfig:
-    """From a config.json as EAGLE and SpecForge write it, or as the speculators library does."""
+    """Reads a head's config.json, as EAGLE, SpecForge or the speculators library writes it."""
     nested = Fields(values).mapping("transformer_layer_config")
     fields = Fields({**nested, **values, **Fields(values).mapping("eagle_config")})
     fields.only("use_aux_hidden_state", True)

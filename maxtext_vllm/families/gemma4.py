@@ -52,7 +52,7 @@ def _rope(fields: Fields, slides: bool) -> Rope:
 
 
 def _layer_fields(fields: Fields, index: int, slides: bool) -> Fields:
-    """With the head sizes of one layer, in either of the ways that transformers has saved them."""
+    """Returns the fields with one layer's head sizes, which transformers has saved in two ways."""
     own: dict[str, Any] = {}
     if "per_layer_config" in fields.values:
         layers = Fields(fields.mapping("per_layer_config"), prefix="per_layer_config.")
@@ -180,7 +180,7 @@ def _inexpressible(config: ModelConfig) -> dict[str, bool]:
 
 
 def _sizes(shapes: LayerShapes) -> Sizes:
-    """The first layer slides, and the last has full attention."""
+    """Returns config.json's sizes. The first layer slides, and the last has full attention."""
     names = sorted(shapes.stacks, key=_layer_order)
     keyed = [name for name in names if shapes.only(name).find("key/kernel", ())]
     first = shapes.only(names[0])

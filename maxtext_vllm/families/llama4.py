@@ -68,7 +68,10 @@ def _read(fields: Fields) -> ModelConfig:
 
 
 def _with_constants(config: ModelConfig, name: str, settings: Mapping[str, Any]) -> ModelConfig:
-    """MaxText has no setting for the numbers in RoPE's scaling or in the temperature."""
+    """Returns the model with MaxText's fixed numbers for RoPE's scaling and for the temperature.
+
+    MaxText has no setting for them.
+    """
     scaled = {"rope_use_scale": name != _UNSCALED, **settings}
 
     def changed(attention: AttentionConfig) -> AttentionConfig:

@@ -29,7 +29,10 @@ _NAMES = LayerNames(
 
 
 def _rope(fields: Fields, slides: bool) -> Rope:
-    """In transformers `rope_theta` and `rope_scaling` reach only the layers with full attention."""
+    """Returns a layer's RoPE.
+
+    In transformers `rope_theta` and `rope_scaling` reach only the layers with full attention.
+    """
     by_layer_type = ropes_by_layer_type(fields)
     if slides:
         values = {"rope_theta": _THETA, **by_layer_type.mapping("sliding_attention")}
@@ -54,7 +57,7 @@ def _read(fields: Fields) -> ModelConfig:
 
 
 def _one_rope(config: ModelConfig, name: str, settings: Mapping[str, Any]) -> ModelConfig:
-    """MaxText gives the sliding layers the full layers' YaRN too."""
+    """Returns the model as MaxText runs it: the sliding layers get the full layers' YaRN too."""
     full = next((each for each in config.attentions if not each.window), config.attentions[0])
     rope = full.rope
     if settings.get("rope_type", "default" if name.endswith("-pt") else "yarn") == "default":

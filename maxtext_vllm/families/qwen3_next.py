@@ -39,7 +39,7 @@ _NAMES = LayerNames(
 
 
 def _attention(fields: Fields) -> AttentionConfig:
-    """For text, the sections of a multimodal RoPE all have the same position."""
+    """Reads the gated attention. For text, all sections of a multimodal RoPE share a position."""
     rope = rope_fields(fields)
     fraction = rope.number(_FRACTION, fields.number(_FRACTION))
     plain = rope.without(_FRACTION, "mrope_section", "mrope_interleaved")
@@ -138,7 +138,10 @@ def _inexpressible(config: ModelConfig) -> dict[str, bool]:
 
 
 def _sizes(shapes: LayerShapes) -> Sizes:
-    """No shape shows how many key heads the delta net has, only their total size."""
+    """Returns the sizes that the shapes show.
+
+    No shape shows how many key heads the delta net has, only their total size.
+    """
     _, heads, gated_dim = shapes.find("query/kernel")
     (value_heads,) = shapes.find("A_log")
     (value_dim,) = shapes.find("rms_norm/scale")

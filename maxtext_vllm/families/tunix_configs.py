@@ -70,7 +70,7 @@ def _qwen3(config: Any) -> ModelConfig:
 
 
 def _gemma(config: Any) -> ModelConfig:
-    """Gemma 1 is Gemma 2 with no windows, no soft caps and no norms on a layer's outputs."""
+    """Reads Gemma 1 or 2. Gemma 1 is Gemma 2 with no windows, soft caps or norms on outputs."""
     kinds = tuple(config.attention_types)[: config.num_layers]
     slides = [kind.name == "LOCAL_SLIDING" for kind in kinds]
     model = _read(
@@ -126,4 +126,4 @@ READERS: dict[str, Callable[[Any], ModelConfig]] = {
     "tunix.models.gemma.model.Gemma": _gemma,
     "tunix.models.gemma3.model.Gemma3": _gemma3,
 }
-"""By the full name of the model's class."""
+"""The reader of each model's config, by the full name of the model's class."""

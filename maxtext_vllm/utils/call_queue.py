@@ -41,7 +41,7 @@ class Pending[T]:
 
 
 class Call:
-    """The work says how to take back each of its changes."""
+    """One call to the engine. Its work says, with `on_undo`, how to take back each change."""
 
     def __init__(self) -> None:
         self.abandoned = False
@@ -62,7 +62,7 @@ class Call:
             yield
 
     def attempt[T](self, work: Callable[[], T]) -> T | None:
-        """None if the work fails, or the caller has left."""
+        """Returns the work's result, or None if it fails or the caller has left."""
         try:
             with self.transfer_guards():
                 return None if self.abandoned else work()
@@ -91,7 +91,10 @@ class Call:
 
 
 class _PendingCalls:
-    """Only the engine's thread uses this. Each call has a lock, on which its caller waits."""
+    """The calls that share steps. Only the engine's thread uses this.
+
+    Each call has a lock, on which its caller waits.
+    """
 
     def __init__(self) -> None:
         self.calls: dict[Call, tuple[Pending[Any], threading.Lock]] = {}
@@ -126,7 +129,7 @@ class _PendingCalls:
 
 
 class CallQueue:
-    """Calls begin in the order in which they were made, so none can be starved."""
+    """Runs calls on the engine's thread. They begin in the order made, so none can be starved."""
 
     def __init__(self) -> None:
         # This queue and a bare lock are written in C, so an interrupt cannot leave them half done.
@@ -139,16 +142,16 @@ class CallQueue:
         weakref.finalize(self, _stop, self._jobs, thread)
 
     def run[T](self, work: Callable[[Call], T]) -> T:
-        """Alone, once the earlier calls have ended.
+        """Runs `work` alone, once the earlier calls have ended.
 
-        Return this straight to the user: what follows it is not covered.
+        Return the result straight to the user: an interrupt after this does not undo the call.
         """
         call = Call()
         done = threading.Lock()
         return self._wait(call, done, (functools.partial(_alone, self._pending, call, work), done))
 
     def run_shared[T](self, start: Callable[[Call], Pending[T]]) -> T:
-        """Like `run`, but it starts between two steps of the other calls of this kind."""
+        """Runs a call as `run` does, but starts it between two steps of the other shared calls."""
         call = Call()
         done = threading.Lock()
         job = functools.partial(self._pending.start, call, start, done)
@@ -185,7 +188,7 @@ def _serve(jobs: queue.SimpleQueue[Any], pending: _PendingCalls) -> None:
 
 
 def _stop(jobs: queue.SimpleQueue[Any], thread: threading.Thread) -> None:
-    """Also at exit, where a thread that is still inside XLA would abort the process."""
+    """Stops the thread. It also runs at exit, where a thread inside XLA would abort the process."""
     jobs.put((None, None))
     if thread is not threading.current_thread():
         thread.join()

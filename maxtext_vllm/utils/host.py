@@ -41,7 +41,7 @@ def _read(path: Path) -> str:
 
 
 def on_tpu() -> bool:
-    """Whether JAX will run on one."""
+    """Returns whether JAX will run on a TPU."""
     platforms = os.environ.get("JAX_PLATFORMS", "").lower()
     if "proxy" in platforms:
         return True
@@ -55,7 +55,7 @@ def has_tpu_chips() -> bool:
 
 
 def tpu_chips() -> TpuChips:
-    """Reads the PCI bus, since starting JAX here would claim the chips."""
+    """Counts the TPU chips on the PCI bus, since starting JAX here would claim them."""
     kinds = {
         device.stem: kind  # The functions of one chip differ only in the address's suffix.
         for device in _PCI_DEVICES.glob("*")
@@ -66,7 +66,7 @@ def tpu_chips() -> TpuChips:
 
 
 def stay_off_the_network() -> None:
-    """With no TPU: answers what libtpu and tpu-inference would ask a cloud metadata server.
+    """Answers what libtpu and tpu-inference would ask a cloud metadata server, if there is no TPU.
 
     JAX starts libtpu wherever it is installed, and tpu-inference asks with no time-out.
     """
@@ -77,14 +77,14 @@ def stay_off_the_network() -> None:
 
 
 def choice(name: str, *options: str) -> str:
-    """An environment variable that is one of `options`, by default the first."""
+    """Returns an environment variable that must be one of `options`, by default the first."""
     if (value := os.environ.get(name) or options[0]) not in options:
         raise ConfigError(f"{name} must be {' or '.join(options)}, not {value!r}.")
     return value
 
 
 def cpu_threads() -> int:
-    """Threads worth computing on: physical cores, within this process's affinity and quota."""
+    """Returns how many threads to compute on: the physical cores, within the affinity and quota."""
     if value := os.environ.get("MAXTEXT_VLLM_CPU_THREADS"):
         if not value.isdecimal() or int(value) < 1:
             raise ConfigError(f"MAXTEXT_VLLM_CPU_THREADS must be 1 or more, not {value!r}.")
@@ -101,7 +101,7 @@ def cpu_threads() -> int:
 
 
 def memory() -> tuple[int, int]:
-    """Total and available bytes, within a container's limit if there is one."""
+    """Returns the total and the available bytes, within a container's limit if there is one."""
     machine = psutil.virtual_memory()
     total = machine.total
     available = machine.available
@@ -116,7 +116,7 @@ def memory() -> tuple[int, int]:
 
 
 def _cgroups(controller: str) -> set[Path]:
-    """This process's groups and all above them, of version 2 and of version 1. Any may limit it."""
+    """Returns this process's cgroups, of version 1 and 2, and all above them. Any may limit it."""
     groups = {_CGROUP, _CGROUP / controller, _CGROUP / "cpu,cpuacct"}
     for line in _read(_OWN_CGROUPS).splitlines():
         _, controllers, name = line.split(":", 2)
@@ -127,7 +127,10 @@ def _cgroups(controller: str) -> set[Path]:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps freed blocks of up to 32 MiB, such as a checkpoint's chunks and layers."""
+    """Gives freed memory back to the system.
+
+    glibc keeps freed blocks of up to 32 MiB, such as a checkpoint's chunks and layers.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -152,14 +155,14 @@ def use_huge_pages(spans: Iterable[tuple[int, int]]) -> None:
 
 
 def processor() -> str:
-    """A name that is the same for processors with the same instructions."""
+    """Returns a name that is the same for processors with the same instructions."""
     lines = _read(Path("/proc/cpuinfo")).splitlines()
     features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     return f"{platform.machine()}-{hashlib.sha256(features.encode()).hexdigest()[:8]}"
 
 
 def cache_dir() -> Path:
-    """Where compiled code is kept. Machines that share a home get a folder for each processor."""
+    """Returns the folder for compiled code. Machines that share a home get one per processor."""
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     root = os.environ.get("MAXTEXT_VLLM_CACHE") or f"{caches}/maxtext-vllm"
     folder = Path(root).expanduser() / processor()

@@ -4,7 +4,7 @@ from typing import Any
 
 
 def cdiv(a: Any, b: Any) -> Any:
-    """Division that rounds up."""
+    """Divides `a` by `b`, and rounds up."""
     return (a + b - 1) // b
 
 

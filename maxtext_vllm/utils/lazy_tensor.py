@@ -30,7 +30,7 @@ def overlap(first: Box, second: Box) -> Box | None:
 
 
 def span_of(boxes: Sequence[Box]) -> Box:
-    """The smallest that holds them all."""
+    """Returns the smallest box that holds them all."""
     by_axis = zip(*boxes, strict=True)
     return tuple(slice(min(p.start for p in each), max(p.stop for p in each)) for each in by_axis)
 
@@ -42,7 +42,10 @@ def relative_to(inner: Box, outer: Box) -> Box:
 
 @dataclasses.dataclass(frozen=True)
 class LazyTensor:
-    """`read` takes all of a host's boxes at once, since they may share a compressed chunk."""
+    """A tensor that is read in boxes.
+
+    `read` takes all of a host's boxes at once, since they may share a compressed chunk.
+    """
 
     shape: tuple[int, ...]
     read: Callable[[Sequence[Box]], list[np.ndarray]]
@@ -56,7 +59,7 @@ class LazyTensor:
         return math.prod(self.shape)
 
     def take(self, axis: int, positions: np.ndarray) -> "LazyTensor":
-        """As `np.take`, but a position past the end gives zeros."""
+        """Selects positions as `np.take` does, but a position past the end gives zeros."""
         axis %= self.ndim
         length = self.shape[axis]
 
@@ -77,7 +80,7 @@ class LazyTensor:
         return LazyTensor(_with(self.shape, axis, len(positions)), read)
 
     def at(self, axis: int, position: int) -> "LazyTensor":
-        """One slice, without that axis."""
+        """Returns one slice along `axis`, without that axis."""
         axis %= self.ndim
         one = slice(position, position + 1)
 
@@ -88,7 +91,7 @@ class LazyTensor:
         return LazyTensor(_with(self.shape, axis), read)
 
     def unflattened(self, count: int) -> "LazyTensor":
-        """With its first axis cut into `count` equal parts, which become a new first axis."""
+        """Cuts the first axis into `count` equal parts, which become a new first axis."""
         rows = self.shape[0] // count
 
         def parts(box: Box) -> list[Box]:

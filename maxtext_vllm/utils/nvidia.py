@@ -28,12 +28,12 @@ _LISTED = "Check CUDA_VISIBLE_DEVICES against `nvidia-smi -L`."
 
 
 def has_device_node() -> bool:
-    """With none, JAX does not try to start CUDA."""
+    """Returns whether a GPU has a device node. With none, JAX does not try to start CUDA."""
     return any(node.exists() for node in (*_DRIVER_NODES, _WSL_NODE))
 
 
 def has_visible_gpu() -> bool:
-    """Whether there is one that CUDA_VISIBLE_DEVICES does not hide, working or not."""
+    """Returns whether there is a GPU that CUDA_VISIBLE_DEVICES does not hide, working or not."""
     if not has_device_node() or _listed_gpus() == []:
         return False
     try:
@@ -44,7 +44,7 @@ def has_visible_gpu() -> bool:
 
 
 def expected() -> bool:
-    """Whether the model is meant to run on an NVIDIA GPU."""
+    """Returns whether the model is meant to run on an NVIDIA GPU."""
     if platforms := _chosen_platforms():
         return platforms.startswith(("cuda", "gpu"))
     return has_visible_gpu() and not host.on_tpu()
@@ -56,7 +56,10 @@ def require_plugin_installed() -> None:
 
 
 def require_plugin_started(platform: str) -> None:
-    """`platform` is that of JAX's default backend. JAX falls back to the CPU with no error."""
+    """Raises if JAX fell back from an expected GPU to the CPU, which it does with no error.
+
+    `platform` is that of JAX's default backend.
+    """
     if platform == "cpu" and expected():
         require_plugin_installed()
         raise ConfigError(
@@ -67,7 +70,7 @@ def require_plugin_started(platform: str) -> None:
 
 @contextlib.contextmanager
 def explain_failed_start() -> Iterator[None]:
-    """Put it round the call that starts JAX, to add the remedy where JAX does raise an error."""
+    """Adds the remedy to JAX's error if CUDA fails. Put it round the call that starts JAX."""
     try:
         yield
     except RuntimeError as error:
@@ -77,7 +80,7 @@ def explain_failed_start() -> Iterator[None]:
 
 
 def visible_gpus() -> list[str]:
-    """In CUDA's order, as CUDA_VISIBLE_DEVICES names them: numbers, UUIDs or MIG names."""
+    """Returns the GPUs in CUDA's order, as CUDA_VISIBLE_DEVICES names them: number, UUID or MIG."""
     if (listed := _listed_gpus()) is not None:
         return listed
     with _nvml() as nvml:
@@ -85,7 +88,7 @@ def visible_gpus() -> list[str]:
 
 
 def total_memory(index: int) -> int:
-    """The bytes of the index-th visible GPU or MIG instance."""
+    """Returns the bytes of memory of the index-th visible GPU or MIG instance."""
     with _nvml() as nvml:
         handle = _handle(nvml, index)
         try:
@@ -100,7 +103,7 @@ def device_name(index: int) -> str:
 
 
 def _chosen_platforms() -> str:
-    """By the variables, or by a program's `jax.config.update`."""
+    """Returns the JAX platforms chosen by the environment, or with `jax.config.update`."""
     config = getattr(sys.modules.get("jax"), "config", None)
     choices = (
         os.environ.get("JAX_PLATFORMS"),
@@ -111,7 +114,10 @@ def _chosen_platforms() -> str:
 
 
 def _listed_gpus() -> list[str] | None:
-    """CUDA reads the list up to its first entry that names no GPU, such as -1."""
+    """Returns the entries of CUDA_VISIBLE_DEVICES, or None if it is unset.
+
+    CUDA reads the list up to its first entry that names no GPU, such as -1.
+    """
     if (value := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return None
     entries = map(str.strip, value.split(","))
@@ -158,7 +164,7 @@ def _handle(nvml: ModuleType, index: int) -> Any:
 
 
 def _cards(nvml: ModuleType) -> list[Any]:
-    """Leaves out those that a job's cgroup denies."""
+    """Returns the handle of each GPU, without those that a job's cgroup denies."""
     cards = []
     for index in range(nvml.nvmlDeviceGetCount()):
         with contextlib.suppress(nvml.NVMLError):
@@ -167,7 +173,7 @@ def _cards(nvml: ModuleType) -> list[Any]:
 
 
 def _first_mig_instance(nvml: ModuleType, card: Any) -> Any | None:
-    """What CUDA uses of a card that is partitioned."""
+    """Returns a partitioned card's first MIG instance, which is the one that CUDA uses, or None."""
     with contextlib.suppress(nvml.NVMLError):
         for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
             with contextlib.suppress(nvml.NVMLError):
@@ -176,7 +182,10 @@ def _first_mig_instance(nvml: ModuleType, card: Any) -> Any | None:
 
 
 def _require_nvmls_numbering(nvml: ModuleType) -> None:
-    """By default CUDA puts the fastest GPUs first, and memory would be sized for the wrong one."""
+    """Makes CUDA number unlike GPUs as NVML does. Raises if CUDA_DEVICE_ORDER says otherwise.
+
+    By default CUDA puts the fastest GPUs first, and memory would be sized for the wrong one.
+    """
     names = {nvml.nvmlDeviceGetName(card) for card in _cards(nvml)}
     if len(names) <= 1:
         return

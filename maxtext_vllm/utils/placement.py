@@ -12,7 +12,7 @@ from maxtext_vllm.utils.lazy_tensor import Box, LazyTensor, box_of
 
 
 def moved(array: Any, target: NamedSharding) -> jax.Array:
-    """`jax.device_put`, but a device array never goes by way of the host.
+    """Places an array as `jax.device_put` does, but a device array never goes by way of the host.
 
     JAX sends it there unless each new shard is one of the old. So it is regrouped by a program.
     """
@@ -33,7 +33,7 @@ def moved(array: Any, target: NamedSharding) -> jax.Array:
 
 
 def own_boxes(shape: tuple[int, ...], sharding: NamedSharding) -> list[Box]:
-    """The distinct shards of this host's devices."""
+    """Returns the boxes of the distinct shards on this host's devices."""
     indices = sharding.addressable_devices_indices_map(shape).values()
     return list(dict.fromkeys(box_of(index or (), shape) for index in indices))
 
@@ -47,7 +47,7 @@ def from_boxes(
 
 
 def from_every_host(mesh: Mesh, values: np.ndarray) -> np.ndarray:
-    """A row for each device, with its host's `values`. Every host must call this."""
+    """Returns a row for each device, with its host's `values`. Every host must call this."""
     as_bytes = values.view(np.uint8)  # JAX would cut 64 bits to 32.
     by_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
     with jax.transfer_guard("allow"):

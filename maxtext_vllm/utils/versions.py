@@ -28,7 +28,7 @@ def installed(name: str) -> str | None:
 
 
 def mismatch(name: str) -> str | None:
-    """What is wrong with the installed release, if there is one, and the remedy."""
+    """Returns what is wrong with the installed release, and the remedy, or None if nothing is."""
     remedy = f"pip install --no-deps --force-reinstall {name}=={TESTED[name]}"
     if name == "google-tunix":  # pip resolves older ones, since these declare bounds that clash.
         remedy += " qwix==0.1.10"

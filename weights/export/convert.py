@@ -1,4 +1,4 @@
-"""Hugging Face to MaxText, and back; and a LoRA adapter to PEFT's format."""
+"""Converts Hugging Face checkpoints to MaxText's and back, and LoRA adapters to PEFT's format."""
 
 import functools
 import logging
@@ -58,7 +58,7 @@ def to_maxtext(
     force: bool = False,
     allow_other_logits: bool = False,
 ) -> dict[str, Any]:
-    """Gives the settings with which MaxText loads what was written."""
+    """Writes a MaxText checkpoint, and returns the settings with which MaxText loads it."""
     values, source = _open(files, settings, out, force)
     theirs = read_config(values)
     name = settings.model_name or conventions.usual_name(theirs)
@@ -187,7 +187,7 @@ def _checkpoint_files(location: str) -> Iterator[Path]:
 
 
 def _companions(files: ModelFiles, settings: Config) -> dict[str, Path]:
-    """The files that are copied as they are, by their names in the output."""
+    """Returns the files that are copied as they are, by their names in the output."""
     files = companion_files(files, settings)
     tokenizer = ModelFiles(settings.tokenizer_path or files.source, token=files.token)
     found = {name: tokenizer.find(name) for name in _TOKENIZER_FILES}
@@ -223,7 +223,7 @@ class _Converted:
 def _write_companions(
     files: ModelFiles, settings: Config, values: Mapping[str, Any], dtype: str, folder: Path
 ) -> None:
-    """The tokenizer, and a config.json of what was written: text only, and not quantized."""
+    """Writes the tokenizer, and a config.json for the weights: text only, and not quantized."""
     for name, path in _companions(files, settings).items():
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, folder / name)
@@ -246,7 +246,7 @@ def _require_same_maths(departures: list[str], other: str) -> None:
 
 
 def _require_expressible(config: ModelConfig, model_name: str) -> None:
-    """MaxText fixes by family some things that a config.json can vary."""
+    """Raises unless MaxText can build this model: it fixes some things that config.json varies."""
     maxtext = family_of(config).maxtext
     period = maxtext.window_period(model_name)
     first = config.layers[0]

@@ -16,7 +16,7 @@ from maxtext_vllm.weights.lora.peft_config import CONFIG
 
 
 def write_adapter(folder: Path, adapter: Adapter, base: str, values: Mapping[str, Any]) -> None:
-    """`adapter` is in transformers' convention. `values` are the base's config.json."""
+    """Writes `adapter`, given in transformers' convention. `values` is the base's config.json."""
     in_memory = _names_in_memory(adapter.config, values)
     modules = {in_memory.get(name, name): update for name, update in _by_module(adapter)}
     tensors = {}
@@ -53,7 +53,10 @@ def _by_module(adapter: Adapter) -> Iterator[tuple[str, LowRank]]:
 
 
 def _names_in_memory(config: ModelConfig, values: Mapping[str, Any]) -> dict[str, str]:
-    """PEFT goes by those. A multimodal model nests its decoder, each family in its own way."""
+    """Maps the tensor table's module names to those in transformers' model, which PEFT goes by.
+
+    A multimodal model nests its decoder, each family in its own way.
+    """
     if "text_config" not in values:
         return {}
     import torch

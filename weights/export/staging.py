@@ -35,7 +35,7 @@ def check_destination(folder: Path, *, force: bool, inputs: Iterable[Path] = ())
 
 
 def _passes_through(path: Path, folder: Path) -> bool:
-    """Whether opening `path` takes anything that is in `folder`: the file, or a link on the way."""
+    """Returns whether opening `path` uses anything in `folder`: the file, or a link on the way."""
     for step in (path, *path.parents):
         if step.name not in ("", "..") and step.parent.samefile(folder):
             return True
@@ -45,14 +45,14 @@ def _passes_through(path: Path, folder: Path) -> bool:
 
 
 def _contents(folder: Path) -> list[Path]:
-    """config.json comes last: with it in place, the folder can be taken for a model."""
+    """Returns the folder's entries with config.json last, since that makes it pass for a model."""
     paths = (p for p in folder.iterdir() if p.name != _KEPT and not p.name.startswith(_PARTIAL))
     return sorted(paths, key=lambda path: path.name == "config.json")
 
 
 @contextlib.contextmanager
 def staged(folder: Path, *, force: bool) -> Iterator[Path]:
-    """A folder to fill, which then takes `folder`'s place.
+    """Yields a folder to fill, which then takes `folder`'s place.
 
     A mount point cannot be replaced. It is filled from within instead, an entry at a time.
     """
@@ -88,7 +88,10 @@ def _swap(scratch: Path, folder: Path, force: bool) -> None:
 
 
 def _move_entries(scratch: Path, folder: Path, force: bool) -> None:
-    """The folders in `scratch` say how far it has come, for `_discard`."""
+    """Replaces `folder`'s entries one by one. Folders in `scratch` record the progress.
+
+    `_discard` goes by them.
+    """
     check_destination(folder, force=force)
     (scratch / "moved").mkdir()
     _move(reversed(_contents(folder)), scratch / "moved")
@@ -102,7 +105,7 @@ def _move(paths: Iterable[Path], folder: Path) -> None:
 
 
 def _discard(scratch: Path, folder: Path) -> None:
-    """First it takes back a replacement that was cut short, or finishes one that is half in."""
+    """Removes `scratch`. First it undoes a replacement cut short, or finishes one half in."""
     if (scratch / "arriving").exists():
         _move(_contents(scratch / "arriving"), folder)
     elif (scratch / "moved").exists() and (scratch / "new").exists():
@@ -115,7 +118,7 @@ def _discard(scratch: Path, folder: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[bool]:
-    """False if another process holds it, or the file system has no locks."""
+    """Locks `folder`. Yields False if another process holds it, or the file system has no locks."""
     handle = os.open(folder, os.O_RDONLY)
     held = False
     try:

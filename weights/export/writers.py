@@ -28,7 +28,7 @@ type Tensors = Iterable[tuple[str, np.ndarray]]
 
 @contextlib.contextmanager
 def _writing() -> Iterator[None]:
-    """TensorStore and safetensors each report a full disk with an error of their own kind."""
+    """Raises `OSError` for a full disk, which TensorStore and safetensors report differently."""
     try:
         yield
     except (OSError, ValueError, safetensors.SafetensorError) as error:
@@ -39,7 +39,10 @@ def _writing() -> Iterator[None]:
 def write_maxtext(
     folder: Path, config: ModelConfig, tensors: Tensors, *, scanned: bool, notes: Mapping[str, Any]
 ) -> Path:
-    """Step 0 of a training state with no optimizer. Gives its `load_parameters_path`."""
+    """Writes step 0 of a training state with no optimizer, and returns its path within `folder`.
+
+    That path is the checkpoint's `load_parameters_path`.
+    """
     import orbax.checkpoint as ocp  # Slow to import, and only writing needs it.
 
     warn_if_untested("orbax-checkpoint")

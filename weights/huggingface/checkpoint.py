@@ -58,7 +58,7 @@ class LinkedTensors:
         self.layouts = {path: layout for path, layout in layouts.items() if layout}
 
     def _is_idle_bias(self, name: str) -> bool:
-        """AutoGPTQ gave every layer a bias."""
+        """Returns whether `name` is a quantized layer's zero bias, as AutoGPTQ gave each one."""
         weight = self._stored.get(name.removesuffix("bias") + "weight")
         return isinstance(weight, QuantizedTensor) and not self._stored[name].read().any()
 
@@ -111,14 +111,17 @@ class LinkedTensors:
         return min(dtypes) if len(dtypes) == 1 and "float" in min(dtypes) else "float32"
 
     def _quantized(self, path: str, link: Link) -> list[QuantizedTensor]:
-        """The tensors of a weight, if they are all quantized."""
+        """Returns the tensors of a weight if they are all quantized, or else an empty list."""
         stack = self._stack_of(path, link)
         stored = [self._stored[name] for name in ([stack.name] if stack else link.names)]
         quantized = [each for each in stored if isinstance(each, QuantizedTensor)]
         return quantized if len(quantized) == len(stored) else []
 
     def _layout(self, path: str, link: Link) -> Layout | None:
-        """None unless scales run along the weight's own inputs, alike in all of its tensors."""
+        """Returns the layout in which a weight can stay quantized, or None.
+
+        Its scales must run along the weight's own inputs, alike in all of its tensors.
+        """
         layouts = {each.layout for each in self._quantized(path, link)}
         if len(layouts) != 1:
             return None
@@ -159,7 +162,7 @@ class HuggingFaceWeights(LinkedTensors):
     def __init__(
         self, config: ModelConfig, files: ModelFiles, scheme: Scheme | None, *, unread: str = ""
     ) -> None:
-        """`unread` is a pattern for tensors that are another reader's."""
+        """Skips the tensors that match the pattern `unread`, which another reader takes."""
         found = _decoder_tensors(config, with_quantized(list_tensors(files), scheme))
         stored = {name: each for name, each in found.items() if not re.fullmatch(unread, name)}
         if config.vocab.tied and _has_own_head(stored):
@@ -180,7 +183,7 @@ def _has_own_head(stored: dict[str, Stored]) -> bool:
 
 
 def expected_layouts(config: ModelConfig, scheme: Scheme) -> dict[str, Layout]:
-    """What `layouts` would be if one scheme were used throughout, with no file to look at."""
+    """Returns what `layouts` would be if one scheme were used throughout. It reads no file."""
     scales = np.dtype(np.float32 if scheme.code == "fp8" else jnp.bfloat16)
     layouts = {}
     for path, link in links(config, model_shapes(config)).items():
@@ -196,7 +199,7 @@ def expected_layouts(config: ModelConfig, scheme: Scheme) -> dict[str, Layout]:
 
 
 def _decoder_tensors(config: ModelConfig, tensors: dict[str, Stored]) -> dict[str, Stored]:
-    """By the names in the family's table, without what transformers' text model does not read."""
+    """Returns the tensors that transformers' text model reads, by the family table's names."""
     if consolidated.EMBEDDING in tensors:
         tensors = dict(_from_consolidated(config, *pair) for pair in tensors.items())
     named = {usual_name(config, name): stored for name, stored in tensors.items()}
@@ -215,7 +218,10 @@ def usual_name(config: ModelConfig, name: str) -> str:
 
 
 def _from_consolidated(config: ModelConfig, name: str, stored: Stored) -> tuple[str, Stored]:
-    """These files pair adjacent columns in RoPE, where transformers' pair the two halves."""
+    """Returns a consolidated file's tensor under transformers' name, and in its order.
+
+    These files pair adjacent columns in RoPE, where transformers' pair the two halves.
+    """
     name = consolidated.tensor_name(name)
     if not name.endswith(("q_proj.weight", "k_proj.weight")):
         return name, stored

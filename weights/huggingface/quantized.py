@@ -31,7 +31,10 @@ _SCALE_DTYPES = {"float16": np.dtype(np.float16), "bfloat16": _BFLOAT16}
 
 @dataclasses.dataclass(frozen=True)
 class QuantizedTensor(Stored):
-    """`read` decodes it. `coded` is `[*experts, inputs, outputs]`, whichever way round that is."""
+    """A quantized tensor, which `read` decodes.
+
+    `coded` gives its codes as `[*experts, inputs, outputs]`, whichever way round the tensor is.
+    """
 
     layout: Layout
     coded: Callable[[], CodedMatrix]
@@ -85,7 +88,7 @@ def _require(holds: bool, name: str, scheme: Scheme) -> None:
 
 
 def _block(name: str, shape: tuple[int, ...], scales: tuple[int, ...], scheme: Scheme) -> Block:
-    """The outputs and inputs that share a scale, for a weight of `[*experts, outputs, inputs]`."""
+    """Returns how many outputs and inputs share a scale, in `[*experts, outputs, inputs]`."""
     *experts, outputs, inputs = shape
     counts = (*scales[len(experts) :], 1, 1)[:2]
     fitting = set()
@@ -99,7 +102,7 @@ def _block(name: str, shape: tuple[int, ...], scales: tuple[int, ...], scheme: S
 
 
 def _unpack(words: np.ndarray, bits: int, axis: int) -> np.ndarray:
-    """Unsigned integers, a byte each, from words that hold the first in their lowest bits."""
+    """Unpacks words into unsigned integers of a byte each. A word's lowest bits come first."""
     values = np.ascontiguousarray(np.moveaxis(words, axis, -1)).view(np.uint8)
     if bits == 4:
         values = np.stack([values & 15, values >> 4], axis=-1).reshape(*values.shape[:-1], -1)
@@ -120,7 +123,7 @@ def _layout(code: Code, group: int, scales: Stored, zeros: bool, act_order: bool
 
 
 def _read_scales(name: str, scales: Stored, layout: Layout, scheme: Scheme) -> np.ndarray:
-    """Bytes are exponents of 2."""
+    """Returns the scales in the layout's dtype. Those stored as bytes are exponents of 2."""
     _require("float" in scales.dtype or scales.dtype in ("uint8", "F8_E8M0"), name, scheme)
     values = scales.read()
     if scales.dtype == "uint8":
@@ -184,7 +187,7 @@ def _with_scales(
     code: Code,
     codes: Callable[[], np.ndarray],
 ) -> QuantizedTensor:
-    """Here codes, scales and zero points all have their outputs first."""
+    """Joins codes with their scales and zero points, all of which have their outputs first."""
     *experts, outputs, inputs = shape
     scales = _take(tensors, min(_scale_name(name) & tensors.keys(), default=f"{name}_scale"))
     zeros = tensors.pop(f"{name}_zero_point", None)
@@ -219,7 +222,10 @@ def _with_scales(
 
 
 def _gptq_or_awq(module: str, tensors: Tensors, scheme: Scheme) -> QuantizedTensor:
-    """Both have their inputs first. GPTQ packs a column's codes together, and AWQ a row's."""
+    """Returns a module's GPTQ or AWQ weight.
+
+    Both store their inputs first. GPTQ packs a column's codes together, and AWQ a row's.
+    """
     words, zeros, scales = (
         _take(tensors, f"{module}.{n}") for n in ("qweight", "qzeros", "scales")
     )
@@ -263,7 +269,7 @@ def _gptq_or_awq(module: str, tensors: Tensors, scheme: Scheme) -> QuantizedTens
 
 
 def _mxfp4(name: str, tensors: Tensors) -> QuantizedTensor:
-    """Blocks are `[experts, outputs, groups, 16]` bytes. The tensor has its inputs first."""
+    """Returns an MXFP4 tensor, inputs first. Blocks are `[experts, outputs, groups, 16]` bytes."""
     blocks = tensors.pop(f"{name}_blocks")
     scales = tensors.pop(f"{name}_scales")
     if (blocks.dtype, scales.dtype, blocks.shape) != ("uint8", "uint8", (*scales.shape[:3], 16)):

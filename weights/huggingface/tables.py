@@ -43,7 +43,7 @@ class Link:
 
     @property
     def columns(self) -> list[np.ndarray]:
-        """For a weight that is made of two tensors: which of its columns each one's rows are."""
+        """Returns, for a weight made of two tensors, which of its columns each one's rows are."""
         if self.form not in (Form.QKV_AND_Z, Form.B_AND_A):
             return []
         net = self.delta_net
@@ -80,7 +80,7 @@ class Link:
                 return *self.shape[:-1], 2 * self.shape[-1]
 
     def view(self, tensor: np.ndarray) -> np.ndarray:
-        """One of their tensors, arranged as our weight (or its part of that), with no copy.
+        """Returns a view of one of transformers' tensors as our weight, or as its part of that.
 
         Reading the view loads a checkpoint and writing to it exports one, so the two agree.
         """
@@ -97,7 +97,10 @@ class Link:
 
 @dataclasses.dataclass(frozen=True)
 class ExpertStack:
-    """Where transformers 5 can keep one matrix of every expert. The gate's comes first."""
+    """The tensor in which transformers 5 can keep one matrix of every expert.
+
+    The gate and the up projection share a tensor, in which the gate's matrix comes first.
+    """
 
     link: Link
     part: str  # The last word of our path.

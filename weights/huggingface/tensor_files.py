@@ -36,7 +36,7 @@ _NUMPY_DTYPES: dict[str, DTypeLike] = {
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
-    """Where it lies in a file as it is, `mapped` reads only what is indexed."""
+    """A stored tensor. If a file holds it as it is, `mapped` reads only what is indexed."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -49,7 +49,7 @@ class Stored:
 
 
 def list_tensors(files: ModelFiles) -> dict[str, Stored]:
-    """From the files' headers alone."""
+    """Returns the model's tensors by name. It reads only the files' headers."""
     tensors: dict[str, Stored] = {}
     for path in shards(files):
         for name, stored in tensors_in(path).items():
@@ -98,7 +98,10 @@ def _listed_shards(files: ModelFiles, index: Path) -> list[Path]:
 
 
 def tensors_in(path: Path) -> dict[str, Stored]:
-    """safetensors checks it. To read a tensor it would parse it again, and it has no FP8."""
+    """Returns the tensors in one file, by name.
+
+    safetensors only checks the file: it would parse it again to read a tensor, and it has no FP8.
+    """
     try:
         with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
             entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -164,7 +167,7 @@ class _Tensor:
         return self._typed(data)
 
     def mapped(self) -> np.ndarray:
-        """A checksum covers the whole tensor, so one that has it is read through once."""
+        """Maps the tensor into memory. If it has a checksum, it is first read through once."""
         with self._contents.opened() as file:
             file.seek(self._start)
             sizes = (min(_BLOCK, self._size - done) for done in range(0, self._size, _BLOCK))

@@ -19,7 +19,7 @@ MERGED_ADAPTERS = "maxtext_vllm_merged_adapters"
 
 
 class LowRank(NamedTuple):
-    """A kernel's update is `scale * a @ b`. Both are float32, and have their heads flattened."""
+    """A kernel's update, `scale * a @ b`. Both factors are float32, with their heads flattened."""
 
     a: np.ndarray
     b: np.ndarray
@@ -32,7 +32,7 @@ class LowRank(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Adapter:
-    """`updates` are by each kernel's path, for weights in `config`'s convention."""
+    """A LoRA adapter. `updates` are by each kernel's path, for weights in `config`'s convention."""
 
     location: str
     config: ModelConfig
@@ -48,7 +48,7 @@ class Adapter:
 
     @functools.cached_property
     def digest_of_factors(self) -> str:
-        """It is the same whatever alpha the adapter is given."""
+        """Returns a digest of A and B, which is the same whatever alpha the adapter is given."""
         digest = hashlib.sha256()
         for path, (a, b, _) in sorted(self.updates.items()):
             digest.update(repr((path, a.shape)).encode())
@@ -62,7 +62,10 @@ class Adapter:
         return hashlib.sha256(repr((self.digest_of_factors, scales)).encode()).hexdigest()
 
     def refolded(self, config: ModelConfig) -> "Adapter":
-        """For the same model in another convention. A kernel's fold is linear, and on outputs."""
+        """Returns the adapter for the same model in another convention.
+
+        Only B changes, since a kernel's fold is linear and acts on its outputs.
+        """
         updates = dict(self.updates)
         shapes = model_shapes(config)
         for path, fold in folds(self.config, config).items():
@@ -73,7 +76,10 @@ class Adapter:
 
 
 class Merged:
-    """A `Source`. The adapted kernels are float32, since 16 bits would round an update away."""
+    """A `Source` with an adapter merged into its weights.
+
+    The adapted kernels are float32, since 16 bits would round an update away.
+    """
 
     def __init__(self, base: Source, adapter: Adapter, *, is_beside_base: bool = False) -> None:
         self.config = base.config

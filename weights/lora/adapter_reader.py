@@ -23,7 +23,7 @@ from maxtext_vllm.weights.maxtext.stacking import is_scanned
 
 
 def is_peft(files: ModelFiles) -> bool:
-    """Whether an adapter is in PEFT's format, and not in a run's."""
+    """Returns whether an adapter is in PEFT's format, and not a run's Orbax checkpoint."""
     return "://" not in str(files) and not is_checkpoint_folder(files.folder)
 
 
@@ -39,7 +39,7 @@ def _identity(adapter: Adapter, values: Mapping[str, Any]) -> str:
 
 
 class AdapterReader:
-    """`values` are the base's config.json."""
+    """Reads adapters for one base model. `values` is the base's config.json."""
 
     def __init__(self, base: Source, values: Mapping[str, Any], settings: Config) -> None:
         self._values = values
@@ -94,7 +94,7 @@ class AdapterReader:
         return Adapter(adapter.location, trained, adapter.updates)
 
     def _recorded_form(self, record: RunRecord) -> str | None:
-        """A record that does not say is judged by the name of its base."""
+        """Returns the convention of the run's base: as recorded, or else judged by its name."""
         if record.base_convention:
             return record.base_convention
         if self._checkpoint and Path(record.base_name).name in Path(self._checkpoint).parts:
@@ -137,7 +137,7 @@ class AdapterReader:
         return self._published if form == "huggingface" else self._config
 
     def _form_matters(self, adapter: Adapter) -> bool:
-        """Whether MaxText stores one of the adapted kernels scaled, or in another order."""
+        """Returns whether MaxText stores one of the adapted kernels scaled, or in another order."""
         maxtexts = self._config
         if maxtexts.convention != "maxtext":
             name = self._settings.model_name or conventions.usual_name(maxtexts)

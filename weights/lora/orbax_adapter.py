@@ -26,7 +26,7 @@ _B = "_lora_b"
 
 
 def ranks(checkpoint: Checkpoint) -> dict[str, int]:
-    """By the name of each stored kernel that is adapted. Empty unless it holds an adapter."""
+    """Returns the rank of each adapted kernel, by its stored name. With no adapter it is empty."""
     shapes = checkpoint.shapes.items()
     return {name.removesuffix(_A): shape[-1] for name, shape in shapes if name.endswith(_A)}
 
@@ -87,7 +87,7 @@ def _alpha(checkpoint: Checkpoint, settings: Config, record: RunRecord | None) -
 def _match(
     checkpoint: Checkpoint, config: ModelConfig, found: Mapping[str, int], scan_axis: int | None
 ) -> dict[str, Stack]:
-    """The stack of each adapted kernel. An error unless every factor fits."""
+    """Returns the stack of each adapted kernel. Raises unless every factor fits."""
     stored = {n: shape for n, shape in checkpoint.shapes.items() if n.endswith((_A, _B))}
     axes = [SCAN_AXIS, 0] if scan_axis is None else [scan_axis]
     layouts = [

@@ -26,7 +26,7 @@ _LINEAR = Form.LINEAR, Form.MERGING, Form.QKV_AND_Z, Form.B_AND_A
 
 
 def linear_links(config: ModelConfig) -> dict[str, Link]:
-    """Of the kernels that are linear modules in transformers."""
+    """Returns the links of the kernels that are linear modules in transformers."""
     table = links(config, model_shapes(config))
     return {path: link for path, link in table.items() if link.form in _LINEAR}
 
@@ -45,7 +45,7 @@ def stored_tensors(files: ModelFiles) -> dict[str, Stored]:
 
 
 def read_adapter(files: ModelFiles, config: ModelConfig) -> Adapter:
-    """`config` is in transformers' convention."""
+    """Reads the adapter for the model `config`, which must be in transformers' convention."""
     peft = PeftConfig.read(files)
     stored = _of_the_decoder(stored_tensors(files), config)
     table = linear_links(config)
@@ -74,7 +74,7 @@ def read_adapter(files: ModelFiles, config: ModelConfig) -> Adapter:
 
 
 def _of_the_decoder(stored: dict[str, Stored], config: ModelConfig) -> dict[str, Stored]:
-    """Text does not pass through a vision tower, adapted or not."""
+    """Drops the tensors outside the decoder: text never passes through a vision tower."""
     usual = {name: usual_name(config, name) for name in stored}
     unread = family_of(config).unread_tensors(config, usual.values())
     return {n: s for n, s in stored.items() if not any(re.fullmatch(u, usual[n]) for u in unread)}
@@ -83,7 +83,7 @@ def _of_the_decoder(stored: dict[str, Stored], config: ModelConfig) -> dict[str,
 def _spellings(
     stored: Mapping[str, Stored], config: ModelConfig, table: Mapping[str, Link], files: ModelFiles
 ) -> dict[str, str]:
-    """The file's name for each adapted module, by its name in the family's table."""
+    """Returns the file's name for each adapted module, by its name in the family's table."""
     known = {module for link in table.values() for module in modules_of(link)}
     spelled = {}
     for name, tensor in stored.items():
@@ -101,7 +101,7 @@ def _spellings(
 
 
 def _joined(link: Link, parts: Mapping[int, LowRank]) -> LowRank:
-    """Two modules that are one kernel here. Their ranks add up."""
+    """Joins the updates of two modules that are one kernel here. Their ranks add up."""
     rows = []
     for index, part in parts.items():
         b = np.zeros((part.rank, link.shape[1]), np.float32)

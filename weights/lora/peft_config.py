@@ -75,7 +75,7 @@ class PeftConfig(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
 
 
 def _for_module[T](patterns: Mapping[re.Pattern[str], T] | None, module: str, default: T) -> T:
-    """The first pattern that matches the name's last parts wins."""
+    """Returns the value of the first pattern that matches the name's last parts, or `default`."""
     for pattern, value in (patterns or {}).items():
         if re.fullmatch(rf"(.*\.)?({pattern.pattern})", module):
             return value

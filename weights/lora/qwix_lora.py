@@ -31,7 +31,7 @@ def is_adapter(path: str) -> bool:
 
 
 def updates(actor: nnx.Module | None, adapters: Mapping[str, Any]) -> dict[str, Update]:
-    """By the path of each adapted kernel. An error unless `adapters` are exactly the actor's.
+    """Returns each adapted kernel's update, by path. Raises unless `adapters` match the actor's.
 
     A state does not hold the scale. It is in the rules that Qwix keeps on the model's class.
     """
@@ -55,7 +55,7 @@ def scales(actor: nnx.Module | None, adapters: Mapping[str, Any]) -> dict[str, f
 def quantized_weights(
     actor: nnx.Module | None, leaves: Mapping[str, Any]
 ) -> dict[str, qwix_quantized.Quantized]:
-    """By the path of each kernel. An error unless `leaves` are exactly the actor's."""
+    """Returns each quantized kernel, by path. Raises unless `leaves` are exactly the actor's."""
     if not leaves:
         return {}
     provider = _provider(actor, f"quantized weights ({next(iter(leaves))}), whose format")
@@ -93,7 +93,7 @@ def _provider(actor: nnx.Module | None, held: str) -> Any:
 
 
 def _attributes(actor: nnx.Module | None) -> Iterator[tuple[str, Any, str, Any]]:
-    """Of every module: the path, the module, the name and the value."""
+    """Yields the path, the module, the name and the value of every attribute of every module."""
     for parts, module in [] if actor is None else nnx.iter_modules(actor):
         for name, value in vars(module).items():
             yield tree_path([*map(str, parts), name]) or name, module, name, value

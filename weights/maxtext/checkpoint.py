@@ -92,7 +92,7 @@ def with_stored_vocab(config: ModelConfig, shapes: Shapes) -> ModelConfig:
 
 
 def require_only_padding(config: ModelConfig, table: Any, settings: Mapping[str, Any]) -> None:
-    """Rows past config.json's vocabulary are dropped, so they must not be tokens of the run's."""
+    """Raises if rows past config.json's vocabulary, which are dropped, may be the run's tokens."""
     rows = table.shape[0]
     size = config.vocab.size
     rounded_up = rows % _PADDED_TO == 0 and rows - size <= _MOST_PADDING
@@ -107,7 +107,7 @@ def require_only_padding(config: ModelConfig, table: Any, settings: Mapping[str,
 
 
 def sized(path: str, tensor: Any, vocab_size: int) -> Any:
-    """A NumPy, JAX or lazy table or head, cut or padded to the vocabulary."""
+    """Cuts or pads an embedding table or a head to the vocabulary. It may be NumPy, JAX or lazy."""
     if (axis := VOCAB_AXES.get(path)) is None or tensor.shape[axis] == vocab_size:
         return tensor
     if isinstance(tensor, LazyTensor):
@@ -140,7 +140,10 @@ def as_maxtext_runs_it(
     found: Shapes,
     origin: Origin,
 ) -> ModelConfig:
-    """`convert` leaves the name and settings that it wrote for among the checkpoint's notes."""
+    """Returns the config of the model that MaxText computes from this checkpoint.
+
+    `convert` leaves the name and settings that it wrote for among the checkpoint's notes.
+    """
     noted = {
         key: notes[key] for key in ("normalize_embedding_logits", "rope_use_scale") if key in notes
     }

@@ -31,13 +31,13 @@ def check_name(config: ModelConfig, model_name: str) -> None:
 
 
 def usual_name(config: ModelConfig) -> str:
-    """A MaxText name under which the maths is that of config.json."""
+    """Returns a MaxText name under which the maths is that of config.json."""
     maxtext = family_of(config).maxtext
     return maxtext.name_for(config) or maxtext.default_name
 
 
 def infer_name(config: ModelConfig) -> str:
-    """For a checkpoint that came with no name."""
+    """Returns a MaxText name for a checkpoint that came with none. Raises if that is ambiguous."""
     candidates = family_of(config).maxtext.ambiguous_names(config)
     if candidates:
         raise ConfigError(
@@ -52,9 +52,10 @@ def infer_name(config: ModelConfig) -> str:
 def maxtext_form(
     config: ModelConfig, model_name: str, settings: Mapping[str, Any], *, as_published: bool = False
 ) -> ModelConfig:
-    """The model that MaxText runs under this name. `settings` are MaxText's architecture keys.
+    """Returns the model that MaxText runs under this name.
 
-    `as_published` leaves out what MaxText is known to compute differently from the published model.
+    `settings` are MaxText's architecture keys. `as_published` leaves out what MaxText is known to
+    compute differently from the published model.
     """
     check_name(config, model_name)
     own_maths = family_of(config).maxtext.own_maths
@@ -69,7 +70,7 @@ def maxtext_form(
 
 
 def follows_layer_pattern(config: ModelConfig, model_name: str) -> bool:
-    """Whether the layers with full attention are those that have it in MaxText."""
+    """Returns whether the layers with full attention are those that have it in MaxText."""
     period = family_of(config).maxtext.window_period(model_name)
     mixers = (layer.attention for layer in config.layers)
     full = [m.cache_spec().kind == "full" for m in mixers]
@@ -127,7 +128,7 @@ def _attention(
 
 
 def departures(theirs: ModelConfig, maxtext: ModelConfig) -> list[str]:
-    """How MaxText's maths differs from config.json's, beyond what rescaled weights can absorb."""
+    """Lists how MaxText's maths differs from config.json's, beyond what rescaled weights absorb."""
     foldable = {
         "offset",
         "query_scale",

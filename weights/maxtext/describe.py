@@ -23,9 +23,10 @@ _FIRST_NORM = re.compile(r"(pre|post)_self_attention|input_layernorm")
 
 @dataclasses.dataclass(frozen=True)
 class Description:
-    """`sizes` are under config.json's names. `scan_axis` is None for an unscanned tree.
+    """What a checkpoint's names and shapes show of its model.
 
-    There are several `families` where they store the same tree, as a look-alike does.
+    `sizes` are under config.json's names. `scan_axis` is None for an unscanned tree. There are
+    several `families` where they store the same tree, as a look-alike does.
     """
 
     families: tuple[Family, ...]
@@ -61,7 +62,10 @@ def describe(shapes: Shapes, scan_axis: int | None = None) -> Description:
 
 
 def _matching_families(shapes: Shapes) -> tuple[Family, ...]:
-    """A tree may also have the markers of the families that its own builds on, which come first."""
+    """Returns the families with the last registered marker that the tree has.
+
+    A tree may also have the markers of the families that its own builds on, which come first.
+    """
     markers = dict.fromkeys(family.maxtext.marker for family in FAMILIES.values())
     paths = [part for path in shapes for part in fusion.parts(path)]
     for marker in reversed(markers):
@@ -71,7 +75,10 @@ def _matching_families(shapes: Shapes) -> tuple[Family, ...]:
 
 
 def _scan_axis(shapes: Shapes, embed: int) -> int:
-    """A stack of norms is [embed, layers] or [layers, embed]. A tie goes to MaxText's default."""
+    """Returns the scan axis, from whether a stack of norms is [embed, layers] or [layers, embed].
+
+    A tie goes to MaxText's default.
+    """
     norms = (
         shape[-2:]
         for path, shape in shapes.items()
@@ -81,7 +88,7 @@ def _scan_axis(shapes: Shapes, embed: int) -> int:
 
 
 def _layer_shapes(shapes: Shapes, scan_axis: int, suffix: str) -> LayerShapes:
-    """The shapes of one layer's weights, without the scan axis or the `suffix` on their names."""
+    """Returns the shapes of a layer of each stack, without the scan axis or the names' `suffix`."""
     stacks: dict[str, dict[str, Shape]] = {}
     layer_counts: dict[str, int] = {}
     pipeline = Pipeline.of(shapes, scan_axis)

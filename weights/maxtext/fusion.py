@@ -30,13 +30,13 @@ _EXPERTS = re.compile(r"(.*/)(wi|wi_0|wi_1|wo)")
 
 
 def parts(path: str) -> tuple[str, ...]:
-    """The model's weights that a stored one holds."""
+    """Returns the paths of the model's weights that a stored array holds."""
     match = _FUSED.fullmatch(path)
     return tuple(match[1] + part + match[3] for part in _PARTS[match[2]]) if match else (path,)
 
 
 def stored_shapes(shapes: Shapes, found: Shapes) -> Shapes:
-    """The model's `shapes`, fused and flattened as the arrays of the tree `found` are."""
+    """Returns the model's `shapes`, fused and flattened as the arrays of the tree `found` are."""
     fused = {_tail(path) for path in found if _FUSED.fullmatch(path)}
     flat = {_tail(path) for path in found if _is_flat(path, found)}
     stored = {}
@@ -53,7 +53,7 @@ def stored_shapes(shapes: Shapes, found: Shapes) -> Shapes:
 def split(
     path: str, tensor: Any, shapes: Shapes, settings: Mapping[str, Any]
 ) -> Iterator[tuple[str, Any]]:
-    """One layer's stored NumPy, JAX or lazy array, as the model's weights."""
+    """Splits one layer's stored NumPy, JAX or lazy array into the model's weights."""
     if isinstance(tensor, LazyTensor):
         yield from _split_lazily(path, tensor, shapes, settings)
         return
@@ -121,7 +121,7 @@ def _tensor_parallelism(origin: Origin) -> int | None:
 
 
 def unfused_shapes(layer: Mapping[str, Shape]) -> dict[str, Shape]:
-    """The inverse of `stored_shapes` for one layer, with no config.json."""
+    """Undoes `stored_shapes` for one layer, with no config.json."""
     shapes: dict[str, Shape] = {}
     for path, shape in layer.items():
         names = parts(path)
@@ -144,7 +144,7 @@ def unfused_shapes(layer: Mapping[str, Shape]) -> dict[str, Shape]:
 def _split_heads(
     names: tuple[str, ...], tensor: Any, shapes: Shapes, shards: int
 ) -> Iterator[tuple[str, Any]]:
-    """Each tensor-parallel shard of the run took its own slice for queries, keys and values."""
+    """Splits `qkv_proj`, where each tensor-parallel shard has its own queries, keys and values."""
     by_shard = tensor.reshape(*tensor.shape[:-2], shards, -1, tensor.shape[-1])
     start = 0
     for name in names:
@@ -167,7 +167,7 @@ def _fused_shape(path: str, shapes: Shapes) -> Shape:
 
 
 def _is_flat(path: str, found: Shapes) -> bool:
-    """Unless they are flattened, the experts have one axis more than their router."""
+    """Returns whether these experts are flattened, and so have as many axes as their router."""
     router = found.get(_router(path)) if _EXPERTS.fullmatch(path) else None
     return router is not None and len(found[path]) == len(router)
 
@@ -177,5 +177,5 @@ def _router(path: str) -> str:
 
 
 def _tail(path: str) -> str:
-    """The part of a path that is the same in every layer, scanned or not."""
+    """Returns the part of a path that is the same in every layer, scanned or not."""
     return re.sub(r".*(layers\w*|global_layer)/", "", path)

@@ -49,7 +49,10 @@ _READ_BYTES = 64 << 20
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """`arrays` and `keys` are by path in MaxText's tree, and hold the model's weights alone."""
+    """An open Orbax checkpoint.
+
+    `arrays` and `keys` are by path in MaxText's tree, and hold the model's weights alone.
+    """
 
     path: epath.Path
     kind: str
@@ -71,7 +74,7 @@ class Checkpoint:
         return HF_CONVENTION in self.arrays
 
     def match(self, config: ModelConfig, scan_axis: int | None) -> dict[str, Stack]:
-        """Where each of the model's weights lies. An error unless the whole tree fits."""
+        """Returns where each of the model's weights lies. Raises unless the whole tree fits."""
         bias_is_param = any(
             keys[:2] == ["params", "params"] and keys[-2:] == ["gate", "bias"]
             for keys in self.keys.values()
@@ -81,7 +84,7 @@ class Checkpoint:
         )
 
     def read(self, name: str, axes: tuple[int, ...] = ()) -> list[np.ndarray]:
-        """An array's slices along `axes` as separate buffers, each to be freed once used."""
+        """Returns an array's slices along `axes` as separate buffers, to be freed one by one."""
         if not axes:
             with reading(self.path, name):
                 return [self.arrays[name].read().result()]
@@ -89,7 +92,7 @@ class Checkpoint:
         return [layer for (layer,) in self._read_boxes(name, axes, [everything])]
 
     def lazy_layers(self, name: str, axes: tuple[int, ...]) -> list[LazyTensor]:
-        """As `read`. The first to be asked for some boxes reads them for all the others too."""
+        """Returns `read`'s slices lazily. The first one asked for some boxes reads them for all."""
         read_ahead: dict[tuple[Box, ...], dict[int, list[np.ndarray]]] = {}
 
         def read(layer: int, boxes: Sequence[Box]) -> list[np.ndarray]:
@@ -108,7 +111,7 @@ class Checkpoint:
     def _read_boxes(
         self, name: str, axes: tuple[int, ...], boxes: Sequence[Box]
     ) -> list[list[np.ndarray]]:
-        """Each box of each slice along `axes`. A chunk that holds none of them is not read."""
+        """Reads each box of each slice along `axes`, and skips chunks that hold none of them."""
         array = self.arrays[name]
         others = [axis for axis in range(array.ndim) if axis not in axes]
         layers = {
@@ -135,7 +138,10 @@ class Checkpoint:
 
 
 def _regions(array: ts.TensorStore) -> Iterator[tuple[slice, ...]]:
-    """Blocks of whole chunks: a chunk spans many layers, and must be decompressed only once."""
+    """Cuts an array into blocks of whole chunks, so that each is decompressed only once.
+
+    A chunk spans many layers.
+    """
     block = list(array.chunk_layout.read_chunk.shape or array.shape)
     for axis in reversed(range(len(block))):
         repeats = max(1, _READ_BYTES // (math.prod(block) * array.dtype.numpy_dtype.itemsize))
@@ -148,7 +154,7 @@ def _regions(array: ts.TensorStore) -> Iterator[tuple[slice, ...]]:
 
 
 def open_checkpoint(location: str | os.PathLike[str]) -> Checkpoint:
-    """From metadata alone. `location` is an item's folder, a step's, or a run's."""
+    """Opens a checkpoint without reading its weights. `location` is an item, step or run folder."""
     warn_if_untested("orbax-checkpoint")
     path = find_item(location)
     notes = _custom_metadata(step_metadata(path.parent))
@@ -187,7 +193,10 @@ def open_checkpoint(location: str | os.PathLike[str]) -> Checkpoint:
 
 
 def _weight_path(keys: list[str]) -> str | None:
-    """DiLoCo's model is its outer parameters. Only the replicas have what is no parameter."""
+    """Returns a leaf's path in the model, or None if it is not one of the model's weights.
+
+    DiLoCo's model is its outer parameters. Only the replicas have what is no parameter.
+    """
     if keys[0] == _REPLICAS:
         return tree_path(keys[1:]) if keys[1] == "nnx_aux" else None
     return tree_path(keys)
@@ -217,6 +226,6 @@ def _kind(leaves: list[list[str]]) -> str:
 
 
 def _custom_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Another writer may have put any JSON value there."""
+    """Returns the custom metadata if it is a dict. Another writer may put any JSON value there."""
     custom = metadata.get("custom_metadata")
     return custom if isinstance(custom, dict) else {}

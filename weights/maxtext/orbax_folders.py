@@ -25,7 +25,7 @@ _UNFINISHED = ".orbax-checkpoint-tmp"
 
 
 def find_item(location: str | os.PathLike[str]) -> epath.Path:
-    """`location` is an item's folder, a step's, or a run's."""
+    """Returns the folder of a complete item. `location` is an item, step or run folder."""
     text = os.fspath(location)
     if text.startswith("file://"):
         text = urllib.parse.unquote(text.removeprefix("file://"))
@@ -56,7 +56,7 @@ def find_item(location: str | os.PathLike[str]) -> epath.Path:
 
 
 def is_checkpoint_folder(folder: Path | None) -> bool:
-    """Whether a model's folder has an Orbax checkpoint, whole or not, and no other weights."""
+    """Returns whether a folder has an Orbax checkpoint, whole or not, and no other weights."""
     if folder is None or any(folder.glob("*.safetensors*")):
         return False
     path = epath.Path(folder)
@@ -65,7 +65,7 @@ def is_checkpoint_folder(folder: Path | None) -> bool:
 
 
 def folder_with_config(checkpoint: Path) -> str | None:
-    """`convert` writes a config.json two levels above its item."""
+    """Returns the folder with config.json, if any. `convert` puts it two levels above its item."""
     above = filter(is_checkpoint_folder, checkpoint.absolute().parents[:2])
     return next((str(p) for p in (checkpoint, *above) if (p / "config.json").is_file()), None)
 
@@ -100,7 +100,7 @@ def _children(folder: epath.Path) -> list[epath.Path]:
 
 
 def _steps(folder: epath.Path) -> list[epath.Path]:
-    """Newest first. Beside plain numbers, a name such as `best_5000` is a copy and no step."""
+    """Returns the steps, newest first. Beside plain numbers, a name like `best_5000` is a copy."""
     numbered = [child for child in _children(folder) if step_number(child) is not None]
     steps = [child for child in numbered if child.name.isdecimal()]
     steps = steps or [child for child in numbered if _item_in(child)]
@@ -111,7 +111,10 @@ def _steps(folder: epath.Path) -> list[epath.Path]:
 
 
 def _finished(item: epath.Path) -> bool:
-    """Orbax renames a folder when it is whole; where it cannot, it leaves a marker instead."""
+    """Returns whether an item's save completed.
+
+    Orbax renames a folder when it is whole; where it cannot, it leaves a marker instead.
+    """
     step = item.parent
     if _UNFINISHED in item.name or _UNFINISHED in step.name:
         return False

@@ -12,9 +12,10 @@ _CONVERTERS_AXIS = "checkpoint_sharding_axis"
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """`mesh` has each axis's size, and is empty if none is known.
+    """The mesh or the converter that wrote some weights.
 
-    `converted` weights were written by a converter, and so by no run.
+    `mesh` has each axis's size, and is empty if none is known. `converted` weights were written by
+    a converter, and so by no run.
     """
 
     mesh: Mapping[str, int]
@@ -28,7 +29,7 @@ class Origin:
 
     @classmethod
     def of_checkpoint(cls, shardings: Mapping[str, str], roots: set[str]) -> "Origin":
-        """`shardings` is Orbax's `_sharding` file, and `roots` are the first keys in the tree."""
+        """Infers the origin from Orbax's `_sharding` file and `roots`, the tree's first keys."""
         named = (each for each in map(json.loads, shardings.values()) if "axis_names" in each)
         mesh = next((dict(zip(s["axis_names"], s["shape"], strict=True)) for s in named), {})
         if roots == {"params", "step"} and mesh.keys() <= {_CONVERTERS_AXIS}:
@@ -37,5 +38,5 @@ class Origin:
 
     @property
     def is_maxtext_run(self) -> bool:
-        """No other trainer's mesh has this axis."""
+        """Returns whether the mesh is MaxText's: only that has an `autoregressive` axis."""
         return "autoregressive" in self.mesh

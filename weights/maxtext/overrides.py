@@ -21,12 +21,12 @@ from maxtext_vllm.weights.maxtext import conventions
 
 
 def maxtext_settings(config: ModelConfig) -> dict[str, Any]:
-    """The keys that describe this model to MaxText. One that cannot matter to it is left out."""
+    """Returns the keys that describe this model to MaxText, except those that cannot matter."""
     return {key: value for key, value in _described(config).items() if value is not None}
 
 
 def _described(config: ModelConfig) -> dict[str, Any]:
-    """With None for a key that any value of suits."""
+    """Returns MaxText's keys for this model, with None for a key whose value does not matter."""
     vocab = config.vocab
     names = config.layers[0].names
     mlps = [layer.mlp for layer in config.layers]
@@ -128,7 +128,7 @@ def _moe(moe: MoeConfig, dense_layers: int) -> dict[str, Any]:
 
 
 def check_overrides(config: ModelConfig, given: Mapping[str, Any]) -> None:
-    """config.json is the authority, so a key can only agree with it."""
+    """Raises if one of the given keys contradicts config.json, which is the authority."""
     settings = {"rope_type": "default", **FAMILY_DEFAULTS, **_described(config)}
     for key, value in given.items():
         ours = settings.get(key)
@@ -145,7 +145,7 @@ def check_overrides(config: ModelConfig, given: Mapping[str, Any]) -> None:
 
 
 def checked_config(values: Mapping[str, Any], settings: Config) -> ModelConfig:
-    """config.json's model, once the MaxText settings are known to agree with it."""
+    """Returns config.json's model. Raises unless the MaxText settings agree with it."""
     config = read_config(values)
     if settings.model_name:
         conventions.check_name(config, settings.model_name)

@@ -17,9 +17,10 @@ _NORM = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    """Each array leads with the `stages` axes: repeats, if there are several, and then stages.
+    """The layout of the layers in a pipeline.
 
-    A stage is one layer, or several in `folders`, or several on a scan axis in one folder.
+    Each array leads with the `stages` axes: repeats, if there are several, and then stages. A stage
+    is one layer, or several in `folders`, or several on a scan axis in one folder.
     """
 
     stages: tuple[int, ...]
@@ -44,7 +45,7 @@ class Pipeline:
         return math.prod(self.stages) * self.layers_per_stage
 
     def indexes(self, config: ModelConfig, count: int) -> range:
-        """Which of the `count` layers of the model's last kind are in the pipeline."""
+        """Returns which of the `count` layers of the model's last kind are in the pipeline."""
         if count < self.num_layers:
             raise WeightsError(
                 f"The pipeline holds {self.num_layers} layers, and config.json has {count} of that "

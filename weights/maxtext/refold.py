@@ -12,14 +12,17 @@ from maxtext_vllm.source import Source, model_shapes
 
 
 class Fold(NamedTuple):
-    """`weight * scale + shift`, and whether RoPE's pairs become adjacent (True) or halves."""
+    """The change to a weight between two conventions: `weight * scale + shift`.
+
+    `interleave` makes RoPE's pairs adjacent (True) or halves (False), or leaves them (None).
+    """
 
     scale: float = 1.0
     shift: float = 0.0
     interleave: bool | None = None
 
     def apply(self, weight: Any) -> Any:
-        """On a NumPy or JAX array. A 16-bit weight is widened rather than rounded again."""
+        """Folds a NumPy or JAX array. A 16-bit weight is widened rather than rounded again."""
         if self.interleave is not None:
             halves = (2, -1) if self.interleave else (-1, 2)
             weight = (
@@ -33,7 +36,7 @@ class Fold(NamedTuple):
 
 
 def folds(old: ModelConfig, new: ModelConfig) -> dict[str, Fold]:
-    """By path, for each weight that differs between the two conventions."""
+    """Returns the fold of each weight that differs between the two conventions, by its path."""
     a = old.vocab
     b = new.vocab
     table = a.embedding_scale / b.embedding_scale

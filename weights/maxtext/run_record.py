@@ -23,10 +23,11 @@ CHECKPOINTS = "checkpoints/actor"
 
 
 class RunRecord(pydantic.BaseModel, frozen=True, protected_namespaces=()):
-    """`base_weights` is the `weights_digest` of the model that the run loaded.
+    """A run's record of its base model and its LoRA alpha.
 
-    `base_notes` are the `conversion_notes` of that model, and `base_convention` is the form of its
-    weights, which the digest does not always show. An earlier release recorded neither.
+    `base_weights` is the `weights_digest` of the model that the run loaded. `base_notes` are the
+    `conversion_notes` of that model, and `base_convention` is the form of its weights, which the
+    digest does not always show. An earlier release recorded neither of those two.
     """
 
     lora_alpha: float

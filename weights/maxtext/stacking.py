@@ -42,7 +42,7 @@ class Stack(NamedTuple):
 
     @property
     def axes(self) -> tuple[int, ...]:
-        """Those that count layers. `paths` runs through them in row-major order."""
+        """Returns the axes that count layers. `paths` runs through them in row-major order."""
         first = len(self.stages)
         if self.axis is None:
             return tuple(range(first))
@@ -57,9 +57,9 @@ class Stack(NamedTuple):
 
 
 def tree_path(keys: Sequence[str]) -> str | None:
-    """A leaf's path without the wrappers that writers add. None for what is not the model's.
+    """Returns a leaf's path without the wrappers that writers add, or None if it is no weight.
 
-    That is the optimizer, step counts, random-number state, and towers that text does not use.
+    The optimizer, step counts, random-number state, and towers that text does not use get None.
     """
     if keys[0] == "nnx_aux":  # The training loop's place for what is no parameter.
         is_weight = "/".join(keys).removesuffix("/value").endswith(_ROUTER_BIASES)
@@ -82,13 +82,13 @@ def is_scanned(paths: Iterable[str]) -> bool:
 
 
 def is_router_bias(config: ModelConfig, path: str) -> bool:
-    """Whether this is a bias that only picks experts, which MaxText keeps apart from `Param`s."""
+    """Returns whether this is a bias that only picks experts, which is no `Param` in MaxText."""
     suffix = family_of(config).maxtext.router_bias
     return suffix is not None and path.endswith(suffix)
 
 
 def stacks(config: ModelConfig, axis: int | None, bias_axis: int = 0) -> dict[str, Stack]:
-    """The tree that MaxText keeps, scanned on `axis` or unscanned, largest arrays first."""
+    """Returns the tree that MaxText keeps, scanned on `axis` or unscanned, largest arrays first."""
     return _stacks(config, model_shapes(config), axis is not None, axis or 0, bias_axis, None)
 
 
@@ -129,7 +129,7 @@ class _Place(NamedTuple):
 def _places(
     config: ModelConfig, scanned: bool, pipeline: Pipeline | None
 ) -> dict[tuple[str, int], _Place]:
-    """By the name of a group of like layers, and a layer's index in it."""
+    """Returns where each layer is stored, by the name of its group of like layers and its index."""
     counts = collections.Counter(block.rpartition("_")[0] for block in dict.fromkeys(config.blocks))
     maxtext = family_of(config).maxtext
     period = maxtext.scan_period
@@ -209,7 +209,7 @@ def match_tree(
 
 
 def _scan_axes(config: ModelConfig, found: Shapes, given: int | None) -> list[int]:
-    """Those that are worth trying. On the wrong one, a stage would seem to have `embed` layers."""
+    """Returns the scan axes worth trying. On a wrong one, a stage seems to have `embed` layers."""
     if given not in (None, 0, 1):
         raise ConfigError(f"param_scan_axis={given} is not implemented. Only 0 and 1 are.")
     if given is not None:

@@ -63,7 +63,7 @@ def synthesize(found: Description, settings: Config) -> dict[str, Any]:
 
 
 def _family(found: Description, settings: Config) -> Family:
-    """The family that the settings name, which must be one that the checkpoint fits."""
+    """Returns the family that the settings name. Raises unless the checkpoint fits it."""
     if settings.model_name:
         model_type = family_of_model_name(settings.model_name).model_type
     elif "decoder_block" in settings.architecture:

@@ -43,7 +43,9 @@ from maxtext_vllm.weights.trainer.trainer_state import WHAT, TrainerState
 
 
 class LiveWeights:
-    """A `Source`. With only `nnx.Param`s it leaves out the router bias, which keeps its value.
+    """A trainer's state as a `Source`.
+
+    With only `nnx.Param`s it leaves out the router bias, which keeps its value.
 
     Args:
         state: What the trainer sent.
@@ -131,7 +133,7 @@ class LiveWeights:
         self.paths = {part for path in stored for part in fusion.parts(path)}
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
-        """On the trainer's devices, one stored array at a time."""
+        """Yields the weights on the trainer's devices, one stored array at a time."""
         shapes = model_shapes(self.config)
         names = self._links or self._stacks
         for name in sorted(names, key=lambda name: -math.prod(self._weights[name].shape)):

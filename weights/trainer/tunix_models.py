@@ -16,14 +16,14 @@ from maxtext_vllm.utils import versions
 
 
 def class_name(actor: Any) -> str | None:
-    """In full, if the actor is one of Tunix's own models, with LoRA or not."""
+    """Returns the full name of the actor's class if it is a model of Tunix's, with LoRA or not."""
     kind = qwix_rules.original_class(actor)
     name = f"{kind.__module__}.{kind.__name__}"
     return name if name.startswith("tunix.models.") else None
 
 
 def described(actor: Any) -> tuple[ModelConfig, jnp.dtype] | None:
-    """The model that the actor computes, and its activations' dtype. None if it is not Tunix's."""
+    """Returns the actor's config and its activations' dtype, or None if it is not Tunix's model."""
     if (name := class_name(actor)) is None:
         return None
     if name not in READERS:
@@ -71,7 +71,7 @@ def _split(
 
 
 def links(config: ModelConfig) -> dict[str, Link]:
-    """By the path in Tunix's state. Every weight of the model is in exactly one."""
+    """Returns the links by their paths in Tunix's state. Every weight is in exactly one."""
     einsums = bool(config.vocab.norm.offset)  # The models that are named as DeepMind's are.
     table: dict[str, tuple[str, ...]] = {
         "embedder/input_embedding": (EMBEDDING,),

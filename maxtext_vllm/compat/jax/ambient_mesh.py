@@ -12,7 +12,7 @@ from jax._src.config import mesh_context_manager
 
 @contextlib.contextmanager
 def no_ambient_mesh() -> Iterator[None]:
-    """A caller's mesh is part of every program's key, and may be of other devices than ours."""
+    """Leaves the caller's mesh, which is in every program's key and may be of other devices."""
     before = mesh_context_manager.swap_local(())
     try:
         with jax.set_mesh(None):

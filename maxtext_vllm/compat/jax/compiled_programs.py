@@ -20,7 +20,7 @@ _MOST_OF_THE_FREE_MAPPINGS = 0.75
 
 
 def mappings() -> tuple[int, int]:
-    """Gives how many memory mappings this process has, and how many it may have."""
+    """Returns how many memory mappings this process has, and how many it may have."""
     if sys.platform != "linux":
         return 0, sys.maxsize
     used = Path("/proc/self/maps").read_bytes().count(b"\n")
@@ -33,7 +33,7 @@ class ProgramBudget:
         self._fewest_mappings = sys.maxsize
 
     def make_room(self, shape: Hashable) -> None:
-        """Call this before running anything that is compiled for `shape`."""
+        """Drops the compiled programs if need be. Call it before running a program for `shape`."""
         if shape in self._shapes:
             return
         used, limit = mappings()

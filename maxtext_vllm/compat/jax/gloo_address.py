@@ -12,7 +12,7 @@ from jax._src.lib import _jax
 
 
 def bind_gloo_to(address: str) -> None:
-    """Before JAX has started its devices."""
+    """Makes CPU collectives listen on `address`. Call it before JAX has started its devices."""
 
     def cpu_client() -> Any:
         client = distributed.global_state.client

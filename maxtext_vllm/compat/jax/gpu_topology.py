@@ -90,7 +90,10 @@ class GpuHost(NamedTuple):
 
     @property
     def compiler_options(self) -> dict[str, str | int]:
-        """For `Lowered.compile` or `jax.jit`. Autotuning and CUB's sort would ask the GPU."""
+        """Returns the options for `Lowered.compile` or `jax.jit`.
+
+        They turn off autotuning and CUB's sort, which would ask the GPU.
+        """
         return {
             "xla_gpu_autotune_level": 0,
             "xla_gpu_enable_cub_radix_sort": False,
@@ -98,7 +101,7 @@ class GpuHost(NamedTuple):
         }
 
     def devices(self) -> list[jax.Device]:
-        """Devices that programs can be compiled for, and not run on."""
+        """Returns devices that programs can be compiled for, and not run on."""
         _start_plugin()
         _cuda_root()
         return list(_describe(self.gpu, self.chips, self.hosts))
@@ -113,9 +116,10 @@ def _describe(gpu: str, chips: int, hosts: int) -> list[jax.Device]:
 
 
 def _start_plugin() -> None:
-    """Unless JAX_PLATFORMS=cpu, the plugin asks a driver for its version, and gives up if none.
+    """Starts JAX's CUDA plugin, even with no driver.
 
-    This can go when the plugin registers its compiler before that check.
+    Unless JAX_PLATFORMS=cpu, the plugin asks a driver for its version, and gives up if there is
+    none. This can go when the plugin registers its compiler before that check.
     """
     jax.devices()  # JAX starts its plugins with its first back end.
     if "cuda" in xla_bridge._topology_factories:
@@ -135,7 +139,7 @@ def _start_plugin() -> None:
 
 
 def _cuda_root() -> Path:
-    """The folder with bin/ptxas: CUDA_ROOT, NVIDIA's wheel, or a toolkit on the PATH."""
+    """Returns the folder with bin/ptxas: CUDA_ROOT, NVIDIA's wheel, or a toolkit on the PATH."""
     if jaxlib_paths.cuda_path and Path(jaxlib_paths.cuda_path, "bin", "ptxas").exists():
         return Path(jaxlib_paths.cuda_path)
     if ptxas := shutil.which("ptxas"):
@@ -147,7 +151,7 @@ def _cuda_root() -> Path:
 
 
 def _target_config(gpu: _Gpu) -> str:
-    """XLA's GpuTargetConfigProto, as text."""
+    """Returns XLA's GpuTargetConfigProto, as text."""
     return f"""
         platform_name: "CUDA"
         device_description_str: "{gpu.kind}"

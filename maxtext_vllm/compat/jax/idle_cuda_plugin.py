@@ -13,7 +13,7 @@ _COMPLAINTS = ("jax_plugins.xla_cuda", "An NVIDIA GPU may be present")
 
 
 def silence_without_gpu() -> None:
-    """Call before JAX starts."""
+    """Silences the plugin's complaints about a missing GPU. Call it before JAX starts."""
     if nvidia.has_device_node():
         # With the check skipped, JAX would go on to start a hidden GPU, and raise an error.
         logging.getLogger("jax._src.xla_bridge").addFilter(_matters)

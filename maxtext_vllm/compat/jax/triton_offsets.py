@@ -20,7 +20,7 @@ def widen_for_bytes() -> None:
 
 
 def _offsets(original: Any, block_info: Any, nd_indexer: Any) -> Any:
-    """Only the offsets' width depends on the dtype."""
+    """Computes a byte array's offsets as an int16 array's. The dtype decides only their width."""
     array = block_info.full_shape_dtype
     if array.dtype.itemsize == 1:
         wider = array.update(dtype=jnp.dtype(jnp.int16))

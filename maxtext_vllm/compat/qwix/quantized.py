@@ -31,7 +31,7 @@ def complete_boxes() -> None:
 
 
 def is_part(path: str) -> bool:
-    """Whether this leaf of a state is the codes, the scales or the zero points of a weight."""
+    """Returns whether this leaf of a state is a weight's codes, scales or zero points."""
     return path.endswith(tuple(f"/array/{part}" for part in _PARTS))
 
 
@@ -40,7 +40,7 @@ def is_box(value: Any) -> bool:
 
 
 def parts(path: str, box: Any) -> dict[str, Any]:
-    """The variables in the box at `path`, by their paths in a state."""
+    """Returns the variables in the box at `path`, by their paths in a state."""
     found = {f"{path}/array/{part}": getattr(box.array, part) for part in _PARTS}
     return {name: variable for name, variable in found.items() if variable is not None}
 
@@ -51,7 +51,7 @@ class Quantized:
 
     @classmethod
     def of(cls, path: str, box: Any, leaves: Mapping[str, Any]) -> "Quantized":
-        """A state's leaves, to be read as those of the box at `path` are."""
+        """Wraps a state's leaves, so that they are read as those of the box at `path` are."""
         values = {name.rpartition("/")[2]: leaves[name] for name in parts(path, box)}
         return cls(box.array.replace(**values))
 

@@ -13,7 +13,7 @@ NO_NAME = "\n"
 
 
 def providers(modules: Iterable[Any]) -> list[Any]:
-    """One for each time that Qwix was applied to any of the modules."""
+    """Returns a provider for each time that Qwix was applied to any of the modules."""
     return [module._qwix_provider for module in modules if hasattr(module, "_qwix_provider")]
 
 
@@ -22,12 +22,12 @@ def rules(provider: Any) -> list[Any]:
 
 
 def name_of(module: Any) -> str:
-    """What Qwix matches a rule's `module_path` with."""
+    """Returns the name that Qwix matches a rule's `module_path` with."""
     return "/".join(map(str, getattr(module, "qwix_path", ())))
 
 
 def rename(module: Any, name: str) -> None:
-    """For Qwix's matching alone. The paths of the module's parameters stay as they are."""
+    """Renames a module for Qwix's matching alone. The paths of its parameters stay as they are."""
     module.qwix_path = tuple(name.split("/"))
 
 
@@ -37,13 +37,16 @@ def matches(rule: Any, name: str, operation: str = "dot_general") -> bool:
 
 
 def matmul_rule(provider: Any, module: Any, operation: str = "dot_general") -> Any | None:
-    """The rule by which Qwix adapts the module's product: the first that matches."""
+    """Returns the rule by which Qwix adapts the module's product: the first that matches."""
     name = name_of(module)
     return next((rule for rule in rules(provider) if matches(rule, name, operation)), None)
 
 
 def einsum_subscripts(module: Any, weight: str) -> str | None:
-    """For the product of A and B in the weight's shape, in one of Tunix's `Einsum` modules."""
+    """Returns the subscripts that multiply A and B into the weight's shape.
+
+    Returns None unless the module is one of Tunix's `Einsum`s, and the weight is adapted.
+    """
     adapted = getattr(module, f"{weight}_lora_einsum_str", None)
     if adapted is None or not hasattr(module, "einsum_str"):
         return None
@@ -53,18 +56,18 @@ def einsum_subscripts(module: Any, weight: str) -> str | None:
 
 
 def original_class(model: Any) -> type:
-    """Qwix gives the model that it adapts a class of its own."""
+    """Returns the class that the model had before Qwix adapted it and gave it one of its own."""
     kind: type = getattr(type(model), "_unquantized_type", type(model))
     return kind
 
 
 def is_being_adapted(module: Any) -> bool:
-    """Whether this is the call in which Qwix adds its parameters."""
+    """Returns whether this is the call in which Qwix adds its parameters."""
     return bool(getattr(module, "disable_quant_stats_update", False))
 
 
 def active_rules() -> list[Any]:
-    """Those of the provider that is watching this thread's call, whichever module it began in."""
+    """Returns the rules of the provider that watches this thread's call, wherever it began."""
     from qwix._src.interception import interception_manager as manager
 
     active = filter(manager.is_active, manager._interceptors)

@@ -22,7 +22,7 @@ _OPS = {
 def options(
     scale: float, soft_cap: float | None, mask: Array | None, first_key: Array | None
 ) -> dict[str, Any]:
-    """For `forward` and `backward`. The mask and the first keys are the same for every head."""
+    """Returns the options of `forward` and `backward`. All heads share the mask and first keys."""
     causal = base.Mask(
         None if mask is None else mask[:, None],
         k_start=None if first_key is None else first_key[:, None],
@@ -34,7 +34,7 @@ def options(
 def forward(
     implementation: Implementation, q: Array, k: Array, v: Array, **options: Any
 ) -> tuple[Array, tuple[Array, Array]]:
-    """The result; and each query's largest score, and its sum of exp(score - largest)."""
+    """Returns the result, and each query's largest score and its sum of exp(score - largest)."""
     return _call(_OPS[implementation], q, k, v, return_residuals=True, **options)
 
 
@@ -53,7 +53,7 @@ def backward(
 
 
 def _call(op: Any, *arguments: Any, **options: Any) -> Any:
-    """An op that is given its block sizes does not look them up, so it logs no miss.
+    """Calls an op with its default block sizes, so that it looks none up and logs no miss.
 
     This can go when a miss is silent.
     """

@@ -23,7 +23,7 @@ def splash_attention(
     soft_cap: float | None,
     block: int,
 ) -> Float[Array, "heads length value_dim"]:
-    """Causal, unless `mask` is given. `q` holds the scale."""
+    """Computes attention, which is causal unless `mask` is given. `q` must already be scaled."""
     config = splash.SplashConfig(
         block_q=block,
         block_kv=block,
@@ -47,7 +47,10 @@ def splash_attention(
 def _from_first_keys(
     causal: splash.SplashAttentionKernel, first_key: Array
 ) -> splash.SplashAttentionKernel:
-    """The kernel hands its mask function one integer for each query. Ours holds two indices."""
+    """Returns the kernel with each query limited to the keys from its `first_key` on.
+
+    The kernel hands its mask function one integer for each query. Ours holds two indices.
+    """
     if len(first_key) > 1 << _KEY_BITS:
         raise ValueError(f"{len(first_key)} keys cannot be indexed with {_KEY_BITS} bits.")
     ranges = jnp.arange(len(first_key), dtype=jnp.int32) << _KEY_BITS | first_key

@@ -24,9 +24,10 @@ class Blocks(NamedTuple):
 
 
 def may_skip_writes(num_tokens: int, window: int | None) -> bool:
-    """The kernel stores only the new keys that a chunk's last block of queries fetches.
+    """Returns whether the kernel may leave some of a chunk's new keys out of the cache.
 
-    So with a chunk that is longer than the window, the caller must store them.
+    It stores only those that the chunk's last block of queries fetches. So with a chunk that is
+    longer than the window, the caller must store them.
     """
     return window is not None and num_tokens > window
 

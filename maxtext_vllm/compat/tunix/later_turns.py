@@ -38,7 +38,7 @@ def continue_conversations() -> None:
 def _continuation(
     parser: Any, messages: list[Any], add_generation_prompt: bool, is_first_msg: bool
 ) -> str:
-    """What follows an answer and the end token that was sampled with it."""
+    """Returns the text that follows an answer and the end token that was sampled with it."""
     text: str = parser.parse([*_BEFORE, *messages], add_generation_prompt, True)
     text = text.split(_ANSWER, 1)[-1]
     added = map(str, getattr(parser.tokenizer, "added_tokens_decoder", {}).values())

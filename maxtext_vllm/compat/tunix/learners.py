@@ -14,9 +14,9 @@ from maxtext_vllm.compat.tunix import scoring as tunix_scoring
 
 @functools.cache
 def mend_learners(*actor_classes: type[nnx.Module]) -> None:
-    """Call this before a learner is made, and before a trainer is made for one of these classes.
+    """Patches Tunix once it is imported, which may be later or never. This does not import it.
 
-    Tunix may be imported later, or never, and this does not import it.
+    Call it before a learner is made, and before a trainer is made for one of these classes.
     """
     when_imported("tunix", lambda _: _patch(actor_classes))
 

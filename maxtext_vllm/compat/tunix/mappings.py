@@ -15,12 +15,12 @@ from maxtext_vllm.compat.patch import patch
 _MODULE = "tunix.generate.mappings"
 
 type Chooser = Callable[[Any, Callable[[], Any]], dict[str, Any] | None]
-"""Given a model and a way to get Tunix's mapping for it: a `MappingConfig`'s fields, or None."""
+"""Takes a model and a way to get Tunix's mapping. Returns a `MappingConfig`'s fields, or None."""
 
 
 @functools.cache
 def choose_mappings_with(choose: Chooser) -> None:
-    """Tunix may be imported later, or never, and this does not import it."""
+    """Has `choose` pick the mappings once Tunix is imported. This does not import it."""
     when_imported(_MODULE, lambda module: _patch(module, choose))
 
 

@@ -17,7 +17,7 @@ from maxtext_vllm.compat.patch import patch
 
 @functools.cache
 def train_in_float32(model_class: type[nnx.Module]) -> None:
-    """It applies to each model that holds one of this class, whose activations keep their dtype."""
+    """Has trainers widen each model that holds one of this class. Activations keep their dtype."""
     from tunix.sft.peft_trainer import PeftTrainer
 
     @patch(PeftTrainer, "__init__")

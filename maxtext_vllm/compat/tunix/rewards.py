@@ -32,7 +32,7 @@ def keep_ties() -> None:
 
     @patch(advantages, "_grouped_valid_stats")
     def from_the_best(original: Callable[..., Any], rewards: Any, valid: Any, size: int) -> Any:
-        """Every estimator gives the same advantages when a group's rewards move together."""
+        """Subtracts each group's best reward, which changes no estimator's advantages."""
         groups = np.asarray(rewards, np.float64).reshape(-1, size)
         counted = np.asarray(valid, bool).reshape(groups.shape) & np.isfinite(groups)
         best = groups.max(axis=1, keepdims=True, where=counted, initial=np.finfo(np.float32).min)

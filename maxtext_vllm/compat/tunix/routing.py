@@ -29,7 +29,7 @@ def for_every_token(rows: np.ndarray, length: int) -> np.ndarray:
 
 @functools.cache
 def keep_routed_experts(rollout_class: Any) -> None:
-    """In every cluster whose rollout is of this class."""
+    """Keeps the routed experts in the output of every cluster whose rollout is of this class."""
     keep_in_cluster()
     _patch_agentic_learner()
 

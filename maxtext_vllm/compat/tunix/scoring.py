@@ -160,7 +160,10 @@ def _patch_ppo() -> None:
         completion_tokens: jax.Array,
         micro_batch_size: int | None = None,
     ) -> Any:
-        """The rollout routes afresh when it scores, so a batch with experts is not left to it."""
+        """Returns the old policy's log-probabilities, from where GRPO takes them.
+
+        The rollout routes afresh when it scores, so a batch with experts is not left to it.
+        """
         tokens = prompt_tokens, completion_tokens
         batch = _batch.get()
         from_rollout = batch and batch.config.use_rollout_logps and not _asked(batch.config)
@@ -207,7 +210,7 @@ def _patch_ppo() -> None:
 
 
 def _asked(config: Any) -> list[str]:
-    """The corrections that a learner's config asks for."""
+    """Returns the corrections that a learner's config asks for."""
     return [name for name in _CORRECTIONS if getattr(config, name) is not None]
 
 

@@ -19,7 +19,7 @@ from maxtext_vllm.compat.patch import patch
 _STOCK = "tunix.rl.rollout.vllm_rollout.VllmRollout"
 
 type Chooser = Callable[[Any], type | None]
-"""Given an argument of the constructor: a subclass of `VllmRollout` if it is such an actor."""
+"""Takes an argument of the constructor. Returns a `VllmRollout` subclass if it is such an actor."""
 
 
 @functools.cache
@@ -37,7 +37,10 @@ def choose_class_with(choose: Chooser) -> None:
 
 @functools.cache
 def _with_base(cls: type, base: type) -> type:
-    """A user's own subclass keeps its methods, and reaches `base` through `super()`."""
+    """Returns a class that is both `cls` and `base`.
+
+    A user's own subclass keeps its methods, and reaches `base` through `super()`.
+    """
     if issubclass(cls, base):
         return cls
     return base if issubclass(base, cls) else type(cls.__name__, (cls, base), {})

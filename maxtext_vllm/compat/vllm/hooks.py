@@ -11,7 +11,7 @@ _last_config: Callable[[], Any]
 
 
 def set_active(active: bool) -> None:
-    """Off, the front end's hooks leave vLLM as it is, for a model that is not ours."""
+    """Turns the front end's hooks on or off. Off, they leave vLLM as it is, for others' models."""
     global _active
     _active = active
 
@@ -21,9 +21,9 @@ def is_active() -> bool:
 
 
 def check_engine_arguments(check: Callable[[Any, bool], None]) -> None:
-    """A platform sees only the config, in which vLLM's defaults have been filled in.
+    """Calls `check` with the `EngineArgs`, and whether they are those of vLLM's blocking `LLM`.
 
-    `check` is also told whether the arguments are those of vLLM's blocking `LLM`.
+    A platform sees only the config, in which vLLM's defaults have been filled in.
     """
     from vllm.engine.arg_utils import EngineArgs
     from vllm.usage.usage_lib import UsageContext
@@ -50,10 +50,12 @@ def last_config() -> Any:
 def check_every_request(
     check: Callable[[Any, Any], None], end_tokens: Callable[[Any], Sequence[int]]
 ) -> None:
-    """`check` is given the engine's config, which `Platform.validate_request` is not.
+    """Calls `check` with each request and the engine's config.
 
-    It takes over two of vLLM's checks. That of a grammar passes what is not enforced and refuses
-    some that is, and that of options beside drafts is about vLLM's own sampler.
+    `Platform.validate_request` is not given that config.
+
+    `check` takes over two of vLLM's checks. That of a grammar passes what is not enforced and
+    refuses some that is, and that of options beside drafts is about vLLM's own sampler.
 
     `end_tokens` is given vLLM's `ModelConfig`. With `--hf-config-path`, vLLM itself does not read
     the model's generation_config.json. With no such file it adds the default of transformers'

@@ -22,14 +22,17 @@ _BORROWED = {
 
 @functools.cache
 def _subclass(model_type: str) -> Any:
-    """It has its parent's `__name__`, by which transformers finds a model and a tokenizer."""
+    """Returns a subclass of the config class that vLLM borrows for `model_type`.
+
+    It has its parent's `__name__`, by which transformers finds a model and a tokenizer.
+    """
     parent = getattr(configs, _BORROWED[model_type])
     names = {"model_type": model_type, "__module__": __name__, "__qualname__": model_type}
     return type(parent.__name__, (parent,), names)
 
 
 def __getattr__(name: str) -> Any:
-    """Pickle looks a class up here, when a config comes to the engine's process."""
+    """Returns a subclass by name, for pickle, when a config comes to the engine's process."""
     if name not in _BORROWED:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return _subclass(name)
@@ -44,7 +47,10 @@ def keep_transformers_names() -> None:
 
 @contextlib.contextmanager
 def transformers_keeps_its_classes() -> Iterator[None]:
-    """When `hf_overrides` changes the type, vLLM gives the subclass its parent's place too."""
+    """Registers transformers' own config classes again on leaving.
+
+    When `hf_overrides` changes the type, vLLM gives the subclass its parent's place too.
+    """
     try:
         yield
     finally:

@@ -31,7 +31,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 def default_sizes(vocab: int, hidden: int, mlp: int, layers: int, heads: int) -> dict[str, int]:
-    """For a family's `defaults`."""
+    """Returns these sizes under config.json's names, for a family's `defaults`."""
     return {
         "vocab_size": vocab,
         "hidden_size": hidden,
@@ -64,7 +64,7 @@ def attention(fields: Fields, **overrides: Any) -> AttentionConfig:
 
 
 def biases(fields: Fields) -> dict[str, bool]:
-    """`attention_bias` covers all four projections."""
+    """Returns the attention's bias settings. `attention_bias` covers all four projections."""
     return dict.fromkeys(("qkv_bias", "out_bias"), fields.flag("attention_bias"))
 
 
@@ -81,9 +81,10 @@ def moe(
     top_k: str = "num_experts_per_tok",
     **settings: Any,
 ) -> MoeConfig:
-    """`spellings` are the names under which the family may count its experts.
+    """Reads a layer's mixture of experts.
 
-    The first that is present counts, so a default goes under the last.
+    `spellings` are the names under which the family may count its experts. The first that is
+    present counts, so a default goes under the last.
     """
     name = next((name for name in spellings if fields.get(name) is not None), spellings[0])
     experts = fields.count(name)
@@ -98,7 +99,7 @@ def moe(
 def sliding_layers(
     fields: Fields, by_default: Callable[[int], bool], kind: str = "sliding_attention"
 ) -> list[bool]:
-    """Whether each layer is of that kind, and not one with full attention."""
+    """Returns, for each layer, whether it is of that `kind` rather than one with full attention."""
     kinds = fields.get("layer_types")
     if kinds is None:
         return [by_default(index) for index in range(depth(fields))]

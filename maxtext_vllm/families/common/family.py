@@ -22,7 +22,7 @@ class TrainingRun(NamedTuple):
 
 
 class RewardModel(NamedTuple):
-    """It scores every token, with no activation; or else each step of a text, at its `step_tag`."""
+    """A reward model's scoring: of every token, with no activation, or of steps, at `step_tag`."""
 
     step_tag: int | None = None
 
@@ -37,12 +37,12 @@ class ScanFolders(NamedTuple):
 
 
 def separate_query_scale(attention: AttentionConfig, embed_dim: int, model_name: str) -> float:
-    """MaxText scales the queries as transformers does."""
+    """Returns transformers' scale, for a family whose queries MaxText scales in the same way."""
     return attention.query_scale
 
 
 def folded_query_scale(attention: AttentionConfig, embed_dim: int, model_name: str) -> float:
-    """The query kernel holds the scale."""
+    """Returns 1, for a family whose query kernel holds the scale in MaxText."""
     return 1.0
 
 
@@ -96,7 +96,7 @@ class MaxTextModel:
     """None where each layer of a block has a folder of its own."""
     scans: Callable[[ModelConfig], bool] = lambda config: True
     layer_suffixes: tuple[str, ...] = ("",)
-    """One for each layer that a MaxText layer holds. It ends the names of that layer's parts."""
+    """A suffix for each layer that a MaxText layer holds. It ends the names of its parts."""
     router_bias: str | None = None
     """The path in a layer of a bias that is no `Param`, and so is stacked on axis 0."""
     pipelines_last_layers: bool = False
@@ -129,12 +129,12 @@ class Family:
     model_type: str
     architecture: str
     defaults: Mapping[str, Any]
-    """transformers' own, for the fields that a config.json may leave out."""
+    """transformers' defaults for the fields that a config.json may leave out."""
     read: Callable[[Fields], ModelConfig]
     tensors: Table
     """One layer's weights."""
     outer_tensors: Table = dataclasses.field(default_factory=dict)
-    """Those outside the layers, beside the embedding, the final norm and the head."""
+    """The weights outside the layers, beside the embedding, the final norm and the head."""
     stacked_experts: Literal["outputs first", "inputs first"] | None = None
     """The axes of each expert's matrix, where transformers reads all of them from one tensor."""
     maxtext: MaxTextModel
@@ -143,7 +143,7 @@ class Family:
     unread_tensors: Callable[[ModelConfig, Collection[str]], list[str]] = lambda config, names: []
     """Patterns for stored tensors that transformers' text model does not read either."""
     mtp_tensors: Callable[[ModelConfig], Renames] | None = None
-    """Gives those of the first MTP layer the names of a model that has only that layer."""
+    """Gives the first MTP layer's tensors the names of a model that has only that layer."""
     multimodal_type: str | None = None
     """The `model_type` of a multimodal model that holds this one under `text_config`."""
     aliases: tuple[str, ...] = ()
@@ -152,6 +152,6 @@ class Family:
     """Parts of names as transformers has them in memory, each with its spelling in `tensors`."""
     overflows_float16: bool = False
     reasoning_parser: str | None = None
-    """vLLM's, where the model's answers cannot be read without one."""
+    """The name of vLLM's parser, where the model's answers cannot be read without one."""
     reward_models: Mapping[str, RewardModel] = dataclasses.field(default_factory=dict)
-    """By their architectures, beside transformers' classifiers."""
+    """The family's reward models by architecture, beside transformers' classifiers."""

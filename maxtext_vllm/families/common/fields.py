@@ -31,7 +31,7 @@ class Fields:
         raise ConfigError(f"config.json: {self._prefix}{name} {value}, but {reason}.")
 
     def get(self, name: str, default: Any = None) -> Any:
-        """A null reads as an absent field."""
+        """Returns a field's value, or its default. A null reads as an absent field."""
         candidates = (self.values.get(name), self._defaults.get(name))
         return next((value for value in candidates if value is not None), default)
 
@@ -50,7 +50,7 @@ class Fields:
         return float(value)
 
     def optional_count(self, name: str) -> int | None:
-        """Here a null turns the feature off, whatever the default."""
+        """Returns a count, or None. Here a null turns the feature off, whatever the default."""
         return self.count(name) if self.values.get(name) else None
 
     def optional_number(self, name: str) -> float | None:

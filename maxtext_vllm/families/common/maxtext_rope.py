@@ -14,7 +14,10 @@ LLAMA31_SCALING = Llama3Scaling(8.0, 1.0, 4.0, 8192)
 
 
 def has_fixed_scaling(rope_type: str | None) -> bool:
-    """Whether MaxText pairs adjacent columns, and scales by constants if `rope_use_scale`."""
+    """Returns whether this is the type that MaxText scales by constants, if `rope_use_scale`.
+
+    For that type it also pairs adjacent columns.
+    """
     return str(rope_type).startswith(LLAMA31_ROPE_TYPE)
 
 
@@ -28,7 +31,7 @@ def as_maxtext_runs_it(rope: Rope, rope_type: str | None, settings: Mapping[str,
 
 
 def rope_parameters(family: Family, model_name: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """config.json's field of that name, for a run with these settings."""
+    """Returns config.json's `rope_parameters` for a run with these settings."""
     rope = {"rope_type": "default", "rope_theta": float(settings["rope_max_timescale"])}
     rope_type = family.maxtext.rope_type(model_name) or settings.get("rope_type")
     if has_fixed_scaling(rope_type) and settings.get("rope_use_scale", True):

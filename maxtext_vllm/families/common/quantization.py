@@ -29,7 +29,10 @@ _FORMATS = (
 
 @dataclasses.dataclass(frozen=True)
 class Scheme:
-    """A checkpoint may mix several. Then `code` and the first of `blocks` are of the first."""
+    """How a checkpoint is quantized.
+
+    It may mix several schemes. Then `code` and the first of `blocks` are those of the first.
+    """
 
     method: str
     code: Code

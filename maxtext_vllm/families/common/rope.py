@@ -27,7 +27,7 @@ _REFUSED = ("alpha", "llama_4_scaling_beta", "max_trained_positions", "mrope_sec
 
 
 def rope_fields(fields: Fields, values: Mapping[str, Any] | None = None) -> Fields:
-    """As in transformers, the older `rope_scaling` wins where a file has both spellings."""
+    """Returns RoPE's fields. As in transformers, `rope_scaling` wins over `rope_parameters`."""
     name = "rope_scaling" if fields.mapping("rope_scaling") else "rope_parameters"
     if values is None:
         values = fields.mapping(name)
@@ -100,7 +100,7 @@ def read_rope(rope: Fields) -> Rope:
 
 
 def rope_values(rope: Rope) -> dict[str, Any]:
-    """What `read_rope` reads as this."""
+    """Returns the fields from which `read_rope` would read `rope`."""
     values: dict[str, Any] = {"rope_type": "default", "rope_theta": rope.theta}
     match scaling := rope.scaling:
         case None if rope.linear_factor == 1:

@@ -10,7 +10,10 @@ type Sizes = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class LayerShapes:
-    """Both are by the name of a layer or a stack of them. Shapes are by path within a layer."""
+    """The shapes of a checkpoint's layers, and how many layers there are.
+
+    Both fields are by the name of a layer or a stack of them. Shapes are by path within a layer.
+    """
 
     stacks: Mapping[str, Mapping[str, Shape]]
     layer_counts: Mapping[str, int]
@@ -31,7 +34,7 @@ class LayerShapes:
 def mlp_sizes(
     shapes: LayerShapes, experts: str = "num_local_experts", expert_width: str = "intermediate_size"
 ) -> Sizes:
-    """`experts` and `expert_width` are the family's names for those fields."""
+    """Returns the MLPs' sizes. `experts` and `expert_width` are the family's field names."""
     sizes: Sizes = {}
     if expert_kernel := shapes.find("wi_0", ()):
         sizes[experts] = expert_kernel[0]

@@ -51,7 +51,10 @@ def mlp(ours: str, theirs: str) -> Table:
 def experts(
     ours: str, theirs: str, parts: tuple[str, ...] = _THEIR_MLP, router: str = "gate"
 ) -> Table:
-    """`theirs` is the module that holds the experts and the router, or empty for the layer."""
+    """Returns the table for the experts and their router.
+
+    `theirs` is the module that holds them, or is empty if the layer itself does.
+    """
     prefix = f"{theirs}." if theirs else ""
     table = linear(f"{ours}/gate", prefix + router)
     for our_part, their_part in zip(_OUR_MLP, parts, strict=True):

@@ -16,10 +16,11 @@ _PATIENCE_SECONDS = 10
 
 
 class CountsAdapters(FailsRequestsAlone):
-    """vLLM counts only the adapters of the step at hand, which a running request may sit out.
+    """A scheduler that counts the LoRA adapters of all running requests against `max_loras`.
 
-    It then admits one adapter too many, and fails an assertion in the next step. It also lets a
-    request wait for as long as others keep the slots busy.
+    vLLM counts only the adapters of the step at hand, which a running request may sit out. It then
+    admits one adapter too many, and fails an assertion in the next step. It also lets a request
+    wait for as long as others keep the slots busy.
     """
 
     _running_adapters: tuple[int, set[int]] | None = None  # With the number of running requests.
@@ -31,7 +32,7 @@ class CountsAdapters(FailsRequestsAlone):
         return super().schedule(*args, **kwargs)
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
-        """vLLM asks this of each waiting request in turn, and passes over it on a no."""
+        """Returns whether a waiting request may start. vLLM asks of each, and skips it on a no."""
         if not super()._handle_blocked_waiting_request(request):
             return False
         if not (self.lora_config and request.lora_request):
@@ -51,9 +52,10 @@ class CountsAdapters(FailsRequestsAlone):
 
 
 class RefusesWhatCannotRun(FailsRequestsAlone):
-    """vLLM lets a request wait for room that an idle engine lacks, and all others behind it.
+    """A scheduler that fails a request that cannot run even alone.
 
-    And a lone request that outgrows the KV cache preempts itself and starts again, for ever.
+    vLLM lets a request wait for room that an idle engine lacks, and all others behind it. And a
+    lone request that outgrows the KV cache preempts itself and starts again, for ever.
     """
 
     _first_ready: Request | None = None
@@ -76,7 +78,10 @@ class RefusesWhatCannotRun(FailsRequestsAlone):
         return output
 
     def _let_lone_request_finish_its_step(self) -> None:
-        """Pages that a window or a state has left behind are freed only once the step has ended."""
+        """Has a lone request sit a step out if its last is in flight and pages may be short.
+
+        Pages that a window or a state has left behind are freed only once the step has ended.
+        """
         if len(self.running) == 1 and (request := self.running[0]).num_in_flight_tokens:
             tokens = min(
                 request.num_tokens + request.num_output_placeholders - request.num_computed_tokens,

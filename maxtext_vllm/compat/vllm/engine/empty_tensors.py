@@ -9,6 +9,6 @@ import torch
 
 
 def sendable_tensor(array: np.ndarray) -> torch.Tensor:
-    """Use it for every tensor that is handed to vLLM."""
+    """Returns the array as a torch tensor. Use it for every tensor that is handed to vLLM."""
     tensor = torch.from_numpy(array)
     return tensor if array.size else tensor.new_empty(array.shape)

@@ -20,7 +20,7 @@ def worker_of(vllm_config: Any) -> Any:
 
 
 def show_requests_to_worker() -> None:
-    """vLLM shows a worker a request only once it has hashed and scheduled it."""
+    """Shows the worker each request as it arrives. vLLM would first hash and schedule it."""
     from vllm.v1.engine.core import EngineCore
 
     @patch(EngineCore, "preprocess_add_request")
@@ -31,7 +31,10 @@ def show_requests_to_worker() -> None:
 
 
 def replace_grammar_manager(make: Callable[[Any], Any], applies: Callable[[Any], bool]) -> None:
-    """vLLM's gives every request to the back end that the first one chose."""
+    """Has `make` build the grammar manager of each engine whose config `applies` accepts.
+
+    vLLM's own gives every request to the back end that the first one chose.
+    """
     from vllm.v1.engine import core
 
     @patch(core, "StructuredOutputManager")
@@ -40,7 +43,10 @@ def replace_grammar_manager(make: Callable[[Any], Any], applies: Callable[[Any],
 
 
 def check_before_sleep(check: Callable[[int, Any], None]) -> None:
-    """vLLM pauses and aborts requests before it asks the worker, and stays paused on an error."""
+    """Has `check` run before the engine starts to sleep.
+
+    vLLM pauses and aborts requests before it asks the worker, and stays paused on an error.
+    """
     from vllm.v1.engine.core import EngineCore
 
     from maxtext_vllm.compat.vllm.engine.failed_requests import blaming_the_caller

@@ -7,6 +7,9 @@ import traceback
 
 
 def engine_owns_process() -> bool:
-    """Call while the engine is being constructed. Holds for forks, spawns and Ray's actors."""
+    """Returns whether the engine has a process to itself: a fork, a spawn or a Ray actor.
+
+    Call it while the engine is being constructed.
+    """
     callers = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
     return "EngineCoreProc.__init__" in callers

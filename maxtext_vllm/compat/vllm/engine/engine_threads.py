@@ -17,7 +17,10 @@ logger = logging.getLogger(__name__)
 
 
 class GuardsThreads(Scheduler):
-    """A scheduler, since every engine makes one before it starts its threads, on any worker."""
+    """Installs the hook that ends the process.
+
+    It is a scheduler, since every engine makes one before it starts its threads, on any worker.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

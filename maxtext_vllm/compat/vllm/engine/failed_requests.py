@@ -23,14 +23,17 @@ BAD_REQUEST = "Bad request: "
 
 @dataclasses.dataclass
 class OutputWithFailures(ModelRunnerOutput):
-    """A reason for each request that fails. It starts with `BAD_REQUEST` if it is the client's."""
+    """A step's output, with a reason for each request that fails.
+
+    A reason starts with `BAD_REQUEST` if the fault is the client's.
+    """
 
     failures: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @contextlib.contextmanager
 def blaming_the_caller() -> Iterator[None]:
-    """Only an error's text reaches the front end, which makes this one a 400."""
+    """Marks an error's text, which is all that reaches the front end, so that it answers 400."""
     try:
         yield
     except (ConfigError, WeightsError) as error:
@@ -62,6 +65,6 @@ class FailsRequestsAlone(Scheduler):
         return outputs
 
     def _uncache_pages(self, request_id: str) -> None:
-        """They may hold NaN."""
+        """Evicts the request's pages from the prefix cache, since they may hold NaN."""
         groups = self.kv_cache_manager.get_block_ids(request_id)
         self.kv_cache_manager.evict_blocks({page for group in groups for page in group})

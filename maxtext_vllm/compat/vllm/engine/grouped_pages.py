@@ -33,7 +33,7 @@ class PageGroups(NamedTuple):
 
 
 class _FreePages:
-    """In place of the pool's `FreeKVCacheBlockQueue`. Pages are taken from the `current` group."""
+    """Stands in for the pool's `FreeKVCacheBlockQueue`. Pages come from the `current` group."""
 
     def __init__(self, queues: list[FreeKVCacheBlockQueue], pages_in_each: int) -> None:
         self._queues = queues
@@ -66,7 +66,7 @@ class _FreePages:
 
 
 class _GroupedPool(BlockPool):
-    """vLLM's own pages are the first group's."""
+    """A pool with pages for each group. Those that vLLM itself makes are the first group's."""
 
     def __init__(self, groups: int, **options: Any) -> None:
         super().__init__(**options)
@@ -101,7 +101,10 @@ class _GroupedManager(KVCacheManager):
         self._homes: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()
 
     def get_computed_blocks(self, request: Request) -> Any:
-        """vLLM asks this of each request that has no pages, before it gives it any."""
+        """Chooses the request's group, and returns the prefix that is cached there.
+
+        vLLM calls this for each request that has no pages, before it gives it any.
+        """
         home = max(range(self._groups.groups), key=lambda group: self._appeal(request, group))
         self._homes[request] = home
         with self._within(home):

@@ -16,7 +16,7 @@ _PACKAGE = "vllm.entrypoints.generate.beam_search"
 
 
 class _AnyOf(int):
-    """Equal to each of the tokens. vLLM only compares with it, and reports it as the first."""
+    """An integer equal to each of the tokens. vLLM only compares it, and reports the first."""
 
     _tokens: list[int]
 
@@ -43,7 +43,7 @@ class _With:
 
 
 def stop_at_every_end_token(end_tokens: Callable[[Any], Sequence[int]]) -> None:
-    """`end_tokens` is given vLLM's `ModelConfig`."""
+    """Ends a beam at each id that `end_tokens` returns when it is given vLLM's `ModelConfig`."""
 
     def knowing_ends(searcher: Any) -> Any:
         listed = hooks.is_active() and end_tokens(searcher.renderer.model_config)

@@ -31,7 +31,10 @@ _GIVEN: contextvars.ContextVar[Decode | None] = contextvars.ContextVar("decode",
 
 
 class TextStream:
-    """A token's text depends on the tokens before it, so the last few are decoded with it."""
+    """Turns tokens into text, one at a time.
+
+    A token's text depends on the tokens before it, so the last few are decoded with it.
+    """
 
     def __init__(self, decode: Decode, prompt: Sequence[int]) -> None:
         self._decode = decode
@@ -40,7 +43,7 @@ class TextStream:
         self._known = decode(self._tokens)
 
     def step(self, token: int) -> str:
-        """The whole characters that this token adds."""
+        """Returns the whole characters that this token adds."""
         self._tokens.append(token)
         text = self._decode(self._tokens)
         whole = text.rstrip(_UNFINISHED)
@@ -59,7 +62,7 @@ class TextStream:
 
 
 def _context(decode: Decode, prompt: Sequence[int]) -> list[int]:
-    """The prompt's last character: its tokens so far, if it is unfinished.
+    """Returns the tokens of the prompt's last character: those so far, if it is unfinished.
 
     SentencePiece decodes a run of bytes as U+FFFD throughout if any part of it is cut.
     """

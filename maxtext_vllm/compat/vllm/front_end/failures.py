@@ -19,7 +19,10 @@ _raises = False
 
 
 def raise_failures() -> None:
-    """Is for vLLM's commands. A program gets an output whose `finish_reason` is "error"."""
+    """Makes a failed request raise an error, for vLLM's commands.
+
+    Without it, a program gets an output whose `finish_reason` is "error".
+    """
     global _raises
     _raises = True
 
@@ -53,7 +56,10 @@ def _pooled(state: Any, result: Any) -> Any:
 
 
 def _error(reason: str) -> Exception:
-    """`AsyncLLM.generate` aborts the request's other samples at this, and raises what it holds."""
+    """Returns an error at which `AsyncLLM.generate` aborts the request's other samples.
+
+    It then raises the error that this one wraps, which gives the reason.
+    """
     from vllm.v1.engine.async_llm import InputStreamError
 
     error: Exception = GenerationError(reason)

@@ -19,14 +19,14 @@ def set_type(
 
 
 def add_middleware(parser: argparse.ArgumentParser, classes: Collection[str]) -> None:
-    """Does nothing to the parser of a command that serves no HTTP."""
+    """Makes `classes` the default middleware, unless the parser's command serves no HTTP."""
     for action in parser._actions:
         if action.dest == "middleware":
             action.default = list(classes)  # The flag appends to this.
 
 
 def add_opposite(parser: argparse.ArgumentParser, name: str, flag: str) -> None:
-    """A flag that turns the argument `name` off. vLLM may add that argument after this call."""
+    """Adds a flag that turns the argument `name` off. vLLM may add that argument later."""
     if flag not in parser._option_string_actions:
         hidden = argparse.SUPPRESS
         parser.add_argument(flag, dest=name, action="store_false", default=hidden, help=hidden)
@@ -35,7 +35,7 @@ def add_opposite(parser: argparse.ArgumentParser, name: str, flag: str) -> None:
 def after_parsing(
     parser: argparse.ArgumentParser, complete: Callable[[argparse.Namespace], None]
 ) -> None:
-    """`complete` sees the flags and the values of `--config` together, and may change them."""
+    """Calls `complete` with the flags and the values of `--config` together. It may change them."""
 
     @patch(parser, "parse_known_args")
     def parse(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -17,7 +17,7 @@ _MODULE = "vllm.entrypoints.launchers.run_batch"
 
 
 def check_each_line(check: Callable[[str, Any], None]) -> None:
-    """`check` is given a line's URL and body, and may raise."""
+    """Calls `check`, which may raise, with each line's URL and body."""
     main = sys.modules["__main__"]
     is_main = getattr(main.__spec__, "name", None) == _MODULE
     run_batch: Any = main if is_main else importlib.import_module(_MODULE)
@@ -31,7 +31,7 @@ def check_each_line(check: Callable[[str, Any], None]) -> None:
 
         @property
         def body(self) -> Any:
-            """vLLM reads this as it runs the line, where an error is that line's alone."""
+            """Checks and parses the body. vLLM reads it as it runs the line, which fails alone."""
             check(self.url, self.written)
             return parse(self.model_dump(by_alias=True)).body
 

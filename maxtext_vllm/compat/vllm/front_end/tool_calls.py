@@ -38,7 +38,7 @@ def enforce_schemas() -> None:
 
 
 class _Enforces:
-    """Is mixed into the parser that gives a request its grammar, once the prompt is rendered."""
+    """A mix-in for the parser that gives a request its grammar, once the prompt is rendered."""
 
     def adjust_request(self, request: Any) -> Any:
         tools = request.tools
@@ -58,7 +58,7 @@ class _Enforces:
 
 
 def _function(tool: Any) -> Any:
-    """The Responses API puts a function's fields in the tool itself."""
+    """Returns a tool's function. The Responses API puts a function's fields in the tool itself."""
     return getattr(tool, "function", tool)
 
 
@@ -88,7 +88,7 @@ def _require_shown(tools: Any) -> None:
 
 
 def _require_grammar(request: Any) -> None:
-    """The tool parser has had its turn to give the request one."""
+    """Raises if a required, named or strict call has got no grammar from the tool parser."""
     choice = request.tool_choice
     if choice in (None, "none") or not request.tools or request.extract_structured_outputs():
         return

@@ -27,7 +27,7 @@ _IMPLIED_TYPES = {"properties": "object", "items": "array", "prefixItems": "arra
 def read_arguments(
     text: str, start: int, style: str, schema: dict[str, Any]
 ) -> tuple[dict[str, Any], int]:
-    """The arguments that the client will get, and where they end."""
+    """Returns the arguments that the client will get, and where in `text` they end."""
     properties = typed_properties(schema)
     arguments = {}
     end = start
@@ -41,12 +41,12 @@ def read_arguments(
 
 
 def typed_properties(parameters: dict[str, Any]) -> dict[str, Any]:
-    """A tool's parameters, each with all its types where vLLM looks for them."""
+    """Returns a tool's parameters, each with all its types where vLLM looks for them."""
     resource = referencing.jsonschema.DRAFT202012.create_resource(parameters)
     resolver = referencing.Registry().resolver_with_root(resource)  # Empty: nothing is fetched.
 
     def alternatives(schema: Any) -> list[dict[str, Any]]:
-        """The schema, and all that its references and branches lead to."""
+        """Returns the schema, and all that its references and branches lead to."""
         found: dict[int, dict[str, Any]] = {}
         left = [schema]
         while left:

@@ -14,7 +14,10 @@ from pathlib import Path
 
 
 def choose_start_method() -> None:
-    """A fork hangs if the parent has used JAX. A program may have; `vllm serve` has not."""
+    """Has `vllm serve` fork its engine on Linux, and everything else spawn it.
+
+    A fork hangs if the parent has used JAX. A program may have; `vllm serve` has not.
+    """
     name = "VLLM_WORKER_MULTIPROC_METHOD"
     if os.environ.get(name):
         return
@@ -25,7 +28,7 @@ def choose_start_method() -> None:
 
 
 def _leave_the_server() -> None:
-    """Or the engine would hold the server's port, and pass it the engine's own signals."""
+    """Drops the server's sockets, or the engine would hold its port and pass it its own signals."""
     signal.set_wakeup_fd(-1)
     gc.freeze()  # A collection would copy every page of the parent's objects.
     with open(os.devnull) as nothing:
@@ -36,6 +39,6 @@ def _leave_the_server() -> None:
 
 
 def _named(handle: int) -> bool:
-    """A pipe to the parent is a socket too, but has no name."""
+    """Returns whether a socket has a name. A pipe to the parent is a socket too, but has none."""
     with socket.socket(fileno=os.dup(handle)) as inherited:
         return bool(inherited.getsockname())

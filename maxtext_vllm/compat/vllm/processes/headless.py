@@ -13,7 +13,10 @@ from maxtext_vllm.compat.patch import patch
 
 @functools.cache
 def run_on_followers(function: str) -> None:
-    """The function of this name gets the `VllmConfig`, and returns when the engine stops."""
+    """Has followers call the named function, which gets the `VllmConfig`.
+
+    That function returns when the engine stops.
+    """
     from vllm.entrypoints.cli import serve
     from vllm.utils.import_utils import resolve_obj_by_qualname
 

@@ -21,7 +21,10 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 
 @functools.cache
 def end_children_with_their_parent() -> None:
-    """A spawned child calls this itself as it imports vLLM. A forked one inherits it."""
+    """Has each of vLLM's processes watch its parent.
+
+    A spawned child calls this itself as it imports vLLM. A forked one inherits it.
+    """
     _watch_if_vllms()
     multiprocessing.util.register_after_fork(_watch_if_vllms, lambda watch: watch())
 
@@ -32,7 +35,10 @@ def _watch_if_vllms() -> None:
 
 
 def _watch() -> None:
-    """Linux's own signal for this would come when the starting thread ends, not its process."""
+    """Kills this process once its parent has ended.
+
+    Linux's own signal for this would come when the starting thread ends, not its process.
+    """
     while (parent := multiprocessing.parent_process()) is None:  # A spawn is still importing.
         time.sleep(_SECONDS_BETWEEN_LOOKS)
     with contextlib.suppress(psutil.NoSuchProcess):

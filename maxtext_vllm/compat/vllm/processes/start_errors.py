@@ -22,7 +22,7 @@ _REPORT = "MAXTEXT_VLLM_START_REPORT"  # In the name of the file for an engine's
 
 
 class EngineStartError(RuntimeError):
-    """vLLM raises a `RuntimeError` here too."""
+    """The engine did not start. It is a `RuntimeError`, as vLLM's own error for that is."""
 
 
 def carry_engine_errors() -> None:
@@ -47,7 +47,10 @@ def carry_engine_errors() -> None:
 
 
 def _report_file(front_end: int) -> Path:
-    """It exists while that process waits for its engines, which wait for it before they start."""
+    """Returns the file in which an engine leaves its error for the process `front_end`.
+
+    It exists while that process waits for its engines, which wait for it before they start.
+    """
     return Path(tempfile.gettempdir(), f"maxtext-vllm-{os.environ[_REPORT]}-{front_end}")
 
 
@@ -60,7 +63,7 @@ def _report(record: logging.LogRecord) -> bool:
 
 
 def print_error_last() -> None:
-    """For a command. Bad input needs no traceback, and the log of the shutdown comes first."""
+    """Has a command print the error for bad input with no traceback, after the shutdown's log."""
     usual_hook = sys.excepthook
     last_words: list[str] = []
 

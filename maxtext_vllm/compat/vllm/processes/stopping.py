@@ -12,7 +12,10 @@ from maxtext_vllm.compat.patch import patch
 
 
 def heed_signals_while_starting() -> None:
-    """This can go when vLLM's `zmq_socket_ctx` stops swallowing `KeyboardInterrupt`."""
+    """Makes a signal stop the server while its engine is starting.
+
+    This can go when vLLM's `zmq_socket_ctx` stops swallowing `KeyboardInterrupt`.
+    """
 
     @patch(utils, "wait_for_engine_startup")
     def wait(original: Any, *arguments: Any, **options: Any) -> None:
