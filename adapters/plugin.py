@@ -49,18 +49,18 @@ def _install_checks() -> None:
     from maxtext_vllm.adapters.vllm.server import refusals, renderers
     from maxtext_vllm.compat.vllm import renamed_configs, routed_experts
     from maxtext_vllm.compat.vllm.engine import engine_core
-    from maxtext_vllm.compat.vllm.front_end import beam_search, detokenizer, failures
+    from maxtext_vllm.compat.vllm.front_end import beam_search, request_state
     from maxtext_vllm.compat.vllm.processes import start_errors
 
     renderers.register()
     hooks.check_engine_arguments(arguments.prepare_arguments)
     hooks.check_every_request(refusals.check_request, model.end_tokens)
+    hooks.leave_grammars_unchecked()
     engine_core.check_before_sleep(engine_flags.check_sleep)
     engine_core.replace_grammar_manager(_grammar_manager, model.is_ours)
     engine_core.show_requests_to_worker()
     beam_search.stop_at_every_end_token(model.end_tokens)
-    detokenizer.choose_detokenizers()
-    failures.report_failures()
+    request_state.install()
     when_imported("vllm.renderers.online_renderer", _enforce_tool_schemas)
     renamed_configs.keep_transformers_names()
     routed_experts.leave_check_to_worker()

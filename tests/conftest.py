@@ -50,12 +50,12 @@ _freeze, _unfreeze = gc.freeze, gc.unfreeze
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _few_objects_to_collect(_room_for_the_next_file):
+def _few_objects_to_collect(request, _room_for_the_next_file):
     """An engine's start and end each walk every object, nearly all of them modules and programs."""
     gc.collect()
     _freeze()
     with pytest.MonkeyPatch.context() as patches:
-        for name in "freeze", "unfreeze":
+        for name in () if request.node.get_closest_marker("real_gc") else ("freeze", "unfreeze"):
             patches.setattr(gc, name, lambda: None)
         yield
 

@@ -41,7 +41,8 @@ def run(args: argparse.Namespace) -> int:
     config = checked_config(values, settings)
     scheme = None if checkpoint_path(files, settings) else read_scheme(values)
     layouts = expected_layouts(config, scheme) if scheme else {}
-    if min(args.max_num_seqs, args.max_num_batched_tokens, args.max_model_len or 1) < 1:
+    counts = args.max_num_seqs, args.max_num_batched_tokens, args.max_model_len
+    if any(count is not None and count < 1 for count in counts):
         raise ConfigError("The lengths and counts must be 1 or more.")
     log_to_stderr()
     jax.config.update("jax_platforms", "cpu")  # Leaves a real accelerator to whoever is using it.

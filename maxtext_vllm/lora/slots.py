@@ -72,8 +72,9 @@ class LoraSlots:
         for key in adapters.keys() & self._slots.keys():
             self._slots.move_to_end(key)
         for key in [key for key in adapters if key not in self._slots]:
+            factors = adapters[key]()  # First, so that a failure costs no slot.
             _, slot = self._slots.popitem(last=False)
-            self._write(slot, adapters[key]())
+            self._write(slot, factors)
             self._slots[key] = slot
         return {key: self._slots[key] for key in adapters}
 

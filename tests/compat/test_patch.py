@@ -65,7 +65,8 @@ def test_a_copy_and_a_passing_change_need_the_attribute_too():
 
 
 def test_the_manual_lists_each_attribute_of_vllms_that_is_replaced():
-    files = [*ROOT.glob("maxtext_vllm/compat/vllm/**/*.py"), *ROOT.glob("adapters/**/*.py")]
+    folders = "maxtext_vllm/compat/vllm", "maxtext_vllm/compat/tpu_inference", "adapters/vllm"
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*.py")]
     call = r'(?<![\w.])(?:patch|patched|replace)\((?:\w+\.)*(\w+), "(\w+)"'
     found = {".".join(each) for file in files for each in re.findall(call, file.read_text())}
     table = (ROOT / "docs/contributing.md").read_text().partition("| For | Replaced |")[2]

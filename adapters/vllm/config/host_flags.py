@@ -9,7 +9,7 @@ from maxtext_vllm.errors import ConfigError
 _NODES = "maxtext_vllm.adapters.vllm.distributed.executor.HeadExecutor"
 _FOLLOWER = "maxtext_vllm.adapters.vllm.distributed.follower.follow"
 _RAY = "maxtext_vllm.adapters.vllm.distributed.ray_executor.RayHeadExecutor"
-_GOODBYE_SECONDS = 5
+_GOODBYE_SECONDS = 10  # Several API servers may use some of it first.
 
 
 def choose_executor(vllm_config: VllmConfig) -> None:

@@ -26,7 +26,9 @@ from maxtext_vllm.source import Source
 if TYPE_CHECKING:
     from vllm import LLM
 
-_OF_THE_FILES = {*SCHEME_KEYS, "auto_map"}
+# These are about the files, or are limits on the length that vLLM reads and the model has not.
+_LEFT_OUT = {*SCHEME_KEYS, "auto_map", "model_max_length", "n_positions"}
+_LEFT_OUT |= {"max_seq_len", "max_seq_length", "max_sequence_length", "seq_len", "seq_length"}
 
 
 def engine_for(
@@ -76,7 +78,13 @@ def _config_values(config: ModelConfig) -> dict[str, Any]:
     from maxtext_vllm.adapters.vllm.config.model import ARCHITECTURE
 
     values = text_config(json.loads(config.config_json))
-    return {key: value for key, value in values.items() if key not in _OF_THE_FILES} | {
+    kept = {key: value for key, value in values.items() if key not in _LEFT_OUT}
+    width = config.vocab.embed_dim
+    for attention in config.attentions[:1]:
+        if width % attention.heads:  # transformers refuses that, though it has a `head_dim`.
+            kept["hidden_size"] = width + -width % attention.heads
+            kept["head_dim"] = kept.get("head_dim") or attention.head_dim
+    return kept | {
         "architectures": [ARCHITECTURE],
         "vocab_size": config.vocab.size,
         "max_position_embeddings": config.max_positions,

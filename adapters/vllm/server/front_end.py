@@ -1,5 +1,6 @@
 """What the server and `run-batch` both set up, and the server's calls to the worker."""
 
+import contextlib
 import json
 
 from starlette.responses import JSONResponse
@@ -9,12 +10,12 @@ from vllm import envs
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 
 from maxtext_vllm.compat.vllm.engine.failed_requests import BAD_REQUEST
-from maxtext_vllm.compat.vllm.front_end import failures
+from maxtext_vllm.compat.vllm.front_end import request_state
 from maxtext_vllm.compat.vllm.processes import stopping
 
 
 def prepare() -> None:
-    failures.raise_failures()
+    request_state.raise_failures()
     stopping.end_with_the_engine()
 
 
@@ -78,7 +79,7 @@ class PausesForUpdates:
             scope.get("method") == "POST" and get_route_path(scope) == "/finish_weight_update"
         )
         engine = finishes and envs.VLLM_SERVER_DEV_MODE and scope["app"].state.engine_client
-        if not engine or await engine.is_paused():
+        if not engine:
             await self._app(scope, receive, send)
             return
         answer: list[Message] = []
@@ -86,10 +87,16 @@ class PausesForUpdates:
         async def hold(message: Message) -> None:
             answer.append(message)
 
-        await engine.pause_generation(mode="keep", clear_cache=False)
-        try:
-            await self._app(scope, receive, hold)
-        finally:
-            await engine.resume_generation()
+        async def pause_once_read() -> Message:
+            """A client that is slow to send its body must not hold up the others."""
+            message = await receive()
+            is_last = message["type"] == "http.request" and not message.get("more_body")
+            if is_last and not await engine.is_paused():
+                await engine.pause_generation(mode="keep", clear_cache=False)
+                afterwards.push_async_callback(engine.resume_generation)
+            return message
+
+        async with contextlib.AsyncExitStack() as afterwards:
+            await self._app(scope, pause_once_read, hold)
         for message in answer:
             await send(message)

@@ -10,7 +10,7 @@ import msgspec
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.pooling_params import PoolingParams
-from vllm.sampling_params import SamplingParams, StructuredOutputsParams, check_json_nesting
+from vllm.sampling_params import SamplingParams
 
 from maxtext_vllm.adapters.vllm.options import Options
 from maxtext_vllm.compat.vllm.sampling_params import verify_fields
@@ -107,24 +107,7 @@ def check_request(request: Any, vllm_config: VllmConfig) -> None:
             "routed_experts_prompt_start", "has no effect without --enable-return-routed-experts"
         )
     if structured := params.structured_outputs:
-        _check_constraint(structured, vllm_config)
         structured._backend = _backend_for(params, vllm_config)
-
-
-def _check_constraint(structured: StructuredOutputsParams, vllm_config: VllmConfig) -> None:
-    """Refuses what would crash a grammar's library before it could refuse it."""
-    if vllm_config.model_config.skip_tokenizer_init:
-        refuse("structured_outputs", "needs a tokenizer. Drop --skip-tokenizer-init")
-    for name in "choice", "grammar", "json", "structural_tag":
-        given = getattr(structured, name)
-        if given == [] or (isinstance(given, str) and not given.strip()):
-            refuse("structured_outputs", f"has an empty {name}. Fill it, or leave it out")
-    if structured.json_object is False:
-        refuse("structured_outputs", "has a json_object that is false. Leave it out")
-    if "\0" in (structured.regex or ""):
-        refuse("structured_outputs", "has a NUL character in its regex. Remove it")
-    check_json_nesting(structured.json)
-    check_json_nesting(structured.structural_tag, structural_tag=True)
 
 
 def _backend_for(params: SamplingParams, vllm_config: VllmConfig) -> str:

@@ -106,12 +106,13 @@ def _require_text(prompt: Mapping[str, Any]) -> None:
 
 def _text_only(messages: Iterable[Any]) -> list[Any]:
     """Returns messages that can be read again: pydantic gives their lists as iterators."""
-    result = [
-        {key: list(value) if isinstance(value, Iterator) else value for key, value in each.items()}
-        for each in messages
-    ]
-    for message in result if hooks.is_active() else ():
-        parts = message.get("content")
+    result = list(messages)
+    for index, message in enumerate(result):
+        if not isinstance(message, Mapping):  # vLLM refuses it.
+            continue
+        lists = {key: list(value) for key, value in message.items() if isinstance(value, Iterator)}
+        result[index] = {**message, **lists}
+        parts = result[index].get("content") if hooks.is_active() else None
         for part in parts if isinstance(parts, list) else ():
             if isinstance(part, Mapping):
                 names = [str(part.get("type")), *(key for key in part if part[key] is not None)]

@@ -14,7 +14,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from maxtext_vllm.compat.patch import patch
+from maxtext_vllm.compat.patch import patch, replace
 
 
 @functools.cache
@@ -23,7 +23,7 @@ def keep_fractions() -> None:
 
     # The rewards are all that the module makes with `zeros_like`, in the middle of a long method.
     floating = {"zeros_like": functools.partial(jnp.zeros_like, dtype=jnp.float32)}
-    ppo_learner.jnp = types.SimpleNamespace(**vars(ppo_learner.jnp) | floating)
+    replace(ppo_learner, "jnp", types.SimpleNamespace(**vars(jnp) | floating))
 
 
 @functools.cache

@@ -54,14 +54,17 @@ def check_every_request(
 
     `Platform.validate_request` is not given that config.
 
-    `check` takes over two of vLLM's checks. That of a grammar passes what is not enforced and
-    refuses some that is, and that of options beside drafts is about vLLM's own sampler.
+    vLLM's check of options beside drafts is skipped, since it is about vLLM's own sampler. So are
+    those of a named grammar back end, which `check` takes over.
 
     `end_tokens` is given vLLM's `ModelConfig`. With `--hf-config-path`, vLLM itself does not read
     the model's generation_config.json. With no such file it adds the default of transformers'
     config class, at which `generate` does not stop.
     """
+    from vllm.config import StructuredOutputsConfig
     from vllm.v1.engine.input_processor import InputProcessor
+
+    any_backend = StructuredOutputsConfig(backend="auto")
 
     @patch(InputProcessor, "process_inputs")
     def process(original: Any, self: InputProcessor, *args: Any, **kwargs: Any) -> Any:
@@ -70,9 +73,22 @@ def check_every_request(
         processor = copy_with(
             self,
             speculative_config=None,
-            structured_outputs_config=None,
+            structured_outputs_config=any_backend,
             generation_config_fields={"eos_token_id": list(end_tokens(self.model_config))},
         )
         request = original(processor, *args, **kwargs)
         check(request, self.vllm_config)
         return request
+
+
+def leave_grammars_unchecked() -> None:
+    """vLLM's check passes what is not enforced, refuses some that is, and has no bound on its time.
+
+    Its validators of bodies and its tool parsers call it too.
+    """
+    from vllm.v1.structured_output import backend_xgrammar
+
+    @patch(backend_xgrammar, "validate_xgrammar_grammar")
+    def validate(original: Any, *args: Any, **kwargs: Any) -> None:
+        if not _active:
+            original(*args, **kwargs)

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from maxtext_vllm.adapters.cli.main import main
 from tests.helpers import published
 from tests.helpers.models import slow_unless
 from tests.helpers.published import compiled
@@ -139,6 +140,12 @@ def test_a_bad_speculative_config_is_refused(flag, message, tmp_path):
     command = ["compile", tmp_path, "--topology", "h100-1", "--speculative-config", flag]
     result = subprocess.run([published.COMMAND, *command], capture_output=True, text=True)
     assert result.returncode == 2 and message in result.stderr
+
+
+def test_a_length_of_0_is_refused(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(published.SMALL))
+    assert main(["compile", str(tmp_path), "--topology", "h100-1", "--max-model-len", "0"]) == 2
+    assert "1 or more" in capsys.readouterr().err
 
 
 def test_llama_70b_does_not_fit_one_h100(tmp_path):

@@ -8,7 +8,13 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from maxtext_vllm import MaxTextRollout, decode_with_tunix, initialize, load_model
+from maxtext_vllm import (
+    MaxTextRollout,
+    TunixMaxTextAdapter,
+    decode_with_tunix,
+    initialize,
+    load_model,
+)
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.weights.maxtext.orbax_files import open_checkpoint
@@ -375,3 +381,15 @@ def test_verify_rollout_passes_and_can_fail(tiny_llama, capsys):
     assert 4 <= int(tokens) <= 32 and 0 < float(largest) < 1e-4
     assert_close([float(ratio) for ratio in ratios], 1, 1e-4)
     assert main([*command, "--tolerance", "1e-9"]) == 1
+
+
+def test_vllm_is_told_of_the_actors_own_model_whatever_its_width(tmp_path):
+    """transformers refuses this config, and vLLM would cut the length to `seq_length`."""
+    sizes = {"num_attention_heads": 6, "num_key_value_heads": 2, "seq_length": 4}
+    folder = models.copy_of("llama3.1", tmp_path / "model", **sizes, hidden_size=40)
+    actor = TunixMaxTextAdapter(load_model(folder, load_format="dummy", dtype="float32"))
+    config = rl.rollout_config()
+    rollout = MaxTextRollout(actor, None, None, config)
+    told = rollout._llm.model_config.hf_config
+    assert (told.num_hidden_layers, told.num_attention_heads) == (len(actor.base.config.layers), 6)
+    assert rl.gap(rollout, actor, config) < 1e-4

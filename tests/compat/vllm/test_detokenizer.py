@@ -7,9 +7,8 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from vllm import SamplingParams
-from vllm.plugins import load_general_plugins
-from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
+from maxtext_vllm.compat.vllm.front_end.detokenizer import detokenizer_for
 from tests.helpers import byte_tokens
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"
@@ -30,11 +29,10 @@ def spelt(text, words):
 
 
 def streamed(tokenizer, prompt, tokens, **options):
-    load_general_plugins()
     request = types.SimpleNamespace(
         request_id="r", prompt_token_ids=prompt, sampling_params=SamplingParams(**options)
     )
-    detokenizer = IncrementalDetokenizer.from_new_request(tokenizer, request)
+    detokenizer = detokenizer_for(tokenizer, request)
     pieces = []
     for token in tokens:
         detokenizer.update([token], False)

@@ -20,8 +20,6 @@ from vllm.v1.engine.detokenizer import (
     uses_fast_detokenizer,
 )
 
-from maxtext_vllm.compat.patch import patch
-
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _MOST_BYTES = 4  # Of a character, and so the most tokens that one can take.
 
@@ -116,11 +114,9 @@ def decoding_with(decode: Decode | None) -> Iterator[None]:
         _GIVEN.reset(token)
 
 
-def choose_detokenizers() -> None:
-    @patch(IncrementalDetokenizer, "from_new_request")
-    def choose(original: Any, tokenizer: Any, request: Any) -> Any:
-        if decode := _GIVEN.get():
-            return _GivenDetokenizer(decode, request)
-        if uses_fast_detokenizer(tokenizer):
-            return _FastDetokenizer(tokenizer, request)
-        return original(tokenizer, request)
+def detokenizer_for(tokenizer: Any, request: Any) -> Any:
+    if decode := _GIVEN.get():
+        return _GivenDetokenizer(decode, request)
+    if uses_fast_detokenizer(tokenizer):
+        return _FastDetokenizer(tokenizer, request)
+    return IncrementalDetokenizer.from_new_request(tokenizer, request)

@@ -39,11 +39,11 @@ def carry_engine_errors() -> None:
         try:
             wait(*arguments, **options)
         except RuntimeError:
-            if cause := report.read_text("utf-8"):
+            if cause := report.exists() and report.read_text("utf-8"):
                 raise EngineStartError(f"The engine did not start. {cause}") from None
             raise
         finally:
-            report.unlink()
+            report.unlink(missing_ok=True)  # Another thread's start may have ended first.
 
 
 def _report_file(front_end: int) -> Path:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import weakref
 from typing import Any
 
 from vllm.v1.engine import utils
@@ -34,15 +33,13 @@ def end_with_the_engine() -> None:
     """
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    stopped: weakref.WeakSet[Any] = weakref.WeakSet()
-
     @patch(AsyncLLM, "shutdown")
     def shutdown(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         handler = getattr(self, "output_handler", None)  # It has none if it did not start.
-        if handler is None or self in stopped:
+        if handler is None or hasattr(self, "was_stopped"):
             original(self, *args, **kwargs)
             return
-        stopped.add(self)
+        self.was_stopped = True
         died = self.errored
         with contextlib.suppress(RuntimeError):  # The loop has closed, with its requests.
             handler.get_loop().call_soon_threadsafe(

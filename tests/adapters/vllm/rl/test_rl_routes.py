@@ -130,13 +130,14 @@ def test_a_reward_server(tmp_path):
         assert_close(answer["data"][0]["probs"], expected)
         assert server.ask("classify", input="w7", temperature=0.5)[0] == 400
         assert server.ask("classify", input=[999])[0] == 400
-        # A request that ends with no score must not take the server with it.
-        assert post(server, "pause?mode=keep")[0] == 200
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            aborted = pool.submit(server.ask, "classify", input="w7")
-            while not aborted.done():
-                assert post(server, "pause?mode=abort")[0] == 200
-                time.sleep(0.1)
-        assert "aborted" in aborted.result()[1]["error"]["message"]
+        # A request that ends with no score must not take the server with it, or pass for a score.
+        for abort in "abort_requests", "pause?mode=abort":
+            assert post(server, "pause?mode=keep")[0] == 200
+            with concurrent.futures.ThreadPoolExecutor() as pool:
+                aborted = pool.submit(server.ask, "classify", input="w7")
+                while not aborted.done():
+                    assert post(server, abort)[0] == 200
+                    time.sleep(0.1)
+            assert "aborted" in aborted.result()[1]["error"]["message"]
         assert post(server, "resume")[0] == 200
         assert server.ask("classify", input="w7 w9")[0] == 200

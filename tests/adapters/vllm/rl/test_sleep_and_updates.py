@@ -16,6 +16,8 @@ from tests.helpers.models import TOKENS, Fixture
 LLAMA = Fixture("llama3.1")
 PROMPT = TOKENS[0, :40].tolist()
 
+pytestmark = pytest.mark.real_gc
+
 
 @pytest.fixture(scope="module")
 def running():

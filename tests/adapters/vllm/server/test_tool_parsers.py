@@ -12,7 +12,7 @@ from vllm.renderers.online_renderer import OnlineRenderer
 from tests.helpers import models
 
 
-def rendered(folder, parser, choice, strict):
+def rendered(folder, parser, choice, strict, **fields):
     config = EngineArgs(model=str(folder)).create_engine_config()
     renderer = OnlineRenderer(
         config.model_config,
@@ -28,6 +28,7 @@ def rendered(folder, parser, choice, strict):
         messages=[{"role": "user", "content": "w9"}],
         tools=[{"type": "function", "function": function}],
         tool_choice=choice,
+        **fields,
     )
     asyncio.run(renderer.render_chat(request))
     return request
@@ -49,3 +50,11 @@ def test_gpt_oss_with_no_parser_refuses_a_required_call(tmp_path):
     models.write_tokenizer(folder)
     with pytest.raises(VLLMValidationError, match="cannot enforce"):
         rendered(folder, None, "required", None)
+
+
+def test_a_tool_stays_callable_beside_a_format_that_xgrammar_lacks(tiny_llama):
+    schema = {"name": "n", "schema": {"type": "integer", "multipleOf": 7}}
+    answer = {"type": "json_schema", "json_schema": schema}
+    request = rendered(tiny_llama, "hermes", "auto", True, response_format=answer)
+    tag = request.structured_outputs.structural_tag
+    assert "<tool_call>" in tag and "multipleOf" in tag
