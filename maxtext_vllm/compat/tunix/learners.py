@@ -6,7 +6,7 @@ from flax import nnx
 
 from maxtext_vllm.compat.on_import import when_imported
 from maxtext_vllm.compat.tunix import batches as tunix_batches
-from maxtext_vllm.compat.tunix import gemma_window
+from maxtext_vllm.compat.tunix import gemma_window, kl_gradient
 from maxtext_vllm.compat.tunix import precision as tunix_precision
 from maxtext_vllm.compat.tunix import rewards as tunix_rewards
 from maxtext_vllm.compat.tunix import scoring as tunix_scoring
@@ -25,6 +25,7 @@ def _patch(actor_classes: tuple[type[nnx.Module], ...]) -> None:
     gemma_window.place_window_by_column()
     tunix_rewards.keep_fractions()
     tunix_rewards.keep_ties()
+    kl_gradient.pull_towards_reference()
     tunix_batches.keep_rows()
     tunix_scoring.score_as_sampled()
     for actor_class in actor_classes:

@@ -3,11 +3,15 @@
 import inspect
 import types
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from tunix.rl import advantages, algo_core, rl_cluster, utils
+from tunix.rl import advantages, algo_core, common, rl_cluster, utils
 from tunix.rl.ppo import ppo_learner
 from tunix.rl.rl_learner import RLLearner
 from tunix.sft.peft_trainer import PeftTrainer
+
+from maxtext_vllm.compat.tunix.learners import mend_learners
 
 
 def test_ppo_makes_only_its_rewards_with_zeros_like_and_from_token_ids():
@@ -50,3 +54,27 @@ def test_only_grpos_loss_replays_experts():
 
 def test_ppo_and_packing_ignore_the_correction():
     assert "sampler_is" not in inspect.getsource(ppo_learner) + inspect.getsource(utils)
+
+
+def test_only_the_patched_kl_penalty_has_the_divergences_gradient():
+    """The other side is the exact divergence between two distributions over five tokens."""
+    mend_learners()
+    logits, reference = np.random.default_rng(0).standard_normal((2, 5), np.float32)
+    reference = jax.nn.log_softmax(reference)
+
+    def exact(logits):
+        own = jax.nn.log_softmax(logits)
+        return jnp.exp(own) @ (own - reference)
+
+    def mean_over_samples(estimate):
+        weights = jax.nn.softmax(logits)
+        penalty = jax.value_and_grad(
+            lambda logits: weights @ estimate(jax.nn.log_softmax(logits), reference, "kl")
+        )
+        return penalty(logits)
+
+    value, gradient = mean_over_samples(common.compute_kl_divergence)
+    np.testing.assert_allclose(value, exact(logits), atol=1e-6)
+    np.testing.assert_allclose(gradient, jax.grad(exact)(logits), atol=1e-6)
+    _, unpatched = mean_over_samples(inspect.unwrap(common.compute_kl_divergence))
+    assert np.abs(unpatched).max() < 1e-6 < 0.1 < np.abs(gradient).max()
