@@ -7,6 +7,7 @@ memory figure. Naming the devices gives a plain mesh.
 import os
 import re
 import sys
+from pathlib import Path
 from unittest import mock
 
 from tests.helpers import offline
@@ -243,7 +244,7 @@ def scheduling():
     from tests.helpers.engines import engine, generate, tokens_of
 
     with tempfile.TemporaryDirectory() as root:
-        folder, prompt = models.copy_of("llama3.1", models.Path(root, "m")), models.TOKENS[0, :17]
+        folder, prompt = models.copy_of("llama3.1", Path(root, "m")), models.TOKENS[0, :17]
         models.write_tokenizer(folder)
         flags = {"async_scheduling": False, "max_num_batched_tokens": 64, "block_size": 16}
         strategy = {"sharding": {"sharding_strategy": {"device_indexes": [0]}}}
@@ -292,7 +293,7 @@ def tunix():
     from tests.helpers import models, rl
 
     with tempfile.TemporaryDirectory() as root:
-        folder = models.copy_of("llama3.1", models.Path(root, "m"))
+        folder = models.copy_of("llama3.1", Path(root, "m"))
         actor = TunixMaxTextAdapter(models.Fixture("llama3.1-sft").load())
         config = rl.rollout_config(rollout_vllm_model_version=str(folder))
         config.rollout_vllm_kwargs |= {"dtype": "float32"}
