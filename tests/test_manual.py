@@ -134,6 +134,7 @@ def test_a_snippet_from_the_wheel(index, wheel, smollm, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_readmes_snippets_in_the_checkout(smollm, tmp_path):
     for code in blocks("python", [ROOT / "README.md"]):
         run_snippet(code, tmp_path, CHECKOUT)

@@ -22,6 +22,7 @@ from maxtext_vllm.compat.jax.gpu_topology import GpuHost
 from maxtext_vllm.model.architecture import AttentionConfig
 from maxtext_vllm.model.batch import DenseBatch
 from tests.helpers.deviceless import compile_for
+from tests.helpers.models import slow_unless
 
 ON_GPU = jax.default_backend() == "gpu"
 on_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -296,6 +297,9 @@ def test_the_mesh_is_found_from_the_weights_alone(axis_type, entered):
         np.testing.assert_allclose(layer(weight), expected, atol=1e-5)
 
 
+COMPILED = [slow_unless(False, name, in_ci=name in ("llama", "masked")) for name in CASES]
+
+
 def compiled(topology, attention, case, dtype=jnp.bfloat16):
     return compile_for(topology, with_gradients(attention, case.config), *case.shapes(dtype))
 
@@ -318,8 +322,8 @@ def growth(topology, attention, case):
         pytest.param("h100-1", "deepseek, packed", marks=pytest.mark.slow),
         ("a100-1", "llama"),
         ("a100-1", "gpt-oss, padded"),
-        pytest.param("h100-1", "gpt-oss, padded", marks=pytest.mark.slow),
-        pytest.param("h100-1", "llama", marks=pytest.mark.slow),
+        pytest.param("h100-1", "gpt-oss, padded", marks=[pytest.mark.slow, pytest.mark.exhaustive]),
+        pytest.param("h100-1", "llama", marks=[pytest.mark.slow, pytest.mark.exhaustive]),
     ],
 )
 def test_temporaries_grow_with_the_length(topology, name):
@@ -332,8 +336,7 @@ def test_the_twins_temporaries_grow_with_its_square():
 
 
 @off_gpu
-@pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", COMPILED)
 def test_every_case_with_no_mask_takes_mosaic_on_hopper(name):
     has_mask = CASES[name].inputs(jnp.bfloat16)[4].mask is not None
     text = compiled("h100-1", gpu.flash_attention, CASES[name]).as_text()
@@ -341,8 +344,7 @@ def test_every_case_with_no_mask_takes_mosaic_on_hopper(name):
 
 
 @off_gpu
-@pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", COMPILED)
 def test_every_case_compiles_for_ampere(name):
     text = compiled("a100-1", gpu.flash_attention, CASES[name], jnp.float16).as_text()
     assert ("xla.gpu.triton" in text) == (name in ("llama", "random mask", "masked"))

@@ -200,7 +200,7 @@ def test_a_wrong_gradient_stops_a_trainers_start():
 
 @pytest.mark.parametrize(
     ("topology", "chip"),
-    [("h100-1", Gpu()), ("a100-1", Gpu((8, 0), 108))],
+    [("h100-1", Gpu()), pytest.param("a100-1", Gpu((8, 0), 108), marks=pytest.mark.exhaustive)],
 )
 @pytest.mark.slow
 def test_a_training_steps_temporaries_grow_with_the_length(topology, chip):
@@ -228,7 +228,7 @@ def test_a_training_steps_temporaries_grow_with_the_length(topology, chip):
 @pytest.mark.parametrize(
     "kind",
     [
-        slow_unless(False, kind, in_ci=kind in ("bfloat16", "fp8"))
+        slow_unless(False, kind, in_ci=kind == "bfloat16")
         for kind in ("bfloat16", "float32", "int8", "fp8")
     ],
 )

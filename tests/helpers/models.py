@@ -92,11 +92,16 @@ def slow_unless(quick, value, in_ci=True):
     return pytest.param(value, marks=[] if quick else marks, id=str(value))
 
 
-def sampled(fixtures):
-    """Parameters for a test of each checkpoint. A few that are unlike each other are quick."""
-    quick = ("llama3.1", "deepseek3", "qwen3.5")
+UNLIKE = ("llama3.1", "deepseek3", "qwen3.5", "gpt-oss", "gemma3", "gemma4-small")
+
+
+def sampled(fixtures, in_ci=FAMILIES + TRAINED):
+    """Parameters for a test of each checkpoint. Three are quick, and CI has these families'."""
     return [
-        slow_unless(each.name in quick and each == Fixture(each.name), each) for each in fixtures
+        slow_unless(
+            each.name in UNLIKE[:3] and each == Fixture(each.name), each, each.name in in_ci
+        )
+        for each in fixtures
     ]
 
 

@@ -20,6 +20,7 @@ MESHES = DENSE | {
 MESHES |= {"qwen3.5": [(1, 1, 2), (2, 1, 2)]}
 MESHES |= {"qwen3-next": [(2, 1, 2), (1, 5, 1)], "qwen3.5-moe": [(1, 1, 2), (2, 2, 1)]}
 QUICK = {("gemma2", (1, 1, 4)), ("qwen2.5", (2, 1, 4)), ("deepseek3", (1, 4, 2))}
+IN_CI = (*models.UNLIKE, "qwen3-moe", "qwen3.5-moe", "olmo3")
 
 
 def mesh_of(sizes):
@@ -29,7 +30,7 @@ def mesh_of(sizes):
 @pytest.mark.parametrize(
     "case",
     [
-        slow_unless((name, mesh) in QUICK, (name, mesh), in_ci=mesh == meshes[1])
+        slow_unless((name, mesh) in QUICK, (name, mesh), in_ci=mesh == meshes[1] and name in IN_CI)
         for name, meshes in MESHES.items()
         for mesh in meshes
     ],

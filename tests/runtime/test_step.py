@@ -20,8 +20,10 @@ from tests.helpers.models import TOKENS, Fixture, assert_close
 from tests.helpers.runners import all_logits, in_two_chunks, runner_for
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("fixture", models.CHECKPOINTS, ids=str)
+@pytest.mark.parametrize(
+    "fixture",
+    [models.slow_unless(False, each, each == Fixture(each.name)) for each in models.CHECKPOINTS],
+)
 def test_every_maxtext_checkpoint_gives_maxtexts_logits(fixture):
     keys = {"load_parameters_path": fixture.path, "model_name": fixture.model_name}
     assert_close(in_two_chunks(runner_for(fixture.hf, **keys)), fixture.logits, fixture.tolerance)

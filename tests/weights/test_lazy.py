@@ -51,7 +51,9 @@ def test_safetensors(name):
     assert_any_box_is_right(source_of(Fixture(name).hf))
 
 
-@pytest.mark.parametrize("fixture", models.sampled(map(Fixture, models.FAMILIES)))
+@pytest.mark.parametrize(
+    "fixture", models.sampled(map(Fixture, models.FAMILIES), models.UNLIKE[:5])
+)
 def test_orbax(fixture):
     keys = {"load_parameters_path": fixture.path, "model_name": fixture.model_name}
     assert_any_box_is_right(source_of(fixture.hf, **keys))

@@ -107,7 +107,7 @@ def test_against_tpu_inference(checks):
     "checks",
     [
         slow_unless(False, "choice_of_worker gemma3_after_a_prefix_hit"),
-        slow_unless(False, "gemma4_with_shared_kv"),
+        slow_unless(False, "gemma4_with_shared_kv", in_ci=False),
         slow_unless(False, "features rollouts", in_ci=False),
         slow_unless(False, "replicas", in_ci=False),
     ],

@@ -16,7 +16,10 @@ FLAGS = ["--max-model-len", "64", "--max-num-seqs", "2", "--enforce-eager"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("thread", ["process_output_sockets", "process_input_sockets"])
+@pytest.mark.parametrize(
+    "thread",
+    ["process_output_sockets", pytest.param("process_input_sockets", marks=pytest.mark.exhaustive)],
+)
 def test_the_death_of_a_thread_ends_the_server(thread, tiny_llama, tmp_path):
     fault = {"WATCH_KILL_THREAD": thread}
     with servers.serving(tiny_llama, tmp_path, *FLAGS, environment=fault) as server:
@@ -63,6 +66,7 @@ def test_llm_scores_a_prompt_of_one_token(tiny_llama, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_engine_ends_when_the_server_is_killed(tiny_llama, tmp_path):
     with servers.serving(tiny_llama, tmp_path, *FLAGS) as server:
         children = server.processes[1:]

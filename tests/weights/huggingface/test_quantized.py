@@ -55,7 +55,7 @@ def test_shards_stay_quantized(name, tensor):
     assert held * tensor <= (1.1 if tensor == 2 else 1.25) * bytes_on_disk(DATA / name)
 
 
-@pytest.mark.parametrize("name", [slow_unless(n == "awq", n) for n in FORMATS])
+@pytest.mark.parametrize("name", [slow_unless(n == "awq", n, in_ci=n == "mixed") for n in FORMATS])
 def test_the_gpu_back_end_serves_each_format(name):
     with serving_on(GpuBackend(gpu=gpu())):
         runner = runner_for(DATA / name)

@@ -28,6 +28,7 @@ def assert_serves(reference, folder, **arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_converts_output_is_served_with_no_flag(converted, tiny_llama, tmp_path):
     with servers.serving(converted, tmp_path) as server:
         text = server.complete(prompt="w7 w8", max_tokens=8, ignore_eos=True)["text"]
@@ -85,7 +86,7 @@ def no_weights(model):
     [
         (no_config, "fork"),
         (no_weights, "fork"),
-        (bad_field, "fork"),
+        pytest.param(bad_field, "fork", marks=pytest.mark.exhaustive),
         pytest.param(no_weights, "spawn", marks=pytest.mark.exhaustive),
     ],
 )

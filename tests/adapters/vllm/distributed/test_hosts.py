@@ -217,7 +217,11 @@ def test_hosts_with_other_flags_are_refused(dense, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "fault", [slow_unless(False, "other weights"), slow_unless(False, "no weights", in_ci=False)]
+    "fault",
+    [
+        slow_unless(False, "other weights", in_ci=False),
+        slow_unless(False, "no weights", in_ci=False),
+    ],
 )
 def test_a_host_with_another_model_is_refused(fault, dense, tmp_path):
     other = shutil.copytree(dense, tmp_path / "other")

@@ -42,6 +42,7 @@ def train(folder, tokens, run):
     return chosen(actor(np.array([tokens]))[0], tokens)
 
 
+@pytest.mark.exhaustive
 def test_served_merged_and_in_peft_it_is_the_trainers_model(smollm, tmp_path):
     tokens = rl.tokenizer_of(smollm).encode(TEXT)
     trained = train(smollm, tokens, tmp_path / "run")

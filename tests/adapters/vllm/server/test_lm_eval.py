@@ -34,6 +34,7 @@ def tasks(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_likelihoods_and_texts_equal_those_of_transformers(smollm, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
     import lm_eval.tasks

@@ -115,8 +115,15 @@ def test_two_thousand_mixed_requests(model, tmp_path):
         assert server.log.count("Finished XLA compilation") == compiled > 0
 
 
-@pytest.mark.parametrize("moment", ["starting", "streaming"])
-@pytest.mark.parametrize("name", ["SIGTERM", "Ctrl-C"])
+@pytest.mark.parametrize(
+    ("name", "moment"),
+    [
+        ("SIGTERM", "streaming"),
+        ("Ctrl-C", "starting"),
+        pytest.param("SIGTERM", "starting", marks=pytest.mark.exhaustive),
+        pytest.param("Ctrl-C", "streaming", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_signal_leaves_no_process_behind(model, tmp_path, name, moment):
     with servers.serving(model, tmp_path, *FLAGS, ready=moment == "streaming") as server:
         while "Computing in" not in server.log:

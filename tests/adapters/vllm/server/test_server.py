@@ -118,6 +118,7 @@ def test_beam_search_is_at_least_as_likely_as_greedy(client, smollm):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_vllm_bench_serve(server, smollm, tmp_path):
     flags = "--model m --dataset-name random --random-input-len 16 --random-output-len 8"
     flags += " --num-prompts 8"

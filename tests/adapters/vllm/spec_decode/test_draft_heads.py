@@ -87,7 +87,7 @@ MTP = {
 
 
 @pytest.mark.parametrize(
-    "family", [slow_unless(False, name, in_ci=name in ("deepseek3", "qwen3.5")) for name in MTP]
+    "family", [slow_unless(False, name, in_ci=name == "qwen3.5") for name in MTP]
 )
 def test_mtp_layers(family, tmp_path, proposals):
     head = draft_heads.mtp(family, tmp_path / "model")
