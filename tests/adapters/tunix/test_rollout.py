@@ -1,6 +1,7 @@
 """`MaxTextRollout`, and the weight sync behind both kinds of rollout."""
 
 import gc
+import json
 import re
 
 import jax
@@ -10,7 +11,6 @@ from flax import nnx
 
 from maxtext_vllm import (
     MaxTextRollout,
-    TunixMaxTextAdapter,
     decode_with_tunix,
     initialize,
     load_model,
@@ -385,9 +385,11 @@ def test_verify_rollout_passes_and_can_fail(tiny_llama, capsys):
 
 def test_vllm_is_told_of_the_actors_own_model_whatever_its_width(tmp_path):
     """transformers refuses this config, and vLLM would cut the length to `seq_length`."""
-    sizes = {"num_attention_heads": 6, "num_key_value_heads": 2, "seq_length": 4}
-    folder = models.copy_of("llama3.1", tmp_path / "model", **sizes, hidden_size=40)
-    actor = TunixMaxTextAdapter(load_model(folder, load_format="dummy", dtype="float32"))
+    folder = models.random_model(tmp_path, "mistral", num_attention_heads=6, hidden_size=40)
+    path = folder / "config.json"
+    as_llama = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "seq_length": 4}
+    path.write_text(json.dumps(json.loads(path.read_text()) | as_llama))
+    actor = rl.actor_of(folder)
     config = rl.rollout_config()
     rollout = MaxTextRollout(actor, None, None, config)
     told = rollout._llm.model_config.hf_config
