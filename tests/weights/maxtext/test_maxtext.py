@@ -23,7 +23,9 @@ LLAMA = Fixture("llama3.1")
 QUERY = "decoder/layers/self_attention/query/kernel"
 
 
-@pytest.mark.parametrize("fixture", models.sampled(models.CHECKPOINTS))
+@pytest.mark.parametrize(
+    "fixture", models.sampled(models.CHECKPOINTS, [*models.UNLIKE, *models.TRAINED])
+)
 def test_every_checkpoint_gives_maxtexts_logits(fixture):
     model = fixture.load(maxtext_config=fixture.meta["overrides"] | fixture.meta["run_overrides"])
     assert_close(model(TOKENS), fixture.logits, fixture.tolerance)

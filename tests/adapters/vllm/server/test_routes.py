@@ -304,6 +304,7 @@ def test_a_thinking_budget(server):
     assert choice["token_ids"].index(END) == 3
 
 
+@pytest.mark.exhaustive
 def test_anthropics_thinking(model, tmp_path):
     flags = "--max-model-len", "1100", f"--reasoning-config={json.dumps(REASONING)}"
     messages = [{"role": "user", "content": REASONING["reasoning_start_str"]}]
