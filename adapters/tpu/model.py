@@ -26,6 +26,7 @@ from maxtext_vllm.backends.tpu.attention import TpuAttention
 from maxtext_vllm.backends.xla.attention import XlaAttention
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.errors import ConfigError, WeightsError
+from maxtext_vllm.lora.merging import require_exact_merge
 from maxtext_vllm.mesh_axes import SERVING_AXES
 from maxtext_vllm.model.architecture import LayerConfig
 from maxtext_vllm.model.batch import ForwardBatch
@@ -38,6 +39,7 @@ from maxtext_vllm.runtime.weights.serving_weights import ServingWeights, prepare
 from maxtext_vllm.runtime.weights.weight_preparer import WeightPreparer
 from maxtext_vllm.weights.maxtext.conventions import departures
 from maxtext_vllm.weights.maxtext.refold import Refolded
+from maxtext_vllm.weights.trainer.actor_lora import adapted_ranks
 from maxtext_vllm.weights.trainer.live import LiveWeights
 
 logger = logging.getLogger(__name__)
@@ -185,6 +187,7 @@ def served_state(state: Any, actor: nnx.Module) -> dict[str, Array]:
             f"The sampler would not compute the trainer's model: {departure}. Use MaxTextRollout, "
             "which follows the trainer."
         )
+    require_exact_merge(adapted_ranks(actor, config), plan.preparer, f"Unset {TPU_WORKER}")
     with no_ambient_mesh():
         served = prepare_weights(Refolded(source, config), plan.preparer, progress=False)
     places = jax.tree.unflatten(plan.tree, range(plan.tree.num_leaves))

@@ -196,7 +196,7 @@ class TunixMaxTextAdapter(nnx.Module):
         return lambda state, tp_size=1: parcel_of(state, self)
 
     def lora_to_hf_mappings(self, backend: str | None = None) -> None:
-        """Returns None, since LoRA is merged into the weights."""
+        """Returns None, since the sampler finds LoRA in the state itself."""
 
     def to_hf_transpose_keys(self, backend: str | None = None) -> None:
         """Returns None, since the sampler has the same tree."""

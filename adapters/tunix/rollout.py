@@ -10,11 +10,12 @@ from jax.sharding import Mesh
 from tunix.rl.rollout.base_rollout import BaseRollout, RolloutOutput
 
 from maxtext_vllm.adapters.tunix import hosts, settings
-from maxtext_vllm.adapters.tunix.actors import (
+from maxtext_vllm.adapters.tunix.actors import check_replay, describe
+from maxtext_vllm.adapters.tunix.lora import (
     check_lora_config,
-    check_replay,
-    describe,
+    check_merged_lora,
     served_lora,
+    with_room_for,
 )
 from maxtext_vllm.adapters.tunix.outputs import SCORING, completion_logprobs, rollout_output
 from maxtext_vllm.adapters.tunix.requests import Requests
@@ -74,7 +75,8 @@ class MaxTextRollout(BaseRollout):
         arguments = settings.engine_arguments(rollout_config, devices, dtype, model.max_positions)
         arguments = settings.with_maxtext_settings(arguments, rollout_config, self._settings)
         as_trainer = settings.wants_trainer_logprobs(rollout_config)
-        lora = served_lora(rollout_actor, arguments)
+        lora = served_lora(rollout_actor, model)
+        arguments = with_room_for(lora, arguments)
         source = LiveWeights(rollout_actor, model, rollout_actor, self._settings, lora)
         self._llm = engine_for(source, devices, arguments, trainer_logprobs=as_trainer, lora=lora)
         engine = self._llm.llm_engine
@@ -82,6 +84,7 @@ class MaxTextRollout(BaseRollout):
         self._requests = Requests(engine, self._tokens, model.max_positions)
         self._runner.prompt_temperature = rollout_config.temperature or 1.0
         weakref.finalize(self, engine.engine_core.shutdown).atexit = False
+        check_merged_lora(rollout_actor, lora, self._runner.executor.preparer)
 
     def generate(
         self,

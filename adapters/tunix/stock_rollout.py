@@ -15,7 +15,8 @@ from tunix.rl.rollout.vllm_rollout import VllmRollout
 from vllm import SamplingParams
 
 from maxtext_vllm.adapters.tunix import settings
-from maxtext_vllm.adapters.tunix.actors import describe, served_lora
+from maxtext_vllm.adapters.tunix.actors import describe
+from maxtext_vllm.adapters.tunix.lora import check_merged_lora, served_lora, with_room_for
 from maxtext_vllm.adapters.tunix.model import NO_TOKEN, TunixMaxTextAdapter
 from maxtext_vllm.adapters.tunix.outputs import SCORING, completion_logprobs
 from maxtext_vllm.adapters.tunix.seeds import RowSeeds
@@ -69,17 +70,19 @@ class StockRollout(VllmRollout):
         self._as_trainer = settings.wants_trainer_logprobs(rollout_config)
         self._seeds = RowSeeds(by_prompt=rollout_config.rollout_vllm_server_mode)
         self._seeds_lock = threading.Lock()
+        lora = None if uses_tpu_inference() else served_lora(model, actor.model)
         config = dataclasses.replace(
             rollout_config,
             eos_tokens=[*(rollout_config.eos_tokens or ()), *tokens.ends],
-            rollout_vllm_kwargs=_engine_arguments(rollout_config, actor.dtype),
+            rollout_vllm_kwargs=with_room_for(lora, _engine_arguments(rollout_config, actor.dtype)),
         )
         if not uses_tpu_inference():
             config = _in_one_engine(config, mesh)
         plain = tokenizer.tokenizer if isinstance(tokenizer, TokenizerAdapter) else tokenizer
-        lora = served_lora(model, config.rollout_vllm_kwargs)
         with starting_a_rollout(self._as_trainer, lora):
             super().__init__(model, _Tokenizer(plain), cache_config_or_size, mesh, config)
+        if not uses_tpu_inference():  # There each sync checks it.
+            check_merged_lora(model, lora, self._sampler.model_runner.executor.preparer)
         self._sampler.model_runner.prompt_temperature = config.temperature or 1.0
         self._run = (
             "_generate_server_mode" if config.rollout_vllm_server_mode else "_generate_offline"

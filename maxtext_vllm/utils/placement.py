@@ -32,6 +32,14 @@ def moved(array: Any, target: NamedSharding) -> jax.Array:
     return _regrouped(target)(jax.device_put(array, NamedSharding(target.mesh, PartitionSpec())))
 
 
+def on_host(array: jax.Array | np.ndarray) -> np.ndarray:
+    """Returns the whole of an array. If it spans hosts, every one of them must call this."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        assert isinstance(array.sharding, NamedSharding)
+        array = _regrouped(NamedSharding(array.sharding.mesh, PartitionSpec()))(array)
+    return np.asarray(array)
+
+
 def own_boxes(shape: tuple[int, ...], sharding: NamedSharding) -> list[Box]:
     """Returns the boxes of the distinct shards on this host's devices."""
     indices = sharding.addressable_devices_indices_map(shape).values()

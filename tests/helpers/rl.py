@@ -14,9 +14,11 @@ from tunix.rl.rollout.base_rollout import RolloutConfig
 
 from maxtext_vllm import MaxTextRollout, TunixMaxTextAdapter, load_model
 from maxtext_vllm.adapters.tunix.verify import log_ratios
+from maxtext_vllm.utils.placement import on_host
 from tests.helpers.models import TOKENS
 
 PROMPTS = [TOKENS[0, :20].tolist(), TOKENS[1, :7].tolist()]
+NARROW = {"weight_dtype": "bfloat16"}
 
 
 def mesh_of(devices, shape=None):
@@ -37,6 +39,11 @@ def tokenizer_of(folder):
     return transformers.AutoTokenizer.from_pretrained(folder)
 
 
+def narrow_sampler(**arguments):
+    """vLLM's arguments for weights in bfloat16. The activations' dtype is still the actor's."""
+    return {"enforce_eager": True, "additional_config": {"maxtext_config": NARROW}, **arguments}
+
+
 def rollout_config(**changes):
     values = {
         "max_tokens_to_generate": 6,
@@ -55,10 +62,15 @@ def perturb(model, kind=nnx.Param, seed=0, scale=0.05):
     rng = np.random.default_rng(seed)
 
     def move(x):
-        moved = np.asarray(x) + scale * rng.standard_normal(x.shape, np.float32)
+        moved = on_host(x) + scale * rng.standard_normal(x.shape, np.float32)
         return jax.device_put(moved, x.sharding)
 
     nnx.update(model, jax.tree.map(move, nnx.state(model, kind)))
+
+
+def small_update(model):
+    """Moves LoRA by less than bfloat16 can add to most weights."""
+    perturb(model, nnx.LoRAParam, scale=1e-3)
 
 
 def gap(rollout, actor, config=None):

@@ -7,7 +7,7 @@ from what the state holds, and the whole of it is checked as that kind before a 
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -23,6 +23,7 @@ from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.model.transformer import EMBEDDING
 from maxtext_vllm.quant.coded import Layout
 from maxtext_vllm.source import Shapes, model_shapes
+from maxtext_vllm.utils.placement import on_host
 from maxtext_vllm.weights.lora import qwix_lora
 from maxtext_vllm.weights.matching import require_match
 from maxtext_vllm.weights.maxtext import fusion
@@ -41,6 +42,7 @@ from maxtext_vllm.weights.maxtext.stacking import (
     match_tree,
 )
 from maxtext_vllm.weights.trainer import tunix_models
+from maxtext_vllm.weights.trainer.actor_lora import served_paths
 from maxtext_vllm.weights.trainer.trainer_state import WHAT, TrainerState
 
 
@@ -72,7 +74,6 @@ class LiveWeights:
         self._weights = leaves.weights | qwix_lora.quantized_weights(actor, leaves.quantized)
         self._adapters = leaves.adapters
         self._updates = qwix_lora.updates(actor, self._adapters)
-        self._unmerged = self._updates.keys() & (lora.ranks if lora else ())
         shapes = {path: array.shape for path, array in self._weights.items()}
         if not shapes and not self._adapters:
             raise WeightsError(
@@ -86,6 +87,10 @@ class LiveWeights:
             self._match_tunix_tree(shapes, tunix_model[0], served)
         else:
             self._match_maxtext_tree(shapes, leaves, served, settings)
+        room = set(lora.ranks if lora else ())
+        self._unmerged = {
+            name for name in self._updates if room.issuperset(served_paths(name, self._links))
+        }
 
     def _match_tunix_tree(self, shapes: Shapes, trained: ModelConfig, served: ModelConfig) -> None:
         self._links = tunix_models.links(trained)
@@ -157,12 +162,26 @@ class LiveWeights:
                 yield from fusion.split(path, layers.pop(), shapes, self._settings)
 
     def factors(self) -> Factors:
-        """Returns a copy, on the host, of the LoRA that `tensors` leaves out."""
-        pairs = {name: self._pair(name) for name in self._unmerged}
-        return {
-            name: (np.array(a, np.float32), self._updates[name].scale * np.asarray(b, np.float32))
-            for name, (a, b) in jax.device_get(pairs).items()
-        }
+        """Returns a copy, on the host, of the LoRA that `tensors` leaves out.
+
+        If the trainer's mesh spans hosts, every one of them must call this.
+        """
+        shapes = model_shapes(self.config)
+        factors = {}
+        for name in sorted(self._unmerged):  # Hosts must gather in one order.
+            a, b = (on_host(each).astype(np.float32) for each in self._pair(name))
+            for path, part in self._split_outputs(name, self._updates[name].scale * b, shapes):
+                factors[path] = a.reshape(-1, len(b)), part.reshape(len(b), -1)
+        return factors
+
+    def _split_outputs(self, name: str, b: np.ndarray, shapes: Shapes) -> Iterable[tuple[str, Any]]:
+        """Splits a fused kernel's B among the kernels that it holds, which share its A."""
+        paths = served_paths(name, self._links)
+        if self._links or len(paths) == 1:
+            return zip(paths, b.reshape(len(b), len(paths), -1).swapaxes(0, 1), strict=True)
+        as_kernel = b.reshape(len(b), *self._weights[name].shape[1:])
+        parts = {path: (len(b), *shapes[path][1:]) for path in paths}
+        return fusion.split(name, as_kernel, parts, self._settings)
 
     def _pair(self, name: str) -> list[Any]:
         return [self._adapters[name + suffix] for suffix in qwix_lora.SUFFIXES]

@@ -281,7 +281,7 @@ def experts():
 
 
 def tunix():
-    """A dummy load, then a sync from a model in MaxText's form."""
+    """A dummy load, then a sync from a model in MaxText's form. LoRA needs float32."""
     substitute()
     import tempfile
 
@@ -306,6 +306,10 @@ def tunix():
         assert rl.gap(rollout, actor, config) < 1e-4
         with pytest.raises(ValueError, match="Missing"):
             rollout.update_params({})
+        config.rollout_vllm_kwargs |= {"dtype": "bfloat16"}
+        tokenizer = rl.tokenizer_of(folder)
+        with pytest.raises(ValueError, match=r"rounds small updates away\. Unset MAXTEXT_VLLM"):
+            VllmRollout(rl.with_lora(actor), tokenizer, 128, rl.mesh_of([0, 1]), config)
 
 
 if __name__ == "__main__":

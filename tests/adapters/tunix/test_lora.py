@@ -9,24 +9,27 @@ import optax
 import pytest
 import qwix
 from flax import nnx
+from flax.traverse_util import unflatten_dict
 from tunix.rl import rl_cluster
 from tunix.rl.grpo.grpo_learner import GRPOConfig, GRPOLearner
 from tunix.rl.rollout.vllm_rollout import VllmRollout
 from tunix.rl.utils import TransformerWithScoreHead
 
-from maxtext_vllm import MaxTextRollout, initialize
+from maxtext_vllm import MaxTextRollout, TunixMaxTextAdapter, initialize
+from maxtext_vllm.adapters.tunix.lora import served_lora
 from maxtext_vllm.errors import ConfigError, WeightsError
+from maxtext_vllm.model.layers.parameters import weights
 from maxtext_vllm.weights.load import build_model
+from maxtext_vllm.weights.maxtext.orbax_files import open_checkpoint
 from maxtext_vllm.weights.trainer.live import LiveWeights
 from tests.helpers import models, rl
-from tests.helpers.models import TOKENS, Fixture, assert_close, slow_unless
-from tests.helpers.rl import gap, rollout_config
+from tests.helpers.models import TOKENS, Fixture, assert_close
+from tests.helpers.rl import NARROW, gap, rollout_config
 
 LLAMA = Fixture("llama3.1").hf
 PROJ_NAMES = ".*q_proj|.*k_proj|.*v_proj|.*o_proj|.*gate_proj|.*down_proj|.*up_proj"
 EINSUM_NAMES = ".*q_einsum|.*kv_einsum|.*gate_proj|.*down_proj|.*up_proj|.*attn_vec_einsum"
 EVERY = "query key value out wi_0 wi_1 wo"
-NARROW = {"weight_dtype": "bfloat16"}
 
 
 def adapted(actor, *rules):
@@ -40,10 +43,10 @@ def adapter_shapes(actor, *rules):
     return {"/".join(path): leaf.shape for path, leaf in nnx.to_flat_state(state)}
 
 
-def synced(state, actor):
+def synced(state, actor, **settings):
     """Our plain model, with the weights that a sampler would get."""
     source = LiveWeights(state, actor.base.config, actor, initialize())
-    return build_model(source, initialize(dtype="float32"), None)
+    return build_model(source, initialize(dtype="float32", **settings), None)
 
 
 @pytest.mark.parametrize(
@@ -152,19 +155,91 @@ def rollout_of(kind, actor, folder, mesh=None, **kwargs):
     return rollout, lambda model: gap(rollout, model, config)
 
 
-@pytest.mark.parametrize("kind", [slow_unless(k == "ours", k) for k in ("ours", "stock", "merged")])
-def test_a_sampler_in_16_bits_follows_an_update_that_merging_would_lose(kind, tiny_llama):
-    merged = kind == "merged"  # The control: vLLM's own adapters leave the actor's no slot.
+@pytest.mark.parametrize(
+    ("kind", "enable_lora"),
+    [
+        ("ours", False),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("stock", False), ("ours", True), ("stock", True)]
+        ),
+    ],
+)
+def test_a_sampler_in_16_bits_follows_an_update_that_merging_would_lose(
+    kind, enable_lora, tiny_llama
+):
     actor = rl.with_lora(rl.actor_of(tiny_llama, maxtext_config=NARROW))
-    storage = {"maxtext_config": NARROW}
-    rollout, gap_to = rollout_of(
-        kind, actor, tiny_llama, additional_config=storage, enable_lora=merged
-    )
-    rl.perturb(actor, nnx.LoRAParam, scale=1e-3)
+    arguments = rl.narrow_sampler(enable_lora=enable_lora)
+    rollout, gap_to = rollout_of(kind, actor, tiny_llama, **arguments)
+    rl.small_update(actor)
     assert gap_to(actor) > 1e-3
     for state in nnx.state(actor, nnx.LoRAParam), nnx.to_pure_dict(nnx.state(actor)):
         rollout.update_params(state)
-        assert (gap_to(actor) > 1e-3) if merged else (gap_to(actor) < 1e-4)
+        assert gap_to(actor) < 1e-4
+    if enable_lora:  # The control.
+        assert gap_to(TunixMaxTextAdapter(synced(nnx.state(actor), actor, **NARROW))) > 1e-3
+
+
+class Foreign(nnx.Module):
+    """Stands in for MaxText's own model: it has that tree, and multiplies by each kernel."""
+
+    def __init__(self, tree):
+        for name, node in tree.items():
+            setattr(self, name, Foreign(node) if isinstance(node, dict) else nnx.Param(node))
+
+    def __call__(self, x):
+        if hasattr(self, "kernel"):
+            kernel = self.kernel[...]
+            axes = range(2 if self.qwix_path[-1] == "out" else 1)
+            rows = jnp.ones(kernel.shape[: len(axes)])
+            return jax.lax.dot_general(rows, kernel, ((tuple(axes),) * 2, ((), ()))).sum()
+        return sum(child(x) for child in vars(self).values() if isinstance(child, Foreign))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shards", [1, 2])
+def test_the_lora_of_maxtexts_fused_kernels_is_served_unmerged(shards):
+    fixture = Fixture("llama3.1-fused", "unscanned")
+    stored = open_checkpoint(fixture.path).arrays
+    tree = {
+        path: jnp.asarray(array.read().result(), jnp.bfloat16) for path, array in stored.items()
+    }
+    tree = jax.tree.map(lambda x: x.astype(jnp.float32), unflatten_dict(tree, sep="/"))
+    actor = adapted(Foreign(tree), {"module_path": ".*layers.*"})
+    config = initialize(
+        hf_model_name=fixture.hf, model_name=fixture.model_name, fused_qkv_shards=shards
+    )
+    sampling = rollout_config(rollout_vllm_kwargs=rl.narrow_sampler())
+    rollout = MaxTextRollout(actor, None, None, sampling, config=config)
+    model = rollout._runner.executor.config
+    assert {path.split("/")[-2] for path in served_lora(actor, model).ranks} == set(EVERY.split())
+    rl.small_update(actor)
+    merged = build_model(
+        LiveWeights(actor, model, actor, config), initialize(dtype="float32"), None
+    )
+    assert gap(rollout, TunixMaxTextAdapter(merged), sampling) > 1e-3
+    rollout.update_params(nnx.state(actor, nnx.LoRAParam))
+    assert gap(rollout, TunixMaxTextAdapter(merged), sampling) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "family", "module", "settings"),
+    [
+        ("ours", "mixtral", "gate", {"dtype": "bfloat16"}),
+        ("ours", "deepseek3", "wkv_b", NARROW),
+        ("ours", "llama3.1", "logits_dense", {"quantization": "int8"}),
+        ("stock", "llama3.1", "logits_dense", NARROW),
+    ],
+    ids=str,
+)
+def test_a_lora_with_no_slot_is_refused_if_the_sampler_would_round_it(
+    kind, family, module, settings, tiny_llama
+):
+    actor = rl.with_lora(rl.actor_of(Fixture(family).hf), f".*/(out|{module})")
+    storage = {"additional_config": {"maxtext_config": settings}}
+    with pytest.raises(ConfigError, match=f"LoRA of .*/{module}/kernel.*module_path"):
+        rollout_of(kind, actor, tiny_llama, **settings if "dtype" in settings else storage)
 
 
 @pytest.mark.parametrize(
@@ -196,10 +271,12 @@ def test_adapters_beside_the_weights_and_merged_ones_make_one_model(family, devi
     assert gap_to(plain) < 2e-4
 
 
-def test_a_merged_kernel_in_float32_is_fused_with_others_in_16_bits(tiny_llama):
-    actor = rl.with_lora(rl.actor_of(tiny_llama, maxtext_config=NARROW), ".*(key|wi_1)")
-    rl.perturb(actor, nnx.LoRAParam)
-    _, gap_to = rollout_of("ours", actor, None, enable_lora=True)
+def test_a_kernel_in_float32_is_fused_with_others_in_16_bits(tiny_llama):
+    actor = rl.actor_of(tiny_llama, maxtext_config=NARROW)
+    for path, variable in weights(actor).items():
+        if path.endswith(("key/kernel", "wi_1/kernel")):
+            variable.set_value(variable[...].astype(jnp.float32) * 1.003)
+    _, gap_to = rollout_of("ours", actor, None)
     assert gap_to(actor) < 1e-4
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -55,8 +56,8 @@ FOLDERS = {
 }
 
 
-def with_lora(actor, **rule):
-    provider = qwix.LoraProvider(module_path=PROJECTIONS, rank=4, alpha=6.0, **rule)
+def with_lora(actor, modules=PROJECTIONS, **rule):
+    provider = qwix.LoraProvider(module_path=modules, rank=4, alpha=6.0, **rule)
     return qwix.apply_lora_to_model(actor, provider, **actor.get_model_input(), rngs=nnx.Rngs(0))
 
 
@@ -106,9 +107,24 @@ def test_our_rollout_has_the_actors_log_probabilities(kind):
     ],
     ids=str,
 )
-def test_our_rollout_merges_the_actors_lora(kind, rule):
+def test_our_rollout_follows_the_actors_lora(kind, rule):
     actor = with_lora(tunix_model(kind), **rule)
     assert_follows(MaxTextRollout(actor, None, None, rollout_config()), actor, nnx.LoRAParam)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["qwen3", "gemma", "gemma2"])
+def test_a_sampler_in_16_bits_follows_an_update_that_merging_would_lose(kind):
+    actor = tunix_model(kind)
+    state = nnx.state(actor)
+    nnx.update(actor, jax.tree.map(lambda x: x.astype(jnp.bfloat16).astype(x.dtype), state))
+    actor = with_lora(actor, ".*_proj|.*_einsum")
+    config = rollout_config(rollout_vllm_kwargs=rl.narrow_sampler())
+    rollout = MaxTextRollout(actor, None, None, config)
+    rl.small_update(actor)
+    assert gap(rollout, actor, config) > 1e-3
+    rollout.update_params(nnx.state(actor, nnx.LoRAParam))
+    assert gap(rollout, actor, config) < 1e-4
 
 
 @pytest.mark.slow
