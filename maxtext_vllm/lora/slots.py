@@ -63,9 +63,13 @@ class LoraSlots:
 
     @property
     def nbytes(self) -> int:
-        """Returns the bytes that the slots take on each device."""
-        arrays = jax.tree.leaves(self.layers)
-        return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in arrays)
+        """Returns the bytes that the slots take on each device, without making them."""
+
+        def size(array: np.ndarray, sharding: NamedSharding) -> int:
+            return math.prod(sharding.shard_shape(array.shape)) * array.itemsize
+
+        sizes = [self._placed(spec, {}, size) for specs in self._specs for spec in specs.values()]
+        return self._limits.slots * int(sum(jax.tree.leaves(sizes)))
 
     def activate(self, adapters: Mapping[str, Callable[[], Factors]]) -> dict[str, int]:
         """Returns a slot for each of one step's adapters, and loads those that have none yet."""

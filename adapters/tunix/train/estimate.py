@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from maxtext_vllm.adapters.tunix.lora import served_lora
 from maxtext_vllm.adapters.tunix.model import TunixMaxTextAdapter
 from maxtext_vllm.adapters.tunix.packed.models import parts_of
 from maxtext_vllm.adapters.tunix.train import models
@@ -75,10 +76,11 @@ def step_report(
             "the trainer's chips. Set it to true."
         )
     beside_sampler = sum(held.values()) * shares_chips
+    limits = Limits(lengths.total, 256, 2048, lora=served_lora(actor, model))
     free_to_split = not any(re.fullmatch("rollout_.*_parallelism", name) for name in given)
     for split in _sampler_splits(model, sampler_mesh.size) if free_to_split else [{}]:
         _, sampler_mesh = models.meshes(settings.model_copy(update=split), config, devices)
-        sampler = _sampler_bytes(model, config, sampler_mesh, lengths)
+        sampler = _sampler_bytes(model, config, sampler_mesh, limits)
         if beside_sampler + 2 * sampler <= room:  # So that there is as much for the KV cache.
             break
     report = {
@@ -176,13 +178,14 @@ def _sampler_splits(model: ModelConfig, chips: int) -> list[dict[str, int]]:
     return splits
 
 
-def _sampler_bytes(model: ModelConfig, config: Config, mesh: Mesh, lengths: Lengths) -> int:
-    """Returns the least that the sampler needs: its weights, a step, and one sequence's cache."""
-    runner = ModelRunner.build(model, mesh, Limits(lengths.total, 256, 2048), config)
+def _sampler_bytes(model: ModelConfig, config: Config, mesh: Mesh, limits: Limits) -> int:
+    """Returns the least that the sampler needs: weights, LoRA, a step and one sequence's cache."""
+    runner = ModelRunner.build(model, mesh, limits, config)
     with as_if_on(mesh):
         runner.weights.update(runner.preparer.abstract(runner.dtype, {}))
-    cache = runner.kv_cache.layout.pages_held(lengths.total) * runner.kv_cache.page_bytes
-    return int(runner.weights.nbytes + working_bytes(runner) + cache)
+    cache = runner.kv_cache.layout.pages_held(limits.max_length) * runner.kv_cache.page_bytes
+    lora = runner.lora.nbytes if runner.lora else 0
+    return int(runner.weights.nbytes + lora + working_bytes(runner) + cache)
 
 
 def _largest_batch(model: ModelConfig, settings: Settings, lengths: Lengths) -> Batch:

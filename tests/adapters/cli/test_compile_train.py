@@ -55,6 +55,18 @@ def test_a_hybrid_model_compiles(tmp_path):
     assert status == 0 and report["flash_attention"]
 
 
+@pytest.mark.slow
+def test_the_samplers_lora_slot_is_counted(tmp_path):
+    def sampler_bytes(*flags):
+        _, report = compiled(tmp_path, published.LLAMA_70B, "h100-1", "--train", *GROUP, *flags)
+        held = (report[f"{name}_bytes_per_chip"] for name in ("weight", "optimizer", "reference"))
+        return report["sampling_bytes_per_chip"] - sum(held)
+
+    with_lora = sampler_bytes(*LORA, "lora.lora_module_path=.*/wo")
+    slot = 80 * (16 * (28_672 + 8192) * 2 + 4)  # Each layer's A and B in bfloat16, and their rank.
+    assert with_lora - sampler_bytes() == slot
+
+
 def test_a_flag_for_serving_is_refused(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(published.SMALL))
     assert main(
