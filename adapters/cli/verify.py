@@ -27,7 +27,12 @@ def run(args: argparse.Namespace) -> int:
     if args.length < 2:
         raise ConfigError("--length must be 2 or more.")
     settings = settings_of(args)
-    settings = settings.model_copy(update={"dtype": settings.dtype or "float32"})
+    # Unless they are asked for, 8-bit activations would only hide a fault.
+    exact = {
+        "dtype": settings.dtype or "float32",
+        "quantize_activations": bool(settings.quantize_activations),
+    }
+    settings = settings.model_copy(update=exact)
     files = ModelFiles(args.model, token=settings.token)
     source = configured_weights(files, settings)
     enable_compile_cache()
@@ -41,7 +46,11 @@ def run(args: argparse.Namespace) -> int:
     mesh = configured_mesh(settings)
     paged = verify.paged_trace(source, mesh, settings, tokens)
     narrow = settings.dtype != "float32"
-    coarse = narrow or bool(settings.quantization) or settings.quantize_kvcache
+    coarse = (
+        narrow
+        or bool(settings.quantization or settings.quantize_activations)
+        or settings.quantize_kvcache
+    )
     pairs = {"paged against dense": (paged, dense, coarse)}
     if isinstance(source, Merged) and not source.is_beside_base:
         print("transformers is left out: MODEL's own weights do not have the adapter.")

@@ -9,17 +9,26 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from maxtext_vllm.backends.flash import attend_with
-from maxtext_vllm.backends.paged import PagedAttention
+from maxtext_vllm.backends.paged import KVPages, PagedAttention
 from maxtext_vllm.backends.recurrence import PagedRecurrence
 from maxtext_vllm.backends.tree_attention import TreeKernel
-from maxtext_vllm.backends.xla import matmul
+from maxtext_vllm.backends.xla import experts, matmul
 from maxtext_vllm.backends.xla.attention import QuantizedXlaAttention, XlaAttention
 from maxtext_vllm.backends.xla.dense_attention import dense_attention
+from maxtext_vllm.backends.xla.elementwise import rms_norm
+from maxtext_vllm.backends.xla.heads import Heads
 from maxtext_vllm.backends.xla.recurrence import XlaRecurrence
 from maxtext_vllm.lora.method import LoraStacks
-from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig, LayerConfig
-from maxtext_vllm.model.batch import DenseBatch
-from maxtext_vllm.quant.base import FloatLinearMethod, PreparingMethod
+from maxtext_vllm.model.architecture import (
+    Activation,
+    AttentionConfig,
+    DeltaNetConfig,
+    LayerConfig,
+    MoeConfig,
+    Norm,
+)
+from maxtext_vllm.model.batch import DenseBatch, ForwardBatch
+from maxtext_vllm.quant.base import FloatLinearMethod, PreparingMethod, ServingMatrix
 from maxtext_vllm.quant.coded import CodedMatrix, Layout
 from maxtext_vllm.quant.eight_bit import EightBit
 from maxtext_vllm.quant.int8 import Int8LinearMethod
@@ -41,8 +50,8 @@ class Backend:
 
     name: ClassVar[str] = "XLA"
     matmul_name: ClassVar[str] = "XLA"
-    decodes_matrices: ClassVar[bool] = True  # Whether a quantized product may need a decoded copy.
     replays_graphs: ClassVar[bool] = False  # Whether XLA records a program as a CUDA graph.
+    fused_residual_tokens: ClassVar[int] = 0  # Steps of up to so many use `add_and_norm`.
 
     @property
     def fuses_step(self) -> bool:
@@ -51,6 +60,11 @@ class Backend:
         Otherwise the host calls a program for every few layers, and for each stage of sampling.
         """
         return self.platform != "cpu"
+
+    @property
+    def decodes_matrices(self) -> bool:
+        """Returns whether a quantized product may need a decoded copy."""
+        return True
 
     @property
     def reshapes_freely(self) -> bool:
@@ -84,7 +98,17 @@ class Backend:
         return Int8LinearMethod(self) if int8 else UnquantizedLinearMethod(self)
 
     def scaled_method(self, layout: Layout, depth: int) -> PreparingMethod[CodedMatrix]:
-        return ScaledLinearMethod(self, layout.code)
+        return ScaledLinearMethod(self, layout.code, layout.input_block)
+
+    def input_block(self, layout: Layout, depth: int, dtype: jnp.dtype) -> int:
+        """Returns the `input_block` with which 8-bit activations are faster here, or else 0."""
+        return 0
+
+    def add_and_norm(
+        self, norm: Norm, x: Array, update: Array, scale: Array
+    ) -> tuple[Array, Array]:
+        """Returns `x + update`, and its RMS norm."""
+        return x + update, rms_norm(norm, x + update, scale)
 
     def paged_attention(
         self, config: AttentionConfig, dtype: jnp.dtype, page_size: int, quantized: EightBit | None
@@ -94,6 +118,21 @@ class Backend:
         if quantized:
             return QuantizedXlaAttention(**dataclasses.asdict(plain), kind=quantized)
         return plain
+
+    def position_and_write(
+        self,
+        config: AttentionConfig,
+        norm: Norm,
+        projected: Heads,
+        kernel: PagedAttention,
+        cache: KVPages,
+        batch: ForwardBatch,
+    ) -> tuple[Array, KVPages] | None:
+        """Returns the `positioned` queries, and the kernel's cache with the keys and values in it.
+
+        With None, the plain `positioned` runs, and the kernel writes for itself.
+        """
+        return None
 
     def paged_recurrence(
         self, config: DeltaNetConfig, dtype: jnp.dtype, page_size: int
@@ -120,6 +159,12 @@ class Backend:
     def matmul(self, x: Array, kernel: Array, *, in_float32: bool = False) -> Array:
         return matmul.matmul(x, kernel)
 
+    def gated_matmul(
+        self, x: Array, matrices: ServingMatrix, activation: Activation, num_tokens: Array | None
+    ) -> Array | None:
+        """Returns `gated` of two fused matrices' products. With None, those are taken in turn."""
+        return None
+
     def product_bytes(self, dtype: jnp.dtype) -> int:
         """Returns the size in bytes of each number that `matmul` gives."""
         return 4
@@ -133,6 +178,21 @@ class Backend:
 
     def scaled_grouped_matmul(self, x: Array, matrices: ScaledMatrix, group_sizes: Array) -> Array:
         return matmul.grouped_matmul(x, matrices, group_sizes)
+
+    def route(self, config: MoeConfig, logits: Array, bias: Array | None) -> experts.Routing:
+        """Picks and weighs each token's experts, in serving."""
+        return experts.route(config, logits, bias)
+
+    def mix_experts(
+        self,
+        config: MoeConfig,
+        weights: experts.ExpertWeights,
+        routed: experts.Routed,
+        shard: experts.ExpertShard,
+        num_tokens: Array | None,
+    ) -> Array:
+        """Returns the weighted sum of each token's experts. In training it is differentiated."""
+        return experts.mix(self, config, weights, routed, shard, num_tokens)
 
     def lora_matmul(
         self, x: Array, products: Sequence[Array], stacks: LoraStacks, slots: Array

@@ -119,12 +119,17 @@ def sequences_of_tokens(batch: ForwardBatch) -> Array:
     return (index[:, None] >= batch.query_start_loc[1:-1]).sum(axis=1)
 
 
+def slots_of_tokens(batch: ForwardBatch, page_size: int) -> Array:
+    """Returns each new token's slot, counted through all pages. Padding's is -1."""
+    pages = batch.block_tables[sequences_of_tokens(batch), batch.positions // page_size]
+    real = jnp.arange(len(pages)) < batch.query_start_loc[-1]
+    return jnp.where(real, pages * page_size + batch.positions % page_size, -1)
+
+
 def write_tokens(cache: KVPages, tokens: KVPages, batch: ForwardBatch, page_size: int) -> KVPages:
     """Writes new tokens to a cache whose arrays are `[pages, slots, ...]`. Padding is dropped."""
-    index = jnp.arange(len(batch.positions))
-    pages = batch.block_tables[sequences_of_tokens(batch), batch.positions // page_size]
-    pages = jnp.where(index < batch.query_start_loc[-1], pages, len(cache.keys))
-    slots = batch.positions % page_size
+    pages, slots = jnp.divmod(slots_of_tokens(batch, page_size), page_size)
+    pages = jnp.where(pages < 0, len(cache.keys), pages)
     return jax.tree.map(
         lambda array, rows: array.at[pages, slots].set(rows, mode="drop"), cache, tokens
     )

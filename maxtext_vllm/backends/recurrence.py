@@ -30,6 +30,35 @@ class DeltaInputs(NamedTuple):
     step_logits: Float[Array, "*tokens value_heads"]
 
 
+class DeltaProjections(NamedTuple):
+    """A layer's two projections. Each key head's columns lie together, so that devices share them.
+
+    Those of `qkvz` are its query, its key, its values and their gates. Those of `ba` are its value
+    heads' `beta_logits`, and then their `step_logits`.
+    """
+
+    qkvz: Float[Array, "*tokens columns"]
+    ba: Float[Array, "*tokens logits"]
+
+    def inputs(self, config: DeltaNetConfig) -> DeltaInputs:
+        *qkv, _ = self._parts(config)
+        b, a = _ungrouped(config, self.ba.astype(jnp.float32), config.group, config.group)
+        return DeltaInputs(jnp.concatenate(qkv, axis=-1), b, a)
+
+    def gates(self, config: DeltaNetConfig) -> Float[Array, "*tokens values"]:
+        return self._parts(config)[-1]
+
+    def _parts(self, config: DeltaNetConfig) -> list[Array]:
+        values = config.group * config.value_dim
+        return _ungrouped(config, self.qkvz, config.key_dim, config.key_dim, values, values)
+
+
+def _ungrouped(config: DeltaNetConfig, x: Array, *sizes: int) -> list[Array]:
+    tokens = x.shape[:-1]
+    parts = jax.lax.split(x.reshape(*tokens, config.key_heads, -1), sizes, len(tokens) + 1)
+    return [part.reshape(*tokens, -1) for part in parts]
+
+
 class DeltaWeights(NamedTuple):
     """The rule's learned weights. The last of the convolution's `taps` is the current token's."""
 
@@ -73,7 +102,7 @@ class PagedRecurrence(Hashable, Protocol):
     def __call__(
         self,
         config: DeltaNetConfig,
-        inputs: DeltaInputs,
+        projections: DeltaProjections,
         weights: DeltaWeights,
         cache: KVPages,
         batch: ForwardBatch,

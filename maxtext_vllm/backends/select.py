@@ -3,6 +3,7 @@
 import functools
 import logging
 import re
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,15 +20,16 @@ logger = logging.getLogger(__name__)
 def training_backend(device: jax.Device) -> Backend:
     if device.platform == "cpu":
         return CpuTrainingBackend()
-    if device.platform == "tpu" and _wants_kernels(TPU_SETTING):
+    if device.platform == "tpu" and _wants_tpu_kernels():
         from maxtext_vllm.backends.tpu.backend import TpuBackend
 
         return TpuBackend()
-    if device.platform == "gpu" and _wants_kernels(GPU_SETTING) and _runs_gpu_kernels(device):
-        from maxtext_vllm.backends.gpu.backend import GpuBackend
-        from maxtext_vllm.backends.gpu.kernel_tools import Gpu
+    if device.platform == "gpu":
+        kernels: Any = host.choice(GPU_SETTING, "auto", "triton", "pallas", "xla")
+        if kernels != "xla" and _runs_gpu_kernels(device):
+            from maxtext_vllm.backends.gpu.backend import GpuBackend
 
-        return GpuBackend(gpu=Gpu.of(device))
+            return GpuBackend.on(device, kernels)
     return Backend(device.platform)
 
 
@@ -36,15 +38,15 @@ def serving_backend(mesh: Mesh, dtype: jnp.dtype) -> Backend:
     one_cpu = device.platform == "cpu" and mesh.size == 1
     if one_cpu and dtype in matmul.DTYPES and library.available():
         return CpuBackend()
-    if device.platform == "tpu" and _wants_kernels(TPU_SETTING) and _runs_tpu_kernels(device):
+    if device.platform == "tpu" and _wants_tpu_kernels() and _runs_tpu_kernels(device):
         from maxtext_vllm.backends.tpu.backend import TpuServingBackend
 
         return TpuServingBackend.on(device)
     return training_backend(device)
 
 
-def _wants_kernels(setting: str) -> bool:
-    return host.choice(setting, "pallas", "xla") == "pallas"
+def _wants_tpu_kernels() -> bool:
+    return host.choice(TPU_SETTING, "pallas", "xla") == "pallas"
 
 
 @functools.cache

@@ -5,6 +5,7 @@ A driver, a compiler or a chip that we have never met then gives an error, and n
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,14 +17,13 @@ from jaxtyping import Array
 
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages, PagedAttention, token_shape
-from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights, PagedRecurrence
+from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights, PagedRecurrence
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig, LayerConfig, MoeConfig
 from maxtext_vllm.model.batch import DenseBatch, ForwardBatch, PrefixTrees
 from maxtext_vllm.quant.coded import CodedMatrix, Layout, bits_of
 from maxtext_vllm.quant.eight_bit import STORED
-from maxtext_vllm.quant.scaled import ScaledMatrix
 from maxtext_vllm.utils.integers import cdiv
 
 # Of the largest difference in a row, as a share of that row's largest value.
@@ -34,7 +34,15 @@ _LEAST_CHANGED = 0.9  # Of a page's numbers. A code of 8 bits may equal the stal
 _WINDOW = 100  # In place of a longer one, which these sequences would not reach.
 _DENSE_LENGTH = 256
 _EXPERTS = 4
+_CODED_DEPTH = 1024
+_LONGEST_GROUP = 128
 _GROUP_SIZES = (3, 0, 1, 9), (70, 0, 1, 130), (300, 0, 1, 130)  # They take different tiles.
+
+
+class CheckFailed(ConfigError):
+    def __init__(self, message: str, fault: str = "") -> None:
+        super().__init__(message)
+        self.fault = fault
 
 
 class Step(NamedTuple):
@@ -69,18 +77,21 @@ class SelfCheck:
     def random(self, seed: int, *shape: int) -> np.ndarray:
         return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(self.dtype)
 
-    def require_close(self, kernel: str, ours: Any, plain: Any) -> None:
+    def require_close(self, kernel: str, ours: Any, plain: Any, rounds: bool = False) -> None:
+        """With `rounds`, activations go to 8 bits, and one that is near a tie may go either way."""
+        tolerance = _TOLERANCE[2 if rounds else self.dtype.itemsize]
         for pair in zip(jax.tree.leaves(ours), jax.tree.leaves(plain), strict=True):
             found, expected = (np.asarray(array, np.float32) for array in pair)
             sizes = np.abs(expected).max(axis=-1)
             gaps = np.abs(found - expected).max(axis=-1) / (sizes + sizes.mean())
-            if not gaps.max() <= _TOLERANCE[self.dtype.itemsize]:
+            if not gaps.max() <= tolerance:
                 raise self.failure(f"{kernel} differs from plain XLA's by {gaps.max():.1%}")
 
-    def failure(self, fault: str) -> ConfigError:
-        return ConfigError(
+    def failure(self, fault: str) -> CheckFailed:
+        return CheckFailed(
             f"On this {self.device.device_kind}, the {self.backend.name} back end's {fault}. Set "
-            f"{self.setting}=xla for the plain back end, and report this."
+            f"{self.setting}=xla for the plain back end, and report this.",
+            fault,
         )
 
 
@@ -126,7 +137,7 @@ def paged_attention(check: SelfCheck, config: AttentionConfig, kernel: PagedAtte
             return output, cache
 
         page = attend.page(config, check.dtype)
-        return _run_steps(check, step, operands, page, kernel.page_size)
+        return run_steps(check, step, operands, page, kernel.page_size)
 
     outputs, prompt_pages = results(kernel)
     check.require_close("paged attention", outputs, results(twin)[0])
@@ -157,8 +168,8 @@ def paged_recurrence(check: SelfCheck, config: DeltaNetConfig, kernel: PagedRecu
         return
     inputs = []
     for seed, (_, size) in enumerate(check.steps, 2):
-        logits = check.random(2 * seed, 2, size, config.value_heads).astype(np.float32)
-        inputs.append(DeltaInputs(check.random(2 * seed + 1, size, config.channels), *logits))  # type: ignore[arg-type]
+        columns = config.channels + config.value_heads * config.value_dim, 2 * config.value_heads
+        inputs.append(DeltaProjections(*(check.random(seed + n, size, n) for n in columns)))  # type: ignore[arg-type]
     taps = check.random(2, config.conv_width, config.channels).astype(np.float32)
     rates, bias = check.random(3, 2, config.value_heads).astype(np.float32) - 2
     weights = DeltaWeights(taps, rates, bias)  # type: ignore[arg-type]
@@ -167,12 +178,12 @@ def paged_recurrence(check: SelfCheck, config: DeltaNetConfig, kernel: PagedRecu
         def step(inputs: Any, cache: KVPages, batch: ForwardBatch) -> tuple[Array, KVPages]:
             return recur(config, inputs, weights, cache, batch)
 
-        return _run_steps(check, step, inputs, recur.page(config, check.dtype), kernel.page_size)[0]
+        return run_steps(check, step, inputs, recur.page(config, check.dtype), kernel.page_size)[0]
 
     check.require_close("gated delta rule", outputs(kernel), outputs(twin))
 
 
-def _run_steps(
+def run_steps(
     check: SelfCheck, step: Callable[..., Any], operands: list[Any], page: KVPages, page_size: int
 ) -> tuple[list[np.ndarray], KVPages]:
     """Returns the real tokens' results in each step, and the pages of the first sequence."""
@@ -233,26 +244,19 @@ def dense_attention(check: SelfCheck, config: AttentionConfig | None, trees: boo
     check.require_close("flash attention", results(check.backend), results(check.plain))
 
 
-@functools.cache
-def grouped_matmul(
-    check: SelfCheck,
-    layer: LayerConfig,
-    *,
-    int8: bool = False,
-    gradients: bool = False,
-    fused: bool = False,
+def expert_products(
+    check: SelfCheck, layer: LayerConfig, *, gradients: bool = False, fused: bool = False
 ) -> None:
-    """Raises unless the experts' grouped product agrees with its plain twin.
+    """`fused` takes the gate and up projections as one: a kernel may serve only that width."""
+    if isinstance(layer.mlp, MoeConfig):
+        width = layer.mlp.expert.width * (2 if fused else 1)
+        grouped_matmul(check, layer.embed_dim, width, gradients=gradients)
 
-    `fused` takes the gate and up projections as one: a kernel may serve only that width.
-    """
-    if not isinstance(layer.mlp, MoeConfig):
-        return
-    shape = layer.embed_dim, layer.mlp.expert.width * (2 if fused else 1)
-    depth, width = (min(size, 512 + size % 256) for size in shape)  # With the same ragged edges.
+
+@functools.cache
+def grouped_matmul(check: SelfCheck, depth: int, width: int, *, gradients: bool = False) -> None:
+    depth, width = (min(n, 512 + n % 256) for n in (depth, width))  # With the same ragged edges.
     kernels = check.random(0, _EXPERTS, depth, width)
-    if int8:
-        kernels = (kernels.astype(np.float32) * 20).astype(np.int8)
     cases = [(check.random(1, sum(sizes) + 5, depth), np.array(sizes)) for sizes in _GROUP_SIZES]
 
     def results(backend: Backend) -> Any:
@@ -273,19 +277,36 @@ def grouped_matmul(
     check.require_close("grouped product", results(check.backend), results(check.plain))
 
 
+def small_layout(layout: Layout, depth: int) -> Layout:
+    """Returns the layout for a matrix of this depth. A long group stands for a whole column."""
+    group = depth if layout.group > _LONGEST_GROUP else math.gcd(layout.group, depth)
+    block = layout.input_block
+    block = group if block == layout.group else depth if block > _LONGEST_GROUP else block
+    return replace(layout, group=group, input_block=block)
+
+
 def scaled_matmul(check: SelfCheck, layout: Layout) -> None:
-    group = min(layout.group, 256)
-    depth = 4 * group
-    matrices = ScaledMatrix.of(random_matrix(replace(layout, group=group), (_EXPERTS, depth, 256)))
-    cases = [(check.random(1, sum(sizes) + 5, depth), np.array(sizes)) for sizes in _GROUP_SIZES]
+    _scaled_matmul(check, small_layout(layout, _CODED_DEPTH))
+
+
+@functools.cache
+def _scaled_matmul(check: SelfCheck, layout: Layout) -> None:
+    matrices = random_matrix(layout, (_EXPERTS, _CODED_DEPTH, 256))
+    cases = [(check.random(1, sum(s) + 5, _CODED_DEPTH), np.array(s)) for s in _GROUP_SIZES[::2]]
 
     def results(backend: Backend) -> Any:
-        def each_case(matrices: ScaledMatrix, cases: Any) -> list[Any]:
-            return [backend.scaled_grouped_matmul(x, matrices, sizes) for x, sizes in cases]
+        method = backend.scaled_method(layout, _CODED_DEPTH)
+
+        def each_case(matrices: CodedMatrix, cases: Any) -> list[Any]:
+            first = method.prepare(jax.tree.map(lambda array: array[0], matrices), 1)
+            arrays = method.prepare(matrices, 1)
+            grouped = [method.grouped_matmul(x, arrays, [256], sizes) for x, sizes in cases]
+            return [*grouped, method.matmul(cases[0][0][:8], first, [256], None, False)]
 
         return check.run(each_case, matrices, cases)
 
-    check.require_close(f"{layout.code} product", results(check.backend), results(check.plain))
+    ours, plain = results(check.backend), results(check.plain)
+    check.require_close(f"{layout.code} product", ours, plain, rounds=layout.input_block > 0)
 
 
 def random_matrix(layout: Layout, shape: tuple[int, ...], seed: int = 0) -> CodedMatrix:

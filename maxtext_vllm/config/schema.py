@@ -57,7 +57,9 @@ type OptionalCount = Annotated[Count | None, BeforeValidator(_unset)]
 type Keys = Annotated[dict[str, Any], BeforeValidator(_mapping)]
 type MeshSize = Annotated[int, Field(ge=-1)]
 
-STORAGE_SETTINGS = frozenset({"quantization", "quantize_kvcache", "kv_quant_dtype", "weight_dtype"})
+STORAGE_SETTINGS = frozenset(
+    {"quantization", "quantize_activations", "quantize_kvcache", "kv_quant_dtype", "weight_dtype"}
+)
 LORA_SETTINGS = frozenset(
     {
         "enable_lora",
@@ -99,6 +101,7 @@ class Config(
     dtype: Dtype = None
     weight_dtype: Dtype = None
     quantization: Annotated[Literal["int8", "fp8"] | None, BeforeValidator(_unset)] = None
+    quantize_activations: Annotated[bool | None, BeforeValidator(_unset)] = None
     quantize_kvcache: bool = False
     kv_quant_dtype: Literal["int8", "fp8"] = "int8"
     architecture: dict[str, Any] = {}
@@ -221,7 +224,7 @@ class Config(
                 )
 
     def require_unquantized(self, what: str) -> None:
-        if self.quantization or self.quantize_kvcache:
+        if self.quantization or self.quantize_activations or self.quantize_kvcache:
             raise ConfigError(
                 f"{what} is never quantized. Give quantization and quantize_kvcache to the server, "
                 "the rollout or the engine, which apply them as they load."

@@ -17,10 +17,9 @@ def require_exact_merge(paths: Iterable[str], preparer: "WeightPreparer", remedy
     The trainer adds LoRA's product to the kernel's, and so keeps an update that rounding loses.
     """
     is_narrow = {preparer.dtype, preparer.weight_dtype} != {jnp.dtype(jnp.float32)}
-    in_fp8 = preparer.layouts({})
     for path in sorted(paths):
-        in_int8 = preparer.method.quantized and preparer.specs[path].matrices
-        if is_narrow or in_int8 or path in in_fp8:
+        in_8_bits = preparer.settings.quantization and preparer.specs[path].matrices
+        if is_narrow or in_8_bits:
             raise ConfigError(
                 f"The sampler would merge the LoRA of {path} into 16 bits or fewer, which rounds "
                 f"small updates away. {remedy}, or sample with dtype and weight_dtype float32 and "

@@ -61,6 +61,18 @@ class LoraSlots:
             self._layers = [self._zeros(specs) for specs in self._specs]
         return self._layers
 
+    def make_abstract(self) -> None:
+        """Gives the slots only shapes, for devices that are absent."""
+
+        def shape(array: np.ndarray, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+            sizes = self._limits.slots, *array.shape[1:]
+            return jax.ShapeDtypeStruct(sizes, array.dtype, sharding=sharding)
+
+        self._layers = [
+            {name: self._placed(spec, {}, shape) for name, spec in specs.items()}
+            for specs in self._specs
+        ]
+
     @property
     def nbytes(self) -> int:
         """Returns the bytes that the slots take on each device, without making them."""

@@ -31,13 +31,18 @@ def code_dtype(code: Code) -> np.dtype:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """How a matrix is quantized. Each column has a scale for every `group` rows."""
+    """How a matrix is quantized. Each column has a scale for every `group` rows.
+
+    With an `input_block` its input is rounded to 8 bits, with a scale for every so many of a
+    token's numbers. Neither a group nor a block goes past the end of a shard.
+    """
 
     code: Code
     group: int
     scale_dtype: np.dtype
     has_zeros: bool = False
     act_order: bool = False  # A group's rows are scattered.
+    input_block: int = 0
 
     def abstract(self, shape: tuple[int, ...]) -> "CodedMatrix":
         *experts, depth, width = shape
@@ -70,9 +75,10 @@ class CodedMatrix:
     row_groups: Any = None  # `[*experts, depth, 1]`, where rows are not in their groups' order.
 
     @classmethod
-    def in_fp8(cls, matrix: jax.Array) -> "CodedMatrix":
-        rounded = Quantized.of(matrix, (-2,), "fp8")
-        return cls("fp8", matrix.shape[-2], rounded.values, rounded.scales)
+    def rounded(cls, matrix: jax.Array, code: Code) -> "CodedMatrix":
+        """Rounds floats to 8 bits, with a scale for each column."""
+        rounded = Quantized.of(matrix, (-2,), "fp8" if code == "fp8" else "int8")
+        return cls(code, matrix.shape[-2], rounded.values, rounded.scales)
 
     @property
     def size(self) -> int:

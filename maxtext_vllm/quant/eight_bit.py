@@ -1,4 +1,4 @@
-"""Symmetric 8-bit numbers with float32 scales, for weights and for the KV cache.
+"""Symmetric 8-bit numbers with float32 scales, for weights, activations and the KV cache.
 
 FP8 is e4m3, kept as unsigned bytes: XLA on a CPU would widen a whole array of floats to update it,
 and Triton has no such type on Ampere.
@@ -9,7 +9,9 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
+
+from maxtext_vllm.model.architecture import Code
 
 type EightBit = Literal["int8", "fp8"]
 
@@ -44,3 +46,12 @@ class Quantized:
             return cls(jnp.round(scaled).astype(jnp.int8), scales)
         rounded = jnp.clip(jnp.nan_to_num(scaled), -largest, largest).astype(jnp.float8_e4m3fn)
         return cls(jax.lax.bitcast_convert_type(rounded, jnp.uint8), scales)
+
+
+def rounded_input(x: Float[Array, "rows depth"], code: Code, block: int) -> tuple[Array, Array]:
+    """Rounds a product's input to go with weights in `code`: to FP8 with those, or else to int8.
+
+    It returns the bytes, and a scale for each `block` of each row. No row affects another.
+    """
+    rounded = Quantized.of(x.reshape(len(x), -1, block), (2,), "fp8" if code == "fp8" else "int8")
+    return rounded.values.reshape(x.shape), rounded.scales[..., 0]

@@ -1,4 +1,4 @@
-"""Matrices that are rounded to 8-bit integers as they are loaded."""
+"""An output head, or a table that is one too, rounded to 8-bit integers as it is loaded."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxtext_vllm.quant.base import FloatLinearMethod, Products, group_of_rows, split_columns
+from maxtext_vllm.quant.base import FloatLinearMethod, Products, split_columns
 from maxtext_vllm.quant.eight_bit import Quantized
 
 
@@ -39,9 +39,7 @@ class Int8LinearMethod(FloatLinearMethod):
     def grouped_matmul(
         self, x: Array, arrays: Quantized, widths: Sequence[int], group_sizes: Array
     ) -> Sequence[Array]:
-        groups = group_of_rows(len(x), group_sizes)
-        y = self.products.grouped_matmul(x, arrays.values, group_sizes)
-        return split_columns(y * arrays.scales[groups, 0], widths)
+        raise TypeError("An output head has no experts.")
 
     def prepare_table(self, table: Array) -> Quantized:
         return Quantized.of(table, (1,))

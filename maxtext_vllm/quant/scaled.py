@@ -1,6 +1,7 @@
 """Matrices of 8-bit or 4-bit codes with scales, which a back end decodes as it multiplies."""
 
 import dataclasses
+import math
 from collections.abc import Hashable, Sequence
 from typing import Protocol
 
@@ -10,8 +11,9 @@ from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.model.architecture import Code
+from maxtext_vllm.quant import eight_bit
 from maxtext_vllm.quant.base import PreparingMethod, split_columns
-from maxtext_vllm.quant.coded import CodedMatrix, bits_of
+from maxtext_vllm.quant.coded import CodedMatrix, Layout, bits_of
 
 
 def numbers(code: Code, codes: Array) -> Array:
@@ -36,6 +38,7 @@ class ScaledMatrix:
     """A `CodedMatrix` with whole groups. Within a shard, 4-bit codes go two to a byte.
 
     The low half of the bytes holds the first half of the rows, so each meets a slice of the input.
+    With an `input_block`, the input is rounded to 8 bits too, as `Layout` describes.
     """
 
     code: Code = dataclasses.field(metadata={"static": True})
@@ -43,9 +46,10 @@ class ScaledMatrix:
     scales: Array
     zeros: Array | None = None
     row_groups: Array | None = None
+    input_block: int = dataclasses.field(default=0, metadata={"static": True})
 
     @classmethod
-    def of(cls, matrix: CodedMatrix, depth_shards: int = 1) -> "ScaledMatrix":
+    def of(cls, matrix: CodedMatrix, depth_shards: int = 1, input_block: int = 0) -> "ScaledMatrix":
         codes = matrix.codes
         if bits_of(matrix.code) == 4:
             *experts, depth, width = codes.shape
@@ -56,7 +60,7 @@ class ScaledMatrix:
                 )
             halves = codes.reshape(*experts, depth_shards, 2, -1, width)
             codes = (halves[..., 0, :, :] | halves[..., 1, :, :] << 4).reshape(*experts, -1, width)
-        return cls(matrix.code, codes, matrix.scales, matrix.zeros, matrix.row_groups)
+        return cls(matrix.code, codes, matrix.scales, matrix.zeros, matrix.row_groups, input_block)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -67,6 +71,18 @@ class ScaledMatrix:
     def has_column_scales(self) -> bool:
         """Returns whether each column has one scale and no zero point, to apply after a product."""
         return self.scales.shape[-2] == 1 and self.zeros is None
+
+    @property
+    def layout(self) -> Layout:
+        group = self.shape[-2] // self.scales.shape[-2]
+        extras = self.zeros is not None, self.row_groups is not None
+        return Layout(self.code, group, self.scales.dtype, *extras, self.input_block)
+
+    def as_rounded(self, x: Float[Array, "rows depth"]) -> Float[Array, "rows depth"]:
+        """Returns the float32 numbers that an input is rounded to."""
+        block = math.gcd(self.input_block, x.shape[1])
+        codes, scales = eight_bit.rounded_input(x, self.code, block)
+        return eight_bit.numbers(codes) * jnp.repeat(scales, block, axis=1)
 
     def __getitem__(self, experts: Array | None) -> "ScaledMatrix":
         chosen: ScaledMatrix = jax.tree.map(lambda array: array[experts], self)
@@ -111,9 +127,11 @@ class ScaledProducts(Hashable, Protocol):
 class ScaledLinearMethod(PreparingMethod[CodedMatrix]):
     products: ScaledProducts
     code: Code
+    input_block: int = 0
+    form: type[ScaledMatrix] = ScaledMatrix
 
     def prepare(self, matrix: CodedMatrix, depth_shards: int) -> ScaledMatrix:
-        return ScaledMatrix.of(matrix, depth_shards)
+        return self.form.of(matrix, depth_shards, self.input_block)
 
     def matmul(
         self,

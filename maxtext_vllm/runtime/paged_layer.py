@@ -13,14 +13,21 @@ from jaxtyping import Array, Float
 
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages, PagedAttention, quarantine
-from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights, PagedRecurrence
+from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights, PagedRecurrence
+from maxtext_vllm.backends.xla.experts import ExpertShard, Routed, Routing
+from maxtext_vllm.backends.xla.heads import Heads, positioned
 from maxtext_vllm.lora.method import LORA, LoraStacks, with_adapters
 from maxtext_vllm.mesh_axes import DATA, EXPERT
-from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig, LayerConfig
+from maxtext_vllm.model.architecture import (
+    AttentionConfig,
+    DeltaNetConfig,
+    LayerConfig,
+    MoeConfig,
+    Norm,
+)
 from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.model.blocks import make_block
 from maxtext_vllm.model.blocks.block import Carry
-from maxtext_vllm.model.layers.context import ExpertShard, Routed
 from maxtext_vllm.model.layers.parameters import fill
 from maxtext_vllm.runtime.attention_groups import attend_in_groups
 from maxtext_vllm.runtime.kv_cache.cache_layout import view_for_layer, write_back
@@ -51,6 +58,10 @@ class PagedContext:
         return self.batch.query_start_loc[-1] - self._rank(DATA) * self._local_size
 
     @property
+    def fuses_residual(self) -> bool:
+        return self._local_size <= self.backend.fused_residual_tokens
+
+    @property
     def lora_slots(self) -> Array | None:
         return None if self.batch.lora_slots is None else self._local(self.batch.lora_slots)
 
@@ -59,6 +70,17 @@ class PagedContext:
         axes = self.plan.head_axes
         shards = self.plan.size(*axes)
         return jax.lax.axis_index(axes) if shards > 1 else 0, shards
+
+    def position(
+        self, config: AttentionConfig, norm: Norm, heads: Heads, cache: KVPages | None
+    ) -> tuple[Heads, KVPages]:
+        assert cache is not None
+        if self.plan.size(DATA) == 1 and not self.batch.grouped:  # The tokens' pages are here.
+            pages = view_for_layer(cache, self.kernel.page(config, self.dtype))
+            arguments = config, norm, heads, self.kernel, pages, self.batch
+            if written := self.backend.position_and_write(*arguments):
+                return Heads(written[0], None, None), write_back(cache, written[1])
+        return positioned(config, norm, heads, self.positions), cache
 
     def attend(
         self,
@@ -83,16 +105,18 @@ class PagedContext:
     def recur(
         self,
         config: DeltaNetConfig,
-        inputs: DeltaInputs,
+        projections: DeltaProjections,
         weights: DeltaWeights,
         cache: KVPages | None,
     ) -> tuple[Array, KVPages]:
-        output, written = self.kernel(config, self._all_tokens(inputs), weights, cache, self.batch)
+        projections = self._all_tokens(projections)
+        output, written = self.kernel(config, projections, weights, cache, self.batch)
         return self._local(output), written
 
-    def route(self, experts: Array) -> Array:
-        self.routed.append(experts)
-        return experts
+    def route(self, config: MoeConfig, logits: Array, bias: Array | None) -> Routing:
+        routing = self.backend.route(config, logits, bias)
+        self.routed.append(routing.experts)
+        return routing
 
     def _all_tokens(self, arrays: Any) -> Any:
         """Gathers all tokens along the data axis, since any device on it may hold their pages."""

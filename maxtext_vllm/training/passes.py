@@ -88,7 +88,7 @@ class Pass:
         layers = [functools.partial(self._layer, index, tape) for index in range(len(contexts))]
         caches: list[KVPages | None] = [None] * len(layers)
         owners = config.cache_owners
-        (hidden, _), _ = apply_layers(layers, Carry(x), caches, owners, contexts, layer_inputs)
+        hidden = apply_layers(layers, Carry(x), caches, owners, contexts, layer_inputs)[0].hidden
 
         everywhere = NamedSharding(self.placement.mesh, PartitionSpec())
         heat = self._put(np.array(temperature, np.float32), everywhere)

@@ -14,11 +14,10 @@ from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.gpu import attention_plan
 from maxtext_vllm.backends.gpu.attention import GpuAttention
 from maxtext_vllm.backends.gpu.backend import GpuBackend
-from maxtext_vllm.backends.gpu.kernel_tools import Gpu
+from maxtext_vllm.backends.gpu.device import Gpu
 from maxtext_vllm.backends.paged import token_shape
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import read_config
-from maxtext_vllm.model.architecture import AttentionConfig, Latent, Norm, Rope
 from maxtext_vllm.model.layers.parameters import fill
 from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.runtime.batching import SequenceChunk
@@ -28,24 +27,11 @@ from maxtext_vllm.source import model_shapes
 from tests.helpers import models, published
 from tests.helpers.attention import forward_batch
 from tests.helpers.deviceless import compile_for
+from tests.helpers.gpu_kernels import ATTENTIONS, attention
 from tests.helpers.models import Fixture, assert_close, slow_unless
 from tests.helpers.runners import ON_GPU, gpu, in_two_chunks, runner_for, serving_on
 
-BACKEND = GpuBackend(gpu=gpu())
-
-
-def attention(heads, kv_heads, dim, **options):
-    return AttentionConfig(heads, kv_heads, dim, Rope(1e4), dim**-0.5, **options)
-
-
-PUBLISHED = {
-    "Llama": attention(32, 8, 128),
-    "SmolLM2": attention(9, 3, 64),
-    "Qwen 2.5": attention(28, 4, 128),
-    "Gemma 2": attention(16, 8, 256, window=4096, soft_cap=50.0),
-    "gpt-oss": attention(64, 8, 64, window=128, sinks=True),
-    "DeepSeek": attention(128, 128, 192, latent=Latent(1536, 512, 64, 128, Norm(1e-6))),
-}
+BACKEND = GpuBackend(gpu=gpu(), gives_way=False)
 
 
 @functools.cache
@@ -54,8 +40,6 @@ def products(backend):
         def product(x, kernels):
             return backend.grouped_matmul(x, kernels, sizes).astype(jnp.float32)
 
-        if kernels.dtype == jnp.int8:
-            return [product(x, kernels) / 32]
         y, pull_back = jax.vjp(product, x, kernels)
         return [y, *pull_back(cotangent)]
 
@@ -66,28 +50,30 @@ def products(backend):
     ("rows", "depth", "width", "dtype", "stored", "tolerance"),
     [
         (24, 200, 70, "float32", "float32", 1e-4),
-        (150, 64, 130, "float32", "int8", 1e-4),
+        (150, 64, 130, "float32", "float32", 1e-4),
         (24, 7, 5, "bfloat16", "bfloat16", 2**-3),
         (150, 130, 64, "bfloat16", "float32", 2**-2),
         (400, 96, 300, "float16", "float16", 2**-4),
     ],
 )
+@pytest.mark.parametrize("kernels", ["pallas", slow_unless(False, "triton")])
 @settings(max_examples=10)
 @given(cuts=st.lists(st.floats(0, 1), min_size=4, max_size=4), seed=st.integers(0, 2**16))
 def test_grouped_products_and_their_gradients(
-    rows, depth, width, dtype, stored, tolerance, cuts, seed
+    rows, depth, width, dtype, stored, tolerance, kernels, cuts, seed
 ):
+    backend = dataclasses.replace(BACKEND, kernels=kernels)
     rng = np.random.default_rng(seed)
     sizes = np.diff((np.sort([0, *cuts]) * rows).astype(np.int32))
     x = rng.normal(size=(rows, depth)).astype(jnp.dtype(dtype))
-    kernels = rng.normal(size=(4, depth, width)) * (32 if stored == "int8" else 1) / depth**0.5
+    kernels = rng.normal(size=(4, depth, width)) / depth**0.5
     kernels = kernels.astype(jnp.dtype(stored))
     cotangent = rng.normal(size=(rows, width)).astype(jnp.dtype(dtype)).astype(np.float32)
-    wide = kernels if stored == "int8" else kernels.astype(x.dtype).astype(np.float32)
+    wide = kernels.astype(x.dtype).astype(np.float32)
     expected = products(Backend())(x.astype(np.float32), wide, sizes, cotangent)
     x[sizes.sum() :] = np.nan  # Padding.
     for found, wanted in zip(
-        products(BACKEND)(x, kernels, sizes, cotangent), expected, strict=True
+        products(backend)(x, kernels, sizes, cotangent), expected, strict=True
     ):
         assert_close(np.asarray(found, np.float32), wanted, tolerance)
 
@@ -133,9 +119,9 @@ def test_a_plan_covers_each_tiles_keys_once_in_slots_of_its_own(chunks, window):
 
 
 def test_one_long_sequence_occupies_every_multiprocessor():
-    short, _ = GpuAttention(16, Gpu()).tilings(PUBLISHED["Llama"], jnp.dtype("bfloat16"))
+    short, _ = GpuAttention(16, Gpu()).tilings(ATTENTIONS["Llama"], jnp.dtype("bfloat16"))
     batch = forward_batch([SequenceChunk([0], 16_000, [])], 8, 8, 1)
-    items, _ = attention_plan.plan(batch, np.ones(8, bool), 4, PUBLISHED["Llama"], short, 10)
+    items, _ = attention_plan.plan(batch, np.ones(8, bool), 4, ATTENTIONS["Llama"], short, 10)
     assert items.total[0] * 8 >= 132
 
 
@@ -143,10 +129,11 @@ def test_one_long_sequence_occupies_every_multiprocessor():
     "name",
     [slow_unless(n == "gpt-oss", n, in_ci=n in ("deepseek3", "qwen3.5")) for n in models.FAMILIES],
 )
-def test_every_family_gives_maxtexts_logits(name):
+@pytest.mark.parametrize("kernels", ["auto", slow_unless(False, "triton", in_ci=False)])
+def test_every_family_gives_maxtexts_logits(name, kernels):
     fixture = Fixture(name)
     keys = {"load_parameters_path": fixture.path, "model_name": fixture.model_name}
-    with serving_on(BACKEND):
+    with serving_on(dataclasses.replace(BACKEND, kernels=kernels)):
         runner = runner_for(fixture.hf, **keys)
     assert_close(in_two_chunks(runner), fixture.logits, fixture.tolerance)
 
@@ -224,7 +211,7 @@ def test_a_training_steps_temporaries_grow_with_the_length(topology, chip):
     assert host_round_trips(programs[1].as_text()) == 0
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", ATTENTIONS)
 @pytest.mark.parametrize(
     "kind",
     [
@@ -233,7 +220,7 @@ def test_a_training_steps_temporaries_grow_with_the_length(topology, chip):
     ],
 )
 def test_published_head_sizes_compile_for_ampere_and_hopper_or_run_on_this_gpu(name, kind):
-    config = PUBLISHED[name]
+    config = ATTENTIONS[name]
     quantized = kind if kind.endswith("8") else None
     dtype = jnp.dtype("bfloat16" if quantized else kind)
     if ON_GPU:
@@ -241,6 +228,8 @@ def test_published_head_sizes_compile_for_ampere_and_hopper_or_run_on_this_gpu(n
         layer = dataclasses.replace(layer, attention=config)
         kernel = BACKEND.paged_attention(config, dtype, 16, quantized)
         BACKEND.check_serving(layer, kernel, BACKEND.linear_method(False), dtype, jax.devices()[0])
+        ported = dataclasses.replace(kernel, in_triton=True)
+        BACKEND.check_serving(layer, ported, BACKEND.linear_method(False), dtype, jax.devices()[0])
         return
     parts, kv_heads, dim = token_shape(config)
     q, k = (jax.ShapeDtypeStruct((128, heads, dim), dtype) for heads in (config.heads, kv_heads))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from maxtext_vllm.backends.cpu import library
 from maxtext_vllm.backends.cpu.attention import CpuAttention
 from maxtext_vllm.backends.gpu.attention import GpuAttention
-from maxtext_vllm.backends.gpu.kernel_tools import Gpu
+from maxtext_vllm.backends.gpu.device import Gpu
 from maxtext_vllm.backends.paged import quarantine, token_shape
 from maxtext_vllm.backends.xla.attention import QuantizedXlaAttention, XlaAttention
 from maxtext_vllm.model.architecture import AttentionConfig, Latent, Norm, Rope
@@ -44,6 +44,14 @@ def compiled(kernel, config):
     return jax.jit(functools.partial(kernel, config))
 
 
+def in_triton(page_size, quantized=None):
+    return GpuAttention(page_size, gpu(), quantized, in_triton=True)
+
+
+def slowly(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
     ("kernel", "config", "dtype", "tolerance"),
     [
@@ -69,6 +77,14 @@ def compiled(kernel, config):
         (GpuAttention(16, gpu()), ODD, "float32", 1e-5),
         (GpuAttention(16, gpu()), WIDE, "bfloat16", 2**-5),
         (GpuAttention(16, gpu()), LATENT, "float32", 1e-5),
+        (in_triton(32), FANCY_128, "bfloat16", 2**-5),
+        slowly(in_triton(16), CHUNKED, "float32", 1e-5),
+        slowly(in_triton(16, "fp8"), PLAIN, "float32", 1e-5),
+        slowly(in_triton(64), PLAIN, "float16", 2**-8),
+        slowly(in_triton(14, "int8"), FANCY, "float32", 1e-5),
+        slowly(in_triton(16), ODD, "float32", 1e-5),
+        slowly(in_triton(16), WIDE, "bfloat16", 2**-5),
+        slowly(in_triton(16), LATENT, "float32", 1e-5),
     ],
 )
 @settings(max_examples=15)
@@ -134,6 +150,8 @@ def test_two_steps_over_a_pool_of_nans_equal_the_definition(
         (GpuAttention(16, gpu()), PLAIN),
         (GpuAttention(16, gpu()), LATENT),
         (GpuAttention(16, gpu(), quantized="int8"), LATENT),
+        slowly(in_triton(16), PLAIN),
+        slowly(in_triton(16, "int8"), dataclasses.replace(LATENT, heads=4, kv_heads=4)),
     ],
 )
 @settings(max_examples=10)

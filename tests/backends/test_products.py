@@ -11,7 +11,7 @@ from maxtext_vllm.backends.self_check import random_matrix
 from maxtext_vllm.backends.xla import matmul as xla_matmul
 from maxtext_vllm.quant.coded import CodedMatrix, Layout
 from maxtext_vllm.quant.eight_bit import Quantized
-from maxtext_vllm.quant.int8 import Int8LinearMethod
+from maxtext_vllm.quant.scaled import ScaledMatrix
 from tests.helpers.models import assert_close
 
 fuse = jax.jit(matmul.matmul)
@@ -29,8 +29,7 @@ def product(x, kernels, sizes):
     if isinstance(kernels, matmul.Packed):
         return matmul.matmul(x, [kernels], sizes)[0]
     if isinstance(kernels, Quantized):
-        widths = kernels.values.shape[-1:]
-        return Int8LinearMethod(Backend()).grouped_matmul(x, kernels, widths, sizes)[0]
+        kernels = ScaledMatrix("int8", kernels.values, kernels.scales)
     return Backend().grouped_matmul(x, kernels, sizes)
 
 

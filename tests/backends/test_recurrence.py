@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from maxtext_vllm.backends.cpu import library
 from maxtext_vllm.backends.cpu.recurrence import CpuRecurrence
-from maxtext_vllm.backends.gpu.recurrence import GpuRecurrence
-from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights
+from maxtext_vllm.backends.gpu.kernels.recurrence import GpuRecurrence
+from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights
 from maxtext_vllm.backends.xla.recurrence import XlaRecurrence
 from maxtext_vllm.families import read_config
 from maxtext_vllm.model.architecture import DeltaNetConfig
@@ -43,7 +43,10 @@ ODD = delta_net(1, 3, 10, 21, 2)
 
 def by_definition(config, inputs, weights):
     """One whole sequence, in float64."""
-    qkv, beta_logits, step_logits = (x.astype(float) for x in inputs)
+    qkvz, ba = (x.astype(float).reshape(len(x), config.key_heads, -1) for x in inputs)
+    ends = np.cumsum([config.key_dim, config.key_dim, config.group * config.value_dim])
+    qkv = np.hstack([x.reshape(len(x), -1) for x in np.split(qkvz, ends, axis=2)[:3]])
+    beta_logits, step_logits = (x.reshape(len(x), -1) for x in np.split(ba, 2, axis=2))
     before = np.pad(qkv, ((config.conv_width - 1, 0), (0, 0)))
     mixed = sum(tap * before[i : i + len(qkv)] for i, tap in enumerate(weights.taps))
     mixed /= 1 + np.exp(-mixed)
@@ -91,7 +94,8 @@ def test_two_steps_over_a_pool_of_nans_equal_the_definition(kernel, config, chun
 
     heads = config.value_heads
     weights = DeltaWeights(normal(config.conv_width, config.channels), normal(heads), normal(heads))
-    whole = [[normal(sum(c), n) for n in (config.channels, heads, heads)] for c in chunks]
+    columns = config.channels + heads * config.value_dim, 2 * heads
+    whole = [[normal(sum(c), n) for n in columns] for c in chunks]
     tables = rng.permutation(SEQUENCES * WIDTH).reshape(SEQUENCES, WIDTH)
     pool = jax.tree.map(
         lambda page: np.full((tables.size, *page.shape), -1, f"i{page.dtype.itemsize}").view(
@@ -106,10 +110,10 @@ def test_two_steps_over_a_pool_of_nans_equal_the_definition(kernel, config, chun
             SequenceChunk([0] * (span.stop - span.start), span.start, table)
             for span, table in zip(spans, tables, strict=False)
         ]
-        flat = [np.concatenate([x[i][span] for x, span in pairs]) for i in range(3)]
+        flat = [np.concatenate([x[i][span] for x, span in pairs]) for i in range(2)]
         padded = [np.pad(x, ((0, TOKENS - len(x)), (0, 0)), constant_values=np.nan) for x in flat]
         batch = forward_batch(runs, TOKENS, SEQUENCES, WIDTH)
         with jax.default_device(device):
-            output, pool = compiled(kernel, config)(DeltaInputs(*padded), weights, pool, batch)
+            output, pool = compiled(kernel, config)(DeltaProjections(*padded), weights, pool, batch)
         expected = np.concatenate([by_definition(config, x, weights)[span] for x, span in pairs])
         models.assert_close(output[: len(expected)], expected, 1e-5)

@@ -1,6 +1,7 @@
 """Each back end's products with quantized matrices, against NumPy on the decoded ones."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +13,16 @@ from hypothesis import strategies as st
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.cpu import library
 from maxtext_vllm.backends.cpu.backend import CpuBackend
+from maxtext_vllm.backends.gpu import products as gpu_products
 from maxtext_vllm.backends.gpu.backend import GpuBackend
-from maxtext_vllm.backends.gpu.kernel_tools import Gpu
+from maxtext_vllm.backends.gpu.kernels import codes
 from maxtext_vllm.backends.self_check import random_matrix
-from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.quant.coded import Layout
-from maxtext_vllm.quant.scaled import ScaledMatrix
-from tests.helpers.deviceless import compile_for
+from maxtext_vllm.quant.coded import CodedMatrix, Layout, bits_of
 from tests.helpers.models import assert_close
-from tests.helpers.runners import gpu
+from tests.helpers.runners import ON_GPU, gpu
+from tests.helpers.triton_interpreter import run_ptx
 
-BACKENDS = {"xla": Backend(), "cpu": CpuBackend(), "gpu": GpuBackend(gpu=gpu())}
+BACKENDS = {"xla": Backend(), "cpu": CpuBackend(), "gpu": GpuBackend(gpu=gpu(), gives_way=False)}
 F32, F16, BF16 = (jnp.dtype(name) for name in ("float32", "float16", "bfloat16"))
 LAYOUTS = {
     "fp8 blocks": Layout("fp8", 128, F32),
@@ -71,26 +71,69 @@ def test_products_equal_numpys(backend, name, sizes, seed):
     assert_close(grouped, expected, 1e-5)
 
 
-class SwapsHalves(GpuBackend):
-    def scaled_grouped_matmul(self, x, matrices, group_sizes):
-        return super().scaled_grouped_matmul(jnp.roll(x, x.shape[1] // 2, 1), matrices, group_sizes)
+@pytest.mark.parametrize("code", ["int8", "fp8", "int4", "fp4"])
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_the_gpus_instructions_decode_every_word_exactly(code, dtype):
+    words = np.arange(2**16, dtype=np.uint16)
+    bits = bits_of(code)
+    for part, text in enumerate(codes.decoders(code, dtype).splitlines()):
+        found = run_ptx(text, words.view(np.uint32)).view(dtype).astype(np.float32)
+        stored = (words >> bits * part & 2**bits - 1).astype(np.uint8)
+        expected = CodedMatrix(code, 1, stored[None], np.ones((1, 2**16))).decode()[0]
+        real = ~np.isnan(expected)  # A checkpoint that has FP8's NaN is refused.
+        np.testing.assert_array_equal(found[real], expected[real])
+    assert part == 16 // bits - 1
 
 
-def test_a_wrong_product_stops_the_start():
-    arguments = LAYOUTS["awq"], BF16, jax.devices()[0]
-    BACKENDS["gpu"].check_layout(*arguments)
-    with pytest.raises(ConfigError, match="int4 product differs"):
-        SwapsHalves(gpu=gpu()).check_layout(*arguments)
+@pytest.mark.parametrize("name", ["fp8 channels", "int8 with zeros", "awq", "mxfp4"])
+@pytest.mark.parametrize(("rows", "dtype"), [(3, BF16), (30, F16), (1100, BF16)])
+def test_the_gpus_split_depth_and_tall_tiles_in_16_bits(name, rows, dtype):
+    depth = 256 if rows > 32 else 1664
+    matrix = random_matrix(LAYOUTS[name], (depth, 132)).for_shards(1, 1)
+    x = (np.random.default_rng(0).normal(size=(rows, depth)) / depth**0.5).astype(dtype)
+    tiled = codes.TiledMatrix.of(matrix)
+    assert (gpu_products.splits(gpu(), x, tiled) > 1) == (rows <= 32)
+    np.testing.assert_array_equal(tiled.astype(F32), matrix.decode())
+    found = BACKENDS["gpu"].scaled_matmul(x, tiled, in_float32=True)
+    assert_close(found, x.astype(float) @ matrix.decode(), 2**-7 if rows > 32 else 1e-5)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", LAYOUTS)
-@pytest.mark.parametrize("rows", [8, 256, 2048])
-@pytest.mark.parametrize(("topology", "chip"), [("h100-1", Gpu()), ("a100-1", Gpu((8, 0), 108))])
-def test_the_kernel_compiles_and_makes_no_decoded_copy(name, topology, chip, rows):
-    matrices = jax.eval_shape(ScaledMatrix.of, LAYOUTS[name].abstract((8, 4096, 1536)))
-    x = jax.ShapeDtypeStruct((rows, 4096), BF16)
-    sizes = jax.ShapeDtypeStruct((8,), jnp.int32)
-    product = GpuBackend(gpu=chip).scaled_grouped_matmul
-    compiled = compile_for(topology, product, x, matrices, sizes)
-    assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 1536 * 2
+def by_definition(x, code, block):
+    blocks = x.reshape(len(x), -1, block)
+    scales = np.abs(blocks).max(axis=2, keepdims=True) / np.float32(448 if code == "fp8" else 127)
+    whole = (
+        (blocks / scales).astype(jnp.float8_e4m3fn) if code == "fp8" else (blocks / scales).round()
+    )
+    return (whole.astype(float) * scales).reshape(x.shape)
+
+
+ROUNDED = [
+    (b, code, group) for b in ("xla", "gpu") for code in ("fp8", "int8") for group in (384, 128)
+]
+
+
+@pytest.mark.parametrize(("backend", "code", "group"), ROUNDED)
+@settings(max_examples=3)
+@given(sizes=st.lists(st.integers(0, 13), min_size=3, max_size=3), seed=st.integers(0, 2**16))
+def test_8_bit_activations_are_rounded_by_row_and_block(backend, code, group, sizes, seed):
+    layout = Layout(code, group, F32)
+    block = BACKENDS["gpu" if backend == "xla" else backend].input_block(layout, 384, F32)
+    assert block
+    matrices = random_matrix(layout, (3, 384, WIDTH), seed)
+    rng = np.random.default_rng(seed)
+    x = (rng.normal(size=(ROWS, 384)) * 10.0 ** rng.integers(-3, 3, (ROWS, 1))).astype(np.float32)
+    x[:, 5] *= 50
+    rounded, decoded = by_definition(x, code, block), matrices.decode().astype(float)
+    owners = np.repeat([0, 1, 2, 0], [*sizes, ROWS - sum(sizes)])
+    expected = np.einsum("td,tdw->tw", rounded, decoded[owners])
+    expected[sum(sizes) :] = 0
+    x[-1, 7] = np.inf
+    method = BACKENDS[backend].scaled_method(replace(layout, input_block=block), 384)
+    with jax.default_device(jax.devices("cpu" if backend == "cpu" else None)[0]):
+        dense, grouped = products(method)(x, matrices, np.array(sizes, np.int32))
+    size = np.abs(rounded @ decoded[0]).max(axis=1, keepdims=True)
+    # Hopper's tensor cores keep 14 bits of an FP8 sum.
+    tolerance = 1e-3 if ON_GPU and backend == "gpu" and code == "fp8" else 1e-5
+    assert_close((dense / size)[:-1], (rounded @ decoded[0] / size)[:-1], tolerance)
+    assert_close(grouped / size, expected / size, tolerance)
+    assert np.isnan(dense[-1]).all()

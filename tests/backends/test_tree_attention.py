@@ -13,7 +13,8 @@ from maxtext_vllm.backends import self_check
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.cpu.backend import CpuTrainingBackend
 from maxtext_vllm.backends.gpu.backend import GpuBackend
-from maxtext_vllm.backends.gpu.tree_attention import _blocks_that_meet
+from maxtext_vllm.backends.gpu.device import Gpu
+from maxtext_vllm.backends.gpu.kernels.tree_attention import _blocks_that_meet
 from maxtext_vllm.backends.tree_attention import Reach
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.model.layers.dense_context import DenseContext
@@ -22,6 +23,7 @@ from tests.helpers.deviceless import compile_for
 from tests.helpers.flash_cases import SPLASH, Case, assert_equals_twin
 from tests.helpers.models import slow_unless
 from tests.helpers.runners import ON_GPU, gpu
+from tests.helpers.sass import CHIPS
 
 CASES = {
     "llama": Case("trees", length=384, dim=128),
@@ -32,7 +34,7 @@ CASES = {
     "gemma 4": Case("trees", length=640, rows=1, heads=2, kv_heads=1, dim=512, window=200),
 }
 CPU = CpuTrainingBackend().dense_attention
-GPU = GpuBackend(gpu=gpu()).dense_attention
+GPU = GpuBackend(gpu=gpu(), gives_way=False).dense_attention
 off_gpu = pytest.mark.skipif(ON_GPU, reason="needs no GPU, and would spend its time")
 
 
@@ -103,7 +105,7 @@ def test_the_gpu_kernel_passes_over_other_samples():
 @pytest.mark.parametrize("name", [slow_unless(False, name, name == "llama") for name in CASES])
 def test_it_compiles_for_a_gpu(name, topology):
     case = CASES[name]
-    backend = GpuBackend(gpu=type(gpu())((9, 0) if topology == "h100-1" else (8, 0)))
+    backend = GpuBackend(gpu=Gpu(*CHIPS[topology[:4]]), gives_way=False)
     run = flash_cases.with_gradients(backend.dense_attention, case.config)
     assert "tree_attention_dkv" in compile_for(topology, run, *case.shapes(jnp.bfloat16)).as_text()
 

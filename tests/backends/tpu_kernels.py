@@ -21,7 +21,7 @@ from tpu_inference.kernels.ragged_paged_attention.v3 import kernel  # noqa: E402
 
 from maxtext_vllm.backends.base import Backend  # noqa: E402
 from maxtext_vllm.backends.paged import quarantine, token_shape  # noqa: E402
-from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights  # noqa: E402
+from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights  # noqa: E402
 from maxtext_vllm.backends.self_check import random_matrix  # noqa: E402
 from maxtext_vllm.backends.tpu.backend import TpuServingBackend  # noqa: E402
 from maxtext_vllm.compat.tpu_inference import attention as tpu_attention  # noqa: E402
@@ -213,8 +213,9 @@ def delta_rule():
 
     def results(backend, dtype):
         def operands(seed, size):
-            logits = random(2 * seed, FLOAT32, 2, size, config.value_heads)
-            return DeltaInputs(random(2 * seed + 1, dtype, size, config.channels), *logits)
+            columns = config.channels + config.value_heads * config.value_dim
+            logits = random(2 * seed, FLOAT32, size, 2 * config.value_heads)
+            return DeltaProjections(random(2 * seed + 1, dtype, size, columns), logits)
 
         def step(inputs, pool, batch):
             return recur(config, inputs, weights, pool, batch)
@@ -246,12 +247,28 @@ def products():
 
     with interpreted(vmem_capacity_bytes=2 << 20):
         floats = random(1, FLOAT32, *shape)
-        for kernels in floats.astype(BFLOAT16), (floats * 20).astype(np.int8):
-            compare("grouped_matmul", x, kernels, sizes)
+        compare("grouped_matmul", x, floats.astype(BFLOAT16), sizes)
         for code, group in ("fp8", 128), ("int8", 256), ("fp8", depth):
             matrices = ScaledMatrix.of(random_matrix(Layout(code, group, FLOAT32), shape))
             compare("scaled_grouped_matmul", x, matrices, sizes)
         compare("scaled_matmul", x[:70], matrices[2])
+
+
+def eight_bit_activations():
+    """The matrix units get both sides in 8 bits, rounded as the twin rounds them."""
+    shape = _, depth, _ = 2, 768, 256
+    sizes = np.array([40, 20])
+    x = random(0, BFLOAT16, 64, depth)
+    x[60:] = np.nan
+    for generation, code, group, kind in (6, "int8", depth, "i8"), (7, "fp8", 256, "f8_e4m3fn"):
+        coded = random_matrix(Layout(code, group, FLOAT32), shape)
+        operands = x, ScaledMatrix.of(coded, input_block=depth), sizes
+        with interpreted(generation):
+            program = jax.jit(TPU.scaled_grouped_matmul).trace(*operands)
+            assert f"{kind}[64,256]" in str(program.jaxpr)
+            found = np.asarray(program.lower().compile()(*operands), np.float32)
+        rounded = np.asarray(jax.jit(PLAIN.scaled_grouped_matmul)(*operands))
+        np.testing.assert_allclose(found, rounded, rtol=2**-8, atol=1e-4 * np.abs(rounded).max())
 
 
 def check_at_start(layer, dtype=BFLOAT16):

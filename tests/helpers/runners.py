@@ -32,9 +32,9 @@ def runner_for(folder, dtype="float32", max_length=64, mesh=None, **keys):
 
 def gpu():
     """The one that is here, or else an H100 whose kernels are interpreted."""
-    from maxtext_vllm.backends.gpu.kernel_tools import Gpu
+    from tests.helpers.triton_interpreter import Gpu, InterpretedGpu
 
-    return Gpu.of(jax.devices()[0]) if ON_GPU else Gpu(multiprocessors=4, interpret=True)
+    return Gpu.of(jax.devices()[0]) if ON_GPU else InterpretedGpu()
 
 
 @contextlib.contextmanager

@@ -5,9 +5,9 @@ import pytest
 from flax import nnx
 
 from maxtext_vllm import load_model
+from maxtext_vllm.backends.xla.rope import rotate
 from maxtext_vllm.model.architecture import Rope
 from maxtext_vllm.model.layers.parameters import weights
-from maxtext_vllm.model.layers.rope import rotate
 from tests.helpers import models
 from tests.helpers.models import TOKENS, Fixture, assert_close, slow_unless
 

@@ -193,7 +193,12 @@ def expected_layouts(config: ModelConfig, scheme: Scheme) -> dict[str, Layout]:
             inputs = link.shape[-2] if link.form in _INPUTS_FIRST else link.their_shape[-1]
             group = min(scheme.blocks[0][1] or inputs, inputs)
             layouts[path] = Layout(
-                scheme.code, group, scales, not scheme.symmetric, scheme.act_order
+                scheme.code,
+                group,
+                scales,
+                not scheme.symmetric,
+                scheme.act_order,
+                group * (scheme.code in scheme.rounds_input),
             )
     return layouts
 

@@ -117,9 +117,11 @@ def _centred_zeros(unsigned: np.ndarray, code: Code) -> np.ndarray:
     return (unsigned - np.uint8(2 ** (bits_of(code) - 1))).view(np.int8)
 
 
-def _layout(code: Code, group: int, scales: Stored, zeros: bool, act_order: bool) -> Layout:
+def _layout(
+    scheme: Scheme, code: Code, group: int, scales: Stored, zeros: bool, act_order: bool
+) -> Layout:
     dtype = _SCALE_DTYPES.get(scales.dtype, np.dtype(np.float32))
-    return Layout(code, group, dtype, zeros, act_order)
+    return Layout(code, group, dtype, zeros, act_order, group * (code in scheme.rounds_input))
 
 
 def _read_scales(name: str, scales: Stored, layout: Layout, scheme: Scheme) -> np.ndarray:
@@ -196,7 +198,7 @@ def _with_scales(
     has_zeros = bool(zeros) and code != "fp8"
     _require(has_zeros or scheme.symmetric or len(scheme.blocks) > 1, name, scheme)
     _require(bool(indices) or not scheme.act_order or len(scheme.blocks) > 1, name, scheme)
-    layout = _layout(code, group, scales, has_zeros, act_order=bool(indices))
+    layout = _layout(scheme, code, group, scales, has_zeros, act_order=bool(indices))
     counts = *experts, cdiv(outputs, rows), cdiv(inputs, group)
 
     def by_column(array: np.ndarray) -> np.ndarray:
@@ -242,7 +244,7 @@ def _gptq_or_awq(module: str, tensors: Tensors, scheme: Scheme) -> QuantizedTens
     require(words.shape[1] == (zeros.shape[1] if is_awq else outputs))
     require(bool(indices) or not scheme.act_order)
     _, group = _block(module, (outputs, inputs), (outputs, groups), scheme)
-    layout = _layout(code, group, scales, not scheme.symmetric, scheme.act_order)
+    layout = _layout(scheme, code, group, scales, not scheme.symmetric, scheme.act_order)
 
     def along_rows(packed: np.ndarray) -> np.ndarray:
         values = _unpack(packed, bits, 1)

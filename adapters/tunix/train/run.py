@@ -31,8 +31,8 @@ from maxtext_vllm.weights.tokenizer import load_tokenizer
 # Those of the model's settings that a run must keep.
 _KEPT = """
     architecture dtype hf_config_path hf_model_name kv_quant_dtype load_format load_parameters_path
-    max_prefill_predict_length max_target_length model_name quantization quantize_kvcache seed
-    stop_strings tokenizer_path vllm_hf_overrides weight_dtype
+    max_prefill_predict_length max_target_length model_name quantization quantize_activations
+    quantize_kvcache seed stop_strings tokenizer_path vllm_hf_overrides weight_dtype
 """.split()
 _TRIAL_COMPLETION = "This tries the reward function."
 

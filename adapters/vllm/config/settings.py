@@ -23,6 +23,7 @@ ENGINE_SETTINGS = {
     "load_parameters_path",
     "model_name",
     "quantization",
+    "quantize_activations",
     "quantize_kvcache",
     "weight_dtype",
     *LORA_SETTINGS,

@@ -13,7 +13,12 @@ import numpy as np
 from jaxtyping import Array
 
 from maxtext_vllm.backends.paged import KVPages
-from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights, StatePages, gates
+from maxtext_vllm.backends.recurrence import (
+    DeltaProjections,
+    DeltaWeights,
+    StatePages,
+    gates,
+)
 from maxtext_vllm.model.architecture import DeltaNetConfig
 from maxtext_vllm.model.batch import ForwardBatch
 
@@ -42,11 +47,12 @@ class CpuRecurrence:
     def __call__(
         self,
         config: DeltaNetConfig,
-        inputs: DeltaInputs,
+        projections: DeltaProjections,
         weights: DeltaWeights,
         cache: KVPages,
         batch: ForwardBatch,
     ) -> tuple[Array, KVPages]:
+        inputs = projections.inputs(config)
         pages = StatePages.of(batch, self.page_size)
         beta, log_decay = gates(inputs, weights)
         has_values = cache.values is not None
@@ -60,7 +66,7 @@ class CpuRecurrence:
             inputs.qkv.astype(jnp.float32),
             beta,
             jnp.exp(log_decay),
-            weights.taps,
+            weights.taps.astype(jnp.float32),
             batch.query_start_loc,
             jnp.where(pages.continues, pages.source, -1),
             pages.target,

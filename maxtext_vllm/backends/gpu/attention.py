@@ -6,15 +6,15 @@ arithmetic. Both are launched at a fixed size, so nothing waits for the host.
 """
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from maxtext_vllm.backends.gpu import attention_plan
-from maxtext_vllm.backends.gpu.attention_kernels import AttentionKernels, key_segments
-from maxtext_vllm.backends.gpu.attention_plan import Tiling
-from maxtext_vllm.backends.gpu.kernel_tools import LEAST_SIDE, Gpu, tile_size
+from maxtext_vllm.backends.gpu.attention_plan import Shape, Tiling, key_segments
+from maxtext_vllm.backends.gpu.device import LEAST_SIDE, Gpu, tile_size
 from maxtext_vllm.backends.paged import (
     KVPages,
     is_local,
@@ -38,8 +38,12 @@ class GpuAttention:
     page_size: int
     gpu: Gpu
     quantized: EightBit | None = None
-    name = "the Pallas kernel"
+    in_triton: bool = False
     writes_first = True
+
+    @property
+    def name(self) -> str:
+        return "the Triton kernel" if self.in_triton else "the Pallas kernel"
 
     def page(self, config: AttentionConfig, dtype: jnp.dtype) -> KVPages:
         shape = (self.page_size, *token_shape(config))
@@ -62,23 +66,20 @@ class GpuAttention:
             cache = write_tokens(cache, self._encode(stack_parts(k, v)), batch, self.page_size)
         num_tokens = len(q)
         num_sequences = len(batch.seq_lens)
-        short, tall = (
-            AttentionKernels(config, self.page_size, tiling, self.gpu)
-            for tiling in self.tilings(config, q.dtype)
-        )
+        short, tall = (Shape(config, self.page_size, t) for t in self.tilings(config, q.dtype))
         group = short.group
         query_lens = jnp.diff(batch.query_start_loc)
-        arguments = q, sinks, cache, batch
+        launch = functools.partial(self._launch, q, sinks, cache, batch)
         if num_tokens <= _SHORT_STEP:
             max_tiles = num_tokens * group // short.tiling.rows + num_sequences
-            output = _launch(short, *arguments, query_lens > 0, max_tiles, max_tiles)
+            output = launch(short, query_lens > 0, max_tiles, max_tiles)
         else:
             few = max(short.tiling.rows // group, 1)
             max_tiles = num_sequences * cdiv(group, short.tiling.rows)
-            output = _launch(short, *arguments, query_lens <= few, max_tiles, _MOST_SHORT_ITEMS)
+            output = launch(short, query_lens <= few, max_tiles, _MOST_SHORT_ITEMS)
             whole_tiles = cdiv(num_tokens * group, tall.tiling.rows)
             max_tiles = whole_tiles + min(num_sequences, num_tokens // (few + 1))
-            output = _launch(tall, *arguments, query_lens > few, max_tiles, whole_tiles, output)
+            output = launch(tall, query_lens > few, max_tiles, whole_tiles, output)
         return output.reshape(num_tokens, config.heads, -1), cache
 
     def _encode(self, tokens: Array) -> KVPages:
@@ -133,50 +134,39 @@ class GpuAttention:
             least_blocks=cdiv(rows, 32),
         )
 
-
-def _launch(
-    kernels: AttentionKernels,
-    q: Array,
-    sinks: Array | None,
-    cache: KVPages,
-    batch: ForwardBatch,
-    selected: Array,
-    max_tiles: int,
-    usual_tiles: int,
-    output: Array | None = None,
-) -> Array:
-    """Writes the `selected` sequences' rows of `output`, `[tokens * heads, value_dim]`."""
-    config = kernels.config
-    tiling = kernels.tiling
-    gpu = kernels.gpu
-    width = value_dim(config)
-    items, merges = attention_plan.plan(batch, selected, kernels.group, config, tiling, max_tiles)
-    places = attention_plan.max_slots(tiling) * kernels.kv_heads * tiling.rows
-    results = (
-        jax.ShapeDtypeStruct((len(q) * config.heads, width), q.dtype),
-        jax.ShapeDtypeStruct((places, width), jnp.float32),
-        jax.ShapeDtypeStruct((places,), jnp.float32),
-    )
-    flat_cache = KVPages(
-        keys=cache.keys.reshape(-1, cache.keys.shape[-1]),
-        scales=None if cache.scales is None else cache.scales.ravel(),
-    )
-    sinks = None if sinks is None else sinks.astype(jnp.float32)
-    inputs = items, q.reshape(-1, q.shape[-1]), sinks, batch.block_tables, flat_cache
-    attend = gpu.launch(
-        kernels.paged_attention_kernel,
-        results,
-        (min(usual_tiles, max_tiles) + tiling.items) * kernels.kv_heads,
-        warps=tiling.warps,
-        stages=tiling.stages,
-        aliases=None if output is None else {len(jax.tree.leaves(inputs)): 0},
-    )
-    output, *partials = attend(*inputs, output)
-    unmerged = merges, *partials
-    merge = gpu.launch(
-        kernels.merge_kernel,
-        results[0],
-        len(merges.first_slot) * kernels.kv_heads * (tiling.rows // kernels.merged_rows),
-        aliases={len(jax.tree.leaves(unmerged)): 0},
-    )
-    return merge(*unmerged, output)
+    def _launch(
+        self,
+        q: Array,
+        sinks: Array | None,
+        cache: KVPages,
+        batch: ForwardBatch,
+        shape: Shape,
+        selected: Array,
+        max_tiles: int,
+        usual_tiles: int,
+        output: Array | None = None,
+    ) -> Array:
+        """Writes the `selected` sequences' rows of `output`, `[tokens * heads, value_dim]`."""
+        if self.in_triton:
+            from maxtext_vllm.backends.gpu.kernels.attention import attend, merge
+        else:
+            from maxtext_vllm.backends.gpu.pallas.attention import attend, merge
+        config, tiling = shape.config, shape.tiling
+        width = value_dim(config)
+        items, merges = attention_plan.plan(batch, selected, shape.group, config, tiling, max_tiles)
+        places = attention_plan.max_slots(tiling) * shape.kv_heads * tiling.rows
+        results = (
+            jax.ShapeDtypeStruct((len(q) * config.heads, width), q.dtype),
+            jax.ShapeDtypeStruct((places, width), jnp.float32),
+            jax.ShapeDtypeStruct((places,), jnp.float32),
+        )
+        flat_cache = KVPages(
+            keys=cache.keys.reshape(-1, cache.keys.shape[-1]),
+            scales=None if cache.scales is None else cache.scales.ravel(),
+        )
+        sinks = None if sinks is None else sinks.astype(jnp.float32)
+        inputs = items, q.reshape(-1, q.shape[-1]), sinks, batch.block_tables, flat_cache
+        programs = (min(usual_tiles, max_tiles) + tiling.items) * shape.kv_heads
+        output, partials, log_sums = attend(self.gpu, shape, programs, inputs, output, results)
+        programs = len(merges.first_slot) * shape.kv_heads * (tiling.rows // shape.merged_rows)
+        return merge(self.gpu, shape, programs, (merges, partials, log_sums), output)

@@ -8,13 +8,14 @@ item writes a partial result to a slot, and a second kernel merges those.
 Layers with the same window have the same plan, and XLA computes it once for them all.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from maxtext_vllm.backends.paged import first_visible
+from maxtext_vllm.backends.paged import first_visible, token_shape
 from maxtext_vllm.model.architecture import AttentionConfig
 from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.utils.integers import cdiv
@@ -29,6 +30,38 @@ class Tiling(NamedTuple):
     stages: int
     items: int
     least_blocks: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """What a pair of attention kernels is compiled for."""
+
+    config: AttentionConfig
+    page_size: int
+    tiling: Tiling
+
+    @property
+    def kv_heads(self) -> int:
+        return token_shape(self.config)[1]
+
+    @property
+    def group(self) -> int:
+        return self.config.heads // self.kv_heads
+
+    @property
+    def merged_rows(self) -> int:
+        """Returns how many of a tile's rows one program merges."""
+        return max(self.tiling.rows // 8, 4)
+
+
+def key_segments(config: AttentionConfig) -> list[tuple[int, int]]:
+    """Returns the start and size of each part of a key.
+
+    A latent key is in two parts, since whole it would be padded to twice its size.
+    """
+    if latent := config.latent:
+        return [(0, latent.kv_rank), (latent.kv_rank, latent.rope_dim)]
+    return [(0, config.head_dim)]
 
 
 class Tiles(NamedTuple):
@@ -79,7 +112,7 @@ def plan(
     """Plans the work of the `selected` sequences, which have at most `max_tiles` tiles in all."""
     query_lens = jnp.diff(batch.query_start_loc)
     num_rows = jnp.where(selected, query_lens * group, 0)
-    sequence, index, num_tiles = _spread(cdiv(num_rows, tiling.rows), max_tiles)
+    sequence, index, num_tiles = spread(cdiv(num_rows, tiling.rows), max_tiles)
     tiles = Tiles(
         sequence=sequence,
         first_token=batch.query_start_loc[sequence],
@@ -97,7 +130,7 @@ def plan(
     slots = jnp.where(splits > 1, splits, 0)
     first_slot = jnp.cumsum(slots) - slots
 
-    tile, split, num_items = _spread(splits, max_tiles + tiling.items)
+    tile, split, num_items = spread(splits, max_tiles + tiling.items)
     even = cdiv(blocks, jnp.maximum(splits, 1))[tile]
     start = first_block[tile] + split * even
     items = Items(
@@ -108,7 +141,7 @@ def plan(
         split=split,
         slot=jnp.where(splits[tile] > 1, first_slot[tile] + split, -1),
     )
-    merged, _, num_merges = _spread(jnp.minimum(slots, 1), min(tiling.items, max_tiles))
+    merged, _, num_merges = spread(jnp.minimum(slots, 1), min(tiling.items, max_tiles))
     merged_tiles = jax.tree.map(lambda field: field[merged], tiles)
     return items, Merges(num_merges, merged_tiles, first_slot[merged], slots[merged])
 
@@ -123,7 +156,7 @@ def visible_range(
     return first_visible(config, first_query), last_key
 
 
-def _spread(counts: Int[Array, " owners"], size: int) -> tuple[Array, Array, Int[Array, "1"]]:
+def spread(counts: Int[Array, " owners"], size: int) -> tuple[Array, Array, Int[Array, "1"]]:
     """Lists each owner `counts` times. Gives each place's owner and its index, and the total."""
     ends = jnp.cumsum(counts, dtype=jnp.int32)
     places = jnp.arange(size, dtype=jnp.int32)

@@ -1,67 +1,187 @@
 """The back end for NVIDIA GPUs, from Ampere on."""
 
 import dataclasses
-from typing import Any
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxtext_vllm.backends import self_check
+from maxtext_vllm.backends import fused_checks, self_check
 from maxtext_vllm.backends.base import GPU_SETTING, Backend
+from maxtext_vllm.backends.flash import attend_with
+from maxtext_vllm.backends.gpu import experts, products, trials
 from maxtext_vllm.backends.gpu.attention import GpuAttention
+from maxtext_vllm.backends.gpu.device import Gpu
 from maxtext_vllm.backends.gpu.flash_attention import flash_attention
-from maxtext_vllm.backends.gpu.grouped_matmul import grouped_matmul
-from maxtext_vllm.backends.gpu.kernel_tools import Gpu
-from maxtext_vllm.backends.gpu.recurrence import GpuRecurrence
-from maxtext_vllm.backends.gpu.scaled_matmul import scaled_matmul
-from maxtext_vllm.backends.gpu.tree_attention import GpuTreeAttention
-from maxtext_vllm.backends.paged import PagedAttention
+from maxtext_vllm.backends.gpu.kernels import codes, heads, lora, routing
+from maxtext_vllm.backends.gpu.kernels.codes import TiledMatrix
+from maxtext_vllm.backends.gpu.kernels.norm import add_and_norm
+from maxtext_vllm.backends.gpu.kernels.product import Rows
+from maxtext_vllm.backends.gpu.kernels.recurrence import GpuRecurrence
+from maxtext_vllm.backends.gpu.kernels.tree_attention import GpuTreeAttention
+from maxtext_vllm.backends.paged import KVPages, PagedAttention
 from maxtext_vllm.backends.recurrence import PagedRecurrence
-from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig, LayerConfig
-from maxtext_vllm.model.batch import DenseBatch
-from maxtext_vllm.quant.base import FloatLinearMethod
-from maxtext_vllm.quant.coded import Layout
+from maxtext_vllm.backends.xla.experts import ExpertShard, ExpertWeights, Routed, Routing
+from maxtext_vllm.backends.xla.heads import Heads
+from maxtext_vllm.lora.method import LoraStacks
+from maxtext_vllm.model.architecture import (
+    Activation,
+    AttentionConfig,
+    DeltaNetConfig,
+    LayerConfig,
+    MoeConfig,
+    Norm,
+)
+from maxtext_vllm.model.batch import DenseBatch, ForwardBatch
+from maxtext_vllm.quant.base import FloatLinearMethod, PreparingMethod, ServingMatrix
+from maxtext_vllm.quant.coded import CodedMatrix, Layout
 from maxtext_vllm.quant.eight_bit import EightBit
-from maxtext_vllm.quant.scaled import ScaledMatrix
+from maxtext_vllm.quant.scaled import ScaledLinearMethod, ScaledMatrix
+
+type Kernels = Literal["auto", "triton", "pallas"]
+"""`auto` has Pallas's attention and expert kernels, and Triton's for the rest. The others have only
+their own, and plain XLA where there is none."""
 
 # Each is a program to compile. Up to 128 tokens a step only waits for its weights.
 _TOKEN_BUCKETS = 8, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192
-_FEW_ROWS = 4096  # Up to so many, every pair is compared. More are compared within runs.
-_RUN = 256
+_SMALL_MATRIX = 2**22  # Its product takes no longer than a launch. cuBLAS keeps the larger ones.
+_QUANTIZED = "quantized products"
+
+
+def has_pallas() -> bool:
+    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 
 
 @dataclasses.dataclass(frozen=True)
 class GpuBackend(Backend):
+    """Each Triton kernel is checked on `device` before its first use, if there is one."""
+
     platform: str = "gpu"
     gpu: Gpu = dataclasses.field(default_factory=Gpu)
+    kernels: Kernels = "auto"
+    device: jax.Device | None = None
+    gives_way: bool = True  # Whether a kernel that fails leaves its work to XLA, or raises.
 
     name = "GPU"
-    matmul_name = "cuBLAS and Pallas kernels"
-    decodes_matrices = False
+    matmul_name = "cuBLAS and this package's kernels"
     replays_graphs = True
+    fused_residual_tokens = 256  # With more, cuBLAS saves a pass by adding as it multiplies.
+
+    @classmethod
+    def on(cls, device: jax.Device, kernels: Kernels) -> "GpuBackend":
+        """Returns the back end for GPUs like this one, which may be another host's, or absent."""
+        if kernels == "auto" and not has_pallas():
+            kernels = "triton"
+        present = device.client.runtime_type != "compile_only_runtime"
+        own = jax.local_devices(backend=device.client) if present else [None]
+        checked_on = device if device in own else own[0]
+        return cls(gpu=Gpu.of(device), kernels=kernels, device=checked_on)
+
+    @property
+    def decodes_matrices(self) -> bool:
+        return self.kernels == "pallas" or trials.has_failed(_QUANTIZED)
+
+    def _triton[T](
+        self,
+        kernel: str,
+        dtype: jnp.dtype,
+        check: Callable[[self_check.SelfCheck], None],
+        fast: Callable[[], T],
+        plain: Callable[[], T],
+    ) -> T:
+        """Returns what `fast` gives with a Triton kernel, or else what `plain` does."""
+        if self.kernels == "pallas":
+            return plain()
+        if not self.gives_way:
+            return fast()
+        if self.device is None:
+            return trials.Trial(kernel, None).run(fast, plain)
+        strict = dataclasses.replace(self, gives_way=False)
+        on_device = self_check.SelfCheck(strict, jnp.dtype(dtype), self.device, GPU_SETTING)
+        return trials.Trial(kernel, functools.partial(check, on_device)).run(fast, plain)
 
     def token_buckets(self, dtype: jnp.dtype) -> tuple[int, ...]:
         return *_TOKEN_BUCKETS, 12288, 16384
 
     def compiler_options(self, quantized: bool) -> dict[str, Any]:
-        """Turns off XLA's own products and autotuning, unless the weights are 8-bit.
+        """Turns off XLA's own products and autotuning, unless they are to read 8-bit weights.
 
-        Only its own products read those. Either way XLA records each program as a CUDA graph.
+        Either way XLA records each program as a CUDA graph.
         """
         if quantized:
             return {}
         return {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
+    def scaled_method(self, layout: Layout, depth: int) -> PreparingMethod[CodedMatrix]:
+        return ScaledLinearMethod(self, layout.code, layout.input_block, TiledMatrix)
+
+    def input_block(self, layout: Layout, depth: int, dtype: jnp.dtype) -> int:
+        """Returns the weights' own group, so that one sum has one scale of each."""
+        has_cores = layout.code == "int8" or (layout.code == "fp8" and self.gpu.has_fp8)
+        plain = not (layout.has_zeros or layout.act_order) and self.kernels != "pallas"
+        in_steps = layout.group >= depth or layout.group % codes.STEP == depth % codes.STEP == 0
+        return layout.group if has_cores and plain and in_steps else 0
+
+    def add_and_norm(
+        self, norm: Norm, x: Array, update: Array, scale: Array
+    ) -> tuple[Array, Array]:
+        return self._triton(
+            "the residual and its norm",
+            x.dtype,
+            lambda check: fused_checks.add_and_norm(check, norm, x.shape[1]),
+            functools.partial(add_and_norm, self.gpu, norm, x, update, scale),
+            functools.partial(super().add_and_norm, norm, x, update, scale),
+        )
+
     def paged_attention(
         self, config: AttentionConfig, dtype: jnp.dtype, page_size: int, quantized: EightBit | None
     ) -> PagedAttention:
-        return GpuAttention(page_size, self.gpu, quantized)
+        kernel = GpuAttention(page_size, self.gpu, quantized, in_triton=self.kernels == "triton")
+        if not kernel.in_triton:
+            return kernel
+        return self._triton(
+            "paged attention",
+            dtype,
+            lambda check: self_check.paged_attention(check, config, kernel),
+            lambda: kernel,
+            functools.partial(super().paged_attention, config, dtype, page_size, quantized),
+        )
+
+    def position_and_write(
+        self,
+        config: AttentionConfig,
+        norm: Norm,
+        projected: Heads,
+        kernel: PagedAttention,
+        cache: KVPages,
+        batch: ForwardBatch,
+    ) -> tuple[Array, KVPages] | None:
+        if not isinstance(kernel, GpuAttention) or (
+            kernel.quantized == "fp8" and not self.gpu.has_fp8
+        ):
+            return None
+        return self._triton(
+            "RoPE and the cache's write",
+            projected.q.dtype,
+            lambda check: fused_checks.position_and_write(check, config, norm, kernel),
+            lambda: heads.position_and_write(self.gpu, config, norm, projected, cache, batch),
+            lambda: None,
+        )
 
     def paged_recurrence(
         self, config: DeltaNetConfig, dtype: jnp.dtype, page_size: int
     ) -> PagedRecurrence:
-        return GpuRecurrence(page_size, self.gpu)
+        return self._triton(
+            "the gated delta rule",
+            dtype,
+            lambda check: self_check.paged_recurrence(check, config, GpuRecurrence(16, self.gpu)),
+            lambda: GpuRecurrence(page_size, self.gpu),
+            functools.partial(super().paged_recurrence, config, dtype, page_size),
+        )
 
     def dense_attention(
         self,
@@ -72,48 +192,135 @@ class GpuBackend(Backend):
         sinks: Array | None,
         batch: DenseBatch,
     ) -> Array:
-        attend = flash_attention if batch.trees is None else super().dense_attention
-        return attend(config, q, k, v, sinks, batch)
+        if batch.trees is None:
+            return flash_attention(config, q, k, v, sinks, batch, pallas=has_pallas())
+        return self._triton(
+            "attention over prefix trees",
+            q.dtype,
+            lambda check: self_check.dense_attention(check, config, trees=True),
+            lambda: attend_with(GpuTreeAttention(self.gpu), config, q, k, v, sinks, batch),
+            lambda: attend_with(None, config, q, k, v, sinks, batch),
+        )
 
-    def tree_kernel(self) -> GpuTreeAttention:
-        return GpuTreeAttention(self.gpu)
+    def tree_kernel(self) -> GpuTreeAttention | None:
+        return None if self.kernels == "pallas" else GpuTreeAttention(self.gpu)
 
     def matmul(self, x: Array, kernel: Array, *, in_float32: bool = False) -> Array:
         if in_float32 or x.dtype == jnp.float32:
             return super().matmul(x, kernel)
         return x @ kernel  # cuBLAS accumulates in float32, and writes half the bytes.
 
+    def gated_matmul(
+        self, x: Array, matrices: ServingMatrix, activation: Activation, num_tokens: Array | None
+    ) -> Array | None:
+        if (both := products.matrices_of(matrices)) is None:
+            return None
+        if isinstance(both, TiledMatrix):
+            if products.splits(self.gpu, x, both) > 1:
+                return None
+        elif len(x) > experts.UNSORTED_TOKENS or both.size > _SMALL_MATRIX:
+            return None
+        return self._triton(
+            "gated products",
+            x.dtype,
+            lambda check: fused_checks.gated_matmul(check, activation, products.layout_of(both)),
+            lambda: products.matmul(self.gpu, x, both, x.dtype, activation),
+            lambda: None,
+        )
+
     def product_bytes(self, dtype: jnp.dtype) -> int:
         return dtype.itemsize
 
     def grouped_matmul(self, x: Array, kernels: Array, group_sizes: Array) -> Array:
-        if jnp.issubdtype(kernels.dtype, jnp.floating):
-            kernels = kernels.astype(x.dtype)
-        return grouped_matmul(self.gpu, x, kernels, group_sizes)
+        operands = x, kernels.astype(x.dtype), group_sizes.astype(jnp.int32)
+        if self.kernels != "triton":
+            from maxtext_vllm.backends.gpu.pallas.grouped_matmul import grouped_matmul
+
+            return grouped_matmul(self.gpu, *operands)
+        return self._triton(
+            "grouped products",
+            x.dtype,
+            lambda check: self_check.grouped_matmul(check, *kernels.shape[1:], gradients=True),
+            functools.partial(products.grouped_matmul, self.gpu, *operands),
+            functools.partial(super().grouped_matmul, *operands),
+        )
 
     def scaled_matmul(self, x: Array, matrix: ScaledMatrix, *, in_float32: bool = False) -> Array:
         dtype = jnp.dtype(jnp.float32) if in_float32 else x.dtype
-        return scaled_matmul(self.gpu, x, matrix[None], jnp.array([len(x)]), dtype)
+        return self._quantized(
+            x,
+            matrix,
+            lambda tiled: products.matmul(self.gpu, x, tiled, dtype),
+            functools.partial(super().scaled_matmul, x, matrix),
+        )
 
     def scaled_grouped_matmul(self, x: Array, matrices: ScaledMatrix, group_sizes: Array) -> Array:
-        return scaled_matmul(self.gpu, x, matrices, group_sizes, x.dtype)
+        rows = Rows(len(x), group_sizes.astype(jnp.int32))
+        return self._quantized(
+            x,
+            matrices,
+            lambda tiled: products.by_group(self.gpu, x, tiled, rows),
+            functools.partial(super().scaled_grouped_matmul, x, matrices, group_sizes),
+        )
+
+    def _quantized(
+        self,
+        x: Array,
+        matrix: ScaledMatrix,
+        fast: Callable[[TiledMatrix], Array],
+        plain: Callable[[], Array],
+    ) -> Array:
+        assert isinstance(matrix, TiledMatrix)
+        check = functools.partial(self_check.scaled_matmul, layout=matrix.layout)
+        return self._triton(_QUANTIZED, x.dtype, check, lambda: fast(matrix), plain)
+
+    def route(self, config: MoeConfig, logits: Array, bias: Array | None) -> Routing:
+        return self._triton(
+            "routing",
+            logits.dtype,
+            lambda check: fused_checks.route(check, config),
+            functools.partial(routing.route, self.gpu, config, logits, bias),
+            functools.partial(super().route, config, logits, bias),
+        )
+
+    def mix_experts(
+        self,
+        config: MoeConfig,
+        weights: ExpertWeights,
+        routed: Routed,
+        shard: ExpertShard,
+        num_tokens: Array | None,
+    ) -> Array:
+        arguments = config, weights, routed, shard, num_tokens
+        plain = functools.partial(super().mix_experts, *arguments)
+        if (matrices := experts.readable(weights)) is None:
+            return plain()
+        layouts = tuple(map(products.layout_of, matrices))
+        sorts = len(routed.x) > experts.UNSORTED_TOKENS
+        if sorts and self.kernels == "auto" and not any(layouts):
+            return plain()  # By Pallas's grouped products, which have been measured.
+        sizes = (5, 200) if any(layouts) or self.kernels == "triton" else (5,)
+        return self._triton(
+            "experts",
+            routed.x.dtype,
+            lambda check: fused_checks.mix_experts(check, config, layouts, sizes),
+            functools.partial(experts.mix, self.gpu, *arguments),
+            plain,
+        )
+
+    def lora_matmul(
+        self, x: Array, products: Sequence[Array], stacks: LoraStacks, slots: Array
+    ) -> Sequence[Array]:
+        return self._triton(
+            "LoRA",
+            x.dtype,
+            fused_checks.lora_matmul,
+            functools.partial(lora.lora_matmul, self.gpu, x, products, stacks, slots),
+            functools.partial(super().lora_matmul, x, products, stacks, slots),
+        )
 
     def sort_by_group(self, groups: Array, count: int) -> tuple[Array, Array, Array]:
-        """Sorts rows by group by counting, which takes fewer launches than a sort."""
-        rows = jnp.arange(len(groups))
-        if len(groups) <= _FEW_ROWS:
-            keys = groups * len(groups) + rows
-            places = (keys < keys[:, None]).sum(axis=1)
-            order = jnp.where(places == rows[:, None], rows, 0).sum(axis=1)
-            return order, places, (groups == jnp.arange(count)[:, None]).sum(axis=1)
-        runs = jnp.pad(groups, (0, -len(groups) % _RUN), constant_values=count).reshape(-1, _RUN)
-        earlier = jnp.tri(_RUN, k=-1, dtype=bool)
-        ranks = ((runs[:, :, None] == runs[:, None, :]) & earlier).sum(axis=2)
-        sizes = (runs == jnp.arange(count + 1)[:, None, None]).sum(axis=2)
-        starts = jnp.cumsum(sizes).reshape(sizes.shape) - sizes  # By group, and within it by run.
-        places = starts[groups, rows // _RUN] + ranks.ravel()[: len(groups)]
-        order = jnp.zeros_like(places).at[places].set(rows, unique_indices=True)
-        return order, places, sizes[:-1].sum(axis=1)
+        return experts.sort_by_group(groups, count)
 
     def check_serving(
         self,
@@ -123,18 +330,20 @@ class GpuBackend(Backend):
         dtype: jnp.dtype,
         device: jax.Device,
     ) -> None:
+        if self.kernels == "triton":
+            return
         check = self_check.SelfCheck(self, dtype, device, GPU_SETTING)
-        self_check.paged_kernel(check, layer, kernel)
-        self_check.grouped_matmul(check, layer, int8=method.quantized)
+        if layer.softmax_attention:
+            self_check.paged_kernel(check, layer, kernel)
+        self_check.expert_products(check, layer)
 
     def check_layout(self, layout: Layout, dtype: jnp.dtype, device: jax.Device) -> None:
-        self_check.scaled_matmul(self_check.SelfCheck(self, dtype, device, GPU_SETTING), layout)
-
-    def check_trees(self, layer: LayerConfig, dtype: jnp.dtype, device: jax.Device) -> None:
-        check = self_check.SelfCheck(self, dtype, device, GPU_SETTING)
-        self_check.dense_attention(check, layer.softmax_attention, trees=True)
+        """Tries the kernel now, so that the KV cache can leave room for decoding if it fails."""
+        check = functools.partial(self_check.scaled_matmul, layout=layout)
+        self._triton(_QUANTIZED, dtype, check, lambda: None, lambda: None)
 
     def check_training(self, layer: LayerConfig, dtype: jnp.dtype, device: jax.Device) -> None:
         check = self_check.SelfCheck(self, dtype, device, GPU_SETTING)
         self_check.dense_attention(check, layer.softmax_attention)
-        self_check.grouped_matmul(check, layer, gradients=True)
+        if self.kernels != "triton":
+            self_check.expert_products(check, layer, gradients=True)

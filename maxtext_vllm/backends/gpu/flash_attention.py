@@ -23,13 +23,17 @@ def flash_attention(
     v: Float[Array, "batch length kv_heads value_dim"],
     sinks: Float[Array, " heads"] | None,
     batch: DenseBatch,
+    pallas: bool = True,
 ) -> Float[Array, "batch length heads value_dim"]:
-    """Computes `dense_attention` in memory that is linear in the length."""
-    return attend_with(_choose_kernel(config, q, v, batch), config, q, k, v, sinks, batch)
+    """Computes `dense_attention` in memory that is linear in the length.
+
+    tokamax's Triton kernels need Pallas's back end for Triton, so `pallas` says if JAX has it.
+    """
+    return attend_with(_choose_kernel(config, q, v, batch, pallas), config, q, k, v, sinks, batch)
 
 
 def _choose_kernel(
-    config: AttentionConfig, q: Array, v: Array, batch: DenseBatch
+    config: AttentionConfig, q: Array, v: Array, batch: DenseBatch, pallas: bool
 ) -> FlashKernel | None:
     device = jax.extend.backend.get_default_device()  # The one that tokamax asks.
     if "NVIDIA" not in device.device_kind or q.dtype not in (jnp.bfloat16, jnp.float16):
@@ -42,7 +46,7 @@ def _choose_kernel(
     # Triton's backward pass has no soft cap, and turns first keys into a square mask.
     if config.soft_cap or needs_first_keys(config, batch):
         return None
-    if generation >= 8 and head_dim <= _LARGEST_TRITON_HEAD:
+    if pallas and generation >= 8 and head_dim <= _LARGEST_TRITON_HEAD:
         return tokamax_kernel("triton")
     return None
 

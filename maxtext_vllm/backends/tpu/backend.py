@@ -12,7 +12,7 @@ from maxtext_vllm.backends.base import TPU_SETTING, Backend
 from maxtext_vllm.backends.paged import PagedAttention
 from maxtext_vllm.backends.recurrence import PagedRecurrence
 from maxtext_vllm.backends.tpu.flash_attention import flash_attention
-from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig, LayerConfig
+from maxtext_vllm.model.architecture import AttentionConfig, Code, DeltaNetConfig, LayerConfig
 from maxtext_vllm.model.batch import DenseBatch
 from maxtext_vllm.quant.base import FloatLinearMethod
 from maxtext_vllm.quant.coded import Layout
@@ -61,10 +61,13 @@ class TpuServingBackend(TpuBackend):
 
     step_options: Options = ()
     sampling_options: Options = ()
+    eight_bit: tuple[Code, ...] = ()  # What the matrix units multiply.
+    least_group: int = 0  # With fewer rows to a scale, the kernel decodes the weights first.
 
     @classmethod
     def on(cls, device: jax.Device) -> "TpuServingBackend":
         """Returns a back end with the compiler options that tpu-inference uses on this device."""
+        from jax.experimental.pallas import tpu as pltpu
         from tpu_inference.models.common import compiler_options
 
         # They depend on the chip's memory, and the chip need not be the default device.
@@ -72,9 +75,16 @@ class TpuServingBackend(TpuBackend):
         with jax.sharding.use_abstract_mesh(
             jax.sharding.AbstractMesh((), (), abstract_device=chip)
         ):
+            info = pltpu.get_tpu_info()
+            rates: dict[Code, int] = {
+                "int8": info.int8_ops_per_second,
+                "fp8": info.fp8_ops_per_second,
+            }
             return cls(
                 step_options=tuple(compiler_options.get_step_fn_compiler_options().items()),
                 sampling_options=tuple(compiler_options.get_sampling_compiler_options().items()),
+                eight_bit=tuple(code for code, rate in rates.items() if rate),
+                least_group=info.mxu_column_size,
             )
 
     def compiler_options(self, quantized: bool) -> dict[str, Any]:
@@ -82,6 +92,12 @@ class TpuServingBackend(TpuBackend):
 
     def sampler_options(self) -> dict[str, Any]:
         return dict(self.sampling_options)
+
+    def input_block(self, layout: Layout, depth: int, dtype: jnp.dtype) -> int:
+        """Returns the whole depth: a token has one scale."""
+        plain = dtype == jnp.bfloat16 and not (layout.has_zeros or layout.act_order)
+        native = layout.code in self.eight_bit and min(layout.group, depth) >= self.least_group
+        return depth if plain and native else 0
 
     def page_size(self, max_length: int, max_sequences: int) -> int:
         return tpu.page_size(max_length, max_sequences)
@@ -122,7 +138,7 @@ class TpuServingBackend(TpuBackend):
         if layer.softmax_attention:
             check = dataclasses.replace(check, steps=_ATTENTION_STEPS)
         self_check.paged_kernel(check, layer, kernel)
-        self_check.grouped_matmul(check, layer, int8=method.quantized, fused=True)
+        self_check.expert_products(check, layer, fused=True)
 
     def check_layout(self, layout: Layout, dtype: jnp.dtype, device: jax.Device) -> None:
         self_check.scaled_matmul(self_check.SelfCheck(self, dtype, device, TPU_SETTING), layout)
@@ -137,7 +153,9 @@ class TpuServingBackend(TpuBackend):
     def scaled_matmul(self, x: Array, matrix: ScaledMatrix, *, in_float32: bool = False) -> Array:
         from maxtext_vllm.backends.tpu import grouped_matmul
 
-        if grouped_matmul.serves_scaled(x, matrix):
+        # XLA decodes plain integers within its own product.
+        by_xla = matrix.code == "int8" and matrix.has_column_scales and not matrix.input_block
+        if grouped_matmul.serves_scaled(x, matrix) and not by_xla:
             dtype = jnp.dtype(jnp.float32) if in_float32 else None
             return grouped_matmul.scaled_matmul(x, matrix[None], jnp.array([len(x)]), dtype)
         return super().scaled_matmul(x, matrix, in_float32=in_float32)

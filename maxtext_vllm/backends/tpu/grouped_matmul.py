@@ -2,9 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 from tpu_inference.layers.common.fused_moe_gmm import _safe_calculate_tiling, gmm_v2
 
+from maxtext_vllm.quant import eight_bit
 from maxtext_vllm.quant.coded import bits_of
 from maxtext_vllm.quant.scaled import ScaledMatrix
 
@@ -13,7 +15,7 @@ _LANES = 128
 
 def serves(x: Array, kernels: Array) -> bool:
     """Returns whether the kernel takes these operands. It has only bfloat16's precision."""
-    readable = x.dtype == jnp.bfloat16 and kernels.dtype in (jnp.bfloat16, jnp.int8)
+    readable = x.dtype == kernels.dtype == jnp.bfloat16
     return readable and _is_aligned(*kernels.shape[-2:])
 
 
@@ -34,7 +36,9 @@ def grouped_matmul(
     group_sizes: Int[Array, " groups"],
     scales: Array | None = None,
     dtype: jnp.dtype | None = None,
+    in_8_bits: bool = False,
 ) -> Float[Array, "rows width"]:
+    """With `in_8_bits`, `x` holds only numbers that the kernels' own type has."""
     y = gmm_v2(  # tpu-inference's wrapper around it would quantize the activations.
         x,
         kernels,
@@ -42,7 +46,9 @@ def grouped_matmul(
         rhs_scale=None if scales is None else scales[:, :, None],
         tile_info=_safe_calculate_tiling,
         preferred_element_type=dtype,
-        maybe_quantize_lhs=False,
+        acc_dtype=jnp.dtype(jnp.float32),
+        maybe_quantize_lhs=in_8_bits,
+        lhs_scale=jnp.ones((1, 1), jnp.float32) if in_8_bits else None,
         zero_initialize=False,
     )
     return jnp.where(jnp.arange(len(x))[:, None] < group_sizes.sum(), y, 0)
@@ -54,4 +60,12 @@ def scaled_matmul(
     codes = matrices.codes
     if matrices.code == "fp8":
         codes = jax.lax.bitcast_convert_type(codes, jnp.float8_e4m3fn)
-    return grouped_matmul(x, codes, group_sizes, matrices.scales, dtype)
+    if not matrices.input_block:
+        return grouped_matmul(x, codes, group_sizes, matrices.scales, dtype)
+    # The kernel's own rounding to int8 cuts toward 0, which doubles the error and biases it.
+    rounded, scales = eight_bit.rounded_input(x, matrices.code, x.shape[1])
+    whole = eight_bit.numbers(rounded).astype(x.dtype)
+    native = matrices.layout.group >= pltpu.get_tpu_info().mxu_column_size  # A shard's may not be.
+    y = grouped_matmul(whole, codes, group_sizes, matrices.scales, jnp.dtype(jnp.float32), native)
+    real = jnp.arange(len(x))[:, None] < group_sizes.sum()
+    return jnp.where(real, y * scales, 0).astype(dtype or x.dtype)

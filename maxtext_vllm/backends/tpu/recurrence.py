@@ -8,7 +8,7 @@ from jaxtyping import Array
 from tpu_inference.kernels.gdn.v3.wrapper import fused_conv1d_gdn
 
 from maxtext_vllm.backends.paged import KVPages
-from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights, StatePages
+from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights, StatePages
 from maxtext_vllm.backends.tpu.attention import distribution, exact_products
 from maxtext_vllm.backends.xla.recurrence import states_shape
 from maxtext_vllm.model.architecture import DeltaNetConfig
@@ -40,11 +40,12 @@ class TpuRecurrence:
     def __call__(
         self,
         config: DeltaNetConfig,
-        inputs: DeltaInputs,
+        projections: DeltaProjections,
         weights: DeltaWeights,
         cache: KVPages,
         batch: ForwardBatch,
     ) -> tuple[Array, KVPages]:
+        inputs = projections.inputs(config)
         pages = StatePages.of(batch, self.page_size)
         with exact_products(inputs.qkv.dtype):
             (recent, states), output = fused_conv1d_gdn(
@@ -53,7 +54,7 @@ class TpuRecurrence:
                 a=inputs.step_logits,
                 conv_state=cache.keys,
                 recurrent_state=cache.values,
-                conv_weight=weights.taps.T[:, None],
+                conv_weight=weights.taps.astype(jnp.float32).T[:, None],
                 conv_bias=None,
                 a_log=weights.log_rates,
                 dt_bias=weights.step_bias,

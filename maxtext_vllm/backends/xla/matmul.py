@@ -117,6 +117,8 @@ def lora_matmul(
 
 
 def scaled_matmul(x: Float[Array, "rows depth"], matrix: ScaledMatrix) -> Array:
+    if matrix.input_block:
+        x = matrix.as_rounded(x)
     if matrix.has_column_scales:
         return matmul(x, matrix.numbers()) * matrix.scales
     return matmul(x, matrix.astype(x.dtype))
@@ -128,9 +130,11 @@ def grouped_matmul(
     group_sizes: Int[Array, " groups"],
 ) -> Float[Array, "rows width"]:
     """Multiplies the first `group_sizes[0]` rows by `kernels[0]`, and so on. Later rows give 0."""
+    if isinstance(kernels, ScaledMatrix) and kernels.input_block:
+        x = kernels.as_rounded(x)
     tiled = functools.partial(_tile_by_tile, max_tile=256)
     # `ragged_dot` would need every group's kernel decoded at once, whether it has rows or not.
-    coded = isinstance(kernels, ScaledMatrix) or kernels.dtype == jnp.int8
+    coded = isinstance(kernels, ScaledMatrix)
     return jax.lax.platform_dependent(
         x,
         kernels,

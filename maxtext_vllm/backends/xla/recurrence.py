@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from maxtext_vllm.backends.paged import KVPages, sequences_of_tokens
 from maxtext_vllm.backends.recurrence import (
     DeltaInputs,
+    DeltaProjections,
     DeltaTokens,
     DeltaWeights,
     StatePages,
@@ -85,11 +86,12 @@ class XlaRecurrence:
     def __call__(
         self,
         config: DeltaNetConfig,
-        inputs: DeltaInputs,
+        projections: DeltaProjections,
         weights: DeltaWeights,
         cache: KVPages,
         batch: ForwardBatch,
     ) -> tuple[Array, KVPages]:
+        inputs = projections.inputs(config)
         pages = StatePages.of(batch, self.page_size)
         stored = jnp.where(pages.continues[:, None], _read(cache, pages.source), 0)
         recent, states, _ = jnp.split(

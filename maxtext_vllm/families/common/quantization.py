@@ -41,6 +41,7 @@ class Scheme:
     act_order: bool = False
     zeros_less_one: bool = False  # As GPTQ's first format stores them.
     skipped: tuple[str, ...] = ()  # Patterns of the modules that are left as floats.
+    rounds_input: frozenset[Code] = frozenset()  # Weights that were made for 8-bit activations.
 
 
 def read_scheme(values: Mapping[str, Any]) -> Scheme | None:
@@ -87,9 +88,11 @@ def _group(fields: Fields) -> Block:
 
 def _fp8(fields: Fields) -> Scheme:
     fields.only("fmt", "e4m3")
-    if fields.get("weight_block_size"):
-        return Scheme("fp8", "fp8", (_block(fields, "weight_block_size"),))
-    return Scheme(fields.get("quant_method"), "fp8", (PER_CHANNEL,))
+    block = _block(fields, "weight_block_size") if fields.get("weight_block_size") else PER_CHANNEL
+    scheme = Scheme(fields.get("quant_method"), "fp8", (block,))
+    if scheme.method == "fbgemm_fp8":  # Its activations need a bound on their scales.
+        return scheme
+    return dataclasses.replace(scheme, rounds_input=frozenset({"fp8"}))
 
 
 def _gptq(fields: Fields) -> Scheme:
@@ -131,13 +134,25 @@ def _compressed_tensors(fields: Fields) -> Scheme:
     fields.choice("format", dict.fromkeys(_FORMATS))
     groups = Fields(fields.mapping("config_groups"), prefix="quantization_config.config_groups.")
     schemes = []
+    exact: set[Code] = set()
     for name in groups.values:
         prefix = f"quantization_config.config_groups.{name}."
-        if weights := Fields(groups.mapping(name), prefix=prefix).mapping("weights"):
+        group = Fields(groups.mapping(name), prefix=prefix)
+        if weights := group.mapping("weights"):
             schemes.append(_config_group(Fields(weights, prefix=f"{prefix}weights.")))
+            if not _suits(group.mapping("input_activations"), schemes[-1].code):
+                exact.add(schemes[-1].code)
     if not schemes:
         fields.refuse("config_groups", "one of them must say how the weights are quantized")
-    return dataclasses.replace(schemes[0], blocks=tuple(each.blocks[0] for each in schemes))
+    blocks = tuple(each.blocks[0] for each in schemes)
+    rounded = frozenset(each.code for each in schemes) - exact
+    return dataclasses.replace(schemes[0], blocks=blocks, rounds_input=rounded)
+
+
+def _suits(activations: Mapping[str, Any], code: Code) -> bool:
+    """Returns whether these are the symmetric 8-bit activations that go with such weights."""
+    same_kind = activations.get("type", "int") == ("float" if code == "fp8" else "int")
+    return activations.get("num_bits") == 8 and same_kind and activations.get("symmetric", True)
 
 
 def _config_group(fields: Fields) -> Scheme:

@@ -23,6 +23,11 @@ class Carry(NamedTuple):
     hidden: Float[Array, "*tokens embed"]
     layer_input: Float[Array, "*tokens width"] | None = None
     """For this block alone: its own embedding of each token, or a draft head's features."""
+    update: Float[Array, "*tokens embed"] | None = None
+    """What is still to be added to `hidden`, so that the next block's norm can do it."""
+
+    def total(self) -> Array:
+        return self.hidden if self.update is None else self.hidden + self.update
 
 
 class Block(nnx.Module):
@@ -43,25 +48,39 @@ class Block(nnx.Module):
         names = layer.names
         x, mixer_input = self._enter(layer, carry, context)
         mixed, cache = getattr(self, names.attention)(mixer_input, cache, context)
-        x += self._norm(names.attention_output_norm, mixed)
-        x += self._norm(names.mlp_output_norm, self._feed_forward(layer, x, context))
-        return Carry(self._leave(layer, carry._replace(hidden=x), context)), cache
+        mixed = self._norm(names.attention_output_norm, mixed)
+        x, normed = self._add_and_norm(names.mlp_norm, Carry(x, update=mixed), context)
+        update = self._norm(names.mlp_output_norm, self._feed_forward(layer, x, normed, context))
+        return self._leave(layer, Carry(x, carry.layer_input, update), context), cache
 
     def _norm(self, name: str | None, x: Array) -> Array:
         return getattr(self, name)(x) if name else x
+
+    def _add_and_norm(
+        self, name: str | None, carry: Carry, context: ForwardContext
+    ) -> tuple[Array, Array]:
+        if name and carry.update is not None and context.fuses_residual:
+            norm = getattr(self, name)
+            return context.backend.add_and_norm(
+                norm.config, carry.hidden, carry.update, norm.scale[...]
+            )
+        x = carry.total()
+        return x, self._norm(name, x)
 
     def _enter(
         self, layer: LayerConfig, carry: Carry, context: ForwardContext
     ) -> tuple[Array, Array]:
         """Returns the residual stream, and the mixer's input."""
-        return carry.hidden, self._norm(layer.names.attention_norm, carry.hidden)
+        return self._add_and_norm(layer.names.attention_norm, carry, context)
 
-    def _feed_forward(self, layer: LayerConfig, x: Array, context: ForwardContext) -> Array:
-        return getattr(self, layer.names.mlp)(self._norm(layer.names.mlp_norm, x), context)
+    def _feed_forward(
+        self, layer: LayerConfig, residual: Array, x: Array, context: ForwardContext
+    ) -> Array:
+        return getattr(self, layer.names.mlp)(x, context)
 
-    def _leave(self, layer: LayerConfig, carry: Carry, context: ForwardContext) -> Array:
+    def _leave(self, layer: LayerConfig, carry: Carry, context: ForwardContext) -> Carry:
         """Returns the layer's output, given the residual stream."""
-        return carry.hidden
+        return carry._replace(layer_input=None) if context.fuses_residual else Carry(carry.total())
 
 
 class Nested(nnx.Module):
@@ -94,8 +113,8 @@ def apply_layers[Cache, Batch](
             carry = carry._replace(layer_input=layer_inputs[index])
         carry, written[place] = layer(carry, written[place], batch)
         if hidden_states is not None:
-            hidden_states.append(carry.hidden)
-    return carry, written
+            hidden_states.append(carry.total())
+    return Carry(carry.total()), written
 
 
 def _mixer(layer: LayerConfig) -> nnx.Module:

@@ -20,7 +20,7 @@ class Eagle3Block(Block):
     def _enter(
         self, layer: LayerConfig, carry: Carry, context: ForwardContext
     ) -> tuple[Array, Array]:
-        x, features = carry
+        x, features = carry.total(), carry.layer_input
         assert layer.draft_head and features is not None
         normed = self.features_norm(features)
         joined = jnp.concatenate([self._norm(layer.names.attention_norm, x), normed], axis=-1)
@@ -41,7 +41,7 @@ class MtpBlock(Block):
     def _enter(
         self, layer: LayerConfig, carry: Carry, context: ForwardContext
     ) -> tuple[Array, Array]:
-        x, features = carry
+        x, features = carry.total(), carry.layer_input
         assert features is not None
         joined = jnp.concatenate([self.embedding_norm(x), self.features_norm(features)], axis=-1)
         return super()._enter(layer, Carry(self.merge(joined, context.num_tokens)), context)

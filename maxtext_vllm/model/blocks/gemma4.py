@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from maxtext_vllm.backends.xla.elementwise import gated
 from maxtext_vllm.model.architecture import LayerConfig, MoeConfig
 from maxtext_vllm.model.blocks.block import Block, Carry
 from maxtext_vllm.model.layers.context import ForwardContext
 from maxtext_vllm.model.layers.linear import Dense, Matrices, kernels_of
-from maxtext_vllm.model.layers.mlp import gated
 from maxtext_vllm.model.layers.norm import RMSNorm
 from maxtext_vllm.model.layers.parameters import declare
 
@@ -37,22 +37,23 @@ class Gemma4Block(Block):
         names = "per_layer_input_gate", "per_layer_projection"
         return [kernels_of(name) for name in names if hasattr(self, name)]
 
-    def _feed_forward(self, layer: LayerConfig, x: Array, context: ForwardContext) -> Array:
+    def _feed_forward(
+        self, layer: LayerConfig, residual: Array, x: Array, context: ForwardContext
+    ) -> Array:
         if not _has_normed_experts(layer):
-            return super()._feed_forward(layer, x, context)
-        experts = getattr(self, layer.names.mlp)
-        return experts(self._norm(layer.names.mlp_norm, x), context, residual=x)
+            return super()._feed_forward(layer, residual, x, context)
+        return getattr(self, layer.names.mlp)(x, context, residual=residual)
 
-    def _leave(self, layer: LayerConfig, carry: Carry, context: ForwardContext) -> Array:
-        x = carry.hidden
+    def _leave(self, layer: LayerConfig, carry: Carry, context: ForwardContext) -> Carry:
+        x = carry.total()
         if layer.input_width:
-            x += self._from_layer_input(layer, carry, context)
+            x += self._from_layer_input(layer, Carry(x, carry.layer_input), context)
         if name := layer.names.output_scale:
             x = (x * getattr(self, name)[...].astype(jnp.float32)).astype(x.dtype)
-        return x
+        return Carry(x)
 
     def _from_layer_input(self, layer: LayerConfig, carry: Carry, context: ForwardContext) -> Array:
-        x, layer_input = carry
+        x, layer_input, _ = carry
         assert layer_input is not None
         mlp = layer.mlp.expert if isinstance(layer.mlp, MoeConfig) else layer.mlp
         gate = self.per_layer_input_gate(x, context.num_tokens)

@@ -6,13 +6,14 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from maxtext_vllm.backends.paged import KVPages
+from maxtext_vllm.backends.xla.heads import Heads
 from maxtext_vllm.backends.xla.matmul import einsum
+from maxtext_vllm.backends.xla.rope import rotate
 from maxtext_vllm.model.architecture import AttentionConfig, Latent, LayerConfig
 from maxtext_vllm.model.layers.context import ForwardContext, local_heads
 from maxtext_vllm.model.layers.linear import Dense, Matrices, kernels_of, project
-from maxtext_vllm.model.layers.norm import RMSNorm, normalized
+from maxtext_vllm.model.layers.norm import RMSNorm
 from maxtext_vllm.model.layers.parameters import declare
-from maxtext_vllm.model.layers.rope import rotate
 
 _QUERY_AXES = ("embed_attn", "q_heads", "kv")
 _KV_AXES = ("embed_attn", "kv_heads", "kv_head_dim")
@@ -23,7 +24,7 @@ _OUT = kernels_of("out", input_axes=2)
 class Attention(nnx.Module):
     def __init__(self, layer: LayerConfig, config: AttentionConfig) -> None:
         self.config = config
-        self.epsilon = layer.norm.epsilon
+        self.norm_config = layer.norm
         embed = (layer.embed_dim,)
         joined = layer.draft_head and layer.draft_head.kind == "eagle3"
         inputs = (2 * layer.embed_dim,) if joined else embed
@@ -62,35 +63,26 @@ class Attention(nnx.Module):
         config = self.config
         layers = [getattr(self, name) for name in self._projections]
         q, *kv = (y.astype(x.dtype) for y in project(x, layers, context.num_tokens))
-        if config.output_gate:
-            q, gate = jnp.split(q, 2, axis=-1)
-        q = self._positioned(q, "query_norm", context)
-        if temperature := config.temperature:
-            periods = (context.positions[..., None, None] + 1) // temperature.period
-            q = (q * (1 + temperature.scale * jnp.log1p(periods))).astype(x.dtype)
-        k = v = None
-        if kv:
-            k = self._positioned(kv[0], "key_norm", context)
-            v = self._unit(kv[-1]) if config.unit_values else kv[-1]
+        heads = self._heads(q, kv, context)
         sinks = self.sinks[...] if config.sinks else None
-        output, cache = context.attend(config, q, k, v, sinks, cache)
+        heads, cache = context.position(config, self.norm_config, heads, cache)
+        output, cache = context.attend(config, heads.q, heads.k, heads.v, sinks, cache)
         if config.output_gate:
-            output = (output * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
+            gate = q[..., config.head_dim :].astype(jnp.float32)
+            output = (output * jax.nn.sigmoid(gate)).astype(x.dtype)
         output = output.reshape(*x.shape[:-1], *self.out.inputs)
         return self.out(output, context.num_tokens, all_reduce=context.all_reduce_heads), cache
 
-    def _positioned(self, x: Array, norm: str, context: ForwardContext) -> Array:
-        """Applies the norms and RoPE to queries or keys."""
+    def _heads(self, q: Array, kv: list[Array], context: ForwardContext) -> Heads:
+        """Applies a norm that spans heads, and so devices. Any other is left for the context."""
         config = self.config
+        k, v = (kv[0], kv[-1]) if kv else (None, None)
         if config.norm_spans_heads:
-            x = _norm_over_heads(x, getattr(self, norm), context)
-        elif config.qk_norm:
-            x = getattr(self, norm)(x)
-        x = rotate(x, context.positions, config.rope)
-        return self._unit(x) if config.unit_qk else x
-
-    def _unit(self, x: Array) -> Array:
-        return normalized(x, self.epsilon).astype(x.dtype)
+            q = _norm_over_heads(q[..., : config.head_dim], self.query_norm, context)
+            return Heads(q, k if k is None else _norm_over_heads(k, self.key_norm, context), v)
+        if not config.qk_norm:
+            return Heads(q, k, v)
+        return Heads(q, k, v, self.query_norm.scale[...], self.key_norm.scale[...] if kv else None)
 
 
 def _norm_over_heads(

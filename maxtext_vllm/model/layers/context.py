@@ -1,34 +1,17 @@
 """What a layer is told about the forward pass that it is part of."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import jax
 from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages
-from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights
-from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig
-
-
-class Routed(NamedTuple):
-    """Tokens, and where the router sends them. An expert of -1 is none."""
-
-    x: Float[Array, "tokens embed"]
-    experts: Int[Array, "tokens top_k"]
-    weights: Float[Array, "tokens top_k"]
-
-
-class ExpertShard(NamedTuple):
-    """The experts that a device holds. If `rows` is given, no more tokens than that go to them."""
-
-    first: Array | int
-    size: int
-    rows: int | None = None
-
-    def holds(self, experts: Array) -> Array:
-        return (experts >= self.first) & (experts < self.first + self.size)
+from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights
+from maxtext_vllm.backends.xla.experts import ExpertShard, Routed, Routing
+from maxtext_vllm.backends.xla.heads import Heads
+from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig, MoeConfig, Norm
 
 
 class ForwardContext(Protocol):
@@ -45,8 +28,17 @@ class ForwardContext(Protocol):
         """Returns how many leading tokens are real, or None if all are. Kernels skip the rest."""
 
     @property
+    def fuses_residual(self) -> bool:
+        """Returns whether the back end's `add_and_norm` is to make the residual additions."""
+
+    @property
     def head_shard(self) -> tuple[Array | int, int]:
         """Returns which shard of the heads this device has, and how many shards there are."""
+
+    def position(
+        self, config: AttentionConfig, norm: Norm, heads: Heads, cache: KVPages | None
+    ) -> tuple[Heads, KVPages | None]:
+        """Applies the norms and RoPE. The keys and values may go straight to the cache."""
 
     def attend(
         self,
@@ -61,19 +53,21 @@ class ForwardContext(Protocol):
 
         With no `v`, the values are the latent part of the keys.
 
-        With no `k` either, an earlier layer has put both in the cache.
+        With no `k` either, both are in the cache already.
         """
 
     def recur(
         self,
         config: DeltaNetConfig,
-        inputs: DeltaInputs,
+        projections: DeltaProjections,
         weights: DeltaWeights,
         cache: KVPages | None,
     ) -> tuple[Float[Array, "*tokens value_heads value_dim"], KVPages | None]: ...
 
-    def route(self, experts: Int[Array, "tokens top_k"]) -> Int[Array, "tokens top_k"]:
-        """Returns the experts to use, given the router's choice.
+    def route(
+        self, config: MoeConfig, logits: Float[Array, "tokens experts"], bias: Array | None
+    ) -> Routing:
+        """Picks and weighs each token's experts.
 
         A sampler records the choice, and a trainer may replay a recorded one in its place.
         """

@@ -6,7 +6,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from maxtext_vllm.backends.paged import KVPages
-from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights
+from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights
 from maxtext_vllm.model.architecture import DeltaNetConfig, LayerConfig, Norm
 from maxtext_vllm.model.layers.context import ForwardContext, local_heads
 from maxtext_vllm.model.layers.linear import Dense, kernels_of, project
@@ -25,6 +25,8 @@ class Convolution(nnx.Module):
         The channels are not grouped by key head, so every device holds the whole kernel.
         """
         config = self.config
+        if context.head_shard[1] == 1:
+            return self.kernel[:, 0]
         heads = config.key_heads * context.head_shard[1]
         keys = heads * config.key_dim
         parts = jnp.split(self.kernel[...], [keys, 2 * keys], axis=-1)
@@ -60,23 +62,15 @@ class DeltaNet(nnx.Module):
         self, x: Float[Array, "*tokens embed"], cache: KVPages | None, context: ForwardContext
     ) -> tuple[Float[Array, "*tokens embed"], KVPages | None]:
         config = self.config
-        tokens = x.shape[:-1]
-
-        def ungrouped(y: Array, *sizes: int) -> list[Array]:
-            parts = jax.lax.split(y.reshape(*tokens, config.key_heads, -1), sizes, len(tokens) + 1)
-            return [part.reshape(*tokens, -1) for part in parts]
-
         qkvz, ba = project(x, (self.in_proj_qkvz, self.in_proj_ba), context.num_tokens)
-        values = config.group * config.value_dim
-        *qkv, z = ungrouped(qkvz.astype(x.dtype), config.key_dim, config.key_dim, values, values)
-        b, a = ungrouped(ba.astype(jnp.float32), config.group, config.group)
-        inputs = DeltaInputs(jnp.concatenate(qkv, axis=-1), b, a)
+        projections = DeltaProjections(qkvz.astype(x.dtype), ba)
         weights = DeltaWeights(
-            taps=self.conv1d.local_taps(context).astype(jnp.float32),
+            taps=self.conv1d.local_taps(context),
             log_rates=self.A_log[...],
             step_bias=self.dt_bias[...],
         )
-        output, cache = context.recur(config, inputs, weights, cache)
-        output = self.norm(output, z.reshape(output.shape)).astype(x.dtype).reshape(*tokens, -1)
+        output, cache = context.recur(config, projections, weights, cache)
+        output = self.norm(output, projections.gates(config).reshape(output.shape))
+        output = output.astype(x.dtype).reshape(*x.shape[:-1], -1)
         y = self.out_proj(output, context.num_tokens, all_reduce=context.all_reduce_heads)
         return y, cache

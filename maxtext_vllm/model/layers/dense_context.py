@@ -8,10 +8,12 @@ from jaxtyping import Array
 
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages
-from maxtext_vllm.backends.recurrence import DeltaInputs, DeltaWeights
+from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights
 from maxtext_vllm.backends.residuals import saved
 from maxtext_vllm.backends.xla.dense_recurrence import dense_recurrence
-from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig
+from maxtext_vllm.backends.xla.experts import Routing, route
+from maxtext_vllm.backends.xla.heads import Heads, positioned
+from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig, MoeConfig, Norm
 from maxtext_vllm.model.batch import DenseBatch
 from maxtext_vllm.model.layers import expert_parallel
 
@@ -28,12 +30,18 @@ class DenseContext:
     backend: Backend = dataclasses.field(metadata={"static": True})
     forced_experts: Array | None = None
     num_tokens = None
+    fuses_residual = False
     head_shard = 0, 1
     split_experts = staticmethod(expert_parallel.split_experts)
 
     @property
     def positions(self) -> Array:
         return self.batch.positions
+
+    def position(
+        self, config: AttentionConfig, norm: Norm, heads: Heads, cache: KVPages | None
+    ) -> tuple[Heads, KVPages | None]:
+        return positioned(config, norm, heads, self.positions), cache
 
     def attend(
         self,
@@ -52,13 +60,17 @@ class DenseContext:
     def recur(
         self,
         config: DeltaNetConfig,
-        inputs: DeltaInputs,
+        projections: DeltaProjections,
         weights: DeltaWeights,
         cache: KVPages | None,
     ) -> tuple[Array, None]:
+        inputs = projections.inputs(config)
         return saved(dense_recurrence(config, inputs, weights, self.batch)), None
 
-    def route(self, experts: Array) -> Array:
+    def route(self, config: MoeConfig, logits: Array, bias: Array | None) -> Routing:
+        return route(config, logits, bias, self._choose)
+
+    def _choose(self, experts: Array) -> Array:
         if self.forced_experts is not None:
             forced = self.forced_experts.reshape(experts.shape).astype(experts.dtype)
             experts = jnp.where((forced >= 0).all(axis=-1, keepdims=True), forced, experts)

@@ -15,8 +15,8 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 from maxtext_vllm.backends.shards import mesh_of
+from maxtext_vllm.backends.xla.experts import ExpertShard, Routed
 from maxtext_vllm.mesh_axes import TENSOR_AXES, expert_axes
-from maxtext_vllm.model.layers.context import ExpertShard, Routed
 
 HEADROOM = 2  # A device expects up to this many times its even share of the tokens.
 

@@ -1,21 +1,18 @@
-"""Mixtures of experts. No token is dropped, and only the chosen experts are computed."""
+"""Mixtures of experts: their weights, and their router's."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from maxtext_vllm.backends.base import Backend
-from maxtext_vllm.backends.residuals import saved
+from maxtext_vllm.backends.xla.experts import ExpertShard, ExpertWeights, Routed, Routing
 from maxtext_vllm.backends.xla.matmul import matmul
 from maxtext_vllm.model.architecture import MoeConfig
-from maxtext_vllm.model.layers.context import ExpertShard, ForwardContext, Routed
+from maxtext_vllm.model.layers.context import ForwardContext
 from maxtext_vllm.model.layers.linear import Matrices
-from maxtext_vllm.model.layers.mlp import gated
 from maxtext_vllm.model.layers.parameters import MoEBiasVar, declare
 from maxtext_vllm.quant.base import ServingMatrix
 
@@ -29,38 +26,10 @@ class Router(nnx.Module):
         elif config.expert.bias:
             self.bias = declare((config.experts,), (None,))
 
-    def __call__(
-        self, x: Float[Array, "tokens embed"], context: ForwardContext
-    ) -> tuple[Float[Array, "tokens top_k"], Int[Array, "tokens top_k"]]:
-        config = self.config
+    def __call__(self, x: Float[Array, "tokens embed"], context: ForwardContext) -> Routing:
+        has_bias = self.config.selection_bias or self.config.expert.bias
         logits = matmul(x, self.kernel[...])
-        if config.expert.bias:
-            logits += self.bias[...]
-        scores = jax.nn.sigmoid(logits) if config.scoring == "sigmoid" else jax.nn.softmax(logits)
-        ranking = scores + self.bias[...] if config.selection_bias else logits
-        if config.topk_group < config.groups:
-            ranking = self._within_best_groups(ranking)
-        best, chosen = jax.lax.top_k(ranking, config.top_k)
-        experts = context.route(chosen)
-        if config.scoring == "softmax" and config.normalize:  # The other experts cancel out.
-            if experts is not chosen:
-                best = jnp.take_along_axis(logits, experts, axis=-1)
-            return jax.nn.softmax(best) * config.scale, experts
-        routing_weights = jnp.take_along_axis(scores, experts, axis=-1)
-        if config.normalize:
-            routing_weights /= routing_weights.sum(-1, keepdims=True) + 1e-20
-        return routing_weights * config.scale, experts
-
-    def _within_best_groups(
-        self, ranking: Float[Array, "tokens experts"]
-    ) -> Float[Array, "tokens experts"]:
-        groups = self.config.groups
-        grouped = ranking.reshape(len(ranking), groups, -1)
-        counted = 2 if self.config.selection_bias else 1  # A group's best experts give its rank.
-        ranks = jax.lax.top_k(grouped, counted)[0].sum(-1)
-        _, best = jax.lax.top_k(ranks, self.config.topk_group)
-        kept = (best[..., None] == jnp.arange(groups)).any(axis=1)
-        return jnp.where(kept[..., None], grouped, -jnp.inf).reshape(ranking.shape)
+        return context.route(self.config, logits, self.bias[...] if has_bias else None)
 
 
 class Moe(nnx.Module):
@@ -116,37 +85,10 @@ class Moe(nnx.Module):
     def _mix(
         self, routed: Routed, shard: ExpertShard, backend: Backend, num_tokens: Array | None
     ) -> Float[Array, "tokens embed"]:
-        """Returns the weighted sum of the outputs of each token's experts in the shard.
+        def matrices(*weights: nnx.Variable[Any]) -> Sequence[Array] | ServingMatrix:
+            served = weights[0].get_value()
+            return served if isinstance(served, ServingMatrix) else [w[...] for w in weights]
 
-        Padding and the other experts sort last, in no group, and give zeros.
-        """
-        config = self.config
-        x, experts, routing_weights = routed
-        local = shard.holds(experts)
-        if num_tokens is not None:
-            local &= jnp.arange(len(x))[:, None] < num_tokens
-        groups = jnp.where(local, experts - shard.first, shard.size).ravel()
-        order, places, group_sizes = backend.sort_by_group(groups, shard.size)
-        order = order[: shard.rows]
-
-        def project(rows: Array, weights: Sequence[nnx.Variable[Any]], width: int) -> list[Array]:
-            kernel = weights[0].get_value()
-            if isinstance(kernel, ServingMatrix):
-                widths = [width] * len(weights)
-                return [*kernel.method.grouped_matmul(rows, kernel.arrays, widths, group_sizes)]
-            return [saved(backend.grouped_matmul(rows, w[...], group_sizes)) for w in weights]
-
-        rows = x[order // config.top_k]
-        if config.apply_router_weight_on_input:
-            rows = (rows * routing_weights.reshape(-1, 1)[order]).astype(x.dtype)
-        gate, up = project(rows, (self.wi_0, self.wi_1), config.expert.width)
-        if config.expert.bias:
-            gate += self.wi_0_bias[...][groups[order]]
-            up += self.wi_1_bias[...][groups[order]]
-        hidden = gated(config.expert.activation, gate, up).astype(x.dtype)
-        (y,) = project(hidden, (self.wo,), x.shape[-1])
-        y = y.at[places].get(mode="fill", fill_value=0) if shard.rows else y[places]
-        outputs = y.reshape(*experts.shape, -1)
-        if not config.apply_router_weight_on_input:
-            outputs *= routing_weights[..., None]
-        return outputs.sum(axis=1)
+        biases = (self.wi_0_bias[...], self.wi_1_bias[...]) if self.config.expert.bias else ()
+        weights = ExpertWeights(matrices(self.wi_0, self.wi_1), matrices(self.wo), biases)
+        return backend.mix_experts(self.config, weights, routed, shard, num_tokens)

@@ -4,12 +4,13 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
+from maxtext_vllm.backends.xla.elementwise import normalized
 from maxtext_vllm.model.architecture import MlpConfig, MoeConfig, Norm
 from maxtext_vllm.model.layers.context import ForwardContext
 from maxtext_vllm.model.layers.linear import Dense
 from maxtext_vllm.model.layers.mlp import Mlp
 from maxtext_vllm.model.layers.moe import Moe
-from maxtext_vllm.model.layers.norm import RMSNorm, normalized
+from maxtext_vllm.model.layers.norm import RMSNorm
 from maxtext_vllm.model.layers.parameters import declare
 
 type Activations = Float[Array, "*tokens embed"]

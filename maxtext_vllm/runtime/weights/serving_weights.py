@@ -36,7 +36,11 @@ def prepare_weights(source: Source, preparer: WeightPreparer, *, progress: bool 
     require_room(source.config, preparer.least_bytes_per_parameter(coded), list(mesh.devices.flat))
     if coded:
         codes = " and ".join(sorted({layout.code for layout in coded.values()}))
-        logger.info("%d matrices stay in %s. Activations are not quantized.", len(coded), codes)
+        logger.info("%d matrices stay in %s.", len(coded), codes)
+    if count := sum(layout.input_block > 0 for layout in preparer.layouts(coded).values()):
+        logger.info(
+            "%d matrices take 8-bit activations, unless quantize_activations is false.", count
+        )
     tensors = with_progress(
         source, "Loading weights", shown=progress, coded=coded.keys(), lazy=mesh.is_multi_process
     )

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from maxtext_vllm.model.architecture import VocabConfig
+from maxtext_vllm.model.architecture import Code, VocabConfig
 from maxtext_vllm.model.layers.embedding import TiedTable, round_to, rounds_head
 from maxtext_vllm.model.layers.linear import Matrices
 from maxtext_vllm.model.layers.parameters import Axes
@@ -42,7 +42,7 @@ class Recipe:
     method: FloatLinearMethod
     matrices: Matrices | None
     tied_vocab: VocabConfig | None
-    in_fp8: PreparingMethod[CodedMatrix] | None = None
+    coded: tuple[Code, PreparingMethod[CodedMatrix]] | None = None
 
 
 def lazily_resized(value: LazyTensor, axes: Axes, shape: tuple[int, ...]) -> LazyTensor:
@@ -86,9 +86,10 @@ def convert(recipe: Recipe, value: jax.Array) -> Any:
     elif recipe.matrices:
         matrix = result.reshape(matrix_shape(value.shape, recipe.matrices))
         shards = shard_counts(sharding, matrix.shape)
-        if recipe.in_fp8:
-            result = recipe.in_fp8.prepare(
-                CodedMatrix.in_fp8(matrix).for_shards(*shards), shards[0]
+        if recipe.coded:
+            code, method = recipe.coded
+            result = method.prepare(
+                CodedMatrix.rounded(matrix, code).for_shards(*shards), shards[0]
             )
         else:
             result = recipe.method.prepare(matrix, shards[0])

@@ -22,6 +22,7 @@ from jax.typing import DTypeLike
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.select import serving_backend
 from maxtext_vllm.config import Config
+from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.model.architecture import LayerConfig, ModelConfig
 from maxtext_vllm.model.blocks import make_block
 from maxtext_vllm.model.layers.embedding import TiedTable
@@ -132,16 +133,43 @@ class WeightPreparer:
         return {path: layout for path, layout in layouts.items() if self.specs[path].matrices}
 
     def layouts(self, coded: Layouts) -> Layouts:
-        """Returns the layouts of the matrices that come coded, or are to be rounded to FP8."""
-        return {**self._rounded, **coded}
+        """Returns the layouts of the matrices that come coded, or are to be rounded to 8 bits.
+
+        Each has the `input_block` that it is served with.
+        """
+        layouts = {**self._rounded, **coded}
+        if self.settings.quantize_activations and not layouts:
+            raise ConfigError(
+                "quantize_activations needs quantized weights. Set quantization to int8 or fp8 too."
+            )
+        return {
+            path: dataclasses.replace(layout, input_block=self._input_block(path, layout))
+            for path, layout in layouts.items()
+        }
 
     @functools.cached_property
     def _rounded(self) -> Layouts:
-        if self.settings.quantization != "fp8":
+        if (code := self.settings.quantization) is None:
             return NO_LAYOUTS
-        # As in vLLM, the output head stays: three bits of mantissa would show in the logits.
+        # The output head is `method`'s. As in vLLM, FP8 leaves it: it would show in the logits.
         paths = [path for path, spec in self.specs.items() if spec.matrices and path != HEAD]
-        return {path: Layout("fp8", self._matrix_shape(path)[-2], _FLOAT32) for path in paths}
+        return {path: Layout(code, self._matrix_shape(path)[-2], _FLOAT32) for path in paths}
+
+    def _input_block(self, path: str, layout: Layout) -> int:
+        asked = self.settings.quantize_activations
+        if not self._in_layer(path) or not (layout.input_block if asked is None else asked):
+            return 0
+        block = self.backend.input_block(layout, self._matrix_shape(path)[-2], self.dtype)
+        if asked and not block:
+            raise ConfigError(
+                f"quantize_activations is set, but the {self.backend.name} back end has no product "
+                f"of 8-bit activations with the {layout.code} weights of {path} on this device. "
+                "Unset it, or use a format that docs/quantization.md lists for the device."
+            )
+        return block
+
+    def _in_layer(self, path: str) -> bool:
+        return path.split("/")[1] in self.config.blocks
 
     def least_bytes_per_parameter(self, coded: Layouts) -> float:
         floats = (
@@ -206,8 +234,7 @@ class WeightPreparer:
         if path not in layouts:
             return self.method
         # Only layers run inside `shard_map`, and XLA cannot partition a kernel.
-        in_layer = path.split("/")[1] in self.config.blocks
-        has_kernels = in_layer or self.plan.mesh.size == 1
+        has_kernels = self._in_layer(path) or self.plan.mesh.size == 1
         backend = self.backend if has_kernels else Backend(self.backend.platform)
         return backend.scaled_method(layouts[path], self._matrix_shape(path)[-2])
 
@@ -248,8 +275,8 @@ class WeightPreparer:
         placed = move(value, self._placement(axes, value.shape))
         recipe = self._recipe(path, placed.dtype)
         if path in layouts:
-            in_fp8 = self._part_method(path, layouts)
-            recipe = dataclasses.replace(recipe, dtype=_FLOAT32, in_fp8=in_fp8)
+            coded = layouts[path].code, self._part_method(path, layouts)
+            recipe = dataclasses.replace(recipe, dtype=_FLOAT32, coded=coded)
         return convert(recipe, placed)
 
     def _coded_part(

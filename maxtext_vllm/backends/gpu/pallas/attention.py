@@ -15,20 +15,28 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array
 
-from maxtext_vllm.backends.gpu.attention_plan import Items, Merges, Tiles, Tiling, visible_range
-from maxtext_vllm.backends.gpu.kernel_tools import (
-    Gpu,
+from maxtext_vllm.backends.gpu.attention_plan import (
+    Items,
+    Merges,
+    Shape,
+    Tiles,
+    key_segments,
+    visible_range,
+)
+from maxtext_vllm.backends.gpu.device import Gpu, tile_size
+from maxtext_vllm.backends.gpu.pallas.tools import (
     below,
     div_mod,
     dot,
+    exp2,
+    fma,
+    launch,
     load,
     store,
-    tile_size,
     widen,
 )
 from maxtext_vllm.backends.paged import KVPages, first_visible, is_local, token_shape, value_dim
 from maxtext_vllm.backends.xla.dense_attention import MASKED
-from maxtext_vllm.model.architecture import AttentionConfig
 from maxtext_vllm.utils.integers import cdiv
 
 type Softmax = tuple[Array, Array, Array]
@@ -38,35 +46,40 @@ _LOG2_E = math.log2(math.e)
 _MERGED_AT_ONCE = 8192  # Numbers, which one program holds in registers.
 
 
-def key_segments(config: AttentionConfig) -> list[tuple[int, int]]:
-    """Returns the start and size of each part of a key.
+def attend(
+    gpu: Gpu,
+    shape: Shape,
+    programs: int,
+    inputs: tuple[Items, Array, Array | None, Array, KVPages],
+    output: Array | None,
+    results: tuple[Any, Any, Any],
+) -> tuple[Array, Array, Array]:
+    """Returns the output, the partial results and their log sums."""
+    call = launch(
+        gpu,
+        _Kernels(**vars(shape), gpu=gpu).paged_attention_kernel,
+        results,
+        programs,
+        warps=shape.tiling.warps,
+        stages=shape.tiling.stages,
+        aliases=None if output is None else {len(jax.tree.leaves(inputs)): 0},
+    )
+    arrays: tuple[Array, Array, Array] = call(*inputs, output)
+    return arrays
 
-    A latent key is in two parts, since whole it would be padded to twice its size.
-    """
-    if latent := config.latent:
-        return [(0, latent.kv_rank), (latent.kv_rank, latent.rope_dim)]
-    return [(0, config.head_dim)]
+
+def merge(
+    gpu: Gpu, shape: Shape, programs: int, inputs: tuple[Merges, Array, Array], output: Array
+) -> Array:
+    kernel = _Kernels(**vars(shape), gpu=gpu).merge_kernel
+    result = jax.ShapeDtypeStruct(output.shape, output.dtype)
+    call = launch(gpu, kernel, result, programs, aliases={len(jax.tree.leaves(inputs)): 0})
+    return call(*inputs, output)
 
 
 @dataclasses.dataclass(frozen=True)
-class AttentionKernels:
-    config: AttentionConfig
-    page_size: int
-    tiling: Tiling
+class _Kernels(Shape):
     gpu: Gpu
-
-    @property
-    def kv_heads(self) -> int:
-        return token_shape(self.config)[1]
-
-    @property
-    def group(self) -> int:
-        return self.config.heads // self.kv_heads
-
-    @property
-    def merged_rows(self) -> int:
-        """Returns how many of a tile's rows one program merges."""
-        return max(self.tiling.rows // 8, 4)
 
     def paged_attention_kernel(self, items: Items, *refs: Any) -> None:
         """Attends for every nth item, last first: in a long prompt the last cost the most."""
@@ -175,8 +188,8 @@ class AttentionKernels:
 
         peak, total, weighted = state
         new_peak = jnp.maximum(peak, scores.max(axis=1) * scale)
-        weights = self.gpu.exp2(self.gpu.fma(scores, scale, -new_peak[:, None]))
-        decay = self.gpu.exp2(peak - new_peak)
+        weights = exp2(self.gpu, fma(self.gpu, scores, scale, -new_peak[:, None]))
+        decay = exp2(self.gpu, peak - new_peak)
         total = total * decay + weights.sum(axis=1)
         if cache.scales is not None:
             # A latent value shares its key's scale, and so its NaN.

@@ -44,11 +44,15 @@ def rotate(
     return jnp.concatenate([_rotate_all(x[..., :width], positions, rope), x[..., width:]], axis=-1)
 
 
-def _rotate_all(x: Array, positions: Array, rope: Rope) -> Array:
-    angles = positions[..., None, None].astype(jnp.float32) * frequencies(rope, x.shape[-1])
+def cos_and_sin(positions: Int[Array, "*tokens"], rope: Rope, dim: int) -> tuple[Array, Array]:
+    """Returns `[*tokens, dim / 2]` of each, times the scaling's amplitude."""
+    angles = positions[..., None].astype(jnp.float32) * frequencies(rope, dim)
     amplitude = rope.scaling.amplitude if isinstance(rope.scaling, YarnScaling) else 1.0
-    cos = jnp.cos(angles) * amplitude
-    sin = jnp.sin(angles) * amplitude
+    return jnp.cos(angles) * amplitude, jnp.sin(angles) * amplitude
+
+
+def _rotate_all(x: Array, positions: Array, rope: Rope) -> Array:
+    cos, sin = cos_and_sin(positions[..., None], rope, x.shape[-1])
     a, b = (x[..., 0::2], x[..., 1::2]) if rope.interleaved else jnp.split(x, 2, axis=-1)
     pairs = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if rope.interleaved else -2)
     return pairs.reshape(x.shape).astype(x.dtype)

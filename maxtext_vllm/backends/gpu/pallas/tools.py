@@ -1,6 +1,5 @@
 """What the Pallas kernels for Triton share."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -10,67 +9,45 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array
 
+from maxtext_vllm.backends.gpu.device import Gpu
 from maxtext_vllm.backends.xla.matmul import precision
 from maxtext_vllm.compat.jax import triton_offsets
 from maxtext_vllm.quant.scaled import numbers
-from maxtext_vllm.utils.integers import next_power_of_2
 
 triton_offsets.widen_for_bytes()
 
-LEAST_SIDE = 16  # Of a product in Triton.
 
-_KIB = 1024
-_SHARED_MEMORY = {(8, 0): 163 * _KIB, (9, 0): 227 * _KIB, (10, 0): 227 * _KIB, (10, 3): 227 * _KIB}
-_LEAST_SHARED_MEMORY = 99 * _KIB
+def launch(
+    gpu: Gpu,
+    kernel: Callable[..., None],
+    results: Any,
+    programs: int,
+    *,
+    warps: int = 4,
+    stages: int = 1,
+    aliases: dict[int, int] | None = None,
+) -> Callable[..., Any]:
+    """Returns a call that runs `programs` copies of the kernel. Each sees every array whole."""
+    return pl.pallas_call(
+        kernel,
+        out_shape=results,
+        grid=(programs,),
+        input_output_aliases=aliases or {},
+        compiler_params=triton.CompilerParams(num_warps=warps, num_stages=stages),
+        interpret=gpu.interpret,
+    )
 
 
-@dataclasses.dataclass(frozen=True)
-class Gpu:
-    """What tiles are sized for. With `interpret`, the kernels run as plain JAX on any device."""
+def exp2(gpu: Gpu, x: Array) -> Array:
+    """Computes 2**x in one instruction. CUDA's own spends more on results below 2**-126."""
+    return jnp.exp2(x) if gpu.interpret else _instruction("ex2.approx.ftz.f32", x)
 
-    compute_capability: tuple[int, int] = (9, 0)
-    multiprocessors: int = 132
-    interpret: bool = False
 
-    @classmethod
-    def of(cls, device: jax.Device) -> "Gpu":
-        major, minor = map(int, device.compute_capability.split("."))
-        return cls((major, minor), device.core_count)
-
-    @property
-    def shared_memory(self) -> int:
-        """Returns the bytes of shared memory that one program may use."""
-        return _SHARED_MEMORY.get(self.compute_capability, _LEAST_SHARED_MEMORY)
-
-    def launch(
-        self,
-        kernel: Callable[..., None],
-        results: Any,
-        programs: int,
-        *,
-        warps: int = 4,
-        stages: int = 1,
-        aliases: dict[int, int] | None = None,
-    ) -> Callable[..., Any]:
-        """Returns a call that runs `programs` copies of the kernel. Each sees every array whole."""
-        return pl.pallas_call(
-            kernel,
-            out_shape=results,
-            grid=(programs,),
-            input_output_aliases=aliases or {},
-            compiler_params=triton.CompilerParams(num_warps=warps, num_stages=stages),
-            interpret=self.interpret,
-        )
-
-    def exp2(self, x: Array) -> Array:
-        """Computes 2**x in one instruction. CUDA's own spends more on results below 2**-126."""
-        return jnp.exp2(x) if self.interpret else _instruction("ex2.approx.ftz.f32", x)
-
-    def fma(self, a: Array, b: Any, c: Array) -> Array:
-        """Computes `a * b + c` in one instruction, which XLA would leave as two."""
-        if self.interpret:
-            return a * b + c
-        return _instruction("fma.rn.f32", a, jnp.full_like(a, b), jnp.broadcast_to(c, a.shape))
+def fma(gpu: Gpu, a: Array, b: Any, c: Array) -> Array:
+    """Computes `a * b + c` in one instruction, which XLA would leave as two."""
+    if gpu.interpret:
+        return a * b + c
+    return _instruction("fma.rn.f32", a, jnp.full_like(a, b), jnp.broadcast_to(c, a.shape))
 
 
 def _instruction(name: str, *operands: Array) -> Array:
@@ -83,10 +60,6 @@ def _instruction(name: str, *operands: Array) -> Array:
         pack=1,
         result_shape_dtypes=[jax.ShapeDtypeStruct(operands[0].shape, jnp.float32)],
     )[0]
-
-
-def tile_size(size: int) -> int:
-    return max(next_power_of_2(size), LEAST_SIDE)
 
 
 def div_mod(a: Any, b: Any) -> tuple[Array, Array]:

@@ -4,7 +4,6 @@ Each program finds its own tile from the groups' sizes, so a product is one laun
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,17 +12,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array, Float, Int
 
-from maxtext_vllm.backends.gpu.kernel_tools import (
-    LEAST_SIDE,
-    Gpu,
-    below,
-    div_mod,
-    dot,
-    down,
-    load,
-    store,
-    tile_size,
-)
+from maxtext_vllm.backends.gpu.device import LEAST_SIDE, Gpu, tile_size
+from maxtext_vllm.backends.gpu.pallas.tools import below, div_mod, dot, down, launch, load, store
 from maxtext_vllm.utils.integers import cdiv, next_power_of_2
 
 
@@ -66,9 +56,7 @@ def grouped_matmul(
     group_sizes: Int[Array, " groups"],
 ) -> Float[Array, "rows width"]:
     """Multiplies the first `group_sizes[0]` rows by `kernels[0]`, and so on. Later rows give 0."""
-    # Integers are scaled afterwards, and until then could overflow float16.
-    dtype = x.dtype if jnp.issubdtype(kernels.dtype, jnp.floating) else jnp.dtype(jnp.float32)
-    return _multiply(gpu, x, kernels, group_sizes, dtype, transposed=False)
+    return _multiply(gpu, x, kernels, group_sizes, transposed=False)
 
 
 def _forward(gpu: Gpu, *operands: Array) -> tuple[Array, tuple[Array, ...]]:
@@ -77,29 +65,28 @@ def _forward(gpu: Gpu, *operands: Array) -> tuple[Array, tuple[Array, ...]]:
 
 def _backward(gpu: Gpu, operands: tuple[Array, ...], dy: Array) -> tuple[Array, Array, None]:
     x, kernels, group_sizes = operands
-    dx = _multiply(gpu, dy, kernels, group_sizes, x.dtype, transposed=True)
+    dx = _multiply(gpu, dy, kernels, group_sizes, transposed=True)
     return dx, _kernels_gradient(gpu, x, dy, group_sizes, kernels.dtype), None
 
 
 grouped_matmul.defvjp(_forward, _backward)
 
 
-def _multiply(
-    gpu: Gpu, x: Array, kernels: Array, group_sizes: Array, dtype: jnp.dtype, transposed: bool
-) -> Array:
+def _multiply(gpu: Gpu, x: Array, kernels: Array, group_sizes: Array, transposed: bool) -> Array:
     groups, depth, width = kernels.shape
     if transposed:
         depth, width = width, depth
     tiling = tiling_for(gpu, len(x), (groups, depth, width), x.dtype)
-    return launch_tiles(
+    max_tiles = min(len(x) // tiling.rows + groups + 1, len(x))
+    multiply = launch(
         gpu,
-        tiling,
-        functools.partial(_product, transposed, width),
-        x,
-        kernels.reshape(-1, kernels.shape[-1]),
-        group_sizes,
-        jax.ShapeDtypeStruct((len(x), width), dtype),
+        functools.partial(_multiply_tile, tiling, transposed),
+        jax.ShapeDtypeStruct((len(x), width), x.dtype),
+        max_tiles * cdiv(width, tiling.width),
+        warps=tiling.warps,
+        stages=tiling.stages,
     )
+    return multiply(x, kernels.reshape(-1, kernels.shape[-1]), group_sizes)
 
 
 class Tile(NamedTuple):
@@ -113,35 +100,6 @@ class Tile(NamedTuple):
     in_width: Array | None
     has_group: Array
 
-    def total(self, steps: int, add: Callable[[Array, Array], Array]) -> Array:
-        zeros = jnp.zeros((self.tiling.rows, self.tiling.width), jnp.float32)
-        result: Array = jax.lax.fori_loop(0, self.has_group.astype(jnp.int32) * steps, add, zeros)
-        return result
-
-
-def launch_tiles(
-    gpu: Gpu,
-    tiling: Tiling,
-    product: Callable[[Tile, Any, Any], Array],
-    x: Array,
-    kernels: Any,
-    group_sizes: Array,
-    result: jax.ShapeDtypeStruct,
-) -> Array:
-    """Launches a kernel that computes the result a tile at a time, by calling `product`.
-
-    `product` gets a tile, and references to `x` and to the tree of arrays `kernels`.
-    """
-    max_tiles = min(len(x) // tiling.rows + len(group_sizes) + 1, len(x))
-    multiply = gpu.launch(
-        functools.partial(_multiply_tile, tiling, product),
-        result,
-        max_tiles * cdiv(result.shape[1], tiling.width),
-        warps=tiling.warps,
-        stages=tiling.stages,
-    )
-    return multiply(x, kernels, group_sizes.astype(jnp.int32))
-
 
 def _load_sizes(sizes_ref: Any) -> tuple[Array, Array]:
     """Returns the groups' indices and sizes, padded with at least one empty group."""
@@ -152,7 +110,7 @@ def _load_sizes(sizes_ref: Any) -> tuple[Array, Array]:
 
 def _multiply_tile(
     tiling: Tiling,
-    product: Callable[[Tile, Any, Any], Array],
+    transposed: bool,
     x_ref: Any,
     kernels_ref: Any,
     sizes_ref: Any,
@@ -175,7 +133,8 @@ def _multiply_tile(
         columns = column_block * tiling.width + jnp.arange(tiling.width)
         in_width = below(columns, width, tiling.width)
         own = Tile(tiling, group, rows, real, columns, in_width, group < num_groups)
-        store(y_ref, rows, columns, product(own, x_ref, kernels_ref), real, in_width)
+        y = _product(transposed, width, own, x_ref, kernels_ref)
+        store(y_ref, rows, columns, y, real, in_width)
 
 
 def _product(transposed: bool, width: int, tile: Tile, x_ref: Any, kernels_ref: Any) -> Array:
@@ -189,12 +148,15 @@ def _product(transposed: bool, width: int, tile: Tile, x_ref: Any, kernels_ref: 
         if transposed:
             rows = tile.group * width + tile.columns
             kernel = load(kernels_ref, rows, inner, down(tile.in_width), in_depth)
-            return y + dot(x, kernel.astype(x.dtype), (1, 1))
+            return y + dot(x, kernel, (1, 1))
         rows = tile.group * depth + inner
         kernel = load(kernels_ref, rows, tile.columns, down(in_depth), tile.in_width)
-        return y + dot(x, kernel.astype(x.dtype))
+        return y + dot(x, kernel)
 
-    return tile.total(cdiv(depth, step_size), add)
+    zeros = jnp.zeros((tile.tiling.rows, tile.tiling.width), jnp.float32)
+    steps = tile.has_group.astype(jnp.int32) * cdiv(depth, step_size)
+    result: Array = jax.lax.fori_loop(0, steps, add, zeros)
+    return result
 
 
 def _kernels_gradient(gpu: Gpu, x: Array, dy: Array, group_sizes: Array, dtype: jnp.dtype) -> Array:
@@ -203,14 +165,15 @@ def _kernels_gradient(gpu: Gpu, x: Array, dy: Array, group_sizes: Array, dtype: 
     width = dy.shape[1]
     side = 128 if x.dtype.itemsize == 2 else 64
     tiling = Tiling(32, min(side, tile_size(depth)), min(side, tile_size(width)), warps=8, stages=3)
-    gradient = gpu.launch(
+    gradient = launch(
+        gpu,
         functools.partial(_gradient_tile, tiling),
         jax.ShapeDtypeStruct((groups * depth, width), dtype),
         groups * cdiv(depth, tiling.depth) * cdiv(width, tiling.width),
         warps=tiling.warps,
         stages=tiling.stages,
     )
-    return gradient(x, dy, group_sizes.astype(jnp.int32)).reshape(groups, depth, width)
+    return gradient(x, dy, group_sizes).reshape(groups, depth, width)
 
 
 def _gradient_tile(tiling: Tiling, x_ref: Any, dy_ref: Any, sizes_ref: Any, out_ref: Any) -> None:

@@ -1,0 +1,212 @@
+"""The GPU's fused kernels against their plain twins: on a GPU if there is one, else interpreted."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from maxtext_vllm.backends.base import Backend
+from maxtext_vllm.backends.gpu.backend import GpuBackend
+from maxtext_vllm.backends.paged import quarantine, stack_parts, write_tokens
+from maxtext_vllm.backends.self_check import random_matrix
+from maxtext_vllm.backends.xla.elementwise import gated
+from maxtext_vllm.backends.xla.experts import ExpertShard, ExpertWeights, Routed
+from maxtext_vllm.backends.xla.heads import Heads, positioned
+from maxtext_vllm.model.architecture import (
+    AttentionConfig,
+    ClampedSwiglu,
+    MlpConfig,
+    MoeConfig,
+    Norm,
+    QueryTemperature,
+    Rope,
+    YarnScaling,
+)
+from maxtext_vllm.quant import eight_bit
+from maxtext_vllm.quant.base import ServingMatrix
+from maxtext_vllm.quant.coded import Layout
+from maxtext_vllm.runtime.batching import SequenceChunk
+from tests.helpers.attention import forward_batch
+from tests.helpers.models import assert_close
+from tests.helpers.runners import gpu
+
+GPU = GpuBackend(gpu=gpu(), kernels="triton", gives_way=False)
+PLAIN = Backend()
+F32 = jnp.dtype("float32")
+SEEDS = st.integers(0, 2**16)
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(70, "float32"), (1024, "bfloat16")])
+def test_the_residual_and_its_norm(size, dtype):
+    rng = np.random.default_rng(0)
+    x, update = rng.normal(size=(2, 5, size)).astype(jnp.dtype(dtype))
+    arguments = Norm(1e-2, offset=1.0), x, update, rng.normal(size=size).astype(np.float32)
+    (total, normed), expected = (each.add_and_norm(*arguments) for each in (GPU, PLAIN))
+    np.testing.assert_array_equal(total, expected[0])
+    np.testing.assert_allclose(*np.float32([normed, expected[1]]), rtol=4 * jnp.finfo(dtype).eps)
+
+
+def attention(rope, dim=16, **options):
+    return AttentionConfig(6, 3, dim, rope, 1.0, **options)
+
+
+YARN = YarnScaling(4.0, 32, 32.0, 1.0, truncate=True, amplitude=1.2)
+HEADS = {
+    "plain": (attention(Rope(1e4), 256), None),
+    "normed, gated and part turned": (
+        attention(Rope(1e4, fraction=0.25), 48, qk_norm=True, output_gate=True),
+        None,
+    ),
+    "interleaved": (attention(Rope(1e4, scaling=YARN, interleaved=True), 10, unit_qk=True), None),
+    "not turned": (attention(Rope(1e4, fraction=0), temperature=QueryTemperature(0.1, 4)), "int8"),
+    "values from keys": (
+        attention(Rope(1e4), qk_norm=True, unit_values=True, values_from_keys=True),
+        "fp8",
+    ),
+}
+
+
+@functools.cache
+def positioning(name):
+    config, quantized = HEADS[name]
+    kernel = GPU.paged_attention(config, F32, 4, quantized)
+    norm = Norm(1e-3, offset=0.5)
+
+    def both(heads, cache, batch):
+        if config.values_from_keys:
+            heads = heads._replace(v=heads.k)
+        q, k, v, *_ = positioned(config, norm, heads, batch.positions)
+        tokens = kernel._encode(stack_parts(*quarantine(config, k, v)))
+        plain = q, write_tokens(cache, tokens, batch, 4)
+        return GPU.position_and_write(config, norm, heads, kernel, cache, batch), plain
+
+    return jax.jit(both), kernel.page(config, F32)
+
+
+@pytest.mark.parametrize("name", HEADS)
+@settings(max_examples=4)
+@given(seed=SEEDS, poison=st.sampled_from([0.0, np.nan, np.inf]), in_value=st.booleans())
+def test_norms_rope_and_the_write(name, seed, poison, in_value):
+    config, quantized = HEADS[name]
+    rng, dim = np.random.default_rng(seed), config.head_dim
+    both, page = positioning(name)
+    q = rng.normal(size=(8, 6, dim * (1 + config.output_gate))).astype("f")
+    k, v = rng.normal(size=(2, 8, 3, dim)).astype("f")
+    (v if in_value else k)[2, 1, 3] = poison
+    scales = rng.normal(size=(2 * config.qk_norm, dim)).astype("f")
+    cache = jax.tree.map(lambda like: np.full((7, *like.shape), 3, like.dtype), page)
+    chunks = [SequenceChunk([0] * 4, 6, [5, 0, 2]), SequenceChunk([0] * 2, 0, [6])]
+    (ours, written), (plain, expected) = both(
+        Heads(q, k, v, *scales), cache, forward_batch(chunks, 8, 3, 3)
+    )
+    assert_close(ours[:6], plain[:6], 1e-5)
+    if quantized:
+        written, expected = (
+            eight_bit.numbers(c.keys) * c.scales[..., None] for c in (written, expected)
+        )
+    else:
+        written, expected = written.keys, expected.keys
+    np.testing.assert_allclose(written, expected, atol=1e-5, rtol=1e-5)
+
+
+def moe(experts=6, top_k=2, activation="silu", bias=False, **options):
+    return MoeConfig(MlpConfig(40, activation, bias), experts, top_k, **options)
+
+
+ROUTERS = {
+    "softmax": moe(128, 8),
+    "unnormalized": moe(60, 3, normalize=False, scale=2.5, bias=True),
+    "groups": moe(30, 4, normalize=False, groups=6, topk_group=2),
+    "sigmoid in groups": moe(24, 5, scoring="sigmoid", groups=4, topk_group=3, scale=2.5),
+    "one": moe(16, 1, scoring="sigmoid", normalize=False, apply_router_weight_on_input=True),
+}
+
+
+@functools.cache
+def router(backend, name):
+    return jax.jit(functools.partial(backend.route, ROUTERS[name]))
+
+
+@pytest.mark.parametrize("name", ROUTERS)
+@settings(max_examples=4)
+@given(seed=SEEDS)
+def test_routing_with_ties_and_bad_numbers(name, seed):
+    config, rng = ROUTERS[name], np.random.default_rng(seed)
+    logits = rng.normal(size=(6, config.experts)).astype("f")
+    logits[1], logits[2] = logits[1].round() + 0.5, 1
+    logits[3], logits[4, ::2], logits[5] = np.nan, np.nan, -np.inf
+    has_bias = config.selection_bias or config.expert.bias
+    bias = rng.normal(size=config.experts).astype("f") if has_bias else None
+    ours, plain = (jax.device_get(router(each, name)(logits, bias)) for each in (GPU, PLAIN))
+    np.testing.assert_array_equal(ours.experts[:3], plain.experts[:3])
+    assert_close(ours.weights[:3], plain.weights[:3], 1e-6)
+    assert np.isnan(ours.weights[3:5]).any(axis=1).all()
+    for chosen in ours.experts:
+        assert len(set(chosen) & set(range(config.experts))) == config.top_k
+
+
+MIXTURES = {
+    "silu": (moe(), None),
+    "clamped": (moe(top_k=3, activation=ClampedSwiglu(1.7, 1.0), bias=True), Layout("fp4", 8, F32)),
+    "gelu": (moe(activation="gelu"), Layout("int4", 40, F32, has_zeros=True)),
+    "tanh": (moe(top_k=1, activation="gelu_tanh", apply_router_weight_on_input=True), None),
+    "relu in 8 bits": (moe(activation="relu"), Layout("int8", 40, F32, input_block=40)),
+}
+
+
+def served(backend, layout, matrix):
+    method = backend.scaled_method(layout, 40) if layout else backend.linear_method(int8=False)
+    return ServingMatrix(method.prepare(matrix, 1), method)
+
+
+def matrix_of(layout, rng, *shape):
+    if layout:
+        return random_matrix(layout, shape, rng.integers(99))
+    return rng.normal(size=shape).astype("f")
+
+
+@functools.cache
+def mixture(backend, name):
+    config, layout = MIXTURES[name]
+
+    def mix(matrices, biases, routed, first, num_tokens):
+        weights = ExpertWeights(*(served(backend, layout, each) for each in matrices), biases)
+        return backend.mix_experts(config, weights, routed, ExpertShard(first, 3), num_tokens)
+
+    return jax.jit(mix)
+
+
+@pytest.mark.parametrize("tokens", [6, 45], ids=["unsorted", "sorted"])
+@pytest.mark.parametrize("name", MIXTURES)
+@settings(max_examples=3)
+@given(seed=SEEDS, first=st.sampled_from([3, 0]), padding=st.integers(0, 6))
+def test_a_shard_of_experts(name, tokens, seed, first, padding):
+    (config, layout), rng = MIXTURES[name], np.random.default_rng(seed)
+    matrices = matrix_of(layout, rng, 3, 40, 80), matrix_of(layout, rng, 3, 40, 40)
+    biases = tuple(rng.normal(size=(2 * config.expert.bias, 3, 40)).astype("f"))
+    experts = rng.permuted(np.tile(np.arange(6), (tokens, 1)), axis=1)[:, : config.top_k]
+    x = rng.normal(size=(tokens, 40)).astype("f") / 6
+    x[tokens - padding :] = np.nan
+    routed = Routed(x, experts.astype(np.int32), rng.uniform(size=experts.shape).astype("f"))
+    arguments = matrices, biases, routed, first, tokens - padding
+    assert_close(*(mixture(each, name)(*arguments) for each in (GPU, PLAIN)), 2e-5)
+
+
+@pytest.mark.parametrize("layout", [None, Layout("int4", 8, F32)])
+def test_a_gate_and_its_partner_in_one_product(layout):
+    rng = np.random.default_rng(0)
+    x, matrix = rng.normal(size=(9, 40)).astype("f") / 6, matrix_of(layout, rng, 40, 140)
+    found = GPU.gated_matmul(x, served(GPU, layout, matrix), "silu", None)
+    expected = gated("silu", *np.split(x @ (matrix.decode() if layout else matrix), 2, axis=1))
+    assert_close(found, expected, 1e-5)
+
+
+def test_a_large_float_matrix_stays_with_cublas():
+    x, matrix = (jax.ShapeDtypeStruct((rows, 4096), jnp.bfloat16) for rows in (8, 4096))
+    backend = dataclasses.replace(GPU, kernels="auto")
+    assert backend.gated_matmul(x, served(backend, None, matrix), "silu", None) is None
