@@ -67,7 +67,8 @@ class Drafts:
             return limits
         head = self.config.vocab.draft_head
         taps = head.taps if head else ()
-        return dataclasses.replace(limits, cache_groups=keeps_every_page(target), taps=taps)
+        groups = keeps_every_page(target)
+        return dataclasses.replace(limits, cache_groups=groups, taps=taps, max_drafts=self.count)
 
     def abstract_runner(self, target: ModelRunner) -> tuple[ModelRunner | None, int]:
         """Returns the drafter's runner, if any, and the bytes of its own weights on each device.

@@ -81,16 +81,20 @@ def _compile(
     step = [forwards, heads, samplers]  # It runs one of each.
     if runner.config.vocab.draft_head:
         step.append(aot.compile_all(aot.trace_features(runner, target, sizes[-1]), options))
+    if runner.limits.rewinds:
+        step += (
+            [each] for each in aot.compile_all(aot.trace_acceptance(runner, sizes[-1]), options)
+        )
 
     # On a chip, arrays are padded to whole tiles.
     aliased = [_memory(program).alias_size_in_bytes for program in forwards]
     arrays = {array.size // runner.plan.mesh.size for array in jax.tree.leaves(cache.shapes(pages))}
     texts = [_text(program) for program in forwards]
     copied = any(arrays & hlo.copied_sizes(text) for text in texts)
-    forward, head, sampler, *features = (max(map(aot.temporary_bytes, choices)) for choices in step)
+    forward, head, sampler, *small = (max(map(aot.temporary_bytes, choices)) for choices in step)
     return _Findings(
         page_bytes=max(cache.page_bytes, max(aliased) // pages),
-        working_bytes=max(forward + sum(features), head + sampler),
+        working_bytes=max(forward + sum(small), head + sampler),
         pallas_attention=all(map(_ATTENTION_KERNEL.search, texts)),
         in_place=min(aliased) >= pages * cache.page_bytes and not copied,
         round_trips=sum(
@@ -112,8 +116,13 @@ def _programs(target: ModelRunner, drafter: ModelRunner | None, num_drafts: int)
         passes = cdiv(limits.max_tokens, target.token_buckets.largest)
         return passes + cdiv(rows, target.row_buckets.largest) - 1
 
-    for_each_draft = 0 if drafter is None else 4 if drafter.config.vocab.draft_head else 3
-    return 3 * rounds(1 + num_drafts) + num_drafts * for_each_draft * rounds(1)
+    verifying = 3 * rounds(1 + num_drafts)
+    if drafter is None:
+        return verifying
+    # One program judges the drafts. A head also selects its rows, and makes features for each pass.
+    if drafter.config.vocab.draft_head:
+        return verifying + 1 + (1 + 4 * num_drafts) * rounds(1)
+    return verifying + 1 + 3 * num_drafts * rounds(1)
 
 
 def _tokens_held(runner: ModelRunner, pages: int) -> int:

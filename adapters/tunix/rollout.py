@@ -184,6 +184,7 @@ class MaxTextRollout(BaseRollout):
 
         def free(call: Call) -> None:
             self._forget_prefixes()
+            self._runner.finish_steps()
             self._runner.executor.kv_cache.free()
 
         self._calls.run(free)

@@ -56,6 +56,13 @@ class Request:
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
+    def ends_within(self, count: int) -> bool:
+        """Returns whether vLLM is sure to end the request at one of its last `count` tokens."""
+        params = self.params
+        newest = self.tokens[max(self.prompt_length, len(self.tokens) - count) :]
+        stops = {params.eos_token_id, *(params.stop_token_ids or ())}
+        return self.generated >= params.max_tokens or not stops.isdisjoint(newest)
+
     def expect_tokens(
         self, drafts: Sequence[int], masks: Iterable[np.ndarray | None], row: int
     ) -> list[SamplingParameters]:

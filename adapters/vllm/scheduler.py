@@ -8,6 +8,7 @@ from vllm.v1.core.sched import async_scheduler
 
 from maxtext_vllm.adapters.vllm.structured_output.pacing import PacesGrammars
 from maxtext_vllm.compat.vllm.engine.admission import CountsAdapters, RefusesWhatCannotRun
+from maxtext_vllm.compat.vllm.engine.checked_drafts import CountsCheckedDrafts
 from maxtext_vllm.compat.vllm.engine.engine_core import worker_of
 from maxtext_vllm.compat.vllm.engine.engine_threads import GuardsThreads
 from maxtext_vllm.compat.vllm.engine.further_samples import SharesPrompts
@@ -15,7 +16,13 @@ from maxtext_vllm.compat.vllm.engine.grouped_pages import GroupsPages
 
 
 class Scheduler(
-    GuardsThreads, RefusesWhatCannotRun, CountsAdapters, SharesPrompts, PacesGrammars, GroupsPages
+    GuardsThreads,
+    RefusesWhatCannotRun,
+    CountsAdapters,
+    CountsCheckedDrafts,
+    SharesPrompts,
+    PacesGrammars,
+    GroupsPages,
 ):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         worker = worker_of(vllm_config)

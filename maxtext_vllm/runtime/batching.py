@@ -12,18 +12,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maxtext_vllm.model.batch import ForwardBatch
+from maxtext_vllm.runtime.sampling.token_slots import NO_SLOT
 
 
 class SequenceChunk(NamedTuple):
     """New tokens of one sequence, the first at position `start`, and all the sequence's pages.
 
-    A token that is still on the device is given as its `placeholder`.
+    A token that is still on the device is given as its `placeholder`. If only the device knows
+    where the chunk starts, `rewind` is the slot of `last_tokens` whose number it takes off `start`.
     """
 
     token_ids: Sequence[int]
     start: int
     pages: list[int] | tuple[list[int], ...]  # A list for each cache group, if there are several.
     lora_slot: int = -1
+    rewind: int = NO_SLOT
 
     @property
     def tables(self) -> tuple[list[int], ...]:
@@ -33,6 +36,13 @@ class SequenceChunk(NamedTuple):
 def placeholder(index: Any) -> Any:
     """Returns the id that stands for the token last sampled at `index`. It is its own inverse."""
     return -1 - index
+
+
+class Rewinds(NamedTuple):
+    """The `rewind` of each token's chunk, and of each sequence's."""
+
+    tokens: Any
+    sequences: Any
 
 
 class StepInputs(NamedTuple):
@@ -46,6 +56,7 @@ class StepInputs(NamedTuple):
     table_updates: Any
     logits_indices: Any
     features: Any = None  # A draft head's, which are on the device already.
+    rewinds: Rewinds | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,6 +135,12 @@ def _lora_slots(chunks: Sequence[SequenceChunk], num_tokens: int) -> np.ndarray 
         return None
     slots = np.repeat([c.lora_slot for c in chunks], [len(c.token_ids) for c in chunks])
     return padded(slots, num_tokens, fill=-1)
+
+
+def pack_rewinds(chunks: Sequence[SequenceChunk], num_tokens: int, num_sequences: int) -> Rewinds:
+    slots = [chunk.rewind for chunk in chunks]
+    by_token = np.repeat(slots, [len(chunk.token_ids) for chunk in chunks]) if chunks else []
+    return Rewinds(padded(by_token, num_tokens, NO_SLOT), padded(slots, num_sequences, NO_SLOT))
 
 
 def pack(chunks: Sequence[SequenceChunk], num_tokens: int, num_sequences: int) -> ForwardBatch:

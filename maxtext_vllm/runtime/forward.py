@@ -21,9 +21,10 @@ from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.model.blocks.block import Carry, apply_layers
 from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.runtime import cuda_graphs
-from maxtext_vllm.runtime.batching import StepInputs, placeholder
+from maxtext_vllm.runtime.batching import Rewinds, StepInputs, placeholder
 from maxtext_vllm.runtime.kv_cache.cache_layout import Route
 from maxtext_vllm.runtime.paged_layer import Activations, with_weights
+from maxtext_vllm.runtime.sampling.token_slots import recall
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
 from maxtext_vllm.runtime.weights.serving_weights import Weights
 
@@ -196,6 +197,19 @@ def _parts(count: int, together: int) -> list[slice]:
     return grouped + [slice(i, i + 1) for i in range(whole, count)]
 
 
+def _rewound(batch: ForwardBatch, rewinds: Rewinds, last_tokens: Array) -> ForwardBatch:
+    """Returns the batch with each chunk moved back by the number in its `rewind` slot."""
+    positions = batch.positions - recall(last_tokens, rewinds.tokens)
+    by_sequence = recall(last_tokens, rewinds.sequences)
+    if grouped := batch.grouped:
+        # A group's padding has index 0, and must keep its length and position of 0.
+        own_lens = jnp.maximum(grouped.seq_lens - by_sequence[grouped.sequences], 0)
+        own_positions = jnp.minimum(grouped.positions, positions[grouped.tokens])
+        grouped = grouped._replace(positions=own_positions, seq_lens=own_lens)
+    seq_lens = batch.seq_lens - by_sequence
+    return batch._replace(positions=positions, seq_lens=seq_lens, grouped=grouped)
+
+
 @functools.cache
 def _embed_program(outer: ModelConfig, dtype: jnp.dtype, plan: ShardingPlan) -> Program:
     def embed(
@@ -203,10 +217,13 @@ def _embed_program(outer: ModelConfig, dtype: jnp.dtype, plan: ShardingPlan) -> 
     ) -> tuple[Activations, list[ForwardBatch], list[Array], Array]:
         rows, places, pages = inputs.table_updates
         tables = tables.at[rows, places].set(pages, mode="drop")
-        given = inputs.batch.token_ids
+        batch = inputs.batch
+        if inputs.rewinds:
+            batch = _rewound(batch, inputs.rewinds, last_tokens)
+        given = batch.token_ids
         token_ids = jnp.where(given < 0, last_tokens[jnp.maximum(placeholder(given), 0)], given)
         batches = [
-            inputs.batch._replace(token_ids=token_ids, block_tables=tables[rows])
+            batch._replace(token_ids=token_ids, block_tables=tables[rows])
             for rows in inputs.table_rows
         ]
         model = embedding_and_head(outer, plan, weights)

@@ -28,6 +28,7 @@ from maxtext_vllm.runtime.kv_cache.pools import KVCache
 from maxtext_vllm.runtime.paged_layer import Activations, paged_layer
 from maxtext_vllm.runtime.sampling.sampler import LogprobOptions, Sampler
 from maxtext_vllm.runtime.sampling.sampling_ops import Logits
+from maxtext_vllm.runtime.sampling.token_slots import TokenSlots
 from maxtext_vllm.runtime.sampling.vocab_shards import vocab_shards
 from maxtext_vllm.runtime.weights.serving_weights import (
     ServingWeights,
@@ -58,6 +59,12 @@ class Limits:
     returns_experts: bool = False
     lora: LoraLimits | None = None
     taps: tuple[int, ...] = ()  # The layers whose inputs a draft head reads.
+    max_drafts: int = 0  # For each sequence, if they are made on the device.
+    rewinds: bool = False  # Whether a chunk or a sampled row may have a `rewind`.
+
+    @property
+    def token_slots(self) -> TokenSlots:
+        return TokenSlots(self.max_sequences, self.max_drafts)
 
 
 class PassOutput(NamedTuple):
@@ -120,7 +127,8 @@ class ModelRunner:
         self.row_buckets = Buckets.covering(backend.row_buckets(dtype), max_rows)
         self._options = backend.compiler_options(preparer.method.quantized)
         vocab = vocab_shards(plan, preparer.config.vocab.size)
-        self.sampler = Sampler(backend, plan.sharding(), limits.max_sequences, logprobs, vocab)
+        slots = limits.token_slots.size
+        self.sampler = Sampler(backend, plan.sharding(), slots, logprobs, vocab, limits.rewinds)
         self._set_model(preparer)
         layout = self._cache_layout()
         self.page_size = layout.page_size
@@ -282,11 +290,15 @@ class ModelRunner:
         batch = batching.pack(chunks, size, num_sequences)
         if attention_groups := self._attention_groups:
             batch = batch._replace(grouped=attention_groups.pack(chunks, size, num_sequences))
+        rewinds = (
+            batching.pack_rewinds(chunks, size, num_sequences) if self.limits.rewinds else None
+        )
         return StepInputs(
             batch=batch,
             table_rows=padded(rows, groups * num_sequences).reshape(-1, groups).T,
             table_updates=updates,
             logits_indices=padded(logits_indices, self.row_buckets.largest),
+            rewinds=rewinds,
         )
 
     def layer_weights(self, inputs: StepInputs) -> list[Weights]:

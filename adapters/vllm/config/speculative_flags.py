@@ -28,16 +28,23 @@ _HARMLESS = frozenset(
 
 
 def complete_arguments(arguments: Any) -> None:
-    """Checks the speculative method, and turns async scheduling off if there is one.
+    """Checks the speculative method, and turns async scheduling off for n-grams.
 
-    A drafter needs the last step's tokens on the host, so steps cannot overlap.
+    Their search needs the last step's tokens on the host, and leaves the device nothing to do. And
+    vLLM would keep room in each step for drafts that most requests do not have.
     """
     if not (arguments.speculative_config or arguments.spec_method or arguments.spec_model):
         return
+    method = arguments.spec_method or (arguments.speculative_config or {}).get("method")
+    _check_method(method)
+    if method != "ngram":
+        return
     if arguments.async_scheduling:
-        raise ConfigError("--async-scheduling does not work with --speculative-config. Drop it.")
+        raise ConfigError(
+            "--async-scheduling does not work with the method ngram in --speculative-config. Drop "
+            "it, or draft with a model."
+        )
     arguments.async_scheduling = False
-    _check_method(arguments.spec_method or (arguments.speculative_config or {}).get("method"))
 
 
 def check(vllm_config: VllmConfig) -> None:

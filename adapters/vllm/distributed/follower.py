@@ -43,7 +43,7 @@ class _Follower(HostExecutor):
             return Reply(error=f"{type(error).__name__}: {error}")
         overlaps = self.scheduler_config.async_scheduling
         if isinstance(result, AsyncModelRunnerOutput) and not overlaps:
-            result.get_output()  # As the scheduler does on the head. Drafts start from it.
+            result.get_output()  # As the scheduler does on the head.
         return Reply(result)
 
 

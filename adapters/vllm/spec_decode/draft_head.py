@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import jax
 import numpy as np
 
-from maxtext_vllm.adapters.vllm.spec_decode.drafter import Sampled, VerifiedStep, fetch_drafts
+from maxtext_vllm.adapters.vllm.spec_decode.drafter import Proposal, VerifiedStep
 from maxtext_vllm.runtime.batching import SequenceChunk, placeholder
 from maxtext_vllm.runtime.compilation import aot
-from maxtext_vllm.runtime.drafts import head_features
+from maxtext_vllm.runtime.drafts import acceptance, head_features
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
 
 
@@ -34,24 +34,36 @@ class HeadDrafter:
         finally:
             self._head.weights.free(self._borrowed)
 
-    def propose(self, step: VerifiedStep, counts: Mapping[str, int]) -> dict[str, list[int]]:
-        if not (step.outputs and self._head.weights.outer):  # It may sleep on, after a sync.
-            return {}
+    def propose(self, step: VerifiedStep, counts: Mapping[str, int]) -> Proposal:
+        proposal = Proposal()
+        # The head may sleep on after a sync, and a trainer may have freed the target's weights.
+        if not (step.outputs and self._head.weights.outer and self._target.weights.complete):
+            return proposal
         tokens, last_accepted = _shifted(step)
-        drafting = {index: id_ for id_, index in last_accepted.items() if id_ in counts}
-        sampled: list[Sampled] = []
         offset = 0
         with self._with_the_targets_weights():
             for verified in step.outputs:
                 end = offset + verified.num_tokens
-                rows = [index - offset for index in drafting if offset <= index < end]
+                rows = {
+                    id_: index - offset
+                    for id_, index in last_accepted.items()
+                    if id_ in counts and offset <= index < end
+                }
                 blocks = list(itertools.batched(rows, self._head.row_buckets.largest))
-                output = self._repeat(verified, tokens[offset:end], blocks[0] if blocks else ())
-                for block in blocks:
-                    ids = [drafting[offset + row] for row in block]
-                    sampled += self._draft(step, counts, ids, self._head.select(output, [*block]))
+                first_rows = [rows[id_] for id_ in blocks[0]] if blocks else []
+                output = self._repeat(verified, tokens[offset:end], first_rows)
+                for ids in blocks:
+                    selected = self._select(step, output, {id_: rows[id_] for id_ in ids})
+                    self._draft(step, counts, list(ids), selected, proposal)
                 offset = end
-        return fetch_drafts(sampled)
+        return proposal
+
+    def _select(self, step: VerifiedStep, output: PassOutput, rows: dict[str, int]) -> PassOutput:
+        """Returns the pass with the row of each request's last accepted token selected."""
+        if step.verdicts.keys().isdisjoint(rows):
+            return self._head.select(output, list(rows.values()))
+        rewinds = [step.rewind(id_) for id_ in rows]
+        return acceptance.select_accepted(self._head, output, list(rows.values()), rewinds)
 
     def _repeat(self, verified: PassOutput, tokens: list[int], rows: Sequence[int]) -> PassOutput:
         following = iter(tokens)
@@ -67,28 +79,33 @@ class HeadDrafter:
         return self._head.forward_pass(chunks, list(rows), features)
 
     def _draft(
-        self, step: VerifiedStep, counts: Mapping[str, int], ids: list[str], output: PassOutput
-    ) -> Iterator[Sampled]:
-        """Yields the drafts for `ids`, a position at a time. The tokens stay on the device.
+        self,
+        step: VerifiedStep,
+        counts: Mapping[str, int],
+        ids: list[str],
+        output: PassOutput,
+        proposal: Proposal,
+    ) -> None:
+        """Adds the drafts for `ids` to the proposal, a position at a time.
 
         `output` has selected a row for each of `ids`.
         """
         head = self._head
         for ahead in itertools.count():
             logits = head.logits_at(output, output.logits_indices)
-            parameters = [step.requests[id_].draft_parameters(ahead) for id_ in ids]
-            yield Sampled(ids, head.sampler.sample(logits, parameters, offset=0).tokens)
+            proposal.sample(head, logits, ids, [step.draft_parameters(id_, ahead) for id_ in ids])
             rows = [row for row, id_ in enumerate(ids) if counts[id_] > ahead + 1]
             if not rows:
                 return
             ids = [ids[row] for row in rows]
             chunks = [
                 SequenceChunk(
-                    [placeholder(row)],
+                    proposal.drafts[id_][-1:],
                     len(step.requests[id_].tokens) - 1 + ahead,
                     step.chunks[id_].tables[self._group],
+                    rewind=step.rewind(id_),
                 )
-                for row, id_ in zip(rows, ids, strict=True)
+                for id_ in ids
             ]
             features = head_features.from_head(head, output, rows, head.pass_size(chunks))
             output = head.forward_pass(chunks, list(range(len(rows))), features)
@@ -109,15 +126,24 @@ class HeadDrafter:
                 verified = output._replace(hidden=x, taps=[x] * len(target.limits.taps))
                 head_features.from_target(head, target, verified)
                 head_features.from_head(head, output, [], size)
+                if head.limits.rewinds:
+                    acceptance.select_accepted(head, verified, [], [])
 
 
 def _shifted(step: VerifiedStep) -> tuple[list[int], dict[str, int]]:
-    """Returns the token after each of the step's, and each request's last accepted index."""
+    """Returns the token after each of the step's, and each request's last accepted index.
+
+    For a request with a verdict, that index has yet to be rewound.
+    """
     tokens: list[int] = []
     last_accepted = {}
     for id_, chunk in step.chunks.items():
         request = step.requests[id_]
         following = request.tokens[chunk.start + 1 : chunk.start + 1 + len(chunk.token_ids)]
+        unsure = len(step.drafts[id_]) if id_ in step.verdicts else 0
+        if unsure:  # What the target has sampled in a draft's place is right even if that is not.
+            last_row = placeholder(following[-1])
+            following[-1 - unsure : -1] = map(placeholder, range(last_row - unsure, last_row))
         last_accepted[id_] = len(tokens) + len(following) - 1
         tokens += following + [0] * (len(chunk.token_ids) - len(following))
     return tokens, last_accepted

@@ -6,7 +6,7 @@ import numpy as np
 from vllm.config import VllmConfig
 from vllm.v1.spec_decode.ngram_proposer import NgramProposer
 
-from maxtext_vllm.adapters.vllm.spec_decode.drafter import VerifiedStep
+from maxtext_vllm.adapters.vllm.spec_decode.drafter import Proposal, VerifiedStep
 
 
 class NgramDrafter:
@@ -14,8 +14,9 @@ class NgramDrafter:
         self._proposer = NgramProposer(vllm_config)
         self._tokens: dict[str, np.ndarray] = {}
 
-    def propose(self, step: VerifiedStep, counts: Mapping[str, int]) -> dict[str, list[int]]:
-        return {id_: self._follow(id_, step.requests[id_].tokens, n) for id_, n in counts.items()}
+    def propose(self, step: VerifiedStep, counts: Mapping[str, int]) -> Proposal:
+        drafts = {id_: self._follow(id_, step.requests[id_].tokens, n) for id_, n in counts.items()}
+        return Proposal(drafts)
 
     def _follow(self, id_: str, tokens: list[int], count: int) -> list[int]:
         known = self._tokens.get(id_, np.zeros(0, np.int32))

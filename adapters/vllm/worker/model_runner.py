@@ -38,12 +38,13 @@ from maxtext_vllm.runtime.sampling.sampling_ops import Logits, apply_temperature
 class _Started(NamedTuple):
     """A step whose forward pass has started.
 
-    `requests` are all that were scheduled. One that has failed has no chunk. `drafts` has a key for
-    each request that is to be sampled.
+    `requests` are all that were scheduled. One that has failed or ended has no chunk. `drafts` has
+    a key for each request that is to be sampled.
     """
 
     scheduled: SchedulerOutput
     requests: dict[str, Request]
+    starts: dict[str, int]
     chunks: dict[str, SequenceChunk]
     drafts: dict[str, list[int]]
     logits_indices: list[int]
@@ -56,11 +57,27 @@ class _Row(NamedTuple):
     parameters: SamplingParameters
 
 
+def _with_masked_drafts(step: _Started, grammar: GrammarOutput) -> _Started:
+    """Returns the step with only the drafts that a grammar allows. No mask follows the others."""
+    ids = grammar.structured_output_request_ids
+    allowed = dict(zip(ids, grammar.num_acceptable_drafts, strict=True))
+    drafts = {id_: own[: allowed.get(id_)] for id_, own in step.drafts.items()}
+    indices: list[int] = []
+    first = 0
+    for id_, own in step.drafts.items():
+        indices += step.logits_indices[first : first + 1 + len(drafts[id_])]
+        first += 1 + len(own)
+    return step._replace(drafts=drafts, logits_indices=indices)
+
+
 class MaxTextModelRunner:
     """Runs the steps that vLLM schedules, and keeps each request's state.
 
     Under async scheduling a step starts before the last one's tokens have reached the host. Until
     then a request holds a placeholder, and the device puts the token in its place.
+
+    A step that follows one with drafts waits for its tokens, which say where each request goes on.
+    The device is drafting meanwhile, and it is the new drafts that are placeholders.
     """
 
     def __init__(
@@ -80,7 +97,6 @@ class MaxTextModelRunner:
         self._requests: dict[str, Request] = {}
         self._prompts: dict[str, PromptScores] = {}
         self._started: _Started | None = None
-        self._verified: _Started | None = None
         self._in_flight: collections.deque[StepOutput] = collections.deque()
 
     def initialize_kv_cache(self, kv_cache_config: KVCacheConfig) -> None:
@@ -101,6 +117,7 @@ class MaxTextModelRunner:
         """Starts the step if it has any tokens, and returns whether it did."""
         # The device keeps only the newest tokens. A resumed request's are replaced.
         self._receive_tokens(leave=0 if scheduled.scheduled_cached_reqs.resumed_req_ids else 1)
+        self._settle_drafts()
         starts = self._update_states(scheduled)
         if scheduled.kv_cache_block_copies:
             self._copy_pages(scheduled.kv_cache_block_copies)
@@ -108,7 +125,7 @@ class MaxTextModelRunner:
         if not self.executor.weights.complete:
             for request in requests.values():
                 request.failure = NO_WEIGHTS
-        running = {id_: request for id_, request in requests.items() if not request.failure}
+        running = {id_: request for id_, request in requests.items() if self._can_run(request)}
         slots = slots_for(self.executor, (r.adapter for r in running.values() if r.adapter))
         default_slot = -1
         if self.actors_lora and self.executor.lora and running:
@@ -118,15 +135,17 @@ class MaxTextModelRunner:
         indices: list[int] = []
         end = 0
         for id_, request in running.items():
-            proposed = scheduled.scheduled_spec_decode_tokens.get(id_, ())
-            own_drafts = [token for token in proposed if token >= 0]  # vLLM pads with -1.
+            room = len(scheduled.scheduled_spec_decode_tokens.get(id_, ()))
+            if self.speculation:  # vLLM takes the drafts of a step in flight to be accepted.
+                starts[id_] = min(starts[id_], len(request.tokens) - 1)
             start = starts[id_]
-            stop = start + scheduled.num_scheduled_tokens[id_] - len(proposed)
+            stop = start + scheduled.num_scheduled_tokens[id_] - room
             assert stop <= len(request.tokens), "scheduled past the request's last token"
             slot = slots[request.adapter.digest] if request.adapter else default_slot
             chunk = SequenceChunk(request.tokens[start:stop], start, request.pages, slot)
+            own_drafts: list[int] = []
             if self.speculation:
-                chunk = self.speculation.with_drafts(id_, request, chunk, own_drafts)
+                chunk, own_drafts = self.speculation.with_drafts(id_, request, chunk, room)
             chunks[id_] = chunk
             end += len(chunk.token_ids)
             # After a preemption a request recomputes its output, so the prompt's end is not enough.
@@ -135,8 +154,11 @@ class MaxTextModelRunner:
                 indices += range(end - 1 - len(own_drafts), end)
         if requests:
             outputs = self.executor.forward(list(chunks.values()), indices)
-            self._started = _Started(scheduled, requests, chunks, drafts, indices, outputs)
+            self._started = _Started(scheduled, requests, starts, chunks, drafts, indices, outputs)
         return bool(requests)
+
+    def _can_run(self, request: Request) -> bool:
+        return not (request.failure or (self.speculation and self.speculation.has_ended(request)))
 
     def _copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
         self.executor.kv_cache.copy_pages(copies)
@@ -144,20 +166,31 @@ class MaxTextModelRunner:
             self.speculation.draft.kv_cache.copy_pages(copies)
 
     @no_ambient_mesh()
-    def propose_drafts(self) -> DraftTokenIds | None:
-        """Returns the drafts for the step after the one whose tokens vLLM has just taken."""
-        step = self._verified
-        self._verified = None
-        if not (step and self.speculation):
-            return None
-        most = step.scheduled.num_spec_tokens_to_schedule
-        verified = VerifiedStep(step.requests, step.chunks, step.outputs)
-        drafts = self.speculation.propose(verified, list(step.drafts), most)
-        return DraftTokenIds(list(drafts), list(drafts.values()))
+    def take_drafts(self) -> DraftTokenIds | None:
+        """Waits for the drafts of the step that is to be sampled next, and returns them.
 
+        Under async scheduling that step has started, and vLLM asks only for the sake of grammars.
+        """
+        if not self.speculation:
+            return None
+        self._settle_drafts()
+        newest = self.speculation.fetch()
+        drafts = self._started.drafts if self._started else newest
+        return DraftTokenIds(list(drafts), [list(own) for own in drafts.values()])
+
+    @no_ambient_mesh()
     def finish_steps(self) -> None:
         """Waits for the steps that have started, so that they hold no memory on the device."""
         self._receive_tokens(leave=0)
+        if self.speculation:
+            self.speculation.settle()
+            self.speculation.fetch()
+
+    def _settle_drafts(self) -> None:
+        if self.speculation:
+            if self.speculation.needs_tokens:
+                self._receive_tokens(leave=0)
+            self.speculation.settle()
 
     def _receive_tokens(self, leave: int) -> None:
         """Waits for all but the newest `leave` steps."""
@@ -170,11 +203,12 @@ class MaxTextModelRunner:
         known = scheduled.scheduled_cached_reqs
         for id_ in scheduled.finished_req_ids:
             self._prompts.pop(id_, None)
-        self._forget_drafts([*scheduled.finished_req_ids, *known.resumed_req_ids])
+        starting = [*(new.req_id for new in scheduled.scheduled_new_reqs), *known.resumed_req_ids]
+        self._forget_drafts([*scheduled.finished_req_ids, *starting])
         for id_ in known.resumed_req_ids:
             request = self._requests[id_]
             request.resume(known.all_token_ids.get(id_, request.tokens))
-        for id_ in (*(new.req_id for new in scheduled.scheduled_new_reqs), *known.resumed_req_ids):
+        for id_ in starting:
             self._expect_prompt_scores(id_)
         return starts
 
@@ -210,11 +244,13 @@ class MaxTextModelRunner:
         step = self._started
         assert step is not None
         self._started = None
-        self._verified = step if self.speculation else None
         if not self._prompts.keys().isdisjoint(step.chunks):
             self._score_prompts(step.chunks, step.outputs)
-        if any(step.requests[id_].reads_its_output for id_ in step.drafts):
+        if self.speculation or any(step.requests[id_].reads_its_output for id_ in step.drafts):
             self._receive_tokens(leave=0)
+        if self.speculation:
+            self.speculation.fetch()
+            step = _with_masked_drafts(step, grammar) if grammar else step
         experts = None
         if self.routed_experts:
             firsts = {id_: len(step.requests[id_].tokens) for id_ in step.drafts}
@@ -227,8 +263,12 @@ class MaxTextModelRunner:
             for block, logits in self.executor.logits(step.outputs, step.logits_indices)
         ]
         prompts = {id_: self._prompts.pop(id_) for id_ in step.drafts if id_ in self._prompts}
-        output = StepOutput(step.requests, blocks, prompts, experts)
+        checked = {id_: len(drafts) for id_, drafts in step.drafts.items() if drafts}
+        output = StepOutput(step.requests, blocks, prompts, checked, experts)
         self._in_flight.append(output)
+        if self.speculation:
+            done = VerifiedStep(step.requests, step.starts, step.chunks, step.drafts, step.outputs)
+            self.speculation.after_sampling(done, step.scheduled.num_spec_tokens_to_schedule)
         return output
 
     def _grammar_masks(

@@ -16,8 +16,9 @@ from vllm.v1.outputs import (
 )
 
 from maxtext_vllm.adapters.vllm.request import Request
+from maxtext_vllm.compat.vllm.engine.checked_drafts import OutputWithDrafts
 from maxtext_vllm.compat.vllm.engine.empty_tensors import sendable_tensor
-from maxtext_vllm.compat.vllm.engine.failed_requests import BAD_REQUEST, OutputWithFailures
+from maxtext_vllm.compat.vllm.engine.failed_requests import BAD_REQUEST
 from maxtext_vllm.runtime.sampling.sampling_ops import FAILED, Scores
 
 logger = logging.getLogger(__name__)
@@ -82,8 +83,10 @@ class StepOutput(AsyncModelRunnerOutput):
         requests: dict[str, Request],
         blocks: list[SampledBlock],
         prompts: dict[str, PromptScores],
+        checked_drafts: dict[str, int],
         routed_experts: Callable[[], Any] | None = None,
     ) -> None:
+        self._checked_drafts = checked_drafts
         self._routed_experts = routed_experts
         self._failures = {id_: r.failure for id_, r in requests.items() if r.failure}
         self._requests = requests
@@ -105,7 +108,7 @@ class StepOutput(AsyncModelRunnerOutput):
         sampled: list[list[int]] = [[] for _ in self._requests]
         failed = self._failures
         kept = [self._accept(block, sampled) for block in self._blocks]
-        return OutputWithFailures(
+        return OutputWithDrafts(
             req_ids=list(self._requests),
             req_id_to_index=self._index,
             sampled_token_ids=sampled,
@@ -115,6 +118,7 @@ class StepOutput(AsyncModelRunnerOutput):
             },
             aux_output_connector_output=self._routed_experts and self._routed_experts(),
             failures=failed,
+            checked_drafts=self._checked_drafts,
         )
 
     def _accept(self, block: SampledBlock, sampled: list[list[int]]) -> dict[int, int]:

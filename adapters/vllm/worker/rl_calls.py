@@ -85,6 +85,7 @@ class RlCalls:
 
     def discard(self, tags: Collection[str]) -> None:
         assert set(tags) == {"kv_cache"}, tags
+        self.model_runner.finish_steps()
         for runner in self._runners:
             runner.kv_cache.free()
 

@@ -131,6 +131,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
             returns_experts=returns_experts,
             lora=lora_limits(self.lora_config, config) if self.lora_config else actors_lora,
             taps=head.taps if head else (),
+            max_drafts=self.vllm_config.num_speculative_tokens if draft else 0,
         )
 
     @property
@@ -203,7 +204,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
         return output
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
-        return self.model_runner.propose_drafts()
+        return self.model_runner.take_drafts()
 
     def delete_kv_cache(self) -> None:
         """Frees the KV cache. Tunix calls this once it has dropped the prefix cache."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxtext_vllm.runtime.batching import StepInputs, padded
-from maxtext_vllm.runtime.drafts import head_features
+from maxtext_vllm.runtime.drafts import acceptance, head_features
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
 from maxtext_vllm.runtime.sampling.sampling_ops import Logits
 from maxtext_vllm.utils import host
@@ -50,6 +50,20 @@ def trace_features(head: ModelRunner, target: ModelRunner, size: int) -> list[Tr
         features.trace(owner.weights.outer, [hidden] * max(len(target.limits.taps), 1)),
         recycle.trace(head.weights.outer, _selected(head), padded([], size)),
     ]
+
+
+def trace_acceptance(drafter: ModelRunner, size: int) -> list[Traced]:
+    """Traces the programs that tell a drafter where to go on, after a pass of `size` tokens."""
+    plan = drafter.plan
+    last_tokens = _last_tokens(drafter)
+    sequences = acceptance.pack(drafter.limits.token_slots, [])
+    programs = [acceptance.judging_program(plan).trace(last_tokens, sequences)]
+    if drafter.config.vocab.draft_head:
+        shape = size, drafter.config.vocab.embed_dim
+        hidden = jax.ShapeDtypeStruct(shape, drafter.dtype, sharding=plan.sharding("tokens"))
+        rows = padded([], drafter.row_buckets.largest)
+        programs.append(acceptance.selecting_program(plan).trace(hidden, last_tokens, rows, rows))
+    return programs
 
 
 def compile_all(programs: Iterable[Traced], options: Any = None) -> list[jax.stages.Compiled]:
@@ -130,7 +144,7 @@ def _selected(runner: ModelRunner) -> jax.ShapeDtypeStruct:
 
 
 def _last_tokens(runner: ModelRunner) -> jax.ShapeDtypeStruct:
-    return _replicated(runner, (runner.limits.max_sequences,), jnp.int32)
+    return _replicated(runner, (runner.limits.token_slots.size,), jnp.int32)
 
 
 def _replicated(runner: ModelRunner, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:

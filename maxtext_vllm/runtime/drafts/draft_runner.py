@@ -26,7 +26,8 @@ def draft_runner(
 ) -> ModelRunner:
     """Builds a drafter's runner, with the target's mesh, dtype and page size.
 
-    A draft head is quantized as the target is.
+    A draft head is quantized as the target is. On an accelerator a drafter starts before the host
+    knows how many drafts were rejected, and so takes rewinds.
     """
     config = source if isinstance(source, ModelConfig) else source.config
     settings = target.preparer.settings
@@ -45,5 +46,7 @@ def draft_runner(
         max_tokens=target.limits.max_tokens,
         page_size=layout.groups[layout.full_group].page_size,
         dp_attention=groups > 1,
+        max_drafts=target.limits.max_drafts,
+        rewinds=target.backend.fuses_step,
     )
     return ModelRunner.build(source, target.plan.mesh, limits, settings, progress=progress)

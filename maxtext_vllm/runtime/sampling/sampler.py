@@ -14,6 +14,7 @@ from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.runtime.batching import Buckets
 from maxtext_vllm.runtime.sampling import sampling_ops as ops
 from maxtext_vllm.runtime.sampling.sampling_ops import Logits, Scores
+from maxtext_vllm.runtime.sampling.token_slots import NO_SLOT, recall
 from maxtext_vllm.runtime.sampling.vocab_shards import WHOLE, WholeVocab
 from maxtext_vllm.utils.integers import cdiv
 
@@ -30,7 +31,10 @@ class LogitAdjustments(NamedTuple):
 
 
 class SamplingParameters(NamedTuple):
-    """How to choose one row's token. The same `seed` and `counter` give the same randomness."""
+    """How to choose one row's token. The same `seed` and `counter` give the same randomness.
+
+    `rewind` is a slot of `last_tokens`, whose number the device takes from `counter`.
+    """
 
     temperature: float = 0.0
     top_k: int = 0
@@ -40,6 +44,7 @@ class SamplingParameters(NamedTuple):
     counter: int = 0
     allowed: np.ndarray | None = None
     adjustments: LogitAdjustments | None = None
+    rewind: int = NO_SLOT
 
     @property
     def truncates(self) -> bool:
@@ -100,6 +105,7 @@ class _Arguments(NamedTuple):
     temperature: Any = None
     cuts: Any = None
     randomness: Any = None
+    rewinds: Any = None
     offset: Any = None
 
 
@@ -117,22 +123,25 @@ def mask_words(vocab_size: int) -> int:
 class Sampler:
     """Samples tokens from logits. On a CPU a batch runs only the stages that it needs.
 
-    An accelerator runs one program: the first of a few that has all of those stages.
+    An accelerator runs one program: the first of a few that has all of those stages. Only with
+    `rewinds` may a row have a `rewind`.
     """
 
     def __init__(
         self,
         backend: Backend,
         sharding: Sharding,
-        max_sequences: int,
+        num_slots: int,
         options: LogprobOptions,
         vocab: WholeVocab = WHOLE,
+        rewinds: bool = False,
     ) -> None:
         self._fused = backend.fuses_step
         self._program = _fused(tuple(backend.sampler_options().items()))
         self._sharding = sharding
         self._vocab = vocab
-        self._max_sequences = max_sequences
+        self._num_slots = num_slots
+        self._rewinds = rewinds
         self.options = options
         most = options.max_logprobs
         self.widths = Buckets(tuple(sorted({min(most, n) for n in (0, 32, 256, 2048, most)})))
@@ -141,7 +150,7 @@ class Sampler:
     @functools.cached_property
     def last_tokens(self) -> Array:
         """Holds the last sampled tokens on the device, where they replace placeholders."""
-        return jax.device_put(np.zeros(self._max_sequences, np.int32), self._sharding)
+        return jax.device_put(np.zeros(self._num_slots, np.int32), self._sharding)
 
     def sample(
         self,
@@ -199,7 +208,7 @@ class Sampler:
         """Compiles all of sampling and scoring for logits of this shape."""
         greedy = [_Stages(num_logprobs=width) for width in self.widths.sizes]
         for stages in self._variants or [_EVERYTHING, *greedy]:
-            jax.block_until_ready(self._run(stages, logits, [], self._max_sequences))
+            jax.block_until_ready(self._run(stages, logits, [], self._num_slots))
         if self._fused:
             (nothing,) = _adjustment_calls({}, len(logits), self._capacity(len(logits)))
             ops.adjust(self._vocab, logits, *nothing)
@@ -257,8 +266,10 @@ class Sampler:
             keys = [(r.seed >> 32 & 0xFFFFFFFF, r.seed & 0xFFFFFFFF, r.counter) for r in rows]
             random = np.array([row.temperature > 0 for row in rows])
             arrays["randomness"] = np.array(keys, np.uint32), random
+            if self._rewinds:
+                arrays["rewinds"] = np.array([row.rewind for row in rows], np.int32)
         if offset is not None or self._fused:
-            arrays["offset"] = np.int32(self._max_sequences if offset is None else offset)
+            arrays["offset"] = np.int32(self._num_slots if offset is None else offset)
         return _Arguments(**arrays), overflow
 
 
@@ -328,7 +339,11 @@ def _sample(
     if stages.truncate:
         logits = ops.truncate(vocab, logits, *arguments.cuts, fixed_passes=fixed_passes)
     if stages.draw:
-        tokens = ops.draw(vocab, logits, *arguments.randomness)
+        keys, random = arguments.randomness
+        if arguments.rewinds is not None:
+            back = recall(last_tokens, arguments.rewinds).astype(np.uint32)
+            keys = keys - back[:, None] * np.array([0, 0, 1], np.uint32)
+        tokens = ops.draw(vocab, logits, keys, random)
     else:
         tokens = ops.greedy(vocab, logits)
     if arguments.offset is not None:

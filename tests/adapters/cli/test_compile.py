@@ -101,11 +101,11 @@ EAGLE_8B = published.LLAMA_8B | {"num_hidden_layers": 1, "draft_vocab_size": 32_
 LLAMA_1B = published.llama(2048, 8192, 16, 32) | {"tie_word_embeddings": True}
 # Each with its method, its target, its drafter, their parameters, and the programs in a step.
 SPECULATIVE = {
-    "small": ("eagle3", published.SMALL, published.SMALL_EAGLE, 20e6 + 15.2e6, 15),
+    "small": ("eagle3", published.SMALL, published.SMALL_EAGLE, 20e6 + 15.2e6, 17),
     "ngram": ("ngram", published.LLAMA_8B, None, 8.03e9, 3),
-    "draft model": ("draft_model", published.LLAMA_8B, LLAMA_1B, 8.03e9 + 1.236e9, 12),
-    "EAGLE-3": ("eagle3", published.LLAMA_8B, EAGLE_8B, 8.03e9 + 0.95e9, 15),
-    "MTP": ("mtp", published.QWEN_35B, None, 34.66e9 + 0.845e9, 15),
+    "draft model": ("draft_model", published.LLAMA_8B, LLAMA_1B, 8.03e9 + 1.236e9, 13),
+    "EAGLE-3": ("eagle3", published.LLAMA_8B, EAGLE_8B, 8.03e9 + 0.95e9, 17),
+    "MTP": ("mtp", published.QWEN_35B, None, 34.66e9 + 0.845e9, 17),
 }
 
 

@@ -18,6 +18,7 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from tests.helpers import byte_tokens, loras, models
 from tests.helpers.byte_tokens import EOS, SIZE, spelling
+from tests.helpers.drafts import stepping_as
 from tests.helpers.engines import core_of, engine
 
 LONGEST = 160
@@ -237,6 +238,15 @@ def cross(weights, cache, prefix_caching, drafts, count, seed):
 )
 def test_a_few_requests(weights, cache, prefix_caching, drafts):
     cross(weights, cache, prefix_caching, drafts, count=50, seed=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cache", "accelerator"), [("recurrent", False), ("recurrent", True), ("window", True)]
+)
+def test_a_draft_model_under_async_scheduling(weights, cache, accelerator):
+    with stepping_as(accelerator):
+        cross(weights, cache, True, "model", count=50, seed=0)
 
 
 CROSSES = list(itertools.product(CACHES, (True, False), DRAFTS))

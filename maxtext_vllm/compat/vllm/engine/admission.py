@@ -83,10 +83,9 @@ class RefusesWhatCannotRun(FailsRequestsAlone):
         Pages that a window or a state has left behind are freed only once the step has ended.
         """
         if len(self.running) == 1 and (request := self.running[0]).num_in_flight_tokens:
-            tokens = min(
-                request.num_tokens + request.num_output_placeholders - request.num_computed_tokens,
-                self.max_num_scheduled_tokens,
-            )
+            end = request.num_tokens_with_spec + request.num_output_placeholders
+            tokens = min(end - request.num_computed_tokens, self.max_num_scheduled_tokens)
+            tokens += self.num_lookahead_tokens
             groups = self.kv_cache_config.kv_cache_groups
             most = sum(1 + tokens // group.kv_cache_spec.block_size for group in groups)
             if self.kv_cache_manager.block_pool.get_num_free_blocks() < most:

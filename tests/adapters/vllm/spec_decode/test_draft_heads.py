@@ -12,6 +12,7 @@ from maxtext_vllm import ConfigError, WeightsError
 from maxtext_vllm.adapters.vllm.spec_decode.draft_head import HeadDrafter
 from maxtext_vllm.families import read_config
 from maxtext_vllm.runtime.sampling.sampler import Sampler
+from maxtext_vllm.runtime.sampling.token_slots import recall
 from maxtext_vllm.weights.draft_heads import open_eagle3, open_mtp
 from maxtext_vllm.weights.hub import ModelFiles
 from tests.helpers import draft_heads, models
@@ -27,7 +28,7 @@ def deep_llama(tmp_path_factory):
 
 @pytest.fixture
 def proposals(monkeypatch):
-    """Each time that a request got drafts: its tokens, the drafts, and the logits of each."""
+    """Each time that a request got drafts: it and its length, the drafts, and their logits."""
     found = []
     rows = collections.defaultdict(list)
     propose = HeadDrafter.propose
@@ -40,12 +41,16 @@ def proposals(monkeypatch):
 
     def proposing(self, step, counts):
         rows.clear()
-        drafts = propose(self, step, counts)
+        proposal = propose(self, step, counts)
+        proposal.fetch()
+        drafts = proposal.drafts
         assert {id_: len(tokens) for id_, tokens in drafts.items()} == counts
         for id_, tokens in drafts.items():
             request = step.requests[id_]
-            found.append((list(request.tokens), tokens, list(rows[request.seed])))
-        return drafts
+            rejected = recall(self._head.sampler.last_tokens, np.array(step.rewind(id_)))
+            length = len(request.tokens) - int(rejected)
+            found.append((request, length, list(tokens), list(rows[request.seed])))
+        return proposal
 
     monkeypatch.setattr(HeadDrafter, "propose", proposing)
     monkeypatch.setattr(Sampler, "sample", sampling)
@@ -73,8 +78,8 @@ def check(head, folder, config, proposals, tolerance=2e-4, **arguments):
         drafted, accepted = counts(llm) - before
     rows = models.reference_rows(head.target, PROMPTS[0], tokens)
     assert tokens == (7 + rows[:, 7:10].argmax(-1)).tolist()
-    for tokens, drafts, logits in proposals:
-        assert_close(logits, head.logits(tokens, drafts), tolerance)
+    for request, length, drafts, logits in proposals:
+        assert_close(logits, head.logits(request.tokens[:length], drafts), tolerance)
     assert second.num_cached_tokens and 3 < accepted < drafted
 
 
@@ -95,9 +100,18 @@ def test_mtp_layers(family, tmp_path, proposals):
     check(head, head.folder, {"method": "mtp"}, proposals, tolerance, **MTP[family])
 
 
-def test_eagle3_as_its_authors_save_it(deep_llama, tmp_path, proposals):
+@pytest.mark.slow
+def test_an_mtp_layer_over_recurrent_layers_on_an_accelerator(tmp_path, proposals):
+    head = draft_heads.mtp("qwen3.5", tmp_path / "model")
+    tolerance = Fixture("qwen3.5").tolerance
+    check(head, head.folder, {"method": "mtp"}, proposals, tolerance, accelerator=True)
+
+
+@pytest.mark.parametrize("accelerator", [False, slow_unless(False, True)])
+def test_eagle3_as_its_authors_save_it(accelerator, deep_llama, tmp_path, proposals):
     head = draft_heads.eagle3(deep_llama, tmp_path / "head", predicted=[7, 8, 9, 200])
-    check(head, deep_llama, {"method": "eagle3", "model": str(head.folder)}, proposals)
+    config = {"method": "eagle3", "model": str(head.folder)}
+    check(head, deep_llama, config, proposals, accelerator=accelerator)
 
 
 @pytest.mark.slow
@@ -110,12 +124,15 @@ def test_eagle3_from_the_speculators_library_on_a_mesh(tmp_path, proposals):
 
 
 @pytest.mark.slow
-def test_a_warm_engine_compiles_nothing(deep_llama, tmp_path, compilations):
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_a_warm_engine_compiles_nothing(accelerator, deep_llama, tmp_path, compilations):
     head = draft_heads.eagle3(deep_llama, tmp_path / "head", predicted=[7, 8, 9])
     config = {"method": "eagle3", "model": str(head.folder), "num_speculative_tokens": 2}
-    with drafting(deep_llama, config, skip_tokenizer_init=True, enforce_eager=False) as llm:
+    arguments = {"skip_tokenizer_init": True, "enforce_eager": False, "max_logprobs": 0}
+    with drafting(deep_llama, config, accelerator, **arguments) as llm:
         compilations.clear()
         generate(llm, PROMPTS, max_tokens=9, detokenize=False, **FEW)
+        generate(llm, PROMPTS, max_tokens=9, detokenize=False, temperature=1.0, seed=0, **FEW)
         assert not compilations and counts(llm).all()
 
 

@@ -13,16 +13,12 @@ from vllm.sampling_params import StructuredOutputsParams
 from maxtext_vllm import MaxTextRollout
 from maxtext_vllm.adapters.vllm.worker.outputs import StepOutput
 from tests.helpers import loras, models, rl
-from tests.helpers.drafts import FEW, PROMPTS, counts, drafting
+from tests.helpers.drafts import FEW, PROMPTS, by_model, counts, drafting
 from tests.helpers.engines import core_of, engine, generate, tokens_of
 from tests.helpers.experts import assert_experts
 from tests.helpers.models import Fixture, assert_close, slow_unless
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
-
-
-def by_model(folder, **more):
-    return {"model": str(folder), "method": "draft_model", "num_speculative_tokens": 3, **more}
 
 
 def assert_same(actual, expected, tolerance=2e-4):
@@ -69,10 +65,16 @@ def near(tiny_llama, tmp_path_factory):
     return loras.peft_adapter(tiny_llama, tmp_path_factory.mktemp("near"), size=0.02)
 
 
-@pytest.mark.parametrize("method", ["ngram", "draft_model"])
-def test_every_option_gives_the_same_tokens_and_logprobs(method, tiny_llama, near, undrafted):
-    config = NGRAM if method == "ngram" else by_model(near.merged, max_model_len=100)
-    with drafting(tiny_llama, config, num_gpu_blocks_override=14) as llm:
+ENGINES = {
+    "accelerator": {"accelerator": True},
+    "accelerator, not async": {"accelerator": True, "async_scheduling": False},
+}
+
+
+@pytest.mark.parametrize("way", ["ngram", "draft_model", *(slow_unless(False, e) for e in ENGINES)])
+def test_every_option_gives_the_same_tokens_and_logprobs(way, tiny_llama, near, undrafted):
+    config = NGRAM if way == "ngram" else by_model(near.merged, max_model_len=100)
+    with drafting(tiny_llama, config, num_gpu_blocks_override=14, **ENGINES.get(way, {})) as llm:
         before = counts(llm)
         assert_same(with_every_option(llm), undrafted)
         drafted, accepted = counts(llm) - before
@@ -80,9 +82,10 @@ def test_every_option_gives_the_same_tokens_and_logprobs(method, tiny_llama, nea
     assert 20 < accepted < drafted and preemptions.value
 
 
-def test_a_model_that_drafts_for_itself_is_always_right(tiny_llama):
+@pytest.mark.parametrize("accelerator", [False, slow_unless(False, True)])
+def test_a_model_that_drafts_for_itself_is_always_right(accelerator, tiny_llama):
     """So its cache is right too: in chunks, on prefix hits, after a sleep, and when it samples."""
-    with drafting(tiny_llama, by_model(tiny_llama)) as llm:
+    with drafting(tiny_llama, by_model(tiny_llama), accelerator) as llm:
         before = counts(llm)
         (first,) = generate(llm, PROMPTS[:1], max_tokens=26)
         turn = [*PROMPTS[0], *first.outputs[0].token_ids, 5]
@@ -136,16 +139,17 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+@pytest.mark.parametrize("method", ["ngram", "draft_model", "accelerator"])
 @pytest.mark.parametrize(
     "family", [slow_unless(False, family, in_ci=family != "gemma3") for family in CASES]
 )
 def test_recurrent_state_windows_meshes_and_experts(family, method, tiny_llama):
     fixture = Fixture(family)
-    itself = (family, method) == ("gemma3", "draft_model")
+    itself = family == "gemma3" and method != "ngram"
     config = NGRAM if method == "ngram" else by_model(fixture.hf if itself else tiny_llama)
     options = {"max_tokens": 50, "logprobs": 0, "detokenize": False, **FEW}
-    with drafting(fixture.hf, config, skip_tokenizer_init=True, **CASES[family]) as llm:
+    arguments = CASES[family] | ENGINES.get(method, {})
+    with drafting(fixture.hf, config, skip_tokenizer_init=True, **arguments) as llm:
         before = counts(llm)
         results = generate(llm, PROMPTS, **options)
         turn = [*PROMPTS[0], *results[0].outputs[0].token_ids]
@@ -199,8 +203,8 @@ def test_grammars_and_thinking_budgets(smollm, tmp_path):
     with engine(folder, **arguments) as llm:
         expected = llm.generate(prompts, params)
     assert "</think>" in expected[-1].outputs[0].text
-    for config in NGRAM, by_model(folder):
-        with drafting(folder, config, **arguments) as llm:
+    for config, accelerator in (NGRAM, False), (by_model(folder), False), (by_model(folder), True):
+        with drafting(folder, config, accelerator, **arguments) as llm:
             before = counts(llm)
             assert_same(llm.generate(prompts, params), expected)
             assert (counts(llm) - before).all()
