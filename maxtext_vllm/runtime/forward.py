@@ -315,7 +315,9 @@ def _head_program(outer: ModelConfig, plan: ShardingPlan, options: Options) -> P
     def logits(weights: Weights, selected: Array, num_rows: Array, size: int) -> Array:
         model = embedding_and_head(outer, plan, weights)
         normed = model.decoder.decoder_norm(selected[:size])
-        return model.logits(normed, num_rows)
+        scores = model.logits(normed, num_rows)
+        # A head that predicts part of the vocabulary gives a weak type, which recompiles samplers.
+        return scores.astype(scores.dtype)
 
     columns = plan.sharding(None, "vocab")
     return jax.jit(logits, static_argnums=3, out_shardings=columns, compiler_options=dict(options))
