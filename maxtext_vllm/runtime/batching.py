@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maxtext_vllm.model.batch import ForwardBatch
-from maxtext_vllm.runtime.sampling.token_slots import NO_SLOT
+from maxtext_vllm.runtime.token_slots import NO_SLOT
 
 
 class SequenceChunk(NamedTuple):
@@ -138,8 +138,8 @@ def _lora_slots(chunks: Sequence[SequenceChunk], num_tokens: int) -> np.ndarray 
 
 
 def pack_rewinds(chunks: Sequence[SequenceChunk], num_tokens: int, num_sequences: int) -> Rewinds:
-    slots = [chunk.rewind for chunk in chunks]
-    by_token = np.repeat(slots, [len(chunk.token_ids) for chunk in chunks]) if chunks else []
+    slots = np.array([chunk.rewind for chunk in chunks], np.int32)
+    by_token = slots.repeat(np.array([len(chunk.token_ids) for chunk in chunks], np.int32))
     return Rewinds(padded(by_token, num_tokens, NO_SLOT), padded(slots, num_sequences, NO_SLOT))
 
 

@@ -24,8 +24,8 @@ from maxtext_vllm.runtime import cuda_graphs
 from maxtext_vllm.runtime.batching import Rewinds, StepInputs, placeholder
 from maxtext_vllm.runtime.kv_cache.cache_layout import Route
 from maxtext_vllm.runtime.paged_layer import Activations, with_weights
-from maxtext_vllm.runtime.sampling.token_slots import recall
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
+from maxtext_vllm.runtime.token_slots import recall
 from maxtext_vllm.runtime.weights.serving_weights import Weights
 
 type Program = Any  # What `jax.jit` gives. Its declared type is not hashable.

@@ -28,8 +28,8 @@ from maxtext_vllm.runtime.kv_cache.pools import KVCache
 from maxtext_vllm.runtime.paged_layer import Activations, paged_layer
 from maxtext_vllm.runtime.sampling.sampler import LogprobOptions, Sampler
 from maxtext_vllm.runtime.sampling.sampling_ops import Logits
-from maxtext_vllm.runtime.sampling.token_slots import TokenSlots
 from maxtext_vllm.runtime.sampling.vocab_shards import vocab_shards
+from maxtext_vllm.runtime.token_slots import TokenSlots
 from maxtext_vllm.runtime.weights.serving_weights import (
     ServingWeights,
     Weights,

@@ -11,7 +11,7 @@ from maxtext_vllm.runtime.batching import SequenceChunk, placeholder
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
 from maxtext_vllm.runtime.sampling.sampler import SamplingParameters
 from maxtext_vllm.runtime.sampling.sampling_ops import Logits
-from maxtext_vllm.runtime.sampling.token_slots import NO_SLOT, Verdict
+from maxtext_vllm.runtime.token_slots import NO_SLOT, Verdict
 
 
 class VerifiedStep(NamedTuple):

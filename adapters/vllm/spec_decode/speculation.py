@@ -19,7 +19,7 @@ from maxtext_vllm.adapters.vllm.spec_decode.recurrent import StateRollback
 from maxtext_vllm.runtime.batching import SequenceChunk
 from maxtext_vllm.runtime.drafts import acceptance
 from maxtext_vllm.runtime.model_runner import ModelRunner
-from maxtext_vllm.runtime.sampling.token_slots import Verdict
+from maxtext_vllm.runtime.token_slots import Verdict
 
 
 class Speculation:

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
@@ -181,10 +182,11 @@ class MaxTextModelRunner:
     @no_ambient_mesh()
     def finish_steps(self) -> None:
         """Waits for the steps that have started, so that they hold no memory on the device."""
-        self._receive_tokens(leave=0)
-        if self.speculation:
-            self.speculation.settle()
-            self.speculation.fetch()
+        with jax.transfer_guard("allow"):  # Tunix frees the KV cache within its guarded sync.
+            self._receive_tokens(leave=0)
+            if self.speculation:
+                self.speculation.settle()
+                self.speculation.fetch()
 
     def _settle_drafts(self) -> None:
         if self.speculation:

@@ -15,8 +15,8 @@ from maxtext_vllm.runtime.batching import padded
 from maxtext_vllm.runtime.forward import Program
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
 from maxtext_vllm.runtime.paged_layer import Activations
-from maxtext_vllm.runtime.sampling.token_slots import NO_SLOT, TokenSlots, Verdict, recall
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
+from maxtext_vllm.runtime.token_slots import NO_SLOT, TokenSlots, Verdict, recall
 
 _NO_DRAFT = -1
 

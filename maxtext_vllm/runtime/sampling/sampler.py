@@ -14,8 +14,8 @@ from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.runtime.batching import Buckets
 from maxtext_vllm.runtime.sampling import sampling_ops as ops
 from maxtext_vllm.runtime.sampling.sampling_ops import Logits, Scores
-from maxtext_vllm.runtime.sampling.token_slots import NO_SLOT, recall
 from maxtext_vllm.runtime.sampling.vocab_shards import WHOLE, WholeVocab
+from maxtext_vllm.runtime.token_slots import NO_SLOT, recall
 from maxtext_vllm.utils.integers import cdiv
 
 _ADJUSTMENTS_A_CALL = 2048

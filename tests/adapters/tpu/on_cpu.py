@@ -67,7 +67,7 @@ def lowered(
     layouts = expected_layouts(config, scheme) if scheme else layouts or {}
     draft = head and head(config)
     taps = draft.vocab.draft_head.taps if draft else ()
-    limits = Limits(256, 8, 64, dp_attention=dp_attention, taps=taps)
+    limits = Limits(256, 8, 64, dp_attention=dp_attention, taps=taps, max_drafts=3 if draft else 0)
     settings = initialize(**{"dtype": "bfloat16"} | keys)
     backend = serving_backend(mock.Mock(**{"devices.flat": [chip]}), np.dtype("float32"))
     with serving_on(backend):
@@ -85,6 +85,7 @@ def lowered(
         if drafter:
             drafter.weights.update(drafter.preparer.abstract(np.float32))
             traced += [aot.trace_head(drafter, 8), *aot.trace_features(drafter, runner, 64)]
+            traced += aot.trace_acceptance(drafter, 64)
             traced.insert(0, aot.trace_forward(drafter, 64, num_pages=16))
         programs = [each.lower(lowering_platforms=("tpu",)) for each in traced]
     assert len(programs) > 2

@@ -16,6 +16,7 @@ from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import StructuredOutputsParams
 
+from maxtext_vllm.adapters.vllm.scheduler import AsyncScheduler
 from tests.helpers import byte_tokens, loras, models
 from tests.helpers.byte_tokens import EOS, SIZE, spelling
 from tests.helpers.drafts import stepping_as
@@ -247,6 +248,24 @@ def test_a_few_requests(weights, cache, prefix_caching, drafts):
 def test_a_draft_model_under_async_scheduling(weights, cache, accelerator):
     with stepping_as(accelerator):
         cross(weights, cache, True, "model", count=50, seed=0)
+
+
+@pytest.mark.slow
+def test_requests_that_sit_out_steps_between_their_drafts(weights, monkeypatch):
+    """Their drafts outlive others' on the device, and vLLM masks their grammars without them."""
+    schedule = AsyncScheduler.schedule
+    rng = np.random.default_rng(0)
+
+    def scheduling(self, *arguments):
+        everyone = rng.random() < 0.2
+        for request in self.running:
+            if everyone or rng.random() < 0.3:
+                request.next_decode_eligible_step = self.current_step + 2
+        return schedule(self, *arguments)
+
+    monkeypatch.setattr(AsyncScheduler, "schedule", scheduling)
+    with stepping_as(accelerator=True):
+        cross(weights, "window", True, "model", count=50, seed=1)
 
 
 CROSSES = list(itertools.product(CACHES, (True, False), DRAFTS))

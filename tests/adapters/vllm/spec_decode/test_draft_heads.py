@@ -12,7 +12,7 @@ from maxtext_vllm import ConfigError, WeightsError
 from maxtext_vllm.adapters.vllm.spec_decode.draft_head import HeadDrafter
 from maxtext_vllm.families import read_config
 from maxtext_vllm.runtime.sampling.sampler import Sampler
-from maxtext_vllm.runtime.sampling.token_slots import recall
+from maxtext_vllm.runtime.token_slots import recall
 from maxtext_vllm.weights.draft_heads import open_eagle3, open_mtp
 from maxtext_vllm.weights.hub import ModelFiles
 from tests.helpers import draft_heads, models

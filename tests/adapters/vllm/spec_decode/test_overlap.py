@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import numpy as np
 import pytest
 from vllm import SamplingParams
@@ -9,7 +10,7 @@ from vllm import SamplingParams
 from maxtext_vllm.adapters.vllm.spec_decode.draft_model import ModelDrafter
 from maxtext_vllm.adapters.vllm.spec_decode.drafter import Proposal
 from maxtext_vllm.adapters.vllm.worker.outputs import StepOutput
-from maxtext_vllm.runtime.sampling.token_slots import recall
+from maxtext_vllm.runtime.token_slots import recall
 from tests.helpers import draft_heads, loras, models
 from tests.helpers.drafts import FEW, PROMPTS, by_model, counts, drafting
 from tests.helpers.engines import core_of, generate, runner_of, tokens_of
@@ -101,6 +102,23 @@ def test_a_step_after_one_with_no_drafts_waits_for_nothing_before_it_starts(
     assert steady_steps(events) == ["schedule", "forward", "wait for tokens"] * 2
     for prompt, tokens in zip(PROMPTS[1:], results, strict=True):
         models.assert_greedy(tiny_llama, prompt, tokens)
+
+
+def test_the_cache_can_be_freed_before_a_steps_drafts_are_settled(tiny_llama):
+    """The last step leaves a recurrent state to roll back. Tunix's sync forbids transfers."""
+    folder = Fixture("qwen3.5").hf
+    options = {"max_tokens": 12, "detokenize": False}
+    with drafting(folder, by_model(tiny_llama), skip_tokenizer_init=True) as llm:
+        (tokens,) = tokens_of(generate(llm, PROMPTS[1:2], **options))
+        core = core_of(llm)
+        llm.enqueue({"prompt_token_ids": PROMPTS[1]}, SamplingParams(temperature=0, **options))
+        for _ in range(3):
+            llm.llm_engine.step()
+        assert core.reset_prefix_cache(True)
+        with jax.transfer_guard("disallow_explicit"):
+            llm.collective_rpc("delete_kv_cache")
+        assert tokens_of(llm.wait_for_completion(use_tqdm=False)) == [tokens]
+    models.assert_greedy(folder, PROMPTS[1], tokens)
 
 
 def drafts_by_context(folder, config, accelerator, monkeypatch, **arguments):

@@ -271,5 +271,4 @@ def test_a_draft_models_pages_are_copied_too():
         drafted, accepted = counts(llm)
     assert hits(results) == [0, 11, 11]
     assert_right(DENSE, results)
-    # vLLM counts the padding of a request that starts with one token as drafts.
-    assert accepted == 3 * 7 and drafted <= accepted + 2 * 2
+    assert drafted == accepted == 3 * 7
