@@ -1,5 +1,6 @@
 """What `MaxEngine`'s calls do. They run on its queue's thread, and say how to be taken back."""
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -90,7 +91,7 @@ class Operations:
         tokens = self._prompt(padded_tokens, operator.index(true_length), len(cached.tokens))
         chunks = cached.manager.extend([(cached, tokens)], self._promised())
         computed = len(chunks[0].token_ids)
-        outputs = runner.forward(chunks, [computed - 1])
+        outputs = self._model.forward(chunks, [computed - 1])
         most = runner.row_buckets.largest
         parts = []
         for first in range(0, num_samples, most):
@@ -232,7 +233,7 @@ class Operations:
         call.on_undo(lambda: decode_state.update(logits=held.logits))
         chunks = self._model.pages.extend(growth)
         ends = [end - 1 for end in itertools.accumulate(len(chunk.token_ids) for chunk in chunks)]
-        outputs = runner.forward(chunks, ends)
+        outputs = self._model.forward(chunks, ends)
         self._make_latest(call, held)
 
         tokens, valid = np.zeros((2, len(held.streams), 1), np.int32)
@@ -259,7 +260,7 @@ class Operations:
         return state, ResultTokens(np.hstack([tokens, valid, counts]), log_prob=logps)
 
     def compile(self, params: Params, xla_flags: Mapping[str, Any]) -> Params:
-        config = self._model.use(params).config
+        self._model.use(params)
         runner = self._runner
         last = self._model.pages.count - 1
         tuning.choose_layouts(runner, self._num_slots, xla_flags)
@@ -267,7 +268,7 @@ class Operations:
         kept = self._no_logits()
         for logits in aot.warm_up(runner):
             kept = _keep(kept, logits, padded([], len(logits), fill=len(kept)))
-        return self._model.use(Params(runner.weights.by_name(), config))
+        return self._model.use(dataclasses.replace(params, weights=runner.weights.by_name()))
 
     def page_state(self) -> PageState:
         held = self._latest()

@@ -13,18 +13,20 @@ from maxtext_vllm.adapters.jetstream.pages import PageManager
 from maxtext_vllm.config import Config
 from maxtext_vllm.config.schema import MAXENGINE_LENGTH
 from maxtext_vllm.errors import ConfigError, WeightsError
+from maxtext_vllm.lora.unmerged import UnmergedLora
 from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.model.transformer import HEAD
+from maxtext_vllm.runtime.batching import SequenceChunk
 from maxtext_vllm.runtime.compilation.compile_cache import enable_compile_cache
 from maxtext_vllm.runtime.memory import kv_cache_bytes
-from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
+from maxtext_vllm.runtime.model_runner import Limits, ModelRunner, PassOutput
 from maxtext_vllm.runtime.weights.serving_weights import Weights
 from maxtext_vllm.sharding import configured_mesh
-from maxtext_vllm.source import Source
 from maxtext_vllm.utils.integers import cdiv
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import config_values, configured_weights
 from maxtext_vllm.weights.maxtext.overrides import checked_config
+from maxtext_vllm.weights.trainer.actor_lora import check_merged_lora, served_lora
 from maxtext_vllm.weights.trainer.live import LiveWeights
 
 _SPARE_PREFIXES = 32
@@ -33,10 +35,11 @@ _SPARE_PREFIXES = 32
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Params:
-    """Weights as they are served."""
+    """Weights as they are served, and the LoRA of the model that they came from."""
 
     weights: Weights
     config: ModelConfig = dataclasses.field(metadata={"static": True})
+    lora: UnmergedLora | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 def engine_mesh(config: Config, devices: Sequence[jax.Device] | None) -> Mesh:
@@ -70,22 +73,24 @@ class ServedModel:
         self.current: Params | None = None
 
     def prepare(self, given: Any) -> Params:
-        source: Source
         if isinstance(given, Params):
             return given
         if given is None:
             source = configured_weights(self.files, self._settings)
-        else:
-            actor = given if isinstance(given, nnx.Module) else None
-            source = LiveWeights(given, self._described, actor, self._settings)
-            if not source.says_its_form:
-                raise WeightsError(
-                    "These bare arrays could be in MaxText's form or in transformers'. For "
-                    "MaxText's, set model_name. For a model from load_model, give the model itself."
-                )
-            if missing := self.runner.preparer.declared.keys() - source.paths:
-                raise WeightsError(f"params has no {min(missing)}. Give the model's whole state.")
-        return Params(self.runner.prepare(source), source.config)
+            return Params(self.runner.prepare(source), source.config)
+        actor = given if isinstance(given, nnx.Module) else None
+        lora = None if actor is None else served_lora(actor, self._described)
+        live = LiveWeights(given, self._described, actor, self._settings, lora)
+        if not live.says_its_form:
+            raise WeightsError(
+                "These bare arrays could be in MaxText's form or in transformers'. For "
+                "MaxText's, set model_name. For a model from load_model, give the model itself."
+            )
+        if missing := self.runner.preparer.declared.keys() - live.paths:
+            raise WeightsError(f"params has no {min(missing)}. Give the model's whole state.")
+        if actor is not None:
+            check_merged_lora(actor, lora, self.runner.preparer_for(live.config))
+        return Params(self.runner.prepare(live), live.config, live.unmerged_lora())
 
     def use(self, params: Any) -> Params:
         runner = self.runner
@@ -100,8 +105,18 @@ class ServedModel:
         if params.config != runner.config:
             runner.set_config(params.config)
         runner.weights.update(params.weights)
+        runner.set_lora(params.lora.limits if params.lora else None)
         self.current = params
         return params
+
+    def forward(
+        self, chunks: Sequence[SequenceChunk], logits_indices: Sequence[int]
+    ) -> list[PassOutput]:
+        """Starts a step with the parameters that are in use, and their LoRA."""
+        if self.current and (lora := self.current.lora) and self.runner.lora:
+            (slot,) = self.runner.lora.activate({"actor": lambda: lora.factors}).values()
+            chunks = [chunk._replace(lora_slot=slot) for chunk in chunks]
+        return self.runner.forward(chunks, logits_indices)
 
     @functools.cached_property
     def pages(self) -> PageManager:

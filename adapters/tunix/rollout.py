@@ -11,12 +11,7 @@ from tunix.rl.rollout.base_rollout import BaseRollout, RolloutOutput
 
 from maxtext_vllm.adapters.tunix import hosts, settings
 from maxtext_vllm.adapters.tunix.actors import check_replay, describe
-from maxtext_vllm.adapters.tunix.lora import (
-    check_lora_config,
-    check_merged_lora,
-    served_lora,
-    with_room_for,
-)
+from maxtext_vllm.adapters.tunix.lora import check_lora_config, with_room_for
 from maxtext_vllm.adapters.tunix.outputs import SCORING, completion_logprobs, rollout_output
 from maxtext_vllm.adapters.tunix.requests import Requests
 from maxtext_vllm.adapters.tunix.seeds import RowSeeds
@@ -26,6 +21,7 @@ from maxtext_vllm.compat.tunix.learners import mend_learners
 from maxtext_vllm.compat.tunix.routing import keep_routed_experts
 from maxtext_vllm.config import Config
 from maxtext_vllm.utils.call_queue import Call, CallQueue, Pending
+from maxtext_vllm.weights.trainer.actor_lora import check_merged_lora, served_lora
 from maxtext_vllm.weights.trainer.live import LiveWeights
 
 

@@ -16,7 +16,7 @@ from vllm import SamplingParams
 
 from maxtext_vllm.adapters.tunix import settings
 from maxtext_vllm.adapters.tunix.actors import describe
-from maxtext_vllm.adapters.tunix.lora import check_merged_lora, served_lora, with_room_for
+from maxtext_vllm.adapters.tunix.lora import with_room_for
 from maxtext_vllm.adapters.tunix.model import NO_TOKEN, TunixMaxTextAdapter
 from maxtext_vllm.adapters.tunix.outputs import SCORING, completion_logprobs
 from maxtext_vllm.adapters.tunix.seeds import RowSeeds
@@ -28,6 +28,7 @@ from maxtext_vllm.compat.tunix.learners import mend_learners
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.weights.trainer import tunix_models
+from maxtext_vllm.weights.trainer.actor_lora import check_merged_lora, served_lora
 
 
 def is_for(actor: Any) -> bool:

@@ -1,4 +1,4 @@
-"""How many bytes the KV cache gets."""
+"""How many bytes the KV cache gets, and what still fits beside it."""
 
 import math
 
@@ -6,11 +6,12 @@ import jax
 import numpy as np
 
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.lora.slots import LoraLimits, LoraSlots
 from maxtext_vllm.model.architecture import LayerConfig, MoeConfig
 from maxtext_vllm.quant.coded import bits_of
 from maxtext_vllm.quant.scaled import ScaledMatrix
 from maxtext_vllm.runtime.model_runner import ModelRunner
-from maxtext_vllm.source import device_memory
+from maxtext_vllm.source import device_memory, free_memory
 from maxtext_vllm.utils import host
 from maxtext_vllm.utils.placement import from_every_host
 
@@ -67,6 +68,20 @@ def kv_cache_bytes(
             "Raise --gpu-memory-utilization, or use a 16-bit dtype or more devices."
         )
     return int(size)
+
+
+def require_lora_room(runner: ModelRunner, limits: LoraLimits | None) -> None:
+    """Raises unless LoRA slots of these limits fit in place of the runner's."""
+    if not limits or limits == runner.limits.lora:
+        return
+    needed = LoraSlots(runner.preparer, limits).nbytes
+    room = free_memory(runner.plan.mesh.local_devices) + (runner.lora.nbytes if runner.lora else 0)
+    if needed > room:
+        raise ConfigError(
+            f"The LoRA needs {needed / _GIB:,.2f} GiB on each device, where there is room for "
+            f"{room / _GIB:,.2f} GiB. Start the engine with a smaller KV cache, by "
+            "--gpu-memory-utilization or --kv-cache-memory-bytes."
+        )
 
 
 def _memory(runner: ModelRunner) -> tuple[int, int] | None:

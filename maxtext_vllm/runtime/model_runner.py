@@ -133,7 +133,12 @@ class ModelRunner:
         self.preparer = preparer
         self.config = preparer.config
         self.weights = ServingWeights(preparer)
-        self.lora = LoraSlots(preparer, self.limits.lora) if self.limits.lora else None
+        self.set_lora(self.limits.lora)
+
+    def set_lora(self, limits: LoraLimits | None) -> None:
+        """Replaces the LoRA slots with empty ones of these limits."""
+        self.limits = dataclasses.replace(self.limits, lora=limits)
+        self.lora = LoraSlots(self.preparer, limits) if limits else None
 
     def _cache_layout(self) -> CacheLayout:
         limits = self.limits
@@ -158,7 +163,7 @@ class ModelRunner:
                 "These weights are of a model whose layers have other windows than those that the "
                 "KV cache was laid out for. Start the engine with this model."
             )
-        self._set_model(self._preparer_for(config))
+        self._set_model(self.preparer_for(config))
         self.set_programs()
 
     def set_programs(self, options: Mapping[str, Any] | None = None) -> None:
@@ -191,7 +196,7 @@ class ModelRunner:
 
     def prepare(self, source: Source, *, progress: bool = True) -> Weights:
         """Checks the kernels on the device, and returns serving weights for `weights.update`."""
-        preparer = self._preparer_for(source.config)
+        preparer = self.preparer_for(source.config)
         device = self.plan.mesh.local_devices[0]
         kernels = dict(zip(self.config.layers, self.kv_cache.layout.kernels, strict=True))
         for layer, kernel in kernels.items():
@@ -201,9 +206,10 @@ class ModelRunner:
 
     def coded_layouts(self, source: Source) -> Layouts:
         """Returns those of the source's matrices that would be served as they are stored."""
-        return coded_layouts(source, self._preparer_for(source.config))
+        return coded_layouts(source, self.preparer_for(source.config))
 
-    def _preparer_for(self, config: ModelConfig) -> WeightPreparer:
+    def preparer_for(self, config: ModelConfig) -> WeightPreparer:
+        """Returns the preparer that the runner would have after `set_config(config)`."""
         if config == self.config:
             return self.preparer
         settings = self.preparer.settings

@@ -82,6 +82,16 @@ def gap(rollout, actor, config=None):
     return np.abs(log_ratios(actor, output, -1, config)).max()
 
 
+def served_gap(server, actor, prompt, model="m"):
+    """The same for a server, over the tokens that it samples after this prompt."""
+    fields = {"max_tokens": 8, "ignore_eos": True, "return_token_ids": True, "logprobs": 0}
+    choice = server.complete(model=model, prompt=prompt, temperature=1, seed=0, **fields)
+    tokens = choice["token_ids"]
+    logits = actor(np.array([prompt + tokens]))[0][0, len(prompt) - 1 : -1]
+    expected = np.asarray(jax.nn.log_softmax(logits))[range(len(tokens)), tokens]
+    return np.abs(expected - choice["logprobs"]["token_logprobs"]).max()
+
+
 @contextlib.contextmanager
 def recorded_steps(runner, before=lambda count: None):
     """For each step, how many tokens of each sequence it computes."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.lora.slots import Factors
 from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.source import LazySource, Source, model_shapes
 from maxtext_vllm.utils.lazy_tensor import Box, LazyTensor
@@ -73,6 +74,11 @@ class Adapter:
                 by_head = update.b.reshape(update.rank, *shapes[path][1:])
                 updates[path] = update._replace(b=fold.apply(by_head).reshape(update.b.shape))
         return Adapter(self.location, config, updates)
+
+    def factors(self, config: ModelConfig) -> Factors:
+        """Returns the adapter as a slot takes it, for the model in `config`'s convention."""
+        updates = self.refolded(config).updates
+        return {path: (update.a, update.scale * update.b) for path, update in updates.items()}
 
 
 class Merged:

@@ -18,7 +18,8 @@ from flax import nnx
 from maxtext_vllm.compat.qwix import quantized as qwix_quantized
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import WeightsError
-from maxtext_vllm.lora.slots import Factors, LoraLimits
+from maxtext_vllm.lora.slots import LoraLimits
+from maxtext_vllm.lora.unmerged import UnmergedLora
 from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.model.transformer import EMBEDDING
 from maxtext_vllm.quant.coded import Layout
@@ -56,7 +57,7 @@ class LiveWeights:
         served: The model as it is now. The state may turn out to be in another convention.
         actor: The trainer's model, which has LoRA's scale and base weights, and may be Tunix's own.
         settings: `model_name` and the like, for a state of MaxText's own model.
-        lora: The sampler's room for LoRA. What it takes is given by `factors`, and not merged.
+        lora: The sampler's room for LoRA. What it takes is left to `unmerged_lora`.
     """
 
     def __init__(
@@ -87,6 +88,7 @@ class LiveWeights:
             self._match_tunix_tree(shapes, tunix_model[0], served)
         else:
             self._match_maxtext_tree(shapes, leaves, served, settings)
+        self.lora_limits = lora
         room = set(lora.ranks if lora else ())
         self._unmerged = {
             name for name in self._updates if room.issuperset(served_paths(name, self._links))
@@ -161,18 +163,20 @@ class LiveWeights:
             for path in reversed(stack.paths):
                 yield from fusion.split(path, layers.pop(), shapes, self._settings)
 
-    def factors(self) -> Factors:
+    def unmerged_lora(self) -> UnmergedLora | None:
         """Returns a copy, on the host, of the LoRA that `tensors` leaves out.
 
         If the trainer's mesh spans hosts, every one of them must call this.
         """
+        if not self.lora_limits:
+            return None
         shapes = model_shapes(self.config)
         factors = {}
         for name in sorted(self._unmerged):  # Hosts must gather in one order.
             a, b = (on_host(each).astype(np.float32) for each in self._pair(name))
             for path, part in self._split_outputs(name, self._updates[name].scale * b, shapes):
                 factors[path] = a.reshape(-1, len(b)), part.reshape(len(b), -1)
-        return factors
+        return UnmergedLora(self.lora_limits, factors)
 
     def _split_outputs(self, name: str, b: np.ndarray, shapes: Shapes) -> Iterable[tuple[str, Any]]:
         """Splits a fused kernel's B among the kernels that it holds, which share its A."""

@@ -13,7 +13,6 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from maxtext_vllm.adapters.tunix.lora import served_lora
 from maxtext_vllm.adapters.tunix.model import TunixMaxTextAdapter
 from maxtext_vllm.adapters.tunix.packed.models import parts_of
 from maxtext_vllm.adapters.tunix.train import models
@@ -41,6 +40,7 @@ from maxtext_vllm.training.programs import bytes_on_device
 from maxtext_vllm.training.samples import Batch
 from maxtext_vllm.training.scorer import Job, PackedScorer
 from maxtext_vllm.utils.integers import cdiv
+from maxtext_vllm.weights.trainer.actor_lora import served_lora
 
 _FLASH_KERNEL = re.compile(r"tree_attention_dkv|splash_mha_dkv")  # The GPU's, and the TPU's.
 _USUAL_PROMPT = 256

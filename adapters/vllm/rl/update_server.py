@@ -14,8 +14,11 @@ from flax import nnx
 
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError, WeightsError
+from maxtext_vllm.lora.slots import LoraLimits
 from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.weights.export import writers
+from maxtext_vllm.weights.lora.factor_file import UPDATE_KEY, factor_tensors
+from maxtext_vllm.weights.trainer.actor_lora import adapted_ranks
 from maxtext_vllm.weights.trainer.live import LiveWeights
 
 
@@ -27,7 +30,7 @@ def update_server(
     folder: str | os.PathLike[str] | None = None,
     api_key: str | None = None,
 ) -> None:
-    """Replaces the weights of a running `vllm serve` with the actor's, LoRA merged.
+    """Replaces the weights of a running `vllm serve` with the actor's. Its LoRA stays unmerged.
 
     Args:
         url: The server's, such as `http://127.0.0.1:8000`. It needs `VLLM_SERVER_DEV_MODE=1`.
@@ -42,18 +45,32 @@ def update_server(
         raise ConfigError(
             f"A {type(base).__name__} is not from load_model. Save a checkpoint, and post its path."
         )
-    source = LiveWeights(actor, base.config, actor, Config())
-    tensors = ((path, np.asarray(tensor)) for path, tensor in source.tensors())
+    # All of the LoRA goes apart. Only the server knows what it can merge without rounding.
+    ranks = adapted_ranks(actor, base.config)
+    lora = LoraLimits(1, ranks) if ranks else None
+    source = LiveWeights(actor, base.config, actor, Config(), lora)
     call = functools.partial(_call, url, api_key or os.environ.get("VLLM_API_KEY"))
     call("start_weight_update", {})
     with tempfile.TemporaryDirectory(prefix="maxtext-vllm-", dir=folder) as name:
-        staging = Path(name).absolute()
-        if source.config.convention == "huggingface":
-            writers.write_huggingface(staging, source.config, tensors)
-        else:
-            writers.write_maxtext(staging, source.config, tensors, scanned=False, notes={})
-        call("update_weights", {"update_info": {"path": str(staging)}})
+        call("update_weights", {"update_info": _write(source, Path(name).absolute())})
     call("finish_weight_update", {"weight_version": version})
+
+
+def _write(source: LiveWeights, folder: Path) -> dict[str, str]:
+    """Writes the weights and their LoRA, and returns the `update_info` that names them."""
+    checkpoint = folder / "checkpoint"
+    checkpoint.mkdir()
+    tensors = ((path, np.asarray(tensor)) for path, tensor in source.tensors())
+    if source.config.convention == "huggingface":
+        writers.write_huggingface(checkpoint, source.config, tensors)
+    else:
+        writers.write_maxtext(checkpoint, source.config, tensors, scanned=False, notes={})
+    info = {"path": str(checkpoint)}
+    if lora := source.unmerged_lora():
+        file = folder / "lora.safetensors"
+        writers.write_tensors(file, factor_tensors(lora.factors))
+        info[UPDATE_KEY] = str(file)
+    return info
 
 
 def _call(url: str, api_key: str | None, route: str, body: dict[str, Any]) -> None:

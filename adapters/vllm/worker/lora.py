@@ -8,7 +8,7 @@ import collections
 import functools
 import logging
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from vllm.config import LoRAConfig
@@ -17,6 +17,7 @@ from vllm.lora.request import LoRARequest
 from maxtext_vllm.compat.vllm.engine.failed_requests import BAD_REQUEST
 from maxtext_vllm.errors import ConfigError, suggest
 from maxtext_vllm.lora.slots import Factors, LoraLimits, can_adapt
+from maxtext_vllm.lora.unmerged import UnmergedLora, summed
 from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.runtime.model_runner import ModelRunner
@@ -137,12 +138,22 @@ def _last_change(path: str) -> int:
     return max((file.stat().st_ctime_ns for file in files), default=0)
 
 
-def slots_for(executor: ModelRunner, adapters: Iterable[Adapter]) -> Mapping[str, int]:
-    """Puts the adapters on the device, and returns each one's slot by its digest."""
-    wanted = {each.digest: functools.partial(_factors, each, executor.config) for each in adapters}
-    return executor.lora.activate(wanted) if executor.lora and wanted else {}
+def slots_for(
+    executor: ModelRunner, named: Mapping[str, Adapter | None], actors: UnmergedLora | None
+) -> dict[str, int]:
+    """Puts a step's adapters on the device, and returns the slot of each request that needs one.
+
+    `named` has each request's adapter, by its id. The actor's LoRA is part of the model, so every
+    slot holds it too.
+    """
+    keys = {id_: each.digest if each else "actor" for id_, each in named.items() if each or actors}
+    wanted = {
+        key: functools.partial(_factors, named[id_], actors, executor.config)
+        for id_, key in keys.items()
+    }
+    slots = executor.lora.activate(wanted) if executor.lora else {}
+    return {id_: slots[key] for id_, key in keys.items()}
 
 
-def _factors(adapter: Adapter, config: ModelConfig) -> Factors:
-    updates = adapter.refolded(config).updates
-    return {path: (update.a, update.scale * update.b) for path, update in updates.items()}
+def _factors(named: Adapter | None, actors: UnmergedLora | None, config: ModelConfig) -> Factors:
+    return summed([actors.factors if actors else {}, named.factors(config) if named else {}])

@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +27,7 @@ from maxtext_vllm.adapters.vllm.worker.outputs import (
 from maxtext_vllm.adapters.vllm.worker.request_states import Pages, update_states
 from maxtext_vllm.adapters.vllm.worker.routed_experts import RoutedExperts
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
-from maxtext_vllm.lora.slots import Factors
+from maxtext_vllm.lora.unmerged import UnmergedLora
 from maxtext_vllm.runtime.batching import SequenceChunk, padded
 from maxtext_vllm.runtime.compilation import aot
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
@@ -75,8 +75,7 @@ class MaxTextModelRunner:
         replica = vllm_config.parallel_config.data_parallel_index
         self._seeds = np.random.default_rng([self.model_config.seed % 2**64, replica])
         self.prompt_temperature = 1.0  # vLLM scores a prompt at 1; a trainer may not.
-        # A rollout's, for every request. Its key is new with each sync.
-        self.actors_lora: dict[str, Callable[[], Factors]] = {}
+        self.actors_lora: UnmergedLora | None = None  # Every request gets it.
         self._requests: dict[str, Request] = {}
         self._prompts: dict[str, PromptScores] = {}
         self._started: _Started | None = None
@@ -109,10 +108,8 @@ class MaxTextModelRunner:
             for request in requests.values():
                 request.failure = NO_WEIGHTS
         running = {id_: request for id_, request in requests.items() if not request.failure}
-        slots = slots_for(self.executor, (r.adapter for r in running.values() if r.adapter))
-        default_slot = -1
-        if self.actors_lora and self.executor.lora and running:
-            (default_slot,) = self.executor.lora.activate(self.actors_lora).values()
+        named = {id_: request.adapter for id_, request in running.items()}
+        slots = slots_for(self.executor, named, self.actors_lora)
         chunks = {}
         drafts = {}
         indices: list[int] = []
@@ -123,7 +120,7 @@ class MaxTextModelRunner:
             start = starts[id_]
             stop = start + scheduled.num_scheduled_tokens[id_] - len(proposed)
             assert stop <= len(request.tokens), "scheduled past the request's last token"
-            slot = slots[request.adapter.digest] if request.adapter else default_slot
+            slot = slots.get(id_, -1)
             chunk = SequenceChunk(request.tokens[start:stop], start, request.pages, slot)
             if self.speculation:
                 chunk = self.speculation.with_drafts(id_, request, chunk, own_drafts)

@@ -3,7 +3,6 @@
 import contextvars
 import dataclasses
 import logging
-import uuid
 from typing import Any, ClassVar
 
 import jax
@@ -19,6 +18,8 @@ from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.lora.slots import LoraLimits
+from maxtext_vllm.lora.unmerged import shared_limits
+from maxtext_vllm.runtime.memory import require_lora_room
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.runtime.weights.serving_weights import ServingWeights
 from maxtext_vllm.source import Source
@@ -68,11 +69,12 @@ class SyncingRunner(MaxTextModelRunner):
         super().__init__(vllm_config, executor, speculation)
         self._settings = engine_settings(vllm_config)
         self._synced = False
+        self._named_lora = executor.limits.lora if vllm_config.lora_config else None
         self._rollout = rollout = ROLLOUT.get()
         if rollout and rollout.trainer_logprobs:
             options = executor.sampler.options
             executor.sampler.options = dataclasses.replace(options, processed=False, tempered=True)
-        if given := GIVEN.get():
+        if (given := GIVEN.get()) and isinstance(given.source, LiveWeights):
             self._take_lora(given.source)
 
     def sync(self, state: Any, actor: nnx.Module | None, settings: Config | None = None) -> None:
@@ -80,11 +82,11 @@ class SyncingRunner(MaxTextModelRunner):
         config = self.executor.config
         self.replace_weights(LiveWeights(state, config, actor, settings or self._settings, lora))
 
-    def _take_lora(self, source: object) -> None:
-        if self._rollout and self._rollout.lora:
-            with jax.transfer_guard("allow"):
-                factors = source.factors() if isinstance(source, LiveWeights) else {}
-            self.actors_lora = {uuid.uuid4().hex: lambda: factors}
+    def _take_lora(self, source: LiveWeights | StagedWeights) -> None:
+        """Serves the source's LoRA, or none. The slots are emptied, since each held the old one."""
+        with jax.transfer_guard("allow"):
+            self.actors_lora = source.unmerged_lora()
+        self.executor.set_lora(shared_limits(self._named_lora, source.lora_limits))
 
     def replace_weights(self, source: LiveWeights | StagedWeights) -> None:
         """Replaces the weights one at a time, once all are checked.
@@ -94,11 +96,13 @@ class SyncingRunner(MaxTextModelRunner):
         executor = self.executor
         same_model = source.config == executor.config
         old_dtypes = _dtypes(executor.weights)
+        old_slots = executor.limits.lora
         kept = executor.preparer.specs.keys() - source.paths
         can_keep = same_model and (self._synced or self._real)
         if kept and not (can_keep and executor.weights.can_keep(kept)):
             raise WeightsError(f"The state has no {min(kept)}. Sync the model's whole state first.")
         executor.weights.require_room(source.coded)
+        require_lora_room(executor, shared_limits(self._named_lora, source.lora_limits))
         if not same_model:
             logger.info("Following the trainer's model, in %s's form.", source.config.convention)
             executor.set_config(source.config)
@@ -112,6 +116,7 @@ class SyncingRunner(MaxTextModelRunner):
         self._synced = True
         new_dtypes = _dtypes(executor.weights)
         changed = not same_model or any(new_dtypes[name] != old for name, old in old_dtypes.items())
+        changed = changed or executor.limits.lora != old_slots
         if changed and not self.model_config.enforce_eager:
             with jax.transfer_guard("allow"):
                 self.warm_up()

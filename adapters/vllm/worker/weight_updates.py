@@ -4,6 +4,7 @@ All of it is read to the host and checked before any weight is replaced.
 """
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,21 +14,28 @@ from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.config.schema import LORA_SETTINGS
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import read_config
+from maxtext_vllm.lora.unmerged import UnmergedLora, check_rest, room_for, summed
 from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.source import Source, model_shapes, with_progress
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import open_weights
+from maxtext_vllm.weights.lora.adapter import Adapter, LowRank, Merged
+from maxtext_vllm.weights.lora.factor_file import UPDATE_KEY, read_factors
 from maxtext_vllm.weights.matching import require_match
 from maxtext_vllm.weights.maxtext import conventions
 
-_KEYS = ("path", "model_name", *sorted(LORA_SETTINGS))
+_KEYS = ("path", "model_name", UPDATE_KEY, *sorted(LORA_SETTINGS))
 
 
 class StagedWeights:
     """A `Source`, all of it in the host's memory. The `coded` matrices are as they were stored."""
 
-    def __init__(self, source: Source, executor: ModelRunner) -> None:
+    def __init__(
+        self, source: Source, executor: ModelRunner, lora: UnmergedLora | None = None
+    ) -> None:
+        self._lora = lora
+        self.lora_limits = lora.limits if lora else None
         self.config = source.config
         self.coded = executor.coded_layouts(source)
         self._tensors = {}
@@ -40,6 +48,27 @@ class StagedWeights:
     def tensors(self) -> Iterator[tuple[str, Any]]:
         return iter(self._tensors.items())
 
+    def unmerged_lora(self) -> UnmergedLora | None:
+        """Returns the LoRA that `tensors` leaves out."""
+        return self._lora
+
+
+def _staged_with_lora_apart(source: Source, executor: ModelRunner) -> StagedWeights:
+    """Stages an update, and merges only as much of its LoRA as no slot can hold."""
+    config = source.config
+    adapters = []
+    while isinstance(source, Merged):
+        adapters.append(source.adapter.factors(config))
+        source = source.base
+    factors = summed(adapters)
+    preparer = executor.preparer_for(config)
+    room = room_for({path: len(b) for path, (_, b) in factors.items()}, preparer.specs)
+    check_rest(factors, room, preparer)
+    held = {path: factors[path] for path in room.ranks} if room else {}
+    if rest := {path: LowRank(*factors[path], 1.0) for path in factors.keys() - held.keys()}:
+        source = Merged(source, Adapter("the update", config, rest))
+    return StagedWeights(source, executor, UnmergedLora(room, held) if room else None)
+
 
 def open_update(info: Any, values: Mapping[str, Any], engine: Config) -> Source:
     """Opens the checkpoint that an update names. `values` are the served model's config.json."""
@@ -50,6 +79,7 @@ def open_update(info: Any, values: Mapping[str, Any], engine: Config) -> Source:
     path = info["path"]
     keys = {"model_name": engine.model_name, **engine.architecture, **info}
     del keys["path"]
+    factor_file = keys.pop(UPDATE_KEY, None)
     files = ModelFiles(path)
     if "://" in path:
         keys["load_parameters_path"] = path
@@ -58,7 +88,10 @@ def open_update(info: Any, values: Mapping[str, Any], engine: Config) -> Source:
     elif files.find("config.json"):
         _require_same_model(read_config(files.config()), read_config(values), path)
         values = files.config()  # It says how these files are quantized.
-    return open_weights(values, files, make_config(keys))
+    source = open_weights(values, files, make_config(keys))
+    if factor_file is None:
+        return source
+    return Merged(source, read_factors(Path(str(factor_file)), source.config))
 
 
 def _require_same_model(given: ModelConfig, served: ModelConfig, path: str) -> None:
@@ -90,7 +123,7 @@ class WeightUpdate:
         self.abandon()
         if not ready:
             raise ConfigError("Call start_weight_update, then update_weights once.")
-        self._staged = StagedWeights(open_update(info, values, engine), self._executor)
+        self._staged = _staged_with_lora_apart(open_update(info, values, engine), self._executor)
         self._started = True
 
     def take(self) -> StagedWeights:

@@ -20,7 +20,7 @@ from maxtext_vllm.adapters.jetstream.chunked_prefill import (
 from maxtext_vllm.adapters.jetstream.decode import decode_multi
 from maxtext_vllm.adapters.jetstream.pages import OutOfPagesError
 from maxtext_vllm.errors import ConfigError
-from tests.helpers import models
+from tests.helpers import models, rl
 from tests.helpers.maxengines import Driver
 from tests.helpers.models import TOKENS, Fixture, assert_close, slow_unless
 
@@ -208,6 +208,27 @@ def test_params_from_a_model_and_from_a_maxtext_checkpoint():
     other = driver.engine.load_params(params=nnx.state(load_model(LLAMA)))
     for params, logits in (driver.params, trained.logits), (other, models.reference_logits(LLAMA)):
         assert_close(driver.prefill(PROMPT, params=params)["logits"][0, 0], logits[0, 19])
+
+
+@pytest.mark.slow
+def test_params_in_16_bits_keep_an_update_that_merging_would_lose(compilations):
+    driver = Driver(LLAMA, max_target_length=30, **rl.NARROW)
+    plain = rl.actor_of(LLAMA, maxtext_config=rl.NARROW)
+    actor = rl.with_lora(nnx.clone(plain))
+    expected = [(driver.params, plain(TOKENS)[0][0, 19])]
+    for _ in range(2):
+        rl.small_update(actor)
+        expected.append((driver.engine.load_params(params=actor), actor(TOKENS)[0][0, 19]))
+        assert np.abs(expected[-1][1] - expected[-2][1]).max() > 1e-3
+    for params, logits in expected:
+        assert_close(driver.prefill(PROMPT, params=params)["logits"][0, 0], logits)
+    _, driver.params, _ = driver.engine.aot_compile(expected[-1][0])
+    compilations.clear()
+    first, _ = driver.complete(driver.prefill(PROMPT), 1)
+    assert not compilations
+    assert_close(driver.state["logits"][0, 0], actor(np.array([[*PROMPT, first]]))[0][0, -1])
+    with pytest.raises(ConfigError, match=r"logits_dense/kernel.*module_path"):
+        driver.engine.load_params(params=rl.with_lora(plain, ".*logits_dense"))
 
 
 def test_unscanned_params_of_maxtexts_own_model_are_not_taken_for_transformers():

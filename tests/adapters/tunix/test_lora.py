@@ -16,11 +16,11 @@ from tunix.rl.rollout.vllm_rollout import VllmRollout
 from tunix.rl.utils import TransformerWithScoreHead
 
 from maxtext_vllm import MaxTextRollout, TunixMaxTextAdapter, initialize
-from maxtext_vllm.adapters.tunix.lora import served_lora
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.model.layers.parameters import weights
 from maxtext_vllm.weights.load import build_model
 from maxtext_vllm.weights.maxtext.orbax_files import open_checkpoint
+from maxtext_vllm.weights.trainer.actor_lora import served_lora
 from maxtext_vllm.weights.trainer.live import LiveWeights
 from tests.helpers import models, rl
 from tests.helpers.models import TOKENS, Fixture, assert_close

@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+from flax import nnx
 
 from maxtext_vllm import ConfigError, update_server
 from tests.helpers import loras, models, rl, servers
@@ -77,6 +78,25 @@ def test_a_trainer_in_another_process_updates_a_sleeping_server(server, made, ti
     assert json.loads(server.post(None, "weight_info")[1]) == {"weight_version": form}
     update_server(server.url, rl.actor_of(tiny_llama), api_key=KEY)
     assert tokens(server) == before
+
+
+def test_a_named_adapter_adds_to_the_actors_lora(server, made, tiny_llama):
+    """The head's LoRA has no slot, and this server merges it in float32."""
+    second = {"lora_name": "second", "lora_path": str(made[1].adapter)}
+    assert post(server, "v1/load_lora_adapter", **second)[0] == 200
+    folders = {"m": tiny_llama, "first": made[0].merged, "second": made[1].merged}
+    plain = {name: rl.actor_of(folder) for name, folder in folders.items()}
+    adapted = {
+        n: rl.with_lora(rl.actor_of(f), ".*(query|wo|logits_dense)") for n, f in folders.items()
+    }
+    for seed, actors in enumerate([adapted, adapted, plain]):
+        for actor in actors.values():
+            rl.perturb(actor, nnx.LoRAParam, seed)
+        update_server(server.url, actors["m"], api_key=KEY)
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            gaps = [pool.submit(rl.served_gap, server, a, PROMPT, n) for n, a in actors.items()]
+        assert max(gap.result() for gap in gaps) < 1e-4
+    assert post(server, "v1/unload_lora_adapter", lora_name="second")[0] == 200
 
 
 def test_each_token_has_the_version_of_the_weights_that_made_it(server, made, tiny_llama):

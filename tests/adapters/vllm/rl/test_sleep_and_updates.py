@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from vllm import SamplingParams
 
+from maxtext_vllm.runtime import memory
 from tests.helpers import loras, models
 from tests.helpers.engines import engine, generate, runner_of, tokens_of
 from tests.helpers.models import TOKENS, Fixture
@@ -103,6 +104,26 @@ def test_no_token_comes_from_mixed_weights_or_a_stale_prefix(llm, trained):
 def test_an_update_may_be_maxtexts_or_have_an_adapter(llm, trained):
     update(llm, LLAMA.path, model_name=LLAMA.model_name, hf_lora_adapter_path=str(trained.adapter))
     models.assert_greedy(trained.merged, PROMPT, one(llm))
+
+
+@pytest.mark.slow
+def test_a_lora_with_no_room_changes_nothing(llm, trained, monkeypatch):
+    monkeypatch.setattr(memory, "free_memory", lambda devices: 0)
+    with pytest.raises(ValueError, match="smaller KV cache"):
+        update(llm, trained.merged, hf_lora_adapter_path=str(trained.adapter))
+    models.assert_greedy(LLAMA.hf, PROMPT, one(llm))
+
+
+@pytest.mark.slow
+def test_a_warm_engine_compiles_for_a_lora_only_in_its_first_update(trained, compilations):
+    adapter = {"hf_lora_adapter_path": str(trained.adapter)}
+    with engine(LLAMA.hf, skip_tokenizer_init=True, enforce_eager=False) as llm:
+        update(llm, LLAMA.hf, **adapter)
+        compilations.clear()
+        tokens = one(llm)
+        update(llm, LLAMA.hf, **adapter)
+        assert one(llm) == tokens and not compilations
+    models.assert_greedy(trained.merged, PROMPT, tokens)
 
 
 @pytest.mark.parametrize(
