@@ -39,7 +39,7 @@ def read_factors(file: Path, config: ModelConfig) -> Adapter:
     stored = tensors_in(file)
     specs = serving_specs(Transformer(config))
     names = {}
-    expected = {}
+    expected: dict[str, tuple[int, ...]] = {}
     for path, shape in model_shapes(config).items():
         a, b = (path + suffix for suffix in SUFFIXES)
         if a in stored and stored[a].shape:
