@@ -4,10 +4,12 @@ import re
 
 import pytest
 
+from maxtext_vllm.backends.gpu import trials
 from maxtext_vllm.compat.jax.cross_compile import as_if_on
 from maxtext_vllm.compat.jax.gpu_topology import GpuHost
 from maxtext_vllm.config import Config
 from maxtext_vllm.families import read_config
+from maxtext_vllm.lora.slots import LoraLimits, LoraSlots, can_adapt
 from maxtext_vllm.runtime import cuda_graphs
 from maxtext_vllm.runtime.compilation import aot
 from maxtext_vllm.runtime.compilation.launches import read_dump
@@ -27,16 +29,46 @@ CASES = {
 }
 
 
-def compiled(name, layers, folder):
-    values, topology, axes = CASES[name]
+def compiled(name, layers, folder, *, lora=False, **settings):
+    values, topology, axes = CASES[name] if isinstance(name, str) else (name, "h100-1", {})
     host = GpuHost.named(topology)
     mesh = serving_mesh(host.devices(), **axes)
     config = read_config(values | {"num_hidden_layers": layers})
-    runner = ModelRunner.build(config, mesh, Limits(1024, 16, 16, cache_groups=True), Config())
+    runner = ModelRunner.build(
+        config, mesh, Limits(1024, 16, 16, cache_groups=True), Config(**settings)
+    )
+    if lora:
+        ranks = {path: 16 for path, spec in runner.preparer.specs.items() if can_adapt(path, spec)}
+        runner.lora = LoraSlots(runner.preparer, LoraLimits(4, ranks))
+        runner.lora.make_abstract()
     with as_if_on(mesh):
         runner.weights.update(runner.preparer.abstract(runner.dtype, {}))
-        lowered = aot.trace_forward(runner, 16, num_pages=100).lower()
+        lowered = aot.trace_forward(runner, 16, num_pages=100, lora=lora).lower()
+    assert not trials._failures
     return lowered.compile(host.compiler_options | {"xla_dump_to": str(folder)})
+
+
+QWEN_8B = published.LLAMA_8B | {"model_type": "qwen3", "head_dim": 128}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("values", "options", "most"),
+    [
+        (QWEN_8B, {}, 10),
+        (QWEN_8B, {"lora": True}, 18),
+        (published.QWEN_30B, {}, 12),
+        (published.QWEN_35B, {}, 16),
+    ],
+    ids=["dense", "lora", "moe", "hybrid"],
+)
+def test_a_decode_layers_launches(values, options, most, tmp_path):
+    shallow, deep = tmp_path / "4", tmp_path / "8"
+    compiled(values, 4, shallow, **options)
+    compiled(values, 8, deep, **options)
+    assert 4 * 8 < read_dump(deep).total - read_dump(shallow).total <= 4 * most
+    assert read_dump(deep)[1:] == (1, 0)
+    assert len(moving_launches(deep)) == len(moving_launches(shallow))
 
 
 @pytest.mark.parametrize("name", [slow_unless(False, n, in_ci=n == "tensor") for n in CASES])
@@ -48,7 +80,9 @@ def test_a_pass_is_one_graph_and_no_layer_touches_a_buffer_that_moves(name, tmp_
     assert read_dump(deep).total > read_dump(shallow).total + 4 * 8
     moving = moving_launches(deep)
     assert len(moving) < len(moving_launches(shallow)) + 4  # Not even one for each further layer.
-    assert not [name for name in moving if name.startswith(("custom-call", "pallas", "psum"))]
+    assert not [
+        name for name in moving if name.startswith(("custom-call", "ffi", "pallas", "psum"))
+    ]
 
 
 @pytest.mark.slow

@@ -109,7 +109,8 @@ def paged_attention(
     """Attends for every nth item, last first: in a long prompt the last cost the most."""
     head = tl.program_id(0) % c.kv_heads
     count = tl.load(items.total)
-    for done in range(tl.program_id(0) // c.kv_heads, count, tl.num_programs(0) // c.kv_heads):
+    stride = tl.num_programs(0) // c.kv_heads
+    for done in tl.range(tl.program_id(0) // c.kv_heads, count, stride, disable_licm=True):
         item = count - 1 - done
         rows = tl.arange(0, c.rows)
         real, tokens, heads, q_rows = _locate(items.tiles, item, head, rows, c)

@@ -125,7 +125,8 @@ def _by_pair(arrays: tl.tuple, rows: Rows, blocks: tl.constexpr, c: tl.constexpr
     everyone = tokens * c.top_k + choices
     chosen = tl.load(rows.experts + everyone, (tokens < num_tokens) & (choices < c.top_k), -1)
     first_expert = tl.load(rows.first_expert)
-    for item in range(tl.program_id(0), num_tokens * c.top_k * blocks, tl.num_programs(0)):
+    items = num_tokens * c.top_k * blocks
+    for item in tl.range(tl.program_id(0), items, tl.num_programs(0), disable_licm=True):
         pair = item // blocks
         expert = tl.load(rows.experts + pair)
         pairs = tl.min(tl.where(chosen == expert, everyone, rows.count), 1)
@@ -202,10 +203,9 @@ def _sum_floats(
         in_depth = below(inner, c.depth, c.step)
         if c.transposed:
             places = columns[:, None] * c.depth + inner[None, :]
-            w = tl.load(values + places, in_width[:, None] & in_depth[None, :], 0.0)
         else:
-            places = inner[:, None] * width + columns[None, :]
-            w = tl.load(values + places, in_depth[:, None] & in_width[None, :], 0.0).T
+            places = columns[:, None] + inner[None, :] * width
+        w = tl.load(values + places, in_width[:, None] & in_depth[None, :], 0.0)
         y = dot(w, tl.load(x + inner[:, None], in_depth[:, None], 0.0), y)
     return y
 

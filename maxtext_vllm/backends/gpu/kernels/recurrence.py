@@ -31,8 +31,8 @@ from maxtext_vllm.utils.integers import cdiv, next_power_of_2
 
 _SHORT_STEP = 32  # Up to so many tokens, all go one at a time, which saves a launch.
 _PROGRAMS = 16  # For each multiprocessor.
-_CHUNK = tl.constexpr(32)
-_CHUNK_BITS = tl.constexpr(5)
+_CHUNK = tl.constexpr(16)  # Longer ones spill registers, and take more instructions for each token.
+_CHUNK_BITS = tl.constexpr(4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +105,7 @@ class GpuRecurrence:
         def run(c: _Rule, selected: Array, updated: Any, results: Any = ()) -> tuple[Array, ...]:
             owners, _, total = spread(selected.astype(jnp.int32), len(counts))
             each = c.value_heads * cdiv(c.value_dim, c.columns)
-            launch = self._launch(len(counts) * each, warps=8 if c.chunked else 4)
+            launch = self._launch(len(counts) * each)
             gates = joined, weights.log_rates, weights.step_bias
             operands = owners, total, sequences, mixed, gates
             return self.gpu.run(delta_rule, c, launch, operands, updated, results)
@@ -117,8 +117,8 @@ class GpuRecurrence:
             pool, output = run(dataclasses.replace(c, chunked=True), counts > 1, (pool, output))
         return output, cache._replace(keys=pool)
 
-    def _launch(self, items: int, warps: int = 4) -> Launch:
-        return Launch(min(items, _PROGRAMS * 4 // warps * self.gpu.multiprocessors), warps)
+    def _launch(self, items: int) -> Launch:
+        return Launch(min(items, _PROGRAMS * self.gpu.multiprocessors))
 
 
 def _constants(config: DeltaNetConfig, pool: Array, dtype: jnp.dtype) -> _Rule:
@@ -234,7 +234,8 @@ def delta_rule(
     parts: tl.constexpr = (c.value_dim + c.columns - 1) // c.columns
     each: tl.constexpr = c.value_heads * parts
     size: tl.constexpr = _CHUNK if c.chunked else 1
-    for item in range(tl.program_id(0), tl.load(total) * each, tl.num_programs(0)):
+    items = tl.load(total) * each
+    for item in tl.range(tl.program_id(0), items, tl.num_programs(0), disable_licm=True):
         index = tl.load(owners + item // each)
         first, count, source, target = _open(sequences, index, pool, c)
         head = item % each // parts
@@ -246,7 +247,7 @@ def delta_rule(
         state = tl.load(source + places, real & (tl.load(sequences.source + index) >= 0), 0.0)
         key_start = head // (c.value_heads // c.key_heads) * c.key_dim
         values = head * c.value_dim + columns
-        for start in range(0, count, size):
+        for start in tl.range(0, count, size, disable_licm=True):
             offsets = start + tl.arange(0, size)
             present = offsets < count
             tokens = first + offsets
