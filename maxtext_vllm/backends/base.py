@@ -94,7 +94,8 @@ class Backend:
         """Returns XLA's options for the sampler's program."""
         return {}
 
-    def linear_method(self, int8: bool) -> FloatLinearMethod:
+    def linear_method(self, int8: bool, rounds_input: bool = False) -> FloatLinearMethod:
+        """With `rounds_input`, an int8 head may take 8-bit activations, where that is faster."""
         return Int8LinearMethod(self) if int8 else UnquantizedLinearMethod(self)
 
     def scaled_method(self, layout: Layout, depth: int) -> PreparingMethod[CodedMatrix]:

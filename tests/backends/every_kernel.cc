@@ -48,6 +48,7 @@ void Products() {
   const auto fp8s = Codes<Fp8>(kSize, 0xf7);
   const auto int4s = Codes<Int4s>(kSize, ~0u);
   const auto fp4s = Codes<Fp4s>(kSize, ~0u);
+  const auto words = Codes<uint32_t>(kSize, ~0u);
   const decltype(Product::weights) formats[] = {
       floats.data(),
       pairs.data(),
@@ -57,7 +58,11 @@ void Products() {
       Coded<Fp8>{fp8s.data(), halves.data(), nullptr, kGroup},
       Coded<Int4s>{int4s.data(), scales.data(), nullptr, kGroup},
       Coded<Int4s, true>{int4s.data(), scales.data(), zeros.data(), kGroup},
-      Coded<Fp4s>{fp4s.data(), scales.data(), nullptr, kGroup}};
+      Coded<Fp4s>{fp4s.data(), scales.data(), nullptr, kGroup},
+      ByteCodes<8>{words.data(), floats.data(), nullptr, kDepth},
+      ByteCodes<8>{words.data(), scales.data(), nullptr, kGroup},
+      ByteCodes<4>{words.data(), scales.data(), nullptr, kGroup},
+      ByteCodes<4, true>{words.data(), scales.data(), zeros.data(), 2 * kGroup}};
   for (int32_t rows = 1; rows < 32; ++rows) {
     const int32_t sizes[] = {rows, 32 - rows};
     std::vector<float> out(33 * kWidth);

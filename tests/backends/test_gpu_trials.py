@@ -103,7 +103,7 @@ def test_each_check_passes_the_kernel_and_catches_a_wrong_one(name):
 
 @pytest.mark.slow
 def test_a_model_is_served_right_when_every_kernel_fails(log):
-    fixture = Fixture("qwen3.5")
+    fixture = Fixture("qwen3-next")
     keys = {"load_parameters_path": fixture.path, "model_name": fixture.model_name}
     names = "residual_norm", "position_heads", "top_experts", "product", "convolve"
     with serving_on(backend_with(refused=names)):

@@ -1,7 +1,6 @@
 """Each back end's products with quantized matrices, against NumPy on the decoded ones."""
 
 import functools
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -108,17 +107,26 @@ def by_definition(x, code, block):
 
 
 ROUNDED = [
-    (b, code, group) for b in ("xla", "gpu") for code in ("fp8", "int8") for group in (384, 128)
+    *(
+        (backend, Layout(code, group, F32, input_block=group))
+        for backend in ("xla", "gpu")
+        for code in ("fp8", "int8")
+        for group in (384, 128)
+    ),
+    ("cpu", Layout("int8", 384, F32, input_block=32)),
+    ("cpu", Layout("int8", 96, F16, input_block=32)),
+    ("cpu", Layout("int4", 32, BF16, input_block=32)),
+    ("cpu", Layout("int4", 384, F32, input_block=32)),
+    ("cpu", Layout("int4", 128, F16, has_zeros=True, input_block=32)),
 ]
 
 
-@pytest.mark.parametrize(("backend", "code", "group"), ROUNDED)
+@pytest.mark.parametrize(("backend", "layout"), ROUNDED, ids=str)
 @settings(max_examples=3)
 @given(sizes=st.lists(st.integers(0, 13), min_size=3, max_size=3), seed=st.integers(0, 2**16))
-def test_8_bit_activations_are_rounded_by_row_and_block(backend, code, group, sizes, seed):
-    layout = Layout(code, group, F32)
-    block = BACKENDS["gpu" if backend == "xla" else backend].input_block(layout, 384, F32)
-    assert block
+def test_8_bit_activations_are_rounded_by_row_and_block(backend, layout, sizes, seed):
+    assert library.available()
+    code, block = layout.code, layout.input_block
     matrices = random_matrix(layout, (3, 384, WIDTH), seed)
     rng = np.random.default_rng(seed)
     x = (rng.normal(size=(ROWS, 384)) * 10.0 ** rng.integers(-3, 3, (ROWS, 1))).astype(np.float32)
@@ -128,7 +136,7 @@ def test_8_bit_activations_are_rounded_by_row_and_block(backend, code, group, si
     expected = np.einsum("td,tdw->tw", rounded, decoded[owners])
     expected[sum(sizes) :] = 0
     x[-1, 7] = np.inf
-    method = BACKENDS[backend].scaled_method(replace(layout, input_block=block), 384)
+    method = BACKENDS[backend].scaled_method(layout, 384)
     with jax.default_device(jax.devices("cpu" if backend == "cpu" else None)[0]):
         dense, grouped = products(method)(x, matrices, np.array(sizes, np.int32))
     size = np.abs(rounded @ decoded[0]).max(axis=1, keepdims=True)

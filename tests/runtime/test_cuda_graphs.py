@@ -20,6 +20,7 @@ from tests.helpers.gpu_dumps import moving_launches
 from tests.helpers.models import slow_unless
 
 HYBRID = published.QWEN_35B | {"num_experts": 8, "num_experts_per_tok": 2, "vocab_size": 1024}
+OF_LAYERS = "cublas", "custom-call", "ffi", "loop_convert", "pallas", "psum", "triton"
 CASES = {
     "dense": (published.SMALL, "h100-1", {}),
     "tensor": (published.SMALL, "h100-2", {"tensor": 2}),
@@ -68,7 +69,8 @@ def test_a_decode_layers_launches(values, options, most, tmp_path):
     compiled(values, 8, deep, **options)
     assert 4 * 8 < read_dump(deep).total - read_dump(shallow).total <= 4 * most
     assert read_dump(deep)[1:] == (1, 0)
-    assert len(moving_launches(deep)) == len(moving_launches(shallow))
+    moving = moving_launches(deep)
+    assert len(moving) < 16 and not [name for name in moving if name.startswith(OF_LAYERS)]
 
 
 @pytest.mark.parametrize("name", [slow_unless(False, n, in_ci=n == "tensor") for n in CASES])
@@ -81,7 +83,7 @@ def test_a_pass_is_one_graph_and_no_layer_touches_a_buffer_that_moves(name, tmp_
     moving = moving_launches(deep)
     assert len(moving) < len(moving_launches(shallow)) + 4  # Not even one for each further layer.
     assert not [
-        name for name in moving if name.startswith(("custom-call", "ffi", "pallas", "psum"))
+        name for name in moving if name.startswith(OF_LAYERS)
     ]
 
 

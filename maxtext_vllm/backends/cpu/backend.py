@@ -13,7 +13,7 @@ from maxtext_vllm.backends.cpu import library
 from maxtext_vllm.backends.cpu.attention import CpuAttention
 from maxtext_vllm.backends.cpu.linear import PackedLinearMethod, PackedScaledMethod
 from maxtext_vllm.backends.cpu.lora import lora_matmul
-from maxtext_vllm.backends.cpu.matmul import ROWS_IN_WORD
+from maxtext_vllm.backends.cpu.matmul import INPUT_BLOCK, ROWS_IN_WORD
 from maxtext_vllm.backends.cpu.recurrence import CpuRecurrence
 from maxtext_vllm.backends.cpu.tree_attention import CpuTreeAttention
 from maxtext_vllm.backends.paged import PagedAttention
@@ -46,13 +46,20 @@ class CpuBackend(Backend):
         """
         return 1, 4, 16, 32, 64, 128, 256, 512
 
-    def linear_method(self, int8: bool) -> FloatLinearMethod:
-        return PackedLinearMethod(quantized=int8)
+    def linear_method(self, int8: bool, rounds_input: bool = False) -> FloatLinearMethod:
+        return PackedLinearMethod(int8, rounds_input and library.has_byte_dots() and not library.has_amx())
 
     def scaled_method(self, layout: Layout, depth: int) -> PreparingMethod[CodedMatrix]:
         if bits_of(layout.code) == 4 and math.gcd(layout.group, depth) % ROWS_IN_WORD:
             return super().scaled_method(layout, depth)
-        return PackedScaledMethod(layout.code)
+        return PackedScaledMethod(layout.code, layout.input_block > 0)
+
+    def input_block(self, layout: Layout, depth: int, dtype: jnp.dtype) -> int:
+        """Returns a short block, which costs a processor little, and keeps outliers to itself."""
+        integers = layout.code == "int4" or (layout.code == "int8" and not layout.has_zeros)
+        in_blocks = not (min(layout.group, depth) % INPUT_BLOCK or depth % (2 * INPUT_BLOCK))
+        by_amx = layout.code == "int8" and layout.group >= depth and library.has_amx()  # Exactly.
+        return INPUT_BLOCK if integers and in_blocks and library.has_byte_dots() and not by_amx else 0
 
     def lora_matmul(
         self, x: Array, products: Sequence[Array], stacks: LoraStacks, slots: Array

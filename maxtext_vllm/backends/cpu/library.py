@@ -45,6 +45,10 @@ def has_vnni() -> bool:
     return bool((library := _register()) and library.maxtext_has_vnni())
 
 
+def has_byte_dots() -> bool:
+    return bool((library := _register()) and library.maxtext_has_byte_dots())
+
+
 @functools.cache
 def _register() -> ctypes.CDLL | None:
     try:

@@ -18,7 +18,6 @@ from maxtext_vllm.quant.base import (
     put_part,
 )
 from maxtext_vllm.quant.coded import CodedMatrix
-from maxtext_vllm.quant.eight_bit import Quantized
 
 type PackedParts = tuple[Packed, ...]
 
@@ -50,6 +49,7 @@ class _PackedProducts(LinearMethod):
 @dataclasses.dataclass(frozen=True)
 class PackedLinearMethod(_PackedProducts, FloatLinearMethod):
     quantized: bool = False
+    rounds_input: bool = False
 
     def input_dtype(self, source: jnp.dtype, dtype: jnp.dtype) -> jnp.dtype:
         if self.quantized:
@@ -62,9 +62,8 @@ class PackedLinearMethod(_PackedProducts, FloatLinearMethod):
         matrices = _with_groups(matrix)
         if not self.quantized:
             return (matmul.pack(matrices),)
-        rounded = Quantized.of(matrices, (1,))
-        coded = CodedMatrix("int8", matrices.shape[1], rounded.values, rounded.scales)
-        return (matmul.pack_coded(coded),)
+        rounds_input = self.rounds_input and not matrices.shape[1] % (2 * matmul.INPUT_BLOCK)
+        return (matmul.pack_coded(CodedMatrix.rounded(matrices, "int8"), rounds_input),)
 
     def prepare_table(self, table: Array) -> PackedParts:
         return self.prepare(table.T, depth_shards=1)
@@ -79,9 +78,10 @@ class PackedLinearMethod(_PackedProducts, FloatLinearMethod):
 @dataclasses.dataclass(frozen=True)
 class PackedScaledMethod(_PackedProducts, PreparingMethod[CodedMatrix]):
     code: Code
+    rounds_input: bool = False
 
     def prepare(self, matrix: CodedMatrix, depth_shards: int) -> PackedParts:
-        return (matmul.pack_coded(jax.tree.map(_with_groups, matrix)),)
+        return (matmul.pack_coded(jax.tree.map(_with_groups, matrix), self.rounds_input),)
 
 
 def _with_groups(matrix: Array) -> Array:

@@ -7,6 +7,9 @@ eight rows to a word, the first row lowest, and integers with 8 added.
 
 AMX and VNNI multiply a word of several rows at once. Where the processor has them, a word holds two
 rows of bfloat16s, or four of int8s with 128 added, and each half of a panel is contiguous.
+
+For inputs in 8 bits, a word holds four rows of int8s with 128 added, in whole panels. Of 4-bit
+integers, with 8 added, the low halves of its bytes hold four rows, and the high halves those 32 on.
 """
 
 import dataclasses
@@ -23,12 +26,14 @@ from maxtext_vllm.quant.coded import CodedMatrix, bits_of
 
 PANEL = 32
 ROWS_IN_WORD = 8
+INPUT_BLOCK = 32
 DTYPES = (jnp.bfloat16, jnp.float32)
 
 _TILE_ROWS = 16  # Of words.
 _MOST_INT8_DEPTH = 2**15  # Its sums fit 32 bits.
 # A code and the rows in a word, in the order of handlers.cc.
 _FORMATS = (None, 1), ("int8", 1), ("fp8", 1), ("int4", 8), ("fp4", 8), (None, 2), ("int8", 4)
+_ROUNDING = "int8", "int4"  # Those with a rounded input follow.
 
 
 @jax.tree_util.register_dataclass
@@ -42,6 +47,13 @@ class Packed:
     scales: Array | None = None
     zeros: Array | None = None
     rows_in_word: int = dataclasses.field(default=1, metadata={"static": True})
+    rounds_input: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def format(self) -> int:
+        if self.rounds_input:
+            return len(_FORMATS) + _ROUNDING.index(self.code)
+        return _FORMATS.index((self.code, self.rows_in_word))
 
 
 def pack(matrices: Float[Array, "groups depth width"]) -> Packed:
@@ -56,7 +68,7 @@ def pack(matrices: Float[Array, "groups depth width"]) -> Packed:
     return Packed(panels, width)
 
 
-def pack_coded(matrices: CodedMatrix) -> Packed:
+def pack_coded(matrices: CodedMatrix, rounds_input: bool = False) -> Packed:
     """Packs quantized matrices for the kernel.
 
     They must have a first axis of groups, and no short or scattered group of rows.
@@ -64,6 +76,15 @@ def pack_coded(matrices: CodedMatrix) -> Packed:
     codes = matrices.codes
     width = codes.shape[-1]
     scales = _panels(matrices.scales)
+    zeros = None if matrices.zeros is None else _panels(matrices.zeros)
+    if rounds_input:
+        bits = bits_of(matrices.code)
+        unsigned = jax.lax.bitcast_convert_type(codes, jnp.uint8) ^ 2 ** (bits - 1)
+        if bits == 4:
+            low, high = jnp.unstack(unsigned.reshape(len(codes), -1, 2, INPUT_BLOCK * width), axis=2)
+            unsigned = (low | high << 4).reshape(len(codes), -1, width)
+        panels = _panels(_words(unsigned, 4))
+        return Packed(panels, width, matrices.code, scales, zeros, 32 // bits, rounds_input=True)
     if _suits_vnni(matrices):
         words = _words(jax.lax.bitcast_convert_type(codes, jnp.uint8) ^ 128, 4)
         return Packed(_halves(_panels(words)), width, "int8", scales, rows_in_word=4)
@@ -71,7 +92,6 @@ def pack_coded(matrices: CodedMatrix) -> Packed:
     if bits_of(matrices.code) == 4:
         rows = ROWS_IN_WORD
         codes = _words(codes ^ 8 if matrices.code == "int4" else codes, rows)
-    zeros = None if matrices.zeros is None else _panels(matrices.zeros)
     return Packed(_panels(codes), width, matrices.code, scales, zeros, rows)
 
 
@@ -111,7 +131,7 @@ def _halves(panels: Array) -> Array:
 
 def columns(weights: Packed, ids: Int[Array, " n"]) -> Float[Array, "n depth"]:
     """Returns columns of the first matrix, so that a tied head is also the embedding table."""
-    panel = PANEL if weights.rows_in_word == 1 else PANEL // 2
+    panel = weights.panels.shape[-1] if weights.rows_in_word > 1 else PANEL
     picked = weights.panels[0, ids // panel, :, ids % weights.panels.shape[-1]]
     if weights.rows_in_word == 2:
         pairs = jnp.stack([picked << 16, picked >> 16 << 16], axis=-1)
@@ -144,7 +164,7 @@ def matmul(
             raise ValueError(f"{x.shape} in {sizes.shape} groups does not fit {groups} x {depth}")
         optional = (jnp.zeros(0) if a is None else a for a in (each.scales, each.zeros))
         operands += [each.panels, *optional]
-    codes = np.array([_FORMATS.index((each.code, each.rows_in_word)) for each in weights], np.int32)
+    codes = np.array([each.format for each in weights], np.int32)
     results = [jax.ShapeDtypeStruct((len(x), each.width), jnp.float32) for each in weights]
     call = jax.ffi.ffi_call("maxtext_matmul", results)
     return call(x.astype(jnp.float32), sizes.astype(jnp.int32), *operands, codes=codes)

@@ -118,7 +118,9 @@ class WeightPreparer:
         self.dtype = jnp.dtype(settings.dtype or default_dtype(mesh.devices.flat[0]))
         self.weight_dtype = jnp.dtype(settings.weight_dtype or self.dtype)
         self.backend = serving_backend(mesh, self.dtype)
-        self.method = self.backend.linear_method(int8=settings.quantization == "int8")
+        self.method = self.backend.linear_method(
+            settings.quantization == "int8", bool(settings.quantize_activations)
+        )
         model = Transformer(config)
         self.declared = weights(model)
         self.specs = serving_specs(model)

@@ -35,7 +35,7 @@ Weights WithScales(const Any& codes, const Any& scales, const Any& zeros, int64_
                              depth / scales.dimensions()[2]};
 }
 
-enum Code { kFloats, kInt8, kFp8, kInt4, kFp4, kBf16Pairs, kInt8Quads };
+enum Code { kFloats, kInt8, kFp8, kInt4, kFp4, kBf16Pairs, kInt8Quads, kInt8Bytes, kInt4Bytes };
 
 std::optional<Weights> WeightsOf(int code, Any panels, Any scales, Any zeros, int64_t depth) {
   const ffi::DataType type = panels.element_type();
@@ -53,8 +53,20 @@ std::optional<Weights> WeightsOf(int code, Any panels, Any scales, Any zeros, in
     if (!kHasVnni || depth % 64) return std::nullopt;
     return Int8Quads{Data<uint32_t>(panels), ScalesOf(scales)};
   }
-  const int64_t step = type == ffi::U32 ? 8 : 1;
   if (scales.dimensions().size() != 4) return std::nullopt;
+  if (code == kInt8Bytes || code == kInt4Bytes) {
+    if (depth % (2 * kBlock) || depth % (scales.dimensions()[2] * kBlock)) return std::nullopt;
+    const auto with = [&](auto weights) {
+      return weights = {Data<uint32_t>(panels), ScalesOf(scales), Data<int8_t>(zeros),
+                        depth / scales.dimensions()[2]};
+    };
+    if (!zeros.element_count()) {
+      return code == kInt8Bytes ? Weights(with(ByteCodes<8>{})) : with(ByteCodes<4>{});
+    }
+    if (code == kInt8Bytes || zeros.element_count() != scales.element_count()) return std::nullopt;
+    return with(ByteCodes<4, true>{});
+  }
+  const int64_t step = type == ffi::U32 ? 8 : 1;
   if (depth % (scales.dimensions()[2] * step)) return std::nullopt;
   if (zeros.element_count() == 0) {
     if (code == kInt8 && type == ffi::S8) return WithScales<int8_t>(panels, scales, zeros, depth);
@@ -232,5 +244,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 extern "C" void maxtext_start_threads(int threads) { Pool::Get().Start(threads); }
 extern "C" int maxtext_has_amx() { return HasAmx(); }
 extern "C" int maxtext_has_vnni() { return kHasVnni; }
+extern "C" int maxtext_has_byte_dots() { return kHasByteDots; }
 
 }  // namespace maxtext

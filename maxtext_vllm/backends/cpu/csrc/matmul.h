@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "blocks.h"
+#include "byte_matmul.h"
 #include "coded_tiles.h"
 #include "panels.h"
 #include "word_matmul.h"
@@ -176,7 +177,8 @@ inline void FloatMatmul(const float* x, const std::vector<Product>& products, co
     Inputs& inputs = Inputs::OfThisThread(call, blocks[block], x, depth, has_int4s);
     const auto multiply = [&](const auto& weights) {
       using Weights = std::decay_t<decltype(weights)>;
-      if constexpr (!std::is_same_v<Weights, Bf16Pairs> && !std::is_same_v<Weights, Int8Quads>) {
+      if constexpr (!std::is_same_v<Weights, Bf16Pairs> && !std::is_same_v<Weights, Int8Quads> &&
+                    !kTakesBytes<Weights>) {
         Multiply(inputs, weights, product, panels...);
       }
     };
@@ -187,12 +189,15 @@ inline void FloatMatmul(const float* x, const std::vector<Product>& products, co
 // Each out[rows, width]: every group's rows of x times its own weights; then zeros.
 inline void GroupedMatmul(const float* x, const std::vector<Product>& products,
                           const Groups& groups, int64_t depth) {
-  std::vector<Product> pairs, quads, others;
+  std::vector<Product> pairs, quads, bytes, others;
   for (const Product& product : products) {
     float* const out = product.out;
     std::fill(out + groups.Live() * product.width, out + groups.rows * product.width, 0.0f);
+    const bool takes_bytes =
+        std::visit([](auto weights) { return kTakesBytes<decltype(weights)>; }, product.weights);
     (std::holds_alternative<Bf16Pairs>(product.weights)   ? pairs
      : std::holds_alternative<Int8Quads>(product.weights) ? quads
+     : takes_bytes                                        ? bytes
                                                           : others)
         .push_back(product);
   }
@@ -202,6 +207,7 @@ inline void GroupedMatmul(const float* x, const std::vector<Product>& products,
 #ifdef MAXTEXT_VNNI
   WordMatmul<Int8Digits>(x, quads, groups, depth);
 #endif
+  ByteMatmul(x, bytes, groups, depth);
   FloatMatmul(x, others, groups, depth);
 }
 

@@ -48,10 +48,20 @@ struct Int8Quads {
   Scales scales;
 };
 
+// Integers for inputs in 8 bits, which are rounded in blocks.
+template <int kBits, bool kHasZeros = false>
+struct ByteCodes {
+  const uint32_t* words;
+  Scales scales;
+  const int8_t* zeros;
+  int64_t group_size;
+};
+
 // One of the matrices that the same rows are multiplied by, and its result.
 struct Product {
   std::variant<const uint32_t*, const Half*, const float*, Coded<int8_t>, Coded<int8_t, true>,
-               Coded<Fp8>, Coded<Int4s>, Coded<Int4s, true>, Coded<Fp4s>, Bf16Pairs, Int8Quads>
+               Coded<Fp8>, Coded<Int4s>, Coded<Int4s, true>, Coded<Fp4s>, Bf16Pairs, Int8Quads,
+               ByteCodes<8>, ByteCodes<4>, ByteCodes<4, true>>
       weights;
   int64_t width;
   float* out;

@@ -145,6 +145,18 @@ INLINE void Store(Fp8* to, float bits) { *to = Fp8{static_cast<uint8_t>(bits)}; 
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// Combines a vector's lanes, by halves.
+template <int kCount = kLanes, class V, class Combine>
+INLINE auto Fold(V lanes, Combine combine) {
+  if constexpr (kCount == 2) {
+    return combine(lanes[0], lanes[1]);
+  } else {
+    typedef std::decay_t<decltype(lanes[0])> Part __attribute__((vector_size(sizeof(V) / 2)));
+    const char* const bytes = reinterpret_cast<const char*>(&lanes);
+    return Fold<kCount / 2>(combine(Read<Part>(bytes), Read<Part>(bytes + sizeof(Part))), combine);
+  }
+}
+
 // e^x for x <= 0, to about 2e-7; 0 below e^-87; NaN stays NaN.
 INLINE Floats Exp(Floats x) {
   const Floats shifted = x * 1.44269504f + 12582912.0f;  // Adding 1.5 * 2^23 rounds to an integer.
