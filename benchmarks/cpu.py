@@ -12,11 +12,11 @@ from pathlib import Path
 from benchmarks.common import MODEL, TABLES, machine
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
-_PEERS = "vllm llama.cpp-f16 transformers tunix maxengine vllm-int8 llama.cpp-q8_0"
+_PEERS = "vllm llama.cpp-f16 transformers tunix maxengine vllm-w8a8 llama.cpp-q8_0 vllm-int8"
 # Each benchmark's flags. Its tables go between the page's two comments that have its name.
 BENCHMARKS = {
     "throughput": (
-        f"--engines {_PEERS} --first-model-only transformers tunix maxengine --rounds 3 "
+        f"--engines {_PEERS} --first-model-only transformers tunix maxengine vllm-int8 --rounds 3 "
         "--slow-rounds 1 --llama-cpp {llama_cpp} --out {folder}"
     ),
     "four_bit": "--rounds 9 --llama-cpp {llama_cpp}",
@@ -29,6 +29,7 @@ BENCHMARKS = {
     "rl": "--threads --rounds 3",
     "load_memory": "",
     "accuracy": "",
+    "perplexity": "--llama-cpp {llama_cpp}",
 }
 
 

@@ -1,6 +1,7 @@
 """Decode with 4-bit weights, through vLLM, against llama.cpp's Q4_0. Prefill is left out.
 
-Both have a 16-bit scale for every 32 weights, and an 8-bit table that is also the output head.
+Both have the same codes, with a 16-bit scale for every 32, and an 8-bit table that is also the
+output head. Both round activations to 8 bits.
 """
 
 import argparse
@@ -22,7 +23,7 @@ PROMPT = 128
 
 
 def write_int4(model: str, folder: Path) -> None:
-    """Rounded to the nearest, and packed by compressed-tensors."""
+    """Rounded as Q4_0 is, with each group's largest number at -8. compressed-tensors packs it."""
     import torch
     from compressed_tensors.compressors import pack_to_int32
     from safetensors.torch import load_file, save_file
@@ -33,10 +34,10 @@ def write_int4(model: str, folder: Path) -> None:
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         weight = tensors.pop(name)
         groups = weight.float().reshape(len(weight), -1, GROUP)
-        scales = (groups.abs().amax(-1, keepdim=True) / 7.5).bfloat16()
-        codes = (groups / scales).round().clamp(-8, 7).to(torch.int8)
+        scales = groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8
+        codes = (groups / scales + 0.5).floor().clamp(-8, 7).to(torch.int8)
         tensors[f"{name}_packed"] = pack_to_int32(codes.reshape(weight.shape), 4)
-        tensors[f"{name}_scale"] = scales[..., 0]
+        tensors[f"{name}_scale"] = scales[..., 0].half()
         tensors[f"{name}_shape"] = torch.tensor(weight.shape)
     save_file(tensors, folder / "model.safetensors")
     weights = {"num_bits": 4, "strategy": "group", "group_size": GROUP}
@@ -55,7 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODELS[-1])
     parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--sequences", type=int, nargs="+", default=[1])
+    parser.add_argument("--sequences", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--llama-cpp", type=Path, required=True, help="as for `throughput`")
     args = parser.parse_args()
     gguf = llama_cpp.gguf(args.llama_cpp, args.model, "q4_0")
@@ -80,7 +81,8 @@ def main() -> None:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         write_int4(args.model, Path(folder))
-        llm = LLM(folder, quantization="int8")
+        settings = {"maxtext_config": {"quantize_activations": True}}
+        llm = LLM(folder, quantization="int8", additional_config=settings)
         for count in args.sequences:
             flash = max((theirs(count, flash), flash) for flash in ("on", "off"))[1]
             turns = [(ours(llm, count), theirs(count, flash)) for _ in range(args.rounds)]

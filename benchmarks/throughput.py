@@ -21,6 +21,9 @@ from maxtext_vllm.weights.hub import ModelFiles
 ENGINES = {
     "vllm": workloads.through_vllm,
     "llama.cpp-f16": functools.partial(llama_cpp.at_its_best, precision="f16"),
+    "vllm-w8a8": functools.partial(
+        workloads.through_vllm, quantization="int8", quantize_activations=True
+    ),
     "vllm-int8": functools.partial(workloads.through_vllm, quantization="int8"),
     "llama.cpp-q8_0": functools.partial(llama_cpp.at_its_best, precision="q8_0"),
     "maxengine": workloads.through_maxengine,
@@ -29,13 +32,14 @@ ENGINES = {
 }
 TITLES = {
     "vllm": "Ours",
-    "vllm-int8": "Ours, `quantization=int8`",
+    "vllm-w8a8": "Ours",
+    "vllm-int8": "Ours, with exact activations",
     "llama.cpp-f16": "llama.cpp f16",
     "llama.cpp-q8_0": "llama.cpp q8_0",
     "maxengine": "Our MaxEngine",
     "tunix": "Tunix's sampler",
 }
-EIGHT_BIT = ("vllm-int8", "llama.cpp-q8_0")
+EIGHT_BIT = ("vllm-w8a8", "vllm-int8", "llama.cpp-q8_0")
 SLOW = ("transformers", "tunix")
 TURNS = {"single": 4}  # In a round. It takes a second or two, and so is the noisiest.
 
@@ -86,7 +90,7 @@ def table(results: dict[str, Rates], engines: list[str], hardware: Hardware | No
         reached = "{:.0f} GB/s and {:.0f} GFLOP/s".format(*(each / 1e9 for each in hardware))
         report([*header, "Of the limit"], rows, f"With 16-bit weights. XLA reaches {reached}")
     else:
-        report(header, rows, "With 8-bit weights")
+        report(header, rows, "With 8-bit weights and activations")
 
 
 def main() -> None:

@@ -46,7 +46,7 @@ def rate(generate: Generate, workload: Workload, clock: Callable[..., float] = t
     return counts[0] / seconds
 
 
-def through_vllm(model: str, **maxtext_config: str) -> Generate:
+def through_vllm(model: str, **maxtext_config: Any) -> Generate:
     from vllm import LLM, SamplingParams
 
     llm = LLM(model, additional_config={"maxtext_config": maxtext_config})

@@ -4,6 +4,7 @@
 #include <random>
 
 #include "attention.h"
+#include "fused.h"
 #include "lora.h"
 #include "matmul.h"
 #include "recurrence.h"
@@ -106,6 +107,28 @@ void Attention(int64_t window, float soft_cap) {
   Emit(out);
 }
 
+void Fused() {
+  constexpr int kTokens = 20, kDim = 48, kWidth = 45;
+  const auto x = Numbers(kTokens * kDim), y = Numbers(x.size()), scale = Numbers(kDim);
+  std::vector<float> out(x.size()), other(out), keys(2 * kDim * 16), values(keys);
+  const RmsNorm norm{scale.data(), kDim, 1e-3f, 1};
+  AddAndNorm(norm, x.data(), y.data(), kTokens, other.data(), out.data());
+  Emit(out);
+
+  const int32_t starts[] = {0, kTokens}, lengths[] = {kTokens}, table[] = {1, 0};
+  const auto frequencies = Numbers(20, 40, 41);
+  Heads{{x.data(), y.data(), x.data(), nullptr, nullptr, keys.data(), values.data(), nullptr, starts,
+         lengths, table, out.data(), kTokens, 1, 2, 1, 1, kDim, kDim, 16},
+        norm, norm, frequencies.data(), 20, kDim, 1.5f, false}
+      .Run();
+  for (const auto& each : {out, keys}) Emit(each);
+
+  const auto gate = Numbers(kDim * 64), up = Numbers(gate.size());
+  GroupedMatmul(x.data(), {{gate.data(), kWidth, out.data(), true}, {up.data(), kWidth, other.data()}},
+                {lengths, 1, kTokens}, kDim);
+  Emit(out);
+}
+
 void Recurrence() {
   constexpr int kTokens = 9, kChannels = 2 * (2 * 16 + 2 * 20), kPageBytes = 1 << 14;
   const int32_t starts[] = {0, 8, 9}, sources[] = {-1, 1}, targets[] = {0, 1};
@@ -156,6 +179,7 @@ int main(int, char** arguments) {
   Attention<uint16_t>(9, 3);
   Attention<int8_t>(0, 0);
   Attention<Fp8>(0, 0);
+  Fused();
   Recurrence();
   Lora();
   Trees();

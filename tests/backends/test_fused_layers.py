@@ -1,4 +1,4 @@
-"""The GPU's fused kernels against their plain twins: on a GPU if there is one, else interpreted."""
+"""The fused kernels against their plain twins. With no GPU here, its kernels are interpreted."""
 
 import dataclasses
 import functools
@@ -11,6 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from maxtext_vllm.backends.base import Backend
+from maxtext_vllm.backends.cpu import library
+from maxtext_vllm.backends.cpu.backend import CpuBackend
 from maxtext_vllm.backends.gpu.backend import GpuBackend
 from maxtext_vllm.backends.paged import quarantine, stack_parts, write_tokens
 from maxtext_vllm.backends.self_check import random_matrix
@@ -36,6 +38,7 @@ from tests.helpers.models import assert_close
 from tests.helpers.runners import gpu
 
 GPU = GpuBackend(gpu=gpu(), kernels="triton", gives_way=False)
+CPU = CpuBackend()
 PLAIN = Backend()
 F32 = jnp.dtype("float32")
 SEEDS = st.integers(0, 2**16)
@@ -210,3 +213,64 @@ def test_a_large_float_matrix_stays_with_cublas():
     x, matrix = (jax.ShapeDtypeStruct((rows, 4096), jnp.bfloat16) for rows in (8, 4096))
     backend = dataclasses.replace(GPU, kernels="auto")
     assert backend.gated_matmul(x, served(backend, None, matrix), "silu", None) is None
+
+
+@pytest.fixture
+def on_cpu():
+    assert library.available()
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.mark.parametrize("size", [7, 70, 576])
+def test_the_cpus_residual_and_norm(size, on_cpu):
+    rng = np.random.default_rng(0)
+    x, update = rng.normal(size=(2, 37, size)).astype("f")
+    arguments = Norm(1e-2, offset=1.0), x, update, rng.normal(size=size).astype("f")
+    (total, normed), expected = (each.add_and_norm(*arguments) for each in (CPU, PLAIN))
+    np.testing.assert_array_equal(total, expected[0])
+    np.testing.assert_allclose(normed, expected[1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["plain", "normed, gated and part turned", "interleaved"])
+@pytest.mark.parametrize("start", [6, 1_000_000])
+def test_the_cpus_norms_rope_and_write(name, start, on_cpu):
+    config, rng = dataclasses.replace(HEADS[name][0], unit_qk=False), np.random.default_rng(0)
+    norm, kernel, dim = (
+        Norm(1e-3, offset=0.5),
+        CPU.paged_attention(config, F32, 16, None),
+        config.head_dim,
+    )
+    q = rng.normal(size=(32, 6, dim * (1 + config.output_gate))).astype("f")
+    k, v = rng.normal(size=(2, 32, 3, dim)).astype("f")
+    k[2, 1, 3], v[4, 0, 1] = np.inf, np.nan
+    heads = Heads(q, k, v, *rng.normal(size=(2 * config.qk_norm, dim)).astype("f"))
+    cache = jax.tree.map(lambda like: np.full((4, *like.shape), 3, "f"), kernel.page(config, F32))
+    pages = [0] * (start // 16) + [3, 1]
+    batch = forward_batch(
+        [SequenceChunk([0] * 20, start, pages), SequenceChunk([0] * 2, 0, [2])], 32, 3, len(pages)
+    )
+    ours, written = CPU.position_and_write(config, norm, heads, kernel, cache, batch)
+    q, k, v, *_ = positioned(config, norm, heads, batch.positions)
+    near = batch._replace(
+        seq_lens=batch.seq_lens % 16 + np.int32([16, 0, 0]),
+        block_tables=np.int32([[3, 1], [2, 0], [0, 0]]),
+    )
+    _, expected = kernel(config, q, *quarantine(config, k, v), None, cache, near)
+    assert_close(ours[:22], q[:22], 1e-5)
+    for found, wanted in zip(written[:2], expected[:2], strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 9, 130])
+@pytest.mark.parametrize(
+    "layout", [None, Layout("int8", 64, F32), Layout("int4", 32, F32, input_block=32)]
+)
+def test_the_cpus_gate(layout, rows, on_cpu):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows + 1, 64)).astype("f") * 10.0 ** rng.integers(-2, 2, (rows + 1, 1))
+    method = CPU.scaled_method(layout, 64) if layout else CPU.linear_method(int8=False)
+    arrays = tuple(method.prepare(matrix_of(layout, rng, 64, 900 + 7), 1)[0] for _ in range(2))
+    found = CPU.gated_matmul(x.astype("f"), ServingMatrix(arrays, method), "silu", rows)
+    expected = gated("silu", *method.matmul(x.astype("f"), arrays, [907] * 2, rows, False))
+    np.testing.assert_allclose(found, expected, rtol=2e-6, atol=1e-30)

@@ -82,9 +82,7 @@ def test_a_pass_is_one_graph_and_no_layer_touches_a_buffer_that_moves(name, tmp_
     assert read_dump(deep).total > read_dump(shallow).total + 4 * 8
     moving = moving_launches(deep)
     assert len(moving) < len(moving_launches(shallow)) + 4  # Not even one for each further layer.
-    assert not [
-        name for name in moving if name.startswith(OF_LAYERS)
-    ]
+    assert not [name for name in moving if name.startswith(OF_LAYERS)]
 
 
 @pytest.mark.slow

@@ -9,18 +9,20 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from maxtext_vllm.backends.base import Backend
-from maxtext_vllm.backends.cpu import library
+from maxtext_vllm.backends.cpu import fused, library
 from maxtext_vllm.backends.cpu.attention import CpuAttention
-from maxtext_vllm.backends.cpu.linear import PackedLinearMethod, PackedScaledMethod
+from maxtext_vllm.backends.cpu.linear import PackedLinearMethod, PackedProducts, PackedScaledMethod
 from maxtext_vllm.backends.cpu.lora import lora_matmul
 from maxtext_vllm.backends.cpu.matmul import INPUT_BLOCK, ROWS_IN_WORD
 from maxtext_vllm.backends.cpu.recurrence import CpuRecurrence
 from maxtext_vllm.backends.cpu.tree_attention import CpuTreeAttention
-from maxtext_vllm.backends.paged import PagedAttention
+from maxtext_vllm.backends.paged import KVPages, PagedAttention
 from maxtext_vllm.backends.recurrence import PagedRecurrence
+from maxtext_vllm.backends.xla.heads import Heads
 from maxtext_vllm.lora.method import LoraStacks
-from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig
-from maxtext_vllm.quant.base import FloatLinearMethod, PreparingMethod
+from maxtext_vllm.model.architecture import Activation, AttentionConfig, DeltaNetConfig, Norm
+from maxtext_vllm.model.batch import ForwardBatch
+from maxtext_vllm.quant.base import FloatLinearMethod, PreparingMethod, ServingMatrix
 from maxtext_vllm.quant.coded import CodedMatrix, Layout, bits_of
 from maxtext_vllm.quant.eight_bit import EightBit
 from maxtext_vllm.utils import host
@@ -38,6 +40,7 @@ class CpuTrainingBackend(Backend):
 class CpuBackend(Backend):
     name = "CPU"
     matmul_name = "the CPU kernel"
+    fused_residual_tokens = 512
 
     def token_buckets(self, dtype: jnp.dtype) -> tuple[int, ...]:
         """Returns a few small sizes.
@@ -47,7 +50,9 @@ class CpuBackend(Backend):
         return 1, 4, 16, 32, 64, 128, 256, 512
 
     def linear_method(self, int8: bool, rounds_input: bool = False) -> FloatLinearMethod:
-        return PackedLinearMethod(int8, rounds_input and library.has_byte_dots() and not library.has_amx())
+        return PackedLinearMethod(
+            int8, rounds_input and library.has_byte_dots() and not library.has_amx()
+        )
 
     def scaled_method(self, layout: Layout, depth: int) -> PreparingMethod[CodedMatrix]:
         if bits_of(layout.code) == 4 and math.gcd(layout.group, depth) % ROWS_IN_WORD:
@@ -59,7 +64,37 @@ class CpuBackend(Backend):
         integers = layout.code == "int4" or (layout.code == "int8" and not layout.has_zeros)
         in_blocks = not (min(layout.group, depth) % INPUT_BLOCK or depth % (2 * INPUT_BLOCK))
         by_amx = layout.code == "int8" and layout.group >= depth and library.has_amx()  # Exactly.
-        return INPUT_BLOCK if integers and in_blocks and library.has_byte_dots() and not by_amx else 0
+        return (
+            INPUT_BLOCK if integers and in_blocks and library.has_byte_dots() and not by_amx else 0
+        )
+
+    def gated_matmul(
+        self, x: Array, matrices: ServingMatrix, activation: Activation, num_tokens: Array | None
+    ) -> Array | None:
+        method, arrays = matrices.method, matrices.arrays
+        if activation != "silu" or not isinstance(method, PackedProducts):
+            return None
+        return method.silu_gated(x, arrays, num_tokens)
+
+    def add_and_norm(
+        self, norm: Norm, x: Array, update: Array, scale: Array
+    ) -> tuple[Array, Array]:
+        if x.dtype == update.dtype == jnp.float32:
+            return fused.add_and_norm(norm, x, update, scale)
+        return super().add_and_norm(norm, x, update, scale)
+
+    def position_and_write(
+        self,
+        config: AttentionConfig,
+        norm: Norm,
+        projected: Heads,
+        kernel: PagedAttention,
+        cache: KVPages,
+        batch: ForwardBatch,
+    ) -> tuple[Array, KVPages] | None:
+        if isinstance(kernel, CpuAttention) and fused.can_position(config, projected, cache):
+            return fused.position_and_write(config, norm, projected, cache, batch)
+        return None
 
     def lora_matmul(
         self, x: Array, products: Sequence[Array], stacks: LoraStacks, slots: Array

@@ -25,7 +25,10 @@ from maxtext_vllm.utils import host
 logger = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).parent / "csrc"
-_KERNELS = "matmul lora attention recurrence reserve tree_attention tree_attention_backward".split()
+_KERNELS = """
+    add_and_norm attention heads lora matmul recurrence reserve tree_attention
+    tree_attention_backward
+""".split()
 
 
 def wanted() -> bool:

@@ -22,7 +22,7 @@ from maxtext_vllm.quant.coded import CodedMatrix
 type PackedParts = tuple[Packed, ...]
 
 
-class _PackedProducts(LinearMethod):
+class PackedProducts(LinearMethod):
     def fuse(
         self, fused: Arrays | None, part: PackedParts, index: int, widths: tuple[int, ...]
     ) -> Arrays:
@@ -40,6 +40,10 @@ class _PackedProducts(LinearMethod):
         rows = jnp.asarray(len(x) if num_tokens is None else num_tokens)
         return matmul.matmul(x, arrays, rows.reshape(1))
 
+    def silu_gated(self, x: Array, arrays: PackedParts, num_tokens: Array | None) -> Array:
+        rows = jnp.asarray(len(x) if num_tokens is None else num_tokens)
+        return matmul.matmul(x, arrays, rows.reshape(1), gated=True)[0]
+
     def grouped_matmul(
         self, x: Array, arrays: PackedParts, widths: Sequence[int], group_sizes: Array
     ) -> Sequence[Array]:
@@ -47,7 +51,7 @@ class _PackedProducts(LinearMethod):
 
 
 @dataclasses.dataclass(frozen=True)
-class PackedLinearMethod(_PackedProducts, FloatLinearMethod):
+class PackedLinearMethod(PackedProducts, FloatLinearMethod):
     quantized: bool = False
     rounds_input: bool = False
 
@@ -76,7 +80,7 @@ class PackedLinearMethod(_PackedProducts, FloatLinearMethod):
 
 
 @dataclasses.dataclass(frozen=True)
-class PackedScaledMethod(_PackedProducts, PreparingMethod[CodedMatrix]):
+class PackedScaledMethod(PackedProducts, PreparingMethod[CodedMatrix]):
     code: Code
     rounds_input: bool = False
 

@@ -81,7 +81,9 @@ def pack_coded(matrices: CodedMatrix, rounds_input: bool = False) -> Packed:
         bits = bits_of(matrices.code)
         unsigned = jax.lax.bitcast_convert_type(codes, jnp.uint8) ^ 2 ** (bits - 1)
         if bits == 4:
-            low, high = jnp.unstack(unsigned.reshape(len(codes), -1, 2, INPUT_BLOCK * width), axis=2)
+            low, high = jnp.unstack(
+                unsigned.reshape(len(codes), -1, 2, INPUT_BLOCK * width), axis=2
+            )
             unsigned = (low | high << 4).reshape(len(codes), -1, width)
         panels = _panels(_words(unsigned, 4))
         return Packed(panels, width, matrices.code, scales, zeros, 32 // bits, rounds_input=True)
@@ -150,11 +152,15 @@ def columns(weights: Packed, ids: Int[Array, " n"]) -> Float[Array, "n depth"]:
 
 
 def matmul(
-    x: Float[Array, "rows depth"], weights: Sequence[Packed], sizes: Int[Array, " groups"]
+    x: Float[Array, "rows depth"],
+    weights: Sequence[Packed],
+    sizes: Int[Array, " groups"],
+    gated: bool = False,
 ) -> Sequence[Float[Array, "rows width"]]:
     """Computes `jax.lax.ragged_dot` with each of `weights`, in float32 and in one parallel loop.
 
-    Rows past the last group cost nothing and give zeros.
+    Rows past the last group cost nothing and give zeros. If two matrices are `gated`, the first
+    result is the SiLU of its product, times the second's.
     """
     operands = []
     for each in weights:
@@ -167,4 +173,4 @@ def matmul(
     codes = np.array([each.format for each in weights], np.int32)
     results = [jax.ShapeDtypeStruct((len(x), each.width), jnp.float32) for each in weights]
     call = jax.ffi.ffi_call("maxtext_matmul", results)
-    return call(x.astype(jnp.float32), sizes.astype(jnp.int32), *operands, codes=codes)
+    return call(x.astype(jnp.float32), sizes.astype(jnp.int32), *operands, codes=codes, gated=gated)

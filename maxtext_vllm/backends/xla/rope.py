@@ -47,8 +47,11 @@ def rotate(
 def cos_and_sin(positions: Int[Array, "*tokens"], rope: Rope, dim: int) -> tuple[Array, Array]:
     """Returns `[*tokens, dim / 2]` of each, times the scaling's amplitude."""
     angles = positions[..., None].astype(jnp.float32) * frequencies(rope, dim)
-    amplitude = rope.scaling.amplitude if isinstance(rope.scaling, YarnScaling) else 1.0
-    return jnp.cos(angles) * amplitude, jnp.sin(angles) * amplitude
+    return jnp.cos(angles) * amplitude(rope), jnp.sin(angles) * amplitude(rope)
+
+
+def amplitude(rope: Rope) -> float:
+    return rope.scaling.amplitude if isinstance(rope.scaling, YarnScaling) else 1.0
 
 
 def _rotate_all(x: Array, positions: Array, rope: Rope) -> Array:

@@ -73,29 +73,34 @@ struct PagedAttention {
     }
   }
 
-  // Turns row[from, to) into unnormalised weights and the rest into zeros; gives their total.
+  // A tile's scores are [positions / kRun, kRows, kRun], so its rows lie at fixed distances.
+  static constexpr int64_t kRun = 16;
+  static int64_t Place(int64_t index) { return (index & -kRun) * kRows + (index & (kRun - 1)); }
+
+  // Turns a row's [from, to) into unnormalised weights and the rest into zeros; gives their total.
   float Softmax(float* row, int64_t width, int64_t from, int64_t to, float sink) const {
     constexpr float kNever = -std::numeric_limits<float>::infinity();
     if (soft_cap) {
-      for (int64_t i = from; i < to; ++i) row[i] = soft_cap * std::tanh(row[i] / soft_cap);
+      for (int64_t i = from; i < to; ++i) row[Place(i)] = soft_cap * std::tanh(row[Place(i)] / soft_cap);
     }
-    std::fill(row, row + from, kNever);
-    std::fill(row + to, row + width, kNever);
-    Floats peaks = Load(row), sums = {};
-    for (int64_t i = kLanes; i < width; i += kLanes) {
-      const Floats next = Load(row + i);
+    Ints lanes;
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+    Floats peaks = sink - Floats{}, sums = {};
+    for (int64_t i = 0; i < width; i += kLanes) {
+      Floats next = Load(row + Place(i));
+      if (i < from || i + kLanes > to) {
+        next = (lanes >= int32_t(from - i)) & (lanes < int32_t(to - i)) ? next : kNever;
+        Write(row + Place(i), next);
+      }
       peaks = next > peaks ? next : peaks;
     }
-    float peak = sink;
-    for (int lane = 0; lane < kLanes; ++lane) peak = std::max(peak, peaks[lane]);
+    const float peak = Fold(peaks, [](auto a, auto b) { return a > b ? a : b; });
     for (int64_t i = 0; i < width; i += kLanes) {
-      const Floats weights = Exp(Load(row + i) - peak);
-      Write(row + i, weights);
+      const Floats weights = Exp(Load(row + Place(i)) - peak);
+      Write(row + Place(i), weights);
       sums += weights;
     }
-    float total = std::exp(sink - peak);
-    for (int lane = 0; lane < kLanes; ++lane) total += sums[lane];
-    return total;
+    return Sum(sums) + (sink == kNever ? 0 : std::exp(sink - peak));
   }
 
   // Rows that read one KV head. A sequence's rows count its tokens, then the head's queries.
@@ -108,7 +113,7 @@ struct PagedAttention {
   // A tile's numbers. `scores` starts at position `begin`.
   struct Rows {
     float *query, *scores, *mixed;
-    int64_t begin, width;
+    int64_t begin;
   };
 
   template <int R>
@@ -118,10 +123,16 @@ struct PagedAttention {
       const C *left = Key(seq, head, at), *right = Key(seq, head, beside);
       const C* next = Key(seq, head, std::min(at + 2 * kLanes, end - 1));
       const C* after = Key(seq, head, std::min(at + 3 * kLanes, end - 1));
+      // A few rows wait on memory, which serves more streams faster. So the values come now too.
+      const C *values = Value(seq, head, at), *more = Value(seq, head, beside);
       Floats a[R] = {}, b[R] = {};
       for (int64_t d = 0; d < dim; ++d) {
         __builtin_prefetch(next + d * page_size, 0, 2);
         if (kLanes == 16) __builtin_prefetch(after + d * page_size, 0, 2);
+        if constexpr (2 * R <= kRows) {
+          __builtin_prefetch(values + d * kLanes, 0, 2);
+          __builtin_prefetch(more + d * kLanes, 0, 2);
+        }
         const Floats x = Load(left + d * page_size), y = Load(right + d * page_size);
         UNROLL for (int r = 0; r < R; ++r) {
           AddInPlace(a[r], x, rows.query[d * kRows + r]);
@@ -133,33 +144,41 @@ struct PagedAttention {
           a[r] *= Load(Scale(seq, head, at));
           b[r] *= Load(Scale(seq, head, beside));
         }
-        Write(rows.scores + r * rows.width + at - rows.begin, a[r]);
-        Write(rows.scores + r * rows.width + at - rows.begin + kLanes, b[r]);
+        Write(rows.scores + r * kRun + Place(at - rows.begin), a[r]);
+        Write(rows.scores + r * kRun + Place(at - rows.begin + kLanes), b[r]);
       }
     }
   }
 
-  // V vectors of mixed[R, size] += weights[R, count] times page[count, size], while it fetches the
-  // same part of `next`. Inlined, GCC would keep its sums in memory.
+  // V vectors of mixed, from column `first`, += the weights times the values. Only written slots are
+  // read: a zero weight would not cancel a NaN that the page's last owner left behind.
   template <int R, int V>
-  __attribute__((noinline)) static void MixStrip(const C* page, const C* next, int64_t count,
-                                                 int64_t size, const float* weights, int64_t width,
-                                                 float* mixed) {
+  __attribute__((noinline)) void MixStrip(int64_t seq, int64_t head, int64_t from, int64_t end,
+                                          const Rows& rows, int64_t first) const {
+    const int64_t size = padded_dim;
+    float* const mixed = rows.mixed + first;
     Floats sums[R][V];
     UNROLL for (int r = 0; r < R; ++r) {
       UNROLL for (int v = 0; v < V; ++v) sums[r][v] = Load(mixed + r * size + v * kLanes);
     }
-    for (int64_t t = 0; t < count; ++t, page += size, next += size) {
-      UNROLL for (int d = 0; d < V * kLanes; d += 16) __builtin_prefetch(next + d, 0, 2);
-      if constexpr (R < V) {
-        UNROLL for (int v = 0; v < V; ++v) {
-          const Floats x = Load(page + v * kLanes);
-          UNROLL for (int r = 0; r < R; ++r) AddInPlace(sums[r][v], x, weights[r * width + t]);
-        }
-      } else {
-        UNROLL for (int r = 0; r < R; ++r) {
-          const float w = weights[r * width + t];
-          UNROLL for (int v = 0; v < V; ++v) AddInPlace(sums[r][v], Load(page + v * kLanes), w);
+    const C* next = Value(seq, head, from) + first;
+    for (int64_t at = from, stop; at < end; at = stop) {
+      stop = std::min(end, (at | (kRun - 1)) + 1);
+      const C* slot = next;
+      next = Value(seq, head, stop < end ? stop : at) + first;
+      const float* weights = rows.scores + Place(at - rows.begin);
+      for (int64_t t = 0; t < stop - at; ++t, slot += size) {
+        UNROLL for (int d = 0; d < V * kLanes; d += 16) __builtin_prefetch(next + t * size + d, 0, 3);
+        if constexpr (R < V) {
+          UNROLL for (int v = 0; v < V; ++v) {
+            const Floats x = Load(slot + v * kLanes);
+            UNROLL for (int r = 0; r < R; ++r) AddInPlace(sums[r][v], x, weights[r * kRun + t]);
+          }
+        } else {
+          UNROLL for (int r = 0; r < R; ++r) {
+            const float w = weights[r * kRun + t];
+            UNROLL for (int v = 0; v < V; ++v) AddInPlace(sums[r][v], Load(slot + v * kLanes), w);
+          }
         }
       }
     }
@@ -168,31 +187,26 @@ struct PagedAttention {
     }
   }
 
-  // Page by page, so that each is fetched once. Only written slots are read: a zero weight
-  // would not cancel a NaN that the page's last owner left behind.
   template <int R>
   void Mix(int64_t seq, int64_t head, int64_t from, int64_t end, const Rows& rows) const {
-    for (int64_t at = from, stop; at < end; at = stop) {
-      stop = std::min(end, (at / page_size + 1) * page_size);
-      const C *page = Value(seq, head, at), *next = Value(seq, head, stop < end ? stop : at);
-      float* weights = rows.scores + (at - rows.begin);
-      if constexpr (kScaled) {
-        const float* factors = Scale(seq, head, at) + page_size;
-        for (int r = 0; r < R; ++r) {
-          for (int64_t t = 0; t < stop - at; ++t) weights[r * rows.width + t] *= factors[t];
-        }
+    if (from >= end) return;
+    for (int64_t at = from, stop; kScaled && at < end; at = stop) {
+      stop = std::min(end, (at | (kRun - 1)) + 1);
+      const float* factors = Scale(seq, head, at) + page_size;
+      float* weights = rows.scores + Place(at - rows.begin);
+      for (int r = 0; r < R; ++r) {
+        for (int64_t t = 0; t < stop - at; ++t) weights[r * kRun + t] *= factors[t];
       }
-      int64_t d = 0;
-      const auto strips = [&](auto V) {
-        for (; d + V * kLanes <= padded_dim; d += V * kLanes) {
-          MixStrip<R, V>(page + d, next + d, stop - at, padded_dim, weights, rows.width,
-                         rows.mixed + d);
-        }
-      };
-      if constexpr (2 * R <= kRows) strips(std::integral_constant<int, 4>{});
-      strips(std::integral_constant<int, 2>{});
-      strips(std::integral_constant<int, 1>{});
     }
+    int64_t d = 0;
+    const auto strips = [&](auto V) {
+      for (; d + V * kLanes <= padded_dim; d += V * kLanes) {
+        MixStrip<R, V>(seq, head, from, end, rows, d);
+      }
+    };
+    if constexpr (2 * R <= kRows) strips(std::integral_constant<int, 4>{});
+    strips(std::integral_constant<int, 2>{});
+    strips(std::integral_constant<int, 1>{});
   }
 
   void Attend(const Tile& tile, int64_t head) const {
@@ -205,12 +219,14 @@ struct PagedAttention {
       row[r] = token * heads + head * group() + index % group();
       end = std::max(end, position[r] + 1);
     }
-    const int64_t oldest = Oldest(position[0]), begin = oldest / (2 * kLanes) * (2 * kLanes);
-    const int64_t width = CeilDiv(end - begin, 2 * kLanes) * (2 * kLanes);
+    const int64_t oldest = Oldest(position[0]), begin = oldest & -2 * kRun;
+    const int64_t width = CeilDiv(end - begin, 2 * kRun) * (2 * kRun);
 
-    static thread_local std::vector<float> scratch;
-    scratch.resize(std::max<size_t>(scratch.size(), kRows * (dim + width + padded_dim)));
-    float *query = scratch.data(), *scores = query + kRows * dim, *mixed = scores + kRows * width;
+    static thread_local std::vector<Floats> scratch;
+    const size_t vectors = kRows * (width + 2 * padded_dim) / kLanes;
+    scratch.resize(std::max(scratch.size(), vectors));
+    float* const scores = reinterpret_cast<float*>(scratch.data());
+    float *const mixed = scores + kRows * width, *const query = mixed + kRows * padded_dim;
     for (int r = 0; r < tile.rows; ++r) {
       for (int64_t d = 0; d < dim; ++d) query[d * kRows + r] = q[row[r] * dim + d] * scale;
     }
@@ -218,7 +234,7 @@ struct PagedAttention {
     // All the rows over the shared positions, then each sequence's over its own.
     const auto over_positions = [&](int64_t from, auto work) {
       const auto part = [&](int64_t r, int count, int64_t first, int64_t last) {
-        const Rows rows{query + r, scores + r * width, mixed + r * padded_dim, begin, width};
+        const Rows rows{query + r, scores + r * kRun, mixed + r * padded_dim, begin};
         WithRows(count, [&](auto R) { work(R, tile.seq + r / each, first, last, rows); });
       };
       if (tile.shared) part(0, tile.rows, from, tile.shared);
@@ -229,7 +245,7 @@ struct PagedAttention {
     over_positions(begin, [&](auto R, int64_t seq, auto... rest) { Score<R>(seq, head, rest...); });
     float total[kRows];
     for (int r = 0; r < tile.rows; ++r) {
-      total[r] = Softmax(scores + r * width, width, Oldest(position[r]) - begin,
+      total[r] = Softmax(scores + r * kRun, width, Oldest(position[r]) - begin,
                          position[r] + 1 - begin, sinks[row[r] % heads]);
     }
     std::fill_n(mixed, tile.rows * padded_dim, 0.0f);

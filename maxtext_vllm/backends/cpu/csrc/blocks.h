@@ -40,21 +40,38 @@ struct Groups {
   }
 };
 
-// Calls multiply(block, product, first panel, end), in about `each` tasks for each thread.
+inline void Gate(const RowBlock& block, const Product& gate, const Product& up, int64_t first,
+                 int64_t end) {
+  for (int64_t row = block.first; row < block.first + block.rows; ++row) {
+    const int64_t stop = row * gate.width + std::min(end * kPanel, gate.width);
+    for (int64_t i = row * gate.width + first * kPanel; i < stop; i += kLanes) {
+      const Floats x = LoadUpTo(gate.out + i, stop - i), small = Exp(x < 0 ? x : -x);
+      const Floats silu = x * (x < 0 ? small : 1) / (1 + small);
+      WriteUpTo(gate.out + i, silu * LoadUpTo(up.out + i, stop - i), stop - i);
+    }
+  }
+}
+
+// Calls multiply(block, product, first panel, end), in about `each` tasks for each thread. One task
+// has the same panels of a gate and of its partner, and joins them while they are in the cache.
 template <class Multiply>
-void ForPanels(int64_t blocks, const std::vector<Product>& products, int64_t each,
-               Multiply multiply) {
+void ForPanels(const std::vector<RowBlock>& blocks, const std::vector<Product>& products,
+               int64_t each, Multiply multiply) {
+  const bool gated = products[0].is_gate;
   int64_t panels = 0;
   for (const Product& product : products) panels += product.panels();
-  const int64_t parts = std::min(panels, CeilDiv(Pool::Get().threads() * each, blocks));
-  Pool::Get().For(blocks * parts, [&](int64_t task) {
+  if (gated) panels /= 2;
+  const int64_t parts = std::min(panels, CeilDiv(Pool::Get().threads() * each, blocks.size()));
+  Pool::Get().For(blocks.size() * parts, [&](int64_t task) {
     const int64_t part = task % parts;
     int64_t first = panels * part / parts, end = panels * (part + 1) / parts;
     for (const Product& product : products) {
       multiply(task / parts, product, std::max<int64_t>(first, 0), std::min(end, product.panels()));
+      if (gated) continue;
       first -= product.panels();
       end -= product.panels();
     }
+    if (gated) Gate(blocks[task / parts], products[0], products[1], first, end);
   });
 }
 

@@ -105,7 +105,7 @@ void ByteTile(const RoundedBlock* x, int64_t depth, const ByteCodes<kBits, kHasZ
             const int line = (half * kWords + word) * 2 / kHalves + i;
             if (N == 1 && line >= lines) continue;
             UNROLL for (int n = 0; n < N; ++n) {
-              Prefetch<2>(start + n * apart * length, ahead + 64 * line);
+              Prefetch<N == 1 ? 2 : 3>(start + n * apart * length, ahead + 64 * line);
             }
           }
           Words codes[kVectors];
@@ -191,19 +191,22 @@ struct RoundedInputs {
   template <int kBits, bool kHasZeros>
   void Multiply(const ByteCodes<kBits, kHasZeros>& weights, const Product& product, int64_t first,
                 int64_t end) {
-    constexpr int64_t kNear = 2048;
     if constexpr (!kOneStream && kStrips == 1) {
-      const int64_t apart = rows.rows == 1 ? std::max<int64_t>(end - first, 0) / 3 : 0;
-      for (int64_t p = first; p < first + apart; ++p) {
-        ByteTile<1, 3>(at(0), depth, weights, product, rows.group, rows.first, p, apart, 0, kNear, 1);
-      }
-      first += 3 * apart;
+      const auto in_streams = [&](auto N) {
+        const int64_t apart = rows.rows == 1 ? std::max<int64_t>(end - first, 0) / N : 0;
+        for (int64_t p = first; p < first + apart; ++p) {
+          ByteTile<1, N>(at(0), depth, weights, product, rows.group, rows.first, p, apart, 0, 1024, 1);
+        }
+        first += N * apart;
+      };
+      in_streams(std::integral_constant<int, kBits == 8 ? 12 : 6>{});
+      in_streams(std::integral_constant<int, 3>{});
     }
     const int64_t bytes = depth * kPanel * kBits / 8, count = tiles();
     for (int64_t p = first; p < end; ++p) {
       for (int64_t part = 0; part < count * kStrips; ++part) {
         const int64_t tile = part / kStrips, parts = count * kStrips;
-        const int64_t ahead = parts == 1 ? 2 * kNear : bytes + bytes * part / parts;
+        const int64_t ahead = parts == 1 ? 4096 : bytes + bytes * part / parts;
         WithRows<kByteRows>(start(tile + 1) - start(tile), [&](auto R) {
           ByteTile<R, 1>(at(tile), depth, weights, product, rows.group, rows.first + start(tile), p,
                          0, part % kStrips, ahead, count);
@@ -228,7 +231,7 @@ inline void ByteMatmul(const float* x, const std::vector<Product>& products, con
   static std::atomic<int64_t> calls{0};
   const int64_t call = calls++;
   const int64_t each = groups.Live() > kByteRows ? 8 : kOneStream ? 4 : 1;
-  ForPanels(blocks.size(), products, each, [&](int64_t block, const Product& product, auto... panels) {
+  ForPanels(blocks, products, each, [&](int64_t block, const Product& product, auto... panels) {
     RoundedInputs& inputs = RoundedInputs::OfThisThread(call, blocks[block], x, depth);
     const auto multiply = [&](const auto& weights) {
       if constexpr (kTakesBytes<std::decay_t<decltype(weights)>>) {

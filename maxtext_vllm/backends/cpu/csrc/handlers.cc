@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "attention.h"
+#include "fused.h"
 #include "lora.h"
 #include "matmul.h"
 #include "recurrence.h"
@@ -84,7 +85,7 @@ std::optional<Weights> WeightsOf(int code, Any panels, Any scales, Any zeros, in
 
 // Each result has a code and three operands: packed weights, their scales and their zero points.
 ffi::Error Matmul(F32 x, S32 sizes, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                  ffi::Span<const int32_t> codes) {
+                  ffi::Span<const int32_t> codes, bool gated) {
   const int64_t rows = x.dimensions()[0], depth = x.dimensions()[1];
   std::vector<Product> products;
   for (size_t i = 0; i < results.size(); ++i) {
@@ -93,6 +94,12 @@ ffi::Error Matmul(F32 x, S32 sizes, ffi::RemainingArgs operands, ffi::RemainingR
     if (!weights) return ffi::Error::InvalidArgument("the weights are not packed for their code");
     const F32 out = **results.get<F32>(i);
     products.push_back({*weights, out.dimensions()[1], out.typed_data()});
+  }
+  if (gated) {
+    if (products.size() != 2 || codes[0] != codes[1] || products[0].width != products[1].width) {
+      return ffi::Error::InvalidArgument("a gate needs one partner, of its own size and code");
+    }
+    products[0].is_gate = true;
   }
   const Groups groups{sizes.typed_data(), static_cast<int64_t>(sizes.element_count()), rows};
   GroupedMatmul(x.typed_data(), products, groups, depth);
@@ -145,7 +152,36 @@ ffi::Error Attention(F32 q, F32 k, F32 v, F32 new_scales, F32 sinks, S32 starts,
   return ffi::Error::InvalidArgument("KV pages must be uint16, float32 or bytes");
 }
 
-// Likewise for the two arrays that hold the states.
+ffi::Error PositionHeads(F32 q, F32 k, F32 v, F32 query_scale, F32 key_scale, F32 frequencies,
+                         S32 starts, S32 lengths, S32 table, F32, F32, ffi::Result<F32> out,
+                         ffi::Result<F32> keys, ffi::Result<F32> values, float epsilon,
+                         float offset, float amplitude, bool interleaved) {
+  const int64_t dim = k.dimensions()[2];
+  const PagedAttention<float> attention{
+      q.typed_data(), k.typed_data(), v.typed_data(), nullptr, nullptr, keys->typed_data(),
+      values->typed_data(), nullptr, starts.typed_data(), lengths.typed_data(), table.typed_data(),
+      out->typed_data(), q.dimensions()[0], table.dimensions()[0], table.dimensions()[1],
+      q.dimensions()[1], k.dimensions()[1], dim, values->dimensions()[3], values->dimensions()[2]};
+  if (!attention.InBounds(keys->dimensions()[0])) {
+    return ffi::Error::InvalidArgument("the batch points outside its tokens or the KV pool");
+  }
+  const auto norm = [&](F32 scale) {
+    return RmsNorm{scale.element_count() ? scale.typed_data() : nullptr, dim, epsilon, offset};
+  };
+  Heads{attention, norm(query_scale), norm(key_scale), frequencies.typed_data(),
+        frequencies.dimensions()[0], q.dimensions()[2], amplitude, interleaved}
+      .Run();
+  return ffi::Error::Success();
+}
+
+ffi::Error ResidualNorm(F32 x, F32 update, F32 scale, ffi::Result<F32> total,
+                        ffi::Result<F32> normed, float epsilon, float offset) {
+  AddAndNorm({scale.typed_data(), x.dimensions()[1], epsilon, offset}, x.typed_data(),
+             update.typed_data(), x.dimensions()[0], total->typed_data(), normed->typed_data());
+  return ffi::Error::Success();
+}
+
+// The two arrays that hold the states are aliased to the last two results.
 ffi::Error Recurrence(F32 qkv, F32 beta, F32 decay, F32 taps, S32 starts, S32 sources, S32 targets,
                       Any, Any, ffi::Result<F32> out, ffi::Result<Any> first,
                       ffi::Result<Any> second, int64_t key_heads, int64_t key_dim) {
@@ -204,7 +240,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtext_reserve, Reserve, ffi::Ffi::Bind().Ret<Any
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     maxtext_matmul, Matmul,
     ffi::Ffi::Bind().Arg<F32>().Arg<S32>().RemainingArgs().RemainingRets()
-        .Attr<ffi::Span<const int32_t>>("codes"));
+        .Attr<ffi::Span<const int32_t>>("codes").Attr<bool>("gated"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     maxtext_lora, Lora, ffi::Ffi::Bind().Arg<F32>().Arg<S32>().RemainingArgs().RemainingRets());
@@ -217,6 +253,21 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
         .Ret<F32>().Ret<Any>().Ret<Any>().Ret<F32>()
         .Attr<int64_t>("window").Attr<int64_t>("chunk")
         .Attr<float>("scale").Attr<float>("soft_cap"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    maxtext_heads, PositionHeads,
+    ffi::Ffi::Bind()
+        .Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
+        .Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<F32>()
+        .Ret<F32>().Ret<F32>().Ret<F32>()
+        .Attr<float>("epsilon").Attr<float>("offset")
+        .Attr<float>("amplitude").Attr<bool>("interleaved"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    maxtext_add_and_norm, ResidualNorm,
+    ffi::Ffi::Bind()
+        .Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>()
+        .Attr<float>("epsilon").Attr<float>("offset"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     maxtext_recurrence, Recurrence,

@@ -21,7 +21,7 @@ namespace maxtext {
 template <int R, class Weights>
 constexpr int kStreams = !std::is_pointer_v<Weights> ? (R * kStrips == 1 ? 2 : 1)
                          : kOneStream                ? 1
-                                                     : std::min(3, kRows / (R * kStrips));
+                                                     : kRows / (R * kStrips);
 
 // x[depth, R] times N panels, from p and `apart` from each other.
 template <int R, int N, class W>
@@ -33,7 +33,7 @@ void StreamTile(const float* x, int64_t depth, const W* weights, const Product& 
   for (int64_t k = 0; k < depth; ++k) {
     UNROLL for (int n = 0; n < N; ++n) {
       const W* from = panel + n * apart * length + k * kRowLength<W>;
-      Prefetch<kOneStream ? 0 : 3>(from, kOneStream ? 4096 : 2048 / (N + 1));
+      Prefetch<kOneStream ? 0 : 3>(from, kOneStream ? 4096 : std::max(2048 / (N + 1), 384));
       UNROLL for (int s = 0; s < kStrips; ++s) {
         Floats a, b;
         LoadStrip(from, s, a, b);
@@ -135,7 +135,7 @@ void Multiply(Inputs& inputs, const Weights& weights, const Product& product, in
   if (block.rows * kStrips <= kRows) {
     return WithRows<kRows / kStrips>(block.rows, [&](auto R) {
       while (first < end) {
-        const int64_t streams = std::min<int64_t>(kStreams<R, Weights>, end - first);
+        const int64_t streams = CeilDiv(end - first, CeilDiv(end - first, kStreams<R, Weights>));
         const int64_t apart = (end - first) / streams;
         WithRows<kStreams<R, Weights>>(streams, [&](auto N) {
           for (int64_t p = first; p < first + apart; ++p) {
@@ -164,7 +164,7 @@ inline void FloatMatmul(const float* x, const std::vector<Product>& products, co
   const int64_t most = std::max<int64_t>(4, (256 << 10) / (4 * depth * kRows)) * kRows;
   const std::vector<RowBlock> blocks = groups.Blocks(most);
   if (blocks.empty()) return;
-  const int64_t count = blocks.size(), live = groups.Live();
+  const int64_t live = groups.Live();
 
   static std::atomic<int64_t> calls{0};
   const int64_t call = calls++;
@@ -173,7 +173,7 @@ inline void FloatMatmul(const float* x, const std::vector<Product>& products, co
   });
 
   const int64_t each = live > kRows ? 8 : kOneStream ? 4 : 1;  // Several streams need a long part.
-  ForPanels(count, products, each, [&](int64_t block, const Product& product, auto... panels) {
+  ForPanels(blocks, products, each, [&](int64_t block, const Product& product, auto... panels) {
     Inputs& inputs = Inputs::OfThisThread(call, blocks[block], x, depth, has_int4s);
     const auto multiply = [&](const auto& weights) {
       using Weights = std::decay_t<decltype(weights)>;

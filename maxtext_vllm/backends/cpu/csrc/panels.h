@@ -65,16 +65,12 @@ struct Product {
       weights;
   int64_t width;
   float* out;
+  bool is_gate = false;  // Its result is to be its SiLU, times the next product's.
   int64_t panels() const { return CeilDiv(width, kPanel); }
 };
 
 INLINE void WriteColumns(const Product& product, int64_t row, int64_t column, Floats sums) {
-  float* to = product.out + row * product.width + column;
-  if (column + kLanes <= product.width) {
-    Write(to, sums);
-  } else if (column < product.width) {
-    std::memcpy(to, &sums, (product.width - column) * sizeof(float));
-  }
+  WriteUpTo(product.out + row * product.width + column, sums, product.width - column);
 }
 
 // Writes one row of a strip of panel p.
@@ -91,8 +87,8 @@ INLINE void Prefetch(const void* base, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
 }
 
-// A few rows wait on memory. Up to Zen 3, one core reads several distant streams faster than one.
-// Zen 4 does best with one, fetched far ahead and marked as read once, which spares the caches.
+// A few rows wait on memory. Intel's cores, and Zen up to 3, read faster the more distant streams
+// they read. Zen 4 does best with one, fetched far ahead and marked as read once.
 #if defined(__AVX512F__) && defined(__SSE4A__)
 constexpr bool kOneStream = true;
 #else

@@ -157,6 +157,25 @@ INLINE auto Fold(V lanes, Combine combine) {
   }
 }
 
+INLINE float Sum(Floats lanes) {
+  return Fold(lanes, [](auto a, auto b) { return a + b; });
+}
+
+// For the end of a row, which may not fill a vector.
+INLINE Floats LoadUpTo(const float* from, int64_t count) {
+  if (count >= kLanes) return Load(from);
+  Floats value = {};
+  std::memcpy(&value, from, count * sizeof(float));
+  return value;
+}
+INLINE void WriteUpTo(float* to, Floats value, int64_t count) {
+  if (count >= kLanes) {
+    Write(to, value);
+  } else if (count > 0) {
+    std::memcpy(to, &value, count * sizeof(float));
+  }
+}
+
 // e^x for x <= 0, to about 2e-7; 0 below e^-87; NaN stays NaN.
 INLINE Floats Exp(Floats x) {
   const Floats shifted = x * 1.44269504f + 12582912.0f;  // Adding 1.5 * 2^23 rounds to an integer.

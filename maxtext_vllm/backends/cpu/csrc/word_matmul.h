@@ -126,7 +126,8 @@ void WordMatmul(const float* x, const std::vector<Product>& products, const Grou
     const int64_t rows = blocks[task / ways].block.rows, way = task % ways;
     blocks[task / ways].Cut(x, rows * way / ways, rows * (way + 1) / ways);
   });
-  ForPanels(count, products, groups.Live() > kRows ? 8 : 1, [&](int64_t block, auto&&... part) {
+  const int64_t each = groups.Live() > kRows ? 8 : 1;
+  ForPanels(row_blocks, products, each, [&](int64_t block, auto&&... part) {
     blocks[block].Multiply(part...);
   });
 }
