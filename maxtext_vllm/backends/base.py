@@ -102,7 +102,10 @@ class Backend:
         return ScaledLinearMethod(self, layout.code, layout.input_block)
 
     def input_block(self, layout: Layout, depth: int, dtype: jnp.dtype) -> int:
-        """Returns the `input_block` with which 8-bit activations are faster here, or else 0."""
+        """Returns the `input_block` with which 8-bit activations are faster here, or else 0.
+
+        `layout` and `depth` are those of one shard.
+        """
         return 0
 
     def add_and_norm(

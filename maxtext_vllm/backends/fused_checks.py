@@ -9,18 +9,13 @@ import numpy as np
 
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages, PagedAttention
-from maxtext_vllm.backends.self_check import SelfCheck, random_matrix, run_steps, small_layout
+from maxtext_vllm.backends.self_check import Sample, SelfCheck, run_steps
 from maxtext_vllm.backends.xla.elementwise import gated
 from maxtext_vllm.backends.xla.experts import ExpertShard, ExpertWeights, Routed
 from maxtext_vllm.backends.xla.heads import Heads, positioned
 from maxtext_vllm.lora.method import LoraStacks
 from maxtext_vllm.model.architecture import Activation, AttentionConfig, MoeConfig, Norm
 from maxtext_vllm.model.batch import ForwardBatch
-from maxtext_vllm.quant.base import ServingMatrix
-from maxtext_vllm.quant.coded import Layout
-
-_HELD = 4  # Of the experts, by the device that is checked.
-_SIDE = 256  # Of an expert's matrices.
 
 
 @functools.cache
@@ -51,6 +46,7 @@ def position_and_write(
         )
         for seed, (_, size) in enumerate(check.steps, 2)
     ]
+    rounds = kernel.page(config, check.dtype).scales is not None
     attention = dataclasses.replace(config, query_scale=dim**-0.5, sinks=False)
 
     def outputs(fused: bool) -> list[np.ndarray]:
@@ -68,7 +64,7 @@ def position_and_write(
             0
         ]
 
-    check.require_close("RoPE", outputs(fused=True), outputs(fused=False))
+    check.require_close("RoPE", outputs(fused=True), outputs(fused=False), rounds)
 
 
 @functools.cache
@@ -90,63 +86,45 @@ def route(check: SelfCheck, config: MoeConfig) -> None:
 
 @functools.cache
 def mix_experts(
-    check: SelfCheck, config: MoeConfig, layouts: tuple[Layout | None, ...], sizes: tuple[int, ...]
+    check: SelfCheck, config: MoeConfig, samples: tuple[Sample, Sample], tokens: int, held: int
 ) -> None:
-    """`layouts` are those of the two matrices, and `sizes` the counts of tokens to try."""
-    config = dataclasses.replace(config, expert=dataclasses.replace(config.expert, width=_SIDE))
-    shapes = (_HELD, _SIDE, 2 * _SIDE), (_HELD, _SIDE, _SIDE)
-    small = [layout and small_layout(layout, _SIDE) for layout in layouts]
-    matrices = [
-        random_matrix(layout, shape) if layout else check.random(0, *shape)
-        for layout, shape in zip(small, shapes, strict=True)
-    ]
-    biases = (
-        tuple(check.random(1, 2, _HELD, _SIDE).astype(np.float32)) if config.expert.bias else ()
-    )
+    """The device holds `held` of the experts, from the second on. The last token is padding."""
+    first, second = samples
+    first, second = first._replace(width=second.depth), second._replace(width=first.depth)
+    expert = dataclasses.replace(config.expert, width=first.width)
+    config = dataclasses.replace(config, expert=expert)
+    values = first.values(check, held, sides=2), second.values(check, held)
+    biases = tuple(check.random(1, 2 * expert.bias, held, first.width).astype(np.float32))
     rng = np.random.default_rng(0)
-    cases = []
-    for size in sizes:
-        everyone = np.tile(np.arange(max(config.top_k, _HELD) + 1, dtype=np.int32), (size, 1))
-        experts = rng.permuted(everyone, axis=1)[:, : config.top_k]
-        x = (check.random(2, size, _SIDE) / _SIDE**0.5).astype(check.dtype)
-        cases.append(Routed(x, experts, rng.uniform(0.5, 1, experts.shape).astype(np.float32)))  # type: ignore[arg-type]
+    everyone = np.tile(np.arange(max(config.top_k, held) + 1, dtype=np.int32), (tokens, 1))
+    experts = rng.permuted(everyone, axis=1)[:, : config.top_k]
+    weights = rng.uniform(0.5, 1, experts.shape).astype(np.float32)
 
     def outputs(backend: Backend) -> Any:
-        def each_case(matrices: Any, biases: Any, cases: list[Routed]) -> list[Any]:
-            first, second = map(functools.partial(_served, backend), small, matrices)
-            weights = ExpertWeights(first, second, biases)
-            mix = functools.partial(backend.mix_experts, config, weights)
-            return [mix(each, ExpertShard(1, _HELD), jnp.int32(len(each.x) - 1)) for each in cases]
+        def mix(values: Any, biases: Any, *routed: Any) -> Any:
+            served = first.served(backend, values[0]), second.served(backend, values[1])
+            arguments = ExpertWeights(*served, biases), Routed(*routed), ExpertShard(1, held)
+            return backend.mix_experts(config, *arguments, jnp.int32(tokens - 1))
 
-        return check.run(each_case, matrices, biases, cases)
+        return check.run(mix, values, biases, first.inputs(check, tokens), experts, weights)
 
-    rounds = any(layout and layout.input_block for layout in layouts)
+    rounds = first.rounds or second.rounds
     check.require_close("experts", outputs(check.backend), outputs(check.plain), rounds)
 
 
 @functools.cache
-def gated_matmul(check: SelfCheck, activation: Activation, layout: Layout | None) -> None:
-    layout = layout and small_layout(layout, _SIDE)
-    shape = _SIDE, 2 * _SIDE
-    matrix = random_matrix(layout, shape) if layout else check.random(0, *shape)
-    x = (check.random(1, 8, _SIDE) / _SIDE**0.5).astype(check.dtype)
+def gated_matmul(check: SelfCheck, activation: Activation, sample: Sample, rows: int) -> None:
+    def fused(x: Any, values: Any) -> Any:
+        return check.backend.gated_matmul(x, sample.served(check.backend, values), activation, None)
 
-    def fused(x: Any, matrix: Any) -> Any:
-        return check.backend.gated_matmul(
-            x, _served(check.backend, layout, matrix), activation, None
-        )
+    def plain(x: Any, values: Any) -> Any:
+        both = sample.served(check.plain, values)
+        products = both.method.matmul(x, both.arrays, [sample.width] * 2, None, False)
+        return gated(activation, *products)
 
-    def plain(x: Any, matrix: Any) -> Any:
-        both = _served(check.plain, layout, matrix)
-        return gated(activation, *both.method.matmul(x, both.arrays, [_SIDE] * 2, None, False))
-
-    ours, expected = (check.run(function, x, matrix) for function in (fused, plain))
-    check.require_close("gated product", ours, expected, bool(layout and layout.input_block))
-
-
-def _served(backend: Backend, layout: Layout | None, matrix: Any) -> ServingMatrix[Any]:
-    method = backend.scaled_method(layout, _SIDE) if layout else backend.linear_method(int8=False)
-    return ServingMatrix(method.prepare(matrix, 1), method)
+    operands = sample.inputs(check, rows), sample.values(check, sides=2)
+    ours, expected = (check.run(function, *operands) for function in (fused, plain))
+    check.require_close("gated product", ours, expected, sample.rounds)
 
 
 @functools.cache

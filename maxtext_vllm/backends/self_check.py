@@ -22,20 +22,21 @@ from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig, LayerConfig, MoeConfig
 from maxtext_vllm.model.batch import DenseBatch, ForwardBatch, PrefixTrees
+from maxtext_vllm.quant.base import ServingMatrix
 from maxtext_vllm.quant.coded import CodedMatrix, Layout, bits_of
 from maxtext_vllm.quant.eight_bit import STORED
 from maxtext_vllm.utils.integers import cdiv
 
 # Of the largest difference in a row, as a share of that row's largest value.
 _TOLERANCE = {2: 2**-4, 4: 2**-10}
+_ROUNDED_TOLERANCE = 2**-3  # The step between two FP8 numbers.
 
 _LEAST_CHANGED = 0.9  # Of a page's numbers. A code of 8 bits may equal the stale one by chance.
 
 _WINDOW = 100  # In place of a longer one, which these sequences would not reach.
 _DENSE_LENGTH = 256
 _EXPERTS = 4
-_CODED_DEPTH = 1024
-_LONGEST_GROUP = 128
+_TILE = 128
 _GROUP_SIZES = (3, 0, 1, 9), (70, 0, 1, 130), (300, 0, 1, 130)  # They take different tiles.
 
 
@@ -78,8 +79,8 @@ class SelfCheck:
         return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(self.dtype)
 
     def require_close(self, kernel: str, ours: Any, plain: Any, rounds: bool = False) -> None:
-        """With `rounds`, activations go to 8 bits, and one that is near a tie may go either way."""
-        tolerance = _TOLERANCE[2 if rounds else self.dtype.itemsize]
+        """With `rounds`, numbers go to 8 bits, and one that is near a tie may go either way."""
+        tolerance = _ROUNDED_TOLERANCE if rounds else _TOLERANCE[self.dtype.itemsize]
         for pair in zip(jax.tree.leaves(ours), jax.tree.leaves(plain), strict=True):
             found, expected = (np.asarray(array, np.float32) for array in pair)
             sizes = np.abs(expected).max(axis=-1)
@@ -277,36 +278,61 @@ def grouped_matmul(check: SelfCheck, depth: int, width: int, *, gradients: bool 
     check.require_close("grouped product", results(check.backend), results(check.plain))
 
 
-def small_layout(layout: Layout, depth: int) -> Layout:
-    """Returns the layout for a matrix of this depth. A long group stands for a whole column."""
-    group = depth if layout.group > _LONGEST_GROUP else math.gcd(layout.group, depth)
-    block = layout.input_block
-    block = group if block == layout.group else depth if block > _LONGEST_GROUP else block
-    return replace(layout, group=group, input_block=block)
+class Sample(NamedTuple):
+    """A small matrix that stands for one that is served. With no `layout`, it is of floats."""
 
+    layout: Layout | None
+    depth: int
+    width: int
 
-def scaled_matmul(check: SelfCheck, layout: Layout) -> None:
-    _scaled_matmul(check, small_layout(layout, _CODED_DEPTH))
+    @classmethod
+    def like(cls, layout: Layout | None, depth: int, width: int, tiles: int = 2) -> "Sample":
+        """Returns one that is so many tiles deep, with the same ragged edges and kind of groups."""
+        small = tiles * _TILE + depth % _TILE
+        if layout:
+            group = small if layout.group >= depth else math.gcd(layout.group, small, _TILE)
+            block = small if layout.input_block >= depth else math.gcd(layout.input_block, group)
+            layout = replace(layout, group=group, input_block=layout.input_block and block)
+        return cls(layout, small, 2 * _TILE + width % _TILE)
+
+    @property
+    def rounds(self) -> bool:
+        return bool(self.layout and self.layout.input_block)
+
+    def values(self, check: SelfCheck, *groups: int, sides: int = 1) -> Any:
+        shape = *groups, self.depth, sides * self.width
+        return random_matrix(self.layout, shape) if self.layout else check.random(0, *shape)
+
+    def inputs(self, check: SelfCheck, rows: int) -> np.ndarray:
+        return (check.random(1, rows, self.depth) / self.depth**0.5).astype(check.dtype)
+
+    def served(self, backend: Backend, values: Any) -> ServingMatrix[Any]:
+        method: Any = backend.linear_method(int8=False)
+        if self.layout:
+            method = backend.scaled_method(self.layout, self.depth)
+        return ServingMatrix(method.prepare(values, 1), method)
 
 
 @functools.cache
-def _scaled_matmul(check: SelfCheck, layout: Layout) -> None:
-    matrices = random_matrix(layout, (_EXPERTS, _CODED_DEPTH, 256))
-    cases = [(check.random(1, sum(s) + 5, _CODED_DEPTH), np.array(s)) for s in _GROUP_SIZES[::2]]
+def scaled_matmul(check: SelfCheck, sample: Sample, rows: int | None = None) -> None:
+    """Checks a product of so many rows, or else grouped products."""
+    values = sample.values(check) if rows else sample.values(check, _EXPERTS)
+    cases: list[Any] = [(sample.inputs(check, sum(s) + 5), np.array(s)) for s in _GROUP_SIZES]
+    if rows:
+        cases = [(sample.inputs(check, rows), None)]
 
     def results(backend: Backend) -> Any:
-        method = backend.scaled_method(layout, _CODED_DEPTH)
+        def each_case(values: Any, cases: Any) -> list[Any]:
+            matrix = sample.served(backend, values)
+            method, arguments = matrix.method, (matrix.arrays, [sample.width])
+            if rows:
+                return [method.matmul(x, *arguments, None, False) for x, _ in cases]
+            return [method.grouped_matmul(x, *arguments, sizes) for x, sizes in cases]
 
-        def each_case(matrices: CodedMatrix, cases: Any) -> list[Any]:
-            first = method.prepare(jax.tree.map(lambda array: array[0], matrices), 1)
-            arrays = method.prepare(matrices, 1)
-            grouped = [method.grouped_matmul(x, arrays, [256], sizes) for x, sizes in cases]
-            return [*grouped, method.matmul(cases[0][0][:8], first, [256], None, False)]
-
-        return check.run(each_case, matrices, cases)
+        return check.run(each_case, values, cases)
 
     ours, plain = results(check.backend), results(check.plain)
-    check.require_close(f"{layout.code} product", ours, plain, rounds=layout.input_block > 0)
+    check.require_close("quantized product", ours, plain, sample.rounds)
 
 
 def random_matrix(layout: Layout, shape: tuple[int, ...], seed: int = 0) -> CodedMatrix:

@@ -23,7 +23,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _HUGE_PAGE = 2 << 20
 _MADV_COLLAPSE = 25
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
 _TPU_PCI_IDS = "0x0027 0x0056 0x005e 0x0062 0x0063 0x006f 0x0076 0x007c 0x0083".split()
 _TWO_DEVICE_TPUS = "0x0027", "0x0076", "0x0083"  # v3, TPU7x and TPU8i.
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -154,6 +154,13 @@ def reusing_freed_memory() -> Iterator[None]:
         yield
     finally:
         _tune_malloc(_M_MMAP_THRESHOLD, 2**25)  # Where glibc's own would have settled.
+
+
+def keep_temporaries() -> None:
+    """Has glibc keep a serving step's temporaries for the next, which saves their page faults."""
+    _tune_malloc(_M_MMAP_THRESHOLD, 2**25)
+    _tune_malloc(_M_TRIM_THRESHOLD, 2**28)
+    _tune_malloc(_M_TOP_PAD, 2**26)
 
 
 def _tune_malloc(option: int, value: int) -> None:

@@ -15,12 +15,15 @@ from maxtext_vllm.backends.gpu import trials
 from maxtext_vllm.backends.gpu.backend import GpuBackend
 from maxtext_vllm.backends.gpu.device import Gpu, KernelError
 from maxtext_vllm.backends.select import training_backend
+from maxtext_vllm.backends.self_check import Sample
 from maxtext_vllm.compat.jax.gpu_topology import GpuHost
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.model.architecture import MlpConfig, MoeConfig, Norm
 from maxtext_vllm.quant.coded import Layout
+from maxtext_vllm.sharding import serving_mesh
 from tests.helpers.gpu_kernels import attention
 from tests.helpers.models import Fixture, assert_close, slow_unless
+from tests.helpers.quantized import DATA
 from tests.helpers.runners import gpu, in_two_chunks, runner_for, serving_on
 
 F32 = jnp.dtype("float32")
@@ -74,19 +77,19 @@ def test_one_that_passes_is_used_in_silence(log):
     assert "rsqrt" not in str(traced) and not log.messages
 
 
-INT4 = Layout("int4", 32, F32, has_zeros=True)
+FLOATS = Sample.like(None, 2048, 768)
+INT4 = Sample.like(Layout("int4", 32, F32, has_zeros=True), 2880, 2880)
+FP8 = Sample.like(Layout("fp8", 96, F32, input_block=96), 96, 2048)
 CHECKS = {
     "position_heads": lambda check: fused_checks.position_and_write(
         check, HEADS, Norm(1e-6), check.backend.paged_attention(HEADS, F32, 16, None)
     ),
     "top_experts": lambda check: fused_checks.route(check, MOE),
     "expand": fused_checks.lora_matmul,
-    "product, of experts": lambda check: fused_checks.mix_experts(check, MOE, (None, INT4), (5,)),
-    "product, gated": lambda check: fused_checks.gated_matmul(check, "silu", None),
-    "product, quantized": lambda check: self_check.scaled_matmul(check, INT4),
-    "product, rounded": lambda check: self_check.scaled_matmul(
-        check, Layout("fp8", 128, F32, input_block=128)
-    ),
+    "product, of experts": lambda check: fused_checks.mix_experts(check, MOE, (FLOATS, INT4), 5, 4),
+    "product, gated": lambda check: fused_checks.gated_matmul(check, "silu", FLOATS, 8),
+    "product, quantized": lambda check: self_check.scaled_matmul(check, INT4, 8),
+    "product, rounded": lambda check: self_check.scaled_matmul(check, FP8, 8),
 }
 
 
@@ -124,3 +127,17 @@ def test_the_setting_chooses_the_kernels_and_a_jax_without_pallas_gets_the_ports
     monkeypatch.delenv("MAXTEXT_VLLM_GPU_ATTENTION")
     monkeypatch.setattr(gpu_backend, "has_pallas", lambda: False)
     assert training_backend(absent).kernels == "triton"
+
+
+def exact(folder, **keys):
+    return in_two_chunks(runner_for(folder, **keys, quantize_activations=False))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fp8-block-moe", "awq"])
+def test_every_check_that_a_quantized_model_asks_for_passes(name, log):
+    """Each is made for the shapes and tiles at hand, within the trace of a sharded layer."""
+    with serving_on(backend_with()):
+        runner = runner_for(DATA / name, mesh=serving_mesh(tensor=2), quantize_activations=False)
+    assert_close(in_two_chunks(runner), exact(DATA / name))
+    assert not trials._failures

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from maxtext_vllm.backends.gpu import trials
@@ -10,6 +11,7 @@ from maxtext_vllm.compat.jax.gpu_topology import GpuHost
 from maxtext_vllm.config import Config
 from maxtext_vllm.families import read_config
 from maxtext_vllm.lora.slots import LoraLimits, LoraSlots, can_adapt
+from maxtext_vllm.quant.coded import Layout
 from maxtext_vllm.runtime import cuda_graphs
 from maxtext_vllm.runtime.compilation import aot
 from maxtext_vllm.runtime.compilation.launches import read_dump
@@ -83,6 +85,24 @@ def test_a_pass_is_one_graph_and_no_layer_touches_a_buffer_that_moves(name, tmp_
     moving = moving_launches(deep)
     assert len(moving) < len(moving_launches(shallow)) + 4  # Not even one for each further layer.
     assert not [name for name in moving if name.startswith(OF_LAYERS)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tensor", "block"), [(2, 128), (4, 0), (8, 0)])
+def test_a_shard_that_cuts_blocks_of_fp8_keeps_the_kernel(tensor, block):
+    """An expert's 768 rows are three blocks on each of two devices, and no whole number on four."""
+    mesh = serving_mesh(GpuHost.named(f"h100-{tensor}").devices(), tensor=tensor)
+    config = read_config(published.QWEN_30B | {"num_hidden_layers": 1})
+    runner = ModelRunner.build(config, mesh, Limits(1024, 8, 8), Config())
+    made_for_it = Layout("fp8", 128, np.dtype("float32"), input_block=128)
+    coded = {path: made_for_it for path in runner.preparer.specs if "layers" in path}
+    coded = runner.preparer.matrices_of(coded)
+    served = runner.preparer.layouts(coded)
+    assert {each.input_block for path, each in served.items() if path.endswith("/wo")} == {block}
+    with as_if_on(mesh):
+        runner.weights.update(runner.preparer.abstract(runner.dtype, coded))
+        aot.trace_forward(runner, 8, num_pages=100)
+    assert not trials._failures
 
 
 @pytest.mark.slow

@@ -121,5 +121,6 @@ class CpuBackend(Backend):
         return jax.ffi.ffi_call("maxtext_reserve", jax.ShapeDtypeStruct(shape, dtype))()
 
     def weights_loaded(self, arrays: list[Array]) -> None:
+        host.keep_temporaries()
         large = (array for array in arrays if array.nbytes >= 2**16)
         host.use_huge_pages((array.unsafe_buffer_pointer(), array.nbytes) for array in large)

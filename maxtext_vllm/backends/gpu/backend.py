@@ -25,6 +25,7 @@ from maxtext_vllm.backends.gpu.kernels.recurrence import GpuRecurrence
 from maxtext_vllm.backends.gpu.kernels.tree_attention import GpuTreeAttention
 from maxtext_vllm.backends.paged import KVPages, PagedAttention
 from maxtext_vllm.backends.recurrence import PagedRecurrence
+from maxtext_vllm.backends.self_check import Sample
 from maxtext_vllm.backends.xla.experts import ExpertShard, ExpertWeights, Routed, Routing
 from maxtext_vllm.backends.xla.heads import Heads
 from maxtext_vllm.lora.method import LoraStacks
@@ -41,6 +42,7 @@ from maxtext_vllm.quant.base import FloatLinearMethod, PreparingMethod, ServingM
 from maxtext_vllm.quant.coded import CodedMatrix, Layout
 from maxtext_vllm.quant.eight_bit import EightBit
 from maxtext_vllm.quant.scaled import ScaledLinearMethod, ScaledMatrix
+from maxtext_vllm.utils.integers import cdiv, next_power_of_2
 
 type Kernels = Literal["auto", "triton", "pallas"]
 """`auto` has Pallas's attention and expert kernels, and Triton's for the rest. The others have only
@@ -54,6 +56,17 @@ _QUANTIZED = "quantized products"
 
 def has_pallas() -> bool:
     return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+
+
+def _sample(matrices: products.Matrices, tiles: int = 2, sides: int = 1) -> Sample:
+    *_, depth, width = matrices.shape
+    layout = matrices.layout if isinstance(matrices, TiledMatrix) else None
+    return Sample.like(layout, depth, width // sides, tiles)
+
+
+def _rows(x: Array) -> int:
+    """Returns rows for a check, which take tiles as tall as those of `x`."""
+    return next_power_of_2(len(x)) if len(x) <= 128 else 300
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,9 +215,6 @@ class GpuBackend(Backend):
             lambda: attend_with(None, config, q, k, v, sinks, batch),
         )
 
-    def tree_kernel(self) -> GpuTreeAttention | None:
-        return None if self.kernels == "pallas" else GpuTreeAttention(self.gpu)
-
     def matmul(self, x: Array, kernel: Array, *, in_float32: bool = False) -> Array:
         if in_float32 or x.dtype == jnp.float32:
             return super().matmul(x, kernel)
@@ -223,7 +233,9 @@ class GpuBackend(Backend):
         return self._triton(
             "gated products",
             x.dtype,
-            lambda check: fused_checks.gated_matmul(check, activation, products.layout_of(both)),
+            lambda check: fused_checks.gated_matmul(
+                check, activation, _sample(both, sides=2), _rows(x)
+            ),
             lambda: products.matmul(self.gpu, x, both, x.dtype, activation),
             lambda: None,
         )
@@ -247,32 +259,26 @@ class GpuBackend(Backend):
 
     def scaled_matmul(self, x: Array, matrix: ScaledMatrix, *, in_float32: bool = False) -> Array:
         dtype = jnp.dtype(jnp.float32) if in_float32 else x.dtype
-        return self._quantized(
-            x,
-            matrix,
-            lambda tiled: products.matmul(self.gpu, x, tiled, dtype),
+        assert isinstance(matrix, TiledMatrix)
+        sample = _sample(matrix, tiles=8 if products.splits(self.gpu, x, matrix) > 1 else 2)
+        return self._triton(
+            _QUANTIZED,
+            x.dtype,
+            lambda check: self_check.scaled_matmul(check, sample, _rows(x)),
+            functools.partial(products.matmul, self.gpu, x, matrix, dtype),
             functools.partial(super().scaled_matmul, x, matrix),
         )
 
     def scaled_grouped_matmul(self, x: Array, matrices: ScaledMatrix, group_sizes: Array) -> Array:
+        assert isinstance(matrices, TiledMatrix)
         rows = Rows(len(x), group_sizes.astype(jnp.int32))
-        return self._quantized(
-            x,
-            matrices,
-            lambda tiled: products.by_group(self.gpu, x, tiled, rows),
+        return self._triton(
+            _QUANTIZED,
+            x.dtype,
+            lambda check: self_check.scaled_matmul(check, _sample(matrices)),
+            functools.partial(products.by_group, self.gpu, x, matrices, rows),
             functools.partial(super().scaled_grouped_matmul, x, matrices, group_sizes),
         )
-
-    def _quantized(
-        self,
-        x: Array,
-        matrix: ScaledMatrix,
-        fast: Callable[[TiledMatrix], Array],
-        plain: Callable[[], Array],
-    ) -> Array:
-        assert isinstance(matrix, TiledMatrix)
-        check = functools.partial(self_check.scaled_matmul, layout=matrix.layout)
-        return self._triton(_QUANTIZED, x.dtype, check, lambda: fast(matrix), plain)
 
     def route(self, config: MoeConfig, logits: Array, bias: Array | None) -> Routing:
         return self._triton(
@@ -295,15 +301,18 @@ class GpuBackend(Backend):
         plain = functools.partial(super().mix_experts, *arguments)
         if (matrices := experts.readable(weights)) is None:
             return plain()
-        layouts = tuple(map(products.layout_of, matrices))
-        sorts = len(routed.x) > experts.UNSORTED_TOKENS
-        if sorts and self.kernels == "auto" and not any(layouts):
-            return plain()  # By Pallas's grouped products, which have been measured.
-        sizes = (5, 200) if any(layouts) or self.kernels == "triton" else (5,)
+        samples = _sample(matrices[0]), _sample(matrices[1])
+        small, tokens, held = config, len(routed.x), 4
+        if tokens > experts.UNSORTED_TOKENS:
+            if self.kernels == "auto" and not any(each.layout for each in samples):
+                return plain()  # By Pallas's grouped products, which have been measured.
+            small, held = dataclasses.replace(config, top_k=1), 16
+            each = min(next_power_of_2(cdiv(routed.experts.size, shard.size)), 64)
+            tokens = held * max(each, 4)  # So that its tiles are as tall.
         return self._triton(
             "experts",
             routed.x.dtype,
-            lambda check: fused_checks.mix_experts(check, config, layouts, sizes),
+            lambda check: fused_checks.mix_experts(check, small, samples, tokens, held),
             functools.partial(experts.mix, self.gpu, *arguments),
             plain,
         )
@@ -339,7 +348,8 @@ class GpuBackend(Backend):
 
     def check_layout(self, layout: Layout, dtype: jnp.dtype, device: jax.Device) -> None:
         """Tries the kernel now, so that the KV cache can leave room for decoding if it fails."""
-        check = functools.partial(self_check.scaled_matmul, layout=layout)
+        sample = Sample.like(layout, 1024, 256, tiles=8)
+        check = functools.partial(self_check.scaled_matmul, sample=sample, rows=8)
         self._triton(_QUANTIZED, dtype, check, lambda: None, lambda: None)
 
     def check_training(self, layer: LayerConfig, dtype: jnp.dtype, device: jax.Device) -> None:

@@ -23,7 +23,6 @@ from maxtext_vllm.backends.gpu.kernels.product import (
 )
 from maxtext_vllm.model.architecture import Activation, ClampedSwiglu
 from maxtext_vllm.quant.base import ServingMatrix
-from maxtext_vllm.quant.coded import Layout
 from maxtext_vllm.quant.eight_bit import rounded_input
 from maxtext_vllm.quant.unquantized import UnquantizedLinearMethod
 from maxtext_vllm.utils.integers import cdiv, next_power_of_2
@@ -43,10 +42,6 @@ def matrices_of(weight: Any) -> Matrices | None:
         return None
     floats = isinstance(weight.method, UnquantizedLinearMethod)
     return weight.arrays if floats or isinstance(weight.arrays, TiledMatrix) else None
-
-
-def layout_of(matrices: Matrices) -> Layout | None:
-    return matrices.layout if isinstance(matrices, TiledMatrix) else None
 
 
 def matmul(

@@ -1,6 +1,6 @@
 """Lets a kernel that has not met this GPU give way to the plain path, if it fails there.
 
-Its check runs when it is first wanted, so no program can hold a kernel that has not passed.
+A check runs, on small operands with the same tiles, when a program that wants it is first traced.
 """
 
 import dataclasses

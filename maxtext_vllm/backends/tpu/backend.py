@@ -141,7 +141,12 @@ class TpuServingBackend(TpuBackend):
         self_check.expert_products(check, layer, fused=True)
 
     def check_layout(self, layout: Layout, dtype: jnp.dtype, device: jax.Device) -> None:
-        self_check.scaled_matmul(self_check.SelfCheck(self, dtype, device, TPU_SETTING), layout)
+        group = min(layout.group, 256)
+        small = dataclasses.replace(
+            layout, group=group, input_block=layout.input_block and 4 * group
+        )
+        check = self_check.SelfCheck(self, dtype, device, TPU_SETTING)
+        self_check.scaled_matmul(check, self_check.Sample(small, 4 * group, 256))
 
     def grouped_matmul(self, x: Array, kernels: Array, group_sizes: Array) -> Array:
         from maxtext_vllm.backends.tpu import grouped_matmul

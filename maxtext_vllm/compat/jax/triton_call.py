@@ -21,7 +21,7 @@ from maxtext_vllm.utils import host
 
 _ALIGNMENT = 16  # Of every buffer that XLA gives a call, in bytes.
 _TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "int32": "i32"}
-_TYPES |= {"int8": "i8", "uint8": "u8"}
+_TYPES |= {"int8": "i8", "uint8": "u8", "uint16": "u16"}
 
 
 def signature(arguments: Any) -> Any:

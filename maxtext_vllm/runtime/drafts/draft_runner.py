@@ -33,6 +33,8 @@ def draft_runner(
     settings = target.preparer.settings
     if not config.vocab.draft_head:
         settings = Config(dtype=settings.dtype)
+    elif settings.quantize_activations and not settings.quantization:  # The head may be floats.
+        settings = settings.model_copy(update={"quantize_activations": None})
     groups = target.plan.attention_groups
     if ShardingPlan.of(config, target.plan.mesh, groups > 1).attention_groups != groups:
         raise ConfigError(

@@ -161,12 +161,15 @@ class WeightPreparer:
         asked = self.settings.quantize_activations
         if not self._in_layer(path) or not (layout.input_block if asked is None else asked):
             return 0
-        block = self.backend.input_block(layout, self._matrix_shape(path)[-2], self.dtype)
+        rows = self.plan.sharding(self.specs[path].axes[-2])
+        (depth,) = rows.shard_shape(self._matrix_shape(path)[-2:-1])
+        of_shard = dataclasses.replace(layout, group=math.gcd(layout.group, depth))
+        block = self.backend.input_block(of_shard, depth, self.dtype)
         if asked and not block:
             raise ConfigError(
                 f"quantize_activations is set, but the {self.backend.name} back end has no product "
-                f"of 8-bit activations with the {layout.code} weights of {path} on this device. "
-                "Unset it, or use a format that docs/quantization.md lists for the device."
+                f"of 8-bit activations with the {layout.code} weights of {path}, as this device "
+                "holds them. Unset it, or use a format that docs/quantization.md lists for it."
             )
         return block
 

@@ -58,7 +58,7 @@ def test_shards_stay_quantized(name, tensor):
 @pytest.mark.parametrize("name", [slow_unless(n == "awq", n, in_ci=n == "mixed") for n in FORMATS])
 def test_the_gpu_back_end_serves_each_format(name):
     with serving_on(GpuBackend(gpu=gpu(), gives_way=False)):
-        runner = runner_for(DATA / name)
+        runner = runner_for(DATA / name, quantize_activations=False)
     assert_close(in_two_chunks(runner), dense_logits(DATA / name))
 
 
