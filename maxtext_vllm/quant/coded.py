@@ -75,10 +75,14 @@ class CodedMatrix:
     row_groups: Any = None  # `[*experts, depth, 1]`, where rows are not in their groups' order.
 
     @classmethod
-    def rounded(cls, matrix: jax.Array, code: Code) -> "CodedMatrix":
-        """Rounds floats to 8 bits, with a scale for each column."""
-        rounded = Quantized.of(matrix, (-2,), "fp8" if code == "fp8" else "int8")
-        return cls(code, matrix.shape[-2], rounded.values, rounded.scales)
+    def rounded(cls, matrix: jax.Array, code: Code, group: int = 0) -> "CodedMatrix":
+        """Rounds floats to 8 bits, with a scale for each column, or for each `group` of its rows."""
+        *experts, depth, width = matrix.shape
+        groups = matrix.reshape(*experts, -1, group or depth, width)
+        rounded = Quantized.of(groups, (-2,), "fp8" if code == "fp8" else "int8")
+        return cls(
+            code, group or depth, rounded.values.reshape(matrix.shape), rounded.scales[..., 0, :]
+        )
 
     @property
     def size(self) -> int:

@@ -66,8 +66,11 @@ class PackedLinearMethod(PackedProducts, FloatLinearMethod):
         matrices = _with_groups(matrix)
         if not self.quantized:
             return (matmul.pack(matrices),)
-        rounds_input = self.rounds_input and not matrices.shape[1] % (2 * matmul.INPUT_BLOCK)
-        return (matmul.pack_coded(CodedMatrix.rounded(matrices, "int8"), rounds_input),)
+        if not self.rounds_input or matrices.shape[1] % (2 * matmul.INPUT_BLOCK):
+            return (matmul.pack_coded(CodedMatrix.rounded(matrices, "int8")),)
+        # Its sums are scaled by block in any case, so finer scales cost little.
+        coded = CodedMatrix.rounded(matrices, "int8", matmul.INPUT_BLOCK)
+        return (matmul.pack_coded(coded, rounds_input=True),)
 
     def prepare_table(self, table: Array) -> PackedParts:
         return self.prepare(table.T, depth_shards=1)

@@ -142,7 +142,8 @@ def columns(weights: Packed, ids: Int[Array, " n"]) -> Float[Array, "n depth"]:
         unsigned = jax.lax.bitcast_convert_type(picked, jnp.uint8).reshape(len(ids), -1)
         picked = unsigned.astype(jnp.float32) - 128
     if weights.scales is not None:
-        return picked * weights.scales[0, ids // PANEL, :, ids % PANEL]
+        scales = weights.scales[0, ids // PANEL, :, ids % PANEL]
+        return (picked.reshape(*scales.shape, -1) * scales[..., None]).reshape(picked.shape)
     if picked.dtype == jnp.float32:
         return picked
     if picked.dtype == jnp.int16:
