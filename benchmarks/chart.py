@@ -8,7 +8,12 @@ from matplotlib.figure import Figure
 type Rates = dict[str, dict[str, list[float]]]
 """Each round's tokens a second, by workload and engine."""
 
-_OURS = {"vllm": "ours", "vllm-int8": "ours, int8", "maxengine": "ours, MaxEngine"}
+_OURS = {
+    "vllm": "ours",
+    "vllm-w8a8": "ours, int8",
+    "vllm-int8": "ours, int8 weights only",
+    "maxengine": "ours, MaxEngine",
+}
 
 
 def draw(results: dict[str, Rates], title: str, path: Path) -> None:

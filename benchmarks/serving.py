@@ -34,14 +34,23 @@ def started(model: str, folder: Path) -> Iterator[tuple[servers.Server, float]]:
         yield server, time.perf_counter() - start
 
 
-def latency(server: servers.Server, model: str, clients: int) -> str:
-    flags = f"--model m --tokenizer {model} --dataset-name random --random-input-len 128 "
-    flags += f"--random-output-len 64 --num-prompts {max(8, 2 * clients)} --seed {clients} "
-    flags += f"--max-concurrency {clients} --ignore-eos --save-result --result-filename result.json"
+def bench_serve(
+    server: servers.Server, model: str, clients: int, given: int, new: int
+) -> dict[str, float]:
+    """Returns what `vllm bench serve` measures, with so many tokens in and out."""
+    flags = f"--model m --tokenizer {model} --dataset-name random --random-input-len {given} "
+    flags += f"--random-output-len {new} --num-prompts {max(8, 2 * clients)} --ignore-eos "
+    flags += f"--seed {clients + given} --max-concurrency {clients} "
+    flags += "--save-result --result-filename result.json"
     command = [servers.VLLM, "bench", "serve", "--base-url", server.url, *flags.split()]
     subprocess.run(command, cwd=server.folder, check=True, capture_output=True)
     result = json.loads((server.folder / "result.json").read_text())
     assert not result["failed"]
+    return result
+
+
+def latency(server: servers.Server, model: str, clients: int) -> str:
+    result = bench_serve(server, model, clients, 128, 64)
     return f"{result['median_ttft_ms']:.0f}, {result['median_itl_ms']:.1f}"
 
 

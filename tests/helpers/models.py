@@ -206,12 +206,12 @@ def assert_greedy(folder, prompt, completion):
     assert list(completion) == reference_rows(folder, prompt, completion).argmax(-1).tolist()
 
 
-def write_tokenizer(folder, *, bos=True):
+def write_tokenizer(folder, *, bos=True, size=256):
     """Token n is the word `wn`; 0 to 2 are padding, BOS and EOS."""
     import tokenizers
     import transformers
 
-    words = ["<pad>", "<s>", "</s>", *(f"w{n}" for n in range(3, 256))]
+    words = ["<pad>", "<s>", "</s>", *(f"w{n}" for n in range(3, size))]
     inner = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}, "<pad>")
     )
