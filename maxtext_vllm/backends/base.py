@@ -17,6 +17,7 @@ from maxtext_vllm.backends.xla.attention import QuantizedXlaAttention, XlaAttent
 from maxtext_vllm.backends.xla.dense_attention import dense_attention
 from maxtext_vllm.backends.xla.elementwise import rms_norm
 from maxtext_vllm.backends.xla.heads import Heads
+from maxtext_vllm.backends.xla.latent import LatentHeads, UpKernel
 from maxtext_vllm.backends.xla.recurrence import XlaRecurrence
 from maxtext_vllm.lora.method import LoraStacks
 from maxtext_vllm.model.architecture import (
@@ -135,6 +136,21 @@ class Backend:
         """Returns the `positioned` queries, and the kernel's cache with the keys and values in it.
 
         With None, the plain `positioned` runs, and the kernel writes for itself.
+        """
+        return None
+
+    def latent_prefill(
+        self,
+        config: AttentionConfig,
+        heads: LatentHeads,
+        up: UpKernel,
+        kernel: PagedAttention,
+        cache: KVPages,
+        batch: ForwardBatch,
+    ) -> tuple[Array, KVPages] | None:
+        """Returns latent attention's output and the new cache, if the expanded form is faster.
+
+        With None, the kernel attends in the absorbed form.
         """
         return None
 

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxtext_vllm.backends.base import Backend
-from maxtext_vllm.backends.paged import KVPages, PagedAttention
+from maxtext_vllm.backends.paged import KVPages, PagedAttention, token_shape
 from maxtext_vllm.backends.self_check import Sample, SelfCheck, run_steps
 from maxtext_vllm.backends.xla.elementwise import gated
 from maxtext_vllm.backends.xla.experts import ExpertShard, ExpertWeights, Routed
 from maxtext_vllm.backends.xla.heads import Heads, positioned
+from maxtext_vllm.backends.xla.latent import LatentHeads
 from maxtext_vllm.lora.method import LoraStacks
 from maxtext_vllm.model.architecture import Activation, AttentionConfig, MoeConfig, Norm
 from maxtext_vllm.model.batch import ForwardBatch
@@ -65,6 +66,38 @@ def position_and_write(
         ]
 
     check.require_close("RoPE", outputs(fused=True), outputs(fused=False), rounds)
+
+
+@functools.cache
+def latent_prefill(check: SelfCheck, config: AttentionConfig, kernel: PagedAttention) -> None:
+    latent = config.latent
+    assert latent is not None
+    config = dataclasses.replace(config, query_scale=config.head_dim**-0.5)
+    nope_dim = config.head_dim - latent.rope_dim
+    up = check.random(0, latent.kv_rank, config.heads, nope_dim + latent.value_dim)
+    up = (up / latent.kv_rank**0.5).astype(check.dtype)
+    shapes = (config.heads, nope_dim), (config.heads, latent.rope_dim), token_shape(config)[1:]
+    operands = [
+        ([check.random(3 * step + n, size, *shape) for n, shape in enumerate(shapes)], up)
+        for step, (_, size) in enumerate(check.steps, 1)
+    ]
+    twin = check.plain.paged_attention(config, check.dtype, kernel.page_size, None)
+
+    def expanded(operands: Any, cache: KVPages, batch: ForwardBatch) -> Any:
+        heads, up = LatentHeads(*operands[0]), operands[1]
+        return check.backend.latent_prefill(config, heads, up, kernel, cache, batch)
+
+    def absorbed(operands: Any, cache: KVPages, batch: ForwardBatch) -> Any:
+        heads, up = LatentHeads(*operands[0]), operands[1]
+        q = heads.absorbed_queries(up)
+        output, cache = twin(config, q, heads.key, None, None, cache, batch)
+        return heads.expanded_output(up, output), cache
+
+    ours, plain = (
+        run_steps(check, step, operands, each.page(config, check.dtype), each.page_size)[0]
+        for step, each in ((expanded, kernel), (absorbed, twin))
+    )
+    check.require_close("latent prefill", ours, plain)
 
 
 @functools.cache

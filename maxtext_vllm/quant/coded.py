@@ -76,7 +76,7 @@ class CodedMatrix:
 
     @classmethod
     def rounded(cls, matrix: jax.Array, code: Code, group: int = 0) -> "CodedMatrix":
-        """Rounds floats to 8 bits, with a scale for each column, or for each `group` of its rows."""
+        """Rounds floats to 8 bits, with a scale for each column, or each `group` of its rows."""
         *experts, depth, width = matrix.shape
         groups = matrix.reshape(*experts, -1, group or depth, width)
         rounded = Quantized.of(groups, (-2,), "fp8" if code == "fp8" else "int8")

@@ -16,6 +16,7 @@ from maxtext_vllm.backends.paged import KVPages, PagedAttention, quarantine
 from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights, PagedRecurrence
 from maxtext_vllm.backends.xla.experts import ExpertShard, Routed, Routing
 from maxtext_vllm.backends.xla.heads import Heads, positioned
+from maxtext_vllm.backends.xla.latent import LatentHeads
 from maxtext_vllm.lora.method import LORA, LoraStacks, with_adapters
 from maxtext_vllm.mesh_axes import DATA, EXPERT
 from maxtext_vllm.model.architecture import (
@@ -28,6 +29,7 @@ from maxtext_vllm.model.architecture import (
 from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.model.blocks import make_block
 from maxtext_vllm.model.blocks.block import Carry
+from maxtext_vllm.model.layers.linear import Dense
 from maxtext_vllm.model.layers.parameters import fill
 from maxtext_vllm.runtime.attention_groups import attend_in_groups
 from maxtext_vllm.runtime.kv_cache.cache_layout import view_for_layer, write_back
@@ -75,7 +77,7 @@ class PagedContext:
         self, config: AttentionConfig, norm: Norm, heads: Heads, cache: KVPages | None
     ) -> tuple[Heads, KVPages]:
         assert cache is not None
-        if self.plan.size(DATA) == 1 and not self.batch.grouped:  # The tokens' pages are here.
+        if self._has_all_pages:
             pages = view_for_layer(cache, self.kernel.page(config, self.dtype))
             arguments = config, norm, heads, self.kernel, pages, self.batch
             if written := self.backend.position_and_write(*arguments):
@@ -101,6 +103,20 @@ class PagedContext:
             kernel = functools.partial(attend_in_groups, self.kernel, self.plan)
         output, pages = kernel(config, q, k, v, sinks, pages, self.batch)
         return self._local(output), write_back(cache, pages)
+
+    def attend_latent(
+        self, config: AttentionConfig, heads: LatentHeads, up: Dense, cache: KVPages | None
+    ) -> tuple[Array, KVPages | None]:
+        assert cache is not None
+        kernel = up.kernel[...]
+        if self._has_all_pages:
+            pages = view_for_layer(cache, self.kernel.page(config, self.dtype))
+            arguments = config, heads, kernel, self.kernel, pages, self.batch
+            if expanded := self.backend.latent_prefill(*arguments):
+                return expanded[0], write_back(cache, expanded[1])
+        q = heads.absorbed_queries(kernel)
+        output, cache = self.attend(config, q, heads.key, None, None, cache)
+        return heads.expanded_output(kernel, output), cache
 
     def recur(
         self,
@@ -136,6 +152,10 @@ class PagedContext:
     ) -> Array:
         count = experts // self.plan.size(EXPERT)
         return mix(moe, routed, ExpertShard(self._rank(EXPERT) * count, count))
+
+    @property
+    def _has_all_pages(self) -> bool:
+        return self.plan.size(DATA) == 1 and not self.batch.grouped
 
     @property
     def _local_size(self) -> int:

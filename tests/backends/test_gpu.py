@@ -97,9 +97,9 @@ def test_a_plan_covers_each_tiles_keys_once_in_slots_of_its_own(chunks, window):
     tiling = attention_plan.Tiling(rows=16, keys=32, warps=4, stages=2, items=10)
     sequences = [SequenceChunk([0] * count, start, []) for start, count in chunks]
     batch = forward_batch(sequences, 128, 6, 1)
-    plan = jax.jit(attention_plan.plan, static_argnums=(2, 3, 4, 5))
-    config = attention(3, 1, 16, window=window)
-    items, merges = jax.device_get(plan(batch, np.ones(6, bool), 3, config, tiling, 30))
+    plan = jax.jit(attention_plan.plan, static_argnums=(2, 3))
+    shape = attention_plan.Shape(attention(3, 1, 16, window=window), 16, tiling)
+    items, merges = jax.device_get(plan(batch, np.ones(6, bool), shape, 30))
     found = [
         (items.tiles.sequence[i], items.tiles.first_row[i], block)
         for i in range(items.total[0])
@@ -121,7 +121,8 @@ def test_a_plan_covers_each_tiles_keys_once_in_slots_of_its_own(chunks, window):
 def test_one_long_sequence_occupies_every_multiprocessor():
     short, _ = GpuAttention(16, Gpu()).tilings(ATTENTIONS["Llama"], jnp.dtype("bfloat16"))
     batch = forward_batch([SequenceChunk([0], 16_000, [])], 8, 8, 1)
-    items, _ = attention_plan.plan(batch, np.ones(8, bool), 4, ATTENTIONS["Llama"], short, 10)
+    shape = attention_plan.Shape(ATTENTIONS["Llama"], 16, short)
+    items, _ = attention_plan.plan(batch, np.ones(8, bool), shape, 10)
     assert items.total[0] * 8 >= 132
 
 

@@ -18,7 +18,7 @@ from maxtext_vllm.backends.select import training_backend
 from maxtext_vllm.backends.self_check import Sample
 from maxtext_vllm.compat.jax.gpu_topology import GpuHost
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.model.architecture import MlpConfig, MoeConfig, Norm
+from maxtext_vllm.model.architecture import Latent, MlpConfig, MoeConfig, Norm
 from maxtext_vllm.quant.coded import Layout
 from maxtext_vllm.sharding import serving_mesh
 from tests.helpers.gpu_kernels import attention
@@ -29,6 +29,7 @@ from tests.helpers.runners import gpu, in_two_chunks, runner_for, serving_on
 F32 = jnp.dtype("float32")
 MOE = MoeConfig(MlpConfig(64, "silu"), 8, 2)
 HEADS = attention(4, 2, 16, qk_norm=True)
+LATENT = attention(2, 2, 24, latent=Latent(None, 32, 8, 16, Norm(1e-6)))
 
 
 @pytest.fixture(autouse=True)
@@ -83,6 +84,9 @@ FP8 = Sample.like(Layout("fp8", 96, F32, input_block=96), 96, 2048)
 CHECKS = {
     "position_heads": lambda check: fused_checks.position_and_write(
         check, HEADS, Norm(1e-6), check.backend.paged_attention(HEADS, F32, 16, None)
+    ),
+    "tree_attention": lambda check: fused_checks.latent_prefill(
+        check, LATENT, check.backend.paged_attention(LATENT, F32, 16, None)
     ),
     "top_experts": lambda check: fused_checks.route(check, MOE),
     "expand": fused_checks.lora_matmul,

@@ -13,6 +13,7 @@ from maxtext_vllm.backends.gpu.backend import GpuBackend
 from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights
 from maxtext_vllm.backends.xla.experts import ExpertShard, ExpertWeights, Routed
 from maxtext_vllm.backends.xla.heads import Heads
+from maxtext_vllm.backends.xla.latent import LatentHeads
 from maxtext_vllm.lora.method import LoraStacks
 from maxtext_vllm.model import architecture as arch
 from maxtext_vllm.model.batch import DenseBatch, ForwardBatch, PrefixTrees
@@ -95,6 +96,19 @@ def paged_attention(backend, name, dtype=BF16, quantized=None):
         cache,
         batch(128),
     )
+
+
+def latent_prefill(backend):
+    config = ATTENTIONS["DeepSeek"]
+    kernel = backend.paged_attention(config, BF16, 16, None)
+    projected = LatentHeads(
+        *(array(BF16, 1024, *each) for each in ((128, 128), (128, 64), (1, 576)))
+    )
+
+    def attend(projected, up, cache, batch):
+        return backend.latent_prefill(config, projected, up, kernel, cache, batch)
+
+    yield attend, projected, array(BF16, 512, 128, 256), pool(kernel, config, BF16), batch(1024)
 
 
 def heads(backend):
@@ -201,6 +215,7 @@ CASES = {
     "attention, float32": (paged_attention, "Llama", F32),
     "attention, FP8": (paged_attention, "Llama", BF16, "fp8"),
     "attention, int8": (paged_attention, "Llama", F16, "int8"),
+    "latent prefill": (latent_prefill,),
     "heads and norm": (heads,),
     "recurrence": (recurrence, BF16),
     "recurrence, float32": (recurrence, F32),

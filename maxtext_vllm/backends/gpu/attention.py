@@ -7,6 +7,8 @@ arithmetic. Both are launched at a fixed size, so nothing waits for the host.
 
 import dataclasses
 import functools
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -63,24 +65,48 @@ class GpuAttention:
         batch: ForwardBatch,
     ) -> tuple[Array, KVPages]:
         if k is not None:
-            cache = write_tokens(cache, self._encode(stack_parts(k, v)), batch, self.page_size)
+            cache = self.write(k, v, cache, batch)
+        output = self._attend(config, q, sinks, cache, batch, past_only=False)
+        return output.reshape(len(q), config.heads, -1), cache
+
+    def write(self, k: Array, v: Array | None, cache: KVPages, batch: ForwardBatch) -> KVPages:
+        return write_tokens(cache, self._encode(stack_parts(k, v)), batch, self.page_size)
+
+    def attend_to_past(
+        self, config: AttentionConfig, q: Array, cache: KVPages, batch: ForwardBatch
+    ) -> tuple[Array, Array]:
+        """Attends to the keys of earlier steps alone. Also returns each softmax's log total.
+
+        The rows of a sequence with no past may hold anything.
+        """
+        output, log_sums = self._attend(config, q, None, cache, batch, past_only=True)
+        return output.reshape(*q.shape[:2], -1), log_sums.reshape(q.shape[:2]) * math.log(2)
+
+    def _attend(
+        self,
+        config: AttentionConfig,
+        q: Array,
+        sinks: Array | None,
+        cache: KVPages,
+        batch: ForwardBatch,
+        past_only: bool,
+    ) -> Any:
         num_tokens = len(q)
         num_sequences = len(batch.seq_lens)
-        short, tall = (Shape(config, self.page_size, t) for t in self.tilings(config, q.dtype))
+        tilings = self.tilings(config, q.dtype)
+        short, tall = (Shape(config, self.page_size, each, past_only=past_only) for each in tilings)
         group = short.group
         query_lens = jnp.diff(batch.query_start_loc)
         launch = functools.partial(self._launch, q, sinks, cache, batch)
         if num_tokens <= _SHORT_STEP:
             max_tiles = num_tokens * group // short.tiling.rows + num_sequences
-            output = launch(short, query_lens > 0, max_tiles, max_tiles)
-        else:
-            few = max(short.tiling.rows // group, 1)
-            max_tiles = num_sequences * cdiv(group, short.tiling.rows)
-            output = launch(short, query_lens <= few, max_tiles, _MOST_SHORT_ITEMS)
-            whole_tiles = cdiv(num_tokens * group, tall.tiling.rows)
-            max_tiles = whole_tiles + min(num_sequences, num_tokens // (few + 1))
-            output = launch(tall, query_lens > few, max_tiles, whole_tiles, output)
-        return output.reshape(num_tokens, config.heads, -1), cache
+            return launch(short, query_lens > 0, max_tiles, max_tiles)
+        few = max(short.tiling.rows // group, 1)
+        max_tiles = num_sequences * cdiv(group, short.tiling.rows)
+        output = launch(short, query_lens <= few, max_tiles, _MOST_SHORT_ITEMS)
+        whole_tiles = cdiv(num_tokens * group, tall.tiling.rows)
+        max_tiles = whole_tiles + min(num_sequences, num_tokens // (few + 1))
+        return launch(tall, query_lens > few, max_tiles, whole_tiles, output)
 
     def _encode(self, tokens: Array) -> KVPages:
         return quantize_tokens(tokens, self.quantized) if self.quantized else KVPages(tokens)
@@ -144,19 +170,23 @@ class GpuAttention:
         selected: Array,
         max_tiles: int,
         usual_tiles: int,
-        output: Array | None = None,
-    ) -> Array:
-        """Writes the `selected` sequences' rows of `output`, `[tokens * heads, value_dim]`."""
-        if self.in_triton:
+        output: Any = None,
+    ) -> Any:
+        """Writes the `selected` sequences' rows of `output`, `[tokens * heads, value_dim]`.
+
+        With `past_only`, which only Triton's kernel has, it is a pair of that and the log sums.
+        """
+        if self.in_triton or shape.past_only:
             from maxtext_vllm.backends.gpu.kernels.attention import attend, merge
         else:
             from maxtext_vllm.backends.gpu.pallas.attention import attend, merge
         config, tiling = shape.config, shape.tiling
         width = value_dim(config)
-        items, merges = attention_plan.plan(batch, selected, shape.group, config, tiling, max_tiles)
+        items, merges = attention_plan.plan(batch, selected, shape, max_tiles)
         places = attention_plan.max_slots(tiling) * shape.kv_heads * tiling.rows
+        rows = jax.ShapeDtypeStruct((len(q) * config.heads, width), q.dtype)
         results = (
-            jax.ShapeDtypeStruct((len(q) * config.heads, width), q.dtype),
+            (rows, jax.ShapeDtypeStruct(rows.shape[:1], jnp.float32)) if shape.past_only else rows,
             jax.ShapeDtypeStruct((places, width), jnp.float32),
             jax.ShapeDtypeStruct((places,), jnp.float32),
         )

@@ -34,11 +34,15 @@ class Tiling(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
-    """What a pair of attention kernels is compiled for."""
+    """What a pair of attention kernels is compiled for.
+
+    With `past_only`, every new token is taken to stand at its sequence's last cached position.
+    """
 
     config: AttentionConfig
     page_size: int
     tiling: Tiling
+    past_only: bool = dataclasses.field(default=False, kw_only=True)
 
     @property
     def kv_heads(self) -> int:
@@ -102,25 +106,26 @@ def max_slots(tiling: Tiling) -> int:
 
 
 def plan(
-    batch: ForwardBatch,
-    selected: Bool[Array, " sequences"],
-    group: int,
-    config: AttentionConfig,
-    tiling: Tiling,
-    max_tiles: int,
+    batch: ForwardBatch, selected: Bool[Array, " sequences"], shape: Shape, max_tiles: int
 ) -> tuple[Items, Merges]:
     """Plans the work of the `selected` sequences, which have at most `max_tiles` tiles in all."""
+    config, group, tiling = shape.config, shape.group, shape.tiling
     query_lens = jnp.diff(batch.query_start_loc)
+    contexts = batch.seq_lens - query_lens
+    if shape.past_only:
+        selected, contexts = selected & (contexts > 0), contexts - 1
     num_rows = jnp.where(selected, query_lens * group, 0)
     sequence, index, num_tiles = spread(cdiv(num_rows, tiling.rows), max_tiles)
     tiles = Tiles(
         sequence=sequence,
         first_token=batch.query_start_loc[sequence],
-        context=(batch.seq_lens - query_lens)[sequence],
+        context=contexts[sequence],
         first_row=index * tiling.rows,
         num_rows=num_rows[sequence],
     )
     first_key, last_key = visible_range(tiles, group, config, tiling.rows)
+    if shape.past_only:
+        first_key, last_key = first_visible(config, tiles.context), tiles.context
     first_block = first_key // tiling.keys
     end_block = last_key // tiling.keys + 1
     blocks = jnp.where(jnp.arange(max_tiles) < num_tiles, end_block - first_block, 0)

@@ -23,11 +23,13 @@ from maxtext_vllm.backends.gpu.kernels.norm import add_and_norm
 from maxtext_vllm.backends.gpu.kernels.product import Rows
 from maxtext_vllm.backends.gpu.kernels.recurrence import GpuRecurrence
 from maxtext_vllm.backends.gpu.kernels.tree_attention import GpuTreeAttention
+from maxtext_vllm.backends.gpu.latent_prefill import TOKEN_MULTIPLE, latent_prefill
 from maxtext_vllm.backends.paged import KVPages, PagedAttention
 from maxtext_vllm.backends.recurrence import PagedRecurrence
 from maxtext_vllm.backends.self_check import Sample
 from maxtext_vllm.backends.xla.experts import ExpertShard, ExpertWeights, Routed, Routing
 from maxtext_vllm.backends.xla.heads import Heads
+from maxtext_vllm.backends.xla.latent import LatentHeads, UpKernel
 from maxtext_vllm.lora.method import LoraStacks
 from maxtext_vllm.model.architecture import (
     Activation,
@@ -78,6 +80,7 @@ class GpuBackend(Backend):
     kernels: Kernels = "auto"
     device: jax.Device | None = None
     gives_way: bool = True  # Whether a kernel that fails leaves its work to XLA, or raises.
+    expanded_tokens: int = 512  # By arithmetic, expanding latent keys pays from about 400 tokens.
 
     name = "GPU"
     matmul_name = "cuBLAS and this package's kernels"
@@ -182,6 +185,29 @@ class GpuBackend(Backend):
             projected.q.dtype,
             lambda check: fused_checks.position_and_write(check, config, norm, kernel),
             lambda: heads.position_and_write(self.gpu, config, norm, projected, cache, batch),
+            lambda: None,
+        )
+
+    def latent_prefill(
+        self,
+        config: AttentionConfig,
+        projected: LatentHeads,
+        up: UpKernel,
+        kernel: PagedAttention,
+        cache: KVPages,
+        batch: ForwardBatch,
+    ) -> tuple[Array, KVPages] | None:
+        tokens = len(projected.key)
+        if tokens < self.expanded_tokens or tokens % TOKEN_MULTIPLE:
+            return None
+        # With an 8-bit cache, a token's result would depend on where its prompt was cut.
+        if not isinstance(kernel, GpuAttention) or kernel.quantized:
+            return None
+        return self._triton(
+            "latent attention's prefill",
+            projected.key.dtype,
+            lambda check: fused_checks.latent_prefill(check, config, kernel),
+            lambda: latent_prefill(config, projected, up, kernel, cache, batch),
             lambda: None,
         )
 

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.backends.xla.heads import Heads
-from maxtext_vllm.backends.xla.matmul import einsum
+from maxtext_vllm.backends.xla.latent import LatentHeads
 from maxtext_vllm.backends.xla.rope import rotate
 from maxtext_vllm.model.architecture import AttentionConfig, Latent, LayerConfig
 from maxtext_vllm.model.layers.context import ForwardContext, local_heads
@@ -136,19 +136,9 @@ class LatentAttention(nnx.Module):
         compressed = self.kv_norm(compressed)
         q_rope = rotate(q_rope, context.positions, config.rope)
         k_rope = rotate(k_rope[..., None, :], context.positions, config.rope)
-
-        if cache is None:
-            k_nope, v = jnp.split(self.wkv_b(compressed), [self.nope_dim], axis=-1)
-            q = jnp.concatenate([q_nope, q_rope], axis=-1)
-            k = jnp.concatenate([k_nope, jnp.broadcast_to(k_rope, q_rope.shape)], axis=-1)
-            output, cache = context.attend(config, q, k, v, None, cache)
-        else:  # The cache holds only the compressed vector, so its expansion moves to the queries.
-            to_key, to_value = jnp.split(self.wkv_b.kernel[...], [self.nope_dim], axis=-1)
-            absorbed = einsum("thd,rhd->thr", q_nope, to_key).astype(x.dtype)
-            q = jnp.concatenate([absorbed, q_rope], axis=-1)
-            k = jnp.concatenate([compressed[:, None], k_rope], axis=-1)
-            output, cache = context.attend(config, q, k, None, None, cache)
-            output = einsum("thr,rhd->thd", output, to_value).astype(x.dtype)
+        key = jnp.concatenate([compressed[..., None, :], k_rope], axis=-1)
+        heads = LatentHeads(q_nope, q_rope, key)
+        output, cache = context.attend_latent(config, heads, self.wkv_b, cache)
         return self.out(output, context.num_tokens, all_reduce=context.all_reduce_heads), cache
 
     def _project(self, x: Array, num_tokens: Array | None) -> tuple[Array, Array]:

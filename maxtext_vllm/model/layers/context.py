@@ -11,7 +11,9 @@ from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights
 from maxtext_vllm.backends.xla.experts import ExpertShard, Routed, Routing
 from maxtext_vllm.backends.xla.heads import Heads
+from maxtext_vllm.backends.xla.latent import LatentHeads
 from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig, MoeConfig, Norm
+from maxtext_vllm.model.layers.linear import Dense
 
 
 class ForwardContext(Protocol):
@@ -55,6 +57,11 @@ class ForwardContext(Protocol):
 
         With no `k` either, both are in the cache already.
         """
+
+    def attend_latent(
+        self, config: AttentionConfig, heads: LatentHeads, up: Dense, cache: KVPages | None
+    ) -> tuple[Float[Array, "*tokens heads value_dim"], KVPages | None]:
+        """Attends in whichever form suits the pass. `up` expands the compressed vector."""
 
     def recur(
         self,

@@ -13,9 +13,11 @@ from maxtext_vllm.backends.residuals import saved
 from maxtext_vllm.backends.xla.dense_recurrence import dense_recurrence
 from maxtext_vllm.backends.xla.experts import Routing, route
 from maxtext_vllm.backends.xla.heads import Heads, positioned
+from maxtext_vllm.backends.xla.latent import LatentHeads
 from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig, MoeConfig, Norm
 from maxtext_vllm.model.batch import DenseBatch
 from maxtext_vllm.model.layers import expert_parallel
+from maxtext_vllm.model.layers.linear import Dense
 
 
 @jax.tree_util.register_dataclass
@@ -56,6 +58,11 @@ class DenseContext:
         batch = _within_chunks(self.batch, config.chunk) if config.chunk else self.batch
         output = self.backend.dense_attention(config, q, kv.keys, kv.values, sinks, batch)
         return output, kv if config.shared_kv else None
+
+    def attend_latent(
+        self, config: AttentionConfig, heads: LatentHeads, up: Dense, cache: KVPages | None
+    ) -> tuple[Array, KVPages | None]:
+        return self.attend(config, *heads.expanded(up), None, cache)
 
     def recur(
         self,

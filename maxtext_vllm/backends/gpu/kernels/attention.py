@@ -7,7 +7,6 @@ import dataclasses
 import math
 from typing import Any
 
-import jax.numpy as jnp
 import triton
 import triton.language as tl
 from jaxtyping import Array
@@ -40,6 +39,7 @@ class _Attention:
     scale: float
     soft_cap: float
     has_plain_blocks: bool  # Which every row sees whole. They have a loop of their own.
+    past_only: bool
 
 
 def _constants(shape: Shape) -> _Attention:
@@ -64,6 +64,7 @@ def _constants(shape: Shape) -> _Attention:
         scale=config.query_scale * math.log2(math.e),
         soft_cap=(config.soft_cap or 0) * math.log2(math.e),
         has_plain_blocks=shape.tiling.rows >= 64 and not is_local(config),
+        past_only=shape.past_only,
     )
 
 
@@ -72,9 +73,9 @@ def attend(
     shape: Shape,
     programs: int,
     inputs: tuple[Items, Array, Array | None, Array, KVPages],
-    output: Array | None,
+    output: Any,
     results: tuple[Any, Any, Any],
-) -> tuple[Array, Array, Array]:
+) -> tuple[Any, Array, Array]:
     """Returns the output, the partial results and their log sums."""
     items, q, sinks, tables, cache = inputs
     operands = items, q, sinks, tables, tables.shape[1], cache.keys, cache.scales
@@ -86,10 +87,9 @@ def attend(
 
 
 def merge(
-    gpu: Gpu, shape: Shape, programs: int, inputs: tuple[Merges, Array, Array], output: Array
-) -> Array:
-    merged = gpu.run(merge_splits, _constants(shape), Launch(programs), inputs, (output,))
-    return jnp.asarray(merged[0])
+    gpu: Gpu, shape: Shape, programs: int, inputs: tuple[Merges, Array, Array], output: Any
+) -> Any:
+    return gpu.run(merge_splits, _constants(shape), Launch(programs), inputs, (output,))[0]
 
 
 @triton.jit
@@ -101,7 +101,7 @@ def paged_attention(
     table_width: tl.tensor,
     cache: tl.tensor,
     scales: "tl.tensor | None",
-    output: tl.tensor,
+    output: "tl.tensor | tl.tuple",
     partials: tl.tensor,
     log_sums: tl.tensor,
     c: tl.constexpr,
@@ -117,8 +117,10 @@ def paged_attention(
         context = tl.load(items.tiles.context + item)
         first_row = tl.load(items.tiles.first_row + item)
         last_row = tl.minimum(first_row + c.rows, tl.load(items.tiles.num_rows + item)) - 1
-        first_query = context + first_row // c.group
-        reach = context + tokens, _first_visible(first_query, c), context + last_row // c.group
+        advance: tl.constexpr = 0 if c.past_only else 1
+        first_query = context + first_row // c.group * advance
+        last_query = context + last_row // c.group * advance
+        reach = context + tokens * advance, _first_visible(first_query, c), last_query
         table = tables + tl.load(items.tiles.sequence + item) * table_width
         starts = q + q_rows * (c.dim + c.rest)
         queries = load_rows(starts, real, c.dim, c.padded_dim)
@@ -146,7 +148,7 @@ def paged_attention(
         weighted *= (1 / total)[:, None]
         slot = tl.load(items.slot + item)
         if slot < 0:
-            store_rows(output + q_rows * c.dim, real, c.dim, weighted)
+            _finish(output, q_rows, real, weighted, peak + tl.log2(total), c)
         else:
             places = (slot * c.kv_heads + head) * c.rows + rows
             store_rows(partials + places * c.dim, real, c.dim, weighted)
@@ -206,7 +208,11 @@ def _absorb(
 
 @triton.jit
 def merge_splits(
-    merges: Merges, partials: tl.tensor, log_sums: tl.tensor, output: tl.tensor, c: tl.constexpr
+    merges: Merges,
+    partials: tl.tensor,
+    log_sums: tl.tensor,
+    output: "tl.tensor | tl.tuple",
+    c: tl.constexpr,
 ) -> None:
     pieces: tl.constexpr = c.rows // c.merged_rows
     first_row = tl.program_id(0) % pieces * c.merged_rows
@@ -235,7 +241,23 @@ def merge_splits(
             total = total * decay + tl.sum(weights, 0)
             weighted = weighted * decay[:, None] + tl.sum(weights[:, :, None] * parts, 0)
             peak = new_peak
-        store_rows(output + output_rows * c.dim, real, c.dim, weighted / total[:, None])
+        _finish(output, output_rows, real, weighted / total[:, None], peak + tl.log2(total), c)
+
+
+@triton.jit
+def _finish(
+    output: "tl.tensor | tl.tuple",
+    rows: tl.tensor,
+    real: tl.tensor,
+    values: tl.tensor,
+    log_sums: tl.tensor,
+    c: tl.constexpr,
+) -> None:
+    if c.past_only:
+        store_rows(output[0] + rows * c.dim, real, c.dim, values)
+        tl.store(output[1] + rows, log_sums, real)
+    else:
+        store_rows(output + rows * c.dim, real, c.dim, values)
 
 
 @triton.jit
