@@ -149,10 +149,11 @@ class Pass:
             layer = tape.layers.pop()
             later = Carry(hidden), caches[owner] if owner in caches else self.zeros(layer.cache)
             operands = layer.arguments, layer.residuals, later
-            (hidden, layer_input), caches[owner] = accumulate(
+            earlier, caches[owner] = accumulate(
                 stages.layer_backward, config.blocks[index], index, *operands
             )
-            layer_inputs += [] if layer_input is None else [layer_input]
+            hidden = earlier.hidden
+            layer_inputs += [] if earlier.layer_input is None else [earlier.layer_input]
         if gradients[ENDS]:
             embedded = hidden, layer_inputs[::-1]
             accumulate(stages.embed_backward, ENDS, None, ends, tape.tokens, embedded)

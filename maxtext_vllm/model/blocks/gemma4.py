@@ -53,7 +53,7 @@ class Gemma4Block(Block):
         return Carry(x)
 
     def _from_layer_input(self, layer: LayerConfig, carry: Carry, context: ForwardContext) -> Array:
-        x, layer_input, _ = carry
+        x, layer_input = carry.hidden, carry.layer_input
         assert layer_input is not None
         mlp = layer.mlp.expert if isinstance(layer.mlp, MoeConfig) else layer.mlp
         gate = self.per_layer_input_gate(x, context.num_tokens)
