@@ -14,7 +14,7 @@ from maxtext_vllm.utils.integers import cdiv
 
 logger = logging.getLogger(__name__)
 
-_ATTENTION_KERNEL = re.compile(r"RPA|MLA|paged_attention_kernel")  # The TPU's, and the GPU's.
+_ATTENTION_KERNEL = re.compile(r"RPA|MLA|paged_attention(_kernel|/)")  # The TPU's, and the GPU's.
 
 
 class _Findings(NamedTuple):

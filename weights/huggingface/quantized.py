@@ -1,7 +1,7 @@
 """Quantized tensors in safetensors files: FP8, compressed-tensors, GPTQ, AWQ and MXFP4.
 
 The several tensors that a library stores for a matrix appear as the one that they stand for.
-Activations are never quantized, so the scales that a checkpoint has for them are left out.
+Activations get their scales as they are rounded, so those in a checkpoint are left out.
 """
 
 import dataclasses

@@ -66,6 +66,8 @@ def compiled(
         {path: aligned for path, kind in leaves.items() if kind.startswith("*")},
     )
     options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
+    # XLA's assembler reads this PTX, and may be older than the one that Triton writes for.
+    options["ptx_version"] = 87 if capability < 100 else 88
     return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
 

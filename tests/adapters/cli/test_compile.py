@@ -17,6 +17,15 @@ RELEASED_KEYS = """
     pallas_attention cache_updated_in_place fits
 """.split()
 # Each with its host and its published number of parameters.
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_tritons_attention_counts_as_the_tuned_kernel(tmp_path, monkeypatch):
+    monkeypatch.setenv("MAXTEXT_VLLM_GPU_ATTENTION", "triton")
+    flags = "--max-num-batched-tokens", "8", "--max-num-seqs", "8"
+    _, report = compiled(tmp_path, published.SMALL, "h100-1", *flags)
+    assert report["pallas_attention"] and report["host_round_trips"] == 0
+
+
 MODELS = {
     "small": (published.SMALL_MOE, "h100-2", 45.1e6),
     "small on Ampere": (published.SMALL_MOE, "a100-1", 45.1e6),
