@@ -83,7 +83,7 @@ def prompts_of(workload: Workload, count: int, seed: int) -> list[str]:
     return [" ".join([*(fact() for _ in range(workload.facts)), question()]) for _ in range(count)]
 
 
-def _for_trl(trl: Path, folder: Path) -> dict[str, str]:
+def for_trl(trl: Path, folder: Path) -> dict[str, str]:
     """On AMD processors, torch's MKL multiplies at half speed unless it takes them for Intel's."""
     library = folder / "mkl.so"
     source = "".join(f"int mkl_serv_{name}_cpu_true() {{ return 1; }}" for name in ("intel", "get"))
@@ -96,7 +96,7 @@ def measure(trainer: str, run: Run, trl: Path | None) -> dict[str, Any]:
     """Returns the mean of the steps after the first, and the process's peak memory."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "benchmarks.trainers", trainer, json.dumps(run), folder]
-        variables = _for_trl(trl, Path(folder)) if trl and trainer == "trl" else {}
+        variables = for_trl(trl, Path(folder)) if trl and trainer == "trl" else {}
         process = subprocess.Popen(command, env=os.environ | variables, stdout=sys.stderr)
         _, status, usage = os.wait4(process.pid, 0)
         if status:

@@ -55,7 +55,7 @@ def chat_text(
     """Returns the prompt for the assistant's next turn. An error calls the messages `place`."""
     try:
         text: str = tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, **options
+            messages, tokenize=False, **{"add_generation_prompt": True} | options
         )
     except Exception as error:  # A template raises what it likes.
         raise ConfigError(f"The chat template does not take {place}: {error}") from None

@@ -163,3 +163,27 @@ def test_the_commands_and_then_each_server_from_the_wheel(wheel, smollm, tmp_pat
         with servers.serving(model, tmp_path, *flags, vllm=wheel / "vllm") as server:
             assert "Paris" in answer(server, *question)
             assert json.loads(answer(server, *constrained))["n"] % 7 == 0
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_the_tutorial_in_small(smollm, tmp_path, monkeypatch):
+    import torch
+    import transformers
+
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    lines = "".join(blocks("console", [ROOT / "docs/tutorial.md"])).splitlines()
+    *steps, (_, _, model) = (shlex.split(line)[1:] for line in lines)
+    small = dict.fromkeys(("train-sft", "train-dpo"), "steps=2 eval_steps=1")
+    small |= dict.fromkeys(("train-rl", "evaluate"), "num_batches=2 eval_batch_size=2")
+    for command in steps:
+        run(*command, *small.get(command[1], "").split(), cwd=tmp_path)
+    chat = [{"role": "user", "content": "Go on: 535 537"}]
+    with servers.serving(model, tmp_path, "--enforce-eager") as server:
+        _, answer = server.ask("v1/chat/completions", messages=chat, max_tokens=8, temperature=0)
+    plain = transformers.pipeline(
+        "text-generation", tmp_path / "counting-model", dtype=torch.float32
+    )
+    (result,) = plain(chat, max_new_tokens=8, do_sample=False)
+    assert result["generated_text"][-1]["content"] == answer["choices"][0]["message"]["content"]

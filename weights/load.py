@@ -16,7 +16,7 @@ from maxtext_vllm.backends.select import training_backend
 from maxtext_vllm.compat.jax import unsafe_cublas
 from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.config.schema import LORA_SETTINGS
-from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import hub_name
 from maxtext_vllm.families.common.quantization import read_scheme
 from maxtext_vllm.model.architecture import ModelConfig
@@ -34,14 +34,15 @@ from maxtext_vllm.weights.lora.adapter import Adapter, Merged
 from maxtext_vllm.weights.lora.adapter_reader import AdapterReader, is_peft
 from maxtext_vllm.weights.lora.peft_config import CONFIG as PEFT_CONFIG
 from maxtext_vllm.weights.maxtext.checkpoint import MaxTextWeights
-from maxtext_vllm.weights.maxtext.orbax_files import open_checkpoint
+from maxtext_vllm.weights.maxtext.orbax_files import Checkpoint, open_checkpoint
 from maxtext_vllm.weights.maxtext.orbax_folders import (
     find_item,
     folder_with_config,
     is_checkpoint_folder,
+    recorded_model,
 )
 from maxtext_vllm.weights.maxtext.overrides import checked_config
-from maxtext_vllm.weights.maxtext.run_record import conversion_notes
+from maxtext_vllm.weights.maxtext.run_record import RunRecord, conversion_notes
 from maxtext_vllm.weights.random_weights import RandomWeights
 
 
@@ -97,11 +98,12 @@ def config_values(files: ModelFiles, settings: Config) -> dict[str, Any]:
 
 
 def companion_files(files: ModelFiles, settings: Config) -> ModelFiles:
-    """Returns where the model's config and tokenizer are. A run's folder has neither."""
+    """Returns where the model's config and tokenizer are. A MaxText run's folder has neither."""
     if not files.folder or not is_checkpoint_folder(files.folder):
         return files
     named = settings.hf_config_path or settings.tokenizer_path or hub_name(settings.model_name)
-    return ModelFiles(folder_with_config(files.folder) or named or files.source, token=files.token)
+    found = folder_with_config(files.folder) or named or recorded_model(files.folder)
+    return ModelFiles(found or files.source, token=files.token)
 
 
 def checkpoint_path(files: ModelFiles, settings: Config) -> str | None:
@@ -130,7 +132,13 @@ def open_base(values: Mapping[str, Any], files: ModelFiles, settings: Config) ->
     config = checked_config(values, settings)
     if path := checkpoint_path(files, settings):
         checkpoint = open_checkpoint(path)
-        if settings.lora_restore_path and find_item(settings.lora_restore_path) == checkpoint.path:
+        restored = settings.lora_restore_path and find_item(settings.lora_restore_path)
+        if own := base_of_adapter(checkpoint, settings):
+            base, base_values = _recorded_base(checkpoint, own)
+            if restored == checkpoint.path:
+                return base
+            return Merged(base, AdapterReader(base, base_values, own).read(str(checkpoint.path)))
+        if restored == checkpoint.path:
             checkpoint = orbax_adapter.without_adapter(checkpoint)
         return MaxTextWeights(config, checkpoint, settings.model_name, settings.architecture)
     if settings.load_format == "dummy":
@@ -143,6 +151,25 @@ def open_base(values: Mapping[str, Any], files: ModelFiles, settings: Config) ->
     if named and is_peft(ModelFiles(named)):  # As in PEFT, it takes the other's place.
         return base
     return Merged(base, peft_adapter.read_adapter(files, base.config), is_beside_base=True)
+
+
+def base_of_adapter(checkpoint: Checkpoint, settings: Config) -> Config | None:
+    """Returns the settings of the base, if the checkpoint is the LoRA of a run that records one."""
+    record = None if orbax_adapter.has_base(checkpoint) else RunRecord.of(checkpoint)
+    shared = {"hf_access_token": settings.hf_access_token}
+    return record.base_settings.model_copy(update=shared) if record else None
+
+
+def _recorded_base(checkpoint: Checkpoint, settings: Config) -> tuple[Source, dict[str, Any]]:
+    try:
+        files = ModelFiles(settings.source, token=settings.token)
+        values = config_values(files, settings)
+        return open_weights(values, files, settings), values
+    except (ConfigError, WeightsError) as error:
+        raise ConfigError(
+            f"{checkpoint.path} is a LoRA adapter, and its base cannot be opened: {error}\nIf the "
+            "base has moved, name it as the model, and give the run as lora.lora_restore_path."
+        ) from None
 
 
 def _under_adapter(

@@ -56,7 +56,7 @@ def _training_report(args: argparse.Namespace, target: Slice | GpuHost) -> dict[
                 f"--{name.replace('_', '-')} is for serving. With --train, give train-rl's "
                 "settings, such as max_target_length and rl.num_generations."
             )
-    inputs = optional_import("adapters.tunix.train.inputs.settings")
+    inputs = optional_import("adapters.tunix.train.settings.rl")
     settings, config = inputs.read_settings(args.settings)
     model = checked_config(
         config_values(ModelFiles(args.model, token=config.token), config), config
@@ -65,9 +65,9 @@ def _training_report(args: argparse.Namespace, target: Slice | GpuHost) -> dict[
     jax.config.update("jax_platforms", "cpu")
     devices = target.devices()
     if len({device.process_index for device in devices}) > 1:
-        raise ConfigError(f"train-rl runs on one host, and {target.name} has several.")
+        raise ConfigError(f"compile --train takes one host, and {target.name} has several.")
     room = int(target.bytes_per_chip * DEFAULT_SHARE)
-    report = optional_import("adapters.tunix.train.estimate").step_report
+    report = optional_import("adapters.tunix.train.rl.estimate").step_report
     return {
         "topology": target.name,
         "chips": len(devices),

@@ -9,7 +9,8 @@ from maxtext_vllm.adapters.cli.shared import settings_of
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.weights.export import convert, staging
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.load import checkpoint_path
+from maxtext_vllm.weights.load import base_of_adapter, checkpoint_path
+from maxtext_vllm.weights.maxtext.orbax_files import open_checkpoint
 
 
 def run(args: argparse.Namespace) -> None:
@@ -22,8 +23,12 @@ def run(args: argparse.Namespace) -> None:
     settings_files = [Path(text).expanduser() for text in args.settings[1:] if "=" not in text]
     staging.check_destination(out, force=args.force, inputs=settings_files)
     files = ModelFiles(args.model, token=settings.token)
+    path = checkpoint_path(files, settings)
+    if args.to == "peft" and path and (base := base_of_adapter(open_checkpoint(path), settings)):
+        settings = base.model_copy(update={"lora_restore_path": path, "dtype": settings.dtype})
+        files = ModelFiles(settings.source, token=settings.token)
     has_adapter = settings.lora_restore_path or settings.hf_lora_adapter_path
-    usual = "huggingface" if checkpoint_path(files, settings) or has_adapter else "maxtext"
+    usual = "huggingface" if path or has_adapter else "maxtext"
     if (target := args.to or usual) != "maxtext":
         if args.unscanned:
             raise ConfigError("--unscanned is a layout of MaxText's. Drop it, or add --to maxtext.")

@@ -151,16 +151,47 @@ def _parser() -> argparse.ArgumentParser:
 
     train_rl = command(
         "train-rl",
-        "Train a model with GRPO or GSPO, through Tunix. Run it again to resume.",
+        "Train a model with GRPO, its variants or PPO, through Tunix. Run it again to resume.",
         "examples/train_rl/rl.yml base_output_directory=runs run_name=first",
         "rl.yml hf_model_name=Qwen/Qwen3-0.6B dataset_name=train.jsonl "
         "reward_functions_path=reward.py reward_functions=correct "
         "base_output_directory=runs run_name=first",
     )
 
+    output = "base_output_directory=runs run_name=first"
+    train_sft = command(
+        "train-sft",
+        "Train a model on conversations or texts. Run it again to resume.",
+        f"hf_model_name=Qwen/Qwen3-0.6B dataset_name=chats.jsonl {output}",
+    )
+    train_dpo = command(
+        "train-dpo",
+        "Train a model on chosen and rejected replies. Run it again to resume.",
+        f"hf_model_name=runs/sft dataset_name=pairs.jsonl {output}",
+    )
+    train_distill = command(
+        "train-distill",
+        "Train a model to predict as a teacher does. Run it again to resume.",
+        "hf_model_name=Qwen/Qwen3-0.6B teacher_overrides.hf_model_name=Qwen/Qwen3-8B "
+        f"dataset_name=prompts.jsonl distill_on_policy=true {output}",
+    )
+    trainers = train_rl, train_sft, train_dpo, train_distill
+    for each in trainers:
+        each.set_defaults(module="train")
+
+    evaluate = command(
+        "evaluate",
+        "Score a model or a run on a dataset, with train-rl's rewards and settings.",
+        "runs/counting examples/train_rl/rl.yml",
+        "Qwen/Qwen3-0.6B dataset_name=test.jsonl reward_functions=reward.py:correct",
+    )
+    evaluate.add_argument("model", metavar="MODEL", help=_MODEL + ", or a run")
+    evaluate.add_argument("--completions", metavar="FILE", help="write each one there, as JSONL")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+
     command("doctor", "Show versions, devices, worker and kernels; exit 1 on a fault.", "")
 
-    for each in (decode, inspect, convert, verify, compile_, train_rl):
+    for each in (decode, inspect, convert, verify, compile_, *trainers, evaluate):
         each.add_argument(
             "settings",
             nargs="*",
@@ -188,7 +219,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         log.propagate = False
     before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that clean-up runs.
     try:
-        module = importlib.import_module(f"{__package__}.{args.command.replace('-', '_')}")
+        module = importlib.import_module(f"{__package__}.{getattr(args, 'module', args.command)}")
         return int(module.run(args) or 0)
     except (ConfigError, WeightsError, OSError, ModuleNotFoundError) as error:
         print(f"maxtext-vllm {args.command}: {error}", file=sys.stderr)

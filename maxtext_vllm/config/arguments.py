@@ -99,7 +99,9 @@ def _read_yaml(path: Path, parents: tuple[Path, ...]) -> dict[str, Any]:
         and "base_output_directory" in values
     ):
         # MaxText's own file. Its sizes are placeholders, which a model's name would replace.
-        values = {key: value for key, value in values.items() if key not in ARCHITECTURE}
+        # Its SFT uses the chat template whatever `use_chat_template` is.
+        left_out = {*ARCHITECTURE, "use_chat_template"}
+        values = {key: value for key, value in values.items() if key not in left_out}
     values = flattened(values)
     if not (base := values.pop("base_config", None)):
         return values

@@ -113,7 +113,7 @@ def arrays(plan: Plan, rows: int, values: int) -> tuple[Inputs, Targets]:
                 positions[row, path] = np.arange(len(path))
                 parents[row, path[1:]] = path[:-1]
                 ends[row, path] = np.maximum(ends[row, path], path[-1] + 1)
-                sources = row * plan.length + path[len(path) - len(sample.targets) :]
+                sources = row * plan.length + path[sample.sources]
                 columns = sources, sample.targets, sample.row, sample.columns
                 targets.append(np.array(np.broadcast_arrays(*columns), np.int32))
             start += forest.size

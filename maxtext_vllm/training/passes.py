@@ -22,6 +22,7 @@ from maxtext_vllm.training.parts import ENDS, Gradients, Parts
 from maxtext_vllm.training.programs import Programs, bytes_on_device, shape_of
 from maxtext_vllm.training.samples import Scores
 from maxtext_vllm.training.stages import Flow, Placement, Stage
+from maxtext_vllm.utils.placement import moved
 
 
 class _Layer(NamedTuple):
@@ -76,6 +77,20 @@ class Pass:
         self, inputs: Inputs, targets: Targets, temperature: float, tape: Tape | None = None
     ) -> list[head.Softmax]:
         """Returns the scores of the targets, a chunk at a time."""
+        hidden = self.hidden(inputs, tape)
+        ends = self.parts.by_name[ENDS].arrays
+        heat = self.everywhere(np.array(temperature, np.float32))
+        chunks = []
+        for sources, wanted in self.in_chunks(targets.sources, targets.tokens):
+            own = head.Head(self.pick(hidden, sources), wanted, heat)
+            softmax = self.programs(head.head, (self.stage(ENDS),), ends, own)
+            chunks.append(_Chunk(sources, own, softmax))
+        if tape is not None:
+            tape.chunks = chunks
+        return [chunk.softmax for chunk in chunks]
+
+    def hidden(self, inputs: Inputs, tape: Tape | None = None) -> jax.Array:
+        """Returns the last layer's output."""
         config = self.parts.config
         tokens, batch = self._put((inputs.tokens, inputs.batch), self.placement.of_pack)
         contexts = [DenseContext(batch, self.parts.backend)] * len(config.layers)
@@ -84,23 +99,22 @@ class Pass:
             forced = self._put(by_layer, self.placement.of_pack)
             contexts = [DenseContext(batch, self.parts.backend, each) for each in forced]
         ends = self.parts.by_name[ENDS].arrays
-        x, layer_inputs = self.programs(stages.embed, self._static(ENDS), ends, tokens)
+        x, layer_inputs = self.programs(stages.embed, (self.stage(ENDS),), ends, tokens)
         layers = [functools.partial(self._layer, index, tape) for index in range(len(contexts))]
         caches: list[KVPages | None] = [None] * len(layers)
         owners = config.cache_owners
         hidden = apply_layers(layers, Carry(x), caches, owners, contexts, layer_inputs)[0].hidden
-
-        everywhere = NamedSharding(self.placement.mesh, PartitionSpec())
-        heat = self._put(np.array(temperature, np.float32), everywhere)
-        chunks = []
-        for sources, wanted in self._in_chunks(targets.sources, targets.tokens):
-            picked = self.programs(stages.pick, (self.placement,), hidden, sources)
-            own = head.Head(picked, wanted, heat)
-            softmax = self.programs(head.head, self._static(ENDS), ends, own)
-            chunks.append(_Chunk(sources, own, softmax))
         if tape is not None:
-            tape.tokens, tape.hidden, tape.chunks = tokens, shape_of(hidden), chunks
-        return [chunk.softmax for chunk in chunks]
+            tape.tokens, tape.hidden = tokens, shape_of(hidden)
+        return hidden
+
+    def pick(self, hidden: jax.Array, sources: jax.Array) -> Any:
+        return self.programs(stages.pick, (self.placement,), hidden, sources)
+
+    def put_back(self, total: jax.Array, sources: jax.Array, picked: jax.Array) -> Any:
+        """Adds the cotangent of what `pick` gave to `total`, which is used up."""
+        arguments = total, sources, picked
+        return self.programs(stages.pick_backward, (self.placement,), *arguments, donate=(0,))
 
     def _layer(
         self,
@@ -112,7 +126,7 @@ class Pass:
     ) -> Flow:
         name = self.parts.config.blocks[index]
         arguments = self.parts.by_name[name].arrays, (carry, cache), context
-        static = self._static(name, index)
+        static = (self.stage(name, index),)
         flow: Flow
         residuals = None
         if tape is not None and tape.room > 0:
@@ -126,23 +140,31 @@ class Pass:
 
     def backward(self, tape: Tape, cotangents: Scores, gradients: Gradients) -> None:
         """Adds to `gradients`, given a cotangent for each target. It empties the tape."""
+        ends = self.parts.by_name[ENDS].arrays
+        hidden = self.zeros(tape.hidden)
+        for chunk, given in zip(tape.chunks, self.in_chunks(*cotangents), strict=True):
+            arguments = ends, chunk.inputs, chunk.softmax, Scores(*given)
+            picked = self._accumulate(gradients, head.head_backward, ENDS, None, *arguments)
+            hidden = self.put_back(hidden, chunk.sources, picked)
+        self.hidden_backward(tape, hidden, gradients)
+
+    def _accumulate(
+        self,
+        gradients: Gradients,
+        stage: Callable[..., Any],
+        name: str,
+        index: int | None,
+        *rest: Any,
+    ) -> Any:
+        static = (self.stage(name, index),)
+        gradients[name], earlier = self.programs(stage, static, gradients[name], *rest, donate=(0,))
+        return earlier
+
+    def hidden_backward(self, tape: Tape, hidden: jax.Array, gradients: Gradients) -> None:
+        """Adds to `gradients`, given the cotangent of the last layer's output."""
         config = self.parts.config
         ends = self.parts.by_name[ENDS].arrays
-
-        def accumulate(stage: Callable[..., Any], name: str, index: int | None, *rest: Any) -> Any:
-            static = self._static(name, index)
-            gradients[name], earlier = self.programs(
-                stage, static, gradients[name], *rest, donate=(0,)
-            )
-            return earlier
-
-        hidden = self.zeros(tape.hidden)
-        for chunk, given in zip(tape.chunks, self._in_chunks(*cotangents), strict=True):
-            arguments = ends, chunk.inputs, chunk.softmax, Scores(*given)
-            picked = accumulate(head.head_backward, ENDS, None, *arguments)
-            hidden = self.programs(
-                stages.pick_backward, (self.placement,), hidden, chunk.sources, picked, donate=(0,)
-            )
+        accumulate = functools.partial(self._accumulate, gradients)
         caches: dict[int, KVPages | None] = {}
         layer_inputs = []
         for index, owner in reversed(list(enumerate(config.cache_owners))):
@@ -161,19 +183,21 @@ class Pass:
     def zeros[T](self, like: T) -> T:
         shapes, structure = jax.tree.flatten(jax.tree.map(shape_of, like))
         if shapes:
-            everywhere = NamedSharding(self.placement.mesh, PartitionSpec())
-            anchor = self._put(np.zeros((), np.int32), everywhere)
+            anchor = self.everywhere(np.zeros((), np.int32))
             shapes = self.programs(stages.zeros, (tuple(shapes),), anchor)
         filled: T = jax.tree.unflatten(structure, shapes)
         return filled
 
-    def _static(self, name: str, index: int | None = None) -> tuple[Stage]:
+    def stage(self, name: str, index: int | None = None) -> Stage:
         part = self.parts.by_name[name]
         shardings = tuple(array.sharding for array in part.arrays.trained)
         layer = None if index is None else self.parts.config.layers[index]
-        return (Stage(part.structure, self.placement, shardings, layer),)
+        return Stage(part.structure, self.placement, shardings, layer)
 
-    def _in_chunks(self, *arrays: np.ndarray) -> Any:
+    def everywhere(self, arrays: Any) -> Any:
+        return self._put(arrays, NamedSharding(self.placement.mesh, PartitionSpec()))
+
+    def in_chunks(self, *arrays: np.ndarray) -> Any:
         """Returns each chunk of the arrays, padded with zeros. There is always one."""
         starts = range(0, max(len(arrays[0]), 1), self.chunk)
         padded = [np.pad(array, (0, starts[-1] + self.chunk - len(array))) for array in arrays]
@@ -184,4 +208,8 @@ class Pass:
         def shape(x: np.ndarray) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-        return jax.tree.map(shape, arrays) if self.dry else jax.device_put(arrays, sharding)
+        if self.dry:
+            return jax.tree.map(shape, arrays)
+        if sharding.is_fully_addressable:
+            return jax.device_put(arrays, sharding)
+        return jax.tree.map(lambda array: moved(array, sharding), arrays)

@@ -9,12 +9,13 @@ from jaxtyping import Bool, Float, Int
 class Sample(NamedTuple):
     """One row of a batch. Its last token is only predicted, and so is not among `inputs`.
 
-    The last `len(targets)` inputs each predict a target, whose place in the batch is `columns`.
+    The inputs at `sources` each predict a target, whose place in the batch is `columns`.
     """
 
     row: int
     prompt: bytes  # Samples with the same one form a group.
     inputs: Int[np.ndarray, "length values"]  # A token's id, then any experts that it must use.
+    sources: Int[np.ndarray, " scored"]
     targets: Int[np.ndarray, " scored"]
     columns: Int[np.ndarray, " scored"]
 
@@ -31,12 +32,21 @@ class Scores(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Padded rows of a prompt and a completion. `real` is false for padding."""
+    """Padded rows of a prompt and a completion. `real` is false for padding.
+
+    By default every completion token is `scored`, and rows with the same prompt form a group.
+    """
 
     prompts: Int[np.ndarray, "batch prompt"]
     completions: Int[np.ndarray, "batch completion"]
     real: Bool[np.ndarray, "batch length"]
     experts: Int[np.ndarray, "batch length layers top_k"] | None = None
+    scored: Bool[np.ndarray, "batch completion"] | None = None
+    groups: Int[np.ndarray, " batch"] | None = None
+
+    @property
+    def num_groups(self) -> int:
+        return len(np.unique(self.prompts if self.groups is None else self.groups, axis=0))
 
     def samples(self) -> list[Sample]:
         """Returns the rows that have a token to score. A row's first token has no score."""
@@ -44,13 +54,17 @@ class Batch(NamedTuple):
         samples = []
         for row, tokens in enumerate(np.concatenate([self.prompts, self.completions], axis=1)):
             (places,) = np.nonzero(self.real[row])
-            scored = places[1:][places[1:] >= width]
-            if not len(scored):
+            (sources,) = np.nonzero(places[1:] >= width)
+            if self.scored is not None:
+                sources = sources[self.scored[row, places[sources + 1] - width]]
+            if not len(sources):
                 continue
-            inputs = tokens[places[:-1], None].astype(np.int32)
+            read, scored = places[: sources[-1] + 1], places[sources + 1]
+            inputs = tokens[read, None].astype(np.int32)
             if self.experts is not None:
-                experts = self.experts[row, places[:-1]].reshape(len(inputs), -1)
+                experts = self.experts[row, read].reshape(len(inputs), -1)
                 inputs = np.concatenate([inputs, experts], axis=1, dtype=np.int32)
-            prompt = tokens[places[places < width]].tobytes()
-            samples.append(Sample(row, prompt, inputs, tokens[scored], scored - width))
+            group = tokens[places[places < width]] if self.groups is None else self.groups[row]
+            targets = tokens[scored], scored - width
+            samples.append(Sample(row, group.tobytes(), inputs, sources, *targets))
         return samples

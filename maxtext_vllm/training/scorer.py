@@ -20,6 +20,7 @@ from maxtext_vllm.model.transformer import checked_experts
 from maxtext_vllm.source import free_memory
 from maxtext_vllm.training import packing
 from maxtext_vllm.training.budget import Budget
+from maxtext_vllm.training.distillation import Losses, Teacher
 from maxtext_vllm.training.packing import Layout, Plan
 from maxtext_vllm.training.parts import Gradients, Parts
 from maxtext_vllm.training.passes import Pass, Tape
@@ -28,6 +29,7 @@ from maxtext_vllm.training.programs import Programs
 from maxtext_vllm.training.samples import Batch, Sample, Scores
 from maxtext_vllm.training.stages import Placement
 from maxtext_vllm.utils import host
+from maxtext_vllm.utils.placement import from_every_host, on_host
 
 type Remat = Literal["auto", "none", "full"]
 
@@ -44,6 +46,7 @@ class Job:
     layout: Layout
     remat: Remat
     values: int  # The width of a sample's inputs.
+    teacher: Teacher | None = None
 
     def plans(self, samples: Sequence[Sample]) -> list[Plan]:
         levels = TREE_LEVELS if self.passes.parts.config.delta_net else None
@@ -58,6 +61,11 @@ class Job:
         """Compiles the passes over packs of this length, and returns the tape at its fullest."""
         passes = dataclasses.replace(self.passes, dry=True)
         inputs, targets = packing.arrays(Plan(length, []), self.layout.rows, self.values)
+        if self.teacher:
+            tape = self.tape(length)
+            own = None if gradients is None else dict(gradients)
+            self.teacher.teach(passes, inputs, targets, tape, own)
+            return None
         if gradients is None:
             passes.forward(inputs, targets, 1.0)
             return None
@@ -169,13 +177,32 @@ class PackedScorer:
         _check_unscored(rest, samples)
         return scores
 
+    @_alone
+    def distil(
+        self, parts: Parts, batch: Batch, teacher: Teacher, gradients: Gradients | None
+    ) -> Losses:
+        """Returns the losses' sums over the scored tokens, and adds to `gradients`, if given."""
+        samples = _checked_samples(parts, batch)
+        _checked_samples(teacher.parts, batch)
+        job = self.job(parts, batch, samples)
+        passes = dataclasses.replace(job.passes, chunk=job.passes.chunk // 2)  # Two sets of logits.
+        job = dataclasses.replace(job, passes=passes, teacher=teacher)
+        chunks = []
+        for plan in self._compiled_plans(job, batch, samples, gradients):
+            arrays = packing.arrays(plan, job.layout.rows, job.values)
+            chunks += teacher.teach(job.passes, *arrays, job.tape(plan.length), gradients)
+        return Losses(*np.sum(jax.device_get(chunks), axis=0))
+
     def job(
         self, parts: Parts, batch: Batch, samples: Sequence[Sample], free: float | None = None
     ) -> Job:
         """Chooses the shape of a batch's packs. `free` is by default what the devices report."""
         mesh = parts.mesh
         platform = mesh.devices.flat[0].platform
-        free = free_memory(mesh.local_devices) if free is None else free
+        if free is None:
+            free = free_memory(mesh.local_devices)
+            if mesh.is_multi_process:  # All hosts must make the same packs.
+                free = float(from_every_host(mesh, np.array([free])).min())
         budget = Budget(parts, free * _USABLE[platform])
         axes = {name: size for name, size in mesh.shape.items() if name not in TENSOR_AXES}
         groups = len({sample.prompt for sample in samples})
@@ -210,10 +237,11 @@ class PackedScorer:
         plans = job.plans(samples)
         passes = job.passes
         model = tuple(part.structure for part in passes.parts.by_name.values())
-        kind = model, passes.placement, job.values, gradients is None
+        kind = model, passes.placement, job.values, gradients is None, job.teacher is None
         if new := [plan.length for plan in plans if (kind, plan.length) not in self._compiled]:
             parts = passes.parts
-            for layer in dict.fromkeys(parts.config.layers):
+            taught = job.teacher.parts.config.layers if job.teacher else ()
+            for layer in dict.fromkeys((*parts.config.layers, *taught)):
                 parts.backend.check_trees(layer, parts.dtype, parts.mesh.local_devices[0])
             likely = min(
                 max(job.layout.preferred, 2 * max(new)), job.layout.most, _bound(job, batch)
@@ -231,7 +259,7 @@ class PackedScorer:
 def _bound(job: Job, batch: Batch) -> int:
     """Returns the most tokens that a row could have, in a batch of this shape and grouping."""
     rows, completion = batch.completions.shape
-    groups = len(np.unique(batch.prompts, axis=0))
+    groups = batch.num_groups
     group = batch.prompts.shape[1] + -(-rows // groups) * completion
     return max(group, min(groups * group, job.layout.preferred))
 
@@ -243,7 +271,7 @@ def _forward(
     inputs, targets = packing.arrays(plan, job.layout.rows, job.values)
     chunks = job.passes.forward(inputs, targets, temperature or 1.0, tape)
     places = targets.rows, targets.columns
-    found = zip(*jax.device_get([chunk.scores for chunk in chunks]), strict=True)
+    found = zip(*jax.tree.map(on_host, [chunk.scores for chunk in chunks]), strict=True)
     for whole, own in zip(scores, found, strict=True):
         whole[places] = np.concatenate(own)[: len(targets.rows)]
     if np.isnan(scores.logprobs[places]).any():

@@ -102,3 +102,18 @@ def run_on_each(count, script, *arguments, devices=2):
     finally:
         for process in processes:
             process.kill()
+
+
+def train(settings, command, meanwhile=lambda processes: None):
+    """Runs a training command on two hosts, and returns their exit statuses."""
+    from tests.helpers.train_rl import program
+
+    meeting = {"coordinator_address": f"127.0.0.1:{free_port()}", "num_processes": 2}
+    commands = (program(settings | meeting | {"process_id": rank}, command) for rank in (0, 1))
+    processes = [subprocess.Popen(each, env=os.environ | TWO_DEVICES) for each in commands]
+    try:
+        meanwhile(processes)
+        return [process.wait(600) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()

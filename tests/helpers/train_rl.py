@@ -1,6 +1,8 @@
 """A tiny task for `maxtext-vllm train-rl`: to use words from the first half of the vocabulary."""
 
 import json
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -61,8 +63,17 @@ def arguments(settings, **changes):
     return [f"{key}={value}" for key, value in (settings | changes).items()]
 
 
-def train(settings, **changes):
-    return main(["train-rl", *arguments(settings, **changes)])
+def train(settings, command="train-rl", **changes):
+    return main([command, *arguments(settings, **changes)])
+
+
+def program(settings, command="train-rl"):
+    return [Path(sys.executable).with_name("maxtext-vllm"), command, *arguments(settings)]
+
+
+def assert_same_checkpoint(run, other, step, role="actor"):
+    for item in "model_params", "optimizer_state":
+        np.testing.assert_equal(saved(run, step, item, role), saved(other, step, item, role))
 
 
 def history(run):
@@ -71,9 +82,9 @@ def history(run):
     return [{key: value for key, value in line.items() if "seconds" not in key} for line in lines]
 
 
-def saved(run, step, item):
+def saved(run, step, item, role="actor"):
     """By each array's path."""
-    path = run / f"checkpoints/actor/{step}/{item}"
+    path = run / f"checkpoints/{role}/{step}/{item}"
     checkpointer = ocp.PyTreeCheckpointer()
     tree = checkpointer.metadata(path).item_metadata.tree
     on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)

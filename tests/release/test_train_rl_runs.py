@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+from maxtext_vllm import load_model
 from tests.helpers import models
 from tests.helpers.train_rl import history, main, saved
 
@@ -41,3 +42,15 @@ def test_a_run_goes_on_from_its_checkpoint(name, tmp_path, monkeypatch):
     assert {a.dtype.name for a in (*new.values(), *state.values()) if a.ndim} == {"float32"}
     assert json.loads((run / "train_rl.json").read_text())["kl_loss_mode"] == "kl"
     assert main(command) == 0
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_run_opens_with_no_other_argument(name, tmp_path, monkeypatch):
+    folder = shutil.copytree(DATA / "train-rl", tmp_path / "task")
+    shutil.copytree(DATA / "huggingface", folder / "model")
+    monkeypatch.chdir(folder)
+    key = "lora_restore_path" if name == "lora" else "load_parameters_path"
+    named, base = load_model("model", maxtext_config={key: name}), load_model("model")
+    tokens = np.arange(3, 9)[None]
+    np.testing.assert_array_equal(load_model(name)(tokens), named(tokens))
+    assert np.abs(named(tokens) - base(tokens)).max() > 1e-3

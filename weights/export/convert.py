@@ -89,7 +89,7 @@ def to_maxtext(
         item = writers.write_maxtext(
             folder, target, tensors, scanned=scanned, notes=notes | own_notes
         )
-        _write_companions(files, settings, values, tensors.dtype, folder)
+        write_companions(files, settings, values, tensors.dtype, folder)
     keys = maxtext_settings(target)
     if target.delta_net:
         keys["use_mrope"] = False  # On text it changes nothing, and it would need its sections.
@@ -122,7 +122,7 @@ def to_huggingface(files: ModelFiles, settings: Config, out: Path, *, force: boo
     with staging.staged(out, force=force) as folder:
         tensors = _Converted(source, theirs, settings)
         writers.write_huggingface(folder, theirs, tensors)
-        _write_companions(files, settings, values, tensors.dtype, folder)
+        write_companions(files, settings, values, tensors.dtype, folder)
 
 
 def to_peft(files: ModelFiles, settings: Config, out: Path, *, force: bool = False) -> None:
@@ -220,7 +220,7 @@ class _Converted:
         return self._asked or functools.reduce(jnp.promote_types, self._written).name
 
 
-def _write_companions(
+def write_companions(
     files: ModelFiles, settings: Config, values: Mapping[str, Any], dtype: str, folder: Path
 ) -> None:
     """Writes the tokenizer, and a config.json for the weights: text only, and not quantized."""

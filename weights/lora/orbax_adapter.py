@@ -1,6 +1,6 @@
 """A LoRA adapter as Tunix's trainers save it, from MaxText's model or from ours.
 
-It is in the convention of its base's weights. Only `train-rl` records that base, and alpha.
+It is in the convention of its base's weights. Only our own runs record that base, and alpha.
 """
 
 import dataclasses

@@ -14,12 +14,16 @@ from typing import Any
 from etils import epath
 
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.weights.hub import read_json
 from maxtext_vllm.weights.huggingface.tensor_files import refuse_lfs_pointer
 
 logger = logging.getLogger(__name__)
 
+RUN_CHECKPOINTS = "checkpoints/actor"
+RUN_RECORDS = {f"train-{kind}": f"train_{kind}.json" for kind in ("rl", "sft", "dpo", "distill")}
+
 _ITEMS = ("items", "model_params", "state", "pytree")
-_STEP_FOLDERS = ("checkpoints/actor", "checkpoints", "actor", "")
+_STEP_FOLDERS = (RUN_CHECKPOINTS, "checkpoints", "actor", "")
 _STEP = re.compile(r"(?:\w+_)?(\d+)")
 _UNFINISHED = ".orbax-checkpoint-tmp"
 
@@ -66,8 +70,29 @@ def is_checkpoint_folder(folder: Path | None) -> bool:
 
 def folder_with_config(checkpoint: Path) -> str | None:
     """Returns the folder with config.json, if any. `convert` puts it two levels above its item."""
-    above = filter(is_checkpoint_folder, checkpoint.absolute().parents[:2])
+    above = list(filter(is_checkpoint_folder, checkpoint.absolute().parents[:2]))
+    above += [record.parent] if (record := run_record(checkpoint)) else []
     return next((str(p) for p in (checkpoint, *above) if (p / "config.json").is_file()), None)
+
+
+def run_record(folder: Path) -> Path | None:
+    """Returns the record of the run that is in this folder, or whose checkpoint the folder is."""
+    for path in folder.absolute(), folder.resolve():
+        steps = [each for each in (path, *path.parents[:2]) if each.match(RUN_CHECKPOINTS)]
+        run = steps[0].parents[1] if steps else path
+        if found := [run / name for name in RUN_RECORDS.values() if (run / name).is_file()]:
+            return found[0]
+    return None
+
+
+def recorded_model(folder: Path) -> str | None:
+    """Returns the model that a run's record names, if that alone gives its config and tokenizer.
+
+    It is for a run that has no config.json of its own.
+    """
+    values = read_json(record) if (record := run_record(folder)) else {}
+    others = map(values.get, ("hf_config_path", "tokenizer_path", "vllm_hf_overrides"))
+    return None if any(others) else values.get("hf_model_name")
 
 
 def step_number(folder: epath.Path) -> int | None:

@@ -1,4 +1,4 @@
-"""What `train-rl` recorded about the run that wrote a checkpoint."""
+"""What a training command recorded about the run that wrote a checkpoint."""
 
 import hashlib
 from pathlib import Path
@@ -9,17 +9,16 @@ import numpy as np
 import pydantic
 from flax import nnx
 
+from maxtext_vllm.config import Config, make_config
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.model.layers.parameters import stays_float32
 from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.source import Source, with_progress
 from maxtext_vllm.weights.hub import ModelFiles, read_json
 from maxtext_vllm.weights.maxtext.orbax_files import Checkpoint, open_checkpoint
-from maxtext_vllm.weights.maxtext.orbax_folders import is_checkpoint_folder
+from maxtext_vllm.weights.maxtext.orbax_folders import is_checkpoint_folder, run_record
 
-RECORD = "train_rl.json"
-NOTE = "train_rl"  # The same, in each step's own metadata.
-CHECKPOINTS = "checkpoints/actor"
+NOTE = "train_rl"  # The record in each step's own metadata, whichever command wrote it.
 
 
 class RunRecord(pydantic.BaseModel, frozen=True, protected_namespaces=()):
@@ -27,14 +26,20 @@ class RunRecord(pydantic.BaseModel, frozen=True, protected_namespaces=()):
 
     `base_weights` is the `weights_digest` of the model that the run loaded. `base_notes` are the
     `conversion_notes` of that model, and `base_convention` is the form of its weights, which the
-    digest does not always show. An earlier release recorded neither of those two.
+    digest does not always show. An earlier release recorded neither of those two, nor
+    `base_source`, or the `base_paths` that do not depend on the folder that a command runs in.
     """
 
     lora_alpha: float
     base_weights: str
     base_notes: dict[str, Any] | None = None
     base_convention: Literal["huggingface", "maxtext"] | None = None
+    base_source: str | None = None
+    base_paths: dict[str, str] = {}
     hf_model_name: str | None
+    hf_config_path: str | None = None
+    vllm_hf_overrides: dict[str, Any] = {}
+    load_format: str = "auto"
     load_parameters_path: str | None
     model_name: str | None
     architecture: dict[str, Any]
@@ -48,7 +53,7 @@ class RunRecord(pydantic.BaseModel, frozen=True, protected_namespaces=()):
             return None if values is None else cls.model_validate(values)
         except pydantic.ValidationError as error:
             raise WeightsError(
-                f"The {RECORD} of {checkpoint.path} has no valid {error.errors()[0]['loc'][0]}. "
+                f"The record of {checkpoint.path} has no valid {error.errors()[0]['loc'][0]}. "
                 "Restore the file as the run wrote it."
             ) from None
 
@@ -57,16 +62,21 @@ class RunRecord(pydantic.BaseModel, frozen=True, protected_namespaces=()):
         return self.weight_dtype or self.dtype or "float32"
 
     @property
+    def base_settings(self) -> Config:
+        """Returns the settings that open the base again."""
+        names = {"hf_config_path", "load_format", "load_parameters_path", "model_name"}
+        keys = self.model_dump(include={*names, "vllm_hf_overrides"}) | self.architecture
+        source = {"hf_model_name": self.base_source or self.hf_model_name}
+        return make_config(keys | source | self.base_paths)
+
+    @property
     def base_name(self) -> str:
         return self.load_parameters_path or self.hf_model_name or self.model_name or "unnamed"
 
 
 def _in_the_runs_folder(checkpoint: Checkpoint) -> dict[str, Any] | None:
-    item = Path(str(checkpoint.path))
-    for steps in item.parent.parent, item.resolve().parent.parent:
-        if steps.match(CHECKPOINTS) and (path := steps.parent.parent / RECORD).is_file():
-            return read_json(path)
-    return None
+    path = run_record(Path(str(checkpoint.path)))
+    return read_json(path) if path else None
 
 
 def conversion_notes(checkpoint: Checkpoint) -> dict[str, Any]:

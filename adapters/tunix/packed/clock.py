@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-PHASES = "rollout", "reference", "old_policy", "forward_backward", "optimizer", "sync"
+PHASES = "rollout", "reward", "reference", "old_policy", "forward_backward", "optimizer", "sync"
 
 
 class Clock:

@@ -18,6 +18,7 @@ from maxtext_vllm.adapters.tunix.packed.models import batch_of
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.compat.tunix.scoring import answered_by
 from maxtext_vllm.training.samples import Batch, Scores
+from maxtext_vllm.utils.placement import on_host
 
 
 class Outcome(NamedTuple):
@@ -34,14 +35,15 @@ class ScoredLoss:
         self._inputs_of = trainer.gen_model_input_fn
         self._has_aux = trainer._has_aux
         self._model = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), trainer.model)
-        self._device = min(jax.tree.leaves(trainer.model)[0].devices(), key=lambda each: each.id)
+        local = jax.tree.leaves(trainer.model)[0].sharding.addressable_devices
+        self._device = min(local, key=lambda each: each.id)
         self._question = jax.jit(lambda example: self._run(None, example)[1][1])
         self._answer = jax.jit(jax.grad(self._run, has_aux=True))
 
     @no_ambient_mesh()
     def placed(self, example: Any) -> Any:
         """Puts an example on one device. Its arrays are small."""
-        return jax.device_put(jax.device_get(example), self._device)
+        return jax.device_put(jax.tree.map(on_host, example), self._device)
 
     @no_ambient_mesh()
     def question(self, example: Any) -> tuple[Batch, float]:

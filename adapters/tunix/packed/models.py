@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from flax import nnx
 from tunix.sft.utils import is_lora_enabled
@@ -26,8 +25,6 @@ def can_pack(model: nnx.Module, role: str, options: Sequence[str]) -> bool:
     providers = qwix_rules.providers([model, model.base])
     if len(providers) > 1 or not all(map(qwix_rules.is_stateless, providers)):
         return stays_padded(role, "Qwix has given it more than LoRA with no dropout", options)
-    if not all(array.is_fully_addressable for array in jax.tree.leaves(model)):
-        return stays_padded(role, "its mesh spans hosts", options)
     return True
 
 

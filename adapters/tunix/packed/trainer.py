@@ -10,6 +10,7 @@ import numpy as np
 from jax.interpreters import pxla
 from tunix.rl.trainer import Trainer
 from tunix.sft.peft_trainer import GradientAccumulator
+from tunix.sft.sharding_utils import get_sharding
 from tunix.sft.utils import is_weighted_metric, weighted_metric_mean
 
 from maxtext_vllm.adapters.tunix.packed import update
@@ -19,6 +20,7 @@ from maxtext_vllm.adapters.tunix.packed.models import parts_of, stays_padded
 from maxtext_vllm.training.parts import Gradients
 from maxtext_vllm.training.samples import Scores
 from maxtext_vllm.training.scorer import PackedScorer
+from maxtext_vllm.utils.placement import moved, on_host
 
 
 class PackedTrainer(Trainer):
@@ -48,6 +50,15 @@ class PackedTrainer(Trainer):
     ) -> None:
         self._skip_jit = skip_jit
         super().train(train_ds, eval_ds, True, **rest)  # Or it would look into its own `jit`.
+
+    def _prepare_inputs(self, example: Any) -> Any:
+        """Marks an example as whole. Across hosts Tunix would take it for one host's part."""
+        example = super()._prepare_inputs(example)
+        mesh = pxla.thread_resources.env.physical_mesh
+        if mesh.empty or not mesh.is_multi_process:
+            return example
+        axes = jax.P(*self.config.data_sharding_axis)
+        return jax.tree.map(lambda x: moved(on_host(x), get_sharding(x, mesh, axes)), example)
 
     def jit_train_and_eval_step(self, skip_jit: bool = False, cache_nnx_graph: bool = False) -> Any:
         padded = functools.partial(super().jit_train_and_eval_step, self._skip_jit, cache_nnx_graph)

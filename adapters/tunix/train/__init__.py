@@ -1,1 +1,1 @@
-"""`maxtext-vllm train-rl`: from MaxText's RL settings to a run of Tunix's learner."""
+"""The training commands: what they share, and a folder for each kind."""

@@ -4,6 +4,7 @@ import hashlib
 import math
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,41 +15,53 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from maxtext_vllm.adapters.tunix.model import TunixMaxTextAdapter
-from maxtext_vllm.adapters.tunix.train.inputs.settings import Settings
+from maxtext_vllm.adapters.tunix.train.settings import rl
+from maxtext_vllm.adapters.tunix.train.settings.common import Settings
 from maxtext_vllm.config import Config
 from maxtext_vllm.config.schema import whole_experts
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.model.layers.parameters import stays_float32, weights
 from maxtext_vllm.sharding import serving_mesh
-from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.load import configured_model
+from maxtext_vllm.weights.hub import ModelFiles, read_json
+from maxtext_vllm.weights.load import companion_files, config_values, configured_model
+from maxtext_vllm.weights.maxtext.overrides import checked_config
+from maxtext_vllm.weights.tokenizer import read_tokenizer
 
 BATCH_AXES = ("data", "fsdp")
 _PROJECTIONS = ".*/(query|key|value|out|wi_0|wi_1|wo)"
 _MATRIX = re.compile(r".*/(embedding|wi_0|wi_1|wo|(?<!conv1d/)kernel)")
 
 
-def meshes(settings: Settings, config: Config, devices: list[jax.Device]) -> tuple[Mesh, Mesh]:
-    """Returns the trainer's mesh and the sampler's. As in MaxText, they share a single VM."""
-    trainer = sampler = devices
-    if settings.use_pathways and len(devices) // settings.chips_per_vm >= 2:
-        trainer = devices[: int(len(devices) * settings.trainer_devices_fraction)]
-        sampler = devices[len(devices) - int(len(devices) * settings.sampler_devices_fraction) :]
-    training = {
+def trainer_mesh(settings: Settings, config: Config, devices: Sequence[jax.Device]) -> Mesh:
+    sizes = {
         "ici_data_parallelism": config.ici_data_parallelism,
         "ici_fsdp_parallelism": settings.ici_fsdp_parallelism,
         "ici_expert_parallelism": config.ici_expert_parallelism,
         "ici_tensor_parallelism": config.ici_tensor_parallelism,
     }
-    grid = np.array(trainer).reshape(_shape(training, trainer, "trainer"))
+    grid = np.array(devices).reshape(_shape(sizes, devices, "trainer"))
+    return Mesh(grid, (*BATCH_AXES, "expert", "tensor"))
+
+
+def meshes(settings: rl.Settings, config: Config, devices: list[jax.Device]) -> tuple[Mesh, Mesh]:
+    """Returns the trainer's mesh and the sampler's. As in MaxText, they share a single VM.
+
+    Several hosts share all their devices too, since each must take part in every program.
+    """
+    trainer = sampler = devices
+    if len({device.process_index for device in devices}) > 1:
+        fractions = "trainer_devices_fraction sampler_devices_fraction"
+        settings.refuse_unread(fractions, "on several hosts, whose devices all do both")
+    elif settings.use_pathways and len(devices) // settings.chips_per_vm >= 2:
+        trainer = devices[: int(len(devices) * settings.trainer_devices_fraction)]
+        sampler = devices[len(devices) - int(len(devices) * settings.sampler_devices_fraction) :]
+    training = trainer_mesh(settings, config, trainer)
     names = (f"rollout_{axis}_parallelism" for axis in ("data", "expert", "tensor"))
     data, expert, tensor = _shape({n: getattr(settings, n) for n in names}, sampler, "sampler")
     if config.enable_expert_parallel:
         expert, tensor = whole_experts(expert, tensor)
-    return (
-        Mesh(grid, (*BATCH_AXES, "expert", "tensor")),
-        serving_mesh(sampler, data=data, expert=expert, tensor=tensor),
-    )
+    return training, serving_mesh(sampler, data=data, expert=expert, tensor=tensor)
 
 
 def _shape(sizes: dict[str, int], devices: Sequence[jax.Device], role: str) -> list[int]:
@@ -64,6 +77,34 @@ def _shape(sizes: dict[str, int], devices: Sequence[jax.Device], role: str) -> l
             "all the rest."
         )
     return shape
+
+
+def checked_model(settings: Settings, config: Config) -> tuple[ModelConfig, Any]:
+    """Returns the model's description and its tokenizer. No weight is read."""
+    files = ModelFiles(config.source, token=config.token)
+    model = checked_config(config_values(files, config), config)
+    lora_pattern(settings)
+    named = config.tokenizer_path and ModelFiles(config.tokenizer_path, token=config.token)
+    tokenizer = read_tokenizer(named or companion_files(files, config))
+    template = settings.chat_template
+    if settings.chat_template_path:
+        path = Path(settings.chat_template_path).expanduser()
+        is_json = path.suffix == ".json"
+        template = read_json(path).get("chat_template") if is_json else path.read_text("utf-8-sig")
+        if not template:
+            raise ConfigError(f"{path} has no chat_template. Give a file of Jinja.")
+    tokenizer.chat_template = template or tokenizer.chat_template
+    return model, tokenizer
+
+
+def actor_and_reference(
+    base: TunixMaxTextAdapter, settings: Settings, config: Config, *, with_reference: bool
+) -> tuple[TunixMaxTextAdapter, TunixMaxTextAdapter | None]:
+    actor = make_actor(base, settings)
+    reference = make_reference(base, actor, settings) if with_reference else None
+    if settings.enable_lora and not config.weight_dtype:
+        narrow_frozen(actor, reference)
+    return actor, reference
 
 
 def load_base(config: Config, mesh: Mesh) -> TunixMaxTextAdapter:
@@ -90,14 +131,12 @@ def make_actor(base: TunixMaxTextAdapter, settings: Settings) -> TunixMaxTextAda
 
 def make_reference(
     base: TunixMaxTextAdapter, actor: TunixMaxTextAdapter, settings: Settings
-) -> TunixMaxTextAdapter | None:
+) -> TunixMaxTextAdapter:
     """Returns the starting model. It shares the actor's arrays, which no update writes to.
 
     Only the adapted model can read QLoRA's weights, and its adapters start at 0. Without LoRA the
     reference will hold a copy, so its matrices take the dtype in which they are multiplied.
     """
-    if not settings.grpo_beta:
-        return None
     reference = nnx.clone(actor if settings.lora_weight_qtype else base)
     dtype = base.base.dtype
     for path, variable in {} if settings.enable_lora else weights(reference).items():

@@ -1,11 +1,8 @@
 """What a run shows: a line for each step, a plot, and how to serve the result."""
 
 import io
-import json
-import os
 import shlex
 import sys
-from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -13,10 +10,19 @@ from matplotlib.ticker import MaxNLocator
 from tqdm import tqdm
 
 from maxtext_vllm.adapters.tunix.train.folder import RunFolder
-from maxtext_vllm.adapters.tunix.train.inputs.settings import Settings
-from maxtext_vllm.config import Config
+from maxtext_vllm.adapters.tunix.train.settings.common import Settings
 
-PLOT = "reward.png"
+# How each figure of a line is shown, if it is.
+_FIGURES = {
+    "reward": "reward {:.3f}",
+    "best": "{:.3f} for each prompt's best pass",
+    "groups_with_signal": "{:.0%} of groups with unequal rewards",
+    "loss": "loss {:.4f}",
+    "divergence": "divergence {:.4f}",
+    "accuracy": "chosen reply preferred in {:.0%}",
+    "tokens": "{:,} tokens",
+    "seconds": "{:.1f} s",
+}
 
 
 def say(text: str) -> None:
@@ -24,16 +30,14 @@ def say(text: str) -> None:
 
 
 def show(line: dict[str, Any], steps: int) -> None:
-    if "reward" in line:
-        figures = (
-            f"reward {line['reward']:.3f}, {line['groups_with_signal']:.0%} of groups with unequal "
-            f"rewards, {line['seconds']:.1f} s{_phases(line['seconds_in'])}"
-        )
-    else:
-        figures = f"held-out reward {line['held_out_reward']:.3f}"
-        if "held_out_best" in line:
-            figures += f", {line['held_out_best']:.3f} for each prompt's best pass"
-    say(f"Step {line['step']}/{steps}: {figures}")
+    values = {name.removeprefix("held_out_"): value for name, value in line.items()}
+    parts = [form.format(values[name]) for name, form in _FIGURES.items() if name in values]
+    if len(rewards := values.get("rewards", ())) > 1:
+        each = (f"{name} {value:.3f}" for name, value in rewards.items() if value is not None)
+        parts[0] += f" ({', '.join(each)})"
+    text = ", ".join(parts)
+    text = text + _phases(line["seconds_in"]) if "seconds" in line else f"held-out {text}"
+    say(f"Step {line['step']}/{steps}: {text}")
 
 
 def _phases(seconds: dict[str, float]) -> str:
@@ -43,70 +47,45 @@ def _phases(seconds: dict[str, float]) -> str:
     return f" ({', '.join(parts)}{compiling})"
 
 
-def plot(folder: RunFolder) -> None:
+def plot(folder: RunFolder, measure: str) -> None:
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
     series = (
-        (folder.steps(), "reward", ".-", "Training batch"),
-        (folder.evaluations(), "held_out_reward", "o--", "Held out"),
+        (folder.steps(), measure, ".-", "Training batch"),
+        (folder.evaluations(), f"held_out_{measure}", "o--", "Held out"),
     )
     for lines, name, style, label in series:
         if lines:
             steps = [line["step"] for line in lines]
             axes.plot(steps, [line[name] for line in lines], style, label=label, linewidth=1)
-    axes.set(xlabel="Step", ylabel="Mean reward")
+    axes.set(xlabel="Step", ylabel=f"Mean {measure}")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend()
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=100)
-    folder.write(PLOT, image.getvalue())
+    folder.write(f"{measure}.png", image.getvalue())
 
 
-def summary(folder: RunFolder, settings: Settings, config: Config) -> str:
-    lines = [f"Trained for {settings.steps} steps. The reward is plotted in {folder.path / PLOT}."]
+def summary(folder: RunFolder, settings: Settings, steps: int, *remarks: str) -> str:
+    measure = settings.MEASURE
+    lines = [f"Trained for {steps} steps. The {measure} is plotted in {folder.path}/{measure}.png."]
     if evaluations := folder.evaluations():
-        first, last = evaluations[0], evaluations[-1]
-        when = "before" if first["step"] == 0 else f"at step {first['step']}"
-        lines.append(
-            f"Held-out reward: {first['held_out_reward']:.3f} {when}, "
-            f"{last['held_out_reward']:.3f} after"
-        )
-    if not any(line["groups_with_signal"] for line in folder.steps()):
-        lines.append(
-            "The reward taught nothing: all samples of a prompt always scored the same. Check the "
-            "reward function, with debug=true."
-        )
+        first, last = (_held_out(line, measure) for line in (evaluations[0], evaluations[-1]))
+        when = f"at step {step}" if (step := evaluations[0]["step"]) else "before"
+        lines += [
+            f"Held-out {name}: {first[name]:.3f} {when}, {last[name]:.3f} after"
+            for name in first
+            if name in last
+        ]
+    lines += remarks
     if settings.enable_lora:
         lines.append(f"The LoRA has rank {settings.lora_rank} and alpha {settings.lora_alpha:g}.")
     if settings.enable_checkpointing:
-        lines.append(f"Serve it with:\n  {serve_command(folder.path, settings, config)}")
+        lines.append(f"Serve it with:\n  {shlex.join(['vllm', 'serve', str(folder.path)])}")
     return "\n".join(lines)
 
 
-def serve_command(run: Path, settings: Settings, config: Config) -> str:
-    keys = config.model_dump(include={"model_name", "load_parameters_path"}, exclude_none=True)
-    if config.load_parameters_path:
-        keys["load_parameters_path"] = _absolute(config.load_parameters_path)
-    keys |= config.architecture
-    if settings.enable_lora:
-        keys["lora"] = {"lora_restore_path": str(run)}
-    else:
-        keys["load_parameters_path"] = str(run)
-    words = ["vllm", "serve", _absolute(config.source)]
-    options = {
-        "--tokenizer": config.tokenizer_path,
-        "--hf-config-path": config.hf_config_path,
-        "--hf-overrides": json.dumps(config.vllm_hf_overrides)
-        if config.vllm_hf_overrides
-        else None,
-        "--additional-config": json.dumps({"maxtext_config": keys}),
-    }
-    for flag, value in options.items():
-        if value not in (None, config.source):
-            words += [flag, _absolute(str(value))]
-    return shlex.join(words)
-
-
-def _absolute(name: str) -> str:
-    """Makes a local path absolute, for a command run from any folder. A hub name or URL stays."""
-    return os.path.abspath(name) if os.path.exists(name) else name
+def _held_out(line: dict[str, Any], measure: str) -> dict[str, float]:
+    parts = line.get("held_out_rewards", {})
+    figures = {name: line.get(f"held_out_{name}") for name in (measure, "accuracy")}
+    return {k: v for k, v in (figures | (parts if len(parts) > 1 else {})).items() if v is not None}

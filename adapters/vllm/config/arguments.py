@@ -20,7 +20,11 @@ from maxtext_vllm.families.common.quantization import read_scheme
 from maxtext_vllm.utils import host
 from maxtext_vllm.weights.hf_overrides import overridden
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.maxtext.orbax_folders import folder_with_config, is_checkpoint_folder
+from maxtext_vllm.weights.maxtext.orbax_folders import (
+    folder_with_config,
+    is_checkpoint_folder,
+    recorded_model,
+)
 from maxtext_vllm.weights.tokenizer import has_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -80,6 +84,7 @@ def _find_description(arguments: Any, settings: Config) -> None:
         or described
         or arguments.tokenizer
         or hub_name(settings.model_name)
+        or recorded_model(Path(arguments.model).expanduser())
     )
     if not source:
         raise ConfigError(

@@ -8,6 +8,7 @@ Each part can go when Tunix mends its own:
 - GRPO ignores `sampler_is` if the rollout returns no log-probabilities, and packing drops both its
   weights and the routed experts.
 - GRPO runs the old policy for a correction that its loss can make itself, when both are the same.
+- DAPO ignores `dynamic_sampling`.
 - A loss cannot be given scores: it computes them, from padded rows.
 """
 
@@ -90,6 +91,16 @@ def answered_by(function: _Original) -> contextlib.AbstractContextManager[None]:
     return _holding(_answer, function)
 
 
+def noted(output: Any) -> Any:
+    """Takes a rollout's output as the samples of the batch that a learner is preparing."""
+    batch = _batch.get()
+    assert batch is not None
+    batch.lengths = [len(tokens) for tokens in output.tokens]
+    batch.experts = output.routed_experts
+    batch.logprobs = output.logprobs
+    return output
+
+
 def sampled_experts(prompts: jax.Array, completions: jax.Array) -> np.ndarray | None:
     """Returns the experts of the batch that a learner is preparing, if the rollout gave any."""
     batch = _batch.get()
@@ -113,11 +124,7 @@ def _patch_cluster() -> None:
     def noting(original: _Original, *args: Any, **kwargs: Any) -> Any:
         if (batch := _batch.get()) is None or batch.lengths:  # A reward function may sample too.
             return original(*args, **kwargs)
-        output = original(*args, **{"mode": batch.mode} | kwargs)
-        batch.lengths = [len(tokens) for tokens in output.tokens]
-        batch.experts = output.routed_experts
-        batch.logprobs = output.logprobs
-        return output
+        return noted(original(*args, **{"mode": batch.mode} | kwargs))
 
     @patch(RLEngine, "get_actor_per_token_logps")
     def replaying(
@@ -240,6 +247,11 @@ def _refuse_what_is_ignored() -> None:
     def checking(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         config = self.algo_config
+        if getattr(config, "dynamic_sampling", False):
+            raise ConfigError(
+                "Tunix never reads dynamic_sampling. Set it to False in DAPOConfig, or use "
+                "`maxtext-vllm train-rl rl.algo_variant=dapo`, which has it."
+            )
         sampling = self.rl_engine.get_rollout_config(Mode.TRAIN)
         compared = config.use_rollout_logps and sampling.return_logprobs
         if (asked := _asked(config)) and not (compared or config.score_centering):

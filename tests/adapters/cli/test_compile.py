@@ -16,6 +16,8 @@ RELEASED_KEYS = """
     memory_bytes_per_chip weight_bytes_per_chip working_bytes_per_chip kv_cache_tokens compiled
     pallas_attention cache_updated_in_place fits
 """.split()
+
+
 # Each with its host and its published number of parameters.
 @pytest.mark.slow
 @pytest.mark.exhaustive

@@ -105,7 +105,8 @@ void ByteTile(const RoundedBlock* x, int64_t depth, const ByteCodes<kBits, kHasZ
             const int line = (half * kWords + word) * 2 / kHalves + i;
             if (N == 1 && line >= lines) continue;
             UNROLL for (int n = 0; n < N; ++n) {
-              Prefetch<N == 1 ? 2 : 3>(start + n * apart * length, ahead + 64 * line);
+              Prefetch<N > 1 ? 3 : kOneStream && R == 1 ? 0 : 2>(start + n * apart * length,
+                                                                 ahead + 64 * line);
             }
           }
           Words codes[kVectors];
@@ -230,7 +231,7 @@ inline void ByteMatmul(const float* x, const std::vector<Product>& products, con
   if (blocks.empty()) return;
   static std::atomic<int64_t> calls{0};
   const int64_t call = calls++;
-  const int64_t each = groups.Live() > kByteRows ? 8 : kOneStream ? 4 : 1;
+  const int64_t each = groups.Live() > kByteRows ? 8 : kOneStream ? 2 : 1;
   ForPanels(blocks, products, each, [&](int64_t block, const Product& product, auto... panels) {
     RoundedInputs& inputs = RoundedInputs::OfThisThread(call, blocks[block], x, depth);
     const auto multiply = [&](const auto& weights) {

@@ -1,6 +1,7 @@
 """Tunix's learners end with the same weights on our cluster as on their own."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -100,7 +101,7 @@ CASES = {
         rollout={"return_routed_experts": True},
         family="mixtral",
     ),
-    "dapo": Case(learner=(DAPOLearner, DAPOConfig)),
+    "dapo": Case(learner=(DAPOLearner, functools.partial(DAPOConfig, dynamic_sampling=False))),
     "ppo": Case({"use_rollout_logps": False}, learner=(PPOLearner, PPOConfig)),
     "the stock rollout": Case(engine="vllm"),
     "a budget of tokens": Case({"beta": 0.0}, {"max_seq_tokens_per_device": 256}),

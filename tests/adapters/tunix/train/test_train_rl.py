@@ -1,5 +1,6 @@
 """Whole runs of `train-rl` on a tiny model, with the real Tunix and vLLM."""
 
+import collections
 import itertools
 import json
 import os
@@ -7,22 +8,25 @@ import shlex
 import shutil
 import signal
 import subprocess
-import sys
 import types
-from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from tensorboardX.proto.event_pb2 import Event
 
 from maxtext_vllm import load_model
-from maxtext_vllm.adapters.tunix.train.cluster import Cluster
+from maxtext_vllm.adapters.tunix.packed.clock import PHASES
+from maxtext_vllm.adapters.tunix.train.rl.cluster import Cluster
 from tests.helpers import models
 from tests.helpers.train_rl import (
     REWARD,
     ROWS,
     arguments,
+    assert_same_checkpoint,
     history,
+    main,
+    program,
     saved,
     train,
     write_rows,
@@ -35,23 +39,19 @@ LORA = {"lora.enable_lora": True, "lora.lora_rank": 4, "lora.lora_alpha": 6}
 
 
 def command(settings, **variables):
-    program = [Path(sys.executable).with_name("maxtext-vllm"), "train-rl", *arguments(settings)]
     return subprocess.run(
-        program, env=os.environ | variables, capture_output=True, text=True, timeout=900
+        program(settings), env=os.environ | variables, capture_output=True, text=True, timeout=900
     )
-
-
-def assert_same_checkpoint(run, other, step):
-    for item in "model_params", "optimizer_state":
-        np.testing.assert_equal(saved(run, step, item), saved(other, step, item))
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def served_keys(output):
-    return json.loads(shlex.split(output.splitlines()[-1])[-1])["maxtext_config"]
+def served_model(output):
+    *command, model = shlex.split(output.splitlines()[-1])
+    assert command == ["vllm", "serve"]
+    return load_model(model)
 
 
 @pytest.fixture(scope="module")
@@ -97,9 +97,34 @@ def test_a_run_learns_and_says_how_to_serve_it(unbroken, capsys):
     before = contents(unbroken.run)
     assert train(unbroken.settings) == 0  # It has finished, so this only reports.
     assert contents(unbroken.run) == before
-    model = load_model(unbroken.model, maxtext_config=served_keys(capsys.readouterr().out))
+    model = served_model(capsys.readouterr().out)
     trained = saved(unbroken.run, 6, "model_params")["base/decoder/decoder_norm/scale/value"]
     np.testing.assert_array_equal(model.decoder.decoder_norm.scale[...], trained)
+
+
+def test_tensorboard_gives_a_steps_figures_one_number(unbroken):
+    steps = collections.defaultdict(set)
+    for path in unbroken.run.glob("tensorboard/events.*"):
+        data = path.read_bytes()
+        while data:  # A record has its length, the event, and a checksum of each.
+            length = int.from_bytes(data[:8], "little")
+            event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
+            for value in event.summary.value:
+                steps[value.tag].add(event.step)
+    for name in "run/reward", "rewards/train/mean", "actor/train/loss", "actor/train/learning_rate":
+        assert steps[name] == {1, 2, 3, 4, 5, 6}, name
+    assert steps["run/held_out_rewards/low"] == {0, 3, 6}
+
+
+def test_evaluate_gives_the_runs_own_figures(unbroken, tmp_path, capsys):
+    words = [*arguments(unbroken.settings), "--json", "--completions", f"{tmp_path}/a.jsonl"]
+    assert main(["evaluate", str(unbroken.run), *words]) == 0
+    report, last = json.loads(capsys.readouterr().out), history(unbroken.run)[-1]
+    assert report["reward"] == report["rewards"]["low"]
+    assert report["reward"]["low"] < report["reward"]["mean"] < report["reward"]["high"]
+    assert report["reward"]["mean"] == pytest.approx(last["held_out_reward"])
+    assert report["best"]["mean"] == pytest.approx(last["held_out_best"])
+    assert (tmp_path / "a.jsonl").read_text() == (unbroken.run / "held_out_6.jsonl").read_text()
 
 
 def test_killed_and_resumed_it_ends_as_an_unbroken_run(unbroken, tmp_path, capsys):
@@ -164,21 +189,6 @@ def test_however_it_is_stopped_it_saves_its_last_step(unbroken, tmp_path, monkey
     assert train(settings) == 0
     assert history(run) == history(unbroken.run)
     assert_same_checkpoint(run, unbroken.run, 6)
-
-
-@pytest.fixture
-def batches(monkeypatch):
-    """What the trainer is given, each with the figures that the loss reports for it."""
-    seen = []
-    update = Cluster.update_actor
-
-    def watched(self, given, *rest):
-        update(self, given, *rest)
-        buffered = self.actor_trainer._prev_buffered_train_metrics.additional_metrics
-        seen.append((*given, {name: values[0] for name, (values, _) in buffered.items()}))
-
-    monkeypatch.setattr(Cluster, "update_actor", watched)
-    return seen
 
 
 def test_with_no_lengths_each_row_that_fits_is_used_at_a_ratio_of_1(tiny_llama, batches, tmp_path):
@@ -265,7 +275,7 @@ def test_lora_on_the_samplers_device(resumed, tiny_llama, tmp_path):
     assert "rank 4 and alpha 6" in result.stdout
     adapter = saved(run, 5, "model_params")
     assert len(adapter) == 3 * 2 * 2 and all(np.any(array) for array in adapter.values())
-    served = load_model(tiny_llama, maxtext_config=served_keys(result.stdout))
+    served = served_model(result.stdout)
     kernels = [m.decoder.layers_1.mlp.wo.kernel[...] for m in (served, load_model(tiny_llama))]
     a, b = (adapter[f"base/decoder/layers_1/mlp/wo/kernel_lora_{x}/value"] for x in "ab")
     models.assert_close(kernels[0] - kernels[1], a @ b * 6 / 4, 1e-6)
@@ -362,7 +372,7 @@ def test_it_says_where_time_goes_and_compiles_only_at_first(tiny_llama, tmp_path
     assert train(write_task(tmp_path, tiny_llama), **lengths, max_seq_token_per_tpu=512) == 0
     lines = map(json.loads, (tmp_path / "runs/run/metrics.jsonl").read_text().splitlines())
     phases = [line["seconds_in"] for line in lines]
-    assert list(phases[-1]) == "rollout reference forward_backward optimizer sync compiling".split()
+    assert list(phases[-1]) == [*PHASES[:3], *PHASES[4:], "compiling"]
     assert [each["compiling"] > 0 for each in phases] == [True, False, False, False, False]
     output = capsys.readouterr().err
     assert output.count("Compiling.") == 1

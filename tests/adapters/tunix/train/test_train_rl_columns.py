@@ -4,10 +4,11 @@ import json
 
 import pytest
 
-from maxtext_vllm.adapters.tunix.train.inputs.data import load_data
-from maxtext_vllm.adapters.tunix.train.inputs.prompts import prompt_encoder
-from maxtext_vllm.adapters.tunix.train.inputs.rewards import Rewards
-from maxtext_vllm.adapters.tunix.train.inputs.settings import read_settings
+from maxtext_vllm.adapters.tunix.train.data.prompts import PromptMaker
+from maxtext_vllm.adapters.tunix.train.rewards.arguments import Completion
+from maxtext_vllm.adapters.tunix.train.rewards.rewards import Rewards
+from maxtext_vllm.adapters.tunix.train.rl.inputs import load_data
+from maxtext_vllm.adapters.tunix.train.settings.rl import read_settings
 from maxtext_vllm.errors import ConfigError
 from tests.helpers import models
 from tests.helpers.train_rl import arguments
@@ -24,6 +25,12 @@ def form(completions, tmvp_config, **columns):
     return [float("answer" in columns)]
 """
 MESSAGES = [{"role": "system", "content": "w100"}, {"role": "user", "content": "w6 w7"}]
+REPLY = {"role": "assistant", "content": "w9"}
+
+
+def scores(settings, row, *texts):
+    results = Rewards(*settings)([Completion(row, text) for text in texts], 0)
+    return [result.scores for result in results.values()]
 
 
 @pytest.fixture
@@ -42,7 +49,9 @@ def read(tmp_path, tokenizer):
         keys |= {"hf_model_name": tmp_path, "dataset_name": path, "num_test_batches": 0}
         keys |= {"num_batches": 1, "reward_functions_path": tmp_path / "rewards.py"}
         settings, config = read_settings(["", *arguments(keys)])
-        (row,) = load_data(settings, config, tokenizer, tokenizer.encode, 32).training
+        (row,) = load_data(
+            settings, config, PromptMaker(settings, config, tokenizer, 32)
+        ).training.first
         return settings, config, row
 
     return read
@@ -56,6 +65,8 @@ def read(tmp_path, tokenizer):
         ({"problem": "w6", "prompt": None}, {}, "w6", "w6"),
         ({"problem": 17, "Prompt": "w6"}, {}, "w6", "w6"),
         ({"problem": "w6", "prompt": "w9"}, {"prompt_column": "problem"}, "w6", "w6"),
+        ({"messages": [*MESSAGES, REPLY]}, {}, "w100 w4 w6 w7", MESSAGES),
+        (f'prompt\n"{MESSAGES}"', {}, "w100 w4 w6 w7", MESSAGES),
         ({"text": "w6"}, {"prompt_column": "text"}, "w6", "w6"),
     ],
 )
@@ -89,25 +100,25 @@ def test_an_ambiguous_column_is_refused(read, content, message):
 )
 def test_every_form_of_reward_finds_the_answer(read, content, answer):
     *settings, row = read(content, reward_functions="maxtexts,named,unnamed,form")
-    assert [each.item() for each in Rewards(*settings)([row], [answer]).values()] == [1] * 4
+    assert scores(settings, row, answer) == [[1]] * 4
 
 
 def test_each_of_a_list_of_answers_is_right(read):
     *settings, row = read({"prompt": "w6", "answer": [12, "w8"]}, reward_functions="maxtexts")
-    assert Rewards(*settings)([row] * 3, ["12", "w8", "w9"])["maxtexts"].tolist() == [1, 1, 0]
+    assert scores(settings, row, "12", "w8", "w9") == [[1, 1, 0]]
 
 
 def test_an_answer_that_is_missing_is_never_made_up(read):
     columns = {"prompt": "w6", "target": "w40"}
     *settings, row = read(columns, reward_functions="maxtexts")
     with pytest.raises(ConfigError, match=r"no column named answer.*'target'"):
-        Rewards(*settings).check([row])
+        Rewards(*settings).check([row], 2)
     *settings, row = read(columns, reward_functions="form")
-    assert Rewards(*settings)([row], ["w40"])["form"].item() == 0
+    assert scores(settings, row, "w40") == [[0]]
 
 
 @pytest.mark.parametrize(("chat", "expected"), [(True, [6]), (False, [1, 6])])
 def test_a_template_that_writes_no_bos_gets_none(read, tokenizer, chat, expected):
     tokenizer.chat_template = "{{ messages[0].content }}"
     *settings, row = read({"prompt": "w6"}, use_chat_template=chat)
-    assert prompt_encoder(*settings, tokenizer)(row.prompt) == expected
+    assert PromptMaker(*settings, tokenizer, 32).encode(row.prompt) == expected

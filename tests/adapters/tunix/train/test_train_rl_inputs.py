@@ -20,14 +20,19 @@ import pyarrow.parquet
 import pytest
 import yaml
 from tunix.rl.common import compute_kl_divergence
+from tunix.rl.grpo.dapo_learner import DAPOConfig
+from tunix.rl.grpo.drgrpo_learner import DrGRPOConfig
 
-from maxtext_vllm.adapters.tunix.train import cluster, models
-from maxtext_vllm.adapters.tunix.train.folder import opened
-from maxtext_vllm.adapters.tunix.train.inputs import refusals
-from maxtext_vllm.adapters.tunix.train.inputs.data import load_data
-from maxtext_vllm.adapters.tunix.train.inputs.lengths import choose_lengths, prompt_limit
-from maxtext_vllm.adapters.tunix.train.inputs.rewards import Rewards
-from maxtext_vllm.adapters.tunix.train.inputs.settings import Settings, read_settings
+from maxtext_vllm.adapters.tunix.train import models
+from maxtext_vllm.adapters.tunix.train.data.lengths import choose_lengths, prompt_limit
+from maxtext_vllm.adapters.tunix.train.data.prompts import PromptMaker
+from maxtext_vllm.adapters.tunix.train.folder import folder_of, opened
+from maxtext_vllm.adapters.tunix.train.rewards.arguments import Completion
+from maxtext_vllm.adapters.tunix.train.rewards.rewards import Rewards
+from maxtext_vllm.adapters.tunix.train.rl import algorithm as algorithms
+from maxtext_vllm.adapters.tunix.train.rl import cluster
+from maxtext_vllm.adapters.tunix.train.rl.inputs import load_data
+from maxtext_vllm.adapters.tunix.train.settings.rl import Settings, read_settings
 from maxtext_vllm.config.schema import known_keys
 from maxtext_vllm.weights.tokenizer import load_tokenizer
 from tests.helpers import ROOT
@@ -88,7 +93,9 @@ def read(task, *first, **changes):
 def data_of(task, *first, **changes):
     settings, config = read(task, *first, **changes)
     tokenizer = load_tokenizer(config)
-    return load_data(settings, config, tokenizer, tokenizer.encode, prompt_limit(config, 99))
+    return load_data(
+        settings, config, PromptMaker(settings, config, tokenizer, prompt_limit(config, 99))
+    )
 
 
 def test_a_good_task_gets_as_far_as_the_weights(refusal):
@@ -108,12 +115,27 @@ def test_maxtexts_file_finds_its_template_in_its_tree(task, tmp_path):
     assert data.training[0].prompt == "<s> w4 w200 w6 w13 w5"
 
 
-def test_every_key_but_two_is_maxtexts_or_tunixs():
-    theirs = {*known_keys(), *(field.name for field in dataclasses.fields(cluster.GRPOConfig))}
-    assert {*Settings.model_fields, *refusals._REFUSED} - theirs == {
-        "prompt_column",
-        "resume_despite",
-    }
+def test_few_keys_are_neither_maxtexts_nor_tunixs():
+    configs = algorithms.GRPOConfig, algorithms.PPOConfig, DAPOConfig
+    theirs = {*known_keys(), *(field.name for c in configs for field in dataclasses.fields(c))}
+    assert Settings.model_fields.keys() - theirs == set(
+        """
+        coordinator_address critic_learning_rate dataset_encoding env_class env_kwargs
+        max_num_gen_batches num_processes overlong_buffer_length overlong_buffer_penalty process_id
+        prompt_column resume_despite reward_inputs reward_weights
+        """.split()
+    )
+
+
+@pytest.mark.parametrize(
+    ("variant", "theirs"),
+    [("drgrpo", DrGRPOConfig), ("dapo", DAPOConfig), ("ppo", algorithms.PPOConfig)],
+)
+def test_a_variant_is_tunixs(variant, theirs, task):
+    ours = algorithms.algorithm(read(task, algo_variant=variant, sampler_is="none")[0])
+    names = {"advantage_estimator", "loss_agg_mode", "epsilon_high", "gae_lambda", "kl_method"}
+    for name in (names | ({"beta"} if variant == "dapo" else set())) & set(dir(ours)):
+        assert getattr(ours, name) == getattr(theirs(), name)
 
 
 def test_the_keys_reach_tunix(task):
@@ -130,11 +152,11 @@ def test_the_keys_reach_tunix(task):
         "decode_sampling_nucleus_p": 0.8,
     }
     settings, config = read(task, **keys)
-    algorithm = cluster.algorithm(settings)
+    algorithm = algorithms.algorithm(settings)
     assert (algorithm.loss_algo, algorithm.loss_agg_mode) == ("gspo-token", "token-mean")
     assert (algorithm.beta, algorithm.epsilon, algorithm.epsilon_high) == (0.3, 0.1, 0.4)
     assert (algorithm.num_generations, algorithm.num_iterations) == (4, 2)
-    rollouts = cluster._rollout_configs(settings, config, choose_lengths(config, 99, [5])).values()
+    rollouts = cluster.rollout_configs(settings, config, choose_lengths(config, 99, [5])).values()
     sampling = [(c.temperature, c.top_k, c.top_p, c.max_tokens_to_generate) for c in rollouts]
     assert sampling == [(0.9, 50, 0.8, 4), (0.7, 7, 0.95, 4)]
 
@@ -152,15 +174,16 @@ def test_the_keys_reach_tunix(task):
         ({"dtype": "bfloat16", "rl.sampler_is": "none"}, None, False),
         ({"dtype": "bfloat16", "rl.use_rollout_logps": True}, None, True),
         ({"return_routed_experts": True}, None, True),
+        ({"rl.off_policy_steps": 1, "rl.use_rollout_logps": True}, "token", True),
     ],
 )
 def test_a_sampler_that_rounds_is_corrected_for(changes, correction, replay, task):
     settings, config = read(task, **changes)
-    settings = cluster.with_correction(
+    settings = algorithms.with_correction(
         settings, config, has_experts=True, mesh=jax.make_mesh((1,), "x")
     )
-    algorithm = cluster.algorithm(settings)
-    sampling, _ = cluster._rollout_configs(
+    algorithm = algorithms.algorithm(settings)
+    sampling, _ = cluster.rollout_configs(
         settings, config, choose_lengths(config, 99, [5])
     ).values()
     assert (algorithm.sampler_is, sampling.return_routed_experts) == (correction, replay)
@@ -169,7 +192,7 @@ def test_a_sampler_that_rounds_is_corrected_for(changes, correction, replay, tas
 
 
 def test_the_kl_penalty_pulls_towards_the_reference(task):
-    mode = cluster.algorithm(read(task, sampler_is="none")[0]).kl_loss_mode
+    mode = algorithms.algorithm(read(task, sampler_is="none")[0]).kl_loss_mode
     slope = jax.grad(lambda own: compute_kl_divergence(own, jnp.array(-2.0), mode))
     assert slope(-3.0) < slope(-2.0) == 0 < slope(-1.0)
 
@@ -219,15 +242,23 @@ def test_devices_are_split_as_in_maxtext(task):
     ("changes", "message"),
     [
         ({"num_generatons": 4}, "Did you mean 'num_generations'"),
-        ({"rl.num_generations": 1}, "num_generations='1'"),
+        ({"rl.num_generations": 1}, "Raise num_generations"),
         ({"rl.loss_algo": "ppo"}, "'grpo' or 'gspo-token'"),
         ({"rl.sampler_is": "sequence"}, "'auto' or 'token'"),
         ({"return_routed_experts": True}, "has no experts"),
-        ({"rl.use_agentic_rollout": True}, "agentic learner"),
+        ({"rl.gae_lambda": 0.5}, "without rl.algo_variant=ppo"),
+        ({"rl.algo_variant": "ppo", "rl.dynamic_sampling": True}, "with rl.algo_variant=ppo"),
+        ({"rl.algo_variant": "dapo", "rl.grpo_beta": 0.1}, "no KL penalty"),
+        ({"rl.off_policy_steps": 1, "rl.sampler_is": "none"}, "older weights"),
+        ({"rl.overlong_buffer_length": 5}, "over the 4 tokens"),
+        ({"rl.env_class": "Calculator"}, "FILE.py:CLASS"),
+        ({"rl.env_kwargs.turns": 2}, "without rl.env_class"),
+        ({"reward_weights": "1,2"}, "a number for each"),
+        ({"num_processes": 2}, "For several hosts"),
         ({"rl.system_prompt": "Be brief"}, "Use system_prompt"),
         ({"steps": 100}, "num_batches"),
         ({"opt_type": "sgd"}, "Only opt_type=adamw"),
-        ({"dcn_data_parallelism": 2}, "one host"),
+        ({"dcn_data_parallelism": 2}, "devices of all hosts"),
         ({"learning_rate": "nan"}, "finite"),
         ({"generation_configs.greedy.eval_topk": 3}, "Did you mean 'eval_top_k'"),
         ({"eval_sampling_strategy": "wild"}, "greedy, standard, liberal"),
@@ -253,11 +284,12 @@ def test_devices_are_split_as_in_maxtext(task):
         ({"num_batches": 39}, "has 152 rows to train on"),
         ({"max_prefill_predict_length": 3}, "raise max_prefill_predict_length"),
         ({"test_batch_start_index": 8}, "no row to evaluate on"),
-        ({"reward_functions": ""}, "no reward of its own"),
+        ({"reward_functions": ""}, "No name in reward_functions"),
+        ({"reward_functions": "", "reward_functions_path": ""}, "no column named answer"),
         ({"reward_functions": "lo"}, "Did you mean 'low'"),
         ({"reward_functions_path": ""}, "does not say where it is"),
         ({"reward_functions_path": "absent.py"}, "Found no Python file"),
-        ({"base_output_directory": "gs://bucket"}, "not a local folder"),
+        ({"base_output_directory": "ftp://host"}, "must be a folder, gs://"),
         ({"remat_policy": "ful"}, "remat_policy='ful'"),
         ({"max_seq_token_per_tpu": 100}, "256 or more"),
         ({"max_seq_token_per_tpu": 256, "max_target_length": 300}, "less than the longest sample"),
@@ -304,7 +336,6 @@ def test_bad_data(name, content, message, refusal, tmp_path):
         ("def low(completions): return 1.0", "one number for each completion"),
         ("def low(completions): return [1.0]", "Given 4, it returned"),
         ("def low(completions): return [float('nan')] * 4", "finite numbers.* row "),
-        ("def low(completions): return [None] * 4", "finite numbers"),
         ("def low(completions): return ['1'] * 4", "finite numbers"),
     ],
 )
@@ -323,8 +354,9 @@ def test_a_folder_that_is_not_ours_is_left_alone(refusal, tmp_path):
     assert "Cannot write to" in refusal(run_name="run/metrics.jsonl/below")
 
 
-def test_two_runs_do_not_share_a_folder(refusal, tmp_path):
-    with opened(tmp_path / "runs/run", []):
+def test_two_runs_do_not_share_a_folder(refusal, task):
+    settings, _ = read(task)
+    with opened(folder_of(settings), settings):
         assert "Another train-rl is running" in refusal()
 
 
@@ -340,7 +372,7 @@ def test_every_format_gives_the_values_as_written(task, tmp_path):
     options = {"batch_size": 1, "num_test_batches": 0, "enable_data_shuffling": False}
     for name in "a.jsonl", "a.json", "a.csv", "a*.parquet":
         data = data_of(task, dataset_name=tmp_path / name, **options)
-        assert [row.columns for row in data.training] == rows
+        assert [row.columns for row in data.training.first] == rows
 
 
 def test_a_dataset_that_is_laid_out_as_on_the_hub(task, tmp_path):
@@ -357,15 +389,17 @@ def test_no_held_out_prompt_is_trained_on(task, tmp_path):
     twice = write_rows(tmp_path / "twice.jsonl", ROWS[:40] * 2)
     data = data_of(task, dataset_name=twice, num_batches=17)
     assert len(data.held_out) == 4
-    assert not {row.prompt for row in data.held_out} & {row.prompt for row in data.training}
+    assert not {row.prompt for row in data.held_out} & {row.prompt for row in data.training.first}
 
 
 def test_long_prompts_are_left_out_and_epochs_repeat(task, tmp_path):
     long = [{"prompt": "w6 " * 6, "word": "w6"}]
     file = write_rows(tmp_path / "long.jsonl", long * 9 + ROWS[:6])
     data = data_of(task, dataset_name=file, num_test_batches=0, num_batches=3, train_fraction=0.5)
-    assert sorted(row.question for row in data.training) == sorted(r["prompt"] for r in ROWS[:6])
-    assert data.batch(1, 4) == [4, 5, 0, 1]
+    assert sorted(row.question for row in data.training.first) == sorted(
+        r["prompt"] for r in ROWS[:6]
+    )
+    assert data.training.batch(2, 4) == [data.training.first[n] for n in (4, 5, 0, 1)]
 
 
 def test_prompts_as_messages_as_plain_text_and_from_a_processor(task, tmp_path):
@@ -406,8 +440,9 @@ def test_a_reward_in_maxtexts_form_and_one_in_ours(task, tmp_path, monkeypatch):
         "num_batches": 1,
         "num_test_batches": 0,
     }
-    scores = Rewards(*read(task, **keys))(data_of(task, **keys).training * 2, ["12", "1"])
-    assert [each.tolist() for each in scores.values()] == [[3, 0], [14, 14]]
+    row = data_of(task, **keys).training[0]
+    scores = Rewards(*read(task, **keys))([Completion(row, "12"), Completion(row, "1")], 0)
+    assert [each.scores for each in scores.values()] == [[3, 0], [14, 14]]
 
 
 def test_another_tunix_is_refused(task, tmp_path):

@@ -1,0 +1,1 @@
+"""Datasets, from their files to prompts and tokens."""

@@ -1,0 +1,243 @@
+"""Turns a dataset's row into the tokens that SFT, DPO or distillation trains on."""
+
+import abc
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from maxtext_vllm.adapters.tunix.train.data.messages import (
+    Messages,
+    as_messages,
+    column_named,
+    require_object,
+    template_options,
+)
+from maxtext_vllm.adapters.tunix.train.data.turns import Chat, Tokens, common_length
+from maxtext_vllm.adapters.tunix.train.settings.supervised import Settings
+from maxtext_vllm.config import Config
+from maxtext_vllm.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+type Part = str | Messages
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """One row's sequences. For DPO they are the chosen one and the rejected one."""
+
+    sequences: Sequence[Tokens]
+    place: str
+    key: bytes
+
+    @property
+    def content(self) -> Any:
+        return [
+            (ids.tolist(), np.flatnonzero(np.diff(trained, prepend=False)).tolist())
+            for ids, trained in self.sequences
+        ]
+
+
+class _Maker(abc.ABC):
+    """`columns` are the user's choice, if any. A sequence has at most `limit` tokens."""
+
+    LAYOUTS: tuple[str, ...]  # The sets of columns that are looked for, in order.
+
+    def __init__(
+        self, settings: Settings, config: Config, tokenizer: Any, columns: list[str], limit: int
+    ) -> None:
+        self._settings = settings
+        self._config = config
+        self._tokenizer = tokenizer
+        self._layouts = [columns] if columns else [each.split() for each in self.LAYOUTS]
+        self._limit = limit
+        self._shapes: set[Any] = set()
+
+    @abc.abstractmethod
+    def __call__(self, columns: Any, dataset: str, place: str) -> Example | None: ...
+
+    def check(self, columns: Any, dataset: str, place: str) -> None:
+        """Tries the chat template too, on the first row with each order of roles."""
+        parts = self._parts(columns, place)
+        roles = tuple(isinstance(p, str) or tuple(m["role"] for m in p) for p in parts)
+        if (shape := (roles, bool(columns.get("tools")))) not in self._shapes:
+            self._shapes.add(shape)
+            self(columns, dataset, place)
+
+    def _parts(self, columns: Any, place: str) -> list[Part]:
+        require_object(columns, place)
+        for layout in self._layouts:
+            names = [column_named(columns, name, place) or "" for name in layout]
+            if all(name and columns[name] is not None for name in names):
+                return [_part(columns[name], name, place) for name in names]
+        wanted = "; ".join(" and ".join(layout) for layout in self._layouts)
+        raise ConfigError(
+            f"{place} has values for {[k for k, v in columns.items() if v is not None]}, and needs "
+            f"{wanted}. To name other columns, set train_data_columns=FIRST,SECOND."
+        )
+
+    def _is_chat(self, parts: Sequence[Part], place: str) -> bool:
+        """Returns whether the row goes through the chat template. A lone text never does."""
+        has_messages = not all(isinstance(part, str) for part in parts)
+        if has_messages and not self._config.use_chat_template:
+            raise ConfigError(f"{place} has chat messages, which need use_chat_template=true.")
+        if self._config.use_chat_template and not self._tokenizer.chat_template:
+            raise ConfigError(
+                "The tokenizer has no chat template. Give one as chat_template_path, or set "
+                "use_chat_template=false to train on texts as they are."
+            )
+        return self._config.use_chat_template
+
+    def _opening(self, prompt: Part, place: str) -> Messages:
+        messages = _spoken(prompt, "user")
+        if not self._config.system_prompt:
+            return messages
+        if messages[0]["role"] == "system":
+            raise ConfigError(f"{place} has a system message of its own. Unset system_prompt.")
+        return [{"role": "system", "content": self._config.system_prompt}, *messages]
+
+    def _plain(self, text: str) -> list[int]:
+        if self._config.system_prompt:
+            raise ConfigError("system_prompt has no effect on plain texts. Unset it.")
+        ids = list(self._tokenizer.encode(text))
+        end = self._tokenizer.eos_token_id
+        return ids + [end] * (self._settings.add_eos and end is not None and ids[-1:] != [end])
+
+
+def _part(value: Any, name: str, place: str) -> Part:
+    if messages := as_messages(value):
+        return messages
+    if isinstance(value, int) and not isinstance(value, bool):  # An answer such as 42.
+        return str(value)
+    if not isinstance(value, str) or not value.strip():
+        raise ConfigError(
+            f"The {name} of {place} is {value!r:.80}. It must be a text, or a list of messages "
+            "that each have a role and content."
+        )
+    return value
+
+
+def _spoken(part: Part, role: str) -> Messages:
+    return [{"role": role, "content": part}] if isinstance(part, str) else part
+
+
+class Demonstrations(_Maker):
+    """What to imitate: a conversation, a prompt with its completion, or a plain text."""
+
+    LAYOUTS = (
+        "messages",
+        "conversations",
+        "prompt completion",
+        "prompt response",
+        "prompt answer",
+        "question answer",
+        "text",
+    )
+
+    def __init__(self, *arguments: Any, completion_only: bool = True) -> None:
+        super().__init__(*arguments)
+        self._completion_only = completion_only
+        self._has_cut = False
+
+    @property
+    def too_long(self) -> str:
+        return f"that have nothing to train on in their first {self._limit} tokens"
+
+    def _parts(self, columns: Any, place: str) -> list[Part]:
+        parts = super()._parts(columns, place)
+        if len(parts) > 2:
+            raise ConfigError("train_data_columns must name one column, or a prompt and its reply.")
+        if not isinstance(last := parts[-1], str) and all(m["role"] != "assistant" for m in last):
+            raise ConfigError(f"{place} has no message whose role is assistant. Add one.")
+        return parts
+
+    def __call__(self, columns: Any, dataset: str, place: str) -> Example | None:
+        sequences = self._sequences(self._parts(columns, place), columns, place)
+        if not self._completion_only:
+            sequences = [Tokens.of(sequences[-1].ids.tolist(), 0)]
+        if len(sequences[-1].ids) > self._limit and not self._has_cut:
+            self._has_cut = True
+            logger.warning(
+                "Rows are cut to max_target_length, which is %d tokens. The first is %s, with %d.",
+                self._limit,
+                place,
+                len(sequences[-1].ids),
+            )
+        kept = [cut for each in sequences if (cut := each.cut(self._limit)).trained.any()]
+        return Example(kept, place, kept[-1].ids.tobytes()) if kept else None
+
+    def _sequences(self, parts: list[Part], columns: Any, place: str) -> list[Tokens]:
+        first, *reply = parts
+        if isinstance(first, str) and not reply:
+            return [Tokens.of(self._plain(first), 0)]
+        if not self._is_chat(parts, place):
+            ids = self._plain(f"{first}{reply[0]}")
+            return [Tokens.of(ids, common_length(self._tokenizer.encode(first), ids))]
+        chat = Chat(self._tokenizer, template_options(columns, place), place)
+        opening = self._opening(first, place)
+        messages = opening + (_spoken(reply[0], "assistant") if reply else [])
+        if not (turns := chat.turns(messages, len(opening) if reply else 0)):
+            raise ConfigError(f"{place} has no reply to train on. Add one, after a prompt.")
+        return turns
+
+
+class Preferences(_Maker):
+    """A prompt with a chosen and a rejected reply. With no prompt, it is what the two share."""
+
+    LAYOUTS = "prompt chosen rejected", "question chosen rejected", "chosen rejected"
+
+    def __init__(self, *arguments: Any, prompt_limit: int | None = None) -> None:
+        super().__init__(*arguments)
+        self._prompt_limit = prompt_limit
+
+    @property
+    def too_long(self) -> str:
+        prompts = f", or a prompt of over {self._prompt_limit}" if self._prompt_limit else ""
+        return f"that have over {self._limit} tokens{prompts}"
+
+    def _parts(self, columns: Any, place: str) -> list[Part]:
+        parts = super()._parts(columns, place)
+        if len(parts) not in (2, 3):
+            raise ConfigError(
+                "train_data_columns must be chosen,rejected or prompt,chosen,rejected."
+            )
+        if isinstance(parts[-1], str) != isinstance(parts[-2], str):
+            raise ConfigError(f"In {place}, one reply is a text and one is not. Write both alike.")
+        return parts
+
+    def __call__(self, columns: Any, dataset: str, place: str) -> Example | None:
+        parts = self._parts(columns, place)
+        *given, chosen, rejected = parts
+        if (not given and isinstance(chosen, str)) or not self._is_chat(parts, place):
+            text = "".join(map(str, given))
+            wholes = [self._plain(f"{text}{reply}") for reply in (chosen, rejected)]
+            prompt = self._tokenizer.encode(text) if given else wholes[0][:-1]
+        else:
+            chat = Chat(self._tokenizer, template_options(columns, place), place)
+            opening, replies = _split(given, *(_spoken(x, "assistant") for x in (chosen, rejected)))
+            if not (opening and all(replies)):
+                raise ConfigError(
+                    f"{place} needs a prompt, and then two replies. Add what it lacks."
+                )
+            opening = self._opening(opening, place)
+            chat.require_tools_shown(opening)
+            prompt = chat.ids(chat.text(opening, as_prompt=True))
+            wholes = [chat.ids(chat.text(opening + reply, as_prompt=False)) for reply in replies]
+        shared = common_length(prompt, *wholes)
+        if max(map(len, wholes)) > self._limit or shared > (self._prompt_limit or shared):
+            return None
+        key = np.array(prompt[:shared] or wholes[0]).tobytes()
+        return Example([Tokens.of(whole, shared) for whole in wholes], place, key)
+
+
+def _split(given: list[Part], chosen: Messages, rejected: Messages) -> tuple[Messages, list[Any]]:
+    """Returns the prompt and the two replies. Some datasets repeat the prompt in each reply."""
+    pairs = list(zip(chosen[:-1], rejected[:-1], strict=False))
+    shared = next((n for n, (a, b) in enumerate(pairs) if a != b), len(pairs))
+    repeats = shared and chosen[0]["role"] in ("system", "user")
+    if given and not repeats:
+        return _spoken(given[0], "user"), [chosen, rejected]
+    return chosen[:shared], [chosen[shared:], rejected[shared:]]

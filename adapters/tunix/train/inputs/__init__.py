@@ -1,1 +1,0 @@
-"""What the user gives a run: its settings, its data and its rewards."""

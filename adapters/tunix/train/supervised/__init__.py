@@ -1,0 +1,1 @@
+"""`train-sft`, `train-dpo` and `train-distill`."""
