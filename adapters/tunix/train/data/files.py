@@ -18,7 +18,7 @@ from typing import Any, TextIO
 from maxtext_vllm.errors import ConfigError
 
 _SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
-_DELIMITERS = ",;\t"
+_DELIMITERS = "\t;,"  # The later ones are the likelier within a column's name.
 _NO_DELIMITER = "\x1f"  # With one column, a comma is part of the value.
 
 
@@ -121,9 +121,9 @@ def _csv_rows(file: TextIO, path: Path) -> Iterator[str]:
     else:
         return
     unquoted = re.sub(r'"[^"]*"', "", first)
-    delimiter = max(_NO_DELIMITER + _DELIMITERS, key=unquoted.count)
+    delimiter = next((each for each in _DELIMITERS if each in unquoted), _NO_DELIMITER)
     # A space after a comma is part of a value, unless the header shows it to be layout.
-    spaced = f"{delimiter} " in first
+    spaced = f"{delimiter} " in unquoted
     lines = itertools.chain([first], file)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     try:

@@ -52,7 +52,7 @@ def test_overlap_keeps_its_bound_and_corrects_for_old_weights(apart, task, batch
             "ici_tensor_parallelism": 2,
             "rollout_tensor_parallelism": 2,
         }
-    assert train(task, off_policy_steps=2, advantage_estimator="rloo") == 0
+    assert train(task, off_policy_steps=2, learning_rate=1e-3, advantage_estimator="rloo") == 0
     assert [line["staleness"] for line in steps_of(task)] == [0, 1, 2, 2, 2]
     least = [float(figures["sampler_is/weight_min"]) for _, figures in batches]
     assert least[0] > 0.999 and max(least[1:]) < 0.9

@@ -12,7 +12,8 @@ import pytest
 import torch
 import transformers
 import yaml
-from etils.epath import gpath
+from etils.epath import backend
+from fsspec.implementations.local import LocalFileSystem
 
 from maxtext_vllm import load_model
 from maxtext_vllm.adapters.tunix.train.folder import folder_of, opened
@@ -301,10 +302,15 @@ def test_a_teacher_with_other_tokens_is_refused(task, smollm, capsys):
 
 def test_a_folder_in_a_bucket_is_written_whole_before_each_checkpoint(tmp_path, monkeypatch):
     """A local folder stands for the bucket, behind the path library."""
-    monkeypatch.setattr(gpath._GPath, "_backend", property(lambda _: gpath.backend_lib.os_backend))
-    monkeypatch.setattr(
-        gpath._GPath, "_path_str", property(lambda p: os.fspath(p).replace("gs:/", str(tmp_path)))
-    )
+
+    class Bucket(LocalFileSystem):
+        cachable = False
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return os.fspath(path).replace("gs:/", str(tmp_path))
+
+    monkeypatch.setattr(backend.fsspec_backend, "fs", lambda path: Bucket())
     settings, _ = read_settings("train-sft", ["", "base_output_directory=gs://b", "run_name=r"])
     lines = [{"step": step, "seconds": 1} for step in (1, 2, 3)]
     with opened(folder_of(settings), settings) as folder:
