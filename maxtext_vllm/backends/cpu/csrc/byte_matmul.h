@@ -80,6 +80,7 @@ void ByteTile(const RoundedBlock* x, int64_t depth, const ByteCodes<kBits, kHasZ
               const Product& product, int64_t group, int64_t row, int64_t p, int64_t apart,
               int strip, int64_t ahead, int64_t tiles) {
   constexpr int kHalves = 8 / kBits, kWords = kBlock / 4, kVectors = 2 * N;
+  constexpr int kLocality = N > 1 ? 3 : kOneStream && R == 1 ? 0 : 2;
   const int64_t length = depth / (4 * kHalves) * kPanel, scale_rows = depth / weights.group_size;
   const int64_t first = group * product.panels() + p;
   const auto column = [&](int v) { return v % 2 * kPanel / 2 + strip * kLanes; };
@@ -105,8 +106,7 @@ void ByteTile(const RoundedBlock* x, int64_t depth, const ByteCodes<kBits, kHasZ
             const int line = (half * kWords + word) * 2 / kHalves + i;
             if (N == 1 && line >= lines) continue;
             UNROLL for (int n = 0; n < N; ++n) {
-              Prefetch<N > 1 ? 3 : kOneStream && R == 1 ? 0 : 2>(start + n * apart * length,
-                                                                 ahead + 64 * line);
+              Prefetch<kLocality>(start + n * apart * length, ahead + 64 * line);
             }
           }
           Words codes[kVectors];
