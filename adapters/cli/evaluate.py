@@ -9,16 +9,18 @@ from maxtext_vllm.adapters.cli.shared import print_table
 from maxtext_vllm.adapters.cli.train import start_devices
 from maxtext_vllm.adapters.tunix.train import processes
 from maxtext_vllm.adapters.tunix.train.settings.rl import read_settings
+from maxtext_vllm.config.arguments import typed_arguments
 from maxtext_vllm.errors import ConfigError, optional_import
 
 
 def run(args: argparse.Namespace) -> None:
     settings, config = read_settings(args.settings)
     # A run's file names the model that it started from. That gives way, with its checkpoint.
-    named = {"hf_model_name": args.model}
-    if config.hf_model_name not in (None, args.model):
-        named["load_parameters_path"] = None
-    config = config.model_copy(update=named)
+    typed = typed_arguments(args.settings)
+    if sampling := [key for key in typed if key.startswith("decode_sampling_")]:
+        raise ConfigError(f"{sampling[0]} is for training. Use eval_sampling_strategy.")
+    named = {"load_parameters_path": typed.get("load_parameters_path") or None}
+    config = config.model_copy(update=named | {"hf_model_name": args.model})
     out = args.completions and Path(args.completions).expanduser()
     if out and (out.exists() or not out.parent.is_dir()):
         raise ConfigError(f"--completions {out} must be a new file, in a folder that exists.")

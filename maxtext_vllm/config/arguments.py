@@ -14,7 +14,7 @@ from maxtext_vllm.errors import ConfigError
 
 _MAXTEXT_BASE = "base.yml"
 _MAXTEXT_SOURCE = "src/maxtext/"
-_TEXT = ("prompt", "system_prompt", "hf_access_token")
+_TEXT = ("prompt", "system_prompt", "chat_template", "hf_access_token")
 
 
 def initialize(argv: Sequence[str | os.PathLike[str]] = (), **overrides: Any) -> Config:
@@ -43,6 +43,11 @@ def read_arguments(argv: Sequence[str | os.PathLike[str]]) -> dict[str, Any]:
         key, _, text = argument.partition("=")
         values |= flattened({key: _parse(key, text)})
     return values
+
+
+def typed_arguments(argv: Sequence[str | os.PathLike[str]]) -> dict[str, Any]:
+    """Returns the same without those of the YAML file."""
+    return read_arguments([argv[0], *argv[2:]] if settings_file(argv) else argv)
 
 
 def settings_file(argv: Sequence[str | os.PathLike[str]]) -> Path | None:

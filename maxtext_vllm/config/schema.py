@@ -271,7 +271,7 @@ def make_config(values: Mapping[str, Any]) -> Config:
         elif name in FIXED:
             _require_default(name, value)
         elif name in inert() or name.partition(".")[0] in inert():
-            unused[name] = _scalar(value)
+            unused[name] = scalar(value)
         else:
             raise ConfigError(f"Unknown setting {key!r}.{suggest(key, known_keys())}")
     try:
@@ -319,7 +319,7 @@ def flattened(values: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _scalar(value: Any) -> Any:
+def scalar(value: Any) -> Any:
     """Parses text as JSON where it can, so that `key=false` is not taken for true."""
     try:
         return json.loads(value.lower()) if isinstance(value, str) else value

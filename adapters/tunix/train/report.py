@@ -80,7 +80,7 @@ def summary(folder: RunFolder, settings: Settings, steps: int, *remarks: str) ->
     lines += remarks
     if settings.enable_lora:
         lines.append(f"The LoRA has rank {settings.lora_rank} and alpha {settings.lora_alpha:g}.")
-    if settings.enable_checkpointing:
+    if settings.enable_checkpointing and folder.is_local:
         lines.append(f"Serve it with:\n  {shlex.join(['vllm', 'serve', str(folder.path)])}")
     return "\n".join(lines)
 

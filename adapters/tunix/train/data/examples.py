@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from maxtext_vllm.adapters.tunix.train.data.messages import (
+    ROLES,
     Messages,
     as_messages,
     column_named,
     require_object,
     template_options,
+    texts_in,
 )
 from maxtext_vllm.adapters.tunix.train.data.turns import Chat, Tokens, common_length
 from maxtext_vllm.adapters.tunix.train.settings.supervised import Settings
@@ -62,6 +64,7 @@ class _Maker(abc.ABC):
     def check(self, columns: Any, dataset: str, place: str) -> None:
         """Tries the chat template too, on the first row with each order of roles."""
         parts = self._parts(columns, place)
+        template_options(columns, place)
         roles = tuple(isinstance(p, str) or tuple(m["role"] for m in p) for p in parts)
         if (shape := (roles, bool(columns.get("tools")))) not in self._shapes:
             self._shapes.add(shape)
@@ -91,13 +94,18 @@ class _Maker(abc.ABC):
             )
         return self._config.use_chat_template
 
-    def _opening(self, prompt: Part, place: str) -> Messages:
+    def _opening(self, prompt: Part, columns: Any, place: str) -> Messages:
+        """Puts first the system message that is a setting, or the row's column `system`."""
+        self._settings.refuse_unread("add_eos", "on chats, which their template ends")
         messages = _spoken(prompt, "user")
-        if not self._config.system_prompt:
-            return messages
-        if messages[0]["role"] == "system":
-            raise ConfigError(f"{place} has a system message of its own. Unset system_prompt.")
-        return [{"role": "system", "content": self._config.system_prompt}, *messages]
+        own = messages[0]["content"] if messages[0]["role"] == "system" else None
+        column = columns.get(column_named(columns, "system", place))
+        given = [each for each in (own, column, self._config.system_prompt) if each]
+        if any(each != given[0] for each in given):
+            raise ConfigError(f"{place} has two system messages. Drop one, or unset system_prompt.")
+        return (
+            messages if own or not given else [{"role": "system", "content": given[0]}, *messages]
+        )
 
     def _plain(self, text: str) -> list[int]:
         if self._config.system_prompt:
@@ -109,6 +117,11 @@ class _Maker(abc.ABC):
 
 def _part(value: Any, name: str, place: str) -> Part:
     if messages := as_messages(value):
+        if odd := [each["role"] for each in messages if each["role"] not in ROLES]:
+            raise ConfigError(
+                f"{place} has the role {odd[0]!r}, which a chat template may drop. Use one of "
+                f"{', '.join(ROLES)}."
+            )
         return messages
     if isinstance(value, int) and not isinstance(value, bool):  # An answer such as 42.
         return str(value)
@@ -150,8 +163,10 @@ class Demonstrations(_Maker):
         parts = super()._parts(columns, place)
         if len(parts) > 2:
             raise ConfigError("train_data_columns must name one column, or a prompt and its reply.")
-        if not isinstance(last := parts[-1], str) and all(m["role"] != "assistant" for m in last):
-            raise ConfigError(f"{place} has no message whose role is assistant. Add one.")
+        replies = [] if isinstance(parts[-1], str) else parts[-1][len(parts) == 1 :]
+        trained = (m["role"] == "assistant" and m.get("weight") != 0 for m in replies)
+        if not isinstance(parts[-1], str) and not any(trained):
+            raise ConfigError(f"{place} has no reply to train on. Add one, after a prompt.")
         return parts
 
     def __call__(self, columns: Any, dataset: str, place: str) -> Example | None:
@@ -177,11 +192,9 @@ class Demonstrations(_Maker):
             ids = self._plain(f"{first}{reply[0]}")
             return [Tokens.of(ids, common_length(self._tokenizer.encode(first), ids))]
         chat = Chat(self._tokenizer, template_options(columns, place), place)
-        opening = self._opening(first, place)
+        opening = self._opening(first, columns, place)
         messages = opening + (_spoken(reply[0], "assistant") if reply else [])
-        if not (turns := chat.turns(messages, len(opening) if reply else 0)):
-            raise ConfigError(f"{place} has no reply to train on. Add one, after a prompt.")
-        return turns
+        return chat.turns(messages, len(opening) if reply else 0)
 
 
 class Preferences(_Maker):
@@ -220,12 +233,12 @@ class Preferences(_Maker):
             opening, replies = _split(given, *(_spoken(x, "assistant") for x in (chosen, rejected)))
             if not (opening and all(replies)):
                 raise ConfigError(
-                    f"{place} needs a prompt, and then two replies. Add what it lacks."
+                    f"{place} needs one prompt, and then two replies. Check its columns."
                 )
-            opening = self._opening(opening, place)
+            opening = self._opening(opening, columns, place)
             chat.require_tools_shown(opening)
-            prompt = chat.ids(chat.text(opening, as_prompt=True))
-            wholes = [chat.ids(chat.text(opening + reply, as_prompt=False)) for reply in replies]
+            texts = [chat.replied(opening, reply) for reply in replies]
+            prompt, wholes = chat.ids(texts[0][0]), [chat.ids(whole) for _, whole in texts]
         shared = common_length(prompt, *wholes)
         if max(map(len, wholes)) > self._limit or shared > (self._prompt_limit or shared):
             return None
@@ -237,7 +250,14 @@ def _split(given: list[Part], chosen: Messages, rejected: Messages) -> tuple[Mes
     """Returns the prompt and the two replies. Some datasets repeat the prompt in each reply."""
     pairs = list(zip(chosen[:-1], rejected[:-1], strict=False))
     shared = next((n for n, (a, b) in enumerate(pairs) if a != b), len(pairs))
-    repeats = shared and chosen[0]["role"] in ("system", "user")
-    if given and not repeats:
-        return _spoken(given[0], "user"), [chosen, rejected]
-    return chosen[:shared], [chosen[shared:], rejected[shared:]]
+    replies = [chosen[shared:], rejected[shared:]]
+    if not given:
+        return chosen[:shared], replies
+    prompt = _spoken(given[0], "user")
+    if not shared or chosen[0]["role"] not in ("system", "user"):
+        return prompt, [chosen, rejected]
+    if prompt[-shared:] == chosen[:shared]:
+        return prompt, replies
+    repeated = "".join(texts_in(chosen[:shared]))
+    is_within = all(text.strip() in repeated for text in texts_in(prompt))
+    return chosen[:shared] if is_within else [], replies

@@ -11,6 +11,7 @@ from maxtext_vllm.errors import ConfigError
 type Messages = list[dict[str, Any]]
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+ROLES = "system", "developer", "user", "assistant", "tool", "function", "ipython"
 
 
 def column_named(columns: Collection[str], name: str, place: str) -> str | None:
@@ -59,8 +60,13 @@ def _as_message(value: Any) -> dict[str, Any]:
         return {}
     message = {key: each for key, each in value.items() if each is not None}
     if "role" not in message and isinstance(speaker := message.pop("from", None), str):
-        message["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
+        message["role"] = _SHAREGPT_ROLES.get(speaker.lower(), speaker.lower())
         message |= {"content": message.pop("value")} if "value" in message else {}
+        if message["role"] == "function_call":
+            called = _unpacked(message.get("content"))
+            each = called if isinstance(called, list) else [called]
+            calls = [{"type": "function", "function": function} for function in each]
+            message = {"role": "assistant", "tool_calls": calls}
     if isinstance(calls := _unpacked(message.pop("tool_calls", None)), list) and calls:
         message = {"content": ""} | message | {"tool_calls": list(map(_as_call, calls))}
     elif calls:

@@ -72,6 +72,7 @@ class PromptMaker:
         self._tokenizer = tokenizer
         self.limit = limit
         self.longest = 0
+        self.reads_options = True  # Whether a row's `tools` and the like reach the template.
         self._names: Any = None
         self._shapes: set[Any] = set()
         self._template_path = getattr(settings, "data_template_path", None)
@@ -165,7 +166,8 @@ class PromptMaker:
             return question
         if self._config.system_prompt:
             messages = [{"role": "system", "content": self._config.system_prompt}, *messages]
-        chat = Chat(self._tokenizer, template_options(columns, place), place)
+        options = template_options(columns, place) if self.reads_options else {}
+        chat = Chat(self._tokenizer, options, place)
         chat.require_tools_shown(messages)
         return chat.text(messages, as_prompt=True)
 

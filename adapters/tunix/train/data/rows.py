@@ -136,7 +136,11 @@ class Rows[T: Prepared]:
 
 
 def digest(rows: Iterable[Prepared]) -> str:
-    return hashlib.sha256(_as_json([row.content for row in rows])).hexdigest()[:16]
+    return digest_of([row.content for row in rows])
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(_as_json(value)).hexdigest()[:16]
 
 
 def _as_json(value: Any) -> bytes:

@@ -14,6 +14,8 @@ from maxtext_vllm.adapters.tunix.train.data.messages import Messages, texts_in
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.prompts import chat_text, encode
 
+_QUESTION = [{"role": "user", "content": "?"}]
+
 
 class Tokens(NamedTuple):
     ids: Int[np.ndarray, " length"]
@@ -60,6 +62,26 @@ class Chat(NamedTuple):
             if bare.text(messages, as_prompt=True) == self.text(messages, as_prompt=True):
                 raise self._ignores("tools")
 
+    def replied(self, opening: Messages, reply: Messages) -> tuple[str, str]:
+        """Returns the prompt, and the whole text with the reply.
+
+        Mistral's templates write the system message only while the user's turn is the last. There
+        the reply is taken from a chat that has none.
+        """
+        prompt, whole = (
+            self.text(opening, as_prompt=True),
+            self.text(opening + reply, as_prompt=False),
+        )
+        if whole.startswith((prompt.rstrip(), self.text(opening, as_prompt=False))):
+            return prompt, whole
+        asked = self.text(_QUESTION, as_prompt=True)
+        if not (answered := self.text(_QUESTION + reply, as_prompt=False)).startswith(asked):
+            raise ConfigError(
+                f"The chat template rewrites the prompt of {self.place} once a reply follows it. "
+                "Give a chat_template_path that does not."
+            )
+        return prompt, prompt + answered.removeprefix(asked)
+
     def turns(self, messages: Messages, first: int = 0) -> list[Tokens]:
         """Returns sequences in which each of the assistant's turns from `first` on is trained once.
 
@@ -71,8 +93,7 @@ class Chat(NamedTuple):
                 continue
             if not sequences:
                 self.require_tools_shown(messages[:index])
-            prompt = self.text(messages[:index], as_prompt=True)
-            whole = self.text(messages[: index + 1], as_prompt=False)
+            prompt, whole = self.replied(messages[:index], [message])
             self._require_shown(messages[index - 1], message, prompt)
             ids = self.ids(whole)
             turn = Tokens.of(ids, common_length(self.ids(prompt), ids))
@@ -85,11 +106,13 @@ class Chat(NamedTuple):
     def _require_shown(self, before: Any, turn: Any, prompt: str) -> None:
         if turn.get("tool_calls"):
             silent = {key: value for key, value in turn.items() if key != "tool_calls"}
-            chat = [{"role": "user", "content": "?"}]
-            if len({self.text([*chat, each], as_prompt=False) for each in (turn, silent)}) == 1:
+            if (
+                len({self.text([*_QUESTION, each], as_prompt=False) for each in (turn, silent)})
+                == 1
+            ):
                 raise self._ignores("tool calls")
-        if before["role"] == "tool" and not shows(prompt, before):
-            raise self._ignores("results of tools")
+        if before["role"] != "assistant" and not shows(prompt, before):
+            raise self._ignores(f"message with the role {before['role']!r}")
 
     def _ignores(self, what: str) -> ConfigError:
         return ConfigError(

@@ -63,9 +63,12 @@ def function_in(module: ModuleType, name: str) -> Callable[..., Any]:
     return function
 
 
+def source(modules: Iterable[ModuleType]) -> bytes:
+    return b"".join(Path(each.__file__).read_bytes() for each in modules if each.__file__)
+
+
 def digest(modules: Iterable[ModuleType]) -> str:
-    code = b"".join(Path(each.__file__).read_bytes() for each in modules if each.__file__)
-    return hashlib.sha256(code).hexdigest()[:16]
+    return hashlib.sha256(source(modules)).hexdigest()[:16]
 
 
 def awaited(result: Any) -> Any:

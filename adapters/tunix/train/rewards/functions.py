@@ -37,6 +37,7 @@ class RewardFunction:
     name: str
     function: Callable[..., Any]
     config: Config
+    _watch: Watch = dataclasses.field(default_factory=Watch, init=False)
 
     @property
     def _takes_one(self) -> bool:
@@ -59,13 +60,17 @@ class RewardFunction:
         form = self.config.reward_inputs
         if form != "auto" or not all(each.row.messages for each in completions):
             return self._scores(completions, step, as_messages=form == "messages")
-        watch = Watch()
-        try:
-            result = self._scores(completions, step, as_messages=False, wrap=watch.text)
-        except ConfigError:
-            if not watch.wants_messages:
-                raise
-        return self._scores(completions, step, as_messages=True) if watch.wants_messages else result
+        if not self._watch.wants_messages:
+            # An empty text has no first letter to be taken for a message.
+            filled = [each._replace(text=each.text or "?") for each in completions]
+            try:
+                result = self._scores(filled, step, as_messages=False, wrap=self._watch.text)
+            except ConfigError:
+                if not self._watch.wants_messages:
+                    raise
+            if not self._watch.wants_messages and all(each.text for each in completions):
+                return result
+        return self._scores(completions, step, as_messages=self._watch.wants_messages)
 
     def _scores(
         self,

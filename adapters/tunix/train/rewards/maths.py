@@ -54,7 +54,8 @@ def check_numbers(completions: list[str], answer: list[str], tmvp_config: Any) -
     config = tmvp_config
     scores, doubtful = [], {}
     for index, (text, listed) in enumerate(zip(completions, answer, strict=True)):
-        guess, rights = final_answer(text, config), json.loads(listed)
+        guess = final_answer(text, config)
+        rights = [each.rpartition("\n#### ")[2] for each in json.loads(listed)]  # As in GSM8K.
         if not guess:
             scores.append(config.penalty_incorrect_answer)
         elif guess in rights:

@@ -4,7 +4,9 @@ import functools
 import itertools
 import logging
 import multiprocessing
+import re
 import signal
+import sys
 from collections.abc import Sequence
 from multiprocessing.pool import Pool
 
@@ -15,7 +17,7 @@ from maxtext_vllm.adapters.tunix.train.data.prompts import Row
 from maxtext_vllm.adapters.tunix.train.rewards import maths
 from maxtext_vllm.adapters.tunix.train.rewards.arguments import Completion
 from maxtext_vllm.adapters.tunix.train.rewards.functions import Result, RewardFunction
-from maxtext_vllm.adapters.tunix.train.rewards.served import ServedReward, is_address
+from maxtext_vllm.adapters.tunix.train.rewards.served import KEY, ServedReward, is_address
 from maxtext_vllm.adapters.tunix.train.settings.rl import Settings
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
@@ -24,6 +26,7 @@ from maxtext_vllm.utils import host
 logger = logging.getLogger(__name__)
 
 _BUILT_IN = "maxtext"  # In place of a module's name.
+_SETS_ALARMS = re.compile(rb"import math_verify|from math_verify|signal\.(alarm|setitimer)")
 _TRIAL_COMPLETION = "This tries the reward function."
 
 
@@ -36,6 +39,8 @@ class Rewards:
         if not (names or settings.env_class or settings.reward_functions_path):
             logger.info("No reward_functions are named, so these are MaxText's rewards for math.")
             names = list(maths.NAMES)
+        if any(is_address(name) and "@" in name for name in names):
+            raise ConfigError(f"An address in reward_functions is recorded. Put its key in {KEY}.")
         if len(set(names)) < len(names):
             raise ConfigError("reward_functions has a name twice. Give each once.")
         if len(settings.reward_weights or names) != len(names):
@@ -46,6 +51,7 @@ class Rewards:
             raise ConfigError(
                 "No name in reward_functions is from reward_functions_path. Name one, or unset it."
             )
+        had_math_verify = "math_verify" in sys.modules
         modules = {place: user_code.load_module(place) for place in dict.fromkeys(places.values())}
 
         def named(name: str) -> RewardFunction | ServedReward:
@@ -55,7 +61,15 @@ class Rewards:
             return RewardFunction(name, function, config)
 
         self._functions = {name: named(name) for name in names}
-        self.digest = user_code.digest(each for each in modules.values() if each is not maths)
+        own = [each for each in modules.values() if each is not maths]
+        self.digest = user_code.digest(own)
+        self._workers = settings.reward_num_workers
+        if self._workers < 0:
+            self._workers = host.cpu_threads()
+        # Rewards run on a thread, where a time limit by signal fails. A worker has a main thread.
+        imported = "math_verify" in sys.modules and not had_math_verify
+        if not self._workers and (imported or _SETS_ALARMS.search(user_code.source(own))):
+            self._workers = 1
 
     def check(self, rows: Sequence[Row], group: int) -> None:
         """Raises unless each function has its arguments in each row, and scores a made-up text."""
@@ -65,21 +79,17 @@ class Rewards:
 
     def __call__(self, completions: Sequence[Completion], step: int) -> dict[str, Result]:
         """Returns each function's result. `step` steps have been taken."""
-        if not self._settings.reward_num_workers:
+        if not self._workers:
             return {name: each(completions, step) for name, each in self._functions.items()}
         return {name: self._in_workers(name, completions, step) for name in self._functions}
 
     def _in_workers(self, name: str, completions: Sequence[Completion], step: int) -> Result:
         """Gives each worker a share, and keeps a prompt's completions together."""
-        settings = self._settings
-        count = (
-            host.cpu_threads() if settings.reward_num_workers < 0 else settings.reward_num_workers
-        )
+        settings, count = self._settings, self._workers
         if self._pool is None:
-            context = multiprocessing.get_context("spawn")
-            self._pool = context.Pool(count, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+            self._pool = multiprocessing.get_context("spawn").Pool(count, _start_worker)
         groups = [list(each) for _, each in itertools.groupby(completions, lambda c: id(c.row))]
-        shares = [each for each in np.array_split(range(len(groups)), 2 * count) if len(each)]
+        shares = [each for each in np.array_split(range(len(groups)), 2 * count - 1) if len(each)]
         calls = [(name, [c for index in share for c in groups[index]], step) for share in shares]
         pending = self._pool.starmap_async(functools.partial(_work, settings, self._config), calls)
         try:
@@ -104,6 +114,11 @@ class Rewards:
 
 
 _in_this_worker: list[Rewards] = []
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The run ends it.
+    multiprocessing.current_process().daemon = False  # A function may start processes of its own.
 
 
 def _work(

@@ -142,7 +142,8 @@ class Batches:
             episodes += self._sampler.episodes(repeated, self._cluster.sample)
         if buffer := settings.overlong_buffer_length:
             for episode in episodes:
-                excess = max(len(episode.tokens) + buffer - self._sampler.lengths.completion, 0)
+                room = self._sampler.end(episode) - len(episode.prompt) - len(episode.tokens)
+                excess = max(buffer - room, 0)
                 episode.rewards[OVERLONG] = -settings.overlong_buffer_penalty * excess / buffer
         return episodes
 

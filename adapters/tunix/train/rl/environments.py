@@ -10,7 +10,7 @@ from typing import Any
 
 from maxtext_vllm.adapters.tunix.train import processes
 from maxtext_vllm.adapters.tunix.train.data import user_code
-from maxtext_vllm.adapters.tunix.train.data.messages import Messages, as_messages
+from maxtext_vllm.adapters.tunix.train.data.messages import Messages, as_messages, template_options
 from maxtext_vllm.adapters.tunix.train.data.prompts import Row
 from maxtext_vllm.adapters.tunix.train.data.turns import Chat, shows
 from maxtext_vllm.adapters.tunix.train.settings.rl import Settings
@@ -68,7 +68,7 @@ class Environments:
                 raise ConfigError("An observation that is messages needs use_chat_template=true.")
             return observation, messages
         earlier = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
-        options = row.columns.get("chat_template_kwargs") or {}
+        options = template_options(row.columns, row.place)
         chat = Chat(self._tokenizer, options, f"an observation for {row.place}")
         text = chat.text(earlier + messages, as_prompt=True).partition(_REPLY)[2]
         if not (text and shows(text, messages)):

@@ -86,7 +86,8 @@ class Sampler:
                 episode.rewards[ENVIRONMENT] += reward
         return episodes
 
-    def _end(self, episode: Episode) -> int:
+    def end(self, episode: Episode) -> int:
+        """Returns the most tokens that it may have, with its prompt."""
         return min(self.lengths.total, len(episode.prompt) + self.lengths.completion)
 
     def _end_text(self, episode: Episode) -> str:
@@ -95,7 +96,7 @@ class Sampler:
         return tokens.decode(episode.tokens[-1:]) if episode.tokens[-1] in tokens.ends else ""
 
     def _take_turns(self, episodes: list[Episode], generate: Generate) -> None:
-        self.rollout.ends_at = list(map(self._end, episodes))
+        self.rollout.ends_at = list(map(self.end, episodes))
         output = generate([episode.prompt + episode.tokens for episode in episodes])
         for n, episode in enumerate(episodes):
             logprobs = output.logprobs[n] if output.logprobs else None
@@ -119,7 +120,7 @@ class Sampler:
         assert self.environments is not None
         text, messages = self.environments.written(observation, episode.row)
         tokens = self.rollout.tokens.encode_words(text.removeprefix(self._end_text(episode)))
-        if len(episode.prompt) + len(episode.tokens) + len(tokens) >= self._end(episode):
+        if len(episode.prompt) + len(episode.tokens) + len(tokens) >= self.end(episode):
             return False
         episode.extend(tokens, text, None, sampled=False)
         episode.turns += messages

@@ -7,7 +7,7 @@ import jax
 from jax.sharding import Mesh
 
 from maxtext_vllm.adapters.tunix.train import models, report
-from maxtext_vllm.adapters.tunix.train.data.rows import PREPARED_ROWS, digest
+from maxtext_vllm.adapters.tunix.train.data.rows import PREPARED_ROWS, digest, digest_of
 from maxtext_vllm.adapters.tunix.train.folder import folder_of, read_record
 from maxtext_vllm.adapters.tunix.train.logs import Logs
 from maxtext_vllm.adapters.tunix.train.rl.algorithm import with_correction
@@ -35,6 +35,7 @@ def train(settings: Settings, config: Config) -> str:
         raise ConfigError("return_routed_experts is set, but the model has no experts. Unset it.")
     meshes = models.meshes(settings, config, jax.devices())
     prepared = recorded.get("prepared_rows", PREPARED_ROWS)  # The data's digest depends on it.
+    inputs.prompts.reads_options = prepared is not None  # A record without it has no such prompts.
     data = load_data(settings, config, inputs.prompts, prepared)
     inputs.prepare(data.training.first, data.held_out)
     identity = {
@@ -42,6 +43,7 @@ def train(settings: Settings, config: Config) -> str:
         "training_data": data.training.digest,
         "held_out_data": digest(data.held_out),
         "prepared_rows": prepared,
+        "env_kwargs": settings.env_kwargs and digest_of(settings.env_kwargs),  # It may hold a key.
         "reward_code": inputs.rewards.digest,
         "environment_code": inputs.environments and inputs.environments.digest,
     }

@@ -11,14 +11,15 @@ from pydantic import Field
 from maxtext_vllm.adapters.tunix.train.settings import common, refusals, rl
 from maxtext_vllm.adapters.tunix.train.settings.common import Names, OrUnset, Positive, Share, Whole
 from maxtext_vllm.config import Config, make_config
-from maxtext_vllm.config.arguments import read_arguments
+from maxtext_vllm.config.arguments import read_arguments, typed_arguments
 from maxtext_vllm.config.schema import Count
 from maxtext_vllm.errors import ConfigError
 
 # What base.yml has for another of MaxText's pipelines, which its other files leave in place.
-_PLACEHOLDERS = {
-    "dataset_name": "c4/en:3.1.0",
-    "eval_dataset_name": "c4/en:3.1.0",
+_PLACEHOLDER = "c4/en:3.1.0"
+_IN_BASE = {
+    "dataset_name": _PLACEHOLDER,
+    "eval_dataset_name": _PLACEHOLDER,
     "eval_split": "validation",
 }
 _OTHER_NAMES = {"hf_path": "dataset_name", "hf_name": "hf_subset", "hf_eval_split": "eval_split"}
@@ -97,7 +98,8 @@ class DistillSettings(DistillTask, Settings, frozen=True):
                     "On its own samples a student learns only from the teacher. Set "
                     "distill_alpha=1, or leave it unset."
                 )
-            self.refuse_unread("train_data_columns eval_data_columns", "beside prompt_column")
+            unread = "train_data_columns eval_data_columns sft_train_on_completion_only add_eos"
+            self.refuse_unread(unread, "with distill_on_policy")
         return self
 
     def teacher(self, student: Config) -> Config:
@@ -115,12 +117,13 @@ KINDS: tuple[type[Settings], ...] = SftSettings, DpoSettings, DistillSettings
 
 def read_settings(command: str, argv: Sequence[str | os.PathLike[str]]) -> tuple[Settings, Config]:
     kind = next(each for each in KINDS if command == each.COMMAND)
-    given = read_arguments(argv)
-    given |= common.section_of(given, "dpo")
-    if kind is DistillSettings:
-        given |= common.section_of(given, "student_overrides")
-    given["teacher_overrides"] = common.section_of(given, "teacher_overrides")
-    _name_the_data(given)
+    given, typed = read_arguments(argv), typed_arguments(argv)
+    if given.get("eval_dataset_name") == _PLACEHOLDER:  # The file is over MaxText's base.yml.
+        given = {k: v for k, v in given.items() if _IN_BASE.get(k, ()) != v}
+    teacher = common.section_of(given, "teacher_overrides")
+    common.section_of(typed, "teacher_overrides")
+    given = _with_our_names(given, kind) | _with_our_names(typed, kind)
+    given["teacher_overrides"] = teacher
     refusals.refuse_unimplemented(given, kind, [*KINDS, rl.Settings])
     for key in "algo", "max_prompt_length", "teacher_overrides":
         if key not in kind.model_fields:
@@ -135,11 +138,11 @@ def read_settings(command: str, argv: Sequence[str | os.PathLike[str]]) -> tuple
     return settings, config
 
 
-def _name_the_data(given: dict[str, Any]) -> None:
-    """Gives the keys of MaxText's Hugging Face pipeline the names that `train-rl` has for them."""
-    for key, placeholder in _PLACEHOLDERS.items():
-        if given.get(key) == placeholder:
-            del given[key]
+def _with_our_names(given: dict[str, Any], kind: type[Settings]) -> dict[str, Any]:
+    """Flattens MaxText's sections, and gives its keys for data the names that `train-rl` has."""
+    given |= common.section_of(given, "dpo")
+    if kind is DistillSettings:
+        given |= common.section_of(given, "student_overrides")
     if given.get("dataset_name") or given.get("hf_train_files"):  # A file's own dataset gives way.
         given.pop("hf_path", None)
     for theirs, ours in _OTHER_NAMES.items():
@@ -148,3 +151,4 @@ def _name_the_data(given: dict[str, Any]) -> None:
     tokenizer = str(given.get("tokenizer_path"))
     if tokenizer.startswith(_MAXTEXT_TOKENIZERS) and not Path(tokenizer).exists():
         del given["tokenizer_path"]  # A copy of the model's own.
+    return given

@@ -98,6 +98,8 @@ class Inputs:
             lengths = lengths_for(self._config, self._positions, self.maker, known)
         else:
             longest = max(len(each.ids) for example in known for each in example.sequences)
+            if self.rows.is_lazy:
+                longest = self._config.max_target_length or self._positions
             lengths = Lengths(0, longest, longest)
         lengths.check_fits(self._settings.max_seq_token_per_tpu)
         return lengths

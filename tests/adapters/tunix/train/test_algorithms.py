@@ -78,7 +78,7 @@ def test_dynamic_sampling_fills_a_batch_with_groups_that_teach(task, batches, tm
 def test_an_agent_is_trained_on_its_own_turns_alone(task, batches, tmp_path):
     (tmp_path / "echo.py").write_text(ENVIRONMENT)
     keys = {"env_class": f"{tmp_path}/echo.py:Echo", "num_batches": 1}
-    keys |= {"env_kwargs": "{max_steps: 2}", "chat_template": TEMPLATE, "sampler_is": "token"}
+    keys |= {"rl.env_kwargs.max_steps": 2, "chat_template": TEMPLATE, "sampler_is": "token"}
     keys |= {"max_target_length": 60, "stop_strings": "[w1]", "reward_functions_path": ""}
     assert train(task, **keys, reward_functions="") == 0
     ((batch, figures),) = batches

@@ -147,7 +147,9 @@ def test_two_texts_share_their_prompt(make):
     [
         ({"messages": [ASKED, YES], "tools": TOOLS}, "ignores the tools of row 1"),
         ({"messages": [ASKED, said("assistant", "", tool_calls=[CALL])]}, "ignores the tool calls"),
-        ({"messages": [ASKED, said("model", "Yes")]}, "row 1 of a has no message whose role"),
+        ({"messages": [ASKED, said("model", "Yes")]}, "row 1 of a has the role 'model'"),
+        ({"messages": [ASKED, YES | {"weight": 0}]}, "no reply to train on"),
+        ({"messages": [said("system", "A"), ASKED, YES], "system": "B"}, "two system messages"),
         ({"messages": [YES]}, "no reply to train on"),
         ({"messages": [{"role": "user"}]}, "The messages of row 1"),
         ({"prompt": "Well?", "completion": " "}, "The completion of row 1"),
@@ -157,3 +159,33 @@ def test_two_texts_share_their_prompt(make):
 def test_a_bad_row_is_named(row, message, make):
     with pytest.raises(ConfigError, match=message):
         make(row)
+
+
+def test_a_system_message_that_only_the_last_prompt_has_is_kept(make):
+    template = (
+        "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[INST] "
+        "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}"
+        "{{ m.content }}[/INST]{% else %} {{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+    )
+    pair = {"system": "Hush", "prompt": "Well?", "chosen": "Yes", "rejected": "No"}
+    chat = {"messages": [said("system", "Hush"), ASKED, YES]}
+    for row, kind in (chat, Demonstrations), (pair, Preferences):
+        example = make(row, template=template, kind=kind)
+        whole = make.tokenizer.decode(example.sequences[0].ids)
+        assert whole == "[INST] Hush Well?[/INST] Yes<|im_end|>"
+        assert make.trained(example)[0] == " Yes<|im_end|>"
+
+
+def test_sharegpts_call_is_a_tool_call(make):
+    call = {"from": "function_call", "value": json.dumps(CALL["function"])}
+    row = {"conversations": [SHAREGPT[0], call, {"from": "observation", "value": "2"}, SHAREGPT[1]]}
+    (trained,) = make.trained(make(row, template=WITH_TOOLS))
+    assert trained == f"{call['value']}<|im_end|>\nYes<|im_end|>\n"
+
+
+def test_a_pair_never_loses_its_prompt(make):
+    pair = {"chosen": [ASKED, YES], "rejected": [ASKED, NO]}
+    example = make(pair | {"prompt": [said("system", "Hush"), ASKED]}, kind=Preferences)
+    assert make.tokenizer.decode(example.sequences[0].ids).count("Hush<|im_end|>") == 1
+    with pytest.raises(ConfigError, match="needs one prompt"):
+        make(pair | {"prompt": "Another"}, kind=Preferences)

@@ -68,6 +68,7 @@ def scores(rewards, *texts, **columns):
 def test_each_function_gets_the_form_that_it_reads(rewards):
     found = scores(rewards("text,trl,last,loops,careless"), "abc", "ab")
     assert list(found.values()) == [[4, 3], [3, 2], [5, 5], [3, 2], [3, 2]]
+    assert scores(rewards("text,careless"), "", "ab") == {"text": [0, 3], "careless": [0, 2]}
     with pytest.raises(ConfigError, match="must be integers"):
         scores(rewards("trl", "reward_inputs=text"), "abc")
 
@@ -101,6 +102,18 @@ def test_workers_give_the_same_in_other_processes_and_none_hangs_a_run(rewards):
     stuck.close()
 
 
+@pytest.mark.slow
+def test_a_function_with_a_time_limit_works_off_the_main_thread(rewards, tmp_path):
+    (tmp_path / "reward.py").write_text(
+        "def equal(completions):\n"
+        "    from math_verify import parse, verify\n"
+        "    return [verify(parse('1/2'), parse(each)) for each in completions]"
+    )
+    found = ThreadPoolExecutor().submit(scores, own := rewards("equal"), "0.5", "2").result()
+    own.close()
+    assert found == {"equal": [1, 0]}
+
+
 MATH = {
     "<reasoning>Half.</reasoning> <answer>1/2</answer>": (0.1, 1),
     "<answer> 0.5 </answer>": (0, 1),
@@ -114,7 +127,7 @@ MATH = {
 @pytest.mark.parametrize("in_thread", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_maxtexts_math_rewards_need_no_file(in_thread, rewards):
     def score():
-        return scores(rewards(None), *MATH, answer="1/2")
+        return scores(rewards(None), *MATH, answer="Halve 1.\n#### 1/2")
 
     found = ThreadPoolExecutor().submit(score).result() if in_thread else score()
     pairs = zip(found["match_format_exactly"], found["check_numbers"], strict=True)

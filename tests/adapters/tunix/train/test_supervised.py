@@ -67,7 +67,7 @@ def task(tiny_llama, teacher, tmp_path):
         return {
             "hf_model_name": tiny_llama,
             "dataset_name": write_rows(tmp_path / f"{command}.jsonl", rows_for(command)),
-            "chat_template": TEMPLATE.replace("<s>", " <s>"),
+            "chat_template": TEMPLATE,
             "base_output_directory": tmp_path,
             "run_name": "run",
             "batch_size": 4,
@@ -256,7 +256,7 @@ MAXTEXTS = {
     "train-distill": "{student_overrides: {model_name: llama3.1-8b}, hf_path: org/chats, "
     "teacher_overrides: {model_name: llama3.1-8b}, per_device_batch_size: 2, steps: 200000}",
 }
-BASE = "{dataset_type: hf, dataset_name: 'c4/en:3.1.0', eval_split: validation, distill_alpha: 0.5}"
+BASE = "{dataset_name: 'c4/en:3.1.0', eval_split: validation, eval_dataset_name: 'c4/en:3.1.0'}"
 
 
 @pytest.mark.parametrize("command", MAXTEXTS)
@@ -268,7 +268,11 @@ def test_maxtexts_files_are_read(command, tmp_path):
     assert (settings.dataset_name, settings.eval_split) == ("org/chats", "test")
     assert config.tokenizer_path is None and (config.model_name or command == "train-sft")
     assert settings.rows_in_batch(config, 4) == (8 if command == "train-distill" else 48)
-    assert read_settings(command, ["", file, "dataset_name=a.csv"])[0].dataset_name == "a.csv"
+    typed = ["dataset_name=a.csv", "eval_split=validation", "model_name=qwen3-8b"]
+    typed += ["dpo_beta=0.5"] * (command == "train-dpo")
+    settings, config = read_settings(command, ["", file, *typed])
+    assert (settings.dataset_name, settings.eval_split) == ("a.csv", "validation")
+    assert (config.model_name, getattr(settings, "dpo_beta", 0.5)) == ("qwen3-8b", 0.5)
 
 
 @pytest.mark.parametrize(

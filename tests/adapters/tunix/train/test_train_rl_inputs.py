@@ -253,6 +253,7 @@ def test_devices_are_split_as_in_maxtext(task):
         ({"rl.overlong_buffer_length": 5}, "over the 4 tokens"),
         ({"rl.env_class": "Calculator"}, "FILE.py:CLASS"),
         ({"rl.env_kwargs.turns": 2}, "without rl.env_class"),
+        ({"reward_functions": "http://me:key@127.0.0.1"}, "Put its key in"),
         ({"reward_weights": "1,2"}, "a number for each"),
         ({"num_processes": 2}, "For several hosts"),
         ({"rl.system_prompt": "Be brief"}, "Use system_prompt"),
