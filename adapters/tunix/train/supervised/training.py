@@ -57,6 +57,8 @@ class Steps:
         parts = parts_of(model)
         gradients = self.scorer.zero_gradients(parts)
         sums = self._measure(examples, gradients)
+        with self.clock.timing("forward_backward"):
+            jax.block_until_ready(gradients)
 
         def apply() -> Figures:
             with self.clock.timing("optimizer"):

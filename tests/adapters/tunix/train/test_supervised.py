@@ -20,7 +20,6 @@ from maxtext_vllm.adapters.tunix.train.folder import folder_of, opened
 from maxtext_vllm.adapters.tunix.train.settings.supervised import read_settings
 from maxtext_vllm.errors import ConfigError
 from tests.helpers import hosts, models, servers
-from tests.helpers.models import slow_unless
 from tests.helpers.train_rl import (
     assert_same_checkpoint,
     history,
@@ -218,9 +217,9 @@ def test_each_stage_needs_only_the_last_ones_folder(task, tiny_llama, tmp_path, 
         load_model(tmp_path / "run")
 
 
-@pytest.mark.parametrize(
-    "command", [slow_unless(False, each, in_ci=each == "train-dpo") for each in COMMANDS]
-)
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("command", COMMANDS)
 def test_two_processes_give_ones_weights(command, task, tmp_path):
     settings = task(command, eval_steps=1)
     assert train(settings, command, run_name="alone") == 0
