@@ -7,6 +7,7 @@ import hashlib
 import math
 import os
 import platform
+import socket
 import sys
 import tempfile
 import threading
@@ -75,6 +76,14 @@ def stay_off_the_network() -> None:
     if not on_tpu():
         for name, value in (answers | {"TPU_SKIP_MDS_QUERY": "1"}).items():
             os.environ[name] = os.environ.get(name) or value
+
+
+def address_toward(name: str, port: int) -> str:
+    """Returns this host's address on the route to another. Nothing is sent."""
+    family, *_, endpoint = socket.getaddrinfo(name, port)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(endpoint)
+        return str(probe.getsockname()[0])
 
 
 def choice(name: str, *options: str) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import socket
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from jax.experimental import multihost_utils
 from maxtext_vllm.adapters.tunix.train.settings.common import Settings
 from maxtext_vllm.compat.jax.gloo_address import bind_gloo_to
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.utils import host
 from maxtext_vllm.utils.integers import next_power_of_2
 
 _SECONDS_TO_LEAVE = 30
@@ -28,10 +28,7 @@ def join(settings: Settings) -> None:
         return
     name, _, port = address.rpartition(":")
     try:
-        family, *_, place = socket.getaddrinfo(name.strip("[]"), int(port))[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as route:
-            route.connect(place)  # This sends nothing.
-            own = route.getsockname()[0]
+        own = host.address_toward(name.strip("[]"), int(port))
     except (OSError, ValueError) as error:
         raise ConfigError(
             f"coordinator_address={address!r} must be the first host's HOST:PORT: {error}."

@@ -23,6 +23,7 @@ from vllm.utils.network_utils import join_host_port
 from maxtext_vllm.adapters.vllm.config.settings import REPLICAS
 from maxtext_vllm.compat.jax.gloo_address import bind_gloo_to
 from maxtext_vllm.errors import ConfigError, WeightsError
+from maxtext_vllm.utils import host
 
 logger = logging.getLogger(__name__)
 
@@ -204,12 +205,8 @@ def _server(address: str, port: int) -> socket.socket:
 
 
 def _address_toward(place: Place) -> str:
-    """Returns this host's address on the route to the first host. Nothing is sent."""
     try:
-        family, *_, endpoint = socket.getaddrinfo(place.address, place.port)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(endpoint)
-            return str(probe.getsockname()[0])
+        return host.address_toward(place.address, place.port)
     except OSError as error:
         raise ConfigError(f"--master-addr {place.address} cannot be reached: {error}.") from None
 

@@ -8,7 +8,7 @@ Each part can go when Tunix mends its own:
 - GRPO ignores `sampler_is` if the rollout returns no log-probabilities, and packing drops both its
   weights and the routed experts.
 - GRPO runs the old policy for a correction that its loss can make itself, when both are the same.
-- DAPO ignores `dynamic_sampling`.
+- DAPO ignores `dynamic_sampling`, and the agentic learner `degenerate_group_masking`.
 - A loss cannot be given scores: it computes them, from padded rows.
 """
 
@@ -240,8 +240,15 @@ def _asked(config: Any) -> list[str]:
 
 
 def _refuse_what_is_ignored() -> None:
+    from tunix.rl.agentic import agentic_grpo_learner
     from tunix.rl.rl_cluster import Mode
     from tunix.rl.rl_learner import RLLearner
+
+    @patch(agentic_grpo_learner.GRPOLearner, "__init__")
+    def checking_agents(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if self.algo_config.degenerate_group_masking:
+            raise ConfigError("Tunix never reads degenerate_group_masking. Leave it false.")
 
     @patch(RLLearner, "__init__")
     def checking(original: _Original, self: Any, *args: Any, **kwargs: Any) -> None:

@@ -7,6 +7,7 @@ import optax
 import pytest
 from flax import nnx
 from tunix.rl import advantages, common, rl_cluster
+from tunix.rl.grpo.dapo_learner import DAPOConfig, DAPOLearner
 from tunix.rl.grpo.grpo_learner import GRPOConfig, GRPOLearner
 from tunix.rl.ppo.ppo_learner import PPOConfig, PPOLearner
 from tunix.rl.utils import create_critic_model
@@ -187,3 +188,9 @@ def test_a_correction_that_would_be_ignored_is_refused(cluster, monkeypatch):
     monkeypatch.setattr(cluster.cluster_config.rollout_config, "return_logprobs", False)
     with pytest.raises(ConfigError, match="return_logprobs=True"):
         GRPOLearner(cluster, GRPOConfig(sampler_is="token"), fractions)
+
+
+@pytest.mark.slow
+def test_a_key_that_tunix_never_reads_is_refused(cluster):
+    with pytest.raises(ConfigError, match="never reads dynamic_sampling"):
+        DAPOLearner(cluster, DAPOConfig(), fractions)

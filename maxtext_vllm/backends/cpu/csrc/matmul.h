@@ -172,7 +172,7 @@ inline void FloatMatmul(const float* x, const std::vector<Product>& products, co
     return std::visit([](auto weights) { return kIsInt4<decltype(weights)>; }, product.weights);
   });
 
-  const int64_t each = live > kRows ? 8 : kOneStream ? 2 : 1;  // Several streams need a long part.
+  const int64_t each = live > kRows ? 8 : kOneStream ? 4 : 1;  // Several streams need a long part.
   ForPanels(blocks, products, each, [&](int64_t block, const Product& product, auto... panels) {
     Inputs& inputs = Inputs::OfThisThread(call, blocks[block], x, depth, has_int4s);
     const auto multiply = [&](const auto& weights) {

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 
 import numpy as np
@@ -325,3 +326,10 @@ def test_a_folder_in_a_bucket_is_written_whole_before_each_checkpoint(tmp_path, 
         assert (folder.history, folder.recorded["a"]) == (lines, 1)
         folder.rewind(2)
     assert len(history(tmp_path / "b/r")) == 2 and not list(tmp_path.glob("b/r/.*"))
+
+
+def test_weights_and_biases_is_off_unless_asked_for_and_named_if_absent(task, monkeypatch, capsys):
+    assert not read_settings("train-sft", [""])[0].enable_wandb
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert train(task("train-sft", enable_wandb=True), "train-sft") == 2
+    assert "needs the package wandb" in capsys.readouterr().err
