@@ -35,7 +35,8 @@ def write_int4(model: str, folder: Path) -> None:
         weight = tensors.pop(name)
         groups = weight.float().reshape(len(weight), -1, GROUP)
         scales = groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8
-        codes = (groups / scales + 0.5).floor().clamp(-8, 7).to(torch.int8)
+        # In its order of operations, which decides the many ties among 16-bit weights.
+        codes = (groups * (1 / scales) + 8.5).floor().clamp(0, 15).to(torch.int8) - 8
         tensors[f"{name}_packed"] = pack_to_int32(codes.reshape(weight.shape), 4)
         tensors[f"{name}_scale"] = scales[..., 0].half()
         tensors[f"{name}_shape"] = torch.tensor(weight.shape)

@@ -117,7 +117,7 @@ def _decoding_bytes(runner: ModelRunner) -> int:
     """
     if not runner.backend.decodes_matrices:
         return 0
-    weights = runner.weights.outer, runner.weights.layers
+    weights = runner.weights.by_name()
     sizes = [0]
     for leaf in jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, ScaledMatrix)):
         if isinstance(leaf, ScaledMatrix):

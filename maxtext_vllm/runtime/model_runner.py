@@ -310,7 +310,8 @@ class ModelRunner:
     def layer_weights(self, inputs: StepInputs) -> list[Weights]:
         if self.lora is None or inputs.batch.lora_slots is None:
             return self.weights.layers
-        return [own | lora for own, lora in zip(self.weights.layers, self.lora.layers, strict=True)]
+        pairs = zip(self.weights.layers, self.lora.layers, strict=True)
+        return [{**own, **lora} for own, lora in pairs]
 
     def run_pass(
         self,

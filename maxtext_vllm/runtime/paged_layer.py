@@ -213,6 +213,6 @@ def paged_layer(
             in_specs=({name: specs[name] for name in weights}, tokens, cache_spec, PartitionSpec()),
             out_specs=(tokens, cache_spec, tokens),
             check_vma=False,
-        )(weights, carry, cache, batch)
+        )(dict(weights), carry, cache, batch)
 
     return jax.jit(run_sharded)

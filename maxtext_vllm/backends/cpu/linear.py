@@ -26,8 +26,9 @@ class PackedProducts(LinearMethod):
     def fuse(
         self, fused: Arrays | None, part: PackedParts, index: int, widths: tuple[int, ...]
     ) -> Arrays:
-        """Keeps the parts uncopied, since the kernel takes several in one parallel loop."""
-        return put_part(fused, part[0], index, len(widths))
+        """Keeps the parts until the last has come. The kernel takes several in one loop."""
+        parts = put_part(fused, part[0], index, len(widths))
+        return parts if any(each is None for each in parts) else matmul.joined(parts)
 
     def matmul(
         self,

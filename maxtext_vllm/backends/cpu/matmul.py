@@ -13,6 +13,7 @@ integers, with 8 added, the low halves of its bytes hold four rows, and the high
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -23,6 +24,7 @@ from jaxtyping import Array, Float, Int
 from maxtext_vllm.backends.cpu import library
 from maxtext_vllm.model.architecture import Code
 from maxtext_vllm.quant.coded import CodedMatrix, bits_of
+from maxtext_vllm.utils.integers import cdiv
 
 PANEL = 32
 ROWS_IN_WORD = 8
@@ -39,10 +41,13 @@ _ROUNDING = "int8", "int4"  # Those with a rounded input follow.
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """One matrix for each group. Every array is `[groups, panels, rows, a panel's row]`."""
+    """One matrix for each group. Every array is `[groups, panels, rows, a panel's row]`.
+
+    With one group, the arrays may hold the panels of several matrices in turn, of these `widths`.
+    """
 
     panels: Array
-    width: int = dataclasses.field(metadata={"static": True})
+    widths: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     code: Code | None = dataclasses.field(default=None, metadata={"static": True})
     scales: Array | None = None
     zeros: Array | None = None
@@ -60,12 +65,12 @@ def pack(matrices: Float[Array, "groups depth width"]) -> Packed:
     _, depth, width = matrices.shape
     if matrices.dtype == jnp.bfloat16 and not depth % (2 * _TILE_ROWS) and library.has_amx():
         bits = jax.lax.bitcast_convert_type(matrices, jnp.uint16)
-        return Packed(_halves(_panels(_words(bits, 2))), width, rows_in_word=2)
+        return Packed(_halves(_panels(_words(bits, 2))), (width,), rows_in_word=2)
     panels = _panels(matrices)
     if matrices.dtype == jnp.bfloat16:
         low, high = jnp.split(panels, 2, axis=-1)
         panels = low.astype(jnp.uint32) | high.astype(jnp.uint32) << 16
-    return Packed(panels, width)
+    return Packed(panels, (width,))
 
 
 def pack_coded(matrices: CodedMatrix, rounds_input: bool = False) -> Packed:
@@ -86,15 +91,29 @@ def pack_coded(matrices: CodedMatrix, rounds_input: bool = False) -> Packed:
             )
             unsigned = (low | high << 4).reshape(len(codes), -1, width)
         panels = _panels(_words(unsigned, 4))
-        return Packed(panels, width, matrices.code, scales, zeros, 32 // bits, rounds_input=True)
+        return Packed(panels, (width,), matrices.code, scales, zeros, 32 // bits, rounds_input=True)
     if _suits_vnni(matrices):
         words = _words(jax.lax.bitcast_convert_type(codes, jnp.uint8) ^ 128, 4)
-        return Packed(_halves(_panels(words)), width, "int8", scales, rows_in_word=4)
+        return Packed(_halves(_panels(words)), (width,), "int8", scales, rows_in_word=4)
     rows = 1
     if bits_of(matrices.code) == 4:
         rows = ROWS_IN_WORD
         codes = _words(codes ^ 8 if matrices.code == "int4" else codes, rows)
-    return Packed(_panels(codes), width, matrices.code, scales, zeros, rows)
+    return Packed(_panels(codes), (width,), matrices.code, scales, zeros, rows)
+
+
+def joined(parts: Sequence[Packed]) -> tuple[Packed, ...]:
+    """Returns like matrices in one set of arrays, since a step pays for each array it takes."""
+
+    def kind(part: Packed) -> object:
+        arrays = part.panels, part.scales, part.zeros
+        return part.format, *(a is None or (a.dtype, a.shape[2:]) for a in arrays)
+
+    if len(parts[0].panels) > 1 or len(set(map(kind, parts))) > 1:
+        return tuple(parts)
+    widths = tuple(width for part in parts for width in part.widths)
+    alike = (dataclasses.replace(part, widths=widths) for part in parts)
+    return (jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=1), *alike),)
 
 
 def _suits_vnni(matrices: CodedMatrix) -> bool:
@@ -163,15 +182,26 @@ def matmul(
     Rows past the last group cost nothing and give zeros. If two matrices are `gated`, the first
     result is the SiLU of its product, times the second's.
     """
-    operands = []
+    operands: list[Array] = []
+    codes: list[int] = []
+    places: list[tuple[int, int]] = []  # A matrix's first panel, and how many its arrays have.
     for each in weights:
         groups, _, depth, _ = each.panels.shape
         depth *= each.rows_in_word
         if x.shape[1] != depth or sizes.shape != (groups,):
             raise ValueError(f"{x.shape} in {sizes.shape} groups does not fit {groups} x {depth}")
-        optional = (jnp.zeros(0) if a is None else a for a in (each.scales, each.zeros))
-        operands += [each.panels, *optional]
-    codes = np.array([each.format for each in weights], np.int32)
-    results = [jax.ShapeDtypeStruct((len(x), each.width), jnp.float32) for each in weights]
-    call = jax.ffi.ffi_call("maxtext_matmul", results)
-    return call(x.astype(jnp.float32), sizes.astype(jnp.int32), *operands, codes=codes, gated=gated)
+        optional = [jnp.zeros(0) if a is None else a for a in (each.scales, each.zeros)]
+        *firsts, total = itertools.accumulate((cdiv(n, PANEL) for n in each.widths), initial=0)
+        operands += [each.panels, *optional] * len(firsts)
+        codes += [each.format] * len(firsts)
+        places += [(first, total) for first in firsts]
+    widths = [width for each in weights for width in each.widths]
+    results = [jax.ShapeDtypeStruct((len(x), width), jnp.float32) for width in widths]
+    return jax.ffi.ffi_call("maxtext_matmul", results)(
+        x.astype(jnp.float32),
+        sizes.astype(jnp.int32),
+        *operands,
+        codes=np.array(codes, np.int32),
+        places=np.array(places, np.int32).ravel(),
+        gated=gated,
+    )

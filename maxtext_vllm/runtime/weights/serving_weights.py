@@ -1,8 +1,10 @@
 """A model's serving weights, kept as the forward pass takes them."""
 
+import functools
 import logging
 import math
-from collections.abc import Iterable, Mapping, Set
+import operator
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Set
 from typing import Any
 
 import jax
@@ -19,7 +21,49 @@ from maxtext_vllm.source import QuantizedSource, Source, free_memory, require_ro
 
 logger = logging.getLogger(__name__)
 
-type Weights = dict[str, ServingWeight]
+type Weights = MutableMapping[str, ServingWeight]
+
+
+class _FlatWeights(MutableMapping[str, ServingWeight]):
+    """A layer's weights, which keep their flattened form: `jit` would walk them in every step."""
+
+    def __init__(self, weights: dict[str, ServingWeight]) -> None:
+        self._weights = weights
+
+    @functools.cached_property
+    def flat(self) -> tuple[list[Any], Any]:
+        leaves, structure = jax.tree.flatten(self._weights)
+        return leaves, _interned(structure)
+
+    def __getitem__(self, name: str) -> ServingWeight:
+        return self._weights[name]
+
+    def __setitem__(self, name: str, weight: ServingWeight) -> None:
+        vars(self).pop("flat", None)
+        self._weights[name] = weight
+
+    def __delitem__(self, name: str) -> None:
+        vars(self).pop("flat", None)
+        del self._weights[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._weights)
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+
+@functools.cache
+def _interned[T](value: T) -> T:
+    """Returns the first equal value, so that `jit` compares the two by their identity."""
+    return value
+
+
+jax.tree_util.register_pytree_node(
+    _FlatWeights,
+    operator.attrgetter("flat"),
+    lambda structure, leaves: _FlatWeights(structure.unflatten(leaves)),
+)
 
 
 def coded_layouts(source: Source, preparer: WeightPreparer) -> Layouts:
@@ -68,8 +112,10 @@ class ServingWeights:
         self._preparer = preparer
         self._methods: dict[str, LinearMethod] = {}  # They outlast a sleep.
         self.outer: Weights = {}
-        self.layers: list[Weights] = [{} for _ in config.layers]
-        self._homes = {spec.name: (self.outer, spec.name) for spec in preparer.specs.values()}
+        self.layers: list[Weights] = [_FlatWeights({}) for _ in config.layers]
+        self._homes: dict[str, tuple[Weights, str]] = {
+            spec.name: (self.outer, spec.name) for spec in preparer.specs.values()
+        }
         for index, home in enumerate(self.layers):
             self._homes |= {s.name: (home, name) for name, s in preparer.layer_specs(index).items()}
 

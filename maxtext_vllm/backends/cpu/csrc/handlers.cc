@@ -19,26 +19,32 @@ using Any = ffi::AnyBuffer;
 
 using Weights = decltype(Product::weights);
 
+// One matrix's part of an array that has `total` panels, from the panel `first` on.
+struct Part : Any {
+  int64_t first, total;
+};
+
 template <class T>
-const T* Data(const Any& buffer) {
-  return static_cast<const T*>(buffer.untyped_data());
+const T* Data(const Part& part) {
+  const int64_t offset = part.size_bytes() / part.total * part.first;
+  return reinterpret_cast<const T*>(static_cast<const char*>(part.untyped_data()) + offset);
 }
 
-Scales ScalesOf(const Any& scales) {
+Scales ScalesOf(const Part& scales) {
   if (scales.element_type() == ffi::U16) return Data<uint16_t>(scales);
   if (scales.element_type() == ffi::S16) return Data<Half>(scales);
   return Data<float>(scales);
 }
 
 template <class C, bool kHasZeros = false>
-Weights WithScales(const Any& codes, const Any& scales, const Any& zeros, int64_t depth) {
+Weights WithScales(const Part& codes, const Part& scales, const Part& zeros, int64_t depth) {
   return Coded<C, kHasZeros>{Data<C>(codes), ScalesOf(scales), Data<int8_t>(zeros),
                              depth / scales.dimensions()[2]};
 }
 
 enum Code { kFloats, kInt8, kFp8, kInt4, kFp4, kBf16Pairs, kInt8Quads, kInt8Bytes, kInt4Bytes };
 
-std::optional<Weights> WeightsOf(int code, Any panels, Any scales, Any zeros, int64_t depth) {
+std::optional<Weights> WeightsOf(int code, Part panels, Part scales, Part zeros, int64_t depth) {
   const ffi::DataType type = panels.element_type();
   if (code == kFloats) {
     if (type == ffi::U32) return Data<uint32_t>(panels);
@@ -83,13 +89,15 @@ std::optional<Weights> WeightsOf(int code, Any panels, Any scales, Any zeros, in
   return std::nullopt;
 }
 
-// Each result has a code and three operands: packed weights, their scales and their zero points.
+// Each result has a code, a place, and three operands: packed weights, scales and zero points.
 ffi::Error Matmul(F32 x, S32 sizes, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                  ffi::Span<const int32_t> codes, bool gated) {
+                  ffi::Span<const int32_t> codes, ffi::Span<const int32_t> places, bool gated) {
   const int64_t rows = x.dimensions()[0], depth = x.dimensions()[1];
   std::vector<Product> products;
   for (size_t i = 0; i < results.size(); ++i) {
-    const auto operand = [&](int n) { return *operands.get<Any>(3 * i + n); };
+    const auto operand = [&](int n) {
+      return Part{*operands.get<Any>(3 * i + n), places[2 * i], places[2 * i + 1]};
+    };
     const auto weights = WeightsOf(codes[i], operand(0), operand(1), operand(2), depth);
     if (!weights) return ffi::Error::InvalidArgument("the weights are not packed for their code");
     const F32 out = **results.get<F32>(i);
@@ -240,7 +248,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(maxtext_reserve, Reserve, ffi::Ffi::Bind().Ret<Any
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     maxtext_matmul, Matmul,
     ffi::Ffi::Bind().Arg<F32>().Arg<S32>().RemainingArgs().RemainingRets()
-        .Attr<ffi::Span<const int32_t>>("codes").Attr<bool>("gated"));
+        .Attr<ffi::Span<const int32_t>>("codes").Attr<ffi::Span<const int32_t>>("places")
+        .Attr<bool>("gated"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     maxtext_lora, Lora, ffi::Ffi::Bind().Arg<F32>().Arg<S32>().RemainingArgs().RemainingRets());
