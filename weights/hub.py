@@ -48,6 +48,9 @@ class ModelFiles:
                 raise
         return Path(found)
 
+    def has_image_processor(self) -> bool:
+        return any(map(self.find, ("preprocessor_config.json", "processor_config.json")))
+
     def find_all(self, pattern: str) -> list[Path]:
         if self.folder:
             return sorted(self.folder.glob(pattern))

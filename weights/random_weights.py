@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from maxtext_vllm.model.architecture import ModelConfig
-from maxtext_vllm.source import model_shapes
+from maxtext_vllm.source import Shapes, model_shapes
 
 _DEVIATION = 0.02
 
@@ -29,13 +29,19 @@ class RandomWeights:
         self._seed = seed
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
-        make = _on_host if jax.default_backend() == "cpu" or jax.process_count() > 1 else _on_device
-        for path, shape in model_shapes(self.config).items():
-            if path.endswith("/scale"):
-                yield path, np.full(shape, 1 - self.config.vocab.norm.offset, self._dtype)
-            else:
-                seeds = np.array([self._seed, zlib.crc32(path.encode())], np.uint32)
-                yield path, make(seeds, shape, self._dtype)
+        unit_scale = 1 - self.config.vocab.norm.offset
+        return random_tensors(model_shapes(self.config), self._dtype, self._seed, unit_scale)
+
+
+def random_tensors(
+    shapes: Shapes, dtype: jnp.dtype, seed: int = 0, unit_scale: float = 1.0
+) -> Iterator[tuple[str, Any]]:
+    make = _on_host if jax.default_backend() == "cpu" or jax.process_count() > 1 else _on_device
+    for path, shape in shapes.items():
+        if path.endswith("/scale"):
+            yield path, np.full(shape, unit_scale, dtype)
+        else:
+            yield path, make(np.array([seed, zlib.crc32(path.encode())], np.uint32), shape, dtype)
 
 
 def _on_host(seeds: np.ndarray, shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:

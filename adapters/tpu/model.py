@@ -15,9 +15,9 @@ from vllm.config import VllmConfig
 
 from maxtext_vllm.adapters.tpu.fused_cache import FusedCacheAttention
 from maxtext_vllm.adapters.vllm.config.loading import engine_weights, runner_settings
-from maxtext_vllm.adapters.vllm.config.model import ARCHITECTURE
 from maxtext_vllm.adapters.vllm.config.parallel import mesh_sizes
 from maxtext_vllm.adapters.vllm.config.settings import engine_settings
+from maxtext_vllm.adapters.vllm.config.stubs import ARCHITECTURE
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER
 from maxtext_vllm.adapters.vllm.log import share_log
 from maxtext_vllm.backends.base import Backend

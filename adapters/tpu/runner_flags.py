@@ -109,7 +109,8 @@ def check_flags(vllm_config: "VllmConfig") -> None:
 
 def name_our_model(model_config: Any) -> None:
     """Sets the fields by which tpu-inference's runner finds the model and sizes its cache."""
-    from maxtext_vllm.adapters.vllm.config.model import ARCHITECTURE, config_values
+    from maxtext_vllm.adapters.vllm.config.model import config_values
+    from maxtext_vllm.adapters.vllm.config.stubs import ARCHITECTURE
 
     attention = read_config(config_values(model_config)).attentions[0]
     model_config.hf_config.architectures = [ARCHITECTURE]

@@ -138,7 +138,7 @@ class StockRollout(VllmRollout):
 
 def _engine_arguments(config: Any, actor_dtype: jnp.dtype) -> dict[str, Any]:
     """Returns vLLM's arguments, set so that the folder gives no dtype or sampling defaults."""
-    defaults = {"generation_config": "vllm"}
+    defaults: dict[str, Any] = {"generation_config": "vllm", "language_model_only": True}
     if "dtype" not in (config.rollout_vllm_additional_config or {}).get("maxtext_config", {}):
         defaults["dtype"] = jnp.dtype(config.data_type or actor_dtype).name
     return defaults | dict(config.rollout_vllm_kwargs)

@@ -8,6 +8,7 @@ import numpy as np
 from vllm.config import ReasoningConfig
 from vllm.sampling_params import SamplingParams
 
+from maxtext_vllm.adapters.vllm.media.features import Media
 from maxtext_vllm.adapters.vllm.thinking import ThinkingBudget
 from maxtext_vllm.runtime.batching import placeholder
 from maxtext_vllm.runtime.sampling.sampler import LogitAdjustments, SamplingParameters, mask_words
@@ -26,6 +27,7 @@ class Request:
     reasoning: ReasoningConfig | None = None
     adapter: Adapter | None = None
     failure: str | None = None  # Why it cannot be run.
+    media: Media | None = None
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -129,13 +131,20 @@ class Request:
             and self.tokens[len(self.tokens) - len(start) :] == start
         ]
 
+    def _named_tokens(self) -> np.ndarray:
+        """Returns the tokens so far, less the places of prompt embeddings, which have no id."""
+        named = np.ones(len(self.tokens), bool)
+        for span in self.media.spans.spans if self.media else ():
+            named[span.start : span.stop] = span.grid is not None
+        return np.array(self.tokens, np.int64)[named]
+
     def _adjustments(self) -> LogitAdjustments | None:
         params = self.params
         if not (params.logit_bias or self._penalised):
             return None
         biases = params.logit_bias or {}
         output = np.array(self.tokens[self.prompt_length :] if self._penalised else [], np.int64)
-        seen = np.array(self.tokens, np.int64) if params.repetition_penalty != 1 else output
+        seen = self._named_tokens() if params.repetition_penalty != 1 else output
         tokens = np.union1d(seen, np.array(list(biases), np.int64))
         bias = np.zeros(len(tokens))
         bias[tokens.searchsorted(list(biases))] = list(biases.values())

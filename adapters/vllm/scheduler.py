@@ -6,6 +6,7 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.core.sched import async_scheduler
 
+from maxtext_vllm.adapters.vllm.media.scheduling import SchedulesMedia
 from maxtext_vllm.adapters.vllm.structured_output.pacing import PacesGrammars
 from maxtext_vllm.compat.vllm.engine.admission import CountsAdapters, RefusesWhatCannotRun
 from maxtext_vllm.compat.vllm.engine.checked_drafts import CountsCheckedDrafts
@@ -17,6 +18,7 @@ from maxtext_vllm.compat.vllm.engine.grouped_pages import GroupsPages
 
 class Scheduler(
     GuardsThreads,
+    SchedulesMedia,
     RefusesWhatCannotRun,
     CountsAdapters,
     CountsCheckedDrafts,
@@ -28,7 +30,8 @@ class Scheduler(
         worker = worker_of(vllm_config)
         groups = worker.page_groups
         shares = groups.groups == 1  # A page cannot be copied to another attention group.
-        super().__init__(vllm_config, *args, **kwargs, page_groups=groups, shares_prompts=shares)
+        ours = {"page_groups": groups, "shares_prompts": shares, "media": worker.media_limits}
+        super().__init__(vllm_config, *args, **kwargs, **ours)
         worker.link(weakref.proxy(self))
         # Only for the prefix cache must a recurrent model's steps end where its pages do.
         self.need_mamba_block_aligned_split &= self.cache_config.enable_prefix_caching

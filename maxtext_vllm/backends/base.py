@@ -13,7 +13,11 @@ from maxtext_vllm.backends.paged import KVPages, PagedAttention
 from maxtext_vllm.backends.recurrence import PagedRecurrence
 from maxtext_vllm.backends.tree_attention import TreeKernel
 from maxtext_vllm.backends.xla import experts, matmul
-from maxtext_vllm.backends.xla.attention import QuantizedXlaAttention, XlaAttention
+from maxtext_vllm.backends.xla.attention import (
+    ACCELERATOR_TILES,
+    QuantizedXlaAttention,
+    XlaAttention,
+)
 from maxtext_vllm.backends.xla.dense_attention import dense_attention
 from maxtext_vllm.backends.xla.elementwise import rms_norm
 from maxtext_vllm.backends.xla.heads import Heads
@@ -118,7 +122,7 @@ class Backend:
     def paged_attention(
         self, config: AttentionConfig, dtype: jnp.dtype, page_size: int, quantized: EightBit | None
     ) -> PagedAttention:
-        tiles = () if self.platform == "cpu" else (64, 512, 512)
+        tiles = () if self.platform == "cpu" else ACCELERATOR_TILES
         plain = XlaAttention(page_size, *tiles)
         if quantized:
             return QuantizedXlaAttention(**dataclasses.asdict(plain), kind=quantized)

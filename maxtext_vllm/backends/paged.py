@@ -53,6 +53,7 @@ class PagedAttention(Hashable, Protocol):
 
         With no `k`, another layer has written them. Slots past a sequence's length, or that none of
         its new tokens sees, may hold anything, NaN included. So may padding's results.
+        A query sees keys up to its own position, or up to `batch.last_visible` if that is given.
         A key that holds NaN must give NaN to the queries that see it, and reach no others.
         """
 

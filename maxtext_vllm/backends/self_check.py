@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array
 
 from maxtext_vllm.backends.base import Backend
-from maxtext_vllm.backends.paged import KVPages, PagedAttention, token_shape
+from maxtext_vllm.backends.paged import KVPages, PagedAttention, sequences_of_tokens, token_shape
 from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights, PagedRecurrence
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.errors import ConfigError
@@ -129,9 +129,12 @@ def paged_attention(check: SelfCheck, config: AttentionConfig, kernel: PagedAtte
         k, *v = check.random(2 * seed, parts, size, kv_heads, dim)
         operands.append((check.random(2 * seed + 1, size, config.heads, dim), k, *(v or [None])))
 
-    def results(attend: PagedAttention) -> tuple[list[np.ndarray], KVPages]:
+    def results(attend: PagedAttention, images: bool = False) -> tuple[list[np.ndarray], KVPages]:
         def step(operands: Any, cache: KVPages, batch: ForwardBatch) -> tuple[Array, KVPages]:
             q, k, v = operands
+            if images:  # Of 32 tokens each.
+                ends = batch.seq_lens[sequences_of_tokens(batch)] - 1
+                batch = batch._replace(last_visible=jnp.minimum(batch.positions | 31, ends))
             output, cache = attend(config, q, k, v, sinks, cache, batch)
             if config.shared_kv == "borrows":
                 return attend(config, q, None, None, sinks, cache, batch)
@@ -142,6 +145,9 @@ def paged_attention(check: SelfCheck, config: AttentionConfig, kernel: PagedAtte
 
     outputs, prompt_pages = results(kernel)
     check.require_close("paged attention", outputs, results(twin)[0])
+    if config.two_way:
+        ours, plain = (results(each, images=True)[0] for each in (kernel, twin))
+        check.require_close("paged attention within images", ours, plain)
     _require_written(check, prompt_pages, kernel.page_size, parts * kv_heads * dim)
 
 

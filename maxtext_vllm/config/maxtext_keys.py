@@ -63,7 +63,7 @@ FIXED: dict[str, Any] = {
     **dict.fromkeys(
         """
         checkpoint_is_quantized fp8_moe load_from_prefill_dir moba
-        rope_pairwise tokenizer_trust_remote_code use_audio use_indexer use_multimodal
+        rope_pairwise tokenizer_trust_remote_code use_audio use_indexer
         use_random_routing use_untrainable_positional_embedding
         """.split(),
         False,

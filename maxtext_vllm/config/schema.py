@@ -122,6 +122,7 @@ class Config(
     ici_autoregressive_parallelism: MeshSize = 1
     enable_expert_parallel: bool = False
     enable_dp_attention: bool = False
+    use_multimodal: bool | None = None
     hbm_utilization_vllm: Annotated[float | None, Field(gt=0, le=1)] = None
 
     max_num_seqs: OptionalCount = None

@@ -110,13 +110,9 @@ def family_of_model_name(model_name: str) -> Family:
 def text_config(values: Mapping[str, Any]) -> Mapping[str, Any]:
     """Returns the decoder's own fields, which a multimodal model nests under `text_config`."""
     for family in FAMILIES.values():
-        if family.multimodal_type and family.multimodal_type == values.get("model_type"):
-            head = {key: values[key] for key in ["tie_word_embeddings"] if key in values}
-            return {
-                **Fields(values).mapping("text_config"),
-                **head,
-                "model_type": family.model_type,
-            }
+        for wrapper in family.wrappers:
+            if wrapper.model_type == values.get("model_type"):
+                return {**wrapper.text_config(values), "model_type": family.model_type}
         if values.get("model_type") in family.aliases:
             return {**values, "model_type": family.model_type}
     return values

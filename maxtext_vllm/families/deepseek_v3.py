@@ -11,6 +11,7 @@ from maxtext_vllm.families.common.family import ANY_NAME, Family, MaxTextModel, 
 from maxtext_vllm.families.common.fields import Fields
 from maxtext_vllm.families.common.rope import read_rope, rope_fields, yarn_amplitude
 from maxtext_vllm.families.common.shapes import LayerShapes, Sizes, mlp_sizes
+from maxtext_vllm.families.common.wrappers import Wrapper
 from maxtext_vllm.model.architecture import (
     AttentionConfig,
     Latent,
@@ -171,7 +172,7 @@ FAMILY = Family(
     unread_tensors=_unread_tensors,
     mtp_tensors=_mtp_tensors,
     aliases=("kimi_k2",),
-    multimodal_type="kimi_k25",
+    wrappers=(Wrapper("kimi_k25"),),
     maxtext=MaxTextModel(
         decoder_block="deepseek",
         name_pattern=r"(deepseek3|kimi-k2)-.+",

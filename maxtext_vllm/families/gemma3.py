@@ -8,6 +8,7 @@ from maxtext_vllm.families.common import tensors
 from maxtext_vllm.families.common.family import ANY_NAME, Family, MaxTextModel, TrainingRun
 from maxtext_vllm.families.common.fields import Fields
 from maxtext_vllm.families.common.rope import read_rope, rope_fields, ropes_by_layer_type
+from maxtext_vllm.families.common.wrappers import Wrapper
 from maxtext_vllm.model.architecture import AttentionConfig, ModelConfig, Rope
 
 _PERIOD = 6
@@ -30,7 +31,7 @@ def _read(fields: Fields) -> ModelConfig:
     fields.only("attn_logit_softcapping", None)
     period = fields.count("sliding_window_pattern", _PERIOD)
     layers = [
-        gemma2.layer(fields, slides, qk_norm=True, rope=_rope(fields, slides))
+        gemma2.layer(fields, slides, qk_norm=True, two_way=True, rope=_rope(fields, slides))
         for slides in common.sliding_layers(fields, lambda index: (index + 1) % period != 0)
     ]
     return gemma2.model(fields, layers)
@@ -71,7 +72,7 @@ def _config_fields(run: TrainingRun) -> dict[str, Any]:
 FAMILY = Family(
     model_type="gemma3_text",
     architecture="Gemma3ForCausalLM",
-    multimodal_type="gemma3",
+    wrappers=(Wrapper("gemma3"),),
     overflows_float16=True,
     defaults={
         **gemma2.DEFAULTS,

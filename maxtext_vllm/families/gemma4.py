@@ -18,6 +18,7 @@ from maxtext_vllm.families.common.fields import Fields
 from maxtext_vllm.families.common.rope import read_rope, rope_fields, ropes_by_layer_type
 from maxtext_vllm.families.common.shapes import LayerShapes, Sizes
 from maxtext_vllm.families.common.tensors import Form
+from maxtext_vllm.families.common.wrappers import Wrapper
 from maxtext_vllm.model.architecture import (
     AttentionConfig,
     LayerNames,
@@ -81,6 +82,7 @@ def _attentions(fields: Fields) -> list[AttentionConfig]:
             window=fields.count("sliding_window") if slides else None,
             qk_norm=True,
             unit_values=True,
+            two_way=slides and fields.get("use_bidirectional_attention") == "vision",
             values_from_keys=not slides and fields.flag("attention_k_eq_v"),
             **common.biases(fields),
         )
@@ -256,7 +258,7 @@ _EMBEDDER = "decoder/per_layer_embedder"
 FAMILY = Family(
     model_type="gemma4_text",
     architecture="Gemma4ForCausalLM",
-    multimodal_type="gemma4",
+    wrappers=(Wrapper("gemma4"),),
     defaults={
         **common.default_sizes(vocab=262_144, hidden=2304, mlp=9216, layers=30, heads=8),
         "head_dim": 256,

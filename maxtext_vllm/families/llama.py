@@ -7,6 +7,7 @@ from maxtext_vllm.families.common import tensors
 from maxtext_vllm.families.common.family import Family, MaxTextModel, folded_query_scale
 from maxtext_vllm.families.common.fields import Fields
 from maxtext_vllm.families.common.maxtext_rope import LLAMA31_ROPE_TYPE, LLAMA31_SCALING
+from maxtext_vllm.families.common.wrappers import Wrapper
 from maxtext_vllm.model.architecture import Llama3Scaling, ModelConfig
 
 
@@ -49,6 +50,8 @@ FAMILY = Family(
     },
     read=_read,
     tensors=tensors.DECODER_LAYER,
+    wrappers=(Wrapper("idefics3", required={"model_type": "llama"}),),
+    unread_tensors=lambda config, names: [r"(model\.)?(vision_model|connector)\..*"],
     maxtext=MaxTextModel(
         decoder_block="llama2",
         name_pattern=r"llama(2|3|3\.1|3\.3)-.+",

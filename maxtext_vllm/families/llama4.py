@@ -10,6 +10,7 @@ from maxtext_vllm.families.common.family import ANY_NAME, Family, MaxTextModel, 
 from maxtext_vllm.families.common.fields import Fields
 from maxtext_vllm.families.common.rope import read_rope, rope_fields, rope_values
 from maxtext_vllm.families.common.shapes import LayerShapes, Sizes, layer_sizes
+from maxtext_vllm.families.common.wrappers import Wrapper
 from maxtext_vllm.model.architecture import (
     AttentionConfig,
     LayerNames,
@@ -145,7 +146,7 @@ def _config_fields(run: TrainingRun) -> dict[str, Any]:
 FAMILY = Family(
     model_type="llama4_text",
     architecture="Llama4ForCausalLM",
-    multimodal_type="llama4",
+    wrappers=(Wrapper("llama4"),),
     defaults={
         **common.default_sizes(vocab=202_048, hidden=5120, mlp=8192, layers=48, heads=40),
         "attention_chunk_size": 8192,

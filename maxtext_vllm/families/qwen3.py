@@ -4,7 +4,12 @@ from maxtext_vllm.families import common, qwen2
 from maxtext_vllm.families.common import tensors
 from maxtext_vllm.families.common.family import ANY_NAME, Family, MaxTextModel
 from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.families.common.wrappers import Wrapper
 from maxtext_vllm.model.architecture import ModelConfig
+
+VL_DEFAULTS = {"rope_theta": 5e5, "max_position_embeddings": 128_000}
+VL_FIXED = {"use_sliding_window": False, "layer_types": None}
+VL_TENSORS = r"(model\.)?(visual|audio_tower|talker|code2wav)\..*"
 
 
 def _read(fields: Fields) -> ModelConfig:
@@ -17,9 +22,11 @@ FAMILY = Family(
     defaults={**qwen2.DEFAULTS, "head_dim": 128},
     read=_read,
     tensors={**tensors.DECODER_LAYER, **tensors.QK_NORMS},
+    wrappers=(Wrapper("qwen3_vl", VL_DEFAULTS, VL_FIXED, sectioned_rope=True),),
+    unread_tensors=lambda config, names: [VL_TENSORS],
     maxtext=MaxTextModel(
         decoder_block="qwen3",
-        name_pattern=r"qwen3-[\d.]+b(?!-a\d).*",
+        name_pattern=r"qwen3-(vl-)?[\d.]+b(?!-a\d).*|weaver-(mini|max)",
         default_name="qwen3-8b",
         hub_names={
             "qwen3-0.6b": "Qwen/Qwen3-0.6B",
@@ -33,12 +40,14 @@ FAMILY = Family(
             "qwen3-14b": "Qwen/Qwen3-14B",
             "qwen3-14b-base": "Qwen/Qwen3-14B-Base",
             "qwen3-32b": "Qwen/Qwen3-32B",
+            "qwen3-vl-2b": "Qwen/Qwen3-VL-2B-Instruct",
+            "qwen3-vl-4b": "Qwen/Qwen3-VL-4B-Instruct",
         },
         normalizes_tied_logits=False,
         marker="query_norm",
         presets={
             ANY_NAME: qwen2.MAXTEXT_SETTINGS,
-            "qwen3-4b-thinking-2507": {"rope_max_timescale": 5e6},
+            "qwen3-(4b-thinking-2507|vl-)|weaver-": {"rope_max_timescale": 5e6},
         },
     ),
 )

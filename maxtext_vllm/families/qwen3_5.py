@@ -6,6 +6,7 @@ from maxtext_vllm.families import common, qwen3_next
 from maxtext_vllm.families.common import tensors
 from maxtext_vllm.families.common.fields import Fields
 from maxtext_vllm.families.common.tensors import Form
+from maxtext_vllm.families.common.wrappers import Wrapper
 from maxtext_vllm.model.architecture import ModelConfig
 
 _NEXT = qwen3_next.FAMILY
@@ -34,7 +35,7 @@ FAMILY = dataclasses.replace(
     _NEXT,
     model_type="qwen3_5_text",
     architecture="Qwen3_5ForCausalLM",
-    multimodal_type="qwen3_5",
+    wrappers=(Wrapper("qwen3_5"),),
     defaults={
         **_NEXT.defaults,
         **common.default_sizes(vocab=248_320, hidden=4096, mlp=12_288, layers=32, heads=16),
@@ -58,7 +59,7 @@ MOE_FAMILY = dataclasses.replace(
     _NEXT,
     model_type="qwen3_5_moe_text",
     architecture="Qwen3_5MoeForCausalLM",
-    multimodal_type="qwen3_5_moe",
+    wrappers=(Wrapper("qwen3_5_moe"),),
     defaults={
         **_NEXT.defaults,
         "vocab_size": 248_320,

@@ -47,12 +47,17 @@ class Rope:
     interleaved: bool = False  # Convention: pairs are (2i, 2i + 1) rather than (i, i + dim / 2).
     fraction: float = 1.0  # Of a head's columns, the first of which turn as a head of that size.
     turning: float = 1.0  # Of the pairs. The slowest stand still, and the others are as they were.
+    axes: int = (
+        1  # An image's: each in turn has a share of the pairs, as a head of that size would.
+    )
+    axes_apart: bool = False  # Each axis has a run of the columns, and pairs them within that.
 
 
 @dataclass(frozen=True)
 class Norm:
     epsilon: float
     offset: float = 0.0  # Convention: added to the stored scale.
+    centered: bool = False  # A layer norm, with a bias, and not an RMS norm.
 
 
 @dataclass(frozen=True)
@@ -103,6 +108,7 @@ class AttentionConfig:
     output_gate: bool = False  # The query projection also gives a gate for each output.
     temperature: QueryTemperature | None = None
     shared_kv: Literal["lends", "borrows"] | None = None  # See `ModelConfig.cache_owners`.
+    two_way: bool = False  # The tokens of one image see each other, later ones too.
 
     def cache_spec(self) -> CacheSpec:
         if self.chunk:
@@ -186,6 +192,7 @@ class MlpConfig:
     width: int
     activation: Activation
     bias: bool = False
+    gated: bool = True
 
 
 @dataclass(frozen=True)
@@ -252,6 +259,7 @@ class LayerConfig:
     names: LayerNames = LayerNames()
     input_width: int = 0  # Of the layer's own embedding of each token, if it has one.
     draft_head: DraftHead | None = None
+    clipped: bool = False  # Each projection clips its input and its output to stored bounds.
 
     @property
     def softmax_attention(self) -> AttentionConfig | None:

@@ -26,6 +26,10 @@ class ForwardBatch(NamedTuple):
     `seq_lens[s]` so far. Prefill, chunks, prefix hits and decode differ only in those numbers.
     Unused sequences come last, and are empty. `block_tables` are one layer's.
     `lora_slots` says which adapter each token has, or -1 for none.
+
+    The last two fields are for images. `rope_positions` has a position for each pair of RoPE's
+    columns, in place of `positions`. `last_visible` is the last position that each token sees. It
+    is the token's own or a later one in its chunk, and never decreases along a chunk.
     """
 
     token_ids: Int[Array, " tokens"]
@@ -35,6 +39,8 @@ class ForwardBatch(NamedTuple):
     block_tables: Int[Array, "sequences pages"]
     lora_slots: Int[Array, " tokens"] | None = None
     grouped: GroupedBatch | None = None
+    rope_positions: Int[Array, "tokens pairs"] | None = None
+    last_visible: Int[Array, " tokens"] | None = None
 
 
 TREE_LEVELS = 3
@@ -60,9 +66,14 @@ class DenseBatch(NamedTuple):
 
     A sliding window counts `positions`. `mask[b, query, key]` hides a key where it is false.
     With `trees`, in place of both, a token sees itself and its ancestors.
+
+    `rope_positions` are as in `ForwardBatch`. In a `two_way` layer, a token also sees those after
+    it in its row, up to the index `last_visible`.
     """
 
     positions: Int[Array, "batch length"]
     segment_ids: Int[Array, "batch length"] | None = None
     mask: Bool[Array, "#batch length length"] | None = None
     trees: PrefixTrees | None = None
+    rope_positions: Int[Array, "batch length pairs"] | None = None
+    last_visible: Int[Array, "batch length"] | None = None

@@ -96,6 +96,7 @@ def attend_in_groups(
         query_start_loc=grouped.query_start_loc[group],
         seq_lens=grouped.seq_lens[group],
         block_tables=batch.block_tables[grouped.sequences[group]] % len(cache.keys),
+        last_visible=None if batch.last_visible is None else batch.last_visible[tokens],
     )
     k, v = jax.tree.map(lambda array: array[tokens], (k, v))
     q = q[jax.lax.dynamic_slice_in_dim(grouped.tokens, first, copies).ravel()]

@@ -9,9 +9,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from maxtext_vllm.model.batch import ForwardBatch
+from maxtext_vllm.model.vision.architecture import MediaConfig
+from maxtext_vllm.model.vision.spans import Spans
 from maxtext_vllm.runtime.token_slots import NO_SLOT
 
 
@@ -20,6 +23,7 @@ class SequenceChunk(NamedTuple):
 
     A token that is still on the device is given as its `placeholder`. If only the device knows
     where the chunk starts, `rewind` is the slot of `last_tokens` whose number it takes off `start`.
+    `spans` are the whole sequence's, if it has embeddings in place of some tokens.
     """
 
     token_ids: Sequence[int]
@@ -27,6 +31,7 @@ class SequenceChunk(NamedTuple):
     pages: list[int] | tuple[list[int], ...]  # A list for each cache group, if there are several.
     lora_slot: int = -1
     rewind: int = NO_SLOT
+    spans: Spans | None = None
 
     @property
     def tables(self) -> tuple[list[int], ...]:
@@ -45,10 +50,21 @@ class Rewinds(NamedTuple):
     sequences: Any
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GivenRows:
+    """Each token's row of `table`, which stands for its embedding, or else -1."""
+
+    rows: Any
+    table: Any
+    config: MediaConfig = dataclasses.field(metadata={"static": True})
+
+
 class StepInputs(NamedTuple):
     """All that the host sends for a pass. `BlockTables.assign` gives the rows and the updates.
 
-    The block tables are on the device already, so `batch` has none.
+    The block tables are on the device already, so `batch` has none. Its `rope_positions` have a
+    column for each of three axes, which the device deals out to RoPE's pairs.
     """
 
     batch: ForwardBatch
@@ -57,6 +73,7 @@ class StepInputs(NamedTuple):
     logits_indices: Any
     features: Any = None  # A draft head's, which are on the device already.
     rewinds: Rewinds | None = None
+    given: GivenRows | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,19 +96,27 @@ class Buckets:
 
 
 def split(
-    chunks: Sequence[SequenceChunk], max_tokens: int, max_sequences: int
+    chunks: Sequence[SequenceChunk], max_tokens: int, max_sequences: int, whole_frames: bool = False
 ) -> Iterator[list[SequenceChunk]]:
-    """Yields pieces that each fit a batch, in order: a chunk may read an earlier one's pages."""
+    """Yields pieces that each fit a batch, in order: a chunk may read an earlier one's pages.
+
+    With `whole_frames`, no piece ends within an image whose tokens see each other.
+    """
     piece: list[SequenceChunk] = []
     room = max_tokens
     for chunk in chunks:
-        done = 0
-        while done < len(chunk.token_ids):
-            part = chunk.token_ids[done : done + room]
-            piece.append(chunk._replace(token_ids=part, start=chunk.start + done))
-            done += len(part)
-            room -= len(part)
-            if not room or len(piece) == max_sequences:
+        start, end = chunk.start, chunk.start + len(chunk.token_ids)
+        while start < end:
+            stop = min(start + room, end)
+            if whole_frames and chunk.spans:
+                stop = max(chunk.spans.uncut(stop), start)
+            assert piece or stop > start, "a chunk or a pass is too short for an image"
+            if stop > start:
+                part = chunk.token_ids[start - chunk.start : stop - chunk.start]
+                piece.append(chunk._replace(token_ids=part, start=start))
+            room -= stop - start
+            start = stop
+            if stop < end or not room or len(piece) == max_sequences:
                 yield piece
                 piece = []
                 room = max_tokens

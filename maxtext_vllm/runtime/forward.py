@@ -20,6 +20,7 @@ from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.model.blocks.block import Carry, apply_layers
 from maxtext_vllm.model.transformer import Transformer
+from maxtext_vllm.model.vision.merging import by_pair, merged
 from maxtext_vllm.runtime import cuda_graphs
 from maxtext_vllm.runtime.batching import Rewinds, StepInputs, placeholder
 from maxtext_vllm.runtime.kv_cache.cache_layout import Route
@@ -105,7 +106,7 @@ class ForwardPrograms:
         outer = _without_layers(config)
         self.layers = tuple(layers)
         self._narrow = config.vocab.embed_dim <= _NARROW_MODEL and len(layers) > _LAYERS_TOGETHER[0]
-        self.embed = _embed_program(outer, dtype, plan)
+        self.embed = _embed_program(outer, len(layers), dtype, plan)
         self.select = _select_program(plan)
         self.head = _head_program(outer, plan, flags)
         self.whole = _whole_program(
@@ -132,12 +133,15 @@ class ForwardPrograms:
             return None
         return self._grouped if num_tokens <= _SHORT_STEP else self.one_by_one
 
-    def distinct_stages(self, num_tokens: int, weights: Sequence[Weights]) -> list[Stage] | None:
+    def distinct_stages(
+        self, num_tokens: int, weights: Sequence[Weights], deepstack: int = 0
+    ) -> list[Stage] | None:
         """Returns one stage for each program that a pass of this size compiles."""
 
         def key(stage: Stage) -> object:
             leaves, tree = jax.tree.flatten(weights[stage.layers])
-            return stage.program, tree, *(leaf.dtype for leaf in leaves)
+            with_inputs = len(range(deepstack)[stage.layers])
+            return stage.program, with_inputs, tree, *(leaf.dtype for leaf in leaves)
 
         stages = self.stages(num_tokens)
         return stages and list({key(stage): stage for stage in stages}.values())
@@ -211,15 +215,19 @@ def _rewound(batch: ForwardBatch, rewinds: Rewinds, last_tokens: Array) -> Forwa
 
 
 @functools.cache
-def _embed_program(outer: ModelConfig, dtype: jnp.dtype, plan: ShardingPlan) -> Program:
+def _embed_program(outer: ModelConfig, depth: int, dtype: jnp.dtype, plan: ShardingPlan) -> Program:
     def embed(
         weights: Weights, tables: Array, last_tokens: Array, inputs: StepInputs
-    ) -> tuple[Activations, list[ForwardBatch], list[Array], Array]:
+    ) -> tuple[Activations, list[ForwardBatch], list[Any], Array]:
         rows, places, pages = inputs.table_updates
         tables = tables.at[rows, places].set(pages, mode="drop")
         batch = inputs.batch
         if inputs.rewinds:
             batch = _rewound(batch, inputs.rewinds, last_tokens)
+        if inputs.given and batch.rope_positions is not None:
+            batch = batch._replace(
+                rope_positions=by_pair(inputs.given.config, batch.rope_positions)
+            )
         given = batch.token_ids
         token_ids = jnp.where(given < 0, last_tokens[jnp.maximum(placeholder(given), 0)], given)
         batches = [
@@ -229,6 +237,8 @@ def _embed_program(outer: ModelConfig, dtype: jnp.dtype, plan: ShardingPlan) -> 
         model = embedding_and_head(outer, plan, weights)
         x = model.token_embedder(token_ids, dtype)
         features = [inputs.features] if outer.vocab.draft_head else None
+        if media := inputs.given:
+            x, features = merged(media.config, x, media.table[media.rows], media.rows >= 0, depth)
         return x, batches, features or model.layer_inputs(token_ids, x), tables
 
     whole = plan.sharding()

@@ -60,6 +60,7 @@ def kv_cache_bytes(
     share = share or DEFAULT_SHARE
     weight_bytes = sum(each.weights.nbytes for each in runners)
     weight_bytes += runner.lora.nbytes if runner.lora else 0
+    weight_bytes += runner.tower.weights.nbytes if runner.tower else 0
     size = min(int(total * share) - weight_bytes, free) - sum(map(working_bytes, runners))
     if size < 2 * page_bytes:
         raise ConfigError(
@@ -107,7 +108,19 @@ def working_bytes(runner: ModelRunner) -> int:
     itemsize = 4 if runner.preparer.method.quantized else runner.backend.product_bytes(runner.dtype)
     forward = runner.token_buckets.largest * width * itemsize
     logits = 4 * runner.row_buckets.largest * runner.config.vocab.size
-    return forward + 5 * logits + _decoding_bytes(runner)
+    return forward + 5 * logits + _decoding_bytes(runner) + _media_bytes(runner)
+
+
+def _media_bytes(runner: ModelRunner) -> int:
+    """Returns the bytes of the encoder cache, and of the tower's largest pass."""
+    if runner.encoder_cache is None:
+        return 0
+    patches = 0
+    if tower := runner.tower:
+        layer = tower.plan.local(tower.config.layer)
+        kept = len(tower.config.deepstack_layers) * layer.embed_dim
+        patches = tower.buckets.largest * (activation_count(layer) + kept)
+    return runner.encoder_cache.nbytes + patches * runner.backend.product_bytes(runner.dtype)
 
 
 def _decoding_bytes(runner: ModelRunner) -> int:

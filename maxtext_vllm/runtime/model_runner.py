@@ -18,6 +18,8 @@ from maxtext_vllm.families import check_dtype
 from maxtext_vllm.lora.slots import LoraLimits, LoraSlots
 from maxtext_vllm.mesh_axes import DATA
 from maxtext_vllm.model.architecture import CacheSpec, ModelConfig
+from maxtext_vllm.model.vision.architecture import TowerConfig
+from maxtext_vllm.model.vision.tower import TowerSource
 from maxtext_vllm.runtime import batching
 from maxtext_vllm.runtime.attention_groups import AttentionGroups
 from maxtext_vllm.runtime.batching import Buckets, SequenceChunk, StepInputs, padded
@@ -25,6 +27,8 @@ from maxtext_vllm.runtime.forward import Experts, ForwardPrograms, Stage
 from maxtext_vllm.runtime.kv_cache.block_tables import BlockTables
 from maxtext_vllm.runtime.kv_cache.cache_layout import CacheLayout, CachePlanner
 from maxtext_vllm.runtime.kv_cache.pools import KVCache
+from maxtext_vllm.runtime.media.embeddings import EncoderCache, MediaLimits
+from maxtext_vllm.runtime.media.tower_runner import TowerRunner
 from maxtext_vllm.runtime.paged_layer import Activations, paged_layer
 from maxtext_vllm.runtime.sampling.sampler import LogprobOptions, Sampler
 from maxtext_vllm.runtime.sampling.sampling_ops import Logits
@@ -61,6 +65,7 @@ class Limits:
     taps: tuple[int, ...] = ()  # The layers whose inputs a draft head reads.
     max_drafts: int = 0  # For each sequence, if they are made on the device.
     rewinds: bool = False  # Whether a chunk or a sampled row may have a `rewind`.
+    media: MediaLimits | None = None  # Where chunks may have embeddings in place of tokens.
 
     @property
     def token_slots(self) -> TokenSlots:
@@ -121,6 +126,9 @@ class ModelRunner:
         self.dtype = dtype = preparer.dtype
         self.limits = limits
         token_sizes = [size * plan.size(DATA) for size in backend.token_buckets(dtype)]
+        self._whole_frames = bool(limits.media and limits.media.config.two_way)
+        while limits.media and self._whole_frames and token_sizes[-1] < limits.media.longest_frame:
+            token_sizes.append(2 * token_sizes[-1])
         self.token_buckets = Buckets.covering(token_sizes, limits.max_tokens)
         # A prompt's log-probabilities take many rows, however few sequences there are.
         max_rows = min(max(limits.max_sequences, 64), limits.max_tokens)
@@ -136,6 +144,25 @@ class ModelRunner:
         self._writes_first = all(getattr(each, "writes_first", True) for each in layout.kernels)
         self.set_programs()
         self.set_max_length(limits.max_length)
+        self.encoder_cache: EncoderCache | None = None
+        self.tower: TowerRunner | None = None
+        if media := limits.media:
+            self.encoder_cache = EncoderCache(media, self.token_buckets.largest, plan, dtype)
+            if media.tower:
+                self.tower = self._tower_runner(media.tower)
+
+    def _tower_runner(self, config: TowerConfig) -> TowerRunner:
+        assert self.limits.media is not None
+        longest = self.limits.media.longest_frame
+        return TowerRunner(config, self.plan.mesh, self.preparer.settings, longest)
+
+    def load_tower(self, source: TowerSource) -> None:
+        """Replaces the tower's weights, and drops all that the old ones gave."""
+        assert self.tower and self.encoder_cache is not None
+        self.encoder_cache.clear()
+        if source.config != self.tower.config:  # It is in another convention.
+            self.tower = self._tower_runner(source.config)
+        self.tower.load(source)
 
     def _set_model(self, preparer: WeightPreparer) -> None:
         self.preparer = preparer
@@ -259,6 +286,8 @@ class ModelRunner:
         if hidden_states is not None:
             stages = self.programs.one_by_one
         inputs = self.step_inputs(size, chunks, logits_indices)._replace(features=features)
+        if self.encoder_cache is not None:
+            inputs = self.encoder_cache.with_media(inputs, chunks)
         output = self.run_pass(inputs, stages, hidden_states)
         return output._replace(chunks=chunks, num_tokens=count, logits_indices=logits_indices)
 
@@ -278,8 +307,9 @@ class ModelRunner:
         if not self._writes_first:
             page_sizes = [group.page_size for group in self.kv_cache.layout.groups]
             runs = batching.independent(chunks, page_sizes)
+        most = self.token_buckets.largest, self.limits.max_sequences
         for run in runs:
-            yield from batching.split(run, self.token_buckets.largest, self.limits.max_sequences)
+            yield from batching.split(run, *most, self._whole_frames)
 
     def step_inputs(
         self,

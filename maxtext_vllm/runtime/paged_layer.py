@@ -33,7 +33,7 @@ from maxtext_vllm.model.layers.linear import Dense
 from maxtext_vllm.model.layers.parameters import fill
 from maxtext_vllm.runtime.attention_groups import attend_in_groups
 from maxtext_vllm.runtime.kv_cache.cache_layout import view_for_layer, write_back
-from maxtext_vllm.runtime.sharding_plan import WIDE, ShardingPlan
+from maxtext_vllm.runtime.sharding_plan import ShardingPlan
 from maxtext_vllm.runtime.weights.serving_weights import Weights
 from maxtext_vllm.runtime.weights.weight_preparer import ServingWeight, serving_specs
 
@@ -82,7 +82,9 @@ class PagedContext:
             arguments = config, norm, heads, self.kernel, pages, self.batch
             if written := self.backend.position_and_write(*arguments):
                 return Heads(written[0], None, None), write_back(cache, written[1])
-        return positioned(config, norm, heads, self.positions), cache
+        by_pair = self.batch.rope_positions
+        own = None if by_pair is None else self._local(by_pair)
+        return positioned(config, norm, heads, self.positions, own), cache
 
     def attend(
         self,
@@ -101,7 +103,8 @@ class PagedContext:
         kernel = self.kernel
         if self.batch.grouped:
             kernel = functools.partial(attend_in_groups, self.kernel, self.plan)
-        output, pages = kernel(config, q, k, v, sinks, pages, self.batch)
+        batch = self.batch if config.two_way else self.batch._replace(last_visible=None)
+        output, pages = kernel(config, q, k, v, sinks, pages, batch)
         return self._local(output), write_back(cache, pages)
 
     def attend_latent(
@@ -145,7 +148,7 @@ class PagedContext:
         return self._all_reduce(x, self.plan.head_axes)
 
     def all_reduce_mlp(self, x: Array) -> Array:
-        return self._all_reduce(x, WIDE)
+        return self._all_reduce(x, self.plan.mlp_axes)
 
     def split_experts[M](
         self, mix: Callable[[M, Routed, ExpertShard], Array], moe: M, routed: Routed, experts: int
@@ -177,6 +180,13 @@ def with_weights[M: nnx.Module](module: M, weights: Mapping[str, ServingWeight])
     return fill(module, {path: weights[spec.name] for path, spec in serving_specs(module).items()})
 
 
+def _scratch_pages(context: PagedContext, layer: LayerConfig) -> KVPages:
+    batch, kernel = context.batch, context.kernel
+    count = len(batch.positions) // kernel.page_size + len(batch.seq_lens)
+    page = kernel.page(layer.attention, context.dtype)
+    return jax.tree.map(lambda x: context.backend.empty((count, *x.shape), x.dtype), page)
+
+
 @functools.cache
 def paged_layer(
     layer: LayerConfig,
@@ -186,17 +196,22 @@ def paged_layer(
     cache_spec: PartitionSpec,
     returns_experts: bool = False,
 ) -> jax.stages.Wrapped:
-    """Returns one layer's jitted function. It is traced once, however many programs use it."""
+    """Returns one layer's jitted function. It is traced once, however many programs use it.
+
+    Given no cache, as in a tower, it attends over pages of its own, and returns none.
+    """
     local = plan.local(layer)
 
     def run_layer(
-        weights: Weights, carry: Carry, cache: KVPages, batch: ForwardBatch
+        weights: Weights, carry: Carry, cache: KVPages | None, batch: ForwardBatch
     ) -> tuple[Carry, KVPages | None, Array | None]:
         context = PagedContext(batch, backend, kernel, plan, carry.hidden.dtype)
         if (slots := context.lora_slots) is not None:
             weights = with_adapters(weights, slots, backend.lora_matmul)
-        carry, written = with_weights(make_block(local), weights)(local, carry, cache, context)
-        return carry, written, context.routed[0] if returns_experts and context.routed else None
+        pages = cache or _scratch_pages(context, local)
+        carry, written = with_weights(make_block(local), weights)(local, carry, pages, context)
+        experts = context.routed[0] if returns_experts and context.routed else None
+        return carry, cache and written, experts
 
     if plan.mesh.size == 1:
         return jax.jit(run_layer)

@@ -43,6 +43,7 @@ class ShardingPlan:
     head_axes: tuple[str, ...]
     group_axes: tuple[str, ...] = ()
     head_copies: int = 1
+    mlp_axes: tuple[str, ...] = WIDE  # Fewer only for a tower whose MLP they do not divide.
 
     @classmethod
     def of(cls, config: ModelConfig, mesh: Mesh, dp_attention: bool = False) -> "ShardingPlan":
@@ -75,7 +76,8 @@ class ShardingPlan:
     def spec(self, axes: Axes) -> PartitionSpec:
         rules = {
             **dict.fromkeys(("heads", "q_heads", "kv_heads"), self.head_axes),
-            **dict.fromkeys(("mlp", "vocab"), WIDE),
+            "mlp": self.mlp_axes,
+            "vocab": WIDE,
             "exp": EXPERT,
             "mlp_moe": MODEL,
             "tokens": DATA,
@@ -108,7 +110,7 @@ class ShardingPlan:
     def local(self, layer: LayerConfig) -> LayerConfig:
         """Returns the part of a layer that one device computes. Its router sees all experts."""
         head_shards = self.size(*self.head_axes)
-        wide = self.size(*WIDE)
+        wide = self.size(*self.mlp_axes)
         attention = layer.attention.shard(head_shards)
         mlp = layer.mlp
         if isinstance(mlp, MoeConfig):

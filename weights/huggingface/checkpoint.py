@@ -1,5 +1,6 @@
 """Weights from a Hugging Face checkpoint, with transformers' values and conventions."""
 
+import dataclasses
 import functools
 import math
 import re
@@ -64,7 +65,12 @@ class LinkedTensors:
 
     def _stack_of(self, path: str, link: Link) -> ExpertStack | None:
         stack = ExpertStack.of(self.config, path, link)
-        return stack if link.form is Form.EXPERTS and stack.name in self._stored else None
+        if link.form is not Form.EXPERTS or stack.name not in self._stored:
+            return None
+        # Qwen3-VL's files have the other order of axes than its model. transformers goes by shape.
+        turned = dataclasses.replace(stack, inputs_first=not stack.inputs_first)
+        fits = self._stored[stack.name].shape == turned.their_shape != stack.their_shape
+        return turned if fits else stack
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         for path, link in self._links.items():
@@ -215,7 +221,7 @@ def _decoder_tensors(config: ModelConfig, tensors: dict[str, Stored]) -> dict[st
 
 
 def usual_name(config: ModelConfig, name: str) -> str:
-    name = name.replace("language_model.", "", 1)
+    name = re.sub(r"(language|text)_model\.", "", name.removeprefix("thinker."), count=1)
     for in_memory, in_files in family_of(config).renamed_tensors.items():
         name = name.replace(in_memory, in_files)
     bare = name.startswith(("embed_tokens", "layers.", "norm.", "per_layer_"))

@@ -19,6 +19,7 @@ _EMBEDDING_AND_HEAD: Table = {
     **linear("decoder/tap_projection", "model.fc"),
     **norm("decoder/tap_norm", "model.input_norm"),
 }
+_THIRDS = Form.QUERIES, Form.KEYS, Form.VALUES
 _DRAFT_LAYER: Table = {
     **linear("merge", "eh_proj"),
     **norm("embedding_norm", "enorm"),
@@ -78,6 +79,15 @@ class Link:
                 return self.shape[2], self.shape[1]
             case Form.EVEN | Form.ODD:
                 return *self.shape[:-1], 2 * self.shape[-1]
+            case Form.PATCHES:
+                return self.shape[-1], self.shape[-2], *self.shape[:-2]
+            case Form.SWAPPED:
+                return self.shape[1], self.shape[0], *self.shape[2:]
+            case Form.SCALAR:
+                return ()
+            case Form.QUERIES | Form.KEYS | Form.VALUES:
+                inputs = self.shape[: self.name.endswith("weight")]
+                return 3 * math.prod(self.shape[len(inputs) :]), *inputs
 
     def view(self, tensor: np.ndarray) -> np.ndarray:
         """Returns a view of one of transformers' tensors as our weight, or as its part of that.
@@ -85,7 +95,7 @@ class Link:
         Reading the view loads a checkpoint and writing to it exports one, so the two agree.
         """
         match self.form:
-            case Form.FLAT | Form.SAME:
+            case Form.FLAT | Form.SAME | Form.SCALAR:
                 return tensor.reshape(self.shape, copy=False)
             case Form.LINEAR | Form.MERGING:
                 return tensor.T.reshape(self.shape, copy=False)
@@ -93,6 +103,13 @@ class Link:
                 return tensor.T
             case Form.EVEN | Form.ODD:
                 return tensor[..., int(self.form is Form.ODD) :: 2]
+            case Form.PATCHES:
+                return np.moveaxis(tensor, (0, 1), (-1, -2))
+            case Form.SWAPPED:
+                return tensor.swapaxes(0, 1)
+            case Form.QUERIES | Form.KEYS | Form.VALUES:
+                third = np.split(tensor, 3)[_THIRDS.index(self.form)]
+                return third.T.reshape(self.shape, copy=False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,11 +33,16 @@ class LowRank(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Adapter:
-    """A LoRA adapter. `updates` are by each kernel's path, for weights in `config`'s convention."""
+    """A LoRA adapter. `updates` are by each kernel's path, for weights in `config`'s convention.
+
+    `tower` has what it changes outside the decoder, by the file's name for each module, with None
+    where that is no pair of factors.
+    """
 
     location: str
     config: ModelConfig
     updates: Mapping[str, LowRank]
+    tower: Mapping[str, LowRank | None] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for path, update in self.updates.items():
@@ -73,7 +78,7 @@ class Adapter:
             if update := updates.get(path):
                 by_head = update.b.reshape(update.rank, *shapes[path][1:])
                 updates[path] = update._replace(b=fold.apply(by_head).reshape(update.b.shape))
-        return Adapter(self.location, config, updates)
+        return dataclasses.replace(self, config=config, updates=updates)
 
     def factors(self, config: ModelConfig) -> Factors:
         """Returns the adapter as a slot takes it, for the model in `config`'s convention."""
@@ -107,11 +112,11 @@ class Merged:
     def _merged(self, tensors: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         for path, tensor in tensors:
             update = self._updates.get(path)
-            yield path, _updated(tensor, update) if update else tensor
+            yield path, updated(tensor, update) if update else tensor
             del tensor  # Or it would live on while the next is read.
 
 
-def _updated(kernel: Any, update: LowRank) -> Any:
+def updated(kernel: Any, update: LowRank) -> Any:
     delta = (update.a @ (np.float32(update.scale) * update.b)).reshape(kernel.shape)
     if not isinstance(kernel, LazyTensor):
         return np.asarray(kernel, np.float32) + delta

@@ -47,7 +47,8 @@ def stored_tensors(files: ModelFiles) -> dict[str, Stored]:
 def read_adapter(files: ModelFiles, config: ModelConfig) -> Adapter:
     """Reads the adapter for the model `config`, which must be in transformers' convention."""
     peft = PeftConfig.read(files)
-    stored = _of_the_decoder(stored_tensors(files), config)
+    everything = stored_tensors(files)
+    stored = _of_the_decoder(everything, config)
     table = linear_links(config)
     spelled = _spellings(stored, config, table, files)
     expected = {}
@@ -62,7 +63,7 @@ def read_adapter(files: ModelFiles, config: ModelConfig) -> Adapter:
     require_match({n: s.shape for n, s in stored.items()}, expected, f"The adapter in {files}")
 
     def read(module: str) -> LowRank:
-        a, b = (stored[f"{module}.lora_{side}.weight"].read() for side in "AB")
+        a, b = (everything[f"{module}.lora_{side}.weight"].read() for side in "AB")
         return LowRank(a.T.astype(np.float32), b.T.astype(np.float32), peft.scale(module))
 
     updates = {}
@@ -70,11 +71,18 @@ def read_adapter(files: ModelFiles, config: ModelConfig) -> Adapter:
         parts = {i: read(spelled[m]) for i, m in enumerate(modules_of(link)) if m in spelled}
         if parts:
             updates[path] = _joined(link, parts) if link.columns else parts[0]
-    return Adapter(str(files), config, updates)
+    tower: dict[str, LowRank | None] = {}
+    for name in everything.keys() - stored.keys():
+        module = re.sub(r"\.lora_[AB]\.weight$|\.\w+$", "", name)
+        factors = [everything.get(f"{module}.lora_{side}.weight") for side in "AB"]
+        if not (_FACTOR.fullmatch(name) and all(f and len(f.shape) == 2 for f in factors)):
+            tower[module] = None
+        elif (update := read(module)).b.any():  # Training on text alone leaves B at 0.
+            tower.setdefault(module, update)
+    return Adapter(str(files), config, updates, tower)
 
 
 def _of_the_decoder(stored: dict[str, Stored], config: ModelConfig) -> dict[str, Stored]:
-    """Drops the tensors outside the decoder: text never passes through a vision tower."""
     usual = {name: usual_name(config, name) for name in stored}
     unread = family_of(config).unread_tensors(config, usual.values())
     return {n: s for n, s in stored.items() if not any(re.fullmatch(u, usual[n]) for u in unread)}

@@ -153,8 +153,11 @@ def _regions(array: ts.TensorStore) -> Iterator[tuple[slice, ...]]:
     return itertools.product(*edges)
 
 
-def open_checkpoint(location: str | os.PathLike[str]) -> Checkpoint:
-    """Opens a checkpoint without reading its weights. `location` is an item, step or run folder."""
+def open_checkpoint(location: str | os.PathLike[str], *, of_tower: bool = False) -> Checkpoint:
+    """Opens a checkpoint's decoder, or else its vision tower, without reading any weights.
+
+    `location` is an item, step or run folder.
+    """
     warn_if_untested("orbax-checkpoint")
     path = find_item(location)
     notes = _custom_metadata(step_metadata(path.parent))
@@ -168,7 +171,7 @@ def open_checkpoint(location: str | os.PathLike[str]) -> Checkpoint:
             for leaf in metadata["tree_metadata"].values()
             if not leaf["value_metadata"].get("skip_deserialize")
         ]
-    keys = {name: leaf for leaf in leaves if (name := _weight_path(leaf))}
+    keys = {name: leaf for leaf in leaves if (name := _weight_path(leaf, of_tower))}
     context = ts.Context()
     opening = {
         name: ts.open(_spec(path, leaf, metadata), open=True, read=True, context=context)
@@ -192,14 +195,14 @@ def open_checkpoint(location: str | os.PathLike[str]) -> Checkpoint:
     return checkpoint
 
 
-def _weight_path(keys: list[str]) -> str | None:
+def _weight_path(keys: list[str], of_tower: bool) -> str | None:
     """Returns a leaf's path in the model, or None if it is not one of the model's weights.
 
     DiLoCo's model is its outer parameters. Only the replicas have what is no parameter.
     """
     if keys[0] == _REPLICAS:
-        return tree_path(keys[1:]) if keys[1] == "nnx_aux" else None
-    return tree_path(keys)
+        return tree_path(keys[1:], of_tower=of_tower) if keys[1] == "nnx_aux" else None
+    return tree_path(keys, of_tower=of_tower)
 
 
 def _spec(path: epath.Path, keys: Sequence[str], metadata: dict[str, Any]) -> dict[str, Any]:

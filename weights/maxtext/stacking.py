@@ -19,12 +19,14 @@ from maxtext_vllm.weights.maxtext.pipelines import Pipeline
 SCAN_AXIS = 1
 VOCAB_AXES = {EMBEDDING: 0, HEAD: 1}
 
-_ROOTS = ("decoder", "token_embedder")
+TOWER = "vision_encoder"
+
+_ROOTS = ("decoder", "token_embedder", TOWER)
 _LAYER = re.compile(r"decoder/(\w*layers)_(\d+)/(.*)")
 _STACK = re.compile(
     r"decoder/(\w*layers|scanned_blocks|layers_remainder|\w*layers_outside_pipeline)/"
 )
-_UNUSED = ("opt_state", "outer_opt_state", "optimizer", "step", "vision_encoder", "mtp_block")
+_UNUSED = ("opt_state", "outer_opt_state", "optimizer", "step", "audio_encoder", "mtp_block")
 _ROUTER_BIASES = tuple(filter(None, (each.maxtext.router_bias for each in FAMILIES.values())))
 
 
@@ -56,14 +58,15 @@ class Stack(NamedTuple):
         return (*self.stages, *one[: self.axis], count, *self.inner, *one[self.axis :])
 
 
-def tree_path(keys: Sequence[str]) -> str | None:
+def tree_path(keys: Sequence[str], *, of_tower: bool = False) -> str | None:
     """Returns a leaf's path without the wrappers that writers add, or None if it is no weight.
 
-    The optimizer, step counts, random-number state, and towers that text does not use get None.
+    The optimizer, step counts and random-number state get None. So does the vision tower, or with
+    `of_tower` everything else.
     """
     if keys[0] == "nnx_aux":  # The training loop's place for what is no parameter.
         is_weight = "/".join(keys).removesuffix("/value").endswith(_ROUTER_BIASES)
-        return tree_path(keys[1:]) if is_weight else None
+        return tree_path(keys[1:], of_tower=of_tower) if is_weight else None
     if keys[0] == "params" and len(keys) > 2 and keys[1] not in _ROOTS:
         keys = keys[2:]  # A training state's parameters, then a collection's name.
     elif keys[0] in ("params", "model", "MoEBiasVar"):
@@ -72,7 +75,7 @@ def tree_path(keys: Sequence[str]) -> str | None:
         keys = keys[1:]
     if len(keys) > 1 and keys[-1] in ("value", ".value"):
         keys = keys[:-1]
-    if not keys or keys[0] in _UNUSED or "rngs" in keys:
+    if not keys or keys[0] in _UNUSED or "rngs" in keys or (keys[0] == TOWER) != of_tower:
         return None
     return re.sub(r"^(decoder/\w*layers)/(\d+)/", r"\1_\2/", "/".join(keys))
 

@@ -7,9 +7,15 @@ from typing import Any
 
 from vllm import envs
 
-from maxtext_vllm.adapters.vllm.config import engine_flags, model, reward_models, speculative_flags
-from maxtext_vllm.adapters.vllm.config.model import ARCHITECTURE
+from maxtext_vllm.adapters.vllm.config import (
+    engine_flags,
+    media_flags,
+    model,
+    reward_models,
+    speculative_flags,
+)
 from maxtext_vllm.adapters.vllm.config.settings import maxtext_settings
+from maxtext_vllm.adapters.vllm.config.stubs import ARCHITECTURE
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, uses_tpu_inference
 from maxtext_vllm.adapters.vllm.log import share_log
 from maxtext_vllm.compat.vllm import hooks
@@ -62,6 +68,9 @@ def prepare_arguments(arguments: Any, for_llm: bool) -> None:
         if architecture := reward_models.reward_architecture(values):
             model.claim(architecture)
             reward_models.complete_arguments(arguments, architecture)
+        media_flags.complete_arguments(arguments, values, settings)
+    else:
+        arguments.language_model_only = True
 
 
 def _refuse_idle_replicas(replicas: int) -> None:

@@ -43,19 +43,17 @@ HONOURED = frozenset(
     pooler_config weight_transfer_config
     per_request_spec_decode_metrics spec_method spec_model spec_tokens speculative_config
     distributed_timeout_seconds master_addr master_port nnodes node_rank
+    allowed_local_media_path allowed_media_domains disable_chunked_mm_input enable_prompt_embeds
+    interleave_mm_strings limit_mm_per_prompt media_io_kwargs mm_hasher_algorithm
+    mm_processor_cache_gb mm_processor_kwargs enable_mm_processor_stats
     """.split()
 )
 
 # Each tunes something that never runs here, so that every value gives the same server.
 _HARMLESS_BY_REASON = {
-    "images and audio, which are refused": """
-        allowed_local_media_path allowed_media_domains disable_chunked_mm_input ec_manager_config
-        enable_mm_processor_stats interleave_mm_strings limit_mm_per_prompt media_io_kwargs
-        mm_device_do_normalize mm_encoder_attn_backend mm_encoder_attn_dtype
-        mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_margin mm_encoder_tp_mode
-        mm_hasher_algorithm mm_ipc_gpu_memory_gb mm_processor_cache_gb mm_processor_cache_type
-        mm_processor_device mm_processor_kwargs mm_shm_cache_max_object_size_mb mm_tensor_ipc
-        skip_mm_profiling video_pruning_method video_pruning_rate
+    "what only vLLM's own towers and workers do, with no effect on a result": """
+        mm_encoder_fp8_scale_save_margin mm_ipc_gpu_memory_gb mm_shm_cache_max_object_size_mb
+        skip_mm_profiling video_pruning_method
     """,
     "a feature whose own flag is refused": """
         allow_deprecated_quantization cp_kv_cache_interleave_size cpu_offload_params
@@ -120,6 +118,15 @@ REFUSED_UNDER_ANOTHER_NAME = frozenset(
     """.split()
 )
 
+# Refused only where the engine takes images. For text they change nothing.
+REFUSED_WITH_IMAGES = frozenset(
+    """
+    ec_manager_config mm_device_do_normalize mm_encoder_attn_backend mm_encoder_attn_dtype
+    mm_encoder_fp8_scale_path mm_encoder_tp_mode mm_processor_cache_type mm_processor_device
+    mm_tensor_ipc video_pruning_rate
+    """.split()
+)
+
 
 class _Flag(NamedTuple):
     """A flag that is refused by its value in the finished config.
@@ -145,7 +152,6 @@ FLAGS = [
         remedy="Use fp8 or int8. A quantized checkpoint needs no flag",
     ),
     _Flag("--quantization-config", "model_config.quantization_config"),
-    _Flag("--enable-prompt-embeds", "model_config.enable_prompt_embeds", remedy="Send token ids"),
     _Flag("--logits-processors", "model_config.logits_processors", remedy="Use logit_bias"),
     _Flag("--return-sampling-mask", "model_config.return_sampling_mask"),
     _Flag(
@@ -205,6 +211,7 @@ FLAGS = [
 
 
 _BY_VALUE = {flag.name[2:].replace("-", "_") for flag in FLAGS} | REFUSED_UNDER_ANOTHER_NAME
+_BY_VALUE |= REFUSED_WITH_IMAGES
 _ARGUMENTS = Options(
     HONOURED | _BY_VALUE, HARMLESS, REFUSED, "Drop it: it is newer than this package"
 )
@@ -239,6 +246,12 @@ def check_arguments(arguments: Any) -> None:
         _refuse("--device-ids under Ray", "Drop it: Ray chooses the devices")
     if arguments.device_ids and host.on_tpu():
         _refuse("--device-ids on a TPU", "Use device_indexes in the sharding_strategy")
+
+
+def check_image_arguments(arguments: Any) -> None:
+    for field in dataclasses.fields(arguments):
+        if field.name in REFUSED_WITH_IMAGES and not _is_neutral(arguments, field):
+            _refuse("--" + field.name.replace("_", "-"), "Drop it, or add --language-model-only")
 
 
 def _is_neutral(arguments: Any, field: dataclasses.Field[Any]) -> bool:

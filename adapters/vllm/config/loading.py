@@ -10,11 +10,13 @@ from maxtext_vllm.adapters.vllm.config.parallel import asks_for_dp_attention
 from maxtext_vllm.adapters.vllm.config.settings import engine_settings
 from maxtext_vllm.config import Config
 from maxtext_vllm.families import consolidated
+from maxtext_vllm.model.vision.tower import TowerSource
 from maxtext_vllm.runtime.scorer import HeadLayers
 from maxtext_vllm.source import Source
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import open_weights
 from maxtext_vllm.weights.reward_model import open_reward_model
+from maxtext_vllm.weights.tower import open_tower
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +27,15 @@ def engine_weights(vllm_config: VllmConfig) -> Source:
     if settings.load_format == "dummy":
         logger.warning("The weights are random, as --load-format dummy asks.")
     return open_weights(config_values(model), model_files(vllm_config), settings)
+
+
+def engine_tower(vllm_config: VllmConfig, decoder: Source) -> TowerSource | None:
+    """Returns the tower for the weights from `engine_weights`, if the engine takes images."""
+    model = vllm_config.model_config
+    if not model.supports_multimodal_inputs:
+        return None
+    settings = engine_settings(vllm_config)
+    return open_tower(config_values(model), model_files(vllm_config), settings, decoder)
 
 
 def runner_settings(vllm_config: VllmConfig) -> Config:

@@ -1,9 +1,8 @@
 """`MaxTextForCausalLM` as vLLM's front end sees it, and vLLM's config as our loader needs it."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
 from transformers import GenerationConfig
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models import ModelRegistry
@@ -11,6 +10,7 @@ from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdate
 from vllm.platforms import current_platform
 
 from maxtext_vllm.adapters.vllm.config.parallel import fold_expert_flag
+from maxtext_vllm.adapters.vllm.config.stubs import ARCHITECTURE, VISION_STUBS, MaxTextForCausalLM
 from maxtext_vllm.errors import ConfigError, suggest
 from maxtext_vllm.families import consolidated, family_of_config_json, read_config, text_config
 from maxtext_vllm.families.common.quantization import SCHEME_KEYS
@@ -18,7 +18,6 @@ from maxtext_vllm.utils import host
 from maxtext_vllm.weights.hf_overrides import overridden
 from maxtext_vllm.weights.hub import ModelFiles
 
-ARCHITECTURE = "MaxTextForCausalLM"
 _VALUES = "maxtext_vllm_values"  # On transformers' config, which travels to the engine's process.
 _END_TOKENS = "maxtext_vllm_end_tokens"
 # Overrides that vLLM's front end reads, beside those that every transformers config has.
@@ -26,29 +25,6 @@ _READ_BY_VLLM = {"head_dtype", "max_model_len", "max_seq_len", "model_max_length
 
 # What vLLM had for each name that we have claimed: its model, and its hooks for the config.
 _vllms_own: dict[str, tuple[Any, Any]] = {}
-
-
-class MaxTextForCausalLM(torch.nn.Module):
-    """A stub whose signatures tell vLLM that the model generates text.
-
-    The worker runs the real one, in JAX.
-    """
-
-    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        _not_torch()
-
-    def embed_input_ids(self, input_ids: torch.Tensor) -> NoReturn:
-        _not_torch()
-
-    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor) -> NoReturn:
-        _not_torch()
-
-    def compute_logits(self, hidden_states: torch.Tensor) -> NoReturn:
-        _not_torch()
-
-
-def _not_torch() -> NoReturn:
-    raise ConfigError(f"{ARCHITECTURE} runs only in maxtext-vllm's own worker. Drop --worker-cls.")
 
 
 class _ConfigHooks(VerifyAndUpdateConfig):
@@ -138,6 +114,8 @@ def claim(architecture: str) -> None:
     own = ModelRegistry.models.get(architecture), MODELS_CONFIG_MAP.get(architecture)
     _vllms_own.setdefault(architecture, own)
     ModelRegistry.models[architecture] = ModelRegistry.models[ARCHITECTURE]
+    if architecture in VISION_STUBS:
+        ModelRegistry.register_model(architecture, VISION_STUBS[architecture])
     MODELS_CONFIG_MAP[architecture] = _ConfigHooks
 
 

@@ -25,6 +25,7 @@ ENGINE_SETTINGS = {
     "quantization",
     "quantize_activations",
     "quantize_kvcache",
+    "use_multimodal",
     "weight_dtype",
     *LORA_SETTINGS,
     *VLLM_ARGUMENTS,

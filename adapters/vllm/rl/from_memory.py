@@ -78,7 +78,7 @@ def starting_a_rollout(trainer_logprobs: bool, lora: LoraLimits | None) -> Itera
 
 def _config_values(config: ModelConfig) -> dict[str, Any]:
     """Returns the decoder's part of config.json, with no end token: requests bring their own."""
-    from maxtext_vllm.adapters.vllm.config.model import ARCHITECTURE
+    from maxtext_vllm.adapters.vllm.config.stubs import ARCHITECTURE
 
     values = text_config(json.loads(config.config_json))
     kept = {key: value for key, value in values.items() if key not in _LEFT_OUT}

@@ -3,7 +3,9 @@
 These checks run in the front end, where an error is one request's HTTP 400.
 """
 
+import itertools
 import math
+from collections.abc import Collection
 from typing import Any, NoReturn
 
 import msgspec
@@ -91,6 +93,8 @@ def check_request(request: Any, vllm_config: VllmConfig) -> None:
     """Checks an `EngineCoreRequest`, from any route or method, and picks its grammar library."""
     size = vllm_config.model_config.get_vocab_size()
     ids = request.prompt_token_ids
+    if ids and request.prompt_is_token_ids:
+        ids = list(itertools.compress(ids, request.prompt_is_token_ids))
     # vLLM goes by the tokenizer, which may have more tokens than the model, or be absent.
     for token in (min(ids), max(ids)) if ids else ():
         if not 0 <= token < size:
@@ -102,6 +106,8 @@ def check_request(request: Any, vllm_config: VllmConfig) -> None:
         refuse("priority", "does not fit in 64 bits")
     if (params := request.sampling_params) is None:
         return
+    if request.prompt_embeds is not None and params.prompt_logprobs is not None:
+        refuse("prompt_logprobs", "has no tokens to score in prompt_embeds. Leave it out")
     if params.routed_experts_prompt_start and not vllm_config.aux_output_config.enabled:
         refuse(
             "routed_experts_prompt_start", "has no effect without --enable-return-routed-experts"
@@ -127,10 +133,9 @@ def _backend_for(params: SamplingParams, vllm_config: VllmConfig) -> str:
     return plan.backend
 
 
-def refuse_media(modality: str) -> NoReturn:
-    refuse(
-        modality, "input is not implemented: only a checkpoint's text model is served. Send text"
-    )
+def refuse_media(modality: str, served: Collection[str]) -> NoReturn:
+    takes = " and ".join(["text", *sorted(served)])
+    refuse(modality, f"input is not served: this engine takes {takes}. See docs/images.md")
 
 
 def refuse(name: str, reason: str) -> NoReturn:

@@ -35,25 +35,34 @@ def __getattr__(mode: str) -> type:
 
 
 class _RefusesMedia:
-    """A renderer mixin that refuses images, audio and video.
+    """A renderer mixin that refuses the kinds of input that the engine does not take.
 
     vLLM would say that the checkpoint is not multimodal, and only once it has fetched a file.
     """
 
+    model_config: Any
+
+    @functools.cached_property
+    def _kinds(self) -> set[str]:
+        if not self.model_config.supports_multimodal_inputs:
+            return set()
+        limit = self.model_config.get_multimodal_config().get_limit_per_prompt
+        return {kind for kind in ("image", "video") if limit(kind)}
+
     def render_chat(self, conversations: Any, *args: Any, **kwargs: Any) -> Any:
-        texts = list(map(_text_only, conversations))
+        texts = [_only(self._kinds, each) for each in conversations]
         return super().render_chat(texts, *args, **kwargs)  # type: ignore[misc]
 
     async def render_chat_async(self, conversations: Any, *args: Any, **kwargs: Any) -> Any:
-        texts = list(map(_text_only, conversations))
+        texts = [_only(self._kinds, each) for each in conversations]
         return await super().render_chat_async(texts, *args, **kwargs)  # type: ignore[misc]
 
     def process_for_engine(self, prompt: Any, *args: Any, **kwargs: Any) -> Any:
-        _require_text(prompt)
+        _require_kinds(self._kinds, prompt)
         return super().process_for_engine(prompt, *args, **kwargs)  # type: ignore[misc]
 
     async def process_for_engine_async(self, prompt: Any, *args: Any, **kwargs: Any) -> Any:
-        _require_text(prompt)
+        _require_kinds(self._kinds, prompt)
         return await super().process_for_engine_async(prompt, *args, **kwargs)  # type: ignore[misc]
 
 
@@ -99,12 +108,13 @@ def _require_shown(name: str, rendered: Any, without: Any) -> None:
         )
 
 
-def _require_text(prompt: Mapping[str, Any]) -> None:
-    if hooks.is_active() and (media := prompt.get("multi_modal_data")):
-        refuse_media(" and ".join(media))
+def _require_kinds(kinds: set[str], prompt: Mapping[str, Any]) -> None:
+    given = prompt.get("multi_modal_data") or {}
+    if hooks.is_active() and (others := sorted(given.keys() - kinds - {"prompt_embeds"})):
+        refuse_media(" and ".join(others), kinds)
 
 
-def _text_only(messages: Iterable[Any]) -> list[Any]:
+def _only(kinds: set[str], messages: Iterable[Any]) -> list[Any]:
     """Returns messages that can be read again: pydantic gives their lists as iterators."""
     result = list(messages)
     for index, message in enumerate(result):
@@ -116,6 +126,6 @@ def _text_only(messages: Iterable[Any]) -> list[Any]:
         for part in parts if isinstance(parts, list) else ():
             if isinstance(part, Mapping):
                 names = [str(part.get("type")), *(key for key in part if part[key] is not None)]
-                if found := _MEDIA.search(" ".join(names)):
-                    refuse_media(found[0])
+                if others := set(_MEDIA.findall(" ".join(names))) - kinds:
+                    refuse_media(min(others), kinds)
     return result

@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOu
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import DraftTokenIds
 
+from maxtext_vllm.adapters.vllm.media.features import Media, prompt_tokens
 from maxtext_vllm.adapters.vllm.request import Request
 from maxtext_vllm.adapters.vllm.spec_decode.drafter import VerifiedStep
 from maxtext_vllm.adapters.vllm.spec_decode.speculation import Speculation
@@ -29,6 +30,7 @@ from maxtext_vllm.adapters.vllm.worker.request_states import Pages, update_state
 from maxtext_vllm.adapters.vllm.worker.routed_experts import RoutedExperts
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.lora.unmerged import UnmergedLora
+from maxtext_vllm.model.vision.frames import Frame
 from maxtext_vllm.runtime.batching import SequenceChunk, padded
 from maxtext_vllm.runtime.compilation import aot
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
@@ -140,7 +142,9 @@ class MaxTextModelRunner:
             stop = start + scheduled.num_scheduled_tokens[id_] - room
             assert stop <= len(request.tokens), "scheduled past the request's last token"
             slot = slots.get(id_, -1)
-            chunk = SequenceChunk(request.tokens[start:stop], start, request.pages, slot)
+            spans = request.media.spans if request.media else None
+            tokens = request.tokens[start:stop]
+            chunk = SequenceChunk(tokens, start, request.pages, slot, spans=spans)
             own_drafts: list[int] = []
             if self.speculation:
                 chunk, own_drafts = self.speculation.with_drafts(id_, request, chunk, room)
@@ -150,10 +154,28 @@ class MaxTextModelRunner:
             if stop == len(request.tokens):
                 drafts[id_] = own_drafts
                 indices += range(end - 1 - len(own_drafts), end)
+        if self.executor.tower:
+            self._encode(scheduled.free_encoder_mm_hashes, chunks)
         if requests:
             outputs = self.executor.forward(list(chunks.values()), indices)
             self._started = _Started(scheduled, requests, starts, chunks, drafts, indices, outputs)
         return bool(requests)
+
+    def _encode(self, freed: Iterable[str], chunks: dict[str, SequenceChunk]) -> None:
+        """Encodes the images that the chunks have a part of, unless they are in the cache.
+
+        vLLM's list of those is not used: it counts one as encoded even if its request then failed.
+        """
+        tower, cache = self.executor.tower, self.executor.encoder_cache
+        assert tower and cache is not None
+        for key in freed:
+            cache.drop(key)
+        needed: dict[Hashable, list[Frame]] = {}
+        for id_, chunk in chunks.items():
+            if media := self._requests[id_].media:
+                spans = media.spans.within(chunk.start, chunk.start + len(chunk.token_ids))
+                needed |= {span.source: media.frames[span.source] for span in spans if span.grid}
+        tower.encode(cache, needed)
 
     def _can_run(self, request: Request) -> bool:
         return not (request.failure or (self.speculation and self.speculation.has_ended(request)))
@@ -215,13 +237,14 @@ class MaxTextModelRunner:
         params = new.sampling_params
         return Request(
             params,
-            [*new.prompt_token_ids],
+            prompt_tokens(new),
             pages,
             int(self._seeds.integers(2**63)) if params.seed is None else int(params.seed),
             self._vocab_size,
             self._reasoning,
             adapter=new.lora_request and new.lora_request.adapter,
             failure=new.lora_request and new.lora_request.failure,
+            media=Media.of(new, self.executor.limits.media),
         )
 
     def _forget_drafts(self, ids: Iterable[str]) -> None:

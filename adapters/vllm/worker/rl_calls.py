@@ -7,7 +7,11 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 
-from maxtext_vllm.adapters.vllm.config.loading import engine_reward_model, engine_weights
+from maxtext_vllm.adapters.vllm.config.loading import (
+    engine_reward_model,
+    engine_tower,
+    engine_weights,
+)
 from maxtext_vllm.adapters.vllm.config.model import config_values
 from maxtext_vllm.adapters.vllm.config.settings import engine_settings
 from maxtext_vllm.adapters.vllm.worker.lora import AdapterStore
@@ -16,6 +20,7 @@ from maxtext_vllm.adapters.vllm.worker.weight_updates import StagedWeights, Weig
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.compat.vllm.engine.failed_requests import blaming_the_caller
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.runtime.media.tower_runner import TowerRunner
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.runtime.offload import OffloadedWeights, free_devices
 from maxtext_vllm.source import Source
@@ -34,7 +39,7 @@ class RlCalls:
 
     def _start_rl_calls(self, source: Source) -> None:
         self._offloaded: OffloadedWeights | None = None
-        self._offloaded_draft: OffloadedWeights | None = None
+        self._kept_on_host: list[tuple[ModelRunner | TowerRunner, OffloadedWeights]] = []
         self._weights_asleep = False
         self.restart_requests = lambda: None
         self._update = WeightUpdate(self._executor)
@@ -76,8 +81,10 @@ class RlCalls:
         self.model_runner.finish_steps()
         self._offloaded = OffloadedWeights(self._executor) if level == 1 else None
         self._weights_asleep = True
-        if self._draft:  # No update brings its weights back.
-            self._offloaded_draft = OffloadedWeights(self._draft)
+        # No update brings a draft model's weights back, and a trainer's leaves out its tower.
+        for owner in self._draft, self._executor.tower:
+            if owner and owner.weights.complete:
+                self._kept_on_host.append((owner, OffloadedWeights(owner)))
         for runner in self._runners:
             free_devices(runner)
         if not self._executor.plan.on_cpu:
@@ -100,10 +107,10 @@ class RlCalls:
             if self._offloaded and not self._executor.weights.complete:
                 self._offloaded.restore(self._executor)
                 self.restart_requests()
-            if self._draft and self._offloaded_draft:
-                self._offloaded_draft.restore(self._draft)
+            for owner, offloaded in self._kept_on_host:
+                offloaded.restore(owner)
             self._offloaded = None
-            self._offloaded_draft = None
+            self._kept_on_host = []
             self._weights_asleep = False
         if not tags or "kv_cache" in tags:
             for runner in self._runners:
@@ -144,7 +151,9 @@ class RlCalls:
         """Reloads the weights that the engine started with."""
         self._require_weights_awake()
         if isinstance(self.model_runner, SyncingRunner):
-            self._replace(StagedWeights(engine_weights(self.vllm_config), self._executor))
+            source = engine_weights(self.vllm_config)
+            tower = engine_tower(self.vllm_config, source)
+            self._replace(StagedWeights(source, self._executor, tower=tower))
         elif not self._executor.weights.complete:
             source, _ = engine_reward_model(self.vllm_config)
             self._executor.weights.update(self._executor.prepare(source, progress=False))
@@ -156,5 +165,8 @@ class RlCalls:
     def _replace(self, weights: StagedWeights) -> None:
         try:
             self.model_runner.replace_weights(weights)
+            if weights.tower:
+                with no_ambient_mesh():
+                    self._executor.load_tower(weights.tower)
         finally:
             self.restart_requests()

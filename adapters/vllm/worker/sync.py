@@ -114,6 +114,8 @@ class SyncingRunner(MaxTextModelRunner):
                 executor.weights.free(source.paths)
                 raise
         self._synced = True
+        if executor.encoder_cache is not None:
+            executor.encoder_cache.clear()
         new_dtypes = _dtypes(executor.weights)
         changed = not same_model or any(new_dtypes[name] != old for name, old in old_dtypes.items())
         changed = changed or executor.limits.lora != old_slots

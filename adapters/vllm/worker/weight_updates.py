@@ -3,7 +3,8 @@
 All of it is read to the host and checked before any weight is replaced.
 """
 
-from collections.abc import Iterator, Mapping
+import dataclasses
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import read_config
 from maxtext_vllm.lora.unmerged import UnmergedLora, check_rest, room_for, summed
 from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.blocks.clipped import BOUNDS
+from maxtext_vllm.model.vision.architecture import TowerConfig
+from maxtext_vllm.model.vision.tower import TowerSource
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.source import Source, model_shapes, with_progress
 from maxtext_vllm.weights.hub import ModelFiles
@@ -24,25 +28,47 @@ from maxtext_vllm.weights.lora.adapter import Adapter, LowRank, Merged
 from maxtext_vllm.weights.lora.factor_file import UPDATE_KEY, read_factors
 from maxtext_vllm.weights.matching import require_match
 from maxtext_vllm.weights.maxtext import conventions
+from maxtext_vllm.weights.tower import open_tower
 
 _KEYS = ("path", "model_name", UPDATE_KEY, *sorted(LORA_SETTINGS))
+
+
+def _staged(tensors: Iterable[tuple[str, Any]], coded: Container[str] = ()) -> dict[str, Any]:
+    staged = {}
+    for path, tensor in tensors:
+        staged[path] = jax.tree.map(np.asarray, tensor)
+        if not np.isfinite(tensor.scales if path in coded else tensor).all():
+            raise WeightsError(f"{path} is not finite. Has the training diverged?")
+    return staged
+
+
+class StagedTower:
+    def __init__(self, source: TowerSource) -> None:
+        self.config = source.config
+        self._tensors = dict(source.tensors())
+        _staged(pair for pair in self._tensors.items() if not pair[0].endswith(BOUNDS))
+
+    def tensors(self) -> Iterator[tuple[str, Any]]:
+        return iter(self._tensors.items())
 
 
 class StagedWeights:
     """A `Source`, all of it in the host's memory. The `coded` matrices are as they were stored."""
 
     def __init__(
-        self, source: Source, executor: ModelRunner, lora: UnmergedLora | None = None
+        self,
+        source: Source,
+        executor: ModelRunner,
+        lora: UnmergedLora | None = None,
+        tower: TowerSource | None = None,
     ) -> None:
         self._lora = lora
         self.lora_limits = lora.limits if lora else None
         self.config = source.config
         self.coded = executor.coded_layouts(source)
-        self._tensors = {}
-        for path, tensor in with_progress(source, "", shown=False, coded=self.coded.keys()):
-            self._tensors[path] = jax.tree.map(np.asarray, tensor)
-            if not np.isfinite(tensor.scales if path in self.coded else tensor).all():
-                raise WeightsError(f"{path} is not finite. Has the training diverged?")
+        tensors = with_progress(source, "", shown=False, coded=self.coded.keys())
+        self._tensors = _staged(tensors, self.coded)
+        self.tower = StagedTower(tower) if tower else None
         self.paths = set(self._tensors)
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
@@ -53,7 +79,9 @@ class StagedWeights:
         return self._lora
 
 
-def _staged_with_lora_apart(source: Source, executor: ModelRunner) -> StagedWeights:
+def _staged_with_lora_apart(
+    source: Source, tower: TowerSource | None, executor: ModelRunner
+) -> StagedWeights:
     """Stages an update, and merges only as much of its LoRA as no slot can hold."""
     config = source.config
     adapters = []
@@ -67,11 +95,16 @@ def _staged_with_lora_apart(source: Source, executor: ModelRunner) -> StagedWeig
     held = {path: factors[path] for path in room.ranks} if room else {}
     if rest := {path: LowRank(*factors[path], 1.0) for path in factors.keys() - held.keys()}:
         source = Merged(source, Adapter("the update", config, rest))
-    return StagedWeights(source, executor, UnmergedLora(room, held) if room else None)
+    return StagedWeights(source, executor, UnmergedLora(room, held) if room else None, tower)
 
 
-def open_update(info: Any, values: Mapping[str, Any], engine: Config) -> Source:
-    """Opens the checkpoint that an update names. `values` are the served model's config.json."""
+def open_update(
+    info: Any, values: Mapping[str, Any], engine: Config, served: TowerConfig | None = None
+) -> tuple[Source, TowerSource | None]:
+    """Opens the checkpoint that an update names, and its tower if one is `served` and it has one.
+
+    `values` are the served model's config.json.
+    """
     if not isinstance(info, Mapping) or not isinstance(info.get("path"), str):
         raise ConfigError('update_info must be {"path": FOLDER}, a checkpoint of the whole model.')
     if unknown := info.keys() - set(_KEYS):
@@ -88,10 +121,20 @@ def open_update(info: Any, values: Mapping[str, Any], engine: Config) -> Source:
     elif files.find("config.json"):
         _require_same_model(read_config(files.config()), read_config(values), path)
         values = files.config()  # It says how these files are quantized.
-    source = open_weights(values, files, make_config(keys))
-    if factor_file is None:
-        return source
-    return Merged(source, read_factors(Path(str(factor_file)), source.config))
+    settings = make_config(keys)
+    source = open_weights(values, files, settings)
+    tower = open_tower(values, files, settings, source) if served else None
+    if tower and served and _as_published(tower.config) != _as_published(served):
+        raise WeightsError(f"{path} has another tower than the one served. Start a server with it.")
+    if factor_file is not None:
+        source = Merged(source, read_factors(Path(str(factor_file)), source.config))
+    return source, tower
+
+
+def _as_published(config: TowerConfig) -> TowerConfig:
+    """Returns the config without what differs between MaxText's form and transformers'."""
+    norm = dataclasses.replace(config.output_norm, offset=0.0)
+    return dataclasses.replace(config, output_norm=norm, projector_activation="gelu")
 
 
 def _require_same_model(given: ModelConfig, served: ModelConfig, path: str) -> None:
@@ -123,7 +166,14 @@ class WeightUpdate:
         self.abandon()
         if not ready:
             raise ConfigError("Call start_weight_update, then update_weights once.")
-        self._staged = _staged_with_lora_apart(open_update(info, values, engine), self._executor)
+        served = self._executor.tower
+        source, tower = open_update(info, values, engine, served.config if served else None)
+        if served and not tower and engine.load_format == "dummy":
+            raise WeightsError(
+                "The update has no vision tower, and the engine's is random. Send one, or start "
+                "the engine with --language-model-only."
+            )
+        self._staged = _staged_with_lora_apart(source, tower, self._executor)
         self._started = True
 
     def take(self) -> StagedWeights:

@@ -1,5 +1,6 @@
 """The vLLM worker: one process that loads the model onto JAX's devices and runs its steps."""
 
+import dataclasses
 import time
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from maxtext_vllm.adapters.vllm.config.gpus import share_of_pool
 from maxtext_vllm.adapters.vllm.config.loading import (
     engine_reward_model,
+    engine_tower,
     engine_weights,
     runner_settings,
 )
@@ -25,6 +27,7 @@ from maxtext_vllm.adapters.vllm.config.parallel import engine_mesh, mesh_over_ho
 from maxtext_vllm.adapters.vllm.distributed.agreement import describe_model
 from maxtext_vllm.adapters.vllm.distributed.meeting import HOSTS
 from maxtext_vllm.adapters.vllm.log import share_log
+from maxtext_vllm.adapters.vllm.media.limits import media_limits
 from maxtext_vllm.adapters.vllm.spec_decode.loading import load_draft, open_draft
 from maxtext_vllm.adapters.vllm.spec_decode.speculation import Speculation
 from maxtext_vllm.adapters.vllm.worker import cache_groups, routed_experts
@@ -37,8 +40,10 @@ from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.compat.vllm.engine.engine_core import announce_worker
 from maxtext_vllm.compat.vllm.engine.grouped_pages import PageGroups
 from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.vision.tower import TowerSource
 from maxtext_vllm.runtime.compilation.compile_cache import enable_compile_cache
 from maxtext_vllm.runtime.drafts.draft_runner import keeps_every_page
+from maxtext_vllm.runtime.media.embeddings import MediaLimits
 from maxtext_vllm.runtime.memory import kv_cache_bytes
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.runtime.sampling.sampler import LogprobOptions
@@ -50,6 +55,7 @@ class _Opened(NamedTuple):
     source: Source
     score_head: HeadLayers | None
     draft: Source | None
+    tower: TowerSource | None
 
 
 class MaxTextWorker(RlCalls, WorkerBase):
@@ -77,17 +83,19 @@ class MaxTextWorker(RlCalls, WorkerBase):
             source, head = engine_reward_model(self.vllm_config)
         else:
             source = given.source if given else engine_weights(self.vllm_config)
-        return _Opened(source, head, open_draft(self.vllm_config, source.config))
+        draft = open_draft(self.vllm_config, source.config)
+        return _Opened(source, head, draft, engine_tower(self.vllm_config, source))
 
     @no_ambient_mesh()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         if hosts := HOSTS.get():
-            source, head, draft = hosts.agree_on_model(
+            source, head, draft, tower = hosts.agree_on_model(
                 self._open, lambda opened: describe_model(self.vllm_config, opened.source)
             )
         else:
-            source, head, draft = self._open()
+            source, head, draft, tower = self._open()
         limits = self._limits(source.config, draft.config if draft else None)
+        media = media_limits(self.vllm_config, source.config, tower.config if tower else None)
         mode = self.model_config.logprobs_mode
         logprobs = LogprobOptions(
             max_logprobs=columns(self.model_config.max_logprobs, source.config.vocab.size),
@@ -97,11 +105,13 @@ class MaxTextWorker(RlCalls, WorkerBase):
         self._executor = ModelRunner.build(
             source,
             self._mesh,
-            limits,
+            dataclasses.replace(limits, media=media),
             runner_settings(self.vllm_config),
             logprobs=logprobs,
             progress=self.load_config.use_tqdm_on_load,
         )
+        if tower:
+            self._executor.load_tower(tower)
         cache_groups.prepare_scheduler(self.vllm_config, self._executor)
         self._draft = load_draft(self.vllm_config, draft, self._executor) if draft else None
         if head:
@@ -137,6 +147,10 @@ class MaxTextWorker(RlCalls, WorkerBase):
     @property
     def page_groups(self) -> PageGroups:
         return PageGroups(self._executor.plan.attention_groups, self._executor.page_size)
+
+    @property
+    def media_limits(self) -> MediaLimits | None:
+        return self._executor.limits.media
 
     def link(self, scheduler: Any) -> None:
         """Connects the worker to the scheduler, which calls this once it has been made.
@@ -217,14 +231,15 @@ class MaxTextWorker(RlCalls, WorkerBase):
         jax.block_until_ready(self._executor.kv_cache.pools)
 
     def reset_encoder_cache(self) -> None:
-        """Does nothing: there is no encoder. vLLM calls this whenever it clears its caches."""
+        if (cache := self._executor.encoder_cache) is not None:
+            cache.clear()
 
     def shutdown(self) -> None:
         for name in (
             "model_runner",
             "_executor",
             "_draft",
-            "_offloaded_draft",
+            "_kept_on_host",
             "_store",
             "_offloaded",
             "_update",

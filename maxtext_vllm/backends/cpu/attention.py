@@ -63,13 +63,14 @@ class CpuAttention:
         arrays = cache.keys, cache.values, cache.scales if self.quantized else jnp.zeros(0)
         results = [jax.ShapeDtypeStruct(q.shape, jnp.float32)]
         results += [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
-        aliases = {8 + index: 1 + index for index in range(3 if self.quantized else 2)}
+        aliases = {9 + index: 1 + index for index in range(3 if self.quantized else 2)}
         call = jax.ffi.ffi_call("maxtext_attention", results, input_output_aliases=aliases)
         output, keys, values, scales = call(
             *(x.astype(jnp.float32) for x in (q, k, v, new_scales, sinks)),
             batch.query_start_loc,
             batch.seq_lens,
             batch.block_tables,
+            jnp.zeros(0, jnp.int32) if batch.last_visible is None else batch.last_visible,
             *arrays,
             window=np.int64(config.window or 0),
             chunk=np.int64(config.chunk or 0),

@@ -92,7 +92,8 @@ class CpuBackend(Backend):
         cache: KVPages,
         batch: ForwardBatch,
     ) -> tuple[Array, KVPages] | None:
-        if isinstance(kernel, CpuAttention) and fused.can_position(config, projected, cache):
+        ours = isinstance(kernel, CpuAttention) and batch.rope_positions is None
+        if ours and fused.can_position(config, projected, cache):
             return fused.position_and_write(config, norm, projected, cache, batch)
         return None
 

@@ -195,7 +195,8 @@ class GpuAttention:
             scales=None if cache.scales is None else cache.scales.ravel(),
         )
         sinks = None if sinks is None else sinks.astype(jnp.float32)
-        inputs = items, q.reshape(-1, q.shape[-1]), sinks, batch.block_tables, flat_cache
+        queries = q.reshape(-1, q.shape[-1])
+        inputs = items, queries, sinks, batch.block_tables, batch.last_visible, flat_cache
         programs = (min(usual_tiles, max_tiles) + tiling.items) * shape.kv_heads
         output, partials, log_sums = attend(self.gpu, shape, programs, inputs, output, results)
         programs = len(merges.first_slot) * shape.kv_heads * (tiling.rows // shape.merged_rows)

@@ -124,6 +124,8 @@ def plan(
         num_rows=num_rows[sequence],
     )
     first_key, last_key = visible_range(tiles, group, config, tiling.rows)
+    if batch.last_visible is not None:
+        last_key = batch.last_visible[tiles.first_token + last_key - tiles.context]
     if shape.past_only:
         first_key, last_key = first_visible(config, tiles.context), tiles.context
     first_block = first_key // tiling.keys
@@ -154,7 +156,7 @@ def plan(
 def visible_range(
     tiles: Tiles, group: int, config: AttentionConfig, rows: int
 ) -> tuple[Array, Array]:
-    """Returns the positions of the first and last keys that any of a tile's rows sees."""
+    """Returns the positions of the first and last keys that a tile's rows see, if causal."""
     last_row = jnp.minimum(tiles.first_row + rows, tiles.num_rows) - 1
     last_key = tiles.context + jax.lax.div(last_row, jnp.int32(group))
     first_query = tiles.context + jax.lax.div(tiles.first_row, jnp.int32(group))

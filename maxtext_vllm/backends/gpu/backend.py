@@ -180,6 +180,8 @@ class GpuBackend(Backend):
             kernel.quantized == "fp8" and not self.gpu.has_fp8
         ):
             return None
+        if config.rope.axes_apart:
+            return None
         return self._triton(
             "RoPE and the cache's write",
             projected.q.dtype,

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 from contextlib import AbstractContextManager
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jaxtyping import Array
 from tpu_inference.kernels.ragged_paged_attention.v3 import kernel, kernel_hd64
 
 from maxtext_vllm.backends.paged import KVPages, write_tokens
+from maxtext_vllm.backends.xla.attention import ACCELERATOR_TILES, XlaAttention
 from maxtext_vllm.compat.tpu_inference import attention as tpu_attention
 from maxtext_vllm.model.architecture import AttentionConfig
 from maxtext_vllm.model.batch import ForwardBatch
@@ -36,6 +38,21 @@ def exact_products(dtype: jnp.dtype) -> AbstractContextManager[None]:
     return jax.default_matmul_precision("highest" if dtype == jnp.float32 else None)
 
 
+def _module(config: AttentionConfig) -> Any:
+    return kernel_hd64 if config.head_dim == 64 else kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class _XlaOnKernelsPages(XlaAttention):
+    """Serves a pass in which an image's tokens see each other. The kernel has no such mask."""
+
+    def decode(self, config: AttentionConfig, stored: KVPages, dtype: jnp.dtype) -> KVPages:
+        rows, tile = stored.keys.shape[:2]
+        width = 64 if config.head_dim == 64 else stored.keys.shape[-1]
+        both = stored.keys.reshape(rows, tile, -1, width)[:, :, : 2 * config.kv_heads]
+        return KVPages(both[:, :, 0::2, : config.head_dim], both[:, :, 1::2, : config.head_dim])
+
+
 @dataclasses.dataclass(frozen=True)
 class TpuAttention:
     """Paged attention on a TPU. Heads of size 64 have their own kernel and cache layout."""
@@ -45,8 +62,7 @@ class TpuAttention:
     writes_first = False
 
     def page(self, config: AttentionConfig, dtype: jnp.dtype) -> KVPages:
-        module = kernel_hd64 if config.head_dim == 64 else kernel
-        shape = module.get_kv_cache_shape(
+        shape = _module(config).get_kv_cache_shape(
             1, self.page_size, config.kv_heads, config.head_dim, dtype
         )
         return KVPages(jax.ShapeDtypeStruct(shape[1:], dtype))
@@ -61,6 +77,12 @@ class TpuAttention:
         cache: KVPages,
         batch: ForwardBatch,
     ) -> tuple[Array, KVPages]:
+        if batch.last_visible is not None:
+            if k is not None:
+                merged = KVPages(_module(config).merge_kv(k, v))
+                cache = write_tokens(cache, merged, batch, self.page_size)
+            plain = _XlaOnKernelsPages(self.page_size, *ACCELERATOR_TILES)
+            return plain(config, q, None, None, sinks, cache, batch)
         if config.head_dim == 64:
             attend = functools.partial(
                 kernel_hd64.ragged_paged_attention_hd64, attention_sink=sinks

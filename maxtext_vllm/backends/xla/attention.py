@@ -27,6 +27,8 @@ from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.quant.eight_bit import STORED, EightBit, numbers
 from maxtext_vllm.utils.integers import cdiv
 
+ACCELERATOR_TILES = 64, 512, 512
+
 
 @dataclasses.dataclass(frozen=True)
 class XlaAttention:
@@ -121,6 +123,8 @@ class XlaAttention:
         tile = pages_per_tile * self.page_size
         oldest = first_visible(config, jnp.maximum(positions, 0))
         first = oldest[:, 0] // tile
+        if batch.last_visible is not None:
+            positions = jnp.where(tokens < len(q), batch.last_visible[tokens], -1)
         last = positions.max(axis=1)
 
         def absorb(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

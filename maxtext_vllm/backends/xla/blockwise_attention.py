@@ -55,7 +55,8 @@ def blockwise_attention(
 
 def _visible(batch: DenseBatch, window: int | None, queries: Int[Array, " block"]) -> Array:
     """Returns the rows of `visible_keys` for these queries."""
-    visible = (queries[:, None] >= jnp.arange(batch.positions.shape[1]))[None]
+    last = queries[None] if batch.last_visible is None else batch.last_visible[:, queries]
+    visible = last[..., None] >= jnp.arange(batch.positions.shape[1])
     if batch.segment_ids is not None:
         visible &= batch.segment_ids[:, queries, None] == batch.segment_ids[:, None]
     if batch.mask is not None:

@@ -18,7 +18,8 @@ def scale_scores(config: AttentionConfig, scores: Array) -> Array:
 
 def visible_keys(batch: DenseBatch, window: int | None) -> Bool[Array, "#batch length length"]:
     order = jnp.arange(batch.positions.shape[1])
-    visible = (order[:, None] >= order)[None]
+    last = order[None] if batch.last_visible is None else batch.last_visible
+    visible = last[..., None] >= order
     if batch.segment_ids is not None:
         visible &= batch.segment_ids[:, :, None] == batch.segment_ids[:, None, :]
     if batch.mask is not None:

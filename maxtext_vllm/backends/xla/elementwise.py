@@ -20,17 +20,32 @@ def rms_norm(
     return (normalized(x, config.epsilon) * gains).astype(x.dtype)
 
 
-def gated(activation: Activation, gate: Array, up: Array) -> Array:
-    """Returns the activation of `gate` multiplied by `up`, in float32."""
-    gate = gate.astype(jnp.float32)
-    up = up.astype(jnp.float32)
+def layer_norm(
+    config: Norm, x: Float[Array, "... size"], scale: Array, bias: Array
+) -> Float[Array, "... size"]:
+    wide = x.astype(jnp.float32)
+    centered = wide - wide.mean(axis=-1, keepdims=True)
+    return (normalized(centered, config.epsilon) * scale + bias).astype(x.dtype)
+
+
+def activated(activation: Activation, x: Array) -> Array:
+    """Returns the activation of `x`, in float32."""
+    x = x.astype(jnp.float32)
     match activation:
         case "silu":
-            return jax.nn.silu(gate) * up
+            return jax.nn.silu(x)
         case "gelu" | "gelu_tanh":
-            return jax.nn.gelu(gate, approximate=activation == "gelu_tanh") * up
+            return jax.nn.gelu(x, approximate=activation == "gelu_tanh")
         case "relu":
-            return jax.nn.relu(gate) * up
+            return jax.nn.relu(x)
         case ClampedSwiglu(alpha, limit):
-            gate = jnp.minimum(gate, limit)
-            return gate * jax.nn.sigmoid(alpha * gate) * (jnp.clip(up, -limit, limit) + 1)
+            x = jnp.minimum(x, limit)
+            return x * jax.nn.sigmoid(alpha * x)
+
+
+def gated(activation: Activation, gate: Array, up: Array) -> Array:
+    """Returns the activation of `gate` multiplied by `up`, in float32."""
+    up = up.astype(jnp.float32)
+    if isinstance(activation, ClampedSwiglu):
+        up = jnp.clip(up, -activation.limit, activation.limit) + 1
+    return activated(activation, gate) * up

@@ -25,7 +25,11 @@ class Heads(NamedTuple):
 
 
 def positioned(
-    config: AttentionConfig, norm: Norm, heads: Heads, positions: Int[Array, "*tokens"]
+    config: AttentionConfig,
+    norm: Norm,
+    heads: Heads,
+    positions: Int[Array, "*tokens"],
+    rope_positions: Int[Array, "*tokens pairs"] | None = None,
 ) -> Heads:
     """Applies the norms and RoPE."""
 
@@ -33,7 +37,8 @@ def positioned(
         return normalized(x, norm.epsilon).astype(x.dtype)
 
     def turned(x: Array, scale: Array | None) -> Array:
-        x = rotate(x if scale is None else rms_norm(norm, x, scale), positions, config.rope)
+        normed = x if scale is None else rms_norm(norm, x, scale)
+        x = rotate(normed, positions, config.rope, rope_positions)
         return unit(x) if config.unit_qk else x
 
     q = turned(heads.q[..., : config.head_dim], heads.query_scale)

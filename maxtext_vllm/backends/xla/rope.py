@@ -1,5 +1,6 @@
 """Rotary position embedding. Angles are float32 whatever the activations are."""
 
+import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ from maxtext_vllm.model.architecture import Llama3Scaling, Rope, YarnScaling
 
 def frequencies(rope: Rope, dim: int) -> np.ndarray:
     """Returns each pair's radians per position. Long-context scalings slow the low frequencies."""
+    if rope.axes > 1:
+        return np.tile(frequencies(dataclasses.replace(rope, axes=1), dim // rope.axes), rope.axes)
     plain = rope.theta ** (-np.arange(0, dim, 2) / dim) / rope.linear_factor
     plain[int(rope.turning * dim // 2) :] = 0
     match scaling := rope.scaling:
@@ -34,19 +37,28 @@ def frequencies(rope: Rope, dim: int) -> np.ndarray:
 
 
 def rotate(
-    x: Float[Array, "*tokens heads dim"], positions: Int[Array, "*tokens"], rope: Rope
+    x: Float[Array, "*tokens heads dim"],
+    positions: Int[Array, "*tokens"],
+    rope: Rope,
+    by_pair: Int[Array, "*tokens pairs"] | None = None,
 ) -> Float[Array, "*tokens heads dim"]:
+    """Applies RoPE. `by_pair` has a position for each pair of columns, in place of `positions`."""
     width = int(x.shape[-1] * rope.fraction)
-    if width == x.shape[-1]:
-        return _rotate_all(x, positions, rope)
     if not width:
         return x
-    return jnp.concatenate([_rotate_all(x[..., :width], positions, rope), x[..., width:]], axis=-1)
+    turned = _turned(x[..., :width], *cos_and_sin(positions, rope, width, by_pair), rope)
+    return turned if width == x.shape[-1] else jnp.concatenate([turned, x[..., width:]], axis=-1)
 
 
-def cos_and_sin(positions: Int[Array, "*tokens"], rope: Rope, dim: int) -> tuple[Array, Array]:
+def cos_and_sin(
+    positions: Int[Array, "*tokens"],
+    rope: Rope,
+    dim: int,
+    by_pair: Int[Array, "*tokens pairs"] | None = None,
+) -> tuple[Array, Array]:
     """Returns `[*tokens, dim / 2]` of each, times the scaling's amplitude."""
-    angles = positions[..., None].astype(jnp.float32) * frequencies(rope, dim)
+    each = positions[..., None] if by_pair is None else by_pair
+    angles = each.astype(jnp.float32) * frequencies(rope, dim)
     return jnp.cos(angles) * amplitude(rope), jnp.sin(angles) * amplitude(rope)
 
 
@@ -54,8 +66,10 @@ def amplitude(rope: Rope) -> float:
     return rope.scaling.amplitude if isinstance(rope.scaling, YarnScaling) else 1.0
 
 
-def _rotate_all(x: Array, positions: Array, rope: Rope) -> Array:
-    cos, sin = cos_and_sin(positions[..., None], rope, x.shape[-1])
-    a, b = (x[..., 0::2], x[..., 1::2]) if rope.interleaved else jnp.split(x, 2, axis=-1)
+def _turned(x: Array, cos: Array, sin: Array, rope: Rope) -> Array:
+    runs, cos, sin = x, cos[..., None, :], sin[..., None, :]
+    if rope.axes_apart:
+        runs, cos, sin = (each.reshape(*each.shape[:-1], rope.axes, -1) for each in (x, cos, sin))
+    a, b = (runs[..., 0::2], runs[..., 1::2]) if rope.interleaved else jnp.split(runs, 2, axis=-1)
     pairs = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if rope.interleaved else -2)
     return pairs.reshape(x.shape).astype(x.dtype)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from maxtext_vllm.families.common.fields import Fields
 from maxtext_vllm.families.common.shapes import LayerShapes, Sizes, layer_sizes
 from maxtext_vllm.families.common.tensors import Renames, Table
+from maxtext_vllm.families.common.wrappers import Wrapper
 from maxtext_vllm.model.architecture import AttentionConfig, ModelConfig
 
 ANY_NAME = ".+"
@@ -144,8 +145,8 @@ class Family:
     """Patterns for stored tensors that transformers' text model does not read either."""
     mtp_tensors: Callable[[ModelConfig], Renames] | None = None
     """Gives the first MTP layer's tensors the names of a model that has only that layer."""
-    multimodal_type: str | None = None
-    """The `model_type` of a multimodal model that holds this one under `text_config`."""
+    wrappers: tuple[Wrapper, ...] = ()
+    """The multimodal models that have this one as their decoder."""
     aliases: tuple[str, ...] = ()
     """Other values of `model_type` for the same maths."""
     renamed_tensors: Mapping[str, str] = dataclasses.field(default_factory=dict)

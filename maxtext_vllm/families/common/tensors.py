@@ -18,6 +18,12 @@ class Form(enum.Enum):
     REVERSED = "the array with its axes in the opposite order"
     QKV_AND_Z = "two matrices [outputs, inputs], whose rows we have in groups for each key head"
     B_AND_A = "two more such matrices"
+    PATCHES = "a convolution's [outputs, channels, *sizes], of a kernel [*sizes, channels, outputs]"
+    SWAPPED = "the array with its first two axes exchanged"
+    SCALAR = "one number"
+    QUERIES = "the first third of the outputs, of a matrix [outputs, inputs] or of a bias"
+    KEYS = "the second third"
+    VALUES = "the last third"
 
 
 # By our path within a layer, which may start with a field of `LayerNames`. Two names have a "|".

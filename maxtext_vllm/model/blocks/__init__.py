@@ -2,6 +2,7 @@
 
 from maxtext_vllm.model.architecture import LayerConfig
 from maxtext_vllm.model.blocks.block import Block
+from maxtext_vllm.model.blocks.clipped import ClippedBlock
 from maxtext_vllm.model.blocks.draft_heads import Eagle3Block, MtpBlock
 from maxtext_vllm.model.blocks.gemma4 import Gemma4Block, has_gemma4_parts
 
@@ -10,4 +11,6 @@ def make_block(*layers: LayerConfig) -> Block:
     """Returns the block that holds these layers, which are all of one kind."""
     if head := layers[0].draft_head:
         return {"eagle3": Eagle3Block, "mtp": MtpBlock}[head.kind](*layers)
+    if layers[0].clipped:
+        return ClippedBlock(*layers)
     return Gemma4Block(*layers) if has_gemma4_parts(layers[0]) else Block(*layers)

@@ -11,9 +11,9 @@ from maxtext_vllm.model.architecture import DeltaNetConfig, LayerConfig, MlpConf
 from maxtext_vllm.model.layers.attention import Attention, LatentAttention
 from maxtext_vllm.model.layers.context import ForwardContext
 from maxtext_vllm.model.layers.delta_net import DeltaNet
-from maxtext_vllm.model.layers.mlp import Mlp
+from maxtext_vllm.model.layers.mlp import Mlp, PlainMlp
 from maxtext_vllm.model.layers.moe import Moe
-from maxtext_vllm.model.layers.norm import RMSNorm
+from maxtext_vllm.model.layers.norm import LayerNorm, RMSNorm
 from maxtext_vllm.model.layers.shared_experts import MoeWithGatedShared, MoeWithShared, NormedMoe
 
 
@@ -22,7 +22,7 @@ class Carry(NamedTuple):
 
     hidden: Float[Array, "*tokens embed"]
     layer_input: Float[Array, "*tokens width"] | None = None
-    """For this block alone: its own embedding of each token, or a draft head's features."""
+    """For this block alone: its own embedding of each token, or features of a draft or an image."""
     update: Float[Array, "*tokens embed"] | None = None
     """What is still to be added to `hidden`, so that the next block's norm can do it."""
 
@@ -39,8 +39,9 @@ class Block(nnx.Module):
             setattr(self, names.attention, _mixer(layer))
             setattr(self, names.mlp, _mlp(layer))
             inputs = names.attention_norm, names.mlp_norm
+            norm = LayerNorm if layer.norm.centered else RMSNorm
             for name in filter(None, (*inputs, names.attention_output_norm, names.mlp_output_norm)):
-                setattr(self, name, RMSNorm(layer.embed_dim, layer.norm))
+                setattr(self, name, norm(layer.embed_dim, layer.norm))
 
     def __call__(
         self, layer: LayerConfig, carry: Carry, cache: KVPages | None, context: ForwardContext
@@ -59,8 +60,8 @@ class Block(nnx.Module):
     def _add_and_norm(
         self, name: str | None, carry: Carry, context: ForwardContext
     ) -> tuple[Array, Array]:
-        if name and carry.update is not None and context.fuses_residual:
-            norm = getattr(self, name)
+        norm = getattr(self, name) if name else None
+        if isinstance(norm, RMSNorm) and carry.update is not None and context.fuses_residual:
             return context.backend.add_and_norm(
                 norm.config, carry.hidden, carry.update, norm.scale[...]
             )
@@ -79,7 +80,12 @@ class Block(nnx.Module):
         return getattr(self, layer.names.mlp)(x, context)
 
     def _leave(self, layer: LayerConfig, carry: Carry, context: ForwardContext) -> Carry:
-        """Returns the layer's output, given the residual stream."""
+        """Returns the layer's output, given the residual stream.
+
+        Its own input is Qwen3-VL's deepstack: features from within the tower, which are added.
+        """
+        if carry.layer_input is not None and not layer.draft_head:
+            return Carry(carry.total() + carry.layer_input)
         return carry._replace(layer_input=None) if context.fuses_residual else Carry(carry.total())
 
 
@@ -99,7 +105,7 @@ def apply_layers[Cache, Batch](
     caches: Sequence[Cache],
     places: Sequence[int],
     batches: Sequence[Batch],
-    layer_inputs: Sequence[Array] = (),
+    layer_inputs: Sequence[Array | None] = (),
     hidden_states: list[Array] | None = None,
 ) -> tuple[Carry, list[Cache]]:
     """Runs the layers in order, for training and serving. `hidden_states` gets each one's output.
@@ -130,7 +136,7 @@ def _mixer(layer: LayerConfig) -> nnx.Module:
 def _mlp(layer: LayerConfig) -> nnx.Module:
     mlp = layer.mlp
     if isinstance(mlp, MlpConfig):
-        return Mlp(layer.embed_dim, mlp)
+        return (Mlp if mlp.gated else PlainMlp)(layer.embed_dim, mlp)
     if not mlp.shared:
         return Moe(layer.embed_dim, mlp)
     if mlp.sharing == "normed":

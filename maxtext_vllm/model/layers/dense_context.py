@@ -1,12 +1,14 @@
 """The `ForwardContext` of the dense pass, which trains."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from maxtext_vllm.backends.base import Backend
+from maxtext_vllm.backends.flash import attend_with
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights
 from maxtext_vllm.backends.residuals import saved
@@ -43,7 +45,7 @@ class DenseContext:
     def position(
         self, config: AttentionConfig, norm: Norm, heads: Heads, cache: KVPages | None
     ) -> tuple[Heads, KVPages | None]:
-        return positioned(config, norm, heads, self.positions), cache
+        return positioned(config, norm, heads, self.positions, self.batch.rope_positions), cache
 
     def attend(
         self,
@@ -56,7 +58,12 @@ class DenseContext:
     ) -> tuple[Array, KVPages | None]:
         kv = cache or KVPages(k, v)
         batch = _within_chunks(self.batch, config.chunk) if config.chunk else self.batch
-        output = self.backend.dense_attention(config, q, kv.keys, kv.values, sinks, batch)
+        attend = self.backend.dense_attention
+        if config.two_way and batch.last_visible is not None:  # Every flash kernel is causal.
+            attend = functools.partial(attend_with, None)
+        else:
+            batch = batch._replace(last_visible=None)
+        output = attend(config, q, kv.keys, kv.values, sinks, batch._replace(rope_positions=None))
         return output, kv if config.shared_kv else None
 
     def attend_latent(

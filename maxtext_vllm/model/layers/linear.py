@@ -43,6 +43,8 @@ class AdaptedKernel(NamedTuple):
 class Dense(nnx.Module):
     """MaxText's `DenseGeneral`: the kernel's input axes come first."""
 
+    fuses = True  # Whether its product may be taken together with others of the same input.
+
     def __init__(
         self, inputs: tuple[int, ...], outputs: tuple[int, ...], axes: Axes, *, bias: bool = False
     ) -> None:
@@ -101,6 +103,8 @@ def project(x: Array, layers: Sequence[Dense], num_tokens: Array | None) -> list
     kernel = layers[0].kernel.get_value()
     if not isinstance(kernel, ServingMatrix):
         return [layer(x, in_float32=_keeps_float32()) for layer in layers]
+    if not layers[0].fuses:
+        return [layer(x, num_tokens) for layer in layers]
     products = _served_products(x, kernel, layers, num_tokens, in_float32=False)
     return [layer.add_bias(y) for layer, y in zip(layers, products, strict=True)]
 

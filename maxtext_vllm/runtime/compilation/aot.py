@@ -18,9 +18,11 @@ from maxtext_vllm.utils import host
 type Traced = jax.stages.Traced
 
 
-def trace_forward(runner: ModelRunner, size: int, num_pages: int, lora: bool = False) -> Traced:
+def trace_forward(
+    runner: ModelRunner, size: int, num_pages: int, lora: bool = False, media: bool = False
+) -> Traced:
     """Traces a pass of `size` tokens, as one program."""
-    inputs = _empty_inputs(runner, size, lora)
+    inputs = _empty_inputs(runner, size, lora, media)
     caches = runner.kv_cache.pools or runner.kv_cache.shapes(num_pages)
     tables = _replicated(runner, runner.block_tables.shape, jnp.int32)
     weights = runner.weights.outer, runner.layer_weights(inputs)
@@ -82,6 +84,12 @@ def temporary_bytes(program: Any) -> int:
 def warm_up(runner: ModelRunner) -> list[Logits]:
     """Runs every program once, on empty batches. Gives logits of each size."""
     runner.kv_cache.ensure_allocated()
+    if (cache := runner.encoder_cache) is not None:
+        cache.ensure_allocated()
+        for size in runner.token_buckets.sizes:
+            cache.write_scratch(np.zeros((size, cache.config.width), runner.dtype))
+        if runner.tower:
+            runner.tower.warm_up(cache)
     if runner.backend.fuses_step:
         compile_all(_trace_everything(runner))
     output = warm_up_passes(runner)
@@ -95,26 +103,30 @@ def warm_up(runner: ModelRunner) -> list[Logits]:
 
 def warm_up_passes(runner: ModelRunner) -> PassOutput:
     """Runs every program once but the head and the sampler, and returns the last pass's output."""
-    for size, lora in _passes(runner):
-        inputs = _empty_inputs(runner, size, lora)
+    for size, lora, media in _passes(runner):
+        inputs = _empty_inputs(runner, size, lora, media)
         stages = None
         if not runner.backend.fuses_step:
-            stages = runner.programs.distinct_stages(size, runner.layer_weights(inputs))
+            deepstack = inputs.given.config.deepstack if inputs.given else 0
+            stages = runner.programs.distinct_stages(size, runner.layer_weights(inputs), deepstack)
         output = runner.run_pass(inputs, stages)._replace(num_tokens=1)
         jax.block_until_ready(list(runner.hidden_rows([output], [0])))
     return output
 
 
-def _passes(runner: ModelRunner) -> list[tuple[int, bool]]:
-    """Returns each pass size without LoRA and with it, as far as the runner serves each."""
+def _passes(runner: ModelRunner) -> list[tuple[int, bool, bool]]:
+    """Returns each pass size without and with LoRA, and embeddings, as far as they are served."""
     kinds = [False]
     if lora := runner.limits.lora:
         kinds = [False, True] if lora.serves_base else [True]
-    return list(itertools.product(runner.token_buckets.sizes, kinds))
+    media = [False, True] if runner.limits.media else [False]
+    return list(itertools.product(runner.token_buckets.sizes, kinds, media))
 
 
-def _empty_inputs(runner: ModelRunner, size: int, lora: bool) -> StepInputs:
+def _empty_inputs(runner: ModelRunner, size: int, lora: bool, media: bool) -> StepInputs:
     inputs = runner.step_inputs(size)._replace(features=no_features(runner, size))
+    if media and runner.encoder_cache is not None:
+        inputs = runner.encoder_cache.with_empty_media(inputs)
     slots: Any = padded([], size, -1) if lora else None
     return inputs._replace(batch=inputs.batch._replace(lora_slots=slots))
 
@@ -131,8 +143,8 @@ def no_features(runner: ModelRunner, size: int) -> Any:
 
 
 def _trace_everything(runner: ModelRunner) -> Iterator[Traced]:
-    for size, lora in reversed(_passes(runner)):
-        yield trace_forward(runner, size, runner.kv_cache.num_pages, lora)
+    for size, *kinds in reversed(_passes(runner)):
+        yield trace_forward(runner, size, runner.kv_cache.num_pages, *kinds)
     for rows in runner.row_buckets.sizes:
         yield trace_head(runner, rows)
         yield from trace_samplers(runner, rows)

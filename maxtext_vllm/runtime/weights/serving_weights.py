@@ -108,11 +108,10 @@ class ServingWeights:
     """
 
     def __init__(self, preparer: WeightPreparer) -> None:
-        config = preparer.config
         self._preparer = preparer
         self._methods: dict[str, LinearMethod] = {}  # They outlast a sleep.
         self.outer: Weights = {}
-        self.layers: list[Weights] = [_FlatWeights({}) for _ in config.layers]
+        self.layers: list[Weights] = [_FlatWeights({}) for _ in range(preparer.depth)]
         self._homes: dict[str, tuple[Weights, str]] = {
             spec.name: (self.outer, spec.name) for spec in preparer.specs.values()
         }

@@ -85,10 +85,12 @@ def serving_specs(module: nnx.Module) -> dict[str, ServingSpec]:
     for keys, child in nnx.iter_modules(module):
         for matrices in getattr(child, "matrices", ()):
             paths = tuple("/".join([*map(str, keys), path]) for path in matrices.paths)
-            axes = declared[paths[0]].logical_axes
-            depth = int(matrices.grouped)
-            flat_axes = *axes[: depth + 1], axes[depth + matrices.input_axes]
-            specs |= dict.fromkeys(paths, ServingSpec(paths, flat_axes, matrices))
+            fuses = getattr(getattr(child, matrices.paths[0].split("/")[0]), "fuses", True)
+            for together in [paths] if fuses else [(path,) for path in paths]:
+                axes = declared[together[0]].logical_axes
+                depth = int(matrices.grouped)
+                flat_axes = *axes[: depth + 1], axes[depth + matrices.input_axes]
+                specs |= dict.fromkeys(together, ServingSpec(together, flat_axes, matrices))
     return specs
 
 
@@ -107,23 +109,29 @@ class WeightPreparer:
         self, config: ModelConfig, mesh: Mesh, settings: Config, *, dp_attention: bool = False
     ) -> None:
         self.config = config
-        self.settings = settings
-        self.plan = ShardingPlan.of(config, mesh, dp_attention)
+        self._set_module(Transformer(config), ShardingPlan.of(config, mesh, dp_attention), settings)
         if settings.enable_dp_attention and mesh.size > 1 and self.plan.attention_groups == 1:
             logger.warning(
                 "enable_dp_attention changes nothing here. It needs maxtext-vllm's own vLLM "
                 "worker, a model with no recurrent layers, and devices that would otherwise hold "
                 "copies of every layer's KV cache."
             )
-        self.dtype = jnp.dtype(settings.dtype or default_dtype(mesh.devices.flat[0]))
+
+    def _set_module(self, model: nnx.Module, plan: ShardingPlan, settings: Config) -> None:
+        self.settings = settings
+        self.plan = plan
+        self.dtype = jnp.dtype(settings.dtype or default_dtype(plan.mesh.devices.flat[0]))
         self.weight_dtype = jnp.dtype(settings.weight_dtype or self.dtype)
-        self.backend = serving_backend(mesh, self.dtype)
+        self.backend = serving_backend(plan.mesh, self.dtype)
         self.method = self.backend.linear_method(
             settings.quantization == "int8", bool(settings.quantize_activations)
         )
-        model = Transformer(config)
         self.declared = weights(model)
         self.specs = serving_specs(model)
+
+    @property
+    def depth(self) -> int:
+        return len(self.config.layers)
 
     def layer_specs(self, index: int) -> dict[str, ServingSpec]:
         """Returns one layer's specs, by their names within it."""

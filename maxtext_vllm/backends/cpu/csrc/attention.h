@@ -23,6 +23,7 @@ struct PagedAttention {
   int64_t window, chunk;
   float scale, soft_cap;
   bool writes;
+  const int32_t* last_visible;  // Null if each token sees up to its own position.
 
   int64_t group() const { return heads / kv_heads; }
   int64_t Position(int64_t seq, int64_t token) const {
@@ -53,6 +54,11 @@ struct PagedAttention {
       const int64_t count = starts[seq + 1] - starts[seq], used = CeilDiv(lengths[seq], page_size);
       if (count < 0 || starts[seq + 1] > tokens || count > lengths[seq] || used > table_width) {
         return false;
+      }
+      for (int64_t token = starts[seq]; last_visible && token < starts[seq + 1]; ++token) {
+        const int64_t least = token > starts[seq] ? last_visible[token - 1] : 0;
+        if (last_visible[token] < std::max(least, Position(seq, token))) return false;
+        if (last_visible[token] >= lengths[seq]) return false;
       }
       const int32_t* row = table + seq * table_width;
       if (std::any_of(row, row + used, [&](int32_t p) { return p < 0 || p >= pages; })) return false;
@@ -211,13 +217,14 @@ struct PagedAttention {
 
   void Attend(const Tile& tile, int64_t head) const {
     const int64_t each = tile.rows / tile.together;
-    int64_t position[kRows], row[kRows], end = 0;
+    int64_t position[kRows], stop[kRows], row[kRows], end = 0;
     for (int r = 0; r < tile.rows; ++r) {
       const int64_t seq = tile.seq + r / each, index = tile.first_row + r % each;
       const int64_t token = starts[seq] + index / group();
       position[r] = Position(seq, token);
       row[r] = token * heads + head * group() + index % group();
-      end = std::max(end, position[r] + 1);
+      stop[r] = (last_visible ? last_visible[token] : position[r]) + 1;
+      end = std::max(end, stop[r]);
     }
     const int64_t oldest = Oldest(position[0]), begin = oldest & -2 * kRun;
     const int64_t width = CeilDiv(end - begin, 2 * kRun) * (2 * kRun);
@@ -239,14 +246,14 @@ struct PagedAttention {
       };
       if (tile.shared) part(0, tile.rows, from, tile.shared);
       for (int64_t r = 0; r < tile.rows; r += each) {
-        part(r, each, std::max(from, tile.shared), position[r + each - 1] + 1);
+        part(r, each, std::max(from, tile.shared), stop[r + each - 1]);
       }
     };
     over_positions(begin, [&](auto R, int64_t seq, auto... rest) { Score<R>(seq, head, rest...); });
     float total[kRows];
     for (int r = 0; r < tile.rows; ++r) {
       total[r] = Softmax(scores + r * kRun, width, Oldest(position[r]) - begin,
-                         position[r] + 1 - begin, sinks[row[r] % heads]);
+                         stop[r] - begin, sinks[row[r] % heads]);
     }
     std::fill_n(mixed, tile.rows * padded_dim, 0.0f);
     over_positions(oldest, [&](auto R, int64_t seq, auto... rest) { Mix<R>(seq, head, rest...); });

@@ -135,9 +135,9 @@ ffi::Error Lora(F32 x, S32 slots, ffi::RemainingArgs operands, ffi::RemainingRet
 
 // The pool's three arrays are aliased to the last three results, and are changed through those.
 ffi::Error Attention(F32 q, F32 k, F32 v, F32 new_scales, F32 sinks, S32 starts, S32 lengths,
-                     S32 table, Any, Any, F32, ffi::Result<F32> out, ffi::Result<Any> keys,
-                     ffi::Result<Any> values, ffi::Result<F32> scales, int64_t window,
-                     int64_t chunk, float scale, float soft_cap) {
+                     S32 table, S32 last_visible, Any, Any, F32, ffi::Result<F32> out,
+                     ffi::Result<Any> keys, ffi::Result<Any> values, ffi::Result<F32> scales,
+                     int64_t window, int64_t chunk, float scale, float soft_cap) {
   const auto run = [&](auto element) {
     using C = decltype(element);
     const PagedAttention<C> attention{
@@ -146,7 +146,8 @@ ffi::Error Attention(F32 q, F32 k, F32 v, F32 new_scales, F32 sinks, S32 starts,
         scales->typed_data(), starts.typed_data(), lengths.typed_data(), table.typed_data(),
         out->typed_data(), q.dimensions()[0], table.dimensions()[0], table.dimensions()[1],
         q.dimensions()[1], k.dimensions()[1], q.dimensions()[2], values->dimensions()[3],
-        values->dimensions()[2], window, chunk, scale, soft_cap, k.element_count() > 0};
+        values->dimensions()[2], window, chunk, scale, soft_cap, k.element_count() > 0,
+        last_visible.element_count() ? last_visible.typed_data() : nullptr};
     if (!attention.InBounds(keys->dimensions()[0])) {
       return ffi::Error::InvalidArgument("the batch points outside its tokens or the KV pool");
     }
@@ -258,7 +259,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     maxtext_attention, Attention,
     ffi::Ffi::Bind()
         .Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
-        .Arg<S32>().Arg<S32>().Arg<S32>().Arg<Any>().Arg<Any>().Arg<F32>()
+        .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<Any>().Arg<Any>().Arg<F32>()
         .Ret<F32>().Ret<Any>().Ret<Any>().Ret<F32>()
         .Attr<int64_t>("window").Attr<int64_t>("chunk")
         .Attr<float>("scale").Attr<float>("soft_cap"));

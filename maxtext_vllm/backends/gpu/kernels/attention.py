@@ -72,13 +72,13 @@ def attend(
     gpu: Gpu,
     shape: Shape,
     programs: int,
-    inputs: tuple[Items, Array, Array | None, Array, KVPages],
+    inputs: tuple[Items, Array, Array | None, Array, Array | None, KVPages],
     output: Any,
     results: tuple[Any, Any, Any],
 ) -> tuple[Any, Array, Array]:
     """Returns the output, the partial results and their log sums."""
-    items, q, sinks, tables, cache = inputs
-    operands = items, q, sinks, tables, tables.shape[1], cache.keys, cache.scales
+    items, q, sinks, tables, last_visible, cache = inputs
+    operands = items, q, sinks, tables, tables.shape[1], last_visible, cache.keys, cache.scales
     launch = Launch(programs, shape.tiling.warps, shape.tiling.stages)
     updated, fresh = ((), results) if output is None else ((output,), results[1:])
     arrays = gpu.run(paged_attention, _constants(shape), launch, operands, updated, fresh)
@@ -99,6 +99,7 @@ def paged_attention(
     sinks: "tl.tensor | None",
     tables: tl.tensor,
     table_width: tl.tensor,
+    last_visible: "tl.tensor | None",
     cache: tl.tensor,
     scales: "tl.tensor | None",
     output: "tl.tensor | tl.tuple",
@@ -120,7 +121,16 @@ def paged_attention(
         advance: tl.constexpr = 0 if c.past_only else 1
         first_query = context + first_row // c.group * advance
         last_query = context + last_row // c.group * advance
-        reach = context + tokens * advance, _first_visible(first_query, c), last_query
+        own = context + tokens * advance
+        first_key = _first_visible(first_query, c)
+        if last_visible is None:
+            seen_by_all = first_query
+            reach = own, first_key, last_query, own
+        else:
+            by_position = last_visible + tl.load(items.tiles.first_token + item) - context
+            seen_by_all = tl.load(by_position + first_query)
+            ends = tl.load(by_position + tl.minimum(own, last_query))
+            reach = own, first_key, tl.load(by_position + last_query), ends
         table = tables + tl.load(items.tiles.sequence + item) * table_width
         starts = q + q_rows * (c.dim + c.rest)
         queries = load_rows(starts, real, c.dim, c.padded_dim)
@@ -137,7 +147,7 @@ def paged_attention(
         first_block = tl.load(items.first_block + item)
         end_block = tl.load(items.end_block + item)
         if c.has_plain_blocks:
-            end_plain = tl.minimum((first_query + 1) // c.keys, end_block)
+            end_plain = tl.minimum((seen_by_all + 1) // c.keys, end_block)
             for block in range(first_block, end_plain):
                 state = _absorb(state, operands, block, None, c)
             first_block = tl.maximum(first_block, end_plain)
@@ -161,13 +171,14 @@ def _absorb(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds a block of keys to each row's peak, total and weighted sum of values.
 
-    `reach` has the rows' positions, and the first and last keys that any of them sees.
+    `reach` has the rows' positions, the first and last keys that any of them sees, and each one's
+    last key.
     """
     queries, rest, table, cache, scales, head = operands
     positions = block * c.keys + tl.arange(0, c.keys)
     if reach is not None:
-        own = reach[0][:, None]
-        visible = (positions[None, :] <= own) & (positions[None, :] >= _first_visible(own, c))
+        oldest = _first_visible(reach[0][:, None], c)
+        visible = (positions[None, :] <= reach[3][:, None]) & (positions[None, :] >= oldest)
         # Other slots may hold NaN, so a key that no row sees is read from one that some do.
         positions = tl.minimum(tl.maximum(positions, reach[1]), reach[2])
     if c.page_size % c.keys == 0:

@@ -83,7 +83,8 @@ def position_and_write(
         unit_qk=config.unit_qk,
         unit_values=config.unit_values,
     )
-    cos, sin = rope.cos_and_sin(batch.positions, config.rope, turning) if turning else (None, None)
+    angles = batch.positions, config.rope, turning, batch.rope_positions
+    cos, sin = rope.cos_and_sin(*angles) if turning else (None, None)
     shared = _Tokens(
         cos,
         sin,

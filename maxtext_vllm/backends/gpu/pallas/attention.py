@@ -50,7 +50,7 @@ def attend(
     gpu: Gpu,
     shape: Shape,
     programs: int,
-    inputs: tuple[Items, Array, Array | None, Array, KVPages],
+    inputs: tuple[Items, Array, Array | None, Array, Array | None, KVPages],
     output: Array | None,
     results: tuple[Any, Any, Any],
 ) -> tuple[Array, Array, Array]:
@@ -101,6 +101,7 @@ class _Kernels(Shape):
         q_ref: Any,
         sinks_ref: Any,
         tables_ref: Any,
+        last_visible_ref: Any,
         cache: KVPages,
         *result_refs: Any,
     ) -> None:
@@ -113,13 +114,24 @@ class _Kernels(Shape):
         q_rows = (tile.first_token + tokens) * config.heads + heads
         queries = [_load_segment(q_ref, q_rows, *part, real) for part in key_segments(config)]
         first_key, last_key = visible_range(tile, self.group, config, tiling.rows)
+        last_query = last_key
+
+        def last_visible(positions: Array) -> Array:
+            if last_visible_ref is None:
+                return positions
+            return last_visible_ref[
+                tile.first_token + jnp.minimum(positions, last_query) - tile.context
+            ]
+
+        last_key = last_visible(last_query)
+        last_of_rows = last_visible(tile.context + tokens)
 
         def absorb(block: Array, state: Softmax, masked: bool) -> Softmax:
             positions = block * tiling.keys + jnp.arange(tiling.keys)
             visible = None
             if masked:
                 own = (tile.context + tokens)[:, None]
-                visible = positions <= own
+                visible = positions <= last_of_rows[:, None]
                 if is_local(config):
                     visible &= positions >= first_visible(config, own)
                 # Other slots may hold NaN, so a key that no row sees is read from one that some do.
@@ -135,7 +147,9 @@ class _Kernels(Shape):
         state = peak, jnp.ones(tiling.rows, jnp.float32), weighted
         if tiling.rows >= 64 and not is_local(config):  # Most blocks are visible to every row.
             first_query = tile.context + div_mod(tile.first_row, self.group)[0]
-            end_plain = jnp.minimum(div_mod(first_query + 1, tiling.keys)[0], end_block)
+            end_plain = jnp.minimum(
+                div_mod(last_visible(first_query) + 1, tiling.keys)[0], end_block
+            )
             plain = functools.partial(absorb, masked=False)
             state = jax.lax.fori_loop(first_block, end_plain, plain, state)
             first_block = jnp.maximum(first_block, end_plain)

@@ -79,6 +79,7 @@ class SharesPrompts(FailsRequestsAlone):
             self._shares_prompts
             and self.kv_cache_manager.prefix_cache_lookup_enabled(request)
             and request.num_prompt_tokens > 1
+            and request.prompt_embeds is None
             and not (request.pooling_params or request.resumable)
             and self.requests.get(request.request_id) is request
         )
@@ -89,7 +90,8 @@ class SharesPrompts(FailsRequestsAlone):
         rest = request.prompt_token_ids[len(hashes) * self.hash_block_size :]
         lora = request.lora_request
         adapter = lora and (lora.lora_name, lora.lora_int_id, lora.lora_path)
-        return adapter, request.cache_salt, *hashes[-1:], *rest
+        images = tuple((each.identifier, each.mm_position.offset) for each in request.mm_features)
+        return adapter, request.cache_salt, images, *hashes[-1:], *rest
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         if samples := self._by_request.pop(request.request_id, None):

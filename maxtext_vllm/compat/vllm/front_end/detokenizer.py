@@ -95,7 +95,7 @@ class _DecodeStream(TextStream):
 class _GivenDetokenizer(BaseIncrementalDetokenizer):
     def __init__(self, decode: Decode, request: Any) -> None:
         super().__init__(request)
-        self._stream = TextStream(decode, request.prompt_token_ids)
+        self._stream = TextStream(decode, request.prompt_token_ids or ())
 
     def decode_next(self, next_token_id: int) -> str:
         return self._stream.step(next_token_id)

@@ -1,0 +1,61 @@
+"""Settles, before vLLM reads the model, whether an engine takes images."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from maxtext_vllm.adapters.vllm.config.engine_flags import check_image_arguments
+from maxtext_vllm.config import Config
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families.towers import tower_family
+from maxtext_vllm.weights.hub import ModelFiles
+
+logger = logging.getLogger(__name__)
+
+
+def complete_arguments(arguments: Any, values: Mapping[str, Any], settings: Config) -> None:
+    """Leaves on only the kinds of input that the checkpoint has the weights and the files for."""
+    family = tower_family(values)
+    lack = _lack(arguments, values, settings) if family else "it has no vision tower that is served"
+    asked = {kind for kind, limit in arguments.limit_mm_per_prompt.items() if _count(limit)}
+    if lack and settings.use_multimodal:
+        raise ConfigError(f"use_multimodal is set, but {lack}. Drop it.")
+    if lack or family is None:
+        if family:
+            logger.info("This model is served for text alone, since %s.", lack)
+        arguments.language_model_only = True
+        return
+    check_image_arguments(arguments)
+    absent = {"audio"} if family.takes_video else {"audio", "video"}
+    if unserved := asked & absent:
+        raise ConfigError(
+            f"maxtext-vllm does not implement {min(unserved)} input for this model. Drop it from "
+            "--limit-mm-per-prompt."
+        )
+    arguments.limit_mm_per_prompt = {**arguments.limit_mm_per_prompt, **dict.fromkeys(absent, 0)}
+
+
+def _count(limit: Any) -> int:
+    return int(limit.get("count", 1) if isinstance(limit, Mapping) else limit)
+
+
+def _lack(arguments: Any, values: Mapping[str, Any], settings: Config) -> str | None:
+    """Returns why a vision model can take no image here, if there is a reason."""
+    if arguments.language_model_only or settings.use_multimodal is False:
+        return "the engine was asked for no more"
+    if arguments.runner == "pooling" or arguments.convert not in ("auto", "none"):
+        return "pooling takes no images"
+    if arguments.skip_tokenizer_init:
+        return "the image processor needs the tokenizer"
+    where = arguments.revision, arguments.hf_token, arguments.download_dir
+    files = ModelFiles(arguments.model, *where)
+    described = ModelFiles(arguments.hf_config_path or arguments.model, *where)
+    if not (files.has_image_processor() or described.has_image_processor()):
+        return "it has no preprocessor_config.json"
+    # Not at the top: it imports JAX, which takes a while.
+    from maxtext_vllm.weights.tower import open_tower
+
+    dummy = {"load_format": "dummy"} if arguments.load_format == "dummy" else {}
+    if open_tower(values, files, settings.model_copy(update=dummy)) is None:
+        return "its checkpoint has no vision tower"
+    return None

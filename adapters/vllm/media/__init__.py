@@ -1,0 +1,1 @@
+"""Images, video and prompt embeddings, from the request to the worker."""

@@ -1,0 +1,47 @@
+"""The room that an engine needs for images and prompt embeddings."""
+
+from vllm.config import VllmConfig
+
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.vision.architecture import MediaConfig, TowerConfig
+from maxtext_vllm.runtime.media.embeddings import MediaLimits
+
+
+def media_limits(
+    vllm_config: VllmConfig, config: ModelConfig, tower: TowerConfig | None
+) -> MediaLimits | None:
+    takes_embeddings = vllm_config.model_config.enable_prompt_embeds
+    if takes_embeddings and config.vocab.layer_inputs:
+        raise ConfigError(
+            "Each layer of this model has an embedding of each token's id, which prompt "
+            "embeddings lack. Drop --enable-prompt-embeds."
+        )
+    if tower is None:
+        return MediaLimits(MediaConfig(config.vocab.embed_dim)) if takes_embeddings else None
+    # Not at the top: an engine for text never needs them.
+    from vllm.multimodal import MULTIMODAL_REGISTRY
+    from vllm.multimodal.encoder_budget import MultiModalBudget
+
+    budget = MultiModalBudget(vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
+    longest = max(budget.mm_max_toks_per_item.values())
+    if tower.tile_patches:
+        longest = (tower.side // tower.merge) ** 2
+    longest = min(longest, vllm_config.model_config.max_model_len)
+    if tower.media.two_way:
+        _require_whole_frames(vllm_config, longest)
+    return MediaLimits(tower.media, tower, budget.encoder_cache_size, longest)
+
+
+def _require_whole_frames(vllm_config: VllmConfig, longest: int) -> None:
+    scheduler = vllm_config.scheduler_config
+    for name in (
+        "max_num_batched_tokens",
+        "max_num_scheduled_tokens",
+        "long_prefill_token_threshold",
+    ):
+        if (getattr(scheduler, name) or longest) < longest:
+            raise ConfigError(
+                f"This model's images have up to {longest} tokens that see each other, and so must "
+                f"share a step. Raise --{name.replace('_', '-')}, or add --language-model-only."
+            )

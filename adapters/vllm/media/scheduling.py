@@ -1,0 +1,60 @@
+"""What vLLM's scheduler must do differently for images."""
+
+from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request
+
+from maxtext_vllm.adapters.vllm.media.features import Media
+from maxtext_vllm.compat.vllm.engine.failed_requests import FailsRequestsAlone, blame_client
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.model.vision.spans import Spans
+from maxtext_vllm.runtime.media.embeddings import MediaLimits
+
+
+class SchedulesMedia(FailsRequestsAlone):
+    def __init__(self, *args: Any, media: MediaLimits | None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._media = media
+        self._two_way: dict[str, Spans] = {}
+        self._unfit: set[str] = set()
+
+    def add_request(self, request: Request) -> None:
+        """Fails a request that the model cannot take, before its pages can pass for computed."""
+        super().add_request(request)
+        try:
+            media = Media.of(request, self._media)
+        except ConfigError as error:
+            blame_client(request, str(error))
+            self._unfit.add(request.request_id)
+            self.grammar_compile_error_reqs.add(request.request_id)
+            return
+        if media and self._media and self._media.config.two_way:
+            self._two_way[request.request_id] = media.spans
+
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        self._two_way.pop(request.request_id, None)
+        self._unfit.discard(request.request_id)
+        return super()._free_request(request, *args, **kwargs)
+
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        fits = request.request_id not in self._unfit
+        return fits and bool(super()._handle_blocked_waiting_request(request))
+
+    def _try_schedule_encoder_inputs(
+        self, request: Request, computed: int, count: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Ends no chunk within a frame whose tokens see each other.
+
+        vLLM's own option for this lets one do so after a prefix hit that ends within the image.
+        """
+        if spans := self._two_way.get(request.request_id):
+            count = max(spans.uncut(computed + count) - computed, 0)
+        return super()._try_schedule_encoder_inputs(request, computed, count, *args, **kwargs)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        """Gives the worker the pixels within a prefix hit too, which a preemption may lose."""
+        output = super().schedule(*args, **kwargs)
+        for new in output.scheduled_new_reqs:
+            new.mm_features = self.requests[new.req_id].mm_features
+        return output
