@@ -40,7 +40,8 @@ def write(root: Path) -> None:
     config = read_config(CONFIG)
     (root / "hf").mkdir()
     writers.write_json(root / "hf/config.json", CONFIG)
-    writers.write_huggingface(root / "hf", config, RandomWeights(config, jnp.bfloat16).tensors())
+    tensors = RandomWeights(config, jnp.bfloat16).tensors()
+    writers.write_huggingface(root / "hf", writers.their_tensors(config, tensors))
     convert.to_maxtext(ModelFiles(root / "hf"), make_config({}), root / "maxtext")
 
 

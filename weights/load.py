@@ -72,6 +72,7 @@ def load_model(
         {**(maxtext_config or {}), **{k: v for k, v in given.items() if v is not None}}
     )
     settings.require_unquantized("A trainable model")
+    settings.require_text_only("load_model")
     return configured_model(ModelFiles(source, token=settings.token), settings, mesh)
 
 

@@ -53,6 +53,7 @@ def engine_mesh(config: Config, devices: Sequence[jax.Device] | None) -> Mesh:
 
 class ServedModel:
     def __init__(self, config: Config, mesh: Mesh, slots: int) -> None:
+        config.require_text_only("MaxEngine")
         self._settings = config
         self._slots = slots
         self.files = ModelFiles(config.source, token=config.token)

@@ -231,6 +231,13 @@ class Config(
                 "the rollout or the engine, which apply them as they load."
             )
 
+    def require_text_only(self, what: str) -> None:
+        if self.use_multimodal:
+            raise ConfigError(
+                f"{what} takes no images. Drop use_multimodal, or use `vllm serve` or a training "
+                "command."
+            )
+
     @property
     def token(self) -> str | None:
         return self.hf_access_token.get_secret_value() if self.hf_access_token else None

@@ -44,6 +44,7 @@ FAMILY = Family(
             "qwen3-vl-4b": "Qwen/Qwen3-VL-4B-Instruct",
         },
         normalizes_tied_logits=False,
+        settings=lambda config: {"use_mrope": None},  # On text it changes nothing.
         marker="query_norm",
         presets={
             ANY_NAME: qwen2.MAXTEXT_SETTINGS,

@@ -87,6 +87,7 @@ FAMILY = Family(
             "qwen3-omni-30b-a3b": "Qwen/Qwen3-Omni-30B-A3B-Instruct",
         },
         requires_experts_in_every_layer=True,
+        settings=lambda config: {"use_mrope": None},  # On text it changes nothing.
         marker="moe_block",
         sizes=_sizes,
         presets={

@@ -180,12 +180,13 @@ def _processor(name):
     return t.Gemma4Processor(**parts, image_seq_length=70, **shared)
 
 
-def write(name, folder, seed=0):
+def write(name, folder, seed=0, vision=None, **changes):
     """Writes a model in which every tensor is large enough to matter."""
     import torch
     import transformers
 
     model_type, fields = _config(name)
+    fields |= {"vision_config": fields["vision_config"] | (vision or {}), **changes}
     tied = {"tie_word_embeddings": fields["text_config"].get("tie_word_embeddings", False)}
     config = transformers.AutoConfig.for_model(model_type, **fields, **tied)
     model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)

@@ -1,7 +1,9 @@
 """Converts Hugging Face checkpoints to MaxText's and back, and LoRA adapters to PEFT's format."""
 
 import functools
+import itertools
 import logging
+import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -15,11 +17,13 @@ from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import family_of, family_of_config_json, read_config, text_config
 from maxtext_vllm.families.common import maxtext_rope
 from maxtext_vllm.families.common.quantization import SCHEME_KEYS
+from maxtext_vllm.families.towers import TOWERS
 from maxtext_vllm.model.architecture import MlpConfig, ModelConfig
 from maxtext_vllm.model.layers.parameters import MoEBiasVar, stays_float32, weights
 from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.source import Source, with_progress
 from maxtext_vllm.weights.export import peft_export, staging, writers
+from maxtext_vllm.weights.export.towers import open_export
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface import tensor_files
 from maxtext_vllm.weights.load import (
@@ -39,6 +43,7 @@ from maxtext_vllm.weights.maxtext.checkpoint import AS_PUBLISHED
 from maxtext_vllm.weights.maxtext.orbax_folders import find_item, is_checkpoint_folder
 from maxtext_vllm.weights.maxtext.overrides import maxtext_settings
 from maxtext_vllm.weights.maxtext.refold import Refolded
+from maxtext_vllm.weights.tower import KEPT
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +51,12 @@ _TOKENIZER_FILES = """
     added_tokens.json chat_template.jinja chat_template.json merges.txt special_tokens_map.json
     tekken.json tokenizer.json tokenizer.model tokenizer_config.json vocab.json
 """.split()
+_PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+_NESTED = "text_config", "vision_config"
 _TEMPLATES = "additional_chat_templates"
 
 
@@ -61,9 +72,13 @@ def to_maxtext(
     """Writes a MaxText checkpoint, and returns the settings with which MaxText loads it."""
     values, source = _open(files, settings, out, force)
     theirs = read_config(values)
-    name = settings.model_name or conventions.usual_name(theirs)
+    tower = open_export(values, files, settings, source)
+    its_tower = tower if tower and tower.in_maxtext else None
+    with_tower = its_tower.family.maxtext_name if its_tower else None
+    name = settings.model_name or with_tower or conventions.usual_name(theirs)
     _require_expressible(theirs, name)
     scanned = scanned and family_of(theirs).maxtext.scans(theirs)
+    scanned = scanned and not (its_tower and its_tower.published.deepstack_layers)
     choices: dict[str, Any] = {}
     if theirs.vocab.tied:
         choices["normalize_embedding_logits"] = theirs.vocab.embedding_scale != 1
@@ -87,11 +102,23 @@ def to_maxtext(
     with staging.staged(out, force=force) as folder:
         tensors = _Converted(source, target, settings)
         item = writers.write_maxtext(
-            folder, target, tensors, scanned=scanned, notes=notes | own_notes
+            folder,
+            target,
+            tensors,
+            scanned=scanned,
+            notes=notes | own_notes,
+            tower=its_tower.for_maxtext() if its_tower else None,
         )
-        write_companions(files, settings, values, tensors.dtype, folder)
+        if tower and not its_tower:
+            logger.info("MaxText has no such vision tower. It is kept in %s, for serving.", KEPT)
+            tower.keep_in(folder)
+        write_companions(files, settings, values, tensors.dtype, folder, tower=bool(tower))
     keys = maxtext_settings(target)
-    if target.delta_net:
+    if its_tower:
+        keys |= its_tower.maxtext_settings()
+    elif re.match("qwen3-(vl|omni)|weaver", name):  # Their presets ask for a tower.
+        keys |= {"use_mrope": False, "use_multimodal": False}
+    elif target.delta_net:
         keys["use_mrope"] = False  # On text it changes nothing, and it would need its sections.
     # MaxText wants the two widths equal in a model with no dense layer.
     keys.setdefault("base_mlp_dim", keys.get("base_moe_mlp_dim"))
@@ -119,10 +146,14 @@ def to_huggingface(files: ModelFiles, settings: Config, out: Path, *, force: boo
             del text[name]
         theirs = read_config(values)
     _require_same_maths(conventions.departures(theirs, source.config), "this checkpoint")
+    tower = open_export(values, files, settings, source)
     with staging.staged(out, force=force) as folder:
         tensors = _Converted(source, theirs, settings)
-        writers.write_huggingface(folder, theirs, tensors)
-        write_companions(files, settings, values, tensors.dtype, folder)
+        named = writers.their_tensors(theirs, tensors, tower.family if tower else None)
+        writers.write_huggingface(
+            folder, itertools.chain(named, tower.for_huggingface() if tower else ())
+        )
+        write_companions(files, settings, values, tensors.dtype, folder, tower=bool(tower))
 
 
 def to_peft(files: ModelFiles, settings: Config, out: Path, *, force: bool = False) -> None:
@@ -164,7 +195,7 @@ def _files_read(files: ModelFiles, settings: Config) -> Iterator[Path]:
     source = settings.hf_config_path or companion_files(files, settings).source
     config_files = ModelFiles(source, token=files.token)
     yield from filter(None, [config_files.find("config.json")])
-    yield from _companions(files, settings).values()
+    yield from _companions(files, settings, tower=True).values()
     if path := checkpoint_path(files, settings):
         yield from _checkpoint_files(path)
     elif settings.load_format != "dummy":
@@ -186,12 +217,14 @@ def _checkpoint_files(location: str) -> Iterator[Path]:
         yield from (folder / name for name in names)
 
 
-def _companions(files: ModelFiles, settings: Config) -> dict[str, Path]:
+def _companions(files: ModelFiles, settings: Config, tower: bool) -> dict[str, Path]:
     """Returns the files that are copied as they are, by their names in the output."""
     files = companion_files(files, settings)
     tokenizer = ModelFiles(settings.tokenizer_path or files.source, token=files.token)
     found = {name: tokenizer.find(name) for name in _TOKENIZER_FILES}
     found["generation_config.json"] = files.find("generation_config.json")
+    if tower:
+        found |= {name: files.find(name) or tokenizer.find(name) for name in _PROCESSOR_FILES}
     if found["tokenizer_config.json"]:
         found |= {f"{_TEMPLATES}/{p.name}": p for p in tokenizer.find_all(f"{_TEMPLATES}/*.jinja")}
     return {name: path for name, path in found.items() if path}
@@ -221,20 +254,37 @@ class _Converted:
 
 
 def write_companions(
-    files: ModelFiles, settings: Config, values: Mapping[str, Any], dtype: str, folder: Path
+    files: ModelFiles,
+    settings: Config,
+    values: Mapping[str, Any],
+    dtype: str,
+    folder: Path,
+    *,
+    tower: bool = False,
 ) -> None:
-    """Writes the tokenizer, and a config.json for the weights: text only, and not quantized."""
-    for name, path in _companions(files, settings).items():
+    """Writes the tokenizer, and a config.json for weights that are not quantized.
+
+    It describes the decoder alone, unless there is a `tower`. Then the image processor comes too.
+    """
+    for name, path in _companions(files, settings, tower).items():
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, folder / name)
-    shared = {
-        key: values[key] for key in ("eos_token_id", MERGED_ADAPTERS) if values.get(key) is not None
-    }
-    text = {**text_config(values), **shared, "dtype": dtype, "torch_dtype": dtype}
-    for key in SCHEME_KEYS:
-        text.pop(key, None)
-    text["architectures"] = [family_of_config_json(values).architecture]
-    writers.write_config(folder / "config.json", text)
+
+    def plain(fields: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in fields.items() if key not in SCHEME_KEYS}
+        return kept | {"dtype": dtype, "torch_dtype": dtype}
+
+    if tower:
+        described = plain(values) | {key: plain(values[key]) for key in _NESTED if key in values}
+        described.pop("audio_config", None)  # Its weights are not read.
+        architecture = TOWERS[values["model_type"]].architecture
+    else:
+        shared = {
+            k: values[k] for k in ("eos_token_id", MERGED_ADAPTERS) if values.get(k) is not None
+        }
+        described = plain({**text_config(values), **shared})
+        architecture = family_of_config_json(values).architecture
+    writers.write_config(folder / "config.json", described | {"architectures": [architecture]})
 
 
 def _require_same_maths(departures: list[str], other: str) -> None:

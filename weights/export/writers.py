@@ -1,6 +1,7 @@
 """Writes weights as MaxText's converter does, or as transformers does."""
 
 import contextlib
+import dataclasses
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from flax import traverse_util
 from maxtext_vllm.compat.orbax_checksums import writing_checksums
 from maxtext_vllm.families import family_of
 from maxtext_vllm.families.common.tensors import Form
+from maxtext_vllm.families.towers.common import TowerFamily
 from maxtext_vllm.format_version import FORMAT_VERSION, VERSION_KEY
 from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.model.layers.parameters import MoEBiasVar, weights
@@ -37,7 +39,13 @@ def _writing() -> Iterator[None]:
 
 
 def write_maxtext(
-    folder: Path, config: ModelConfig, tensors: Tensors, *, scanned: bool, notes: Mapping[str, Any]
+    folder: Path,
+    config: ModelConfig,
+    tensors: Tensors,
+    *,
+    scanned: bool,
+    notes: Mapping[str, Any],
+    tower: Mapping[str, np.ndarray] | None = None,
 ) -> Path:
     """Writes step 0 of a training state with no optimizer, and returns its path within `folder`.
 
@@ -48,7 +56,7 @@ def write_maxtext(
     warn_if_untested("orbax-checkpoint")
     values = dict(tensors)
     declared = weights(Transformer(config))
-    flat = {}
+    flat = {f"params/params/{path}": np.ascontiguousarray(x) for path, x in (tower or {}).items()}
     for name, stack in stacks(config, SCAN_AXIS if scanned else None).items():
         layers = [values.pop(path) for path in stack.paths]
         if len({layer.dtype for layer in layers}) > 1:
@@ -77,9 +85,8 @@ def write_maxtext(
     return Path("0", "items")
 
 
-def write_huggingface(
-    folder: Path, config: ModelConfig, tensors: Tensors, shard_bytes: int = 2 << 30
-) -> None:
+def write_huggingface(folder: Path, tensors: Tensors, shard_bytes: int = 2 << 30) -> None:
+    """Writes tensors that have transformers' names."""
     shards: list[list[str]] = []
     shard: dict[str, np.ndarray] = {}
     total = 0
@@ -89,7 +96,7 @@ def write_huggingface(
         shards.append(list(shard))
         shard.clear()
 
-    for name, tensor in _their_tensors(config, tensors):
+    for name, tensor in tensors:
         if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > shard_bytes:
             flush()
         shard[name] = tensor
@@ -111,31 +118,50 @@ def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
     path.chmod(0o644)
 
 
-def _their_tensors(config: ModelConfig, tensors: Tensors) -> Tensors:
+def their_tensors(
+    config: ModelConfig, tensors: Tensors, tower: TowerFamily | None = None
+) -> Tensors:
+    """Yields a decoder's tensors as transformers stores them, alone or beside such a `tower`."""
     table = links(config, model_shapes(config))
-    half_filled: dict[str, np.ndarray] = {}
-    for path, weight in tensors:
-        link = table[path]
-        place: Link | ExpertStack = link
-        is_whole = link.form not in (Form.EVEN, Form.ODD)
-        if link.form is Form.EXPERTS and family_of(config).stacked_experts:
-            place = ExpertStack.of(config, path, link)
-            is_whole = place.is_whole
-        elif link.form is Form.EXPERTS or link.columns:
-            parts = [weight[:, columns] for columns in link.columns] or weight
-            for name, part in zip(link.names, parts, strict=True):
-                yield name, np.ascontiguousarray(link.view(part))
+
+    def placed() -> Iterator[tuple[Link | ExpertStack, np.ndarray]]:
+        for path, weight in tensors:
+            link = table[path]
+            stack = ExpertStack.of(config, path, link)
+            if link.form is not Form.EXPERTS:
+                yield link, weight
+            elif tower and tower.turns_experts:  # It reads a square as if it were not turned.
+                yield (
+                    dataclasses.replace(stack, inputs_first=len(set(stack.their_shape[1:])) > 1),
+                    weight,
+                )
+            else:
+                yield stack if family_of(config).stacked_experts else link, weight
+
+    for name, tensor in assembled(placed()):
+        yield tower.decoder_name(name) if tower else name, tensor
+
+
+def assembled(weights: Iterable[tuple[Link | ExpertStack, np.ndarray]]) -> Tensors:
+    """Yields each of transformers' tensors, once every weight that it holds has come."""
+    begun: dict[str, tuple[np.ndarray, int]] = {}  # With how many numbers are still to come.
+    for place, weight in weights:
+        if isinstance(place, Link) and (place.form is Form.EXPERTS or place.columns):
+            parts = [weight[:, columns] for columns in place.columns] or weight
+            for name, part in zip(place.names, parts, strict=True):
+                yield name, np.ascontiguousarray(place.view(part))
             continue
-        tensor = half_filled.pop(place.name, None)
-        if tensor is None:
-            tensor = np.empty(place.their_shape, weight.dtype)
-        else:
-            is_whole = True
+        if place.name not in begun:
+            empty = np.empty(place.their_shape, weight.dtype)
+            begun[place.name] = empty, empty.size
+        tensor, left = begun.pop(place.name)
+        if tensor.dtype != weight.dtype:
+            tensor = tensor.astype(np.float32)
         place.view(tensor)[...] = weight
-        if is_whole:
+        if left == weight.size:
             yield place.name, tensor
         else:
-            half_filled[place.name] = tensor
+            begun[place.name] = tensor, left - weight.size
 
 
 def write_config(path: Path, values: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from maxtext_vllm.adapters.vllm.config.engine_flags import check_image_arguments
 from maxtext_vllm.config import Config
-from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families.towers import tower_family
 from maxtext_vllm.weights.hub import ModelFiles
 
@@ -21,8 +21,8 @@ def complete_arguments(arguments: Any, values: Mapping[str, Any], settings: Conf
     if lack and settings.use_multimodal:
         raise ConfigError(f"use_multimodal is set, but {lack}. Drop it.")
     if lack or family is None:
-        if family:
-            logger.info("This model is served for text alone, since %s.", lack)
+        if family and not (arguments.language_model_only or settings.use_multimodal is False):
+            logger.warning("This model is served for text alone, since %s.", lack)
         arguments.language_model_only = True
         return
     check_image_arguments(arguments)
@@ -56,6 +56,8 @@ def _lack(arguments: Any, values: Mapping[str, Any], settings: Config) -> str | 
     from maxtext_vllm.weights.tower import open_tower
 
     dummy = {"load_format": "dummy"} if arguments.load_format == "dummy" else {}
-    if open_tower(values, files, settings.model_copy(update=dummy)) is None:
-        return "its checkpoint has no vision tower"
-    return None
+    try:
+        tower = open_tower(values, files, settings.model_copy(update=dummy))
+    except (ConfigError, WeightsError) as error:  # The decoder's own faults are raised later.
+        return f"its vision tower cannot be read: {str(error).rstrip('.')}"
+    return None if tower else "its checkpoint has no vision tower"

@@ -62,7 +62,7 @@ def _write(source: LiveWeights, folder: Path) -> dict[str, str]:
     checkpoint.mkdir()
     tensors = ((path, np.asarray(tensor)) for path, tensor in source.tensors())
     if source.config.convention == "huggingface":
-        writers.write_huggingface(checkpoint, source.config, tensors)
+        writers.write_huggingface(checkpoint, writers.their_tensors(source.config, tensors))
     else:
         writers.write_maxtext(checkpoint, source.config, tensors, scanned=False, notes={})
     info = {"path": str(checkpoint)}

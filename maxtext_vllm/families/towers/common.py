@@ -39,10 +39,12 @@ class TowerFamily:
     prefix: str = "model."
     renamed_tensors: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Starts of names as transformers has them in memory, each with its spelling in `tensors`."""
-    decoder_names: Mapping[str, str] = dataclasses.field(
-        default_factory=lambda: {"model.": "model.language_model."}
-    )
-    """How the start of each of the decoder's tensor names changes beside a tower."""
+    decoder_prefix: tuple[str, str] = "model.", "model.language_model."
+    """The start of the decoder's tensor names when it is alone, and when it has this tower."""
+    turns_experts: bool = False
+    """Whether files have each layer's experts in one tensor, with their inputs first."""
+    maxtext_name: str | None = None
+    """A `model_name` under which MaxText builds the tower, if the decoder's usual one has none."""
     maxtext: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """MaxText's path for the start of each of ours. The first that matches applies."""
     as_maxtext_runs_it: Callable[[TowerConfig], TowerConfig] = lambda config: config
@@ -58,6 +60,10 @@ class TowerFamily:
             if not name.startswith(in_files):
                 name = name.replace(in_memory, in_files, 1)
         return name
+
+    def decoder_name(self, name: str) -> str:
+        alone, beside = self.decoder_prefix
+        return beside + name.removeprefix(alone) if name.startswith(alone) else name
 
     def link(self, path: str) -> tuple[str, Form]:
         pattern, index = _numbered(path)

@@ -87,7 +87,7 @@ LLAMA4 = TowerFamily(
         **tensors.linear("projector/projection", "multi_modal_projector.linear_1"),
     },
     prefix="",
-    decoder_names={"": "language_model."},
+    decoder_prefix=("", "language_model."),
     maxtext={
         "entry/projection": f"{_MODEL}/Llama4UnfoldConvolution_0/vit_unfold_linear",
         "entry/positions": f"{_MODEL}/positional_embedding_vlm",

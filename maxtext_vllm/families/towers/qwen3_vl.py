@@ -128,19 +128,25 @@ QWEN3_VL = TowerFamily(
         **within("projector", "visual.merger", _MERGER),
         **within("deepstack_{i}", "visual.deepstack_merger_list.{i}", _MERGER),
     },
+    maxtext_name="qwen3-vl-4b",
     maxtext=_maxtext_paths("Qwen3VLVision"),
     as_maxtext_runs_it=lambda config: dataclasses.replace(config, projector_activation="gelu_tanh"),
     maxtext_settings=_maxtext_settings,
     takes_video=True,
 )
 QWEN3_VL_MOE = dataclasses.replace(
-    QWEN3_VL, model_type="qwen3_vl_moe", architecture="Qwen3VLMoeForConditionalGeneration"
+    QWEN3_VL,
+    model_type="qwen3_vl_moe",
+    architecture="Qwen3VLMoeForConditionalGeneration",
+    turns_experts=True,
+    maxtext_name="qwen3-vl-30b-a3b",
 )
 QWEN3_5 = dataclasses.replace(
     QWEN3_VL,
     model_type="qwen3_5",
     architecture="Qwen3_5ForConditionalGeneration",
     read=functools.partial(_read, stacks=False),
+    maxtext_name=None,
     maxtext=_maxtext_paths("Qwen3_5MoeVision"),
 )
 QWEN3_5_MOE = dataclasses.replace(

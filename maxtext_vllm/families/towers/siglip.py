@@ -84,7 +84,7 @@ IDEFICS3 = TowerFamily(
         **_tensors("vision_model"),
         **tensors.linear("projector/projection", "connector.modality_projection.proj"),
     },
-    decoder_names={"model.": "model.text_model."},
+    decoder_prefix=("model.", "model.text_model."),
     in_maxtext=lambda config: False,
 )
 
@@ -104,7 +104,7 @@ GEMMA3 = TowerFamily(
     },
     prefix="",
     renamed_tensors={"vision_tower.": "vision_tower.vision_model."},
-    decoder_names={"": "language_model."},
+    decoder_prefix=("", "language_model."),
     maxtext={
         "entry/projection": f"{_ENCODER}/embedding",
         "entry/positions": f"{_ENCODER}/pos_embedding",

@@ -56,7 +56,9 @@ def test_a_trained_checkpoint_is_exported_as_maxtext_exports_it(tmp_path):
 def test_shards_are_written_as_transformers_reads_them(tmp_path):
     model = load_model(Fixture("gpt-oss").hf, dtype="float32")
     tensors = ((path, np.asarray(variable[...])) for path, variable in weights(model).items())
-    writers.write_huggingface(tmp_path, model.config, tensors, shard_bytes=100_000)
+    writers.write_huggingface(
+        tmp_path, writers.their_tensors(model.config, tensors), shard_bytes=100_000
+    )
     writers.write_json(tmp_path / "config.json", models.config_of("gpt-oss"))
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
     assert_close(models.reference_logits(tmp_path), models.reference_logits(Fixture("gpt-oss").hf))
