@@ -9,6 +9,7 @@ from typing import Any
 
 from maxtext_vllm.adapters.tunix.tokens import RolloutTokens
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.model.vision.image_table import ImageTable
 from maxtext_vllm.utils.call_queue import Call, Pending
 
 
@@ -35,7 +36,8 @@ class Requests:
     vLLM is imported late, once its environment is set.
     """
 
-    def __init__(self, engine: Any, tokens: RolloutTokens, max_positions: int) -> None:
+    def __init__(self, engine: Any, tokens: RolloutTokens, max_positions: int, images: ImageTable | None) -> None:
+        self._images = images
         self._engine = engine
         self._tokens = tokens
         self._max_positions = max_positions
@@ -69,7 +71,8 @@ class Requests:
     def _check(self, rows: list[list[int]], options: list[dict[str, Any]]) -> None:
         if not rows or not all(rows):
             raise ValueError("There is no prompt, or one is empty.")
-        if not 0 <= min(map(min, rows)) <= max(map(max, rows)) < self._vocab_size:
+        end = self._images.end_id if self._images else self._vocab_size
+        if not 0 <= min(map(min, rows)) <= max(map(max, rows)) < end:
             raise ValueError(
                 f"A token id is outside the vocabulary of {self._vocab_size}. Is it padding?"
             )
@@ -109,8 +112,9 @@ class Requests:
 
         This runs within a step, where an exception would end every call.
         """
+        words = [id_ for id_ in ids if id_ < self._vocab_size]  # A prompt may end with an image.
         try:
-            return self._tokens.decode(ids, skip_special_tokens)
+            return self._tokens.decode(words, skip_special_tokens)
         except Exception as error:  # A model may have more tokens than its tokenizer.
             batch.error = error
             return ""

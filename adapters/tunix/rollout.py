@@ -20,6 +20,7 @@ from maxtext_vllm.adapters.vllm.rl.from_memory import engine_for
 from maxtext_vllm.compat.tunix.learners import mend_learners
 from maxtext_vllm.compat.tunix.routing import keep_routed_experts
 from maxtext_vllm.config import Config
+from maxtext_vllm.model.vision.image_table import ImageTable
 from maxtext_vllm.utils.call_queue import Call, CallQueue, Pending
 from maxtext_vllm.weights.trainer.actor_lora import check_merged_lora, served_lora
 from maxtext_vllm.weights.trainer.live import LiveWeights
@@ -39,6 +40,7 @@ class MaxTextRollout(BaseRollout):
         config: For `quantization` and the like; or, where the actor is MaxText's own model, for
             `hf_model_name` and `model_name`.
         pad_id: Instead of -1, which no prompt holds and no model samples.
+        images: What a prompt's ids past the vocabulary stand for. The training commands make one.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class MaxTextRollout(BaseRollout):
         *,
         config: Config | None = None,
         pad_id: int | None = None,
+        images: ImageTable | None = None,
     ) -> None:
         settings.check(rollout_config)
         mend_learners()
@@ -74,10 +77,10 @@ class MaxTextRollout(BaseRollout):
         lora = served_lora(rollout_actor, model)
         arguments = with_room_for(lora, arguments)
         source = LiveWeights(rollout_actor, model, rollout_actor, self._settings, lora)
-        self._llm = engine_for(source, devices, arguments, trainer_logprobs=as_trainer, lora=lora)
+        self._llm = engine_for(source, devices, arguments, trainer_logprobs=as_trainer, lora=lora, images=images)
         engine = self._llm.llm_engine
         self._runner = engine.model_executor.driver_worker.model_runner
-        self._requests = Requests(engine, self._tokens, model.max_positions)
+        self._requests = Requests(engine, self._tokens, model.max_positions, images)
         self._runner.prompt_temperature = rollout_config.temperature or 1.0
         weakref.finalize(self, engine.engine_core.shutdown).atexit = False
         check_merged_lora(rollout_actor, lora, self._runner.executor.preparer)

@@ -132,11 +132,12 @@ class Request:
         ]
 
     def _named_tokens(self) -> np.ndarray:
-        """Returns the tokens so far, less the places of prompt embeddings, which have no id."""
+        """Returns the tokens so far, less those of prompt embeddings and a trainer's images."""
         named = np.ones(len(self.tokens), bool)
         for span in self.media.spans.spans if self.media else ():
             named[span.start : span.stop] = span.grid is not None
-        return np.array(self.tokens, np.int64)[named]
+        tokens = np.array(self.tokens, np.int64)
+        return tokens[named & (tokens < self.vocab_size)]
 
     def _adjustments(self) -> LogitAdjustments | None:
         params = self.params

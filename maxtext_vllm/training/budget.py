@@ -26,6 +26,7 @@ class Budget:
 
     parts: Parts
     free: float
+    image_width: int = 0  # Of the row that a tower gives for a token.
 
     @property
     def _kind(self) -> str:
@@ -69,7 +70,7 @@ class Budget:
     def _input_bytes(self) -> int:
         """Returns a token's bytes in the inputs of all layers."""
         inputs = sum(layer.embed_dim + 2 * layer.input_width for layer in self.parts.config.layers)
-        return inputs * self.parts.dtype.itemsize
+        return (inputs + 3 * self.image_width) * self.parts.dtype.itemsize
 
     @functools.cached_property
     def _working_bytes(self) -> int:

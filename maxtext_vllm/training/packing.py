@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from jaxtyping import Int
 
 from maxtext_vllm.model.batch import DenseBatch, PrefixTrees
 from maxtext_vllm.training.prefix_trees import Forest
+from maxtext_vllm.training.stages import ImageRows
 
 SHORTEST = 256  # Tokens on each device.
 _OVERHEAD = 64  # Each pass also reads every weight, which is taken to cost as much as these tokens.
@@ -84,6 +85,7 @@ class Inputs(NamedTuple):
     tokens: Int[Any, "rows length"]
     batch: DenseBatch
     experts: Int[Any, "rows length experts"] | None  # Every layer's, one after another.
+    images: ImageRows | None = None
 
 
 class Targets(NamedTuple):
@@ -95,6 +97,13 @@ class Targets(NamedTuple):
     columns: Int[np.ndarray, " scored"]
 
 
+def placed(plan: Plan) -> Iterator[tuple[int, int, Forest]]:
+    """Yields each forest, after its row and the place at which it starts there."""
+    for row, members in enumerate(plan.rows):
+        starts = itertools.accumulate((forest.size for forest in members), initial=0)
+        yield from zip(itertools.repeat(row), starts, members)
+
+
 def arrays(plan: Plan, rows: int, values: int) -> tuple[Inputs, Targets]:
     """Returns a pack's arrays. `values` is the width of a sample's inputs."""
     shape = rows, plan.length
@@ -103,20 +112,17 @@ def arrays(plan: Plan, rows: int, values: int) -> tuple[Inputs, Targets]:
     ends = np.tile(np.arange(1, plan.length + 1, dtype=np.int32), (rows, 1))
     parents, levels = np.full((2, *shape), -1, np.int32)
     targets = [np.zeros((4, 0), np.int32)]
-    for row, members in enumerate(plan.rows):
-        start = 0
-        for forest in members:
-            levels[row, start : start + forest.size] = forest.levels
-            for sample, own in zip(forest.samples, forest.paths, strict=True):
-                path = start + own
-                inputs[row, path] = sample.inputs
-                positions[row, path] = np.arange(len(path))
-                parents[row, path[1:]] = path[:-1]
-                ends[row, path] = np.maximum(ends[row, path], path[-1] + 1)
-                sources = row * plan.length + path[sample.sources]
-                columns = sources, sample.targets, sample.row, sample.columns
-                targets.append(np.array(np.broadcast_arrays(*columns), np.int32))
-            start += forest.size
+    for row, start, forest in placed(plan):
+        levels[row, start : start + forest.size] = forest.levels
+        for sample, own in zip(forest.samples, forest.paths, strict=True):
+            path = start + own
+            inputs[row, path] = sample.inputs
+            positions[row, path] = np.arange(len(path))
+            parents[row, path[1:]] = path[:-1]
+            ends[row, path] = np.maximum(ends[row, path], path[-1] + 1)
+            sources = row * plan.length + path[sample.sources]
+            columns = sources, sample.targets, sample.row, sample.columns
+            targets.append(np.array(np.broadcast_arrays(*columns), np.int32))
     batch: Any = DenseBatch(positions, trees=PrefixTrees(ends, parents, levels))  # type: ignore[arg-type]
     experts = inputs[..., 1:] if values > 1 else None
     return Inputs(inputs[..., 0], batch, experts), Targets(*np.concatenate(targets, axis=1))

@@ -44,7 +44,7 @@ class Tape:
     """The record of a forward pass. Residuals are kept for as long as `room` bytes last."""
 
     room: float
-    tokens: Any = None
+    inputs: Any = None  # The embedding's.
     hidden: Any = None  # Only its shape.
     layers: list[_Layer] = dataclasses.field(default_factory=list)
     chunks: list[_Chunk] = dataclasses.field(default_factory=list)
@@ -92,20 +92,21 @@ class Pass:
     def hidden(self, inputs: Inputs, tape: Tape | None = None) -> jax.Array:
         """Returns the last layer's output."""
         config = self.parts.config
-        tokens, batch = self._put((inputs.tokens, inputs.batch), self.placement.of_pack)
+        given = (inputs.tokens, inputs.images), inputs.batch
+        embedded, batch = self._put(given, self.placement.of_pack)
         contexts = [DenseContext(batch, self.parts.backend)] * len(config.layers)
         if inputs.experts is not None:
             by_layer = np.split(inputs.experts, len(config.layers), axis=2)
             forced = self._put(by_layer, self.placement.of_pack)
             contexts = [DenseContext(batch, self.parts.backend, each) for each in forced]
         ends = self.parts.by_name[ENDS].arrays
-        x, layer_inputs = self.programs(stages.embed, (self.stage(ENDS),), ends, tokens)
+        x, layer_inputs = self.programs(stages.embed, (self.stage(ENDS),), ends, *embedded)
         layers = [functools.partial(self._layer, index, tape) for index in range(len(contexts))]
         caches: list[KVPages | None] = [None] * len(layers)
         owners = config.cache_owners
         hidden = apply_layers(layers, Carry(x), caches, owners, contexts, layer_inputs)[0].hidden
         if tape is not None:
-            tape.tokens, tape.hidden = tokens, shape_of(hidden)
+            tape.inputs, tape.hidden = embedded, shape_of(hidden)
         return hidden
 
     def pick(self, hidden: jax.Array, sources: jax.Array) -> Any:
@@ -178,7 +179,7 @@ class Pass:
             layer_inputs += [] if earlier.layer_input is None else [earlier.layer_input]
         if gradients[ENDS]:
             embedded = hidden, layer_inputs[::-1]
-            accumulate(stages.embed_backward, ENDS, None, ends, tape.tokens, embedded)
+            accumulate(stages.embed_backward, ENDS, None, ends, tape.inputs, embedded)
 
     def zeros[T](self, like: T) -> T:
         shapes, structure = jax.tree.flatten(jax.tree.map(shape_of, like))

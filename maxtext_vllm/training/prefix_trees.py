@@ -84,4 +84,8 @@ def _forest(samples: list[Sample], levels: int | None) -> Forest:
 def _common_length(a: np.ndarray, b: np.ndarray) -> int:
     length = min(len(a), len(b))
     differs = (a[:length] != b[:length]).any(axis=1)
-    return int(differs.argmax()) if differs.any() else length
+    common = int(differs.argmax()) if differs.any() else length
+    # Samples may differ only in their experts. An image's tokens have one id, and stay together.
+    while 0 < common < length and a[common - 1, 0] == a[common, 0] == b[common, 0]:
+        common -= 1
+    return common

@@ -17,11 +17,13 @@ from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.mesh_axes import TENSOR_AXES
 from maxtext_vllm.model.batch import TREE_LEVELS
 from maxtext_vllm.model.transformer import checked_experts
+from maxtext_vllm.model.vision.image_table import ImageTable
 from maxtext_vllm.source import free_memory
 from maxtext_vllm.training import packing
 from maxtext_vllm.training.budget import Budget
 from maxtext_vllm.training.distillation import Losses, Teacher
-from maxtext_vllm.training.packing import Layout, Plan
+from maxtext_vllm.training.images import with_images
+from maxtext_vllm.training.packing import Inputs, Layout, Plan, Targets
 from maxtext_vllm.training.parts import Gradients, Parts
 from maxtext_vllm.training.passes import Pass, Tape
 from maxtext_vllm.training.prefix_trees import forests
@@ -47,6 +49,13 @@ class Job:
     remat: Remat
     values: int  # The width of a sample's inputs.
     teacher: Teacher | None = None
+    images: ImageTable | None = None
+
+    def arrays(self, plan: Plan) -> tuple[Inputs, Targets]:
+        inputs, targets = packing.arrays(plan, self.layout.rows, self.values)
+        if self.images:
+            inputs = with_images(inputs, plan, self.images, self.passes.parts.dtype)
+        return inputs, targets
 
     def plans(self, samples: Sequence[Sample]) -> list[Plan]:
         levels = TREE_LEVELS if self.passes.parts.config.delta_net else None
@@ -60,7 +69,7 @@ class Job:
     def dry_run(self, length: int, gradients: Gradients | None) -> Tape | None:
         """Compiles the passes over packs of this length, and returns the tape at its fullest."""
         passes = dataclasses.replace(self.passes, dry=True)
-        inputs, targets = packing.arrays(Plan(length, []), self.layout.rows, self.values)
+        inputs, targets = self.arrays(Plan(length, []))
         if self.teacher:
             tape = self.tape(length)
             own = None if gradients is None else dict(gradients)
@@ -96,6 +105,7 @@ class PackedScorer:
             activations do not fit.
         max_tokens: The most tokens on a device at once. By default, as many as fit.
         options: For the compiler.
+        images: What the ids past the vocabulary stand for.
     """
 
     def __init__(
@@ -103,6 +113,7 @@ class PackedScorer:
         remat: Remat = "auto",
         max_tokens: int | None = None,
         options: Mapping[str, Any] | None = None,
+        images: ImageTable | None = None,
     ) -> None:
         if max_tokens is not None and max_tokens < packing.SHORTEST:
             raise ConfigError(
@@ -111,6 +122,7 @@ class PackedScorer:
             )
         self.lock = threading.Lock()
         self._remat = remat
+        self._images = images
         self._max_tokens = max_tokens
         self._options = dict(options or {})
         self._programs: dict[Backend, Programs] = {}
@@ -118,7 +130,7 @@ class PackedScorer:
 
     @_alone
     def scores(self, parts: Parts, batch: Batch, temperature: float) -> Scores:
-        samples = _checked_samples(parts, batch)
+        samples = _checked_samples(parts, batch, self._images)
         scores = Scores.zeros(batch.completions.shape)
         job = self.job(parts, batch, samples)
         for plan in self._compiled_plans(job, batch, samples, None):
@@ -145,7 +157,7 @@ class PackedScorer:
         for it while later rows still hold `guess`. That is exact if the loss is a sum over rows.
         If it is not, the rows that were given wrong slopes go through again, with the difference.
         """
-        samples = _checked_samples(parts, batch)
+        samples = _checked_samples(parts, batch, self._images)
         job = self.job(parts, batch, samples)
         scores = Scores(*(np.array(each, np.float32) for each in guess))
         used = Scores.zeros(batch.completions.shape)
@@ -189,8 +201,7 @@ class PackedScorer:
         job = dataclasses.replace(job, passes=passes, teacher=teacher)
         chunks = []
         for plan in self._compiled_plans(job, batch, samples, gradients):
-            arrays = packing.arrays(plan, job.layout.rows, job.values)
-            chunks += teacher.teach(job.passes, *arrays, job.tape(plan.length), gradients)
+            chunks += teacher.teach(job.passes, *job.arrays(plan), job.tape(plan.length), gradients)
         return Losses(*np.sum(jax.device_get(chunks), axis=0))
 
     def job(
@@ -203,7 +214,8 @@ class PackedScorer:
             free = free_memory(mesh.local_devices)
             if mesh.is_multi_process:  # All hosts must make the same packs.
                 free = float(from_every_host(mesh, np.array([free])).min())
-        budget = Budget(parts, free * _USABLE[platform])
+        width = self._images.config.width if self._images else 0
+        budget = Budget(parts, free * _USABLE[platform], width)
         axes = {name: size for name, size in mesh.shape.items() if name not in TENSOR_AXES}
         groups = len({sample.prompt for sample in samples})
         # A row for each device saves exchanges, and one row for all needs no balancing. A TPU's
@@ -224,7 +236,7 @@ class PackedScorer:
         passes = Pass(parts, self._programs_of(parts), placement, budget.head_tokens * rows * split)
         values = 1 if batch.experts is None else 1 + math.prod(batch.experts.shape[2:])
         layout = Layout(rows, split, preferred * split, most * split)
-        return Job(passes, budget, layout, self._remat, values)
+        return Job(passes, budget, layout, self._remat, values, images=self._images)
 
     def _programs_of(self, parts: Parts) -> Programs:
         options = parts.backend.compiler_options(quantized=False) | self._options
@@ -268,7 +280,7 @@ def _forward(
     job: Job, plan: Plan, temperature: float, scores: Scores, tape: Tape | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Writes a pack's scores, and returns their places."""
-    inputs, targets = packing.arrays(plan, job.layout.rows, job.values)
+    inputs, targets = job.arrays(plan)
     chunks = job.passes.forward(inputs, targets, temperature or 1.0, tape)
     places = targets.rows, targets.columns
     found = zip(*jax.tree.map(on_host, [chunk.scores for chunk in chunks]), strict=True)
@@ -291,10 +303,11 @@ def _check_unscored(slopes: Scores, samples: Sequence[Sample]) -> None:
         )
 
 
-def _checked_samples(parts: Parts, batch: Batch) -> list[Sample]:
+def _checked_samples(parts: Parts, batch: Batch, images: ImageTable | None = None) -> list[Sample]:
     config = parts.config
     tokens = np.concatenate([batch.prompts, batch.completions], axis=1)[batch.real]
-    if tokens.size and not 0 <= tokens.min() <= tokens.max() < config.vocab.size:
+    end = images.end_id if images else config.vocab.size
+    if tokens.size and not 0 <= tokens.min() <= tokens.max() < end:
         raise ValueError(
             f"Tokens run from {tokens.min()} to {tokens.max()}, outside the vocabulary of "
             f"{config.vocab.size}. Is one of them padding, and not the rollout's pad id?"

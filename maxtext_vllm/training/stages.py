@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from maxtext_vllm.backends import residuals
 from maxtext_vllm.backends.paged import KVPages
@@ -19,6 +19,8 @@ from maxtext_vllm.model.architecture import LayerConfig
 from maxtext_vllm.model.blocks.block import Block, Carry
 from maxtext_vllm.model.layers.dense_context import DenseContext
 from maxtext_vllm.model.transformer import Transformer
+from maxtext_vllm.model.vision.architecture import MediaConfig
+from maxtext_vllm.model.vision.merging import merged
 from maxtext_vllm.training.parts import Arrays, Structure
 
 type Flow = tuple[Carry, KVPages | None]
@@ -65,20 +67,44 @@ def zeros(shapes: tuple[jax.ShapeDtypeStruct, ...], anchor: Array) -> list[Array
     ]
 
 
-def embed(stage: Stage, arrays: Arrays, tokens: Array) -> tuple[Array, list[Array]]:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ImageRows:
+    """What a tower gave, for the tokens at which it `is_given`."""
+
+    rows: Float[Any, "rows length width"]
+    is_given: Bool[Any, "rows length"]
+    config: MediaConfig = dataclasses.field(metadata={"static": True})
+
+
+def embed(
+    stage: Stage, arrays: Arrays, tokens: Array, images: ImageRows | None
+) -> tuple[Array, list[Any]]:
     """Returns the embeddings, and the layers' own inputs."""
 
-    def both(ends: Transformer) -> tuple[Array, list[Array]]:
+    def both(ends: Transformer) -> tuple[Array, list[Any]]:
         x = ends.token_embedder(tokens, ends.dtype)
-        return x, ends.layer_inputs(tokens, x)
+        features = None
+        if images:
+            depth = len(ends.config.layers)
+            x, features = merged(images.config, x, images.rows, images.is_given, depth)
+        return x, features or ends.layer_inputs(tokens, x)
 
     return stage.placement.pack(stage.structure.call(both, arrays))
 
 
 def embed_backward(
-    stage: Stage, gradients: list[Array], arrays: Arrays, tokens: Array, cotangents: Any
+    stage: Stage,
+    gradients: list[Array],
+    arrays: Arrays,
+    inputs: tuple[Array, ImageRows | None],
+    cotangents: Any,
 ) -> tuple[list[Array], None]:
-    _, pull_back = jax.vjp(lambda w: embed(stage, Arrays(w, arrays.frozen), tokens), arrays.trained)
+    def run(trained: list[Array]) -> tuple[Array, list[Array]]:
+        x, layer_inputs = embed(stage, Arrays(trained, arrays.frozen), *inputs)
+        return x, [each for each in layer_inputs if each is not None]
+
+    _, pull_back = jax.vjp(run, arrays.trained)
     return stage.add(gradients, *pull_back(cotangents)), None
 
 

@@ -33,7 +33,7 @@ def test_each_target_is_predicted_once_from_exactly_its_own_past(groups, levels,
     assert all(forest.size <= most or len(forest.samples) == 1 for forest in found)
     scored = []
     for plan in packing.plans(found, Layout(rows, 1, 256, most)):
-        (tokens, dense, _), targets = packing.arrays(plan, rows, 1)
+        (tokens, dense, *_), targets = packing.arrays(plan, rows, 1)
         visible = np.asarray(visible_keys(dense, None))
         for source, target, row, column in zip(*targets, strict=True):
             own, place = divmod(source, plan.length)

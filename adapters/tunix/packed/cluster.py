@@ -27,6 +27,7 @@ from maxtext_vllm.adapters.tunix.rollout import MaxTextRollout
 from maxtext_vllm.compat.patch import patched
 from maxtext_vllm.compat.tunix.scoring import sampled_experts
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.model.vision.image_table import ImageTable
 from maxtext_vllm.training.scorer import PackedScorer, Remat
 
 _REMAT = "auto", "none", "full"
@@ -41,6 +42,7 @@ class RLCluster(rl_cluster.RLEngine):
         remat: Which layers are computed again in the backward pass: `none`, `full`, or with `auto`
             those whose activations do not fit. The default is `auto`, or `full` for an actor that
             was made with `remat=True`.
+        images: What the ids past the vocabulary stand for. The training commands make one.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class RLCluster(rl_cluster.RLEngine):
         reference: Any = None,
         cluster_config: Any,
         remat: Remat | None = None,
+        images: ImageTable | None = None,
         **others: Any,
     ) -> None:
         if remat not in (None, *_REMAT):
@@ -57,6 +60,7 @@ class RLCluster(rl_cluster.RLEngine):
         training = cluster_config.training_config
         max_tokens = training.max_seq_tokens_per_device
         limits = ["max_seq_tokens_per_device"] if max_tokens else []
+        limits += ["The image column"] if images else []
         self._options = limits + (["remat"] if remat else [])
         self._packs_actor = can_pack(actor, "actor", self._options)
         if self._packs_actor and cluster_config.offload_to_cpu:
@@ -65,15 +69,15 @@ class RLCluster(rl_cluster.RLEngine):
         self._packs_reference = (
             self._packs_actor and reference and can_pack(reference, "reference", limits)
         )
+        if limits and others.get("critic"):
+            stays_padded("critic", "only a policy's passes are packed", limits)
         if max_tokens:  # It limits our packs, and Tunix is not to make its own.
-            if others.get("critic"):
-                stays_padded("critic", "only a policy's passes are packed", limits)
             self._check_limit(max_tokens, cluster_config.rollout_config)
             unset = "max_seq_tokens_per_device", "max_seq_token_per_tpu", "train_micro_batch_size"
             training = dataclasses.replace(training, **dict.fromkeys(unset))
             cluster_config = dataclasses.replace(cluster_config, training_config=training)
         remat = remat or ("full" if self._packs_actor and actor.remat else "auto")
-        self._scorer = PackedScorer(remat, max_tokens)
+        self._scorer = PackedScorer(remat, max_tokens, images=images)
         self.clock = Clock()
         super().__init__(actor=actor, reference=reference, cluster_config=cluster_config, **others)
         self._synced_at = self.actor_trainer.train_steps

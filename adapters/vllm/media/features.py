@@ -20,27 +20,33 @@ class Media:
     """A request's `spans`, and the `frames` of each of its images and videos, by identifier.
 
     `request` is vLLM's, in the scheduler or the worker. It raises unless the model can take them.
+    Without `rows`, a trainer's images are not encoded yet.
     """
 
-    def __init__(self, request: Any, limits: MediaLimits) -> None:
+    def __init__(self, request: Any, limits: MediaLimits, rows: bool) -> None:
         self.frames: dict[str, list[Frame]] = {}
         spans = []
         if request.prompt_embeds is not None:
-            rows = _checked_rows(request.prompt_embeds, limits)
-            are_tokens = request.prompt_is_token_ids or [False] * len(rows)
-            spans += [Span(*run, rows, run[0]) for run in _runs(np.logical_not(are_tokens))]
+            given = _checked_rows(request.prompt_embeds, limits)
+            are_tokens = request.prompt_is_token_ids or [False] * len(given)
+            spans += [Span(*run, given, run[0]) for run in _runs(np.logical_not(are_tokens))]
         for feature in request.mm_features:
             spans += self._spans_of(feature, limits)
+        if table := limits.images:
+            for span in table.spans(request.prompt_token_ids).spans:
+                spans.append(span._replace(source=table.rows(span.source)) if rows else span)
         self.spans = Spans(spans)
         if self.frames and request.lora_request:
             _require_no_tower(request.lora_request.adapter)
 
     @classmethod
-    def of(cls, request: Any, limits: MediaLimits | None) -> "Media | None":
-        if not request.mm_features and request.prompt_embeds is None:
+    def of(cls, request: Any, limits: MediaLimits | None, rows: bool = True) -> "Media | None":
+        table = limits.images if limits else None
+        has_ids = table and max(request.prompt_token_ids) >= table.first_id
+        if not (request.mm_features or has_ids) and request.prompt_embeds is None:
             return None
         assert limits is not None, "the front end refuses what the engine was not started for"
-        return cls(request, limits)
+        return cls(request, limits, rows)
 
     def _spans_of(self, feature: Any, limits: MediaLimits) -> list[Span]:
         place = feature.mm_position

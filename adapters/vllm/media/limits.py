@@ -5,6 +5,7 @@ from vllm.config import VllmConfig
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.model.vision.architecture import MediaConfig, TowerConfig
+from maxtext_vllm.model.vision.image_table import ImageTable
 from maxtext_vllm.runtime.media.embeddings import MediaLimits
 
 
@@ -31,6 +32,14 @@ def media_limits(
     if tower.media.two_way:
         _require_whole_frames(vllm_config, longest)
     return MediaLimits(tower.media, tower, budget.encoder_cache_size, longest)
+
+
+def trainers_limits(vllm_config: VllmConfig, images: ImageTable) -> MediaLimits:
+    """Returns the limits of a rollout's engine, which has no tower of its own."""
+    longest = min(images.longest_frame, vllm_config.model_config.max_model_len)
+    if images.config.two_way:
+        _require_whole_frames(vllm_config, longest)
+    return MediaLimits(images.config, longest_frame=longest, images=images)
 
 
 def _require_whole_frames(vllm_config: VllmConfig, longest: int) -> None:

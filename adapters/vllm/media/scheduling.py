@@ -23,7 +23,7 @@ class SchedulesMedia(FailsRequestsAlone):
         """Fails a request that the model cannot take, before its pages can pass for computed."""
         super().add_request(request)
         try:
-            media = Media.of(request, self._media)
+            media = Media.of(request, self._media, rows=False)
         except ConfigError as error:
             blame_client(request, str(error))
             self._unfit.add(request.request_id)
@@ -48,9 +48,17 @@ class SchedulesMedia(FailsRequestsAlone):
 
         vLLM's own option for this lets one do so after a prefix hit that ends within the image.
         """
-        if spans := self._two_way.get(request.request_id):
-            count = max(spans.uncut(computed + count) - computed, 0)
+        count = self._whole_frames(request, computed, count)
         return super()._try_schedule_encoder_inputs(request, computed, count, *args, **kwargs)
+
+    def _reserve_prefill_lookahead(self, request: Request, computed: int, count: int) -> int:
+        """Does the same for a trainer's images, which vLLM takes for tokens."""
+        count = super()._reserve_prefill_lookahead(request, computed, count)
+        return count if request.mm_features else self._whole_frames(request, computed, count)
+
+    def _whole_frames(self, request: Request, computed: int, count: int) -> int:
+        spans = self._two_way.get(request.request_id)
+        return max(spans.uncut(computed + count) - computed, 0) if spans else count
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         """Gives the worker the pixels within a prefix hit too, which a preemption may lose."""

@@ -22,6 +22,7 @@ from maxtext_vllm.families import text_config
 from maxtext_vllm.families.common.quantization import SCHEME_KEYS
 from maxtext_vllm.lora.slots import LoraLimits
 from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.vision.image_table import ImageTable
 from maxtext_vllm.source import Source
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ def engine_for(
     *,
     trainer_logprobs: bool,
     lora: LoraLimits | None,
+    images: ImageTable | None = None,
 ) -> "LLM":
     """Returns an engine that takes and gives token ids, and is told of the source's own model."""
     prepare_environment()
@@ -51,7 +53,7 @@ def engine_for(
     # With no tokenizer, vLLM logs a traceback when it tries out the chat template.
     renderer = logging.getLogger("vllm.renderers.base")
     renderer.addFilter(_is_error)
-    token = GIVEN.set(Given(source, mesh))
+    token = GIVEN.set(Given(source, mesh, images))
     try:
         with (
             tempfile.TemporaryDirectory(prefix="maxtext-vllm-") as folder,

@@ -19,6 +19,7 @@ from maxtext_vllm.config import Config
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.lora.slots import LoraLimits
 from maxtext_vllm.lora.unmerged import shared_limits
+from maxtext_vllm.model.vision.image_table import ImageTable
 from maxtext_vllm.runtime.memory import require_lora_room
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.runtime.weights.serving_weights import ServingWeights
@@ -35,6 +36,7 @@ class Given:
 
     source: Source
     mesh: jax.sharding.Mesh
+    images: ImageTable | None = None
 
 
 @dataclasses.dataclass(frozen=True)

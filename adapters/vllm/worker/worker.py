@@ -27,7 +27,7 @@ from maxtext_vllm.adapters.vllm.config.parallel import engine_mesh, mesh_over_ho
 from maxtext_vllm.adapters.vllm.distributed.agreement import describe_model
 from maxtext_vllm.adapters.vllm.distributed.meeting import HOSTS
 from maxtext_vllm.adapters.vllm.log import share_log
-from maxtext_vllm.adapters.vllm.media.limits import media_limits
+from maxtext_vllm.adapters.vllm.media.limits import media_limits, trainers_limits
 from maxtext_vllm.adapters.vllm.spec_decode.loading import load_draft, open_draft
 from maxtext_vllm.adapters.vllm.spec_decode.speculation import Speculation
 from maxtext_vllm.adapters.vllm.worker import cache_groups, routed_experts
@@ -88,6 +88,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
 
     @no_ambient_mesh()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        images = self._given.images if self._given else None
         if hosts := HOSTS.get():
             source, head, draft, tower = hosts.agree_on_model(
                 self._open, lambda opened: describe_model(self.vllm_config, opened.source)
@@ -96,6 +97,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
             source, head, draft, tower = self._open()
         limits = self._limits(source.config, draft.config if draft else None)
         media = media_limits(self.vllm_config, source.config, tower.config if tower else None)
+        media = trainers_limits(self.vllm_config, images) if images else media
         mode = self.model_config.logprobs_mode
         logprobs = LogprobOptions(
             max_logprobs=columns(self.model_config.max_logprobs, source.config.vocab.size),

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.model.vision.architecture import MediaConfig, TowerConfig
+from maxtext_vllm.model.vision.image_table import ImageTable
 from maxtext_vllm.runtime.batching import GivenRows, SequenceChunk, StepInputs, padded
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
 
@@ -23,6 +24,7 @@ class MediaLimits:
     tower: TowerConfig | None = None
     cached_rows: int = 0
     longest_frame: int = 0
+    images: ImageTable | None = None  # A trainer's, whose ids a prompt may hold.
 
 
 class EncoderCache:
