@@ -1,6 +1,7 @@
 """`maxtext-vllm compile`."""
 
 import argparse
+import dataclasses
 import json
 import logging
 from typing import Any
@@ -17,7 +18,9 @@ from maxtext_vllm.compat.jax.gpu_topology import GpuHost
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError, optional_import
 from maxtext_vllm.families.common.quantization import read_scheme
+from maxtext_vllm.families.towers import read_tower, tower_family
 from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.runtime.media.embeddings import MediaLimits
 from maxtext_vllm.runtime.memory import DEFAULT_SHARE
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.runtime.sampling.sampler import LogprobOptions
@@ -31,6 +34,7 @@ from maxtext_vllm.weights.maxtext.overrides import checked_config
 logger = logging.getLogger(__name__)
 
 _MAX_LOGPROBS = 20  # vLLM's default.
+_LARGEST_IMAGE = {"gemma4": 280, "qwen3_vl": 16_384}  # In tokens.
 _SERVING_FLAGS = "max_model_len", "max_num_seqs", "max_num_batched_tokens", "speculative_config"
 
 
@@ -101,12 +105,16 @@ def _serving_report(args: argparse.Namespace, target: Slice | GpuHost) -> dict[s
     logprobs = LogprobOptions(min(_MAX_LOGPROBS, config.vocab.size))
     drafts = Drafts.asked_for(args, config, settings)
     limits = drafts.target_limits(limits, config)
+    limits = dataclasses.replace(limits, media=_media_limits(values, config, settings, limits))
     runner = ModelRunner.build(config, mesh, limits, settings, logprobs=logprobs)
     sizes = parallelism_of(mesh)
     with as_if_on(mesh):
         runner.weights.update(runner.preparer.abstract(runner.dtype, layouts))
         drafter, draft_bytes = drafts.abstract_runner(runner)
         weight_bytes = runner.weights.nbytes + draft_bytes
+        if tower := runner.tower:
+            tower.weights.update(tower.preparer.abstract(tower.dtype))
+            weight_bytes += tower.weights.nbytes
         room = int(target.bytes_per_chip * (settings.hbm_utilization_vllm or DEFAULT_SHARE))
         report = {
             "topology": target.name,
@@ -122,6 +130,17 @@ def _serving_report(args: argparse.Namespace, target: Slice | GpuHost) -> dict[s
             ),
         }
     return report | {"fits": report["kv_cache_tokens"] >= length * runner.plan.attention_groups}
+
+
+def _media_limits(
+    values: dict[str, Any], config: ModelConfig, settings: Config, limits: Limits
+) -> MediaLimits | None:
+    """Returns room for a vision model's tower, for images as its published processor sizes them."""
+    if not tower_family(values) or settings.use_multimodal is False:
+        return None
+    tower = read_tower(values, config)
+    longest = min(tower.tile_tokens or _LARGEST_IMAGE[tower.kind], limits.max_length)
+    return MediaLimits(tower.media, tower, max(limits.max_tokens, longest), longest)
 
 
 def _target(name: str) -> Slice | GpuHost:

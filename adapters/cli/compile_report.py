@@ -76,6 +76,10 @@ def _compile(
         smallest, launches = compile_and_count(next(traced), options)
         forwards.append(smallest)
     forwards += aot.compile_all(traced, options)
+    if runner.limits.media:
+        forwards += aot.compile_all(
+            [aot.trace_forward(runner, sizes[-1], pages, media=True)], options
+        )
     heads = aot.compile_all([aot.trace_head(runner, rows)], options)
     samplers = aot.compile_all(aot.trace_samplers(runner, rows), options)
     step = [forwards, heads, samplers]  # It runs one of each.
@@ -91,17 +95,28 @@ def _compile(
     arrays = {array.size // runner.plan.mesh.size for array in jax.tree.leaves(cache.shapes(pages))}
     texts = [_text(program) for program in forwards]
     copied = any(arrays & hlo.copied_sizes(text) for text in texts)
+    tower = _compile_tower(runner, options)
     forward, head, sampler, *small = (max(map(aot.temporary_bytes, choices)) for choices in step)
     return _Findings(
         page_bytes=max(cache.page_bytes, max(aliased) // pages),
-        working_bytes=max(forward + sum(small), head + sampler),
+        working_bytes=max(forward + sum(small), head + sampler, *map(aot.temporary_bytes, tower)),
         pallas_attention=all(map(_ATTENTION_KERNEL.search, texts)),
         in_place=min(aliased) >= pages * cache.page_bytes and not copied,
         round_trips=sum(
-            max(hlo.host_round_trips(_text(program)) for program in choices) for choices in step
+            max(hlo.host_round_trips(_text(program)) for program in choices)
+            for choices in [*step, *([each] for each in tower)]
         ),
         launches=launches,
     )
+
+
+def _compile_tower(runner: ModelRunner, options: dict[str, Any]) -> list[jax.stages.Compiled]:
+    """Compiles the programs of the tower's largest pass, if there is a tower."""
+    if not runner.tower or runner.encoder_cache is None:
+        return []
+    size = runner.tower.buckets.largest
+    logger.info("Compiling the vision tower for %d patches.", size)
+    return aot.compile_all(runner.tower.trace(runner.encoder_cache, size), options)
 
 
 def _programs(target: ModelRunner, drafter: ModelRunner | None, num_drafts: int) -> int:

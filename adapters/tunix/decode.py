@@ -17,6 +17,7 @@ from maxtext_vllm.weights.tokenizer import load_tokenizer
 
 def decode_with_tunix(config: Config, model: nnx.Module, mesh: Mesh | None = None) -> str:
     """Returns the text with which `model` continues `config.prompt`. See docs/settings.md."""
+    config.require_text_only("decode")
     tokenizer = load_tokenizer(config)
     ids = templated(config, tokenizer)
     budget = generation_budget(config, len(ids))

@@ -65,6 +65,7 @@ def decode_with_vllm(
 def decode(config: Config) -> str:
     from maxtext_vllm.weights.tokenizer import load_tokenizer
 
+    config.require_text_only("decode")
     tokenizer = load_tokenizer(config)
     ids = templated(config, tokenizer)
     budget = generation_budget(config, len(ids))
@@ -116,6 +117,7 @@ def engine_arguments(config: Config, max_length: int) -> dict[str, Any]:
         "tensor_parallel_size": sizes["tensor"],
         "enable_expert_parallel": whole_experts,
         "enforce_eager": True,  # One prompt needs few of the shapes that warm-up would compile.
+        "language_model_only": True,
         "hf_overrides": config.vllm_hf_overrides,
         "additional_config": additional | {"sharding": {"sharding_strategy": strategy}},
         **config.vllm_arguments(),

@@ -189,6 +189,53 @@ def test_one_bad_number_fails_the_positions_from_its_own_on_and_no_other(
     assert_close(poisoned, clean, 0)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "config"),
+    [
+        (CpuAttention(16), PLAIN),
+        (CpuAttention(16), ODD),
+        (XlaAttention(14, query_tile=8, key_tile=16), FANCY),
+        (GpuAttention(16, gpu()), PLAIN),
+        slowly(GpuAttention(16, gpu()), FANCY),
+        slowly(in_triton(16), PLAIN),
+        slowly(in_triton(16), ODD),
+    ],
+)
+@settings(max_examples=8)
+@given(
+    runs=st.lists(st.tuples(st.integers(1, 70), st.booleans()), min_size=1, max_size=4),
+    hit=st.floats(0, 0.9),
+    dtype=st.sampled_from(["float32", "float16"]),
+)
+def test_the_tokens_of_an_image_see_each_other(kernel, config, runs, hit, dtype):
+    """The second step begins anywhere, within an image too, beside a short request for text."""
+    dtype = jnp.dtype("float32" if isinstance(kernel, CpuAttention) else dtype)
+    ends = np.minimum(np.cumsum([count for count, _ in runs]), TOKENS - 5)
+    length, start = ends[-1], int(hit * ends[-1])
+    run = np.searchsorted(ends, np.arange(length), "right")
+    last = np.where(np.array([image for _, image in runs])[run], ends[run] - 1, np.arange(length))
+    rng = np.random.default_rng(0)
+    sinks = rng.normal(size=config.heads).astype(np.float32) if config.sinks else None
+    heads = config.heads, config.kv_heads, config.kv_heads
+    qkv = [rng.normal(size=(2 * TOKENS, h, config.head_dim)).astype(dtype) for h in heads]
+    pool = jax.tree.map(lambda page: nans(20, page), kernel.page(config, dtype))
+    for first in 0, start:
+        chunks = [SequenceChunk([0] * (length - first), first, [*range(19)])]
+        batch = forward_batch([*chunks, SequenceChunk([0] * 5, 0, [19])], TOKENS, SEQUENCES, 19)
+        visible = batch.positions.copy()
+        visible[: length - first] = last[first:]
+        given = [x[first : first + TOKENS] for x in qkv]
+        with jax.default_device(
+            jax.devices("cpu" if isinstance(kernel, CpuAttention) else None)[0]
+        ):
+            batch = batch._replace(last_visible=visible)
+            mixed, pool = compiled(kernel, config)(*given, sinks, pool, batch)
+        image = by_definition(config, *(x[:length] for x in qkv), sinks, last)[first:]
+        text = by_definition(config, *(x[length : length + 5] for x in qkv), sinks)
+        expected = np.concatenate([image, text])
+        assert_close(mixed[: len(expected)], expected, 1e-5 if dtype == "float32" else 2**-8)
+
+
 @pytest.mark.parametrize("quantized", [None, "int8"])
 @pytest.mark.parametrize("heads", [2, 6])
 @settings(max_examples=15)

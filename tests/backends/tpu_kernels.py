@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl  # noqa: E402
 from tpu_inference.kernels.ragged_paged_attention.v3 import kernel  # noqa: E402
 
 from maxtext_vllm.backends.base import Backend  # noqa: E402
-from maxtext_vllm.backends.paged import quarantine, token_shape  # noqa: E402
+from maxtext_vllm.backends.paged import quarantine, sequences_of_tokens, token_shape  # noqa: E402
 from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights  # noqa: E402
 from maxtext_vllm.backends.self_check import random_matrix  # noqa: E402
 from maxtext_vllm.backends.tpu.backend import TpuServingBackend  # noqa: E402
@@ -63,8 +63,10 @@ def run_steps(step, page, operands, steps, size, stale):
     pages = 1 + max(max(each.pages) for chunks in steps for each in chunks)
     pool = jax.tree.map(lambda like: stale(like.dtype, pages, *like.shape), page)
     program = jax.jit(step)
+    sizes = np.atleast_1d(size).tolist()
     for seed, chunks in enumerate(steps):
         count = sum(len(each.token_ids) for each in chunks)
+        size = sizes[min(seed, len(sizes) - 1)]
         inputs = operands(seed, size)
         for array in jax.tree.leaves(inputs):
             array[count:] = np.nan
@@ -89,6 +91,9 @@ def compare_attention(config, dtype, steps, size, page_size=PAGE, stale=None):
         def step(inputs, pool, batch):
             q, *kv = inputs
             k, v = quarantine(config, *kv)
+            if config.two_way and len(q) > 128:  # A later, shorter step reads what this one wrote.
+                ends = batch.seq_lens[sequences_of_tokens(batch)] - 1
+                batch = batch._replace(last_visible=jnp.minimum(batch.positions | 63, ends))
             output, pool = attend(config, q, k, v, sinks, pool, batch)
             if config.shared_kv:
                 output = jnp.hstack([output, attend(config, -q, None, None, sinks, pool, batch)[0]])
@@ -124,6 +129,15 @@ def windows():
     config = attention(4, 1, 128, window=300, soft_cap=3.0, shared_kv="lends")
     with interpreted():
         compare_attention(config, BFLOAT16, long_prompt_then_hits(), 2560)
+
+
+def images():
+    """XLA attends over the kernel's pages, of both layouts, and then the kernel reads them."""
+    steps = [[chunk(0, 300, [2, 1]), chunk(0, 9, [3])], [chunk(300, 1, [2, 1]), chunk(9, 5, [3])]]
+    with interpreted():
+        for dim, window in (64, None), (72, 40):
+            config = attention(6, 3, dim, two_way=True, window=window)
+            compare_attention(config, BFLOAT16, steps, (384, 128), stale=zeros)
 
 
 def short_steps():

@@ -49,6 +49,7 @@ ATTENTIONS = {
     "Gemma 2": attention(16, 8, 256, window=4096, soft_cap=50.0),
     "gpt-oss": attention(64, 8, 64, window=128, sinks=True),
     "DeepSeek": attention(128, 128, 192, latent=arch.Latent(1536, 512, 64, 128, NORM)),
+    "a tower": attention(16, 16, 72, two_way=True),
 }
 
 
@@ -94,7 +95,7 @@ def paged_attention(backend, name, dtype=BF16, quantized=None):
         k if parts == 2 else None,
         sinks,
         cache,
-        batch(128),
+        batch(128)._replace(last_visible=integers(128) if config.two_way else None),
     )
 
 

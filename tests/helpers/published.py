@@ -84,6 +84,20 @@ GEMMA_31B = llama(5376, 21_504, 60, 32, 262_144, 16) | {
     "sliding_window": 1024,
     "final_logit_softcapping": 30.0,
 }
+_VIT = {"hidden_size": 1152, "intermediate_size": 4304}
+QWEN_VL_30B = {
+    "model_type": "qwen3_vl_moe",
+    "text_config": QWEN_30B
+    | {"rope_scaling": {"rope_type": "default", "mrope_section": [24, 20, 20]}},
+    "vision_config": _VIT | {"out_hidden_size": 2048},
+}
+GEMMA_31B_VISION = {
+    "model_type": "gemma4",
+    "text_config": GEMMA_31B | {"use_bidirectional_attention": "vision"},
+    "vision_config": _VIT
+    | {"num_hidden_layers": 27, "head_dim": 72, "standardize": True}
+    | dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 16),
+}
 
 
 def compiled(folder, values, topology, *flags):

@@ -7,7 +7,9 @@ import numpy as np
 from PIL import Image
 
 from tests.helpers import models
+from tests.helpers.engines import engine
 
+TOLERANCE = 1e-3
 _SPECIAL = (
     """
     <pad> <s> </s> <image> <fake_token_around_image> <end_of_utterance> <global-img>
@@ -88,10 +90,10 @@ def _config(name):
             model_type = {"qwen3.5": "qwen3_5", "qwen3.5-moe": "qwen3_5_moe"}[name]
             return _qwen(model_type, _text(name, num_hidden_layers=4))
         case "gemma3":
-            kinds = ["sliding_attention", "full_attention", "sliding_attention"]
+            kinds = ["sliding_attention"] * 5 + ["full_attention"]
             return name, {
                 "text_config": _text(
-                    name, num_hidden_layers=3, layer_types=kinds, sliding_window=12
+                    name, num_hidden_layers=6, layer_types=kinds, sliding_window=12
                 ),
                 "vision_config": _VIT | {"image_size": 32, "vision_use_head": False},
                 "mm_tokens_per_image": 16,
@@ -273,3 +275,24 @@ def ask(llm, prompts, *, lora=None, **options):
         for text, images in prompts
     ]
     return llm.generate(requests, SamplingParams(**options), use_tqdm=False, lora_request=lora)
+
+
+def vision_engine(folder, name, **arguments):
+    """Its steps cut an image, unless the image's tokens must see each other."""
+    tokens = {"gemma3": 24, "gemma4": 80}.get(name, 16)
+    sizes = {"max_model_len": 256, "max_num_batched_tokens": tokens, "max_logprobs": -1}
+    return engine(folder, **sizes | arguments)
+
+
+def prompts_for(name):
+    image = marker(name)
+    return [
+        (f"look at {image} and say", [picture(0)]),
+        (f"{image}, or else {image}?", [picture(1, 24, 56), picture(2)]),
+        ("only some words", None),
+    ]
+
+
+def worst_gap(llm, folder, prompts):
+    pairs = zip(prompts, ask(llm, prompts), strict=True)
+    return max(gap(folder, text, result, images=images) for (text, images), result in pairs)

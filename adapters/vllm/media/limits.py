@@ -24,9 +24,7 @@ def media_limits(
     from vllm.multimodal.encoder_budget import MultiModalBudget
 
     budget = MultiModalBudget(vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
-    longest = max(budget.mm_max_toks_per_item.values())
-    if tower.tile_patches:
-        longest = (tower.side // tower.merge) ** 2
+    longest = tower.tile_tokens or max(budget.mm_max_toks_per_item.values())
     longest = min(longest, vllm_config.model_config.max_model_len)
     if tower.media.two_way:
         _require_whole_frames(vllm_config, longest)

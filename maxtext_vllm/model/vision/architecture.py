@@ -58,3 +58,7 @@ class TowerConfig:
         if self.kind in ("gemma4", "qwen3_vl"):
             return None
         return self.side**2 + (self.kind == "llama4")
+
+    @property
+    def tile_tokens(self) -> int | None:
+        return (self.side // self.merge) ** 2 if self.tile_patches else None

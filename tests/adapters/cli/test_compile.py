@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from maxtext_vllm.adapters.cli.main import main
+from maxtext_vllm.families import text_config
 from tests.helpers import published
 from tests.helpers.models import slow_unless
 from tests.helpers.published import compiled
@@ -41,6 +42,8 @@ MODELS = {
     "DeepSeek V3, 8 layers": (published.DEEPSEEK_V3_8_LAYERS, "h100-8", 61.1e9),
     "Qwen 3.5 35B-A3B": (published.QWEN_35B, "h100-8", 34.66e9),
     "Gemma 4 31B": (published.GEMMA_31B, "h100-8", 30.7e9),
+    "Qwen3-VL 30B-A3B": (published.QWEN_VL_30B, "h100-8", 31.07e9),
+    "Gemma 4 31B with its tower": (published.GEMMA_31B_VISION, "h100-8", 31.27e9),
     "DeepSeek V3 in FP8": (published.DEEPSEEK_V3_FP8, "h200-8", 671e9),
 }
 ACROSS_HOSTS = {
@@ -62,7 +65,7 @@ def test_a_step_is_three_programs_that_never_wait_for_the_host(name, tmp_path):
     assert report["host_round_trips"] == 0
     assert report["programs_per_step"] <= 3
     assert (report["decode_graphs"], report["decode_launches_outside_graphs"]) == (1, 0)
-    assert report["decode_launches"] > 8 * values["num_hidden_layers"]
+    assert report["decode_launches"] > 8 * text_config(values)["num_hidden_layers"]
     assert set(RELEASED_KEYS) <= report.keys()
     on_disk = parameters * (1 if "FP8" in name else 2)
     share = report["weight_bytes_per_chip"] * report["chips"] / on_disk

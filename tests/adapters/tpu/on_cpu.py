@@ -4,6 +4,7 @@ Its real worker and runner are put on a CPU by two substitutions: no TPU compile
 memory figure. Naming the devices gives a plain mesh.
 """
 
+import dataclasses
 import os
 import re
 import sys
@@ -45,8 +46,10 @@ def lowered(
     from maxtext_vllm.backends.select import serving_backend
     from maxtext_vllm.families import read_config
     from maxtext_vllm.families.common.quantization import read_scheme
+    from maxtext_vllm.families.towers import read_tower, tower_family
     from maxtext_vllm.runtime.compilation import aot
     from maxtext_vllm.runtime.drafts.draft_runner import draft_runner
+    from maxtext_vllm.runtime.media.embeddings import MediaLimits
     from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
     from maxtext_vllm.sharding import serving_mesh
     from maxtext_vllm.weights.huggingface.checkpoint import expected_layouts
@@ -68,6 +71,9 @@ def lowered(
     draft = head and head(config)
     taps = draft.vocab.draft_head.taps if draft else ()
     limits = Limits(256, 8, 64, dp_attention=dp_attention, taps=taps, max_drafts=3 if draft else 0)
+    if tower_family(values):
+        tower = read_tower(values, config)
+        limits = dataclasses.replace(limits, media=MediaLimits(tower.media, tower, 256, 64))
     settings = initialize(**{"dtype": "bfloat16"} | keys)
     backend = serving_backend(mock.Mock(**{"devices.flat": [chip]}), np.dtype("float32"))
     with serving_on(backend):
@@ -82,6 +88,11 @@ def lowered(
         runner.weights.update(runner.preparer.abstract(np.float32, layouts))
         traced = [aot.trace_forward(runner, 64, num_pages=16), aot.trace_head(runner, 8)]
         traced += aot.trace_samplers(runner, 8)
+        if tower := runner.tower:
+            tower.weights.update(tower.preparer.abstract(np.float32))
+            traced[0] = aot.trace_forward(runner, 64, num_pages=16, media=True)
+            in_tower = tower.trace(runner.encoder_cache, tower.buckets.largest)
+            assert all(each.lower(lowering_platforms=("tpu",)) for each in in_tower)
         if drafter:
             drafter.weights.update(drafter.preparer.abstract(np.float32))
             traced += [aot.trace_head(drafter, 8), *aot.trace_features(drafter, runner, 64)]
@@ -125,6 +136,14 @@ def chips_and_formats():
     assert "gmm_v2" in in_int8 and "ragged_dot" not in in_int8
     four_bits = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 64}}
     assert "ragged_dot" not in lowered(SMALL_MOE | four_bits, 1)
+
+
+def vision_models():
+    """On the eight chips of a v6e-8, with images in the step."""
+    from tests.helpers.published import GEMMA_31B_VISION, QWEN_VL_30B
+
+    for values in QWEN_VL_30B, GEMMA_31B_VISION:
+        assert "RPA" in lowered(values, 8)
 
 
 def speculation():

@@ -58,6 +58,9 @@ def in_maxtext(root, *names):
         meta = {"model_name": keys.pop("model_name"), "overrides": keys, "run_overrides": run}
         config = pyconfig.initialize(make.maxtext_argv(meta))
         model, mesh = model_creation_utils.from_pretrained(config)
+        if name.startswith("qwen"):  # Or it rounds the learned positions to bfloat16, in any dtype.
+            encoder = getattr(model.vision_encoder, model.vision_encoder.encoder_name)
+            encoder.pos_embed_interpolate.cast_as_fprop_dtype = False
         given, fields = pixels(name)
         with jax.set_mesh(mesh), linen.logical_axis_rules(config.logical_axis_rules):
             main, deepstack = model.vision_encoder(given, deterministic=True)

@@ -6,32 +6,20 @@ import numpy as np
 import pytest
 
 from maxtext_vllm.model.vision.spans import Spans
-from tests.helpers.engines import engine, runner_of
+from tests.helpers.engines import runner_of
 from tests.helpers.models import slow_unless
-from tests.helpers.vision_models import NAMES, VIDEO, ask, gap, marker, picture
-
-TOLERANCE = 1e-3
-
-
-def vision_engine(folder, name, **arguments):
-    """Its steps cut an image, unless the image's tokens must see each other."""
-    tokens = {"gemma3": 24, "gemma4": 80}.get(name, 16)
-    sizes = {"max_model_len": 256, "max_num_batched_tokens": tokens, "max_logprobs": -1}
-    return engine(folder, **sizes | arguments)
-
-
-def prompts_for(name):
-    image = marker(name)
-    return [
-        (f"look at {image} and say", [picture(0)]),
-        (f"{image}, or else {image}?", [picture(1, 24, 56), picture(2)]),
-        ("only some words", None),
-    ]
-
-
-def worst_gap(llm, folder, prompts):
-    pairs = zip(prompts, ask(llm, prompts), strict=True)
-    return max(gap(folder, text, result, images=images) for (text, images), result in pairs)
+from tests.helpers.vision_models import (
+    NAMES,
+    TOLERANCE,
+    VIDEO,
+    ask,
+    gap,
+    marker,
+    picture,
+    prompts_for,
+    vision_engine,
+    worst_gap,
+)
 
 
 @pytest.mark.parametrize("name", [slow_unless(n in ("qwen3-vl", "gemma3"), n) for n in NAMES])
