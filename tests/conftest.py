@@ -1,5 +1,6 @@
 import collections
 import compileall
+import functools
 import gc
 import logging
 import os
@@ -178,3 +179,14 @@ def simulate_gpus(tmp_path, monkeypatch):
 
     yield simulate
     jax.config.update("jax_platforms", platforms)
+
+
+@pytest.fixture(scope="session")
+def tiny_vision(tmp_path_factory):
+    from tests.helpers import vision_models
+
+    @functools.cache
+    def folder(name, seed=0):
+        return vision_models.write(name, tmp_path_factory.mktemp("vision"), seed)
+
+    return folder

@@ -36,7 +36,9 @@ class Requests:
     vLLM is imported late, once its environment is set.
     """
 
-    def __init__(self, engine: Any, tokens: RolloutTokens, max_positions: int, images: ImageTable | None) -> None:
+    def __init__(
+        self, engine: Any, tokens: RolloutTokens, max_positions: int, images: ImageTable | None
+    ) -> None:
         self._images = images
         self._engine = engine
         self._tokens = tokens

@@ -77,7 +77,9 @@ class MaxTextRollout(BaseRollout):
         lora = served_lora(rollout_actor, model)
         arguments = with_room_for(lora, arguments)
         source = LiveWeights(rollout_actor, model, rollout_actor, self._settings, lora)
-        self._llm = engine_for(source, devices, arguments, trainer_logprobs=as_trainer, lora=lora, images=images)
+        self._llm = engine_for(
+            source, devices, arguments, trainer_logprobs=as_trainer, lora=lora, images=images
+        )
         engine = self._llm.llm_engine
         self._runner = engine.model_executor.driver_worker.model_runner
         self._requests = Requests(engine, self._tokens, model.max_positions, images)

@@ -13,10 +13,12 @@ from jax.sharding import Mesh
 from maxtext_vllm.adapters.tunix.model import TunixMaxTextAdapter
 from maxtext_vllm.adapters.tunix.train import logs, models, processes, report
 from maxtext_vllm.adapters.tunix.train.checkpoints import ACTOR, Checkpoints, Trainers
+from maxtext_vllm.adapters.tunix.train.data.vision import Vision
 from maxtext_vllm.adapters.tunix.train.folder import RunFolder, folder_of, opened
 from maxtext_vllm.adapters.tunix.train.settings.common import Settings
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.model.vision.image_table import ImageTable
 from maxtext_vllm.runtime.compilation.compile_cache import enable_compile_cache
 from maxtext_vllm.weights.export.convert import write_companions
 from maxtext_vllm.weights.hub import ModelFiles
@@ -44,6 +46,11 @@ class Run:
     identity: dict[str, Any]
     steps: int
     first_step: int
+    vision: Vision | None
+
+    @property
+    def images(self) -> ImageTable | None:
+        return self.vision.table if self.vision else None
 
     def has_work(self, evaluates: bool) -> bool:
         evaluated = any(line["step"] == self.first_step for line in self.folder.evaluations())
@@ -54,6 +61,9 @@ class Run:
         enable_compile_cache()
         model = models.load_base(config, mesh)
         weights = {f"{name}_weights": models.digest(model)}
+        if self.vision:
+            self.vision.load(mesh)
+            weights["tower_weights"] = self.vision.digest()
         self.folder.require_same(weights)
         self.identity |= weights
         return model
@@ -80,9 +90,15 @@ class Run:
         self.folder.record(self.identity | base)
         self.folder.rewind(self.first_step)
         with tempfile.TemporaryDirectory() as scratch:
-            write_companions(files, config, config_values(files, config), "float32", Path(scratch))
+            values, tower = config_values(files, config), bool(self.vision)
+            write_companions(files, config, values, "float32", Path(scratch), tower=tower)
+            if self.vision:
+                self.vision.keep_in(Path(scratch))
             if self.settings.chat_template or self.settings.chat_template_path:
                 Path(scratch, "chat_template.jinja").write_text(tokenizer.chat_template)
+                Path(scratch, "chat_template.json").unlink(
+                    missing_ok=True
+                )  # A processor prefers it.
             for path in filter(Path.is_file, Path(scratch).rglob("*")):
                 self.folder.write(str(path.relative_to(scratch)), path.read_bytes())
 
@@ -94,7 +110,7 @@ def _paths(config: Config) -> dict[str, str | None]:
 
 @contextlib.contextmanager
 def started(
-    settings: Settings, config: Config, inputs: dict[str, Any], steps: int
+    settings: Settings, config: Config, inputs: dict[str, Any], steps: int, vision: Vision | None
 ) -> Iterator[Run]:
     """Opens the run. `inputs` are what else must be the same when it resumes, such as its data."""
     logs.require_installed(settings)
@@ -103,6 +119,8 @@ def started(
         **config.model_dump(include=set(KEPT)),
         **inputs,
     }
+    if vision:
+        identity["mm_processor_kwargs"] = settings.mm_processor_kwargs
     with contextlib.ExitStack() as cleanup:
         path = folder_of(settings)
         folder = cleanup.enter_context(opened(path, settings, writes=processes.is_first()))
@@ -114,7 +132,9 @@ def started(
         checkpoints = cleanup.enter_context(contextlib.closing(Checkpoints(folder, settings)))
         first_step = checkpoints.latest_step()
         _require_resumable(folder, settings, first_step, steps)
-        yield Run(settings, config, folder, checkpoints, cleanup, identity, steps, first_step)
+        yield Run(
+            settings, config, folder, checkpoints, cleanup, identity, steps, first_step, vision
+        )
         report.plot(folder, settings.MEASURE)
 
 

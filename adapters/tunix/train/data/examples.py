@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from maxtext_vllm.adapters.tunix.train.data.image_parts import pictures_in
+from maxtext_vllm.adapters.tunix.train.data.images import Images
 from maxtext_vllm.adapters.tunix.train.data.messages import (
     ROLES,
     Messages,
@@ -17,6 +19,7 @@ from maxtext_vllm.adapters.tunix.train.data.messages import (
     template_options,
     texts_in,
 )
+from maxtext_vllm.adapters.tunix.train.data.pictures import Origin, Picture
 from maxtext_vllm.adapters.tunix.train.data.turns import Chat, Tokens, common_length
 from maxtext_vllm.adapters.tunix.train.settings.supervised import Settings
 from maxtext_vllm.config import Config
@@ -34,13 +37,14 @@ class Example:
     sequences: Sequence[Tokens]
     place: str
     key: bytes
+    pictures: Sequence[Picture] = ()
 
     @property
     def content(self) -> Any:
         return [
             (ids.tolist(), np.flatnonzero(np.diff(trained, prepend=False)).tolist())
             for ids, trained in self.sequences
-        ]
+        ] + list(self.pictures)
 
 
 class _Maker(abc.ABC):
@@ -49,26 +53,36 @@ class _Maker(abc.ABC):
     LAYOUTS: tuple[str, ...]  # The sets of columns that are looked for, in order.
 
     def __init__(
-        self, settings: Settings, config: Config, tokenizer: Any, columns: list[str], limit: int
+        self,
+        settings: Settings,
+        config: Config,
+        tokenizer: Any,
+        images: Images,
+        columns: list[str],
+        limit: int,
     ) -> None:
         self._settings = settings
         self._config = config
         self._tokenizer = tokenizer
+        self._images = images
         self._layouts = [columns] if columns else [each.split() for each in self.LAYOUTS]
         self._limit = limit
         self._shapes: set[Any] = set()
 
     @abc.abstractmethod
-    def __call__(self, columns: Any, dataset: str, place: str) -> Example | None: ...
+    def __call__(
+        self, columns: Any, dataset: str, place: str, origin: Origin
+    ) -> Example | None: ...
 
-    def check(self, columns: Any, dataset: str, place: str) -> None:
+    def check(self, columns: Any, dataset: str, place: str, origin: Origin) -> None:
         """Tries the chat template too, on the first row with each order of roles."""
         parts = self._parts(columns, place)
         template_options(columns, place)
+        self._images.sources(columns, origin, place)
         roles = tuple(isinstance(p, str) or tuple(m["role"] for m in p) for p in parts)
         if (shape := (roles, bool(columns.get("tools")))) not in self._shapes:
             self._shapes.add(shape)
-            self(columns, dataset, place)
+            self(columns, dataset, place, origin)
 
     def _parts(self, columns: Any, place: str) -> list[Part]:
         require_object(columns, place)
@@ -107,7 +121,15 @@ class _Maker(abc.ABC):
             messages if own or not given else [{"role": "system", "content": given[0]}, *messages]
         )
 
-    def _plain(self, text: str) -> list[int]:
+    def _chat(self, columns: Any, place: str) -> Chat:
+        return Chat(self._tokenizer, template_options(columns, place), place, self._images.vision)
+
+    def _plain(self, text: str, pictures: Sequence[Picture], place: str) -> list[int]:
+        if pictures:
+            raise ConfigError(
+                f"{place} has an image, which needs the chat template. Give a prompt and a reply, "
+                "with use_chat_template=true."
+            )
         if self._config.system_prompt:
             raise ConfigError("system_prompt has no effect on plain texts. Unset it.")
         ids = list(self._tokenizer.encode(text))
@@ -169,10 +191,12 @@ class Demonstrations(_Maker):
             raise ConfigError(f"{place} has no reply to train on. Add one, after a prompt.")
         return parts
 
-    def __call__(self, columns: Any, dataset: str, place: str) -> Example | None:
-        sequences = self._sequences(self._parts(columns, place), columns, place)
+    def __call__(self, columns: Any, dataset: str, place: str, origin: Origin) -> Example | None:
+        sequences, pictures = self._sequences(self._parts(columns, place), columns, origin, place)
         if not self._completion_only:
             sequences = [Tokens.of(sequences[-1].ids.tolist(), 0)]
+        # So an image that is cut has no trained token after it, and is not read.
+        sequences = [each.without_images(self._images.vision) for each in sequences]
         if len(sequences[-1].ids) > self._limit and not self._has_cut:
             self._has_cut = True
             logger.warning(
@@ -182,19 +206,23 @@ class Demonstrations(_Maker):
                 len(sequences[-1].ids),
             )
         kept = [cut for each in sequences if (cut := each.cut(self._limit)).trained.any()]
-        return Example(kept, place, kept[-1].ids.tobytes()) if kept else None
+        return Example(kept, place, kept[-1].ids.tobytes(), pictures) if kept else None
 
-    def _sequences(self, parts: list[Part], columns: Any, place: str) -> list[Tokens]:
+    def _sequences(
+        self, parts: list[Part], columns: Any, origin: Origin, place: str
+    ) -> tuple[list[Tokens], list[Picture]]:
         first, *reply = parts
+        pictures = self._images.pictures(columns, origin, place)
         if isinstance(first, str) and not reply:
-            return [Tokens.of(self._plain(first), 0)]
+            return [Tokens.of(self._plain(first, pictures, place), 0)], []
         if not self._is_chat(parts, place):
-            ids = self._plain(f"{first}{reply[0]}")
-            return [Tokens.of(ids, common_length(self._tokenizer.encode(first), ids))]
-        chat = Chat(self._tokenizer, template_options(columns, place), place)
+            ids = self._plain(f"{first}{reply[0]}", pictures, place)
+            return [Tokens.of(ids, common_length(self._tokenizer.encode(first), ids))], []
         opening = self._opening(first, columns, place)
         messages = opening + (_spoken(reply[0], "assistant") if reply else [])
-        return chat.turns(messages, len(opening) if reply else 0)
+        messages = self._images.placed(messages, pictures, origin, place)
+        turns = self._chat(columns, place).turns(messages, len(opening) if reply else 0)
+        return turns, pictures_in(messages)
 
 
 class Preferences(_Maker):
@@ -221,29 +249,38 @@ class Preferences(_Maker):
             raise ConfigError(f"In {place}, one reply is a text and one is not. Write both alike.")
         return parts
 
-    def __call__(self, columns: Any, dataset: str, place: str) -> Example | None:
+    def __call__(self, columns: Any, dataset: str, place: str, origin: Origin) -> Example | None:
         parts = self._parts(columns, place)
+        pictures = self._images.pictures(columns, origin, place)
         *given, chosen, rejected = parts
         if (not given and isinstance(chosen, str)) or not self._is_chat(parts, place):
             text = "".join(map(str, given))
-            wholes = [self._plain(f"{text}{reply}") for reply in (chosen, rejected)]
+            wholes = [
+                self._plain(f"{text}{reply}", pictures, place) for reply in (chosen, rejected)
+            ]
             prompt = self._tokenizer.encode(text) if given else wholes[0][:-1]
         else:
-            chat = Chat(self._tokenizer, template_options(columns, place), place)
+            chat = self._chat(columns, place)
             opening, replies = _split(given, *(_spoken(x, "assistant") for x in (chosen, rejected)))
             if not (opening and all(replies)):
                 raise ConfigError(
                     f"{place} needs one prompt, and then two replies. Check its columns."
                 )
             opening = self._opening(opening, columns, place)
+            opening = self._images.placed(opening, pictures, origin, place)
+            replies = [self._images.placed(reply, (), origin, place) for reply in replies]
+            pictures = pictures_in(opening + replies[0] + replies[1])
             chat.require_tools_shown(opening)
             texts = [chat.replied(opening, reply) for reply in replies]
-            prompt, wholes = chat.ids(texts[0][0]), [chat.ids(whole) for _, whole in texts]
+            prompt = chat.ids(texts[0][0], opening)
+            pairs = zip(texts, replies, strict=True)
+            wholes = [chat.ids(whole, opening + reply) for (_, whole), reply in pairs]
         shared = common_length(prompt, *wholes)
         if max(map(len, wholes)) > self._limit or shared > (self._prompt_limit or shared):
             return None
         key = np.array(prompt[:shared] or wholes[0]).tobytes()
-        return Example([Tokens.of(whole, shared) for whole in wholes], place, key)
+        sides = [Tokens.of(whole, shared).without_images(self._images.vision) for whole in wholes]
+        return Example(sides, place, key, pictures)
 
 
 def _split(given: list[Part], chosen: Messages, rejected: Messages) -> tuple[Messages, list[Any]]:

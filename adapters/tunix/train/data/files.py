@@ -45,10 +45,21 @@ def is_file_name(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
+def _matches(pattern: str) -> list[Path]:
+    path = Path(pattern).expanduser()
+    return [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))
+
+
+def folders_of(name: str) -> tuple[Path, ...]:
+    """Returns the folders in which a dataset's relative paths start. One on the hub has none."""
+    return tuple(
+        dict.fromkeys(p.absolute() if p.is_dir() else p.absolute().parent for p in _matches(name))
+    )
+
+
 def read_files(pattern: str, key: str, encoding: str | None) -> Sequence[Any]:
     """Returns the rows in `pattern`, a file's path or a glob, given as the setting `key`."""
-    path = Path(pattern).expanduser()
-    paths = [path] if path.is_file() else sorted(map(Path, glob.glob(str(path))))
+    paths = _matches(pattern)
     if not paths:
         raise ConfigError(f"Found no file for {key}={pattern!r}. Give its path from {Path.cwd()}.")
     if all(path.suffix.lower() == ".parquet" for path in paths):
@@ -66,12 +77,28 @@ def _load_dataset(key: str, value: str, *arguments: Any, **options: Any) -> dict
     import datasets
 
     try:
-        return dict(datasets.load_dataset(*arguments, **options))
+        splits = dict(datasets.load_dataset(*arguments, **options))
     except Exception as error:  # Each format and file system has errors of its own.
         raise ConfigError(
             f"Cannot load {key}={value!r}: {error.__cause__ or error}\nGive a dataset on the hub, "
             f"with its hf_subset; or a file that ends in one of {', '.join(_SUFFIXES)}."
         ) from None
+    for feature in (each for split in splits.values() for each in split.info.features.values()):
+        _leave_undecoded(feature)
+    return splits
+
+
+def _leave_undecoded(feature: Any) -> None:
+    """Has `datasets` give an image's bytes or path. To decode one, it would fetch an address."""
+    import datasets
+
+    if isinstance(feature, datasets.Image):
+        feature.decode = False
+    elif isinstance(feature, dict):
+        for inner in feature.values():
+            _leave_undecoded(inner)
+    elif hasattr(feature, "feature"):
+        _leave_undecoded(feature.feature)
 
 
 def _read_text(path: Path, encoding: str | None) -> Iterator[str]:

@@ -29,7 +29,7 @@ def require_object(columns: Any, place: str) -> None:
         raise ConfigError(f"{place} must be an object with named columns, not {columns!r:.80}.")
 
 
-def _unpacked(value: Any) -> Any:
+def unpacked(value: Any) -> Any:
     """Parses a list or an object that a cell holds as text: JSON, or what pandas writes."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in json.loads, ast.literal_eval:
@@ -38,17 +38,17 @@ def _unpacked(value: Any) -> Any:
     return value
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Arrow gives every object the fields that any has, and a template asks which are there."""
     if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {key: without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def as_messages(value: Any) -> Messages | None:
     """Returns the value as transformers' chat messages, or None if it is something else."""
     if isinstance(value, str) and ("role" in value or "from" in value):
-        value = _unpacked(value)
+        value = unpacked(value)
     if not isinstance(value, list) or not value:
         return None
     messages = list(map(_as_message, value))
@@ -63,11 +63,11 @@ def _as_message(value: Any) -> dict[str, Any]:
         message["role"] = _SHAREGPT_ROLES.get(speaker.lower(), speaker.lower())
         message |= {"content": message.pop("value")} if "value" in message else {}
         if message["role"] == "function_call":
-            called = _unpacked(message.get("content"))
+            called = unpacked(message.get("content"))
             each = called if isinstance(called, list) else [called]
             calls = [{"type": "function", "function": function} for function in each]
             message = {"role": "assistant", "tool_calls": calls}
-    if isinstance(calls := _unpacked(message.pop("tool_calls", None)), list) and calls:
+    if isinstance(calls := unpacked(message.pop("tool_calls", None)), list) and calls:
         message = {"content": ""} | message | {"tool_calls": list(map(_as_call, calls))}
     elif calls:
         return {}
@@ -77,17 +77,17 @@ def _as_message(value: Any) -> dict[str, Any]:
 
 def _as_call(call: Any) -> Any:
     """OpenAI's arguments are JSON within a text, which a template would quote again."""
-    call = _without_nulls(call)
+    call = without_nulls(call)
     function = call.get("function", call) if isinstance(call, dict) else None
     if isinstance(function, dict) and "arguments" in function:
-        function["arguments"] = _unpacked(function["arguments"])
+        function["arguments"] = unpacked(function["arguments"])
     return call
 
 
 def template_options(columns: dict[str, Any], place: str) -> dict[str, Any]:
     """Returns what a row gives the chat template besides its messages, under TRL's names."""
-    tools = _without_nulls(_unpacked(columns.get("tools")) or [])
-    options = _without_nulls(_unpacked(columns.get("chat_template_kwargs")) or {})
+    tools = without_nulls(unpacked(columns.get("tools")) or [])
+    options = without_nulls(unpacked(columns.get("chat_template_kwargs")) or {})
     if not (isinstance(tools, list) and isinstance(options, dict)):
         raise ConfigError(f"In {place}, tools must be a list, and chat_template_kwargs an object.")
     return options | ({"tools": tools} if tools else {})

@@ -3,10 +3,12 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
+from maxtext_vllm.adapters.tunix.train.data.image_parts import pictures_in
+from maxtext_vllm.adapters.tunix.train.data.images import Images
 from maxtext_vllm.adapters.tunix.train.data.messages import (
     Messages,
     as_messages,
@@ -14,7 +16,9 @@ from maxtext_vllm.adapters.tunix.train.data.messages import (
     require_object,
     template_options,
     texts_in,
+    unpacked,
 )
+from maxtext_vllm.adapters.tunix.train.data.pictures import Origin, Picture, opened
 from maxtext_vllm.adapters.tunix.train.data.turns import Chat
 from maxtext_vllm.adapters.tunix.train.data.user_code import blaming, function_in, load_module
 from maxtext_vllm.adapters.tunix.train.settings.common import Settings
@@ -43,14 +47,15 @@ class Row:
     columns: dict[str, Any]
     dataset: str
     place: str
+    pictures: Sequence[Picture] = ()
 
     @property
-    def key(self) -> str:
-        return self.prompt
+    def key(self) -> Hashable:
+        return self.prompt, *self.pictures
 
     @property
     def content(self) -> Any:
-        return self.prompt, self.columns
+        return self.prompt, self.columns, *self.pictures
 
     def copy_of(self, column: str) -> Any:
         """Returns a copy of a column's value.
@@ -70,9 +75,11 @@ class PromptMaker:
         self._settings = settings
         self._config = config
         self._tokenizer = tokenizer
+        self.images = Images(settings, config, tokenizer)
         self.limit = limit
         self.longest = 0
         self.reads_options = True  # Whether a row's `tools` and the like reach the template.
+        self._most_by_image = 0  # Tokens, in the rows that have been prepared.
         self._names: Any = None
         self._shapes: set[Any] = set()
         self._template_path = getattr(settings, "data_template_path", None)
@@ -83,11 +90,6 @@ class PromptMaker:
                 key = "system_prompt" if config.system_prompt else "prompt_column"
                 raise ConfigError(f"dataset_processor_path makes the whole prompt. Unset {key}.")
             self._processor = function_in(load_module(path), "process_data")
-        elif config.use_chat_template and not tokenizer.chat_template:
-            raise ConfigError(
-                "The tokenizer has no chat template. Set use_chat_template=false to send each "
-                "prompt as it is, or tokenizer_path to an instruction-tuned model."
-            )
         # Only a prompt that we templated is known to have its special tokens already.
         special = False if config.use_chat_template and not self._processor else None
         self.encode: Callable[[str], list[int]] = functools.partial(
@@ -104,13 +106,25 @@ class PromptMaker:
         reason = f"{self.limit_key} allows" if given else "leave room for a completion"
         return f"whose prompt is over the {self.limit} tokens that {reason}"
 
-    def __call__(self, columns: Any, dataset: str, place: str) -> Row | None:
+    def ids(self, prompt: str, pictures: Sequence[Picture], place: str) -> list[int]:
+        vision = self.images.vision
+        if vision and (pictures or vision.processor.marker in prompt):
+            return vision.ids(self._tokenizer, prompt, pictures, place)
+        return self.encode(prompt)
+
+    def __call__(self, columns: Any, dataset: str, place: str, origin: Origin) -> Row | None:
         require_object(columns, place)
         given = None
+        pictures = self.images.pictures(columns, origin, place)
+        columns = _with_pictures(columns, pictures, origin, place)
         if self._processor:
             with blaming(f"process_data, on {place},"):
                 columns = self._processor(
-                    dataset, self._tokenizer, self._template, self._config, columns
+                    dataset,
+                    self._tokenizer,
+                    self._template,
+                    self._config,
+                    opened(columns) if pictures else columns,
                 )
             prompt = columns.get("prompts") if isinstance(columns, dict) else None
             if not isinstance(prompt, str) or not prompt.strip():
@@ -119,22 +133,33 @@ class PromptMaker:
                     f"returned {columns!r:.200}."
                 )
             question = columns.get("question")
+            if origin.columns_in(columns, place):
+                pictures = self.images.pictures(columns, origin, place)
+                columns = _with_pictures(columns, pictures, origin, place)
         else:
             given, question = _prompt_and_question(columns, self._settings.prompt_column, place)
-            prompt = self.text(given, columns, place)
+            asked = self._as_messages(given, place)
+            if not isinstance(asked, str):
+                asked = self.images.placed(asked, pictures, origin, place)
+                pictures = pictures_in(asked)
+                given = asked if pictures and isinstance(given, list) else given
+            prompt = self._written(asked, columns, place)
         if taken := columns.keys() & {"completions", "tmvp_config"}:
             raise ConfigError(
                 f"{place} has a column {min(taken)!r}, a name that a reward function is given "
                 "for something else. Rename it."
             )
-        if (length := len(self.encode(prompt))) > self.limit:
+        if (length := len(self.ids(prompt, pictures, place))) > self.limit:
             return None
+        if pictures:
+            self._most_by_image = max(self._most_by_image, length // len(pictures))
         messages = given if isinstance(given, list) else None
-        return Row(prompt, length, messages, question, columns, dataset, place)
+        return Row(prompt, length, messages, question, columns, dataset, place, pictures)
 
-    def check(self, columns: Any, dataset: str, place: str) -> None:
+    def check(self, columns: Any, dataset: str, place: str, origin: Origin) -> None:
         """Tries the chat template too, on the first row with each order of roles."""
         require_object(columns, place)
+        images = len(self.images.sources(columns, origin, place))
         if self._processor:
             self.longest = self.limit
             return
@@ -145,27 +170,41 @@ class PromptMaker:
                 "the same columns, with null for no value."
             )
         given, _ = _prompt_and_question(columns, self._settings.prompt_column, place)
-        self.longest = max(self.longest, len(f"{given}{columns.get('tools', '')}".encode()))
+        size = len(f"{given}{columns.get('tools', '')}".encode())
+        self.longest = max(self.longest, size + images * self._most_by_image)
         shape = isinstance(given, str) or tuple(message["role"] for message in given)
         if shape not in self._shapes:
             self._shapes.add(shape)
-            self(columns, dataset, place)
+            self(columns, dataset, place, origin)
 
     def text(self, question: str | Messages, columns: dict[str, Any], place: str) -> str:
         """Returns what the model is given for a question."""
+        return self._written(self._as_messages(question, place), columns, place)
+
+    def _as_messages(self, question: str | Messages, place: str) -> str | Messages:
+        """Returns the chat that asks a question, or the question if there is to be no chat."""
         if not isinstance(question, str):
             if self._template is not None or not self._config.use_chat_template:
                 raise ConfigError(
                     f"{place} has chat messages. They need use_chat_template=true, and "
                     "data_template_path unset."
                 )
-            messages = question
-        elif self._config.use_chat_template:
-            messages = [{"role": "user", "content": self._filled(question)}]
-        else:
             return question
+        if self._config.use_chat_template:
+            return [{"role": "user", "content": self._filled(question)}]
+        return question
+
+    def _written(self, messages: str | Messages, columns: dict[str, Any], place: str) -> str:
+        if isinstance(messages, str):
+            return messages
+        if not self._tokenizer.chat_template:
+            raise ConfigError(
+                "The tokenizer has no chat template. Set use_chat_template=false to send each "
+                "prompt as it is, or tokenizer_path to an instruction-tuned model."
+            )
         if self._config.system_prompt:
-            messages = [{"role": "system", "content": self._config.system_prompt}, *messages]
+            system = [{"role": "system", "content": self._config.system_prompt}]
+            messages = self.images.placed(system, (), Origin(), place) + messages
         options = template_options(columns, place) if self.reads_options else {}
         chat = Chat(self._tokenizer, options, place)
         chat.require_tools_shown(messages)
@@ -189,6 +228,16 @@ class PromptMaker:
                 "Double any other brace."
             ) from None
         return text
+
+
+def _with_pictures(
+    columns: dict[str, Any], pictures: list[Picture], origin: Origin, place: str
+) -> dict[str, Any]:
+    """Returns the columns with pictures for their images, whose bytes would stay in memory."""
+    for name in origin.columns_in(columns, place):
+        is_list = isinstance(unpacked(columns[name]), list)
+        columns = columns | {name: list(pictures) if is_list else pictures[0]}
+    return columns
 
 
 def _prompt_and_question(columns: dict[str, Any], named: str | None, place: str) -> tuple[Any, Any]:

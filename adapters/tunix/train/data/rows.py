@@ -18,6 +18,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from maxtext_vllm.adapters.tunix.train.data import files
+from maxtext_vllm.adapters.tunix.train.data.pictures import USUAL_COLUMN, Origin
 from maxtext_vllm.adapters.tunix.train.settings.common import Settings
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
@@ -46,10 +47,10 @@ class Maker[T: Prepared](Protocol):
     def too_long(self) -> str:
         """Describes the rows that are left out, after the words "Left out 3 rows"."""
 
-    def __call__(self, columns: Any, dataset: str, place: str) -> T | None:
+    def __call__(self, columns: Any, dataset: str, place: str, origin: Origin) -> T | None:
         """Returns None for a row that is too long."""
 
-    def check(self, columns: Any, dataset: str, place: str) -> None:
+    def check(self, columns: Any, dataset: str, place: str, origin: Origin) -> None:
         """Raises for a bad row, as far as that takes no tokenizer."""
 
 
@@ -59,9 +60,10 @@ class Split:
     title: str
     rows: Sequence[Any]
     order: np.ndarray
+    origin: Origin = dataclasses.field(default_factory=Origin)
 
-    def row(self, index: int) -> tuple[Any, str, str]:
-        return self.rows[index], self.name, self.place(index)
+    def row(self, index: int) -> tuple[Any, str, str, Origin]:
+        return self.rows[index], self.name, self.place(index), self.origin
 
     def place(self, index: int) -> str:
         return f"row {index + 1} of {self.title}"
@@ -94,7 +96,7 @@ class Rows[T: Prepared]:
             logger.warning("Left out %d rows %s%s.", count, reason, among)
         self._digest = hashlib.sha256(_as_json([row.content for row in self.first]))
         for index, columns in enumerate(split.rows if self.is_lazy else ()):
-            make.check(columns, split.name, split.place(index))
+            make.check(columns, split.name, split.place(index), split.origin)
             self._digest.update(_as_json(columns))
 
     def __len__(self) -> int:
@@ -152,20 +154,21 @@ def read_splits(
 ) -> tuple[Split, Split | None]:
     """Returns the splits to train and to test on. At most `held_out` rows move to the second."""
 
-    def split(name: str, title: str, rows: Sequence[Any]) -> Split:
+    def split(name: str, title: str, rows: Sequence[Any], origin: Origin) -> Split:
         order = np.arange(len(rows), dtype=np.int32)
         if settings.enable_data_shuffling:
             np.random.default_rng(settings.data_shuffle_seed).shuffle(order)
-        return Split(name, title, rows, order)
+        return Split(name, title, rows, order, origin)
 
-    def read(key: str, wanted: str, required: bool = True) -> Split | None:
+    def read(key: str, wanted: str, column: str | None, required: bool = True) -> Split | None:
         value = getattr(settings, key)
+        origin = Origin(column, files.folders_of(value))
         if key.startswith("hf_") or files.is_file_name(value):
             rows = files.read_files(value, key, settings.dataset_encoding)
-            return split(settings.dataset_name or value, value, rows)
+            return split(settings.dataset_name or value, value, rows, origin)
         splits = files.read_splits(value, key, settings.hf_subset, config.token)
         if wanted in splits:
-            return split(value, f"{value} ({wanted})", splits[wanted])
+            return split(value, f"{value} ({wanted})", splits[wanted], origin)
         if required:
             raise ConfigError(
                 f"{value} has no split {wanted!r}. Set train_split and eval_split to one of "
@@ -174,20 +177,29 @@ def read_splits(
         return None
 
     key = "hf_train_files" if settings.hf_train_files else "dataset_name"
-    training = read(key, settings.train_split) if getattr(settings, key) else None
+    column = settings.train_image_column
+    training = read(key, settings.train_split, column) if getattr(settings, key) else None
     if training is None:
         raise ConfigError("Set dataset_name: a JSONL, JSON, CSV or Parquet file, or a hub name.")
     if not held_out:
         return training, None
+    if settings.eval_image_column != USUAL_COLUMN:
+        column = settings.eval_image_column
     testing = None
     if settings.hf_eval_files:
-        testing = read("hf_eval_files", settings.eval_split)
+        testing = read("hf_eval_files", settings.eval_split, column)
     elif settings.eval_dataset_name not in (None, settings.dataset_name):
-        testing = read("eval_dataset_name", settings.eval_split)
+        testing = read("eval_dataset_name", settings.eval_split, column)
     elif settings.dataset_name and not files.is_file_name(settings.dataset_name):
-        testing = read("dataset_name", settings.eval_split, required=settings.eval_split != "test")
+        testing = read(
+            "dataset_name", settings.eval_split, column, required=settings.eval_split != "test"
+        )
     if testing:
         return training, testing
+    if column != settings.train_image_column:
+        raise ConfigError(
+            "eval_image_column is for held-out data that has a file or split of its own. Unset it."
+        )
     kept = len(training.order) - math.ceil(min(len(training.order) * HELD_OUT_SHARE, held_out))
     return (
         dataclasses.replace(training, order=training.order[:kept]),

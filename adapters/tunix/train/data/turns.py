@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
+from maxtext_vllm.adapters.tunix.train.data.image_parts import pictures_in
 from maxtext_vllm.adapters.tunix.train.data.messages import Messages, texts_in
+from maxtext_vllm.adapters.tunix.train.data.vision import Vision
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.prompts import chat_text, encode
-
-_QUESTION = [{"role": "user", "content": "?"}]
 
 
 class Tokens(NamedTuple):
@@ -28,6 +28,14 @@ class Tokens(NamedTuple):
 
     def cut(self, length: int) -> "Tokens":
         return Tokens(self.ids[:length], self.trained[:length])
+
+    def without_images(self, vision: Vision | None) -> "Tokens":
+        """Returns the same, with no token of an image among those that are trained on."""
+        return (
+            self._replace(trained=self.trained & (self.ids < vision.table.first_id))
+            if vision
+            else self
+        )
 
 
 def common_length(*sequences: Any) -> int:
@@ -48,12 +56,22 @@ class Chat(NamedTuple):
     tokenizer: Any
     options: dict[str, Any]
     place: str
+    vision: Vision | None = None
+
+    @property
+    def _question(self) -> Messages:
+        return [
+            {"role": "user", "content": [{"type": "text", "text": "?"}] if self.vision else "?"}
+        ]
 
     def text(self, messages: Messages, *, as_prompt: bool) -> str:
         options = self.options | {"add_generation_prompt": as_prompt}
         return chat_text(self.tokenizer, messages, place=self.place, **options)
 
-    def ids(self, text: str) -> list[int]:
+    def ids(self, text: str, messages: Messages) -> list[int]:
+        """Encodes the text that was written for these messages."""
+        if self.vision:
+            return self.vision.ids(self.tokenizer, text, pictures_in(messages), self.place)
         return encode(self.tokenizer, text, add_special_tokens=False)
 
     def require_tools_shown(self, messages: Messages) -> None:
@@ -74,8 +92,8 @@ class Chat(NamedTuple):
         )
         if whole.startswith((prompt.rstrip(), self.text(opening, as_prompt=False))):
             return prompt, whole
-        asked = self.text(_QUESTION, as_prompt=True)
-        if not (answered := self.text(_QUESTION + reply, as_prompt=False)).startswith(asked):
+        asked = self.text(self._question, as_prompt=True)
+        if not (answered := self.text(self._question + reply, as_prompt=False)).startswith(asked):
             raise ConfigError(
                 f"The chat template rewrites the prompt of {self.place} once a reply follows it. "
                 "Give a chat_template_path that does not."
@@ -95,8 +113,8 @@ class Chat(NamedTuple):
                 self.require_tools_shown(messages[:index])
             prompt, whole = self.replied(messages[:index], [message])
             self._require_shown(messages[index - 1], message, prompt)
-            ids = self.ids(whole)
-            turn = Tokens.of(ids, common_length(self.ids(prompt), ids))
+            ids = self.ids(whole, messages[: index + 1])
+            turn = Tokens.of(ids, common_length(self.ids(prompt, messages[:index]), ids))
             if sequences and np.array_equal(sequences[-1].ids, ids[: len(sequences[-1].ids)]):
                 earlier = sequences.pop().trained
                 turn.trained[: len(earlier)] = earlier
@@ -107,7 +125,9 @@ class Chat(NamedTuple):
         if turn.get("tool_calls"):
             silent = {key: value for key, value in turn.items() if key != "tool_calls"}
             if (
-                len({self.text([*_QUESTION, each], as_prompt=False) for each in (turn, silent)})
+                len(
+                    {self.text([*self._question, each], as_prompt=False) for each in (turn, silent)}
+                )
                 == 1
             ):
                 raise self._ignores("tool calls")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from maxtext_vllm.adapters.tunix.train.data.pictures import opened
 from maxtext_vllm.adapters.tunix.train.data.user_code import awaited, blaming
 from maxtext_vllm.adapters.tunix.train.rewards import arguments
 from maxtext_vllm.adapters.tunix.train.rewards.arguments import Completion
@@ -93,7 +94,7 @@ class RewardFunction:
 
     def _call(self, given: dict[str, Any]) -> Any:
         with blaming(f"The reward function {self.name}, given {', '.join(given)},"):
-            return awaited(self.function(**arguments.accepted(self.function, given)))
+            return awaited(self.function(**opened(arguments.accepted(self.function, given))))
 
     def _checked(self, result: Any, completions: Sequence[Completion]) -> list[float]:
         """Returns the rewards, and raises unless each is finite or None.

@@ -28,7 +28,11 @@ class ServedReward:
     config: Config
 
     def check(self, completion: Completion) -> None:
-        """Does nothing: it needs no column."""
+        if completion.row.pictures:
+            raise ConfigError(
+                f"{completion.row.place} has an image, and the reward model at {self.name} takes "
+                "none. Call it from a reward function, with the texts that it should judge."
+            )
 
     def __call__(self, completions: Sequence[Completion], step: int) -> Result:
         headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get(KEY)) else {}

@@ -134,7 +134,9 @@ def make_cluster(
     roles = Role.ACTOR, Role.REFERENCE, *[Role.CRITIC] * settings.is_ppo
     cluster_config = rl_cluster.ClusterConfig(
         role_to_mesh=dict.fromkeys(roles, trainer) | {Role.ROLLOUT: sampler},
-        rollout_engine=functools.partial(Rollout, config=run.config, total_length=lengths.total),
+        rollout_engine=functools.partial(
+            Rollout, config=run.config, total_length=lengths.total, images=run.images
+        ),
         gc_collect_after_weight_sync=settings.gc_collect_after_weight_sync,
         training_config=training,
         rollout_config=rollout_configs(settings, run.config, lengths),
@@ -151,6 +153,7 @@ def make_cluster(
         cluster_config=cluster_config,
         perf_config=timing,
         remat=settings.remat,
+        images=run.images,
     )
 
 

@@ -46,6 +46,7 @@ class Episode:
         """Returns its line in a file of completions."""
         parts = {name: None if math.isnan(each) else each for name, each in self.rewards.items()}
         texts = {"prompt": self.row.prompt, "completion": self.text}
+        texts |= {"place": self.row.place} if self.row.pictures else {}  # Prompts may all be equal.
         return self.extras | texts | {"reward": self.reward, "rewards": parts}
 
     def extend(self, tokens: Sequence[int], text: str, logprobs: Any, sampled: bool) -> None:
@@ -64,8 +65,9 @@ class Sampler:
 
     def episodes(self, rows: Sequence[Row], generate: Generate) -> list[Episode]:
         """All take their turns in step, so that the samples do not depend on any timing."""
-        encoded = {prompt: self.prompts.encode(prompt) for prompt in {row.prompt for row in rows}}
-        episodes = [Episode(row, encoded[row.prompt]) for row in rows]
+        distinct = {row.key: row for row in rows}.items()
+        encoded = {key: self.prompts.ids(r.prompt, r.pictures, r.place) for key, r in distinct}
+        episodes = [Episode(row, encoded[row.key]) for row in rows]
         if self.environments is None:
             self._take_turns(episodes, generate)
             return episodes

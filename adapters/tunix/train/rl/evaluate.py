@@ -57,6 +57,8 @@ def evaluate(settings: Settings, config: Config) -> tuple[dict[str, Any], list[E
     mesh, sampler_mesh = models.meshes(on_all, config, jax.devices())
     sampling = rollout_configs(settings, config, inputs.lengths)[Mode.EVAL]
     enable_compile_cache()
+    if vision := inputs.prompts.images.vision:
+        vision.load(mesh)
     rollout = Rollout(
         rollout_actor=models.load_base(config, mesh),
         tokenizer=inputs.tokenizer,
@@ -64,6 +66,7 @@ def evaluate(settings: Settings, config: Config) -> tuple[dict[str, Any], list[E
         rollout_config=sampling,
         config=config,
         total_length=inputs.lengths.total,
+        images=vision.table if vision else None,
     )
     seed = settings.data_shuffle_seed if config.seed is None else config.seed
     passes = settings.num_eval_passes
@@ -89,6 +92,7 @@ def _rows(settings: Settings, config: Config, inputs: Inputs) -> list[Row]:
     assert testing is not None
     if testing.rows is whole.rows and "num_batches" not in given:
         testing, _ = read_splits(settings, config, held_out=0)
+    inputs.prompts.images.look_at(testing)
     every_row = not given & {"num_batches", "num_test_batches"}
     return held_out_rows(settings, testing, inputs.prompts, every_row)
 

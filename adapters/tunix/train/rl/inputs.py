@@ -70,6 +70,7 @@ def load_data(
     settings: Settings, config: Config, prompts: PromptMaker, prepared: int | None = PREPARED_ROWS
 ) -> Data:
     split, testing = read_splits(settings, config, float("inf") if settings.num_test_batches else 0)
+    prompts.images.look_at(split, testing)
     held_out = held_out_rows(settings, testing, prompts) if testing else []
     rows = Rows(split, prompts, settings.training_rows, held_out, prepared)
     if len(rows) < settings.training_rows:

@@ -49,7 +49,7 @@ def train(settings: Settings, config: Config) -> str:
     }
     with (
         contextlib.closing(inputs.rewards),
-        started(settings, config, identity, settings.steps) as run,
+        started(settings, config, identity, settings.steps, inputs.prompts.images.vision) as run,
     ):
         if run.has_work(evaluates=bool(data.held_out)):
             _train(run, settings, inputs, data, meshes)

@@ -7,7 +7,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from maxtext_vllm.config import Config, make_config
-from maxtext_vllm.config.schema import Count, Dtype, MeshSize, Text
+from maxtext_vllm.config.schema import Count, Dtype, Keys, MeshSize, Text, scalar
 from maxtext_vllm.errors import ConfigError, suggest
 from maxtext_vllm.training.packing import SHORTEST
 from maxtext_vllm.training.scorer import Remat
@@ -92,6 +92,10 @@ class Settings(Task, frozen=True):
     chat_template: Text = None
     chat_template_path: Text = None
     prompt_column: Text = None
+    train_image_column: Text = "image"
+    eval_image_column: Text = "image"
+    image_placeholder: Annotated[str, Field(min_length=1)] = "<|image|>"
+    mm_processor_kwargs: Keys = {}  # As vLLM names them.
     eval_interval: int = -1
 
     base_output_directory: Text = None
@@ -121,6 +125,11 @@ class Settings(Task, frozen=True):
         """Returns which layers are recomputed. MaxText's other policies each keep a part."""
         named: dict[str, Remat] = {"none": "none", "full": "full"}
         return named.get(self.remat_policy, "auto")
+
+    @property
+    def without_images(self) -> str | None:
+        """Names what keeps this run from taking images, if anything does."""
+        return None
 
     @pydantic.model_validator(mode="after")
     def _shared_keys_agree(self) -> Self:
@@ -156,6 +165,8 @@ def sorted_out[S: Settings](
     kind: type[S], given: dict[str, Any], defaults: Mapping[str, Any]
 ) -> tuple[S, Config]:
     """Returns the run's settings and the model's. `defaults` are for the second."""
+    given = dict(given)
+    given["mm_processor_kwargs"] = typed_section_of(given, "mm_processor_kwargs")
     own = {key: value for key, value in given.items() if key in kind.model_fields}
     others = {key: value for key, value in given.items() if key not in own and value is not None}
     config = make_config({**defaults, **others})
@@ -170,6 +181,13 @@ def sorted_out[S: Settings](
         known = [key for each in nested for key in each.get("properties", ())]
         hint = suggest(str(fault["loc"][-1]), known) if "." in name else ""
         raise ConfigError(f"{name}={fault['input']!r}: {fault['msg']}.{hint}") from None
+
+
+def typed_section_of(given: dict[str, Any], name: str) -> dict[str, Any]:
+    """Takes out a section that has no schema, so a dotted key's text is parsed as JSON."""
+    for key in [key for key in given if key.startswith(f"{name}.")]:
+        given[key] = scalar(given[key])
+    return section_of(given, name)
 
 
 def section_of(given: dict[str, Any], name: str) -> dict[str, Any]:

@@ -38,6 +38,8 @@ _EVERYWHERE: _Table = {
         (False, _AS_IT_IS),
     ),
     "add_bos": (True, "A prompt gets the special tokens that transformers gives it."),
+    "freeze_vision_encoder_params": (True, "The vision tower and its projector are not trained."),
+    "max_num_images_per_example": (-1, "A row's images are not padded, and all are used."),
     "engine": ("vllm", _AS_IT_IS),
     "save_checkpoint_on_completion": (True, "Use enable_checkpointing=false."),
     "rollout_weight_dtype": (None, "Use weight_dtype, or quantization."),

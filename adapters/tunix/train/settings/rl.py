@@ -22,7 +22,7 @@ from maxtext_vllm.adapters.tunix.train.settings.common import (
 from maxtext_vllm.adapters.tunix.train.settings.refusals import refuse_unimplemented
 from maxtext_vllm.config import Config
 from maxtext_vllm.config.arguments import read_arguments, settings_file
-from maxtext_vllm.config.schema import Count, Keys, MeshSize, Text, scalar
+from maxtext_vllm.config.schema import Count, Keys, MeshSize, Text
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.prompts import sampling_options
 
@@ -185,6 +185,10 @@ class Settings(Task, common.Settings, frozen=True):
         return self.algo_variant == "ppo"
 
     @property
+    def without_images(self) -> str | None:
+        return "PPO's critic" if self.is_ppo else self.env_class and "a run with rl.env_class"
+
+    @property
     def eval_sampling(self) -> EvalSampling:
         return self.generation_configs[self.eval_sampling_strategy]
 
@@ -241,9 +245,7 @@ def read_settings(argv: Sequence[str | os.PathLike[str]]) -> tuple[Settings, Con
     given = read_arguments(argv)
     refuse_unimplemented(given, Settings)
     given["generation_configs"] = _strategies(given)
-    for key in [key for key in given if key.startswith("env_kwargs.")]:
-        given[key] = scalar(given[key])
-    given["env_kwargs"] = common.section_of(given, "env_kwargs")
+    given["env_kwargs"] = common.typed_section_of(given, "env_kwargs")
     given = _VARIANTS.get(str(given.get("algo_variant")), {}) | given
     settings, config = common.sorted_out(Settings, given, _CONFIG_DEFAULTS)
     _check_sampling(config)

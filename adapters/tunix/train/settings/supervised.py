@@ -90,6 +90,10 @@ class DistillSettings(DistillTask, Settings, frozen=True):
     sft_train_on_completion_only: bool = True
     teacher_overrides: dict[str, Any] = Field(default={}, repr=False)  # It may hold a token.
 
+    @property
+    def without_images(self) -> str | None:
+        return self.COMMAND
+
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.distill_on_policy:

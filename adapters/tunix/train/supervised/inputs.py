@@ -6,6 +6,7 @@ import jax
 
 from maxtext_vllm.adapters.tunix.train import models
 from maxtext_vllm.adapters.tunix.train.data.examples import Demonstrations, Preferences
+from maxtext_vllm.adapters.tunix.train.data.images import Images
 from maxtext_vllm.adapters.tunix.train.data.lengths import Lengths, lengths_for, prompt_limit
 from maxtext_vllm.adapters.tunix.train.data.prompts import PromptMaker
 from maxtext_vllm.adapters.tunix.train.data.rows import Rows, digest, read_splits
@@ -35,10 +36,12 @@ class Inputs:
         self.on_policy = isinstance(settings, DistillSettings) and settings.distill_on_policy
         self.mesh = models.trainer_mesh(settings, config, jax.devices())
         self.batch_size = size = settings.rows_in_batch(config, self.mesh.size)
+        self.images = Images(settings, config, self.tokenizer)
         self.maker = self._maker(settings.train_data_columns)
 
         wanted = HELD_OUT_ROWS if settings.eval_steps is None else settings.eval_steps * size
         split, testing = read_splits(settings, config, wanted)
+        self.images.look_at(split, testing)
         self.held_out: list[Any] = []
         if testing:
             columns = settings.eval_data_columns if testing.rows is not split.rows else []
@@ -86,7 +89,7 @@ class Inputs:
             return PromptMaker(settings, config, self.tokenizer, limit)
         settings.refuse_unread("prompt_column", "beside train_data_columns")
         limit = config.max_target_length or self._positions
-        arguments = settings, config, self.tokenizer, columns, limit
+        arguments = settings, config, self.tokenizer, self.images, columns, limit
         if isinstance(settings, DpoSettings):
             return Preferences(*arguments, prompt_limit=settings.max_prompt_length)
         completion_only = getattr(settings, "sft_train_on_completion_only", True)

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 def train(settings: Settings, config: Config) -> str:
     """Starts the run or resumes it, and returns its summary."""
     inputs = Inputs(settings, config)
-    with started(settings, config, inputs.identity, inputs.steps) as run:
+    with started(settings, config, inputs.identity, inputs.steps, inputs.images.vision) as run:
         if run.has_work(evaluates=bool(inputs.held_out)):
             _describe(settings, inputs)
             _train(run, settings, inputs)
@@ -47,7 +47,9 @@ def _describe(settings: Settings, inputs: Inputs) -> None:
         report.say(f"The first prompt, from {first.place}: {first.prompt!r}")
     else:
         ids, trained = first.sequences[0]
-        whole, learnt = (inputs.tokenizer.decode(each) for each in (ids, ids[trained]))
+        vision = inputs.images.vision
+        words = ids[ids < vision.table.first_id] if vision else ids
+        whole, learnt = (inputs.tokenizer.decode(each) for each in (words, ids[trained]))
         report.say(f"The first row, {first.place}: {whole!r:.600}\nTrained on: {learnt!r:.600}")
     if inputs.steps < (settings.steps or 0):
         logger.warning("The data ends before steps=%d. num_epoch repeats it.", settings.steps)
@@ -83,7 +85,8 @@ def _steps(run: Run, settings: Settings, inputs: Inputs) -> Steps:
         run.config,
         with_reference=isinstance(settings, DpoSettings),
     )
-    tools = PackedScorer(settings.remat, settings.max_seq_token_per_tpu), Clock()
+    scorer = PackedScorer(settings.remat, settings.max_seq_token_per_tpu, images=run.images)
+    tools = scorer, Clock()
     objective: objectives.Objective = objectives.Imitation(*tools)
     if isinstance(settings, DpoSettings):
         strength = settings.dpo_beta, settings.dpo_label_smoothing

@@ -1,0 +1,112 @@
+"""Decides whether a run has images, and gives each row's to its messages or refuses them."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from maxtext_vllm.adapters.tunix.train.data.image_parts import has_image_part, with_pictures
+from maxtext_vllm.adapters.tunix.train.data.messages import Messages
+from maxtext_vllm.adapters.tunix.train.data.pictures import (
+    USUAL_COLUMN,
+    Origin,
+    Picture,
+    Source,
+    cell_values,
+    picture_of,
+    source_of,
+)
+from maxtext_vllm.adapters.tunix.train.data.rows import PREPARED_ROWS, Split
+from maxtext_vllm.adapters.tunix.train.data.vision import Vision
+from maxtext_vllm.adapters.tunix.train.settings.common import Settings
+from maxtext_vllm.config import Config
+from maxtext_vllm.errors import ConfigError
+
+_AS_TEXT = "If a column named image is no input, set train_image_column=."
+
+
+class Images:
+    """`vision` is None in a run on text alone, and until `look_at` has been called."""
+
+    def __init__(self, settings: Settings, config: Config, tokenizer: Any) -> None:
+        self._settings = settings
+        self._config = config
+        self._tokenizer = tokenizer
+        self.vision: Vision | None = None
+
+    def look_at(self, *splits: Split | None) -> None:
+        """Takes images if a setting asks for them, or one of a split's first rows has one."""
+        settings = self._settings
+        keys = {
+            "use_multimodal": self._config.use_multimodal,
+            "mm_processor_kwargs": settings.mm_processor_kwargs,
+            "train_image_column": settings.train_image_column not in (None, USUAL_COLUMN),
+            "eval_image_column": settings.eval_image_column not in (None, USUAL_COLUMN),
+        }
+        asked = [f"{key} is set" for key, is_set in keys.items() if is_set]
+        distinct = list({id(each.rows): each for each in splits if each}.values())
+        places = [_first_image(each, None if asked else PREPARED_ROWS) for each in distinct]
+        if not (reasons := [f"{place} has an image" for place in places if place] + asked):
+            return
+        self._require_allowed(reasons[0])
+        self.vision = Vision(self._config, settings.mm_processor_kwargs, reasons[0])
+        for split, place in zip(distinct, places, strict=True):
+            if place is None and split.origin.column:
+                raise ConfigError(
+                    f"{reasons[0]}, but {split.title} has no image in a column named "
+                    f"{split.origin.column}. Name its column as train_image_column or "
+                    "eval_image_column, or leave that key empty if it has none."
+                )
+        if not (settings.chat_template or settings.chat_template_path):
+            own = self.vision.processor.chat_template
+            self._tokenizer.chat_template = own or self._tokenizer.chat_template
+
+    def _require_allowed(self, reason: str) -> None:
+        if self._config.use_multimodal is False:
+            raise ConfigError(f"{reason}, but use_multimodal is false. Set it to true. {_AS_TEXT}")
+        if who := self._settings.without_images:
+            raise ConfigError(f"{reason}, and {who} takes no images. {_AS_TEXT}")
+
+    def sources(self, columns: dict[str, Any], origin: Origin, place: str) -> list[Source]:
+        """Returns the images of a row's column, unread. It raises if the run takes none."""
+        if self.vision is None:
+            if _has_image(columns, origin, place):
+                self._require_allowed(f"{place} has an image")
+                raise ConfigError(
+                    f"{place} has an image, and the first rows have none. Set use_multimodal=true. "
+                    f"{_AS_TEXT}"
+                )
+            return []
+        names = origin.columns_in(columns, place)
+        if len(names) > 1:
+            raise ConfigError(f"{place} has images in both {' and '.join(names)}. Keep one.")
+        cells = (cell_values(columns[name]) for name in names)
+        return [source_of(value, origin, place) for value in itertools.chain(*cells)]
+
+    def pictures(self, columns: dict[str, Any], origin: Origin, place: str) -> list[Picture]:
+        return [picture_of(each, place) for each in self.sources(columns, origin, place)]
+
+    def placed(
+        self, messages: Messages, pictures: Sequence[Picture], origin: Origin, place: str
+    ) -> Messages:
+        """Returns the messages as the chat template is to get them."""
+
+        def read(value: Any) -> Picture:
+            return picture_of(source_of(value, origin, place), place)
+
+        if self.vision is None:
+            return messages
+        return with_pictures(messages, pictures, read, self._settings.image_placeholder, place)
+
+
+def _has_image(columns: Any, origin: Origin, place: str) -> bool:
+    if not isinstance(columns, dict):
+        return False
+    chats = (v for v in columns.values() if isinstance(v, list | str) and "image" in str(v))
+    return bool(origin.columns_in(columns, place)) or any(map(has_image_part, chats))
+
+
+def _first_image(split: Split, most: int | None) -> str | None:
+    """Returns the place of the first row that has an image, among the first `most` in the file."""
+    rows = enumerate(itertools.islice(split.rows, most))
+    places = ((columns, split.place(index)) for index, columns in rows)
+    return next((p for columns, p in places if _has_image(columns, split.origin, p)), None)
