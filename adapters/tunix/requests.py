@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from maxtext_vllm.adapters.tunix.tokens import RolloutTokens
+from maxtext_vllm.adapters.vllm.media.trainers_images import without_image_ids
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.model.vision.image_table import ImageTable
 from maxtext_vllm.utils.call_queue import Call, Pending
@@ -18,6 +19,7 @@ class _Batch:
     """One call's requests. The first to fail ends it."""
 
     ids: list[str]
+    rows: list[list[int]]
     results: dict[str, Any] = dataclasses.field(default_factory=dict)
     error: Exception | None = None
 
@@ -27,6 +29,8 @@ class _Batch:
     def in_order(self) -> list[Any]:
         if self.error:
             raise self.error
+        for id_, row in zip(self.ids, self.rows, strict=True):
+            self.results[id_].prompt_token_ids = row  # vLLM's lack the ids of images.
         return [self.results[id_] for id_ in self.ids]
 
 
@@ -61,12 +65,13 @@ class Requests:
 
         self._check(rows, options)
         params = [self._sampling_params(each) for each in options]
-        batch = _Batch([next(self._ids) for _ in rows])
+        batch = _Batch([next(self._ids) for _ in rows], rows)
         call.on_undo(self._abort, batch.ids)
         for id_, row, each in zip(batch.ids, rows, params, strict=True):
             decode = functools.partial(self._decode, batch, each.skip_special_tokens)
+            plain, salt = without_image_ids(row, self._images)
             with decoding_with(decode if each.stop else None):
-                self._engine.add_request(id_, tokens_input(row), each)
+                self._engine.add_request(id_, tokens_input(plain, cache_salt=salt), each)
             self._batches[id_] = batch
         return Pending(self._step, batch.done, lambda: finish(batch.in_order()))
 
@@ -114,9 +119,8 @@ class Requests:
 
         This runs within a step, where an exception would end every call.
         """
-        words = [id_ for id_ in ids if id_ < self._vocab_size]  # A prompt may end with an image.
         try:
-            return self._tokens.decode(words, skip_special_tokens)
+            return self._tokens.decode(ids, skip_special_tokens)
         except Exception as error:  # A model may have more tokens than its tokenizer.
             batch.error = error
             return ""

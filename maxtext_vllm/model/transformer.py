@@ -167,9 +167,11 @@ class Transformer(nnx.Module):
         contexts = [DenseContext(batch, self.backend)] * len(self.config.layers)
         return x, contexts, self.layer_inputs(tokens, x)
 
-    def layer_inputs(self, tokens: Array, x: Array) -> list[Any]:
+    def layer_inputs(self, tokens: Array, x: Array, is_filler: Array | None = None) -> list[Any]:
         """Returns each layer's own embedding of the tokens, in a model that has those."""
-        return self.decoder.per_layer_embedder(tokens, x) if self.config.vocab.layer_inputs else []
+        if not self.config.vocab.layer_inputs:
+            return []
+        return self.decoder.per_layer_embedder(tokens, x, is_filler)
 
     def decode(
         self,

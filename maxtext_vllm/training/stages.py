@@ -84,11 +84,11 @@ def embed(
 
     def both(ends: Transformer) -> tuple[Array, list[Any]]:
         x = ends.token_embedder(tokens, ends.dtype)
-        features = None
-        if images:
-            depth = len(ends.config.layers)
-            x, features = merged(images.config, x, images.rows, images.is_given, depth)
-        return x, features or ends.layer_inputs(tokens, x)
+        if images is None:
+            return x, ends.layer_inputs(tokens, x)
+        depth = len(ends.config.layers)
+        x, features = merged(images.config, x, images.rows, images.is_given, depth)
+        return x, features or ends.layer_inputs(tokens, x, images.is_given)
 
     return stage.placement.pack(stage.structure.call(both, arrays))
 

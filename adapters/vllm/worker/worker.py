@@ -28,6 +28,7 @@ from maxtext_vllm.adapters.vllm.distributed.agreement import describe_model
 from maxtext_vllm.adapters.vllm.distributed.meeting import HOSTS
 from maxtext_vllm.adapters.vllm.log import share_log
 from maxtext_vllm.adapters.vllm.media.limits import media_limits, trainers_limits
+from maxtext_vllm.adapters.vllm.media.trainers_images import restore_image_ids
 from maxtext_vllm.adapters.vllm.spec_decode.loading import load_draft, open_draft
 from maxtext_vllm.adapters.vllm.spec_decode.speculation import Speculation
 from maxtext_vllm.adapters.vllm.worker import cache_groups, routed_experts
@@ -166,6 +167,8 @@ class MaxTextWorker(RlCalls, WorkerBase):
         """Prepares vLLM's `EngineCoreRequest` before it is hashed. This may run beside a step."""
         if request.lora_request:
             request.lora_request = self._adapters.resolved(request.lora_request)
+        if self.media_limits and self.media_limits.images:
+            restore_image_ids(request)
         if request.pooling_params:
             self.model_runner.admit(request)
 

@@ -76,11 +76,19 @@ class PerLayerEmbed(nnx.Module):
         self.per_layer_projection_norm = RMSNorm(width, config.norm)
 
     def __call__(
-        self, tokens: Int[Array, "*tokens"], x: Float[Array, "*tokens embed"]
+        self,
+        tokens: Int[Array, "*tokens"],
+        x: Float[Array, "*tokens embed"],
+        is_filler: Array | None = None,
     ) -> list[Float[Array, "*tokens width"]]:
-        """Returns each layer's own embedding of the tokens. `x` is their ordinary embedding."""
+        """Returns each layer's own embedding of the tokens. `x` is their ordinary embedding.
+
+        An image's filler is the pad token, whose row transformers does not train.
+        """
         shape = (*tokens.shape, -1, self.width)
         rows = self.embed_tokens_per_layer[...][tokens].astype(jnp.float32).reshape(shape)
+        if is_filler is not None:
+            rows = jnp.where(is_filler[..., None, None], jax.lax.stop_gradient(rows), rows)
         projected = self.per_layer_model_projection(x, in_float32=True) * x.shape[-1] ** -0.5
         mixed = rows * self.width**0.5 + self.per_layer_projection_norm(projected.reshape(shape))
         return list(jnp.unstack((mixed * 0.5**0.5).astype(x.dtype), axis=-2))

@@ -100,7 +100,7 @@ class ImageProcessor:
                 "mm_processor_kwargs."
             ) from None
         names = (name for name in output if name.startswith(("pixel_", "image_")))
-        return output, frames_of(self._tower, {name: np.asarray(output[name]) for name in names})
+        return output, frames_of(self._tower, {name: _array(output[name]) for name in names})
 
     def write_options(self, folder: Path) -> None:
         """Puts the options in the copies of the processor's files that are in `folder`."""
@@ -109,3 +109,11 @@ class ImageProcessor:
                 values = read_json(path)
                 (values.get(key, {}) if key else values).update(self._options)
                 path.write_text(json.dumps(values, indent=2) + "\n")
+
+
+def _array(value: Any) -> np.ndarray:
+    """Takes torch's tensors, alone or in lists. Llama 4's are in bfloat16, which NumPy lacks."""
+    if isinstance(value, list):
+        return np.array(list(map(_array, value)))
+    is_narrow = str(getattr(value, "dtype", "")) == "torch.bfloat16"
+    return np.asarray(value.float() if is_narrow else value)

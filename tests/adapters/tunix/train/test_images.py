@@ -229,7 +229,9 @@ ASKED = [{"question": f"say {n}", "answer": "kitten", "image": f"{n % 2}.png"} f
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        pytest.param("idefics3", {"mm_processor_kwargs.do_image_splitting": False}, marks=pytest.mark.slow),
+        pytest.param(
+            "idefics3", {"mm_processor_kwargs.do_image_splitting": False}, marks=pytest.mark.slow
+        ),
         pytest.param("idefics3", LORA, marks=pytest.mark.slow),
         *(
             pytest.param(*each, marks=[pytest.mark.slow, pytest.mark.exhaustive])
