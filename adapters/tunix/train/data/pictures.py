@@ -58,7 +58,9 @@ def cell_values(cell: Any) -> list[Any]:
 def source_of(value: Any, origin: Origin, place: str) -> Source:
     """Returns an image's file or its bytes, and raises unless there is one."""
     if isinstance(value, dict):
-        value = next((value[key] for key in ("bytes", "path", "url") if value.get(key)), value)
+        value = next(
+            (value[key] for key in ("bytes", "path", "url", "image") if value.get(key)), value
+        )
     if isinstance(value, bytes | Image.Image):
         return value
     if not isinstance(value, str):
