@@ -31,6 +31,7 @@ class Images:
         self._settings = settings
         self._config = config
         self._tokenizer = tokenizer
+        self._columns: dict[Origin, list[str]] = {}  # As each split spells its image column.
         self.vision: Vision | None = None
 
     def look_at(self, *splits: Split | None) -> None:
@@ -44,7 +45,7 @@ class Images:
         }
         asked = [f"{key} is set" for key, is_set in keys.items() if is_set]
         distinct = list({id(each.rows): each for each in splits if each}.values())
-        places = [_first_image(each, None if asked else PREPARED_ROWS) for each in distinct]
+        places = [self._first_image(each, None if asked else PREPARED_ROWS) for each in distinct]
         if not (reasons := [f"{place} has an image" for place in places if place] + asked):
             return
         self._require_allowed(reasons[0])
@@ -59,6 +60,20 @@ class Images:
         if not (settings.chat_template or settings.chat_template_path):
             own = self.vision.processor.chat_template
             self._tokenizer.chat_template = own or self._tokenizer.chat_template
+
+    def _first_image(self, split: Split, most: int | None) -> str | None:
+        """Returns the place of the first row with an image, among the file's first `most`."""
+        for index, columns in enumerate(itertools.islice(split.rows, most)):
+            if _has_image(columns, split.origin, place := split.place(index)):
+                names = split.origin.columns_in(columns, place)
+                self._columns.setdefault(split.origin, []).extend(names)
+                return place
+        return None
+
+    def with_column(self, columns: dict[str, Any], origin: Origin) -> dict[str, Any]:
+        """Returns a row with its image column, which one that has no image may leave out."""
+        names = self._columns.get(origin)
+        return dict.fromkeys(names) | columns if names else columns
 
     def _require_allowed(self, reason: str) -> None:
         if self._config.use_multimodal is False:
@@ -103,10 +118,3 @@ def _has_image(columns: Any, origin: Origin, place: str) -> bool:
         return False
     chats = (v for v in columns.values() if isinstance(v, list | str) and "image" in str(v))
     return bool(origin.columns_in(columns, place)) or any(map(has_image_part, chats))
-
-
-def _first_image(split: Split, most: int | None) -> str | None:
-    """Returns the place of the first row that has an image, among the first `most` in the file."""
-    rows = enumerate(itertools.islice(split.rows, most))
-    places = ((columns, split.place(index)) for index, columns in rows)
-    return next((p for columns, p in places if _has_image(columns, split.origin, p)), None)

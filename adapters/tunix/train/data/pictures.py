@@ -13,7 +13,7 @@ import urllib.request
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from maxtext_vllm.adapters.tunix.train.data.messages import column_named, unpacked
 from maxtext_vllm.errors import ConfigError
@@ -43,9 +43,15 @@ class Picture:
     digest: str
     path: Path = dataclasses.field(compare=False, repr=False)
     size: tuple[int, int] = dataclasses.field(compare=False, repr=False)
+    as_stored: bool = dataclasses.field(compare=False, repr=False)  # Upright, and in RGB.
 
     def open(self) -> Image.Image:
-        return _decoded(self.path, str(self.path))
+        """Puts off decoding where it can: most reward functions never look at what they get."""
+        data = self.path.read_bytes() if self.path.is_file() else b""
+        if hashlib.sha256(data).hexdigest() != self.digest:
+            raise ConfigError(f"{self.path} has changed since the run read it. Put it back.")
+        image = Image.open(io.BytesIO(data))
+        return image if self.as_stored else _upright(image)
 
 
 def cell_values(cell: Any) -> list[Any]:
@@ -106,17 +112,22 @@ def _file(name: str, folders: tuple[Path, ...], place: str) -> Path:
 def picture_of(source: Source, place: str) -> Picture:
     """Raises unless the whole image can be read. One that has no file gets a temporary one."""
     what = f"{source}, an image of {place}" if isinstance(source, Path) else f"an image of {place}"
-    image = _decoded(source, what)
-    if isinstance(source, Image.Image):
-        image.save(buffer := io.BytesIO(), "PNG")
-        source = buffer.getvalue()
-    digest = hashlib.sha256(
-        source if isinstance(source, bytes) else source.read_bytes()
-    ).hexdigest()
+    try:
+        if isinstance(source, Image.Image):
+            _upright(source).save(buffer := io.BytesIO(), "PNG")
+            source = buffer.getvalue()
+        data = source if isinstance(source, bytes) else source.read_bytes()
+        stored = Image.open(io.BytesIO(data))
+        size = _upright(stored).size
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        reason = "it is no image" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise ConfigError(f"Cannot read {what}: {reason}. Save it as PNG or JPEG.") from None
+    digest = hashlib.sha256(data).hexdigest()
     path = source if isinstance(source, Path) else Path(_spool().name, digest)
-    if isinstance(source, bytes) and not path.exists():
-        path.write_bytes(source)
-    return Picture(digest, path, image.size)
+    if not path.exists():
+        path.write_bytes(data)
+    is_turned = stored.getexif().get(ExifTags.Base.Orientation, 1) != 1
+    return Picture(digest, path, size, as_stored=stored.mode == "RGB" and not is_turned)
 
 
 @functools.cache
@@ -124,26 +135,15 @@ def _spool() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="maxtext-vllm-images-")
 
 
-def _decoded(source: Source, what: str) -> Image.Image:
+def _upright(image: Image.Image) -> Image.Image:
     """Returns the pixels that transformers' `load_image` gives."""
-    try:
-        if isinstance(source, Image.Image):
-            return ImageOps.exif_transpose(source).convert("RGB")
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
-            return _decoded(image, what)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise ConfigError(f"Cannot read {what}: {error}. Save it as PNG or JPEG.") from None
+    return ImageOps.exif_transpose(image).convert("RGB")
 
 
 def opened(value: Any) -> Any:
     """Returns a reward function's argument with a PIL image in the place of each picture."""
-    read = functools.cache(Picture.open)  # A group's samples have the same.
-
-    def visit(each: Any) -> Any:
-        if isinstance(each, Picture):
-            return read(each).copy()
-        if type(each) is dict:
-            return {key: visit(inner) for key, inner in each.items()}
-        return list(map(visit, each)) if type(each) is list else each
-
-    return visit(value)
+    if isinstance(value, Picture):
+        return value.open()
+    if type(value) is dict:
+        return {key: opened(each) for key, each in value.items()}
+    return list(map(opened, value)) if type(value) is list else value

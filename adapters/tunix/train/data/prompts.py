@@ -109,14 +109,14 @@ class PromptMaker:
     def ids(self, prompt: str, pictures: Sequence[Picture], place: str) -> list[int]:
         vision = self.images.vision
         if vision and (pictures or vision.processor.marker in prompt):
-            return vision.ids(self._tokenizer, prompt, pictures, place)
+            return vision.ids(self.encode, prompt, pictures, place)
         return self.encode(prompt)
 
     def __call__(self, columns: Any, dataset: str, place: str, origin: Origin) -> Row | None:
         require_object(columns, place)
         given = None
         pictures = self.images.pictures(columns, origin, place)
-        columns = _with_pictures(columns, pictures, origin, place)
+        columns = _with_pictures(self.images.with_column(columns, origin), pictures, origin, place)
         if self._processor:
             with blaming(f"process_data, on {place},"):
                 columns = self._processor(
@@ -159,6 +159,7 @@ class PromptMaker:
     def check(self, columns: Any, dataset: str, place: str, origin: Origin) -> None:
         """Tries the chat template too, on the first row with each order of roles."""
         require_object(columns, place)
+        columns = self.images.with_column(columns, origin)
         images = len(self.images.sources(columns, origin, place))
         if self._processor:
             self.longest = self.limit

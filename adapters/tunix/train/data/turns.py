@@ -5,6 +5,7 @@ differently once more has followed, as by dropping its reasoning. Such a turn ge
 own, so each is learnt in the context in which the model will have to write it.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,9 +71,10 @@ class Chat(NamedTuple):
 
     def ids(self, text: str, messages: Messages) -> list[int]:
         """Encodes the text that was written for these messages."""
+        plain = functools.partial(encode, self.tokenizer, add_special_tokens=False)
         if self.vision:
-            return self.vision.ids(self.tokenizer, text, pictures_in(messages), self.place)
-        return encode(self.tokenizer, text, add_special_tokens=False)
+            return self.vision.ids(plain, text, pictures_in(messages), self.place)
+        return plain(text)
 
     def require_tools_shown(self, messages: Messages) -> None:
         if "tools" in self.options:

@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +49,10 @@ class Vision:
         sizes = self.processor.longest_frame, host.memory()[0] // _SHARE_OF_MEMORY
         self.table = ImageTable(described.media, decoder.config.vocab.size, *sizes)
 
-    def ids(self, tokenizer: Any, text: str, pictures: Sequence[Picture], place: str) -> list[int]:
-        """Returns the processor's ids for a templated text, but with the table's for the images."""
+    def ids(
+        self, encode: Callable[[str], list[int]], text: str, pictures: Sequence[Picture], place: str
+    ) -> list[int]:
+        """Returns the processor's ids for a text, but with the table's for the images."""
         marker = self.processor.marker
         first, *rest = text.split(marker)
         if len(rest) != len(pictures):
@@ -63,7 +65,7 @@ class Vision:
         whole = first + "".join(
             each.text + after for each, after in zip(layouts, rest, strict=True)
         )
-        ids = np.array(tokenizer.encode(whole, add_special_tokens=False))
+        ids = np.array(encode(whole))
         if pictures:
             own = np.concatenate(
                 [

@@ -95,7 +95,7 @@ def test_every_form_gives_the_same_row(command, read, tmp_path):
     assert seen(tmp_path / "rows.parquet") == expected
 
 
-@pytest.mark.parametrize("mode", ["CMYK", "RGBA", "P", "L"])
+@pytest.mark.parametrize("mode", ["CMYK", "RGBA", "RGB", "P", "L"])
 def test_a_file_is_opened_as_transformers_does(mode, tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6  # On its side.
@@ -132,6 +132,16 @@ def test_a_row_is_held_out_by_its_image_too(read, tmp_path):
     assert kept.place.startswith("row 2")
     with pytest.raises(ConfigError, match=r"test\.jsonl has no image in a column named image"):
         read(rows, **keys)
+
+
+def test_a_prompt_with_no_image_may_leave_out_the_column(read, tmp_path):
+    keys = {"reward_functions": "maxtext:match_format_exactly", "num_batches": 2}
+    without, with_one = read([PLAIN, PLAIN | {"image": "in/a.png"}], "train-rl", **keys)
+    assert without.columns["image"] is None
+    np.testing.assert_array_equal(opened(with_one.columns["image"]), picture(0))
+    picture(1).save(tmp_path / "in/a.png")
+    with pytest.raises(ConfigError, match="has changed since"):
+        opened(with_one.columns)
 
 
 def test_the_processors_template_is_used(read, tiny_vision, tmp_path):
