@@ -9,18 +9,21 @@ from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = [MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct"]
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TABLES = "BENCHMARK_TABLES"
 _FILES = """
     config.json generation_config.json merges.txt model.safetensors special_tokens_map.json
     tokenizer.json tokenizer_config.json vocab.json
 """.split()
+_PROCESSOR_FILES = "chat_template.json preprocessor_config.json processor_config.json".split()
 
 
 def downloaded(model: str) -> Path:
-    """The folder of one of `MODELS`. Its files are named, since some mirrors do not list them."""
+    """The folder of a model above. Its files are named, since some mirrors do not list them."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    paths = [try_to_load_from_cache(model, name) or hf_hub_download(model, name) for name in _FILES]
+    names = _FILES + _PROCESSOR_FILES * (model == VISION_MODEL)
+    paths = [try_to_load_from_cache(model, name) or hf_hub_download(model, name) for name in names]
     return Path(paths[0]).parent
 
 

@@ -140,8 +140,11 @@ def chips_and_formats():
 
 def vision_models():
     """On the eight chips of a v6e-8, with images in the step."""
+    import jax
+
     from tests.helpers.published import GEMMA_31B_VISION, QWEN_VL_30B
 
+    jax.config.update("jax_num_cpu_devices", 8)
     for values in QWEN_VL_30B, GEMMA_31B_VISION:
         assert "RPA" in lowered(values, 8)
 
