@@ -62,6 +62,8 @@ def _install_checks() -> None:
     beam_search.stop_at_every_end_token(model.end_tokens)
     request_state.install()
     when_imported("vllm.renderers.online_renderer", _enforce_tool_schemas)
+    when_imported("vllm.entrypoints.pooling.factories", _tokenize_pooling_inputs)
+    when_imported("vllm.entrypoints.pooling.scoring.serving", _compare_tokens_in_front_end)
     renamed_configs.keep_transformers_names()
     routed_experts.leave_check_to_worker()
     start_errors.carry_engine_errors()
@@ -71,6 +73,19 @@ def _enforce_tool_schemas(module: Any) -> None:
     from maxtext_vllm.compat.vllm.front_end import tool_calls
 
     tool_calls.enforce_schemas()
+
+
+def _tokenize_pooling_inputs(module: Any) -> None:
+    from maxtext_vllm.adapters.vllm.server.pooling_inputs import PoolingInputs
+    from maxtext_vllm.compat.vllm.front_end import pooling_inputs
+
+    pooling_inputs.tokenize_with(PoolingInputs)
+
+
+def _compare_tokens_in_front_end(module: Any) -> None:
+    from maxtext_vllm.compat.vllm.front_end import pooling_inputs
+
+    pooling_inputs.compare_tokens_in_front_end(module)
 
 
 def _grammar_manager(vllm_config: Any) -> Any:

@@ -116,7 +116,7 @@ def check_model(vllm_config: "VllmConfig") -> None:
     from maxtext_vllm.adapters.vllm.config import (
         engine_flags,
         model,
-        reward_models,
+        pooling_models,
         settings,
         speculative_flags,
     )
@@ -124,7 +124,7 @@ def check_model(vllm_config: "VllmConfig") -> None:
 
     share_log()
     engine_flags.check_flags(vllm_config)
-    reward_models.check_pooler(vllm_config)
+    pooling_models.check_pooler(vllm_config)
     speculative_flags.check(vllm_config)
     engine = settings.engine_settings(vllm_config)
     checked_config(model.config_values(vllm_config.model_config), engine)

@@ -1,4 +1,4 @@
-"""A reward model's head, in place of the one that gives logits."""
+"""A pooling model's head, in place of the one that gives logits."""
 
 import functools
 from collections.abc import Sequence
@@ -16,20 +16,23 @@ from maxtext_vllm.model.transformer import FINAL_NORM
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
 
 type HeadLayers = Sequence[tuple[np.ndarray, np.ndarray]]
-"""Float32 kernels `[inputs, outputs]` with their biases. A ReLU stands between two."""
+"""Float32 kernels `[inputs, outputs]` with their biases. A ReLU stands between two.
+
+With none, the scores are the hidden states after the final norm.
+"""
 
 
 class Scorer:
     def __init__(self, runner: ModelRunner, head: HeadLayers) -> None:
         self._runner = runner
         self._head = jax.device_put(head, runner.plan.sharding())
-        self.labels = len(head[-1][1])
+        self._labels = len(head[-1][1]) if head else runner.config.vocab.embed_dim
 
     def scores(self, outputs: Sequence[PassOutput], indices: Sequence[int]) -> np.ndarray:
         """Returns the scores `[indices, labels]` of the step's tokens at `indices`."""
         runner = self._runner
         scale = runner.weights.outer[FINAL_NORM]
-        scores = np.zeros((len(indices), self.labels), np.float32)
+        scores = np.zeros((len(indices), self._labels), np.float32)
         for block, hidden in runner.hidden_rows(outputs, indices):
             rows = _scores(runner.config.vocab.norm, scale, self._head, hidden)
             scores[block] = np.asarray(rows)[: block.stop - block.start]

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm import envs
 
-from maxtext_vllm.adapters.vllm.config import engine_flags, model, reward_models, speculative_flags
+from maxtext_vllm.adapters.vllm.config import engine_flags, model, pooling_models, speculative_flags
 from maxtext_vllm.adapters.vllm.config.model import ARCHITECTURE
 from maxtext_vllm.adapters.vllm.config.settings import maxtext_settings
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, uses_tpu_inference
@@ -56,12 +56,14 @@ def prepare_arguments(arguments: Any, for_llm: bool) -> None:
     speculative_flags.complete_arguments(arguments)
     # vLLM's default of 0 would let a prefix of a model with windows hit in only a few places.
     arguments.prefix_cache_retention_interval = arguments.prefix_cache_retention_interval or None
+    architecture = None
     if "://" not in arguments.model and not callable(arguments.hf_overrides):
         values = _config_values(arguments)
         family_of_config_json(values)  # vLLM's own error would not name us.
-        if architecture := reward_models.reward_architecture(values):
-            model.claim(architecture)
-            reward_models.complete_arguments(arguments, architecture)
+        architecture = pooling_models.reward_architecture(values)
+        if name := architecture or pooling_models.bare_architecture(values):
+            model.claim(name)
+    pooling_models.complete_arguments(arguments, architecture)
 
 
 def _refuse_idle_replicas(replicas: int) -> None:
@@ -164,7 +166,7 @@ def _check_tpu_inference_runs(values: Mapping[str, Any]) -> None:
     """
     config = read_config(values)
     shapes = {(each.kv_heads, each.head_dim, each.shared_kv) for each in config.attentions}
-    if reward_models.reward_architecture(values):
+    if pooling_models.reward_architecture(values):
         kind = "reward"
     elif config.delta_net or config.vocab.layer_inputs or len(shapes) > 1:
         kind = config.family

@@ -10,11 +10,9 @@ from maxtext_vllm.adapters.vllm.config.parallel import asks_for_dp_attention
 from maxtext_vllm.adapters.vllm.config.settings import engine_settings
 from maxtext_vllm.config import Config
 from maxtext_vllm.families import consolidated
-from maxtext_vllm.runtime.scorer import HeadLayers
 from maxtext_vllm.source import Source
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import open_weights
-from maxtext_vllm.weights.reward_model import open_reward_model
 
 logger = logging.getLogger(__name__)
 
@@ -34,11 +32,6 @@ def runner_settings(vllm_config: VllmConfig) -> Config:
     settings = engine_settings(vllm_config)
     dp_attention = settings.enable_dp_attention or asks_for_dp_attention(vllm_config)
     return settings.model_copy(update={"dtype": name, "enable_dp_attention": dp_attention})
-
-
-def engine_reward_model(vllm_config: VllmConfig) -> tuple[Source, HeadLayers]:
-    values = config_values(vllm_config.model_config)
-    return open_reward_model(values, model_files(vllm_config), engine_settings(vllm_config))
 
 
 def model_files(vllm_config: VllmConfig) -> ModelFiles:

@@ -10,6 +10,7 @@ from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 from vllm.platforms import current_platform
 
+from maxtext_vllm.adapters.vllm.config import pooling_models
 from maxtext_vllm.adapters.vllm.config.parallel import fold_expert_flag
 from maxtext_vllm.errors import ConfigError, suggest
 from maxtext_vllm.families import consolidated, family_of_config_json, read_config, text_config
@@ -60,6 +61,7 @@ class _ConfigHooks(VerifyAndUpdateConfig):
             if not hasattr(model_config.hf_config, _VALUES):
                 setattr(model_config.hf_config, _VALUES, _read_values(model_config))
             read_config(config_values(model_config))
+            pooling_models.complete_model_config(model_config, config_values(model_config))
         vars(model_config.hf_config).pop("dual_chunk_attention_config", None)  # See `_fit_length`.
         for config in model_config.hf_config, model_config.hf_text_config:
             # Or vLLM would set up kernels of its own for it.
@@ -197,6 +199,7 @@ def _read_values(model_config: ModelConfig) -> dict[str, Any]:
         *in_file,
         *text_config(in_file),
         *_READ_BY_VLLM,
+        *pooling_models.overrides_read(model_config),
         *dir(type(model_config.hf_text_config)),
     }
     for key in overrides.keys() - known:

@@ -52,7 +52,7 @@ def check(vllm_config: VllmConfig) -> None:
         return
     _check_method(config.method)
     if vllm_config.model_config.runner_type != "generate":
-        raise ConfigError("A reward model generates nothing. Drop --speculative-config.")
+        raise ConfigError("A pooling model generates nothing. Drop --speculative-config.")
     defaults = {field.name: field.default for field in dataclasses.fields(SpeculativeConfig)}
     for name, remedy in Options(_HONOURED, _HARMLESS, {}, "Drop it").unheeded(defaults):
         if getattr(config, name) != getattr(defaults[name], "default", defaults[name]):

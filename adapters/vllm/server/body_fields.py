@@ -57,11 +57,16 @@ _PAIRS = _POOLED | _names(
     "chat_template_kwargs documents instruction max_tokens_per_doc max_tokens_per_query"
 )
 _SCORE = _PAIRS | _names("data_1 data_2 items queries text_1 text_2")
+_EMBED = _CLASSIFY | _names("dimensions embed_dtype encoding_format endianness")
 
-# The routes that only a reward model has.
+# The routes that only a pooling model has.
 POOLING = {
     "/classify": _CLASSIFY,
-    "/pooling": _CLASSIFY | _names("embed_dtype encoding_format endianness task"),
+    "/pooling": _EMBED | {"task"},
+    "/v1/embeddings": _EMBED,
+    "/v2/embed": _names(
+        "embedding_types input_type max_tokens model output_dimension priority texts truncate"
+    ),
     **dict.fromkeys(("/score", "/v1/score"), _SCORE),
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), _PAIRS | _names("query top_n")),
 }
@@ -127,6 +132,7 @@ REFUSED = {
         """),
         "See the server's --structured-outputs-config",
     ),
+    "inputs": "Use texts",
     "best_of": "Use n with logprobs, and choose among the answers",
     "function_call": "Use tool_choice",
     "functions": "Use tools",
@@ -168,6 +174,8 @@ def problem_with(route: str, values: Mapping[str, Any], *, pools: bool = False) 
     for name, known in HONOURED_WITHIN.items():
         if isinstance(values.get(name), dict):
             problems.append(_unknown(values[name], known, name))
+    if route not in HONOURED:
+        problems.append(_pooling_conflict(values))
     return next(filter(None, problems), None) or _conflict(values)
 
 
@@ -206,6 +214,23 @@ def _conflict(values: Mapping[str, Any]) -> str | None:
     wants_logprobs = "message.output_text.logprobs" in str(values.get("include"))
     if "input" in values and _asks(values, "top_logprobs") and not wants_logprobs:
         return 'top_logprobs has no effect without "include": ["message.output_text.logprobs"].'
+    return None
+
+
+def _pooling_conflict(values: Mapping[str, Any]) -> str | None:
+    given = values.get("input")
+    while isinstance(given, list) and given:
+        given = given[0]
+    if "messages" in values and values.get("input") is not None:
+        return "input and messages are alternatives. Give only one of them."
+    if isinstance(given, str | int):
+        for name in sorted(_TEMPLATE):
+            if values.get(name):
+                return f"{name} has no effect on a plain input. Leave it out, or send messages."
+    if values.get("encoding_format") in (None, "float"):
+        for name, neutral in ("embed_dtype", "float32"), ("endianness", "native"):
+            if values.get(name) not in (None, neutral):
+                return f'{name} has no effect on floats. Add "encoding_format": "base64".'
     return None
 
 

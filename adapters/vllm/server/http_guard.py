@@ -178,7 +178,8 @@ def _rows(value: Any, row: Any) -> list[Any]:
 
 def _check_count(values: dict[str, Any]) -> None:
     """Refuses a request for too many sequences: vLLM makes them all before it schedules any."""
-    texts = dict.fromkeys(("documents", "input", "items", "prompt"), (str, list))
+    names = "data_2", "documents", "input", "items", "prompt", "text_2", "texts"
+    texts = dict.fromkeys(names, (str, list))
     kinds = {"messages": list, **texts}
     prompts = max(len(_rows(values.get(name), row)) for name, row in kinds.items())
     if prompts * _number(int, values.get("n") or 1) > envs.VLLM_MAX_N_SEQUENCES:

@@ -12,6 +12,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 
+from maxtext_vllm.adapters.vllm.config.pooling_models import PROMPT_LENGTH
 from maxtext_vllm.adapters.vllm.options import Options
 from maxtext_vllm.compat.vllm.sampling_params import verify_fields
 
@@ -80,11 +81,16 @@ def check_options(params: SamplingParams | PoolingParams) -> None:
 
 def _check_pooling(params: PoolingParams) -> None:
     """Refuses the pooling options that would be ignored. vLLM refuses those of other tasks."""
-    for name in "extra_kwargs", "late_interaction_params":
+    for name in "late_chunking_params", "late_interaction_params":
         if getattr(params, name):
             refuse(name, _NOT_IMPLEMENTED)
-    if params.task == "token_classify" and params.skip_reading_prefix_cache is False:
-        refuse("skip_reading_prefix_cache", "must be true in token_classify: a hit has no scores")
+    for key, value in (params.extra_kwargs or {}).items():
+        if not (
+            key == PROMPT_LENGTH and params.task == "embed" and type(value) is int and value >= 0
+        ):
+            refuse("extra_kwargs", _NOT_IMPLEMENTED)
+    if params.task not in ("classify", "embed") and params.skip_reading_prefix_cache is False:
+        refuse("skip_reading_prefix_cache", f"must be true in {params.task}: a hit has no output")
 
 
 def check_request(request: Any, vllm_config: VllmConfig) -> None:

@@ -7,10 +7,11 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 
-from maxtext_vllm.adapters.vllm.config.loading import engine_reward_model, engine_weights
+from maxtext_vllm.adapters.vllm.config.loading import engine_weights
 from maxtext_vllm.adapters.vllm.config.model import config_values
 from maxtext_vllm.adapters.vllm.config.settings import engine_settings
 from maxtext_vllm.adapters.vllm.worker.lora import AdapterStore
+from maxtext_vllm.adapters.vllm.worker.pooling_heads import open_pooling_model
 from maxtext_vllm.adapters.vllm.worker.sync import SyncingRunner
 from maxtext_vllm.adapters.vllm.worker.weight_updates import StagedWeights, WeightUpdate
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
@@ -122,7 +123,7 @@ class RlCalls:
     @blaming_the_caller()
     def start_weight_update(self) -> None:
         if not isinstance(self.model_runner, SyncingRunner):
-            raise ConfigError("A reward model's weights are not updated. Restart the server.")
+            raise ConfigError("A pooling model's weights are not updated. Restart the server.")
         self._update.start()
 
     @blaming_the_caller()
@@ -146,7 +147,7 @@ class RlCalls:
         if isinstance(self.model_runner, SyncingRunner):
             self._replace(StagedWeights(engine_weights(self.vllm_config), self._executor))
         elif not self._executor.weights.complete:
-            source, _ = engine_reward_model(self.vllm_config)
+            source, _ = open_pooling_model(self.vllm_config)
             self._executor.weights.update(self._executor.prepare(source, progress=False))
 
     def _require_weights_awake(self) -> None:

@@ -16,12 +16,9 @@ from vllm.v1.outputs import (
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from maxtext_vllm.adapters.vllm.config.gpus import share_of_pool
-from maxtext_vllm.adapters.vllm.config.loading import (
-    engine_reward_model,
-    engine_weights,
-    runner_settings,
-)
+from maxtext_vllm.adapters.vllm.config.loading import engine_weights, runner_settings
 from maxtext_vllm.adapters.vllm.config.parallel import engine_mesh, mesh_over_hosts
+from maxtext_vllm.adapters.vllm.config.pooling_models import TASKS
 from maxtext_vllm.adapters.vllm.distributed.agreement import describe_model
 from maxtext_vllm.adapters.vllm.distributed.meeting import HOSTS
 from maxtext_vllm.adapters.vllm.log import share_log
@@ -31,6 +28,7 @@ from maxtext_vllm.adapters.vllm.worker import cache_groups, routed_experts
 from maxtext_vllm.adapters.vllm.worker.lora import lora_limits
 from maxtext_vllm.adapters.vllm.worker.outputs import columns
 from maxtext_vllm.adapters.vllm.worker.pooling import PoolingRunner
+from maxtext_vllm.adapters.vllm.worker.pooling_heads import PoolingHead, open_pooling_model
 from maxtext_vllm.adapters.vllm.worker.rl_calls import RlCalls
 from maxtext_vllm.adapters.vllm.worker.sync import GIVEN, ROLLOUT, SyncingRunner
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
@@ -42,18 +40,17 @@ from maxtext_vllm.runtime.drafts.draft_runner import keeps_every_page
 from maxtext_vllm.runtime.memory import kv_cache_bytes
 from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.runtime.sampling.sampler import LogprobOptions
-from maxtext_vllm.runtime.scorer import HeadLayers
 from maxtext_vllm.source import Source
 
 
 class _Opened(NamedTuple):
     source: Source
-    score_head: HeadLayers | None
+    pooling_head: PoolingHead | None
     draft: Source | None
 
 
 class MaxTextWorker(RlCalls, WorkerBase):
-    model_runner: Any  # A `SyncingRunner`, or for a reward model a `PoolingRunner`.
+    model_runner: Any  # A `SyncingRunner`, or for embeddings and scores a `PoolingRunner`.
 
     def init_device(self) -> None:
         share_log()
@@ -74,7 +71,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
         self._given = None
         head = None
         if self.model_config.runner_type == "pooling":
-            source, head = engine_reward_model(self.vllm_config)
+            source, head = open_pooling_model(self.vllm_config)
         else:
             source = given.source if given else engine_weights(self.vllm_config)
         return _Opened(source, head, open_draft(self.vllm_config, source.config))
@@ -105,7 +102,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
         cache_groups.prepare_scheduler(self.vllm_config, self._executor)
         self._draft = load_draft(self.vllm_config, draft, self._executor) if draft else None
         if head:
-            self.model_runner = PoolingRunner(self.vllm_config, self._executor, head)
+            self.model_runner = PoolingRunner(self._executor, head)
         else:
             drafts = self.vllm_config.speculative_config
             speculation = drafts and Speculation(self.vllm_config, self._executor, self._draft)
@@ -190,7 +187,7 @@ class MaxTextWorker(RlCalls, WorkerBase):
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         pools = isinstance(self.model_runner, PoolingRunner)
-        return ("classify", "token_classify") if pools else ("generate",)
+        return TASKS[self.model_config.convert_type] if pools else ("generate",)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         if isinstance(self.model_runner, PoolingRunner):

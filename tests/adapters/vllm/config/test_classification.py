@@ -79,12 +79,13 @@ def fields_of(kind):
     return set().union(*map(fields_of, members))
 
 
-def test_the_body_of_every_route_of_a_reward_model():
+def test_the_body_of_every_route_of_a_pooling_model():
     from vllm.entrypoints.pooling.classify.api_router import router as classify
+    from vllm.entrypoints.pooling.embed.api_router import router as embed
     from vllm.entrypoints.pooling.pooling.api_router import router as pooling
     from vllm.entrypoints.pooling.scoring.api_router import router as scoring
 
-    routes = [*classify.routes, *pooling.routes, *scoring.routes]
+    routes = [*classify.routes, *embed.routes, *pooling.routes, *scoring.routes]
     assert {route.path for route in routes} == body_fields.POOLING.keys()
     for route in routes:
         names = fields_of(route.body_field.field_info.annotation)

@@ -33,7 +33,10 @@ def configure(folder=LLAMA.hf, **arguments):
     [
         ({"enable_lora": True, "lora_dtype": "float16"}, "--lora-dtype"),
         ({"weight_transfer_config": {"backend": "nccl"}}, "--weight-transfer-config with nccl"),
-        ({"pooler_config": {"use_activation": False}}, "--pooler-config is for a reward model"),
+        (
+            {"pooler_config": {"use_activation": False}},
+            "--pooler-config is for embeddings and scores",
+        ),
         ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2"),
         ({"load_format": "pt"}, "--load-format pt"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
@@ -48,7 +51,6 @@ def configure(folder=LLAMA.hf, **arguments):
         ({"kernel_config": {"enable_jit_warmup": False}}, "--kernel-config"),
         ({"enable_mfu_metrics": True}, "--enable-mfu-metrics"),
         ({"worker_cls": "a.B"}, "--worker-cls"),
-        ({"runner": "pooling"}, "--runner pooling"),
         ({"additional_config": {"maxtext": {}}}, "Did you mean 'maxtext_config'"),
         (
             {"additional_config": {"maxtext_config": {"modelname": "x"}}},

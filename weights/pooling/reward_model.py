@@ -1,8 +1,8 @@
-"""A decoder with a score head, from transformers' files or from a Tunix checkpoint of a critic."""
+"""A decoder with a score head: transformers', a Tunix critic's, or rows of its own logits' head."""
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,17 +16,16 @@ from maxtext_vllm.model.transformer import HEAD, HF_CONVENTION
 from maxtext_vllm.runtime.scorer import HeadLayers
 from maxtext_vllm.source import Source
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.huggingface.checkpoint import HuggingFaceWeights
+from maxtext_vllm.weights.huggingface.checkpoint import TABLE, usual_name
 from maxtext_vllm.weights.huggingface.quantized import with_quantized
 from maxtext_vllm.weights.huggingface.tensor_files import list_tensors
 from maxtext_vllm.weights.load import checkpoint_path
-from maxtext_vllm.weights.lora.peft_config import CONFIG as PEFT_CONFIG
 from maxtext_vllm.weights.matching import require_match
 from maxtext_vllm.weights.maxtext.checkpoint import MaxTextWeights
 from maxtext_vllm.weights.maxtext.orbax_files import Checkpoint, open_checkpoint
 from maxtext_vllm.weights.maxtext.overrides import checked_config
+from maxtext_vllm.weights.pooling.embedding_model import has_adapter, headless, open_decoder
 
-_HEADS = r"(score|lm_head)\..*"
 _TUNIX_HEADS = "score/kernel", "value_head/kernel"
 
 
@@ -37,17 +36,59 @@ def open_reward_model(
 
     The source is described as tied, since it has no head for logits.
     """
-    beside = not checkpoint_path(files, settings) and files.find(PEFT_CONFIG)
-    if beside or settings.lora_restore_path or settings.hf_lora_adapter_path:
-        raise ConfigError("A reward model's adapter is not read. Merge it, with its score head.")
-    if settings.load_format == "dummy":
-        raise ConfigError("A reward model has no random weights. Drop --load-format dummy.")
-    config = checked_config(values, settings)
-    headless = dataclasses.replace(config, vocab=dataclasses.replace(config.vocab, tied=True))
+    config = _checked_config(values, files, settings)
     if path := checkpoint_path(files, settings):
-        return _from_tunix(open_checkpoint(path), headless, settings)
+        return _from_tunix(open_checkpoint(path), headless(config), settings)
     head = _stored_head(files, values, config.vocab.embed_dim)
-    return HuggingFaceWeights(headless, files, read_scheme(values), unread=_HEADS), head
+    return open_decoder(config, values, files), head
+
+
+def open_token_scorer(
+    values: Mapping[str, Any],
+    files: ModelFiles,
+    settings: Config,
+    labels: Sequence[int],
+    against: int | None,
+) -> tuple[Source, HeadLayers]:
+    """Returns the decoder's weights, and a head for the logits of `labels`, less `against`'s."""
+    config = _checked_config(values, files, settings)
+    if checkpoint_path(files, settings):
+        raise ConfigError(
+            "Scores from tokens' logits need a Hugging Face folder. Write one with `maxtext-vllm "
+            "convert`."
+        )
+    if config.vocab.soft_cap:
+        raise ConfigError(
+            "This model caps its logits (final_logit_softcapping), which scores from tokens' "
+            "logits do not implement. Serve it with --runner generate, and ask for logprobs."
+        )
+    ids = [*labels, *([] if against is None else [against])]
+    if max(ids) >= config.vocab.size:
+        raise ConfigError(
+            f"The score needs token {max(ids)}, and the model has {config.vocab.size}. Use the "
+            "model's own tokenizer."
+        )
+    stored = with_quantized(list_tensors(files), read_scheme(values))
+    tensors = {usual_name(config, name): each for name, each in stored.items()}
+    table = tensors.get("lm_head.weight", tensors.get(TABLE) if config.vocab.tied else None)
+    if table is None:
+        raise WeightsError(
+            f"{files} has no lm_head.weight, and so no logits. If it has a score head, drop "
+            "classifier_from_token."
+        )
+    shape = config.vocab.size, config.vocab.embed_dim
+    require_match({"lm_head.weight": table.shape}, {"lm_head.weight": shape}, str(files))
+    rows = np.asarray(table.lazily()[ids], np.float32)
+    kernel = (rows if against is None else rows[:-1] - rows[-1]).T
+    return open_decoder(config, values, files), [(kernel, np.zeros(len(labels), np.float32))]
+
+
+def _checked_config(values: Mapping[str, Any], files: ModelFiles, settings: Config) -> ModelConfig:
+    if has_adapter(files, settings):
+        raise ConfigError("A scoring model's adapter is not read. Merge it, with any score head.")
+    if settings.load_format == "dummy":
+        raise ConfigError("A scoring model has no random weights. Drop --load-format dummy.")
+    return checked_config(values, settings)
 
 
 def _stored_head(files: ModelFiles, values: Mapping[str, Any], embed_dim: int) -> HeadLayers:
@@ -93,5 +134,6 @@ def _from_tunix(
 
 def _no_head(where: object) -> WeightsError:
     return WeightsError(
-        f"{where} has no score head. Name a reward model, or drop --runner pooling and --convert."
+        f"{where} has no score head. Name a reward model, drop --convert, or for a reranker that "
+        "answers with a token give classifier_from_token in --hf-overrides."
     )

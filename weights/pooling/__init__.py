@@ -1,0 +1,1 @@
+"""Models that give embeddings or scores, in place of logits."""
