@@ -138,6 +138,9 @@ def test_the_scan_sees_a_name(source):
     assert family_names_in(source)
 
 
+VLLMS_NAMES = "is_deepseek_mla", "gpt_oss_mxfp4", "is_original_qwen3_reranker"
+
+
 def test_weights_and_adapters_name_no_family():
     paths = [*ROOT.glob("weights/**/*.py"), *ROOT.glob("adapters/**/*.py")]
     assert paths
@@ -145,7 +148,7 @@ def test_weights_and_adapters_name_no_family():
     for path in paths:
         for line, word in family_names_in(path.read_text()):
             is_help_text = path == ROOT / "adapters/cli/main.py" and " " in word
-            is_vllms_name = word in ("is_deepseek_mla", "gpt_oss_mxfp4")
+            is_vllms_name = word in VLLMS_NAMES
             if not is_help_text and not is_vllms_name:
                 found.append(f"{path.relative_to(ROOT)}:{line}: {word}")
     assert not found, "Ask the `Family` instead:\n" + "\n".join(found)

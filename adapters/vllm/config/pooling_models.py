@@ -16,6 +16,7 @@ from maxtext_vllm.weights.pooling.sentence_files import Mode
 from maxtext_vllm.weights.pooling.sentence_model import SentenceModel, read_sentence_model
 
 TASKS = {"embed": ("embed", "token_embed"), "classify": ("classify", "token_classify")}
+ORIGINAL_RERANKER = "is_original_qwen3_reranker"  # vLLM's field. It serves any family here.
 PROMPT_LENGTH = "prompt_length"
 """In `PoolingParams.extra_kwargs`: the number of leading tokens that are not pooled."""
 
@@ -35,7 +36,7 @@ _HONOURED = {
 }
 _OVERRIDES = {
     "embed": {"is_matryoshka", "matryoshka_dimensions"},
-    "classify": {"classifier_from_token", "is_original_qwen3_reranker", "method", "use_sep_token"},
+    "classify": {"classifier_from_token", ORIGINAL_RERANKER, "method", "use_sep_token"},
 }
 _DIFFERENCE = "from_2_way_softmax"
 
@@ -172,8 +173,8 @@ def config_field(model: ModelConfig, name: str) -> Any:
 def label_tokens(model: ModelConfig, sentence: SentenceModel | None) -> LabelTokens | None:
     """Returns None for a model whose scores come from a head of its own."""
     tokens = config_field(model, "classifier_from_token")
-    is_qwen = config_field(model, "is_original_qwen3_reranker")
-    method = _DIFFERENCE if is_qwen else config_field(model, "method")
+    is_original = config_field(model, ORIGINAL_RERANKER)
+    method = _DIFFERENCE if is_original else config_field(model, "method")
     if tokens is None and method is None:
         score = sentence and sentence.logit_score
         return LabelTokens([score.true_token_id], score.false_token_id) if score else None
@@ -184,7 +185,7 @@ def label_tokens(model: ModelConfig, sentence: SentenceModel | None) -> LabelTok
             return LabelTokens(tokens)
     raise ConfigError(
         f"classifier_from_token is {tokens!r}, and method is {method!r}. In --hf-overrides, give "
-        f'two tokens such as ["no", "yes"] with is_original_qwen3_reranker or the method '
+        f'two tokens such as ["no", "yes"] with {ORIGINAL_RERANKER} or the method '
         f"{_DIFFERENCE}, or any tokens with the method no_post_processing."
     )
 

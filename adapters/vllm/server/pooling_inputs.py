@@ -36,7 +36,7 @@ class PoolingInputs:
         self._template = processor.chat_template
         self._embeds = model.convert_type == "embed"
         self._compares = processor.name in ("bi-encoder", "late-interaction")
-        self._needs_template = pooling_models.config_field(model, "is_original_qwen3_reranker")
+        self._needs_template = pooling_models.config_field(model, pooling_models.ORIGINAL_RERANKER)
         self._joins = pooling_models.joins_pairs(model)
         self._sentence = sentence = pooling_models.sentence_model(model)
         self._prompt = sentence.default_prompt if sentence else None
@@ -192,7 +192,7 @@ class PoolingInputs:
         )
         tags = " ".join(re.findall(r"{[{%].*?[%}]}", source, re.DOTALL))
         code = re.sub(r"""(["'])(?:\\.|(?!\1).)*\1""", "", tags, flags=re.DOTALL)
-        known = set(re.findall(r"\w+", code)) - _NOT_VARIABLES
+        known = set(re.findall(r"(?<![.\w])\w+", code)) - _NOT_VARIABLES
         prompt = self._prompt or ""
         probe = prompt
         if "instruction" in variables.keys() - known:

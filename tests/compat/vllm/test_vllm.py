@@ -208,6 +208,16 @@ def test_failed_pooling():
     assert source.count("pooling_output = EMPTY_CPU_TENSOR") == 1
 
 
+def test_pooling_inputs():
+    from vllm.entrypoints.pooling.embed import io_processor
+    from vllm.renderers import TokenizeParams
+
+    assert "default_prompt_name" not in inspect.getsource(io_processor)
+    options = TokenizeParams(8, truncate_prompt_tokens=2, truncation_side="right")
+    with_end_token = {"prompt_token_ids": [5, 6, 2]}
+    assert options.apply_post_tokenization(None, with_end_token) == {"prompt_token_ids": [5, 6]}
+
+
 def test_hosts():
     from vllm.entrypoints.cli import serve
 

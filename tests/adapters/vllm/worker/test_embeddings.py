@@ -192,6 +192,21 @@ def test_each_family_as_sentence_transformers_saves_it(family, tmp_path):
 
 
 @pytest.mark.slow
+def test_an_adapter_is_merged_at_load(tiny_llama, tmp_path):
+    import peft
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(models.reference_model.__wrapped__(tiny_llama), config)
+    adapted.save_pretrained(tmp_path)
+    settings = {"maxtext_config": {"hf_lora_adapter_path": str(tmp_path)}}
+    with engine(tiny_llama, runner="pooling", additional_config=settings) as llm:
+        (given,) = embed(llm, INPUTS[:1], use_activation=False)
+    states = adapted.merge_and_unload().model(torch.tensor(IDS[:1])).last_hidden_state
+    assert_close(given, states[0, -1].detach(), TOLERANCE)
+
+
+@pytest.mark.slow
 def test_quantized_weights_over_two_devices(tmp_path, tiny_llama):
     plain, packed = quantized.fp8_pair(Fixture("qwen3").hf, tmp_path)
     settings = {"maxtext_config": {"quantize_activations": False}}
