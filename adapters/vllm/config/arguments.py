@@ -11,7 +11,7 @@ from maxtext_vllm.adapters.vllm.config import (
     engine_flags,
     media_flags,
     model,
-    reward_models,
+    pooling_models,
     speculative_flags,
 )
 from maxtext_vllm.adapters.vllm.config.settings import maxtext_settings
@@ -62,15 +62,16 @@ def prepare_arguments(arguments: Any, for_llm: bool) -> None:
     speculative_flags.complete_arguments(arguments)
     # vLLM's default of 0 would let a prefix of a model with windows hit in only a few places.
     arguments.prefix_cache_retention_interval = arguments.prefix_cache_retention_interval or None
+    architecture = None
+    values: dict[str, Any] = {}
     if "://" not in arguments.model and not callable(arguments.hf_overrides):
         values = _config_values(arguments)
         family_of_config_json(values)  # vLLM's own error would not name us.
-        if architecture := reward_models.reward_architecture(values):
-            model.claim(architecture)
-            reward_models.complete_arguments(arguments, architecture)
-        media_flags.complete_arguments(arguments, values, settings)
-    else:
-        arguments.language_model_only = True
+        architecture = pooling_models.reward_architecture(values)
+        if name := architecture or pooling_models.bare_architecture(values):
+            model.claim(name)
+    pooling_models.complete_arguments(arguments, architecture)
+    media_flags.complete_arguments(arguments, values, settings)
 
 
 def _refuse_idle_replicas(replicas: int) -> None:
@@ -173,7 +174,7 @@ def _check_tpu_inference_runs(values: Mapping[str, Any]) -> None:
     """
     config = read_config(values)
     shapes = {(each.kv_heads, each.head_dim, each.shared_kv) for each in config.attentions}
-    if reward_models.reward_architecture(values):
+    if pooling_models.reward_architecture(values):
         kind = "reward"
     elif config.delta_net or config.vocab.layer_inputs or len(shapes) > 1:
         kind = config.family

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from maxtext_vllm.adapters.vllm.config.engine_flags import check_image_arguments
+from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, uses_tpu_inference
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families.towers import tower_family
@@ -15,6 +16,11 @@ logger = logging.getLogger(__name__)
 
 def complete_arguments(arguments: Any, values: Mapping[str, Any], settings: Config) -> None:
     """Leaves on only the kinds of input that the checkpoint has the weights and the files for."""
+    if arguments.enable_prompt_embeds and (arguments.runner == "pooling" or uses_tpu_inference()):
+        raise ConfigError(
+            "Prompt embeddings are only for generating, in maxtext-vllm's own worker. Drop "
+            "--enable-prompt-embeds."
+        )
     family = tower_family(values)
     lack = _lack(arguments, values, settings) if family else "it has no vision tower that is served"
     asked = {kind for kind, limit in arguments.limit_mm_per_prompt.items() if _count(limit)}
@@ -26,6 +32,8 @@ def complete_arguments(arguments: Any, values: Mapping[str, Any], settings: Conf
         arguments.language_model_only = True
         return
     check_image_arguments(arguments)
+    if values.get("architectures") != [family.architecture]:  # vLLM finds the processor by it.
+        arguments.hf_overrides = {**arguments.hf_overrides, "architectures": [family.architecture]}
     absent = {"audio"} if family.takes_video else {"audio", "video"}
     if unserved := asked & absent:
         raise ConfigError(
@@ -45,6 +53,8 @@ def _lack(arguments: Any, values: Mapping[str, Any], settings: Config) -> str | 
         return "the engine was asked for no more"
     if arguments.runner == "pooling" or arguments.convert not in ("auto", "none"):
         return "pooling takes no images"
+    if uses_tpu_inference():
+        return f"{TPU_WORKER} is set"
     if arguments.skip_tokenizer_init:
         return "the image processor needs the tokenizer"
     where = arguments.revision, arguments.hf_token, arguments.download_dir

@@ -193,7 +193,10 @@ def test_a_maxtext_checkpoint_takes_its_processor_from_the_named_model(tiny, tmp
         ModelFiles(tiny(name)), initialize(), tmp_path / "a", allow_other_logits=True
     )
     shutil.copytree(tmp_path / "a" / "0", tmp_path / "run" / "0")
-    with vision_engine(tmp_path / "run", name, hf_config_path=str(tiny(name))) as llm:
+    as_maxtext_has_it = {"hf_overrides": {"architectures": ["MaxTextForCausalLM"]}}
+    with vision_engine(
+        tmp_path / "run", name, hf_config_path=str(tiny(name)), **as_maxtext_has_it
+    ) as llm:
         assert worst_gap(llm, tiny(name), prompts_for(name)) < TOLERANCE
 
 
