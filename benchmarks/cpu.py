@@ -23,6 +23,7 @@ BENCHMARKS = {
     "chunking": "",
     "serving": f"--models {MODEL} --rounds 1",
     "isolation": "",
+    "images": "--llama-cpp {llama_cpp}",
     "speculation": "--drafts ngram-5 135M --rounds 3",
     "train_step": "--trl {trl}",
     "lora": "--rounds 3",

@@ -142,7 +142,10 @@ def transformers_trace(files: ModelFiles, config_path: str | None, tokens: np.nd
     import transformers
 
     with _unquantized(files, ModelFiles(config_path) if config_path else files) as (folder, config):
-        model = transformers.AutoModelForCausalLM.from_pretrained(
+        described = transformers.AutoConfig.from_pretrained(config or folder, token=files.token)
+        alone = type(described) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        auto = transformers.AutoModelForCausalLM if alone else transformers.AutoModelForMultimodalLM
+        model = auto.from_pretrained(
             folder,
             config=config,
             token=files.token,
@@ -159,6 +162,7 @@ def transformers_trace(files: ModelFiles, config_path: str | None, tokens: np.nd
             (output[0] if isinstance(output, tuple) else output)[0].float().numpy().copy()
         )
 
+    model = getattr(model, "thinker", model)  # Qwen3-Omni's text.
     decoder = model.get_decoder()
     for layer in getattr(decoder, "model", decoder).layers:  # Llama 4's still has its head.
         layer.register_forward_hook(record)

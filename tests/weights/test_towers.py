@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from maxtext_vllm import initialize, load_model
+from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.model.vision.frames import frames_of
 from maxtext_vllm.runtime.media.embeddings import EncoderCache, MediaLimits
@@ -116,3 +117,10 @@ def test_qwen3_omnis_text_is_its_thinkers(tmp_path):
     model.save_pretrained(tmp_path)
     expected = model.thinker(input_ids=torch.tensor(models.TOKENS).long()).logits.numpy()
     assert_close(load_model(tmp_path, model_name="qwen3-omni-30b-a3b")(models.TOKENS), expected)
+    assert not main(["verify", str(tmp_path)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["idefics3", "qwen3-vl-moe"])
+def test_verify_checks_the_decoder(name, tmp_path):
+    assert not main(["verify", str(vision_models.write(name, tmp_path))])

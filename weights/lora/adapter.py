@@ -35,7 +35,7 @@ class LowRank(NamedTuple):
 class Adapter:
     """A LoRA adapter. `updates` are by each kernel's path, for weights in `config`'s convention.
 
-    `tower` has what it changes outside the decoder, by the file's name for each module, with None
+    `tower` has what it changes in a vision tower, by the file's name for each module, with None
     where that is no pair of factors.
     """
 

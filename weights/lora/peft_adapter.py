@@ -73,6 +73,8 @@ def read_adapter(files: ModelFiles, config: ModelConfig) -> Adapter:
             updates[path] = _joined(link, parts) if link.columns else parts[0]
     tower: dict[str, LowRank | None] = {}
     for name in everything.keys() - stored.keys():
+        if "audio" in name or usual_name(config, name).startswith("model.layers."):
+            continue  # Images never pass through these.
         module = re.sub(r"\.lora_[AB]\.weight$|\.\w+$", "", name)
         factors = [everything.get(f"{module}.lora_{side}.weight") for side in "AB"]
         if not (_FACTOR.fullmatch(name) and all(f and len(f.shape) == 2 for f in factors)):

@@ -63,6 +63,11 @@ def describe_model(vllm_config: VllmConfig, source: Source) -> dict[str, Any]:
     described["the weights' convention"] = source.config.convention
     settings = engine_settings(vllm_config)
     described["the weights' fingerprint"] = fingerprint(model_files(vllm_config), settings)
+    if (model := vllm_config.model_config).supports_multimodal_inputs:
+        images = model.get_multimodal_config()
+        described["the settings for images"] = repr(
+            (images.limit_per_prompt, images.mm_processor_kwargs)
+        )
     if isinstance(source, Merged):
         described["the merged adapter's digest"] = source.adapter_digest
     if files := draft_files(vllm_config):
