@@ -46,13 +46,16 @@ def register() -> None:
 @functools.cache
 def _install_checks() -> None:
     from maxtext_vllm.adapters.vllm.config import arguments, engine_flags, model
+    from maxtext_vllm.adapters.vllm.media import connector
     from maxtext_vllm.adapters.vllm.server import refusals, renderers
-    from maxtext_vllm.compat.vllm import renamed_configs, routed_experts
+    from maxtext_vllm.compat.vllm import processor_cache, renamed_configs, routed_experts
     from maxtext_vllm.compat.vllm.engine import engine_core
     from maxtext_vllm.compat.vllm.front_end import beam_search, request_state
     from maxtext_vllm.compat.vllm.processes import start_errors
 
     renderers.register()
+    connector.register()
+    processor_cache.keep_in_front_end(model.is_ours)
     hooks.check_engine_arguments(arguments.prepare_arguments)
     hooks.check_every_request(refusals.check_request, model.end_tokens)
     hooks.leave_grammars_unchecked()

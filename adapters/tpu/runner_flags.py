@@ -31,21 +31,20 @@ _IGNORED_BY_THE_SAMPLER = {
 
 
 def check_request(params: Any, scores_prompts: bool) -> None:
+    from maxtext_vllm.adapters.vllm.options import refuse
     from maxtext_vllm.adapters.vllm.server import refusals
 
     refusals.check_options(params)
     if params.thinking_token_budget is not None:
-        refusals.refuse(
-            "thinking_token_budget", f"is not implemented by tpu-inference's sampler. {_REMEDY}"
-        )
+        refuse("thinking_token_budget", f"is not implemented by tpu-inference's sampler. {_REMEDY}")
     for name in _ignored(lambda name: getattr(params, name)):
-        refusals.refuse(name, f"is not implemented by tpu-inference's sampler. {_REMEDY}")
+        refuse(name, f"is not implemented by tpu-inference's sampler. {_REMEDY}")
     if params.seed is not None and params.temperature:
-        refusals.refuse("seed", f"is not implemented by tpu-inference's sampler. {_REMEDY}")
+        refuse("seed", f"is not implemented by tpu-inference's sampler. {_REMEDY}")
     if params.prompt_logprobs is not None and not scores_prompts:
-        refusals.refuse("prompt_logprobs", "would not fit. Lower --max-num-batched-tokens")
+        refuse("prompt_logprobs", "would not fit. Lower --max-num-batched-tokens")
     if params.logprobs == -1:
-        refusals.refuse("logprobs", "of -1 gives none in tpu-inference's runner. Give a count")
+        refuse("logprobs", "of -1 gives none in tpu-inference's runner. Give a count")
     if params.logprobs == 0:  # The runner would give none, not even the sampled token's.
         params.logprobs = 1
 

@@ -11,6 +11,11 @@ TPU_WORKER = "MAXTEXT_VLLM_TPU_WORKER"
 
 # VLLM_PLUGINS filters all of these. Endpoint plugins are left out, since naming one turns it on.
 _GROUPS = ("general", "platform", "io_processor", "stat_logger")
+_MEDIA_LIMITS = {
+    "VLLM_MAX_IMAGE_PIXELS": 8192 * 8192,
+    "VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB": 64,
+    "VLLM_MEDIA_FETCH_MAX_RETRIES": 1,  # It counts the first try. Each further one waits longer.
+}
 
 
 def uses_tpu_inference() -> bool:
@@ -27,6 +32,8 @@ def prepare_environment() -> None:
     host.stay_off_the_network()
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_MAX_N_SEQUENCES", "1024")  # Each is made before any is scheduled.
+    for name, value in _MEDIA_LIMITS.items():
+        os.environ.setdefault(name, str(value))
     os.environ["VLLM_USE_V2_MODEL_RUNNER"] = os.environ.get("VLLM_USE_V2_MODEL_RUNNER") or "0"
     end_children_with_their_parent()
     if uses_tpu_inference():

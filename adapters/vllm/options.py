@@ -2,7 +2,9 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Set
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
+
+from vllm.exceptions import VLLMValidationError
 
 
 class Refusal(NamedTuple):
@@ -26,3 +28,7 @@ class Options:
             for name in names
             if name not in self.honoured and name not in self.harmless
         ]
+
+
+def refuse(name: str, reason: str) -> NoReturn:
+    raise VLLMValidationError(f"{name} {reason}.", parameter=name)

@@ -93,12 +93,19 @@ def choice(name: str, *options: str) -> str:
     return value
 
 
+def count(name: str, default: int) -> int:
+    """Returns an environment variable that must be a positive integer."""
+    if not (value := os.environ.get(name)):
+        return default
+    if not value.isdecimal() or int(value) < 1:
+        raise ConfigError(f"{name} must be 1 or more, not {value!r}.")
+    return int(value)
+
+
 def cpu_threads() -> int:
     """Returns how many threads to compute on: the physical cores, within the affinity and quota."""
-    if value := os.environ.get("MAXTEXT_VLLM_CPU_THREADS"):
-        if not value.isdecimal() or int(value) < 1:
-            raise ConfigError(f"MAXTEXT_VLLM_CPU_THREADS must be 1 or more, not {value!r}.")
-        return int(value)
+    if threads := count("MAXTEXT_VLLM_CPU_THREADS", 0):
+        return threads
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))

@@ -84,6 +84,8 @@ _FIELDS = {
     "whitespace": ({"structured_outputs": {"regex": "a", "whitespace_pattern": " "}}, "no effect"),
     "beams with stop": ({"use_beam_search": True, "stop": "."}, "ignores stop"),
     "beams overflow": ({"use_beam_search": True, "length_penalty": -1e308}, "length_penalty"),
+    "embeddings without the flag": ({"prompt_embeds": "AAAA"}, "--enable-prompt-embeds"),
+    "options for images": ({"mm_processor_kwargs": {"max_pixels": 9}}, "no effect"),
     "xargs": ({"vllm_xargs": {"a": 1}}, "vllm_xargs"),
     "another model": ({"model": "absent"}, "does not exist"),
 }

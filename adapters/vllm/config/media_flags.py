@@ -1,16 +1,24 @@
 """Settles, before vLLM reads the model, whether an engine takes images."""
 
 import logging
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from vllm.exceptions import VLLMValidationError
+
 from maxtext_vllm.adapters.vllm.config.engine_flags import check_image_arguments
+from maxtext_vllm.adapters.vllm.media import overrides, videos
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families.towers import tower_family
 from maxtext_vllm.weights.hub import ModelFiles
 
 logger = logging.getLogger(__name__)
+
+_PER_PROMPT = {"image": 32, "video": 4}
+_HOST = re.compile(r"[a-z0-9._-]+")
 
 
 def complete_arguments(arguments: Any, values: Mapping[str, Any], settings: Config) -> None:
@@ -32,7 +40,32 @@ def complete_arguments(arguments: Any, values: Mapping[str, Any], settings: Conf
             f"maxtext-vllm does not implement {min(unserved)} input for this model. Drop it from "
             "--limit-mm-per-prompt."
         )
-    arguments.limit_mm_per_prompt = {**arguments.limit_mm_per_prompt, **dict.fromkeys(absent, 0)}
+    limits = dict(arguments.limit_mm_per_prompt)
+    for kind, count in _PER_PROMPT.items():
+        given = limits.get(kind, count)
+        limits[kind] = {"count": count, **given} if isinstance(given, Mapping) else given
+    arguments.limit_mm_per_prompt = limits | dict.fromkeys(absent, 0)
+    _check_reading(arguments)
+
+
+def _check_reading(arguments: Any) -> None:
+    """Raises at start-up for a setting that would fail every request, or be ignored."""
+    try:
+        overrides.check_engines_kwargs(
+            arguments.mm_processor_kwargs or {}, arguments.media_io_kwargs or {}
+        )
+    except VLLMValidationError as error:
+        raise ConfigError(str(error)) from None
+    videos.max_frames()
+    folder = arguments.allowed_local_media_path
+    if folder and not Path(folder).is_dir():
+        raise ConfigError(f"--allowed-local-media-path {folder} is not a folder. Correct it.")
+    for domain in arguments.allowed_media_domains or ():
+        if not _HOST.fullmatch(domain):
+            raise ConfigError(
+                f"--allowed-media-domains {domain} would match nothing. Name each host in lower "
+                "case, with no scheme, port or wildcard."
+            )
 
 
 def _count(limit: Any) -> int:

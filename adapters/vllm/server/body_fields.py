@@ -33,13 +33,16 @@ _STREAMING = _names(
 _TEMPLATE = _names(
     "add_generation_prompt chat_template chat_template_kwargs continue_final_message messages"
 )
-_BATCH = _SAMPLING | _REQUEST | _COMPLETING | _TEMPLATE
+_MEDIA = _names("media_io_kwargs mm_processor_kwargs")
+_BATCH = _SAMPLING | _REQUEST | _COMPLETING | _TEMPLATE | _MEDIA
 _BATCH |= _names("""
     documents include_reasoning max_completion_tokens reasoning_effort tool_choice top_logprobs
 """)
 _CHAT = _BATCH | _STREAMING | _names("parallel_tool_calls return_prompt_text tools")
-_COMPLETION = _SAMPLING | _REQUEST | _COMPLETING | _STREAMING | _names("prompt suffix")
-_RESPONSE = _SAMPLING | _REQUEST
+_COMPLETION = (
+    _SAMPLING | _REQUEST | _COMPLETING | _STREAMING | _names("prompt prompt_embeds suffix")
+)
+_RESPONSE = _SAMPLING | _REQUEST | _MEDIA
 _RESPONSE |= _names("""
     background chat_template_kwargs enable_response_messages include include_reasoning input
     instructions max_output_tokens parallel_tool_calls previous_input_messages previous_response_id
@@ -74,7 +77,9 @@ HONOURED: dict[str, frozenset[str]] = {
         output_mode reasoning_ended reasoning_parser_kwargs return_token_ids sampling_params stream
         stream_options token_ids token_offsets
     """),
-    "/tokenize": _TEMPLATE | _names("add_special_tokens model prompt return_token_strs tools"),
+    "/tokenize": _TEMPLATE
+    | _MEDIA
+    | _names("add_special_tokens model prompt return_token_strs tools"),
     "/v1/chat/completions": _CHAT,
     "/v1/chat/completions/batch": _BATCH,
     "/v1/completions": _COMPLETION,
@@ -94,10 +99,10 @@ HONOURED_WITHIN = {
     "structured_outputs": _names("choice grammar json json_object regex structural_tag"),
 }
 
-# A hosted service's accounts, storage and caching, and what only images would use.
+# A hosted service's accounts, storage and caching, and what only /render would leave out.
 HARMLESS = _names("""
     access_programs betas billing_policy cache_control context_management diagnostics
-    inference_geo media_io_kwargs metadata mm_processor_kwargs prompt_cache_key
+    inference_geo metadata prompt_cache_key
     prompt_cache_options prompt_cache_retention return_mm_kwargs safety_identifier
     server_timeout_minutes service_tier speed storage_routing store user user_profile_id
     workspace_id prediction
@@ -107,10 +112,11 @@ _LEAVE_OUT = "Leave it out"
 REFUSED = {
     **dict.fromkeys(
         _names("""
-            audio background_options compaction container content_parts conversation
+            audio background_options compaction container conversation
             data dimensions padding
-            early_stopping ec_transfer_params fallback_credit_token fallbacks features image images
-            kv_transfer_params max_tool_calls mcp_servers modalities moderation prompt_embeds
+            early_stopping ec_transfer_params fallback_credit_token fallbacks image images
+            kv_transfer_params max_tool_calls mcp_servers modalities moderation
+            media_io_kwargs mm_processor_kwargs prompt_embeds
             resumption return_token_offsets thread verbosity
             videos vllm_xargs watermarking web_search_options
         """),
@@ -127,6 +133,8 @@ REFUSED = {
         """),
         "See the server's --structured-outputs-config",
     ),
+    # A client would choose the hashes of its features, and so could reach another's images.
+    **dict.fromkeys(("content_parts", "features"), "Send images to /v1/chat/completions"),
     "best_of": "Use n with logprobs, and choose among the answers",
     "function_call": "Use tool_choice",
     "functions": "Use tools",

@@ -21,8 +21,9 @@ from vllm.entrypoints.serve.exception_handling.error_response import create_erro
 
 from maxtext_vllm.adapters.vllm.server import body_fields
 from maxtext_vllm.compat.vllm import hooks
+from maxtext_vllm.utils import host
 
-MAX_BODY_BYTES = 32 << 20
+MAX_BODY = "MAXTEXT_VLLM_MAX_BODY_MB"
 MAX_CONSTRAINT_BYTES = 64 << 10
 MAX_PROPERTIES = 400
 
@@ -45,6 +46,7 @@ class Guard:
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
+        _max_body_mib(None)  # A mistake in the setting stops the server as it starts.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not hooks.is_active():
@@ -63,6 +65,12 @@ def _problem_with_path(path: str) -> str | None:
     return _NOT_IMPLEMENTED.get(path)
 
 
+def _max_body_mib(config: VllmConfig | None) -> int:
+    model = config and config.model_config
+    takes_files = model and (model.supports_multimodal_inputs or model.enable_prompt_embeds)
+    return host.count(MAX_BODY, 64 if takes_files else 32)
+
+
 def _checking(scope: Scope, receive: Receive) -> Receive:
     body = bytearray()
 
@@ -70,13 +78,16 @@ def _checking(scope: Scope, receive: Receive) -> Receive:
         message = await receive()
         if message["type"] == "http.request":
             body.extend(message.get("body", b""))
-            if len(body) > MAX_BODY_BYTES:
-                _refuse(f"The body is over {MAX_BODY_BYTES >> 20} MiB. Split the request.", 413)
+            engine = scope["app"].state.engine_client
+            config = engine and engine.vllm_config
+            if len(body) > (limit := _max_body_mib(config)) << 20:
+                _refuse(
+                    f"The body is over {limit} MiB. Split the request, or raise {MAX_BODY}.", 413
+                )
             if not message.get("more_body"):
-                engine = scope["app"].state.engine_client
                 route = str(getattr(scope.get("route"), "path", scope["path"]))
                 priority = Headers(scope=scope).get("x-vllm-priority")
-                check_body(body, route, engine and engine.vllm_config, priority)
+                check_body(body, route, config, priority)
                 body.clear()
         return message
 
@@ -181,6 +192,8 @@ def _check_count(values: dict[str, Any]) -> None:
     texts = dict.fromkeys(("documents", "input", "items", "prompt"), (str, list))
     kinds = {"messages": list, **texts}
     prompts = max(len(_rows(values.get(name), row)) for name, row in kinds.items())
+    if embeddings := values.get("prompt_embeds"):
+        prompts = len(_rows(embeddings, str)) + (prompts if values.get("prompt") else 0)
     if prompts * _number(int, values.get("n") or 1) > envs.VLLM_MAX_N_SEQUENCES:
         _refuse(
             f"The number of prompts times n is over {envs.VLLM_MAX_N_SEQUENCES}. Split the "

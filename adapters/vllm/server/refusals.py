@@ -5,8 +5,7 @@ These checks run in the front end, where an error is one request's HTTP 400.
 
 import itertools
 import math
-from collections.abc import Collection
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 from vllm.config import VllmConfig
@@ -14,7 +13,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 
-from maxtext_vllm.adapters.vllm.options import Options
+from maxtext_vllm.adapters.vllm.options import Options, refuse
 from maxtext_vllm.compat.vllm.sampling_params import verify_fields
 
 HONOURED = frozenset(
@@ -106,7 +105,9 @@ def check_request(request: Any, vllm_config: VllmConfig) -> None:
         refuse("priority", "does not fit in 64 bits")
     if (params := request.sampling_params) is None:
         return
-    if request.prompt_embeds is not None and params.prompt_logprobs is not None:
+    beside_images = any(each.modality == "prompt_embeds" for each in request.mm_features or ())
+    has_embeddings = beside_images or request.prompt_embeds is not None
+    if has_embeddings and params.prompt_logprobs is not None:
         refuse("prompt_logprobs", "has no tokens to score in prompt_embeds. Leave it out")
     if params.routed_experts_prompt_start and not vllm_config.aux_output_config.enabled:
         refuse(
@@ -131,12 +132,3 @@ def _backend_for(params: SamplingParams, vllm_config: VllmConfig) -> str:
     if plan.backend == "outlines" and params.structured_outputs.json is None:
         backend_outlines.validate_structured_output_request_outlines(params)
     return plan.backend
-
-
-def refuse_media(modality: str, served: Collection[str]) -> NoReturn:
-    takes = " and ".join(["text", *sorted(served)])
-    refuse(modality, f"input is not served: this engine takes {takes}. See docs/images.md")
-
-
-def refuse(name: str, reason: str) -> NoReturn:
-    raise VLLMValidationError(f"{name} {reason}.", parameter=name)

@@ -14,7 +14,7 @@ import torch
 import transformers
 import zmq
 from vllm import EngineArgs, SamplingParams
-from vllm.config import ParallelConfig, VllmConfig
+from vllm.config import MultiModalConfig, ParallelConfig, VllmConfig
 from vllm.platforms.interface import Platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.hashing import sha256
@@ -281,3 +281,8 @@ def test_run_batch():
     from vllm.entrypoints.launchers import run_batch
 
     assert "build_app" not in inspect.getsource(run_batch)
+
+
+def test_the_processor_cache_cannot_be_kept_in_the_front_end():
+    with pytest.raises(ValueError, match="mm_processor_cache_type"):
+        MultiModalConfig(mm_processor_cache_type="processor_only")

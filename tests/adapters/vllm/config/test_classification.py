@@ -32,6 +32,7 @@ def test_engine_arguments():
         *engine_flags.HARMLESS,
         *engine_flags.REFUSED,
         *engine_flags.REFUSED_UNDER_ANOTHER_NAME,
+        *engine_flags.REFUSED_WITH_IMAGES,
     ]
     fields = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     assert sorted(classed + [name for name in by_value if name in fields]) == sorted(fields)

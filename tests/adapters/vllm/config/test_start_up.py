@@ -37,7 +37,7 @@ def configure(folder=LLAMA.hf, **arguments):
         ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2"),
         ({"load_format": "pt"}, "--load-format pt"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
-        ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
+        ({"enable_mm_embeds": True}, "--enable-mm-embeds"),
         ({"attention_backend": "TRITON_ATTN"}, "--attention-backend"),
         ({"quantization": "awq"}, "--quantization is awq, and the checkpoint is not quantized"),
         ({"device_ids": [0]}, "--device-ids"),
