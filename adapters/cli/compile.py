@@ -34,7 +34,6 @@ from maxtext_vllm.weights.maxtext.overrides import checked_config
 logger = logging.getLogger(__name__)
 
 _MAX_LOGPROBS = 20  # vLLM's default.
-_LARGEST_IMAGE = {"gemma4": 280, "qwen3_vl": 16_384}  # In tokens.
 _SERVING_FLAGS = "max_model_len", "max_num_seqs", "max_num_batched_tokens", "speculative_config"
 
 
@@ -136,10 +135,10 @@ def _media_limits(
     values: dict[str, Any], config: ModelConfig, settings: Config, limits: Limits
 ) -> MediaLimits | None:
     """Returns room for a vision model's tower, for images as its published processor sizes them."""
-    if not tower_family(values) or settings.use_multimodal is False:
+    if not (family := tower_family(values)) or settings.use_multimodal is False:
         return None
     tower = read_tower(values, config)
-    longest = min(tower.tile_tokens or _LARGEST_IMAGE[tower.kind], limits.max_length)
+    longest = min(tower.tile_tokens or family.largest_image, limits.max_length)
     return MediaLimits(tower.media, tower, max(limits.max_tokens, longest), longest)
 
 

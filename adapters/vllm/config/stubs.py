@@ -9,21 +9,12 @@ from vllm.config import VllmConfig
 
 from maxtext_vllm.compat.patch import copy_with
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families.towers import TOWERS
 from maxtext_vllm.weights.hub import ModelFiles
 
 ARCHITECTURE = "MaxTextForCausalLM"
 
-# vLLM's module for each vision model. Each is imported only for its own model.
-_MODULES = {
-    "Idefics3ForConditionalGeneration": "idefics3",
-    "Qwen3VLForConditionalGeneration": "qwen3_vl",
-    "Qwen3VLMoeForConditionalGeneration": "qwen3_vl_moe",
-    "Qwen3_5ForConditionalGeneration": "qwen3_5",
-    "Qwen3_5MoeForConditionalGeneration": "qwen3_5",
-    "Gemma3ForConditionalGeneration": "gemma3_mm",
-    "Gemma4ForConditionalGeneration": "gemma4_mm",
-    "Llama4ForConditionalGeneration": "mllama4",
-}
+_MODULES = {family.architecture: family.vllm_module for family in TOWERS.values()}
 
 
 class MaxTextForCausalLM(torch.nn.Module):
@@ -50,6 +41,7 @@ def _not_torch() -> NoReturn:
 
 
 def _vllms_class(stub: type) -> Any:
+    """Imports it only for its own model, since that is slow."""
     module = importlib.import_module(f"vllm.model_executor.models.{_MODULES[stub.__name__]}")
     return getattr(module, stub.__name__)
 

@@ -63,6 +63,7 @@ _SHUFFLE = f"{_MODEL}/Llama4VisionPixelShuffleMLP_0/pixel_shuffle_mlp/vit_pixel_
 LLAMA4 = TowerFamily(
     model_type="llama4",
     architecture="Llama4ForConditionalGeneration",
+    vllm_module="mllama4",
     defaults={
         "hidden_size": 768,
         "num_hidden_layers": 34,

@@ -107,6 +107,7 @@ def _maxtext_settings(config: TowerConfig) -> dict[str, Any]:
 QWEN3_VL = TowerFamily(
     model_type="qwen3_vl",
     architecture="Qwen3VLForConditionalGeneration",
+    vllm_module="qwen3_vl",
     defaults={
         "depth": 27,
         "hidden_size": 1152,
@@ -133,11 +134,13 @@ QWEN3_VL = TowerFamily(
     as_maxtext_runs_it=lambda config: dataclasses.replace(config, projector_activation="gelu_tanh"),
     maxtext_settings=_maxtext_settings,
     takes_video=True,
+    largest_image=16_384,
 )
 QWEN3_VL_MOE = dataclasses.replace(
     QWEN3_VL,
     model_type="qwen3_vl_moe",
     architecture="Qwen3VLMoeForConditionalGeneration",
+    vllm_module="qwen3_vl_moe",
     turns_experts=True,
     maxtext_name="qwen3-vl-30b-a3b",
 )
@@ -145,6 +148,7 @@ QWEN3_5 = dataclasses.replace(
     QWEN3_VL,
     model_type="qwen3_5",
     architecture="Qwen3_5ForConditionalGeneration",
+    vllm_module="qwen3_5",
     read=functools.partial(_read, stacks=False),
     maxtext_name=None,
     maxtext=_maxtext_paths("Qwen3_5MoeVision"),

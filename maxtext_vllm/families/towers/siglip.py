@@ -78,6 +78,7 @@ def _gemma3_settings(config: TowerConfig) -> dict[str, Any]:
 IDEFICS3 = TowerFamily(
     model_type="idefics3",
     architecture="Idefics3ForConditionalGeneration",
+    vllm_module="idefics3",
     defaults={**_DEFAULTS, "hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32},
     read=_read_idefics3,
     tensors={
@@ -95,6 +96,7 @@ _PROJECTOR = "multi_modal_projector"
 GEMMA3 = TowerFamily(
     model_type="gemma3",
     architecture="Gemma3ForConditionalGeneration",
+    vllm_module="gemma3_mm",
     defaults=_DEFAULTS,
     read=_read_gemma3,
     tensors={
@@ -119,5 +121,7 @@ GEMMA3 = TowerFamily(
     },
     as_maxtext_runs_it=lambda c: dataclasses.replace(c, output_norm=Norm(c.output_norm.epsilon)),
     maxtext_settings=_gemma3_settings,
+    maxtext_leading_axis=("entry/positions",),
+    unread_tensors=r"vision_tower\.vision_model\.head\..*",  # SigLIP's own pooling.
     in_maxtext=lambda config: config.side // config.merge == 16,
 )
