@@ -33,8 +33,6 @@ from maxtext_vllm.weights.random_weights import random_tensors
 KEPT = "tower/model.safetensors"
 """Where a run keeps its frozen tower, beside its config.json, under transformers' names."""
 
-_POOLING_HEAD = r"vision_tower\.vision_model\.head\..*"  # SigLIP's own, which no projector reads.
-
 
 def tower_links(family: TowerFamily, config: TowerConfig) -> dict[str, Link]:
     return {path: Link(shape, *family.link(path)) for path, shape in tower_shapes(config).items()}
@@ -63,7 +61,7 @@ def _own_tensors[T](family: TowerFamily, tensors: Mapping[str, T]) -> dict[str, 
     return {
         name: each
         for name, each in named.items()
-        if name.partition(".")[0] in roots and not re.fullmatch(_POOLING_HEAD, name)
+        if name.partition(".")[0] in roots and not re.fullmatch(family.unread_tensors, name)
     }
 
 
@@ -73,7 +71,7 @@ class MaxTextTower:
         self._checkpoint = checkpoint
         self._shapes = tower_shapes(config)
         self._paths = {path: family.maxtext_path(path) for path in self._shapes}
-        expected = {name: maxtext_shape(config, path) for path, name in self._paths.items()}
+        expected = {name: maxtext_shape(family, config, path) for path, name in self._paths.items()}
         require_match(checkpoint.shapes, expected, f"The vision tower in {checkpoint.path}")
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
@@ -81,9 +79,9 @@ class MaxTextTower:
             yield path, self._checkpoint.read(name)[0].reshape(self._shapes[path])
 
 
-def maxtext_shape(config: TowerConfig, path: str) -> tuple[int, ...]:
+def maxtext_shape(family: TowerFamily, config: TowerConfig, path: str) -> tuple[int, ...]:
     shape = tower_shapes(config)[path]
-    return (1, *shape) if (config.kind, path) == ("gemma3", "entry/positions") else shape
+    return (1, *shape) if path in family.maxtext_leading_axis else shape
 
 
 @dataclasses.dataclass(frozen=True)

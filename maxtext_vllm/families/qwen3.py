@@ -27,6 +27,7 @@ FAMILY = Family(
     maxtext=MaxTextModel(
         decoder_block="qwen3",
         name_pattern=r"qwen3-(vl-)?[\d.]+b(?!-a\d).*|weaver-(mini|max)",
+        multimodal_presets="qwen3-vl|weaver",
         default_name="qwen3-8b",
         hub_names={
             "qwen3-0.6b": "Qwen/Qwen3-0.6B",

@@ -77,6 +77,7 @@ FAMILY = Family(
     maxtext=MaxTextModel(
         decoder_block="qwen3_moe",
         name_pattern=r"qwen3-(vl-|omni-)?[\d.]+b-a\d+b.*",
+        multimodal_presets="qwen3-(vl|omni)",
         default_name="qwen3-30b-a3b",
         hub_names={
             "qwen3-30b-a3b": "Qwen/Qwen3-30B-A3B-Thinking-2507",

@@ -116,7 +116,7 @@ def to_maxtext(
     keys = maxtext_settings(target)
     if its_tower:
         keys |= its_tower.maxtext_settings()
-    elif re.match("qwen3-(vl|omni)|weaver", name):  # Their presets ask for a tower.
+    elif re.match(family_of(theirs).maxtext.multimodal_presets, name):
         keys |= {"use_mrope": False, "use_multimodal": False}
     elif target.delta_net:
         keys["use_mrope"] = False  # On text it changes nothing, and it would need its sections.

@@ -52,7 +52,7 @@ class TowerExport:
     def for_maxtext(self) -> dict[str, np.ndarray]:
         target = self.family.as_maxtext_runs_it(self.published)
         return {
-            self.family.maxtext_path(path): tensor.reshape(maxtext_shape(target, path))
+            self.family.maxtext_path(path): tensor.reshape(maxtext_shape(self.family, target, path))
             for path, tensor in self._tensors(target)
         }
 

@@ -33,13 +33,16 @@ _STREAMING = _names(
 _TEMPLATE = _names(
     "add_generation_prompt chat_template chat_template_kwargs continue_final_message messages"
 )
-_BATCH = _SAMPLING | _REQUEST | _COMPLETING | _TEMPLATE
+_MEDIA = _names("media_io_kwargs mm_processor_kwargs")
+_BATCH = _SAMPLING | _REQUEST | _COMPLETING | _TEMPLATE | _MEDIA
 _BATCH |= _names("""
     documents include_reasoning max_completion_tokens reasoning_effort tool_choice top_logprobs
 """)
 _CHAT = _BATCH | _STREAMING | _names("parallel_tool_calls return_prompt_text tools")
-_COMPLETION = _SAMPLING | _REQUEST | _COMPLETING | _STREAMING | _names("prompt suffix")
-_RESPONSE = _SAMPLING | _REQUEST
+_COMPLETION = (
+    _SAMPLING | _REQUEST | _COMPLETING | _STREAMING | _names("prompt prompt_embeds suffix")
+)
+_RESPONSE = _SAMPLING | _REQUEST | _MEDIA
 _RESPONSE |= _names("""
     background chat_template_kwargs enable_response_messages include include_reasoning input
     instructions max_output_tokens parallel_tool_calls previous_input_messages previous_response_id
@@ -57,11 +60,16 @@ _PAIRS = _POOLED | _names(
     "chat_template_kwargs documents instruction max_tokens_per_doc max_tokens_per_query"
 )
 _SCORE = _PAIRS | _names("data_1 data_2 items queries text_1 text_2")
+_EMBED = _CLASSIFY | _names("dimensions embed_dtype encoding_format endianness")
 
-# The routes that only a reward model has.
+# The routes that only a pooling model has.
 POOLING = {
     "/classify": _CLASSIFY,
-    "/pooling": _CLASSIFY | _names("embed_dtype encoding_format endianness task"),
+    "/pooling": _EMBED | {"task"},
+    "/v1/embeddings": _EMBED,
+    "/v2/embed": _names(
+        "embedding_types input_type max_tokens model output_dimension priority texts truncate"
+    ),
     **dict.fromkeys(("/score", "/v1/score"), _SCORE),
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), _PAIRS | _names("query top_n")),
 }
@@ -74,7 +82,9 @@ HONOURED: dict[str, frozenset[str]] = {
         output_mode reasoning_ended reasoning_parser_kwargs return_token_ids sampling_params stream
         stream_options token_ids token_offsets
     """),
-    "/tokenize": _TEMPLATE | _names("add_special_tokens model prompt return_token_strs tools"),
+    "/tokenize": _TEMPLATE
+    | _MEDIA
+    | _names("add_special_tokens model prompt return_token_strs tools"),
     "/v1/chat/completions": _CHAT,
     "/v1/chat/completions/batch": _BATCH,
     "/v1/completions": _COMPLETION,
@@ -94,10 +104,10 @@ HONOURED_WITHIN = {
     "structured_outputs": _names("choice grammar json json_object regex structural_tag"),
 }
 
-# A hosted service's accounts, storage and caching, and what only images would use.
+# A hosted service's accounts, storage and caching, and what only /render would leave out.
 HARMLESS = _names("""
     access_programs betas billing_policy cache_control context_management diagnostics
-    inference_geo media_io_kwargs metadata mm_processor_kwargs prompt_cache_key
+    inference_geo metadata prompt_cache_key
     prompt_cache_options prompt_cache_retention return_mm_kwargs safety_identifier
     server_timeout_minutes service_tier speed storage_routing store user user_profile_id
     workspace_id prediction
@@ -107,10 +117,11 @@ _LEAVE_OUT = "Leave it out"
 REFUSED = {
     **dict.fromkeys(
         _names("""
-            audio background_options compaction container content_parts conversation
+            audio background_options compaction container conversation
             data dimensions padding
-            early_stopping ec_transfer_params fallback_credit_token fallbacks features image images
-            kv_transfer_params max_tool_calls mcp_servers modalities moderation prompt_embeds
+            early_stopping ec_transfer_params fallback_credit_token fallbacks image images
+            kv_transfer_params max_tool_calls mcp_servers modalities moderation
+            media_io_kwargs mm_processor_kwargs prompt_embeds
             resumption return_token_offsets thread verbosity
             videos vllm_xargs watermarking web_search_options
         """),
@@ -127,6 +138,9 @@ REFUSED = {
         """),
         "See the server's --structured-outputs-config",
     ),
+    "inputs": "Use texts",
+    # A client would choose the hashes of its features, and so could reach another's images.
+    **dict.fromkeys(("content_parts", "features"), "Send images to /v1/chat/completions"),
     "best_of": "Use n with logprobs, and choose among the answers",
     "function_call": "Use tool_choice",
     "functions": "Use tools",
@@ -168,6 +182,8 @@ def problem_with(route: str, values: Mapping[str, Any], *, pools: bool = False) 
     for name, known in HONOURED_WITHIN.items():
         if isinstance(values.get(name), dict):
             problems.append(_unknown(values[name], known, name))
+    if route not in HONOURED:
+        problems.append(_pooling_conflict(values))
     return next(filter(None, problems), None) or _conflict(values)
 
 
@@ -206,6 +222,23 @@ def _conflict(values: Mapping[str, Any]) -> str | None:
     wants_logprobs = "message.output_text.logprobs" in str(values.get("include"))
     if "input" in values and _asks(values, "top_logprobs") and not wants_logprobs:
         return 'top_logprobs has no effect without "include": ["message.output_text.logprobs"].'
+    return None
+
+
+def _pooling_conflict(values: Mapping[str, Any]) -> str | None:
+    given = values.get("input")
+    while isinstance(given, list) and given:
+        given = given[0]
+    if "messages" in values and values.get("input") is not None:
+        return "input and messages are alternatives. Give only one of them."
+    if isinstance(given, str | int):
+        for name in sorted(_TEMPLATE):
+            if values.get(name):
+                return f"{name} has no effect on a plain input. Leave it out, or send messages."
+    if values.get("encoding_format") in (None, "float"):
+        for name, neutral in ("embed_dtype", "float32"), ("endianness", "native"):
+            if values.get(name) not in (None, neutral):
+                return f'{name} has no effect on floats. Add "encoding_format": "base64".'
     return None
 
 

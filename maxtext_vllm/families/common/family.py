@@ -65,6 +65,8 @@ class MaxTextModel:
     """Published models that share this config, and whose checkpoints are read differently."""
     hub_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The Hugging Face model that MaxText takes for a `model_name`, when it is given no other."""
+    multimodal_presets: str = "$"
+    """Matches the start of each name under which MaxText builds a tower by default."""
 
     # What the stored numbers mean.
     query_scale: Callable[[AttentionConfig, int, str], float] = separate_query_scale

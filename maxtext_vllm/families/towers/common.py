@@ -30,6 +30,8 @@ class TowerFamily:
 
     model_type: str
     architecture: str
+    vllm_module: str
+    """Where vLLM has its class for the architecture, which names the processor."""
     defaults: Mapping[str, Any]
     """transformers' defaults for the fields that `vision_config` may leave out."""
     read: Callable[[Fields, Fields, ModelConfig], TowerConfig]
@@ -51,7 +53,12 @@ class TowerFamily:
     maxtext_settings: Callable[[TowerConfig], Mapping[str, Any]] = lambda config: {}
     """What MaxText needs to build the tower, beside the sizes that all towers have."""
     in_maxtext: Callable[[TowerConfig], bool] = lambda config: True
+    maxtext_leading_axis: tuple[str, ...] = ()
+    """Our paths of the weights that have a first axis of 1 in MaxText."""
     takes_video: bool = False
+    largest_image: int = 0
+    """In tokens, as the published processor sizes images, where they are not cut into tiles."""
+    unread_tensors: str = ""
 
     def usual_name(self, name: str) -> str:
         """Returns a tensor's name as `tensors` spells it."""

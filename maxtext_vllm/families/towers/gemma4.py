@@ -91,6 +91,7 @@ _ENTRY = "vision_tower.patch_embedder"
 GEMMA4 = TowerFamily(
     model_type="gemma4",
     architecture="Gemma4ForConditionalGeneration",
+    vllm_module="gemma4_mm",
     defaults={
         "hidden_size": 768,
         "intermediate_size": 3072,
@@ -124,5 +125,6 @@ GEMMA4 = TowerFamily(
         "projector": _ENCODER,
     },
     maxtext_settings=_maxtext_settings,
+    largest_image=280,
     in_maxtext=lambda config: config.standardize and not config.layer.clipped,
 )

@@ -14,7 +14,7 @@ import torch
 import transformers
 import zmq
 from vllm import EngineArgs, SamplingParams
-from vllm.config import ParallelConfig, VllmConfig
+from vllm.config import MultiModalConfig, ParallelConfig, VllmConfig
 from vllm.platforms.interface import Platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.hashing import sha256
@@ -208,6 +208,16 @@ def test_failed_pooling():
     assert source.count("pooling_output = EMPTY_CPU_TENSOR") == 1
 
 
+def test_pooling_inputs():
+    from vllm.entrypoints.pooling.embed import io_processor
+    from vllm.renderers import TokenizeParams
+
+    assert "default_prompt_name" not in inspect.getsource(io_processor)
+    options = TokenizeParams(8, truncate_prompt_tokens=2, truncation_side="right")
+    with_end_token = {"prompt_token_ids": [5, 6, 2]}
+    assert options.apply_post_tokenization(None, with_end_token) == {"prompt_token_ids": [5, 6]}
+
+
 def test_hosts():
     from vllm.entrypoints.cli import serve
 
@@ -281,3 +291,8 @@ def test_run_batch():
     from vllm.entrypoints.launchers import run_batch
 
     assert "build_app" not in inspect.getsource(run_batch)
+
+
+def test_the_processor_cache_cannot_be_kept_in_the_front_end():
+    with pytest.raises(ValueError, match="mm_processor_cache_type"):
+        MultiModalConfig(mm_processor_cache_type="processor_only")
