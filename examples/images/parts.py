@@ -1,7 +1,7 @@
 """A task for `maxtext-vllm train-rl` with images: a part passes inspection if it is blue.
 
-Every prompt is the same, and none gives the rule. Half the parts pass, so a model that does not
-look at the drawing gets half right. Run this file to draw the data into a new folder:
+Every prompt is the same, and half the parts pass. So a model that does not look at the drawing gets
+half right. Run this file to draw the data into a new folder:
 
     python examples/images/parts.py parts
 
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-PROMPT = "Does this part pass inspection? Answer yes or no."
+PROMPT = "A blue part passes inspection. Does this part pass? Answer yes or no."
 ROWS = {"train": 32, "test": 32}
 SIDE = 128
 

@@ -16,11 +16,11 @@ reward_functions: correct
 
 batch_size: 8
 num_batches: 4
-num_epoch: 4
+num_epoch: 3
 rl:
   num_generations: 8
   grpo_beta: 0.0
-learning_rate: 1e-5
+learning_rate: 5e-6
 gradient_clipping_threshold: 1.0
 
 max_prefill_predict_length: 96
