@@ -100,7 +100,7 @@ class Backend:
         return {}
 
     def linear_method(self, int8: bool, rounds_input: bool = False) -> FloatLinearMethod:
-        """With `rounds_input`, an int8 head may take 8-bit activations, where that is faster."""
+        """With `rounds_input`, an int8 head may multiply in integers, where that is faster."""
         return Int8LinearMethod(self) if int8 else UnquantizedLinearMethod(self)
 
     def scaled_method(self, layout: Layout, depth: int) -> PreparingMethod[CodedMatrix]:

@@ -3,11 +3,13 @@
 import dataclasses
 import json
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.cpu import library
+from maxtext_vllm.backends.cpu.backend import CpuBackend
 from maxtext_vllm.backends.gpu.backend import GpuBackend
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families.common.quantization import read_scheme
@@ -94,3 +96,16 @@ def test_asking_where_they_cannot_be_had_names_the_remedy(tiny_llama):
         runner_for(tiny_llama, quantize_activations=True)
     with serving_on(GPU), pytest.raises(ConfigError, match=r"int4 weights of decoder.*Unset it"):
         runner_for(DATA / "awq", quantize_activations=True)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_an_int8_head_on_a_cpu_keeps_its_input_to_fifteen_bits(tokens):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(8, 128)).astype(np.float32)
+    x[:, ::32] *= 20  # An outlier in each block.
+    x[0, 32:64] = 0
+    method = CpuBackend().linear_method(int8=True, rounds_input=True)
+    table = method.prepare_table(jnp.asarray(random.normal(size=(96, 128)), jnp.float32))
+    exact = x[:tokens] @ np.asarray(method.lookup(table, jnp.arange(96))).T
+    (found,) = method.matmul(jnp.asarray(x), table, [96], jnp.asarray(tokens), in_float32=True)
+    assert np.abs(found[:tokens] - exact).max() < 1e-4 * np.abs(exact).max()

@@ -73,6 +73,22 @@ class PackedLinearMethod(PackedProducts, FloatLinearMethod):
         coded = CodedMatrix.rounded(matrices, "int8", matmul.INPUT_BLOCK)
         return (matmul.pack_coded(coded, rounds_input=True),)
 
+    def matmul(
+        self,
+        x: Array,
+        arrays: PackedParts,
+        widths: Sequence[int],
+        num_tokens: Array | None,
+        in_float32: bool,
+    ) -> Sequence[Array]:
+        if not arrays[0].rounds_input:
+            return super().matmul(x, arrays, widths, num_tokens, in_float32)
+        # Rounding the head's input adds two thirds as much error as rounding in all the layers.
+        # So it goes in as two rows, its rounding and the rest, which read the weights once.
+        rows = None if num_tokens is None else 2 * num_tokens
+        products = super().matmul(_two_terms(x), arrays, widths, rows, in_float32)
+        return [each[0::2] + each[1::2] for each in products]
+
     def prepare_table(self, table: Array) -> PackedParts:
         return self.prepare(table.T, depth_shards=1)
 
@@ -90,6 +106,14 @@ class PackedScaledMethod(PackedProducts, PreparingMethod[CodedMatrix]):
 
     def prepare(self, matrix: CodedMatrix, depth_shards: int) -> PackedParts:
         return (matmul.pack_coded(jax.tree.map(_with_groups, matrix), self.rounds_input),)
+
+
+def _two_terms(x: Array) -> Array:
+    """Returns each row as one that the kernel's rounding keeps, and then what that leaves out."""
+    blocks = x.astype(jnp.float32).reshape(len(x), -1, matmul.INPUT_BLOCK)
+    step = jnp.abs(blocks).max(axis=-1, keepdims=True) / 127
+    rounded = jnp.round(blocks / jnp.where(step > 0, step, 1)) * step
+    return jnp.stack([rounded, blocks - rounded], axis=1).reshape(2 * len(x), -1)
 
 
 def _with_groups(matrix: Array) -> Array:
