@@ -104,11 +104,18 @@ class ImageProcessor:
 
     def write_options(self, folder: Path) -> None:
         """Puts the options in the copies of the processor's files that are in `folder`."""
-        for name, key in ("preprocessor_config", None), ("processor_config", "image_processor"):
-            if self._options and (path := folder / f"{name}.json").is_file():
-                values = read_json(path)
-                (values.get(key, {}) if key else values).update(self._options)
-                path.write_text(json.dumps(values, indent=2) + "\n")
+        if self._options:
+            _update(folder / "preprocessor_config.json", None, self._options)
+            _update(folder / "processor_config.json", "image_processor", self._options)
+        if tokens := self._options.get("max_soft_tokens"):  # vLLM reads Gemma 4's from there.
+            _update(folder / "config.json", "vision_config", {"default_output_length": tokens})
+
+
+def _update(path: Path, section: str | None, changes: Mapping[str, Any]) -> None:
+    if path.is_file():
+        values = read_json(path)
+        (values.get(section, {}) if section else values).update(changes)
+        path.write_text(json.dumps(values, indent=2) + "\n")
 
 
 def _array(value: Any) -> np.ndarray:
