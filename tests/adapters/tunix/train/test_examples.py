@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from maxtext_vllm.adapters.tunix.train.data.examples import Demonstrations, Preferences
+from maxtext_vllm.adapters.tunix.train.data.images import Images
+from maxtext_vllm.adapters.tunix.train.data.pictures import Origin
 from maxtext_vllm.adapters.tunix.train.settings.supervised import read_settings
 from maxtext_vllm.errors import ConfigError
 
@@ -45,8 +47,9 @@ def make(smollm):
 
     def make(row, *keys, kind=Demonstrations, template=own, limit=999, columns=(), **options):
         tokenizer.chat_template = template
-        maker = kind(*read_settings("train-sft", ["", *keys]), tokenizer, columns, limit, **options)
-        return maker(copy.deepcopy(row), "a", "row 1 of a")
+        shared = *read_settings("train-sft", ["", *keys]), tokenizer
+        maker = kind(*shared, Images(*shared), columns, limit, **options)
+        return maker(copy.deepcopy(row), "a", "row 1 of a", Origin())
 
     make.tokenizer = tokenizer
     make.trained = lambda example: [tokenizer.decode(ids[m]) for ids, m in example.sequences]

@@ -199,6 +199,8 @@ def rl_task(task, tmp_path):
 def test_the_sampler_and_the_trainer_share_one_encoding(name, rl_task, batches):
     tokens = {"gemma3": 24, "gemma4": 80}.get(name, 16)  # So that a step would cut an image.
     settings = rl_task(name, max_num_batched_tokens=tokens, max_num_seqs=8, use_multimodal=True)
+    if name == "qwen3-vl":  # It samples ahead, on a thread, with weights that stay as they are.
+        settings |= LORA | {"rl.off_policy_steps": 1, "learning_rate": 0}
     with mock.patch.object(
         HostEncoder, "__call__", autospec=True, side_effect=HostEncoder.__call__
     ) as encoded:
@@ -258,11 +260,7 @@ def test_a_run_serves_images_as_it_was_trained_on_them(name, changes, task, tmp_
     assert abs(-np.mean([row[token].logprob for row, token in reply]) - after) < TOLERANCE
 
 
-@pytest.mark.slow
-def test_dpo_resumes_to_the_same_weights_unless_an_image_has_changed(task, tmp_path, capsys):
-    pairs = [{"prompt": r["question"], "chosen": "yes", "rejected": "no"} | r for r in ASKED]
-    settings = task("idefics3", pairs, steps=2, eval_steps=0)
-    assert train(settings, "train-dpo", run_name="whole") == 0
+def stop_after_a_step(settings, command):
     finish = Progress.finish_step
 
     def stopping(progress, figures):
@@ -270,7 +268,26 @@ def test_dpo_resumes_to_the_same_weights_unless_an_image_has_changed(task, tmp_p
         raise ConfigError("Stopped.")
 
     with mock.patch.object(Progress, "finish_step", stopping):
-        assert train(settings, "train-dpo")
+        assert train(settings, command)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_rl_resumes_to_the_same_weights(rl_task, tmp_path):
+    settings = rl_task("idefics3")
+    assert train(settings, run_name="whole") == 0
+    stop_after_a_step(settings, "train-rl")
+    assert [line["step"] for line in history(tmp_path / "run")] == [1]
+    assert train(settings) == 0
+    assert_same_checkpoint(tmp_path / "run", tmp_path / "whole", 2)
+
+
+@pytest.mark.slow
+def test_dpo_resumes_to_the_same_weights_unless_an_image_has_changed(task, tmp_path, capsys):
+    pairs = [{"prompt": r["question"], "chosen": "yes", "rejected": "no"} | r for r in ASKED]
+    settings = task("idefics3", pairs, steps=2, eval_steps=0)
+    assert train(settings, "train-dpo", run_name="whole") == 0
+    stop_after_a_step(settings, "train-dpo")
     assert train(settings, "train-dpo", **{"mm_processor_kwargs.resample": 2})
     assert "mm_processor_kwargs was" in capsys.readouterr().err
     picture(7).save(tmp_path / "0.png")

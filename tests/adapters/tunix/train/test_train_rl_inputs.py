@@ -121,8 +121,8 @@ def test_few_keys_are_neither_maxtexts_nor_tunixs():
     assert Settings.model_fields.keys() - theirs == set(
         """
         coordinator_address critic_learning_rate dataset_encoding env_class env_kwargs
-        max_num_gen_batches num_processes overlong_buffer_length overlong_buffer_penalty process_id
-        prompt_column resume_despite reward_inputs reward_weights
+        max_num_gen_batches mm_processor_kwargs num_processes overlong_buffer_length
+        overlong_buffer_penalty process_id prompt_column resume_despite reward_inputs reward_weights
         """.split()
     )
 
