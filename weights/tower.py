@@ -9,6 +9,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import safetensors
 
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import WeightsError
@@ -153,5 +154,9 @@ def _open_base(
     if (checkpoint := open_checkpoint(path, of_tower=True)).arrays:
         return MaxTextTower(family, config(), checkpoint)
     if (run := folder_with_config(Path(path).expanduser())) and (kept := Path(run, KEPT)).is_file():
-        return HuggingFaceTower(family, config(), tensors_in(kept), kept)
+        tensors = tensors_in(kept)
+        with safetensors.safe_open(kept, "numpy") as file:
+            as_maxtext = (file.metadata() or {}).get("arithmetic") == "maxtext"
+        kept_config = family.as_maxtext_runs_it(config()) if as_maxtext else config()
+        return HuggingFaceTower(family, kept_config, tensors, kept)
     return None

@@ -40,7 +40,7 @@ def test_keys_that_cannot_matter_are_accepted():
         ("max_target_length=many", "max_target_length='many'"),
         ("decode_sampling_temperature=nan", "decode_sampling_temperature"),
         ("dtype=int4", "dtype='int4'"),
-        ("use_multimodal=true", "use_multimodal.*not implemented"),
+        ("use_audio=true", "use_audio.*not implemented"),
         ("capacity_factor=1.0", "capacity_factor.*not implemented"),
         ("lora.enable_lora=true", "enable_lora.*not implemented"),
         ("prompt", "key=value"),
@@ -76,5 +76,5 @@ def test_a_maxtext_program_can_read_back_keys_that_are_not_ours():
         "Run",
         8,
     )
-    assert (config.load_full_state_path, config.use_multimodal) == ("", False)
+    assert (config.load_full_state_path, config.use_audio) == ("", False)
     assert not hasattr(config, "learning_rate")

@@ -14,6 +14,7 @@ from maxtext_vllm.runtime.media.embeddings import EncoderCache, MediaLimits
 from maxtext_vllm.runtime.media.tower_runner import TowerRunner
 from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.weights.export import convert
+from maxtext_vllm.weights.export.towers import open_export
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import config_values, open_weights
 from maxtext_vllm.weights.tower import open_tower
@@ -44,6 +45,22 @@ def test_a_tower_that_maxtext_saved_gives_its_embeddings(name):
     keys = json.loads((BY_MAXTEXT / name / "maxtext.json").read_text())
     actual = encoded(opened(BY_MAXTEXT / name, **keys), expected)
     assert_close(actual, expected["embeddings"], 2e-5)
+
+
+@pytest.mark.parametrize("name", ["qwen3-vl", "gemma3"])
+def test_a_kept_tower_computes_as_the_one_that_was_trained_with(name, tmp_path):
+    keys = json.loads((BY_MAXTEXT / name / "maxtext.json").read_text())
+    files, settings = ModelFiles(BY_MAXTEXT / name), initialize(**keys)
+    values = config_values(files, settings)
+    export = open_export(values, files, settings, open_weights(values, files, settings))
+    text_only = initialize(**keys | {"use_multimodal": False})
+    run = tmp_path / "run"
+    convert.to_maxtext(files, text_only, run, allow_other_logits=True)
+    (run / "config.json").write_text(json.dumps(values))
+    export.keep_in(run)
+    kept = opened(run)
+    assert kept.config == export.source.config != export.published
+    np.testing.assert_equal(dict(kept.tensors()), dict(export.source.tensors()))
 
 
 @pytest.mark.slow

@@ -44,8 +44,11 @@ class TowerExport:
             yield path, np.asarray(tensor, self.dtype)
 
     def for_huggingface(self) -> Iterator[tuple[str, np.ndarray]]:
-        links = tower_links(self.family, self.published)
-        placed = ((links[path], tensor) for path, tensor in self._tensors(self.published))
+        return self._by_their_names(self.published)
+
+    def _by_their_names(self, target: TowerConfig) -> Iterator[tuple[str, np.ndarray]]:
+        links = tower_links(self.family, target)
+        placed = ((links[path], tensor) for path, tensor in self._tensors(target))
         for name, tensor in writers.assembled(placed):
             yield self.family.prefix + name, tensor
 
@@ -57,9 +60,12 @@ class TowerExport:
         }
 
     def keep_in(self, folder: Path) -> None:
-        """Writes the tower beside a checkpoint that has only a decoder."""
+        """Writes the tower, as it computes, beside a checkpoint that has only a decoder."""
         (folder / KEPT).parent.mkdir(exist_ok=True)
-        writers.write_tensors(folder / KEPT, dict(self.for_huggingface()))
+        config = self.source.config
+        arithmetic = "transformers" if config == self.published else "maxtext"
+        tensors = dict(self._by_their_names(config))
+        writers.write_tensors(folder / KEPT, tensors, arithmetic=arithmetic)
 
     def maxtext_settings(self) -> dict[str, Any]:
         config = self.published

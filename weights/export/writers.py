@@ -110,8 +110,8 @@ def write_huggingface(folder: Path, tensors: Tensors, shard_bytes: int = 2 << 30
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": names})
 
 
-def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
-    metadata = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)}
+def write_tensors(path: Path, tensors: dict[str, np.ndarray], **notes: str) -> None:
+    metadata = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION), **notes}
     checksums = {CHECKSUM_PREFIX + name: checksum(tensor) for name, tensor in tensors.items()}
     with _writing():
         safetensors.numpy.save_file(tensors, path, metadata | checksums)

@@ -80,7 +80,7 @@ class RlCalls:
         self._weights_asleep = True
         # No update brings a draft model's weights back, and a trainer's leaves out its tower.
         for owner in self._draft, self._executor.tower:
-            if owner and owner.weights.complete:
+            if owner and owner.weights.by_name():  # A draft head borrows some of the target's.
                 self._kept_on_host.append((owner, OffloadedWeights(owner)))
         for runner in self._runners:
             free_devices(runner)

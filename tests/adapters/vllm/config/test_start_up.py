@@ -143,13 +143,13 @@ def test_a_top_level_original_length_is_read_as_transformers_reads_it(tmp_path):
     assert read_config(config_values(configure(folder).model_config)) == model.config
 
 
-def test_a_multimodal_gemma_is_served_as_text(tmp_path):
+def test_a_multimodal_gemma_with_no_processor_is_served_as_text(tmp_path):
     values = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"]}
     (tmp_path / "config.json").write_text(
         json.dumps(values | {"text_config": models.config_of("gemma3")})
     )
     model_config = configure(tmp_path).model_config
-    assert not model_config.is_multimodal_model
+    assert model_config.multimodal_config.language_model_only
     assert read_config(config_values(model_config)) == read_config(models.config_of("gemma3"))
 
 
