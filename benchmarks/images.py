@@ -1,7 +1,8 @@
 """SmolVLM on new images: the time to the first token, and a batch's rate.
 
 Each side gets the same drawings, and does its own preprocessing within the time. We run through
-vLLM with default flags, transformers in float32, and llama.cpp as `llama-server` in f16.
+vLLM with default flags, in float32, and llama.cpp as `llama-server` in f16. transformers runs both
+in float32 and in its default, bfloat16.
 """
 
 import argparse
@@ -69,13 +70,13 @@ def ours() -> Engine:
     return run
 
 
-def with_transformers() -> Engine:
+def with_transformers(dtype: str) -> Engine:
     import torch
     import transformers
 
     folder = downloaded(VISION_MODEL)
     processor = transformers.AutoProcessor.from_pretrained(folder)
-    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
     torch.set_num_threads(host.cpu_threads())
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
     text = processor.apply_chat_template([turn], add_generation_prompt=True)
@@ -137,7 +138,8 @@ def main() -> None:
         return {name: timed(lambda run=run: run(images, tokens)) for name, run in engines.items()}
 
     with contextlib.ExitStack() as stack:
-        engines = {"Ours": ours(), "transformers": with_transformers()}
+        engines = {"Ours": ours()}
+        engines |= {f"transformers {d}": with_transformers(d) for d in ("float32", "bfloat16")}
         if args.llama_cpp:
             engines["llama.cpp f16"] = stack.enter_context(with_llama_cpp(args.llama_cpp))
         for run in engines.values():

@@ -96,9 +96,8 @@ class Run:
                 self.vision.keep_in(Path(scratch))
             if self.settings.chat_template or self.settings.chat_template_path:
                 Path(scratch, "chat_template.jinja").write_text(tokenizer.chat_template)
-                Path(scratch, "chat_template.json").unlink(
-                    missing_ok=True
-                )  # A processor prefers it.
+                # A processor would prefer this one.
+                Path(scratch, "chat_template.json").unlink(missing_ok=True)
             for path in filter(Path.is_file, Path(scratch).rglob("*")):
                 self.folder.write(str(path.relative_to(scratch)), path.read_bytes())
 

@@ -1,7 +1,7 @@
 """The losses of SFT, DPO and distillation, on packed examples."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -41,7 +41,7 @@ def batch_of(examples: Sequence[Example], groups: int) -> Batch:
     return Batch(tokens[:, :0], tokens, real, scored=trained, groups=owners % groups)
 
 
-def _shared(parts: Parts, examples: Sequence[Example]) -> tuple[Batch, int]:
+def _batch_and_target_count(parts: Parts, examples: Sequence[Example]) -> tuple[Batch, int]:
     """Returns a batch with only as many groups as the devices need, and its count of targets."""
     batch = batch_of(examples, 1 if parts.mesh.size == 1 else 2 * parts.mesh.size)
     return batch, int(np.asarray(batch.scored).sum())
@@ -50,6 +50,20 @@ def _shared(parts: Parts, examples: Sequence[Example]) -> tuple[Batch, int]:
 def _as_slopes(by_logprob: Any, batch: Batch) -> Scores:
     slopes = (by_logprob * batch.scored).astype(np.float32)
     return Scores(slopes, np.zeros_like(slopes))
+
+
+def _scores(
+    scorer: PackedScorer,
+    parts: Parts,
+    batch: Batch,
+    slopes: Callable[[Scores], Scores],
+    guess: Scores,
+    gradients: Gradients | None,
+) -> Scores:
+    """Scores the batch, and adds to `gradients`, if given."""
+    if gradients is None:
+        return scorer.scores(parts, batch, 1.0)
+    return scorer.add_gradient(parts, batch, 1.0, slopes, guess, gradients)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,16 +76,11 @@ class Imitation:
     def __call__(
         self, parts: Parts, examples: Sequence[Example], gradients: Gradients | None
     ) -> Sums:
-        batch, count = _shared(parts, examples)
+        batch, count = _batch_and_target_count(parts, examples)
         slopes = _as_slopes(-1.0, batch)
+        guess = Scores.zeros(batch.completions.shape)
         with self.clock.timing("forward_backward"):
-            if gradients is None:
-                scores = self.scorer.scores(parts, batch, 1.0)
-            else:
-                guess = Scores.zeros(batch.completions.shape)
-                scores = self.scorer.add_gradient(
-                    parts, batch, 1.0, lambda _: slopes, guess, gradients
-                )
+            scores = _scores(self.scorer, parts, batch, lambda _: slopes, guess, gradients)
         return Sums(count, {"loss": -float(scores.logprobs.sum(dtype=float))})
 
 
@@ -101,10 +110,7 @@ class Preference:
             return _as_slopes(np.outer(by_margin, [self.beta, -self.beta]).reshape(-1, 1), batch)
 
         with self.clock.timing("forward_backward"):
-            if gradients is None:
-                scores = self.scorer.scores(parts, batch, 1.0)
-            else:
-                scores = self.scorer.add_gradient(parts, batch, 1.0, slopes, reference, gradients)
+            scores = _scores(self.scorer, parts, batch, slopes, reference, gradients)
         found = margins(scores)
         losses = -(1 - self.smoothing) * log_expit(found) - self.smoothing * log_expit(-found)
         sums = {"loss": losses, "accuracy": (1 + np.sign(found)) / 2, "margin": found}
@@ -123,7 +129,7 @@ class Distillation:
     def __call__(
         self, parts: Parts, examples: Sequence[Example], gradients: Gradients | None
     ) -> Sums:
-        batch, count = _shared(parts, examples)
+        batch, count = _batch_and_target_count(parts, examples)
         teacher = distillation.Teacher(parts_of(self.teacher), self.objective)
         with self.clock.timing("forward_backward"):
             losses = self.scorer.distil(parts, batch, teacher, gradients)

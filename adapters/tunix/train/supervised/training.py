@@ -19,6 +19,7 @@ from maxtext_vllm.adapters.tunix.train.progress import Figures
 from maxtext_vllm.adapters.tunix.train.supervised.objectives import Objective, Sums
 from maxtext_vllm.compat.tunix.precision import widen_trained
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.training.parts import Parts
 from maxtext_vllm.training.scorer import PackedScorer
 from maxtext_vllm.utils.placement import moved
 
@@ -56,7 +57,7 @@ class Steps:
         model = self.trainer.model
         parts = parts_of(model)
         gradients = self.scorer.zero_gradients(parts)
-        sums = self._measure(examples, gradients)
+        sums = self._measure(parts, examples, gradients)
         with self.clock.timing("forward_backward"):
             jax.block_until_ready(gradients)
 
@@ -74,11 +75,12 @@ class Steps:
 
     def evaluate(self, examples: Sequence[Example], batch_size: int) -> Figures:
         batches = itertools.batched(examples, batch_size)
-        return _means([self._measure(batch, None) for batch in batches])
+        parts = parts_of(self.trainer.model)
+        return _means([self._measure(parts, batch, None) for batch in batches])
 
-    def _measure(self, examples: Sequence[Example], gradients: Any) -> Sums:
+    def _measure(self, parts: Parts, examples: Sequence[Example], gradients: Any) -> Sums:
         try:
-            return self.objective(parts_of(self.trainer.model), examples, gradients)
+            return self.objective(parts, examples, gradients)
         except FloatingPointError as error:
             raise ConfigError(f"{error} Lower learning_rate.") from None
 
