@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from maxtext_vllm.adapters.tunix.train.data.image_parts import pictures_in
+from maxtext_vllm.adapters.tunix.train.data.image_parts import has_image_part, pictures_in
 from maxtext_vllm.adapters.tunix.train.data.images import Images
 from maxtext_vllm.adapters.tunix.train.data.messages import (
     ROLES,
@@ -78,7 +78,7 @@ class _Maker(abc.ABC):
         """Tries the chat template too, on the first row with each order of roles."""
         parts = self._parts(columns, place)
         template_options(columns, place)
-        self._images.sources(columns, origin, place)
+        self._images.count(columns, origin, place)
         roles = tuple(isinstance(p, str) or tuple(m["role"] for m in p) for p in parts)
         if (shape := (roles, bool(columns.get("tools")))) not in self._shapes:
             self._shapes.add(shape)
@@ -297,4 +297,5 @@ def _split(given: list[Part], chosen: Messages, rejected: Messages) -> tuple[Mes
         return prompt, replies
     repeated = "".join(texts_in(chosen[:shared]))
     is_within = all(text.strip() in repeated for text in texts_in(prompt))
-    return chosen[:shared] if is_within else [], replies
+    drops_image = has_image_part(prompt) and not has_image_part(chosen[:shared])
+    return chosen[:shared] if is_within and not drops_image else [], replies

@@ -13,6 +13,7 @@ type Part = dict[str, Any]
 _IMAGE_TYPES = "image", "image_url", "input_image"
 _OWN_IMAGE = "image", "image_url", "url", "path"  # Where a part may hold its image itself.
 _PLACEHOLDER = "<image>"  # LLaVA's and verl's.
+_UNTYPED = "image", "image_url", "video", "audio"  # Qwen's templates know a part by its key.
 
 
 def _parts_in(messages: Messages) -> Iterator[Part]:
@@ -20,8 +21,27 @@ def _parts_in(messages: Messages) -> Iterator[Part]:
     return (part for content in contents for part in content if isinstance(part, dict))
 
 
+def _type_of(part: Part) -> str:
+    return str(part.get("type") or next((key for key in _UNTYPED if part.get(key)), ""))
+
+
 def has_image_part(value: Any) -> bool:
-    return any(part.get("type") in _IMAGE_TYPES for part in _parts_in(as_messages(value) or []))
+    return any(_type_of(part) in _IMAGE_TYPES for part in _parts_in(as_messages(value) or []))
+
+
+def has_part_of(medium: str, value: Any) -> bool:
+    return any(medium in _type_of(part) for part in _parts_in(as_messages(value) or []))
+
+
+def own_images(value: Any) -> Iterator[Any]:
+    """Yields the images that the parts of messages hold themselves."""
+    for part in _parts_in(as_messages(value) or []):
+        if _type_of(part) in _IMAGE_TYPES:
+            yield from [part[key] for key in _OWN_IMAGE if part.get(key)][:1]
+
+
+def placeholders(own: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, {_PLACEHOLDER, own})))
 
 
 def pictures_in(messages: Messages) -> list[Picture]:
@@ -40,8 +60,7 @@ def with_pictures(
 
     With no part or placeholder for them, they begin the user's first message.
     """
-    marks = re.compile("|".join(map(re.escape, {_PLACEHOLDER, placeholder})))
-    splits = marks if pictures and not has_image_part(messages) else None
+    splits = placeholders(placeholder) if pictures and not has_image_part(messages) else None
     result = [each | {"content": _as_parts(each, read, splits, place)} for each in messages]
     parts = [part for part in _parts_in(result) if part["type"] == "image"]
     asking = next((each for each in result if each["role"] == "user"), None)
@@ -68,7 +87,7 @@ def _as_parts(
     parts: list[Part] = []
     for each in content if isinstance(content, list) else [content]:
         part = each if isinstance(each, dict) else {"type": "text", "text": each}
-        if part.get("type") in _IMAGE_TYPES:
+        if _type_of(part) in _IMAGE_TYPES:
             own = [{"image": read(part[key])} for key in _OWN_IMAGE if part.get(key)]
             parts.append({"type": "image"} | (own[0] if own else {}))
         elif part.get("type") != "text" or not isinstance(part.get("text"), str):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from maxtext_vllm.adapters.tunix.train import report
 from maxtext_vllm.adapters.tunix.train.data.pictures import Picture
 from maxtext_vllm.errors import ConfigError, suggest
 from maxtext_vllm.model.vision.architecture import TowerConfig
@@ -17,6 +18,8 @@ from maxtext_vllm.model.vision.image_table import Grid
 from maxtext_vllm.weights.hub import ModelFiles, read_json
 
 _LONGEST_FRAME = 16384  # Qwen's, where neither the tower nor the processor sets one.
+_OLD_SIZES = {"min_pixels", "max_pixels"}
+_SIZES_IN_REPORT = 200
 
 
 class Layout(NamedTuple):
@@ -85,6 +88,8 @@ class ImageProcessor:
             ((slot, _),) = collections.Counter(output["input_ids"][0]).most_common(1)
             text = output["text_replacement_offsets"][0][0]["replacement"]
             self._layouts[picture.size] = Layout(text, slot, grids)
+            if not len(self._layouts) % _SIZES_IN_REPORT:
+                report.say(f"Counted the tokens of {len(self._layouts)} sizes of image.")
         return self._layouts[picture.size]
 
     def frames(self, picture: Picture) -> list[Frame]:
@@ -104,9 +109,13 @@ class ImageProcessor:
 
     def write_options(self, folder: Path) -> None:
         """Puts the options in the copies of the processor's files that are in `folder`."""
-        if self._options:
-            _update(folder / "preprocessor_config.json", None, self._options)
-            _update(folder / "processor_config.json", "image_processor", self._options)
+        options = self._options
+        if "size" in options:  # Qwen's older keys, if the files have them, would replace it.
+            old = self._processor.image_processor.valid_kwargs.__annotations__.keys() & _OLD_SIZES
+            options = dict.fromkeys(old) | options
+        if options:
+            _update(folder / "preprocessor_config.json", None, options)
+            _update(folder / "processor_config.json", "image_processor", options)
         if tokens := self._options.get("max_soft_tokens"):  # vLLM reads Gemma 4's from there.
             _update(folder / "config.json", "vision_config", {"default_output_length": tokens})
 

@@ -1,11 +1,18 @@
 """Decides whether a run has images, and gives each row's to its messages or refuses them."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from maxtext_vllm.adapters.tunix.train.data.image_parts import has_image_part, with_pictures
-from maxtext_vllm.adapters.tunix.train.data.messages import Messages
+from maxtext_vllm.adapters.tunix.train.data.image_parts import (
+    has_image_part,
+    has_part_of,
+    own_images,
+    placeholders,
+    with_pictures,
+)
+from maxtext_vllm.adapters.tunix.train.data.messages import Messages, column_named, texts_in
 from maxtext_vllm.adapters.tunix.train.data.pictures import (
     USUAL_COLUMN,
     Origin,
@@ -20,6 +27,9 @@ from maxtext_vllm.adapters.tunix.train.data.vision import Vision
 from maxtext_vllm.adapters.tunix.train.settings.common import Settings
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families.towers import tower_family
+from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.load import config_values
 
 _AS_TEXT = "If a column named image is no input, set train_image_column=."
 
@@ -83,8 +93,10 @@ class Images:
 
     def sources(self, columns: dict[str, Any], origin: Origin, place: str) -> list[Source]:
         """Returns the images of a row's column, unread. It raises if the run takes none."""
+        chats = _chats_with_media(columns)
+        _refuse_other_media(columns, chats, place)
         if self.vision is None:
-            if _has_image(columns, origin, place):
+            if origin.columns_in(columns, place) or any(map(has_image_part, chats)):
                 self._require_allowed(f"{place} has an image")
                 raise ConfigError(
                     f"{place} has an image, and the first rows have none. Set use_multimodal=true. "
@@ -97,6 +109,14 @@ class Images:
         cells = (cell_values(columns[name]) for name in names)
         return [source_of(value, origin, place) for value in itertools.chain(*cells)]
 
+    def count(self, columns: dict[str, Any], origin: Origin, place: str) -> int:
+        """Returns how many images a row has. It raises unless each is there, but decodes none."""
+        found = self.sources(columns, origin, place)
+        if self.vision:
+            own = itertools.chain(*map(own_images, _chats_with_media(columns)))
+            found += [source_of(value, origin, place) for value in own]
+        return len(found)
+
     def pictures(self, columns: dict[str, Any], origin: Origin, place: str) -> list[Picture]:
         return [picture_of(each, place) for each in self.sources(columns, origin, place)]
 
@@ -108,13 +128,44 @@ class Images:
         def read(value: Any) -> Picture:
             return picture_of(source_of(value, origin, place), place)
 
-        if self.vision is None:
-            return messages
-        return with_pictures(messages, pictures, read, self._settings.image_placeholder, place)
+        placeholder = self._settings.image_placeholder
+        if self.vision:
+            return with_pictures(messages, pictures, read, placeholder, place)
+        mark = placeholders(placeholder).search("".join(texts_in(messages)))
+        if mark and self._could_take_images:
+            raise ConfigError(
+                f"{place} has {mark[0]} in its text, and no image. Name the images' column as "
+                "train_image_column. If that is only text, set train_image_column=."
+            )
+        return messages
+
+    @functools.cached_property
+    def _could_take_images(self) -> bool:
+        config = self._config
+        if config.use_multimodal is False or not self._settings.train_image_column:
+            return False
+        files = ModelFiles(config.source, token=config.token)
+        return tower_family(config_values(files, config)) is not None
+
+
+def _chats_with_media(columns: dict[str, Any]) -> list[Any]:
+    """Returns the values that are worth parsing for parts other than text."""
+    written = ((v, str(v)) for v in columns.values() if isinstance(v, list | str))
+    return [v for v, text in written if "image" in text or "video" in text or "audio" in text]
+
+
+def _refuse_other_media(columns: dict[str, Any], chats: list[Any], place: str) -> None:
+    """A chat template would drop such a part, and leave such a placeholder as text."""
+    for medium in ("video", "audio") if chats else ():
+        has_column = any(column_named(columns, name, place) for name in (medium, f"{medium}s"))
+        if any(has_part_of(medium, v) or (has_column and f"<{medium}>" in str(v)) for v in chats):
+            raise ConfigError(
+                f"{place} has {medium}. Only texts and images are trained on. Leave it out."
+            )
 
 
 def _has_image(columns: Any, origin: Origin, place: str) -> bool:
     if not isinstance(columns, dict):
         return False
-    chats = (v for v in columns.values() if isinstance(v, list | str) and "image" in str(v))
+    chats = _chats_with_media(columns)
     return bool(origin.columns_in(columns, place)) or any(map(has_image_part, chats))

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from maxtext_vllm.prompts import encode
 from maxtext_vllm.weights.hub import read_json
 
 _QUESTIONS = ("prompt", "problem", "question", "prompts")
+_INLINE_IMAGE = re.compile(r"'data:image/[^']*'")  # As `repr` writes a part's.
 _MARKERS = (
     "reasoning_start_token",
     "reasoning_end_token",
@@ -160,7 +162,7 @@ class PromptMaker:
         """Tries the chat template too, on the first row with each order of roles."""
         require_object(columns, place)
         columns = self.images.with_column(columns, origin)
-        images = len(self.images.sources(columns, origin, place))
+        images = self.images.count(columns, origin, place)
         if self._processor:
             self.longest = self.limit
             return
@@ -171,7 +173,8 @@ class PromptMaker:
                 "the same columns, with null for no value."
             )
         given, _ = _prompt_and_question(columns, self._settings.prompt_column, place)
-        size = len(f"{given}{columns.get('tools', '')}".encode())
+        written = f"{given}{columns.get('tools', '')}"
+        size = len((_INLINE_IMAGE.sub("", written) if images else written).encode())
         self.longest = max(self.longest, size + images * self._most_by_image)
         shape = isinstance(given, str) or tuple(message["role"] for message in given)
         if shape not in self._shapes:

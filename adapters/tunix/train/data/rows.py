@@ -12,10 +12,11 @@ import itertools
 import json
 import logging
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from PIL import Image
 
 from maxtext_vllm.adapters.tunix.train.data import files
 from maxtext_vllm.adapters.tunix.train.data.pictures import USUAL_COLUMN, Origin
@@ -97,7 +98,7 @@ class Rows[T: Prepared]:
         self._digest = hashlib.sha256(_as_json([row.content for row in self.first]))
         for index, columns in enumerate(split.rows if self.is_lazy else ()):
             make.check(columns, split.name, split.place(index), split.origin)
-            self._digest.update(_as_json(columns))
+            self._digest.update(_as_json(columns, _digest_of_bytes))
 
     def __len__(self) -> int:
         return self._length
@@ -145,8 +146,19 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(_as_json(value)).hexdigest()[:16]
 
 
-def _as_json(value: Any) -> bytes:
-    return json.dumps(value, sort_keys=True, default=repr).encode()
+def _described(value: Any) -> Any:
+    """An image's `repr` has its address, which is another at each start."""
+    if isinstance(value, Image.Image):
+        return value.mode, value.size, _digest_of_bytes(value.tobytes())
+    return repr(value)
+
+
+def _digest_of_bytes(value: Any) -> Any:
+    return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else _described(value)
+
+
+def _as_json(value: Any, describe: Callable[[Any], Any] = _described) -> bytes:
+    return json.dumps(value, sort_keys=True, default=describe).encode()
 
 
 def read_splits(

@@ -12,8 +12,10 @@ import pytest
 from PIL import Image
 from transformers.image_utils import load_image
 
+from maxtext_vllm import initialize
 from maxtext_vllm.adapters.tunix.train.data.pictures import opened, picture_of
-from maxtext_vllm.adapters.tunix.train.data.rows import PREPARED_ROWS
+from maxtext_vllm.adapters.tunix.train.data.rows import PREPARED_ROWS, Rows, digest_of
+from maxtext_vllm.adapters.tunix.train.data.vision import Vision
 from maxtext_vllm.adapters.tunix.train.rl import inputs as rl_inputs
 from maxtext_vllm.adapters.tunix.train.settings import rl, supervised
 from maxtext_vllm.adapters.tunix.train.supervised.inputs import Inputs
@@ -80,6 +82,7 @@ def test_every_form_gives_the_same_row(command, read, tmp_path):
         {"messages": human, "image": "in\\a.png"},
         asking() | {"images": ["in/a.png"]},
         asking({"type": "image", "image": "in/a.png"}),
+        asking({"image": "in/a.png"}),
         asking({"type": "image_url", "image_url": {"url": ADDRESS}}),
     ):
         assert seen([row]) == expected, row
@@ -154,6 +157,11 @@ def test_the_processors_template_is_used(read, tiny_vision, tmp_path):
 
 
 A = PLAIN | {"image": "in/a.png"}
+REPEATED_AS_TEXT = {
+    "prompt": asking({"type": "image", "image": "in/a.png"})["messages"][:1],
+    "chosen": asking()["messages"],
+    "rejected": [asking()["messages"][0], {"role": "assistant", "content": "that"}],
+}
 AGENT = {"command": "train-rl", "rl.env_class": "examples/agent/calculator.py:Calculator"}
 
 
@@ -170,6 +178,11 @@ AGENT = {"command": "train-rl", "rl.env_class": "examples/agent/calculator.py:Ca
         (A | {"prompt": "<image> or <image>"}, {}, "1 image.* a place for 2"),
         (A | {"prompt": "<|image_pad|>"}, {}, r"1 image.* 2 time"),
         (asking({"type": "video"}) | {"image": "in/a.png"}, {}, "Only texts and images"),
+        (asking({"type": "video", "video": "v.mp4"}), {}, "has video"),
+        (asking({"type": "input_audio"}), {"command": "train-rl"}, "has audio"),
+        (PLAIN | {"prompt": "<video>what?", "videos": ["v.mp4"]}, {}, "has video"),
+        (PLAIN | {"prompt": "<image>what?", "photo": "in/a.png"}, {}, "<image> in its text"),
+        (REPEATED_AS_TEXT, {"command": "train-dpo"}, "needs one prompt"),
         ({"text": "words", "image": "in/a.png"}, {}, "needs the chat template"),
         (A, {"command": "train-rl", "use_chat_template": False}, r"1 image.* 0 time"),
         (A, {"use_multimodal": False}, "use_multimodal is false"),
@@ -196,6 +209,36 @@ def test_an_image_is_never_passed_over(read, tiny_llama, tiny_vision):
     with pytest.raises(ConfigError, match=r"first rows have none\. Set use_multimodal=true"):
         read([PLAIN] * PREPARED_ROWS + [A], use_chat_template=False)
     assert read([A], train_image_column="")[0].key == read([PLAIN])[0].key
+
+
+def test_words_that_look_like_media_are_text(read, tiny_llama):
+    row = PLAIN | {"prompt": "what are <image> and <video>?"}
+    assert read([row], train_image_column="")
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    assert read([row], hf_model_name=tiny_llama, chat_template=template)
+
+
+def test_a_late_rows_own_image_is_looked_for_at_the_start(read, monkeypatch):
+    monkeypatch.setattr(Rows.__init__, "__defaults__", (None, (), 1))
+    rows = [asking({"type": "image", "image": f"in/{name}.png"}) for name in ("a", "b", "gone")]
+    with pytest.raises(ConfigError, match=r"no file 'in/gone\.png', an image of row 3"):
+        read(rows)
+
+
+def test_a_digest_has_an_images_pixels():
+    first, same, other = picture(0), picture(0), picture(1)
+    assert digest_of([first]) == digest_of([same]) != digest_of([other])
+
+
+def test_a_size_that_a_run_sets_holds_in_its_files(tiny_vision, tmp_path):
+    from transformers import AutoProcessor
+
+    folder = shutil.copytree(tiny_vision("qwen3-vl"), tmp_path / "model")
+    size = {"shortest_edge": 64, "longest_edge": 4096}
+    for options in {"max_pixels": 2**20}, {"size": size}:
+        vision = Vision(initialize(hf_model_name=str(folder)), options, "")
+        vision.processor.write_options(folder)
+    assert dict(AutoProcessor.from_pretrained(folder).image_processor.size) == size
 
 
 def test_the_table_drops_the_image_that_was_used_longest_ago():
