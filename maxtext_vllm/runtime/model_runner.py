@@ -66,6 +66,7 @@ class Limits:
     max_drafts: int = 0  # For each sequence, if they are made on the device.
     rewinds: bool = False  # Whether a chunk or a sampled row may have a `rewind`.
     media: MediaLimits | None = None  # Where chunks may have embeddings in place of tokens.
+    uncut_tokens: int = 0  # One pass must hold as many. A draft head repeats the target's passes.
 
     @property
     def token_slots(self) -> TokenSlots:
@@ -127,7 +128,8 @@ class ModelRunner:
         self.limits = limits
         token_sizes = [size * plan.size(DATA) for size in backend.token_buckets(dtype)]
         self._whole_frames = bool(limits.media and limits.media.config.two_way)
-        while limits.media and self._whole_frames and token_sizes[-1] < limits.media.longest_frame:
+        frame = limits.media.longest_frame if limits.media and self._whole_frames else 0
+        while token_sizes[-1] < max(frame, limits.uncut_tokens):
             token_sizes.append(2 * token_sizes[-1])
         self.token_buckets = Buckets.covering(token_sizes, limits.max_tokens)
         # A prompt's log-probabilities take many rows, however few sequences there are.

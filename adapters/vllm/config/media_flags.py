@@ -31,6 +31,8 @@ def complete_arguments(arguments: Any, values: Mapping[str, Any], settings: Conf
         )
     family = tower_family(values)
     lack = _lack(arguments, values, settings) if family else "it has no vision tower that is served"
+    if callable(arguments.hf_overrides):
+        lack = "hf_overrides is a function"
     asked = {kind for kind, limit in arguments.limit_mm_per_prompt.items() if _count(limit)}
     if lack and settings.use_multimodal:
         raise ConfigError(f"use_multimodal is set, but {lack}. Drop it.")

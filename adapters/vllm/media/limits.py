@@ -42,13 +42,17 @@ def trainers_limits(vllm_config: VllmConfig, images: ImageTable) -> MediaLimits:
 
 def _require_whole_frames(vllm_config: VllmConfig, longest: int) -> None:
     scheduler = vllm_config.scheduler_config
-    for name in (
-        "max_num_batched_tokens",
-        "max_num_scheduled_tokens",
-        "long_prefill_token_threshold",
-    ):
-        if (getattr(scheduler, name) or longest) < longest:
+    drafts = vllm_config.speculative_config
+    needs = {
+        "max_num_batched_tokens": longest
+        + (drafts.max_num_new_slots_for_drafting if drafts else 0),
+        "max_num_scheduled_tokens": longest,
+        "long_prefill_token_threshold": longest,
+    }
+    for name, least in needs.items():
+        if (getattr(scheduler, name) or least) < least:
             raise ConfigError(
                 f"This model's images have up to {longest} tokens that see each other, and so must "
-                f"share a step. Raise --{name.replace('_', '-')}, or add --language-model-only."
+                f"share a step. Raise --{name.replace('_', '-')} to {least}, or add "
+                "--language-model-only."
             )

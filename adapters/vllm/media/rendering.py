@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from vllm.multimodal.media.base import MediaDecodedBudget
-from vllm.renderers import BaseRenderer, ChatParams
+from vllm.renderers import BaseRenderer, ChatParams, TokenizeParams
 
 from maxtext_vllm.adapters.vllm.media import overrides, parts, prompt_embeds
 from maxtext_vllm.adapters.vllm.media.files import charge
@@ -32,6 +32,12 @@ class ChecksMedia(BaseRenderer):
     @functools.cached_property
     def _markers(self) -> Markers:
         return Markers(self._hf_processor, self.model_config.hf_config)
+
+    @functools.cached_property
+    def default_cmpl_tok_params(self) -> TokenizeParams:
+        """Gives a plain prompt its special tokens. vLLM drops Gemma 4's once it takes images."""
+        params = super().default_cmpl_tok_params
+        return params.with_kwargs(add_special_tokens=True) if hooks.is_active() else params
 
     @property
     def _takes_embeddings(self) -> bool:

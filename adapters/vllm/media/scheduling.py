@@ -18,6 +18,10 @@ class SchedulesMedia(FailsRequestsAlone):
         self._media = media
         self._two_way: dict[str, Spans] = {}
         self._unfit: set[str] = set()
+        if media and media.tower:
+            # No drafter reads an image. With vLLM's margin for that, a request would wait for ever
+            # between two adjacent images that the encoder cache does not hold together.
+            self.num_prefill_lookahead = 0
 
     def add_request(self, request: Request) -> None:
         """Fails a request that the model cannot take, before its pages can pass for computed."""

@@ -151,6 +151,7 @@ class WeightUpdate:
 
     def __init__(self, executor: ModelRunner) -> None:
         self._executor = executor
+        self._took_a_tower = False
         self.abandon()
 
     def abandon(self) -> None:
@@ -168,7 +169,7 @@ class WeightUpdate:
             raise ConfigError("Call start_weight_update, then update_weights once.")
         served = self._executor.tower
         source, tower = open_update(info, values, engine, served.config if served else None)
-        if served and not tower and engine.load_format == "dummy":
+        if served and not tower and engine.load_format == "dummy" and not self._took_a_tower:
             raise WeightsError(
                 "The update has no vision tower, and the engine's is random. Send one, or start "
                 "the engine with --language-model-only."
@@ -181,4 +182,5 @@ class WeightUpdate:
         self.abandon()
         if staged is None:
             raise ConfigError("No update is waiting. Call start_weight_update and update_weights.")
+        self._took_a_tower |= bool(staged.tower)
         return staged

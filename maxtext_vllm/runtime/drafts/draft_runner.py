@@ -50,5 +50,6 @@ def draft_runner(
         dp_attention=groups > 1,
         max_drafts=target.limits.max_drafts,
         rewinds=target.backend.fuses_step,
+        uncut_tokens=target.token_buckets.largest if config.vocab.draft_head else 0,
     )
     return ModelRunner.build(source, target.plan.mesh, limits, settings, progress=progress)

@@ -1,9 +1,12 @@
 """Images beside the engine's other features, against transformers."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
+import tokenizers
+from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 
@@ -12,7 +15,7 @@ from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime.media.tower_runner import TowerRunner
 from maxtext_vllm.weights.export import convert
 from maxtext_vllm.weights.hub import ModelFiles
-from tests.helpers import vision_models
+from tests.helpers import draft_heads, models, vision_models
 from tests.helpers.engines import core_of, runner_of
 from tests.helpers.vision_models import (
     TOLERANCE,
@@ -141,6 +144,59 @@ def test_drafts(method, tiny, tmp_path):
     assert counts["vllm:spec_decode_num_accepted_tokens"]
     for (text, images), result in zip(prompts, results, strict=True):
         assert gap(tiny(QWEN), text, result, images=images) < TOLERANCE
+
+
+def with_a_head(target, folder, monkeypatch):
+    monkeypatch.setattr(models, "reference_model", lambda path: vision_models.reference(path)[0])
+    draft_heads.eagle3(target, folder, speculators=True)
+    values = json.loads((folder / "config.json").read_text())
+    values["transformer_layer_config"]["max_position_embeddings"] = 2048
+    (folder / "config.json").write_text(json.dumps(values))
+    return {"method": "eagle3", "model": str(folder), "num_speculative_tokens": 1}
+
+
+def test_a_draft_head_and_adjacent_images_that_overfill_the_cache(tiny, tmp_path, monkeypatch):
+    folder, images = tiny("idefics3"), [picture(0, 32, 32), picture(1, 32, 32)]
+    drafts = with_a_head(folder, tmp_path / "head", monkeypatch)
+    with vision_engine(
+        folder, "idefics3", speculative_config=drafts, max_num_batched_tokens=32
+    ) as llm:
+        prompt = {"prompt": "a<image><image>b", "multi_modal_data": {"image": images}}
+        llm.enqueue([prompt], SamplingParams(max_tokens=1), use_tqdm=False)
+        assert any(llm.llm_engine.step() for _ in range(30))
+        llm.reset_prefix_cache()
+        assert worst_gap(llm, folder, [(prompt["prompt"], images)]) < TOLERANCE
+
+
+def test_gemma_4s_text_keeps_its_first_token_and_fits_a_draft_head(tiny, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny("gemma4"), tmp_path / "model")
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", 1)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with vision_engine(
+        folder,
+        "gemma4",
+        speculative_config=with_a_head(folder, tmp_path / "head", monkeypatch),
+        max_num_batched_tokens=1024,
+        max_model_len=1024,
+        mm_processor_kwargs={"max_soft_tokens": 560},
+    ) as llm:
+        (result,) = llm.generate(["a" * 600], SamplingParams(max_tokens=3, ignore_eos=True))
+    assert result.prompt_token_ids == tokenizer.encode("a" * 600).ids
+    assert result.prompt_token_ids[0] == 1 and len(result.outputs[0].token_ids) == 3
+
+
+def test_a_step_must_hold_an_image_beside_a_draft_models_token(tiny):
+    drafts = {"method": "draft_model", "model": str(tiny("gemma3")), "num_speculative_tokens": 1}
+    with (
+        pytest.raises(ConfigError, match="--max-num-batched-tokens to 17"),
+        vision_engine(
+            tiny("gemma3"), "gemma3", max_num_batched_tokens=16, speculative_config=drafts
+        ),
+    ):
+        pass
 
 
 def test_quantized_weights_leave_the_tower_exact(tiny, tmp_path):
