@@ -191,6 +191,7 @@ def write(name, folder, seed=0, vision=None, **changes):
     fields |= {"vision_config": fields["vision_config"] | (vision or {}), **changes}
     tied = {"tie_word_embeddings": fields["text_config"].get("tie_word_embeddings", False)}
     config = transformers.AutoConfig.for_model(model_type, **fields, **tied)
+    torch.manual_seed(seed)  # Some vectors start at random, and other values may tie two experts.
     model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
     for key, tensor in model.state_dict().items():
