@@ -158,11 +158,11 @@ def random_model(folder, model_type, **fields):
 
 
 @functools.cache
-def reference_model(folder):
+def reference_model(folder, loader="AutoModelForCausalLM"):
     import torch
     import transformers
 
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    model, report = getattr(transformers, loader).from_pretrained(
         folder,
         dtype=torch.float32,
         attn_implementation="eager",

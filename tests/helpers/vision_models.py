@@ -219,20 +219,15 @@ def picture(seed, width=40, height=28):
     return Image.fromarray(pixels)
 
 
+_uncached_model = models.reference_model.__wrapped__
+
+
 @functools.cache
 def reference(folder):
-    import torch
     import transformers
 
-    model, report = transformers.AutoModelForImageTextToText.from_pretrained(
-        folder,
-        dtype=torch.float32,
-        attn_implementation="eager",
-        experts_implementation="eager",
-        output_loading_info=True,
-    )
-    assert not any(report.values()), report
-    return model.requires_grad_(False), transformers.AutoProcessor.from_pretrained(folder)
+    model = _uncached_model(folder, "AutoModelForImageTextToText")
+    return model, transformers.AutoProcessor.from_pretrained(folder)
 
 
 def continued(model, inputs, completion):
