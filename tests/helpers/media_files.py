@@ -64,7 +64,8 @@ def video_file(path, count=12, size=(32, 16), flat=False):
     """Writes four frames a second, in the container that the suffix names."""
     import cv2
 
-    writer = cv2.VideoWriter(str(path), cv2.VideoWriter_fourcc(*"mp4v"), 4, size)
+    codec = "VP80" if path.suffix == ".webm" else "mp4v"
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter_fourcc(*codec), 4, size)
     for seed in range(count):
         writer.write(np.asarray(Image.new("RGB", size) if flat else picture(seed, *size)))
     writer.release()

@@ -3,9 +3,9 @@
 FFmpeg takes a file that is cut short for a shorter video, and opens playlists, which name others.
 """
 
+from maxtext_vllm.adapters.vllm.media import matroska
 from maxtext_vllm.adapters.vllm.options import refuse
 
-_MATROSKA = b"\x1a\x45\xdf\xa3"
 _MOST_BOXES = 100_000
 
 
@@ -14,17 +14,12 @@ def require_whole_file(data: bytes) -> None:
         length = _mp4_length(data)
     elif data[:4] == b"RIFF" and data[8:12] == b"AVI ":
         length = 8 + int.from_bytes(data[4:8], "little")
-    elif data[:4] == _MATROSKA:
-        length = _element_end(data, _element_end(data, 0))  # The header, and then the segment.
+    elif data[:4] == matroska.MAGIC:
+        length = matroska.length(data)
     else:
         refuse("video", "is none of MP4, MOV, WebM, MKV and AVI. Convert it to one")
     if length > len(data):
         refuse("video", f"is cut short, at {len(data):,} of {length:,} bytes. Send the whole file")
-
-
-def counts_frames(data: bytes) -> bool:
-    """Matroska gives only a duration, which may be the sound's."""
-    return data[:4] != _MATROSKA
 
 
 def _mp4_length(data: bytes) -> int:
@@ -40,11 +35,3 @@ def _mp4_length(data: bytes) -> int:
         if name in (b"mdat", b"moof", b"moov"):
             end = start
     return end
-
-
-def _element_end(data: bytes, start: int) -> int:
-    """An element has an id of four bytes, and a size whose leading zeros give its own width."""
-    width = 9 - int.from_bytes(data[start + 4 : start + 5]).bit_length()
-    unknown = (1 << 7 * width) - 1
-    size = int.from_bytes(data[start + 4 : start + 4 + width]) & unknown
-    return start + 4 + width + (0 if size == unknown else size)

@@ -3,7 +3,9 @@
 vLLM counts a video's bytes only after decoding them, and leaves out frames that it cannot read.
 """
 
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import cv2
@@ -13,12 +15,14 @@ from vllm.multimodal.media import MediaWithBytes
 from vllm.multimodal.media.base import MediaDecodedBudget
 from vllm.multimodal.video import (
     VIDEO_LOADER_REGISTRY,
+    VideoSourceMetadata,
     VideoTargetMetadata,
     get_video_loader_backend_for_processor,
 )
 from vllm.multimodal.video_decoders.opencv import OpenCVVideoBackendMixin as OpenCV
 
-from maxtext_vllm.adapters.vllm.media.containers import counts_frames, require_whole_file
+from maxtext_vllm.adapters.vllm.media import matroska
+from maxtext_vllm.adapters.vllm.media.containers import require_whole_file
 from maxtext_vllm.adapters.vllm.media.files import MediaFiles, charge, check_size
 from maxtext_vllm.adapters.vllm.media.images import as_rgb, checked_images
 from maxtext_vllm.adapters.vllm.options import refuse
@@ -50,12 +54,17 @@ class VideoFiles(MediaFiles[Video]):
 
     def load_bytes(self, data: bytes) -> Video:
         require_whole_file(data)
-        try:
-            return self._sampled(OpenCV.open_video_capture(data), counts_frames(data))
-        except (ValueError, cv2.error):
-            refuse("video", _DAMAGED)
+        times = matroska.frame_times(data) if data.startswith(matroska.MAGIC) else None
+        # On a stream, as vLLM gives it, a damaged index can make OpenCV crash the process.
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(data)
+            try:
+                return self._sampled(cv2.VideoCapture(file.name, cv2.CAP_FFMPEG), times)
+            except (ValueError, cv2.error):
+                refuse("video", _DAMAGED)
 
-    def _sampled(self, capture: cv2.VideoCapture, is_counted: bool) -> Video:
+    def _sampled(self, capture: cv2.VideoCapture, times: list[float] | None) -> Video:
+        """`times` are those of the frames, for a file whose header does not count them."""
         width, height, count = (
             int(capture.get(each))
             for each in (
@@ -64,7 +73,13 @@ class VideoFiles(MediaFiles[Video]):
                 cv2.CAP_PROP_FRAME_COUNT,
             )
         )
-        if min(width, height, count, capture.get(cv2.CAP_PROP_FPS)) <= 0:
+        rate = capture.get(cv2.CAP_PROP_FPS)
+        if times is not None:
+            count = len(times)
+            span = times[-1] - times[0] if times else 0
+            if span and abs(span * rate - (count - 1)) > 1:  # The rate varies. MP4 gives the mean.
+                rate = (count - 1) / span
+        if min(width, height, count, rate) <= 0:
             refuse("video", _DAMAGED)
         if count == 1:
             refuse("video", "has only one frame. Send it as an image")
@@ -72,10 +87,10 @@ class VideoFiles(MediaFiles[Video]):
         if count > (most := max_frames() * _FULL_HD // max(width * height, _FULL_HD)):
             remedy = f"Cut it, or raise {MAX_FRAMES}"
             refuse("video", f"has over {most:,} frames of {width} x {height}. {remedy}")
-        source = OpenCV.get_video_metadata(capture)
-        if is_counted and source.total_frames_num != count:
-            reason = f"shows {source.total_frames_num} of its {count} frames"
+        if not times and (shown := OpenCV.get_video_metadata(capture).total_frames_num) != count:
+            reason = f"shows {shown} of its {count} frames"
             refuse("video", f"{reason}: it is damaged, or only marked as trimmed. Encode it again")
+        source = VideoSourceMetadata(count, rate, count / rate)
         wanted = self._sampler.compute_frames_index_to_sample(source, self._target, **self._options)
         charge(self._budget, "video", len(wanted) * width * height * 3)
         frames, read = OpenCV.read_frames(capture, wanted, source.total_frames_num)
