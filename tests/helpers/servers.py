@@ -17,7 +17,7 @@ import psutil
 
 from maxtext_vllm.utils.host import cache_dir
 
-VLLM = str(Path(sys.executable).with_name("vllm"))
+VLLM = shutil.which("vllm", path=Path(sys.executable).parent) or "vllm"
 WATCH = str(Path(__file__).parent / "watch")
 FEW_SHAPES = "--max-model-len 128 --max-num-seqs 4 --max-num-batched-tokens 32".split()
 

@@ -37,7 +37,12 @@ def own_images(value: Any) -> Iterator[Any]:
     """Yields the images that the parts of messages hold themselves."""
     for part in _parts_in(as_messages(value) or []):
         if _type_of(part) in _IMAGE_TYPES:
-            yield from [part[key] for key in _OWN_IMAGE if part.get(key)][:1]
+            yield from _own_image(part)
+
+
+def _own_image(part: Part) -> list[Any]:
+    """Returns the image that a part holds itself, in a list that is empty if it has none."""
+    return [part[key] for key in _OWN_IMAGE if part.get(key)][:1]
 
 
 def placeholders(own: str) -> re.Pattern[str]:
@@ -88,8 +93,8 @@ def _as_parts(
     for each in content if isinstance(content, list) else [content]:
         part = each if isinstance(each, dict) else {"type": "text", "text": each}
         if _type_of(part) in _IMAGE_TYPES:
-            own = [{"image": read(part[key])} for key in _OWN_IMAGE if part.get(key)]
-            parts.append({"type": "image"} | (own[0] if own else {}))
+            own = _own_image(part)
+            parts.append({"type": "image"} | ({"image": read(own[0])} if own else {}))
         elif part.get("type") != "text" or not isinstance(part.get("text"), str):
             raise ConfigError(
                 f"{place} has the part {each!r:.80} in a message. Only texts and images are "

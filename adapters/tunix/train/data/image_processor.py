@@ -17,7 +17,6 @@ from maxtext_vllm.model.vision.frames import Frame, frames_of
 from maxtext_vllm.model.vision.image_table import Grid
 from maxtext_vllm.weights.hub import ModelFiles, read_json
 
-_LONGEST_FRAME = 16384  # Qwen's, where neither the tower nor the processor sets one.
 _OLD_SIZES = {"min_pixels", "max_pixels"}
 _SIZES_IN_REPORT = 200
 
@@ -31,9 +30,14 @@ class Layout(NamedTuple):
 
 
 class ImageProcessor:
-    """`options` replace the image processor's own settings, as they will in the run's files."""
+    """`options` replace the image processor's own settings, as they will in the run's files.
 
-    def __init__(self, files: ModelFiles, tower: TowerConfig, options: Mapping[str, Any]) -> None:
+    `largest_image` is the family's, in tokens, where neither the tower nor the processor sets one.
+    """
+
+    def __init__(
+        self, files: ModelFiles, tower: TowerConfig, options: Mapping[str, Any], largest_image: int
+    ) -> None:
         from transformers import AutoProcessor
 
         self._tower = tower
@@ -57,7 +61,7 @@ class ImageProcessor:
         self.chat_template = self._processor.chat_template
         self.marker: str = self._processor.image_token  # What the template writes for an image.
         self.longest_frame: int = tower.tile_tokens or getattr(
-            own, "max_soft_tokens", _LONGEST_FRAME
+            own, "max_soft_tokens", largest_image
         )
 
     def _check_options(self) -> None:

@@ -74,8 +74,10 @@ class Images:
     def _first_image(self, split: Split, most: int | None) -> str | None:
         """Returns the place of the first row with an image, among the file's first `most`."""
         for index, columns in enumerate(itertools.islice(split.rows, most)):
-            if _has_image(columns, split.origin, place := split.place(index)):
-                names = split.origin.columns_in(columns, place)
+            if not isinstance(columns, dict):
+                continue
+            names = split.origin.columns_in(columns, place := split.place(index))
+            if _has_image(names, _chats_with_media(columns)):
                 self._columns.setdefault(split.origin, []).extend(names)
                 return place
         return None
@@ -93,17 +95,21 @@ class Images:
 
     def sources(self, columns: dict[str, Any], origin: Origin, place: str) -> list[Source]:
         """Returns the images of a row's column, unread. It raises if the run takes none."""
-        chats = _chats_with_media(columns)
+        return self._sources(columns, _chats_with_media(columns), origin, place)
+
+    def _sources(
+        self, columns: dict[str, Any], chats: list[Any], origin: Origin, place: str
+    ) -> list[Source]:
         _refuse_other_media(columns, chats, place)
+        names = origin.columns_in(columns, place)
         if self.vision is None:
-            if origin.columns_in(columns, place) or any(map(has_image_part, chats)):
+            if _has_image(names, chats):
                 self._require_allowed(f"{place} has an image")
                 raise ConfigError(
                     f"{place} has an image, and the first rows have none. Set use_multimodal=true. "
                     f"{_AS_TEXT}"
                 )
             return []
-        names = origin.columns_in(columns, place)
         if len(names) > 1:
             raise ConfigError(f"{place} has images in both {' and '.join(names)}. Keep one.")
         cells = (cell_values(columns[name]) for name in names)
@@ -111,11 +117,10 @@ class Images:
 
     def count(self, columns: dict[str, Any], origin: Origin, place: str) -> int:
         """Returns how many images a row has. It raises unless each is there, but decodes none."""
-        found = self.sources(columns, origin, place)
-        if self.vision:
-            own = itertools.chain(*map(own_images, _chats_with_media(columns)))
-            found += [source_of(value, origin, place) for value in own]
-        return len(found)
+        chats = _chats_with_media(columns)
+        found = self._sources(columns, chats, origin, place)
+        own = itertools.chain(*map(own_images, chats))
+        return len(found + [source_of(value, origin, place) for value in own])
 
     def pictures(self, columns: dict[str, Any], origin: Origin, place: str) -> list[Picture]:
         return [picture_of(each, place) for each in self.sources(columns, origin, place)]
@@ -164,8 +169,5 @@ def _refuse_other_media(columns: dict[str, Any], chats: list[Any], place: str) -
             )
 
 
-def _has_image(columns: Any, origin: Origin, place: str) -> bool:
-    if not isinstance(columns, dict):
-        return False
-    chats = _chats_with_media(columns)
-    return bool(origin.columns_in(columns, place)) or any(map(has_image_part, chats))
+def _has_image(image_columns: Sequence[str], chats: list[Any]) -> bool:
+    return bool(image_columns) or any(map(has_image_part, chats))

@@ -34,18 +34,20 @@ class Vision:
         files = ModelFiles(config.source, token=config.token)
         values = config_values(files, config)
         tower = None
-        if tower_family(values):
+        if family := tower_family(values):
             decoder = open_weights(values, files, config)
             own = config.model_copy(update={"dtype": None, "use_multimodal": None})
             tower = open_export(values, files, own, decoder)
-        if tower is None:
+        if tower is None or family is None:
             raise ConfigError(
                 f"{reason}, but {files} has no vision tower that can be run. Choose a vision "
                 "model. If a column named image is no input, set train_image_column=."
             )
         self._tower = tower
         described = tower.source.config
-        self.processor = ImageProcessor(companion_files(files, config), described, options)
+        self.processor = ImageProcessor(
+            companion_files(files, config), described, options, family.largest_image
+        )
         sizes = self.processor.longest_frame, host.memory()[0] // _SHARE_OF_MEMORY
         self.table = ImageTable(described.media, decoder.config.vocab.size, *sizes)
 

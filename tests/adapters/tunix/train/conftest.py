@@ -1,6 +1,7 @@
 import pytest
 
 from maxtext_vllm.adapters.tunix.train.rl.cluster import Cluster
+from tests.helpers.rl_inputs import refusal, task, weightless  # noqa: F401
 
 
 @pytest.fixture
