@@ -103,6 +103,10 @@ class Backend:
         """With `rounds_input`, an int8 head may multiply in integers, where that is faster."""
         return Int8LinearMethod(self) if int8 else UnquantizedLinearMethod(self)
 
+    def tower_method(self) -> FloatLinearMethod:
+        """Returns the method for a tower, whose passes are long. It may round inputs to 16 bits."""
+        return self.linear_method(False)
+
     def scaled_method(self, layout: Layout, depth: int) -> PreparingMethod[CodedMatrix]:
         return ScaledLinearMethod(self, layout.code, layout.input_block)
 

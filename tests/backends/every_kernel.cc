@@ -50,6 +50,7 @@ void Products() {
   const auto int4s = Codes<Int4s>(kSize, ~0u);
   const auto fp4s = Codes<Fp4s>(kSize, ~0u);
   const auto words = Codes<uint32_t>(kSize, ~0u);
+  const auto shorts = Codes<uint32_t>(kSize, 0x0fff0fff, 0xf0000000);
   const decltype(Product::weights) formats[] = {
       floats.data(),
       pairs.data(),
@@ -60,6 +61,7 @@ void Products() {
       Coded<Int4s>{int4s.data(), scales.data(), nullptr, kGroup},
       Coded<Int4s, true>{int4s.data(), scales.data(), zeros.data(), kGroup},
       Coded<Fp4s>{fp4s.data(), scales.data(), nullptr, kGroup},
+      ShortPairs{shorts.data(), floats.data()},
       ByteCodes<8>{words.data(), floats.data(), nullptr, kDepth},
       ByteCodes<8>{words.data(), scales.data(), nullptr, kGroup},
       ByteCodes<4>{words.data(), scales.data(), nullptr, kGroup},

@@ -171,3 +171,26 @@ def test_rows_that_a_tpu_leaves_unwritten_reach_no_gradient(monkeypatch):
     kernels, sizes = jnp.ones((2, 3, 4)), jnp.array([1, 2])
     dx = jax.grad(lambda x: xla_matmul._ragged_dot(x, kernels, sizes).sum())(jnp.ones((5, 3)))
     np.testing.assert_array_equal(dx[:, 0], [4, 4, 4, 0, 0])
+
+
+@pytest.mark.parametrize(("depth", "dtype"), [(256, "bfloat16"), (1100, "float32")])
+@settings(max_examples=10)
+@given(live=st.integers(1, 90), power=st.integers(-60, 60), seed=st.integers(0, 2**16))
+def test_products_in_16_bit_integers(depth, dtype, live, power, seed):
+    """A row that is a multiple of a column gives the largest sums, which must not overflow."""
+    rng = np.random.default_rng(seed)
+    kernel = (rng.normal(size=(1, depth, 70)) * rng.lognormal(size=70)).astype(jnp.dtype(dtype))
+    kernel[0, :, 0] = 2 - 2**-7
+    x = (rng.normal(size=(90, depth)) * 2.0**power).astype(np.float32)
+    x[0], x[1], x[2, 5], x[3], x[4, 9] = 3, -kernel[0, :, 1], 1e3 * 2.0**power, 0, np.inf
+    weights = jax.jit(matmul.pack_shorts)(kernel)
+    found, whole = (np.array(product(x, weights, np.int32([n]))) for n in (live, 90))
+    np.testing.assert_array_equal(found[:live], whole[:live])
+    assert np.isnan(whole[4]).all() and not found[live:].any()
+    x, whole, kernel = (
+        np.delete(x, 4, 0).astype(float),
+        np.delete(whole, 4, 0),
+        kernel[0].astype(float),
+    )
+    sizes = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(kernel, axis=0))
+    assert (np.abs(whole - x @ kernel) <= 1e-3 * sizes / depth**0.5).all()

@@ -11,7 +11,12 @@ from jaxtyping import Array
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.cpu import fused, library
 from maxtext_vllm.backends.cpu.attention import CpuAttention
-from maxtext_vllm.backends.cpu.linear import PackedLinearMethod, PackedProducts, PackedScaledMethod
+from maxtext_vllm.backends.cpu.linear import (
+    PackedLinearMethod,
+    PackedProducts,
+    PackedScaledMethod,
+    PackedShortsMethod,
+)
 from maxtext_vllm.backends.cpu.lora import lora_matmul
 from maxtext_vllm.backends.cpu.matmul import INPUT_BLOCK, ROWS_IN_WORD
 from maxtext_vllm.backends.cpu.recurrence import CpuRecurrence
@@ -53,6 +58,11 @@ class CpuBackend(Backend):
         return PackedLinearMethod(
             int8, rounds_input and library.has_byte_dots() and not library.has_amx()
         )
+
+    def tower_method(self) -> FloatLinearMethod:
+        if library.has_short_dots() and not library.has_amx():
+            return PackedShortsMethod()
+        return super().tower_method()
 
     def scaled_method(self, layout: Layout, depth: int) -> PreparingMethod[CodedMatrix]:
         if bits_of(layout.code) == 4 and math.gcd(layout.group, depth) % ROWS_IN_WORD:

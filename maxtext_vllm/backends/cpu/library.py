@@ -48,6 +48,10 @@ def has_vnni() -> bool:
     return bool((library := _register()) and library.maxtext_has_vnni())
 
 
+def has_short_dots() -> bool:
+    return bool((library := _register()) and library.maxtext_has_short_dots())
+
+
 def has_byte_dots() -> bool:
     return bool((library := _register()) and library.maxtext_has_byte_dots())
 

@@ -100,6 +100,16 @@ class PackedLinearMethod(PackedProducts, FloatLinearMethod):
 
 
 @dataclasses.dataclass(frozen=True)
+class PackedShortsMethod(PackedLinearMethod):
+    """For products that wait on arithmetic. A shallow one would gain nothing, and stays exact."""
+
+    def prepare(self, matrix: Array, depth_shards: int) -> PackedParts:
+        if matrix.shape[-2] < 4 * matmul.SHORT_BLOCK:
+            return super().prepare(matrix, depth_shards)
+        return (matmul.pack_shorts(_with_groups(matrix)),)
+
+
+@dataclasses.dataclass(frozen=True)
 class PackedScaledMethod(PackedProducts, PreparingMethod[CodedMatrix]):
     code: Code
     rounds_input: bool = False

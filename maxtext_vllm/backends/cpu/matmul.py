@@ -8,6 +8,8 @@ eight rows to a word, the first row lowest, and integers with 8 added.
 AMX and VNNI multiply a word of several rows at once. Where the processor has them, a word holds two
 rows of bfloat16s, or four of int8s with 128 added, and each half of a panel is contiguous.
 
+For inputs in 16 bits, a word holds two rows of int16s, in whole panels.
+
 For inputs in 8 bits, a word holds four rows of int8s with 128 added, in whole panels. Of 4-bit
 integers, with 8 added, the low halves of its bytes hold four rows, and the high halves those 32 on.
 """
@@ -15,6 +17,7 @@ integers, with 8 added, the low halves of its bytes hold four rows, and the high
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -29,12 +32,15 @@ from maxtext_vllm.utils.integers import cdiv
 PANEL = 32
 ROWS_IN_WORD = 8
 INPUT_BLOCK = 32
+SHORT_BLOCK = 64
 DTYPES = (jnp.bfloat16, jnp.float32)
 
 _TILE_ROWS = 16  # Of words.
 _MOST_INT8_DEPTH = 2**15  # Its sums fit 32 bits.
 # A code and the rows in a word, in the order of handlers.cc.
+_FORMATS: tuple[tuple[str | None, int], ...]
 _FORMATS = (None, 1), ("int8", 1), ("fp8", 1), ("int4", 8), ("fp4", 8), (None, 2), ("int8", 4)
+_FORMATS += (("int16", 2),)
 _ROUNDING = "int8", "int4"  # Those with a rounded input follow.
 
 
@@ -48,7 +54,9 @@ class Packed:
 
     panels: Array
     widths: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    code: Code | None = dataclasses.field(default=None, metadata={"static": True})
+    code: Code | Literal["int16"] | None = dataclasses.field(
+        default=None, metadata={"static": True}
+    )
     scales: Array | None = None
     zeros: Array | None = None
     rows_in_word: int = dataclasses.field(default=1, metadata={"static": True})
@@ -71,6 +79,22 @@ def pack(matrices: Float[Array, "groups depth width"]) -> Packed:
         low, high = jnp.split(panels, 2, axis=-1)
         panels = low.astype(jnp.uint32) | high.astype(jnp.uint32) << 16
     return Packed(panels, (width,))
+
+
+def pack_shorts(matrices: Float[Array, "groups depth width"]) -> Packed:
+    """Packs matrices as int16s, with their depth padded to whole blocks.
+
+    A column's scale keeps the norm of each block below 2 ** 15, as short_matmul.h needs. It is a
+    power of 2, so that all but the smallest bfloat16s stay exact.
+    """
+    groups, depth, width = matrices.shape
+    padded = jnp.pad(matrices.astype(jnp.float32), ((0, 0), (0, -depth % SHORT_BLOCK), (0, 0)))
+    norms = jnp.linalg.norm(padded.reshape(groups, -1, SHORT_BLOCK, width), axis=2)
+    largest = norms.max(axis=1, keepdims=True)
+    scales = jnp.ldexp(jnp.float32(1), jnp.frexp(jnp.maximum(largest, 1e-15) / 32760)[1])
+    shorts = jax.lax.bitcast_convert_type(jnp.round(padded / scales).astype(jnp.int16), jnp.uint16)
+    scales = jnp.where(jnp.isfinite(largest), scales, jnp.nan)
+    return Packed(_panels(_words(shorts, 2)), (width,), "int16", _panels(scales), rows_in_word=2)
 
 
 def pack_coded(matrices: CodedMatrix, rounds_input: bool = False) -> Packed:
@@ -182,6 +206,8 @@ def matmul(
     Rows past the last group cost nothing and give zeros. If two matrices are `gated`, the first
     result is the SiLU of its product, times the second's.
     """
+    if weights[0].code == "int16":
+        x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % SHORT_BLOCK)))
     operands: list[Array] = []
     codes: list[int] = []
     places: list[tuple[int, int]] = []  # A matrix's first panel, and how many its arrays have.

@@ -31,6 +31,8 @@ class TowerPreparer(WeightPreparer):
         self._depth = config.depth
         plain = settings.model_copy(update={"quantization": None, "quantize_activations": None})
         self._set_module(Tower(config), tower_plan(config, mesh), plain)
+        if settings.quantize_activations is not False:
+            self.method = self.backend.tower_method()
 
     @property
     def depth(self) -> int:

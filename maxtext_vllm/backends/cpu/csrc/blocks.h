@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <vector>
 
 #include "panels.h"
@@ -37,6 +38,49 @@ struct Groups {
     int64_t live = 0;
     for (int64_t group = 0; group < count; ++group) live += std::max(sizes[group], 0);
     return std::min(live, rows);
+  }
+};
+
+// Numbers the calls, so that a thread can tell whether the inputs that it has prepared are this one's.
+inline int64_t NextCall() {
+  static std::atomic<int64_t> calls{0};
+  return calls++;
+}
+
+// A block of rows, rounded, in tiles that are each [blocks, its rows]. Each thread makes its own.
+template <class Rounded, int kTileRows>
+struct RoundedRows {
+  std::vector<Rounded> blocks;
+  int64_t call = -1, depth = 0;
+  RowBlock rows = {};
+
+  int64_t tiles() const { return CeilDiv(rows.rows, kTileRows); }
+  int64_t start(int64_t tile) const { return rows.rows * tile / tiles(); }
+  Rounded* at(int64_t tile) { return blocks.data() + start(tile) * (depth / Rounded::kSize); }
+
+  static std::vector<RowBlock> Blocks(const Groups& groups, int64_t depth) {
+    const int64_t tile_bytes = depth / Rounded::kSize * sizeof(Rounded) * kTileRows;
+    return groups.Blocks(std::max<int64_t>(4, (256 << 10) / tile_bytes) * kTileRows);
+  }
+
+  static RoundedRows& OfThisThread(int64_t call, const RowBlock& rows, const float* x,
+                                   int64_t depth) {
+    static thread_local RoundedRows own;
+    if (own.call == call && own.rows.first == rows.first) return own;
+    own.call = call;
+    own.depth = depth;
+    own.rows = rows;
+    const int64_t across = depth / Rounded::kSize;
+    own.blocks.resize(std::max<size_t>(own.blocks.size(), rows.rows * across));
+    for (int64_t tile = 0; tile < own.tiles(); ++tile) {
+      const int64_t count = own.start(tile + 1) - own.start(tile);
+      const float* from = x + (rows.first + own.start(tile)) * depth;
+      Rounded* const to = own.at(tile);
+      for (int64_t r = 0; r < count; ++r) {
+        for (int64_t k = 0; k < across; ++k, from += Rounded::kSize) to[k * count + r].Round(from);
+      }
+    }
+    return own;
   }
 };
 

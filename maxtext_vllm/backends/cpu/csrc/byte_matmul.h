@@ -5,7 +5,6 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <vector>
 
@@ -49,6 +48,7 @@ struct RoundedBlock {
   int8_t bytes[kBlock];
   float unit, sum;
   int32_t starts[2];
+  static constexpr int kSize = kBlock;
 
   void Round(const float* x) {
     Words peaks = {};  // Compared as integers, so that a NaN is the largest.
@@ -158,64 +158,39 @@ void ByteTile(const RoundedBlock* x, int64_t depth, const ByteCodes<kBits, kHasZ
   }
 }
 
-// A block of rows in tiles, each [blocks, its rows]. As with floats, each thread makes its own.
-struct RoundedInputs {
-  std::vector<RoundedBlock> blocks;
-  int64_t call = -1, depth = 0;
-  RowBlock rows = {};
+using ByteRows = RoundedRows<RoundedBlock, kByteRows>;
 
-  int64_t tiles() const { return CeilDiv(rows.rows, kByteRows); }
-  int64_t start(int64_t tile) const { return rows.rows * tile / tiles(); }
-  RoundedBlock* at(int64_t tile) { return blocks.data() + start(tile) * (depth / kBlock); }
-
-  static RoundedInputs& OfThisThread(int64_t call, const RowBlock& rows, const float* x,
-                                     int64_t depth) {
-    static thread_local RoundedInputs own;
-    if (own.call == call && own.rows.first == rows.first) return own;
-    own.call = call;
-    own.depth = depth;
-    own.rows = rows;
-    own.blocks.resize(std::max<size_t>(own.blocks.size(), rows.rows * depth / kBlock));
-    for (int64_t tile = 0; tile < own.tiles(); ++tile) {
-      const int64_t count = own.start(tile + 1) - own.start(tile);
-      const float* from = x + (rows.first + own.start(tile)) * depth;
-      RoundedBlock* const to = own.at(tile);
-      for (int64_t r = 0; r < count; ++r) {
-        for (int64_t k = 0; k < depth / kBlock; ++k, from += kBlock) to[k * count + r].Round(from);
+// One row waits on memory, and reads distant panels at once. Several tiles take a panel in turn,
+// and each fetches its share of the next.
+template <int kBits, bool kHasZeros>
+void MultiplyBytes(ByteRows& inputs, const ByteCodes<kBits, kHasZeros>& weights,
+                   const Product& product, int64_t first, int64_t end) {
+  const RowBlock rows = inputs.rows;
+  const int64_t depth = inputs.depth;
+  if constexpr (!kOneStream && kStrips == 1) {
+    const auto in_streams = [&](auto N) {
+      const int64_t apart = rows.rows == 1 ? std::max<int64_t>(end - first, 0) / N : 0;
+      for (int64_t p = first; p < first + apart; ++p) {
+        ByteTile<1, N>(inputs.at(0), depth, weights, product, rows.group, rows.first, p, apart, 0,
+                       1024, 1);
       }
-    }
-    return own;
+      first += N * apart;
+    };
+    in_streams(std::integral_constant<int, kBits == 8 ? 12 : 6>{});
+    in_streams(std::integral_constant<int, 3>{});
   }
-
-  // One row waits on memory, and reads distant panels at once. Several tiles take a panel in turn,
-  // and each fetches its share of the next.
-  template <int kBits, bool kHasZeros>
-  void Multiply(const ByteCodes<kBits, kHasZeros>& weights, const Product& product, int64_t first,
-                int64_t end) {
-    if constexpr (!kOneStream && kStrips == 1) {
-      const auto in_streams = [&](auto N) {
-        const int64_t apart = rows.rows == 1 ? std::max<int64_t>(end - first, 0) / N : 0;
-        for (int64_t p = first; p < first + apart; ++p) {
-          ByteTile<1, N>(at(0), depth, weights, product, rows.group, rows.first, p, apart, 0, 1024, 1);
-        }
-        first += N * apart;
-      };
-      in_streams(std::integral_constant<int, kBits == 8 ? 12 : 6>{});
-      in_streams(std::integral_constant<int, 3>{});
-    }
-    const int64_t bytes = depth * kPanel * kBits / 8, count = tiles();
-    for (int64_t p = first; p < end; ++p) {
-      for (int64_t part = 0; part < count * kStrips; ++part) {
-        const int64_t tile = part / kStrips, parts = count * kStrips;
-        const int64_t ahead = parts == 1 ? 4096 : bytes + bytes * part / parts;
-        WithRows<kByteRows>(start(tile + 1) - start(tile), [&](auto R) {
-          ByteTile<R, 1>(at(tile), depth, weights, product, rows.group, rows.first + start(tile), p,
-                         0, part % kStrips, ahead, count);
-        });
-      }
+  const int64_t bytes = depth * kPanel * kBits / 8, count = inputs.tiles();
+  for (int64_t p = first; p < end; ++p) {
+    for (int64_t part = 0; part < count * kStrips; ++part) {
+      const int64_t tile = part / kStrips, parts = count * kStrips;
+      const int64_t ahead = parts == 1 ? 4096 : bytes + bytes * part / parts;
+      WithRows<kByteRows>(inputs.start(tile + 1) - inputs.start(tile), [&](auto R) {
+        ByteTile<R, 1>(inputs.at(tile), depth, weights, product, rows.group,
+                       rows.first + inputs.start(tile), p, 0, part % kStrips, ahead, count);
+      });
     }
   }
-};
+}
 
 template <class Weights>
 constexpr bool kTakesBytes = false;
@@ -225,18 +200,15 @@ constexpr bool kTakesBytes<ByteCodes<kBits, kHasZeros>> = true;
 inline void ByteMatmul(const float* x, const std::vector<Product>& products, const Groups& groups,
                        int64_t depth) {
   if (products.empty()) return;
-  const int64_t tile_bytes = depth / kBlock * sizeof(RoundedBlock) * kByteRows;
-  const std::vector<RowBlock> blocks =
-      groups.Blocks(std::max<int64_t>(4, (256 << 10) / tile_bytes) * kByteRows);
+  const std::vector<RowBlock> blocks = ByteRows::Blocks(groups, depth);
   if (blocks.empty()) return;
-  static std::atomic<int64_t> calls{0};
-  const int64_t call = calls++;
+  const int64_t call = NextCall();
   const int64_t each = groups.Live() > kByteRows ? 8 : kOneStream ? 2 : 1;
   ForPanels(blocks, products, each, [&](int64_t block, const Product& product, auto... panels) {
-    RoundedInputs& inputs = RoundedInputs::OfThisThread(call, blocks[block], x, depth);
+    ByteRows& inputs = ByteRows::OfThisThread(call, blocks[block], x, depth);
     const auto multiply = [&](const auto& weights) {
       if constexpr (kTakesBytes<std::decay_t<decltype(weights)>>) {
-        inputs.Multiply(weights, product, panels...);
+        MultiplyBytes(inputs, weights, product, panels...);
       }
     };
     std::visit(multiply, product.weights);

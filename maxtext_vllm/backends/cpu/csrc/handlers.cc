@@ -42,7 +42,9 @@ Weights WithScales(const Part& codes, const Part& scales, const Part& zeros, int
                              depth / scales.dimensions()[2]};
 }
 
-enum Code { kFloats, kInt8, kFp8, kInt4, kFp4, kBf16Pairs, kInt8Quads, kInt8Bytes, kInt4Bytes };
+enum Code {
+  kFloats, kInt8, kFp8, kInt4, kFp4, kBf16Pairs, kInt8Quads, kShortPairs, kInt8Bytes, kInt4Bytes
+};
 
 std::optional<Weights> WeightsOf(int code, Part panels, Part scales, Part zeros, int64_t depth) {
   const ffi::DataType type = panels.element_type();
@@ -61,6 +63,10 @@ std::optional<Weights> WeightsOf(int code, Part panels, Part scales, Part zeros,
     return Int8Quads{Data<uint32_t>(panels), ScalesOf(scales)};
   }
   if (scales.dimensions().size() != 4) return std::nullopt;
+  if (code == kShortPairs) {
+    if (depth % kShortBlock || scales.element_type() != ffi::F32) return std::nullopt;
+    return ShortPairs{Data<uint32_t>(panels), Data<float>(scales)};
+  }
   if (code == kInt8Bytes || code == kInt4Bytes) {
     if (depth % (2 * kBlock) || depth % (scales.dimensions()[2] * kBlock)) return std::nullopt;
     const auto with = [&](auto weights) {
@@ -305,6 +311,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 extern "C" void maxtext_start_threads(int threads) { Pool::Get().Start(threads); }
 extern "C" int maxtext_has_amx() { return HasAmx(); }
 extern "C" int maxtext_has_vnni() { return kHasVnni; }
+extern "C" int maxtext_has_short_dots() { return kHasShortDots; }
 extern "C" int maxtext_has_byte_dots() { return kHasByteDots; }
 
 }  // namespace maxtext

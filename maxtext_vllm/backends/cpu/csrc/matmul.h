@@ -5,7 +5,6 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <variant>
 #include <vector>
 
@@ -13,6 +12,7 @@
 #include "byte_matmul.h"
 #include "coded_tiles.h"
 #include "panels.h"
+#include "short_matmul.h"
 #include "word_matmul.h"
 
 namespace maxtext {
@@ -166,8 +166,7 @@ inline void FloatMatmul(const float* x, const std::vector<Product>& products, co
   if (blocks.empty()) return;
   const int64_t live = groups.Live();
 
-  static std::atomic<int64_t> calls{0};
-  const int64_t call = calls++;
+  const int64_t call = NextCall();
   const bool has_int4s = std::any_of(products.begin(), products.end(), [](const Product& product) {
     return std::visit([](auto weights) { return kIsInt4<decltype(weights)>; }, product.weights);
   });
@@ -178,7 +177,7 @@ inline void FloatMatmul(const float* x, const std::vector<Product>& products, co
     const auto multiply = [&](const auto& weights) {
       using Weights = std::decay_t<decltype(weights)>;
       if constexpr (!std::is_same_v<Weights, Bf16Pairs> && !std::is_same_v<Weights, Int8Quads> &&
-                    !kTakesBytes<Weights>) {
+                    !kTakesBytes<Weights> && !std::is_same_v<Weights, ShortPairs>) {
         Multiply(inputs, weights, product, panels...);
       }
     };
@@ -189,16 +188,17 @@ inline void FloatMatmul(const float* x, const std::vector<Product>& products, co
 // Each out[rows, width]: every group's rows of x times its own weights; then zeros.
 inline void GroupedMatmul(const float* x, const std::vector<Product>& products,
                           const Groups& groups, int64_t depth) {
-  std::vector<Product> pairs, quads, bytes, others;
+  std::vector<Product> pairs, quads, shorts, bytes, others;
   for (const Product& product : products) {
     float* const out = product.out;
     std::fill(out + groups.Live() * product.width, out + groups.rows * product.width, 0.0f);
     const bool takes_bytes =
         std::visit([](auto weights) { return kTakesBytes<decltype(weights)>; }, product.weights);
-    (std::holds_alternative<Bf16Pairs>(product.weights)   ? pairs
-     : std::holds_alternative<Int8Quads>(product.weights) ? quads
-     : takes_bytes                                        ? bytes
-                                                          : others)
+    (std::holds_alternative<Bf16Pairs>(product.weights)    ? pairs
+     : std::holds_alternative<Int8Quads>(product.weights)  ? quads
+     : std::holds_alternative<ShortPairs>(product.weights) ? shorts
+     : takes_bytes                                         ? bytes
+                                                           : others)
         .push_back(product);
   }
 #ifdef MAXTEXT_AMX
@@ -207,6 +207,7 @@ inline void GroupedMatmul(const float* x, const std::vector<Product>& products,
 #ifdef MAXTEXT_VNNI
   WordMatmul<Int8Digits>(x, quads, groups, depth);
 #endif
+  ShortMatmul(x, shorts, groups, depth);
   ByteMatmul(x, bytes, groups, depth);
   FloatMatmul(x, others, groups, depth);
 }

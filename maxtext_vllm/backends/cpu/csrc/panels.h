@@ -48,6 +48,12 @@ struct Int8Quads {
   Scales scales;
 };
 
+// A word holds two rows of a column as int16s, with a scale for each column.
+struct ShortPairs {
+  const uint32_t* words;
+  const float* scales;
+};
+
 // Integers for inputs in 8 bits, which are rounded in blocks.
 template <int kBits, bool kHasZeros = false>
 struct ByteCodes {
@@ -61,7 +67,7 @@ struct ByteCodes {
 struct Product {
   std::variant<const uint32_t*, const Half*, const float*, Coded<int8_t>, Coded<int8_t, true>,
                Coded<Fp8>, Coded<Int4s>, Coded<Int4s, true>, Coded<Fp4s>, Bf16Pairs, Int8Quads,
-               ByteCodes<8>, ByteCodes<4>, ByteCodes<4, true>>
+               ByteCodes<8>, ByteCodes<4>, ByteCodes<4, true>, ShortPairs>
       weights;
   int64_t width;
   float* out;
