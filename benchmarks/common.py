@@ -3,6 +3,7 @@
 import os
 import platform
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -25,6 +26,15 @@ def downloaded(model: str) -> Path:
     names = _FILES + _PROCESSOR_FILES * (model == VISION_MODEL)
     paths = [try_to_load_from_cache(model, name) or hf_hub_download(model, name) for name in names]
     return Path(paths[0]).parent
+
+
+def mkl_at_full_speed(folder: Path) -> str:
+    """Builds a library to load before torch, whose MKL takes twice as long on AMD's processors."""
+    library = str(folder / "mkl.so")
+    source = "".join(f"int mkl_serv_{name}_cpu_true() {{ return 1; }}" for name in ("intel", "get"))
+    command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
+    subprocess.run(command, input=source, text=True, check=True)
+    return library
 
 
 def timed(work: Callable[[], object]) -> float:

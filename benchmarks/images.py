@@ -1,13 +1,14 @@
 """SmolVLM on new images: the time to the first token, and a batch's rate.
 
 Each side gets the same drawings, and does its own preprocessing within the time. We run through
-vLLM with default flags, in float32, and llama.cpp as `llama-server` in f16. transformers runs both
+vLLM with default flags, and llama.cpp as `llama-server` in f16. transformers runs both
 in float32 and in its default, bfloat16.
 """
 
 import argparse
 import base64
 import contextlib
+import ctypes
 import io
 import itertools
 import json
@@ -16,6 +17,7 @@ import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
@@ -27,7 +29,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from benchmarks import llama_cpp
-from benchmarks.common import VISION_MODEL, downloaded, report, spread, timed
+from benchmarks.common import VISION_MODEL, downloaded, mkl_at_full_speed, report, spread, timed
 from maxtext_vllm.utils import host
 
 QUESTION = "Describe this image."
@@ -138,6 +140,8 @@ def main() -> None:
         return {name: timed(lambda run=run: run(images, tokens)) for name, run in engines.items()}
 
     with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        ctypes.CDLL(mkl_at_full_speed(folder), ctypes.RTLD_GLOBAL)
         engines = {"Ours": ours()}
         engines |= {f"transformers {d}": with_transformers(d) for d in ("float32", "bfloat16")}
         if args.llama_cpp:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.common import MODELS, downloaded, report
+from benchmarks.common import MODELS, downloaded, mkl_at_full_speed, report
 from benchmarks.trainers import LEARNING_RATE, PROMPTS, STEPS, TRAINERS, Run
 
 _THINGS = "a river, a bicycle, a volcano, bread, a library, the moon, a violin, rain".split(", ")
@@ -84,12 +84,7 @@ def prompts_of(workload: Workload, count: int, seed: int) -> list[str]:
 
 
 def for_trl(trl: Path, folder: Path) -> dict[str, str]:
-    """On AMD processors, torch's MKL multiplies at half speed unless it takes them for Intel's."""
-    library = folder / "mkl.so"
-    source = "".join(f"int mkl_serv_{name}_cpu_true() {{ return 1; }}" for name in ("intel", "get"))
-    command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", str(library)]
-    subprocess.run(command, input=source, text=True, check=True)
-    return {"PYTHONPATH": str(trl), "LD_PRELOAD": str(library)}
+    return {"PYTHONPATH": str(trl), "LD_PRELOAD": mkl_at_full_speed(folder)}
 
 
 def measure(trainer: str, run: Run, trl: Path | None) -> dict[str, Any]:
