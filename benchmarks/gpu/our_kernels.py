@@ -90,20 +90,35 @@ def _measure(backend: GpuBackend, case: cases.Case) -> cases.Measured:
     if backend.gpu.interpret:
         return np.nan, result
     count = cases.copies(sum(each.nbytes for each in jax.tree.leaves(operands)))
-    sets = [jax.tree.map(jnp.copy, operands) for _ in range(count)]
-    program = jax.jit(
-        functools.partial(in_a_row, function), compiler_options=backend.compiler_options(False)
-    )
-    work = {"calls": lambda: jax.block_until_ready([program(sets) for _ in range(5)])}
-    return median_times(work, 5)["calls"] / (5 * cases.CALLS), result
+    sets = [jax.tree.map(_copy_of_data, operands) for _ in range(count)]
+    calls = functools.partial(in_a_row, function)
+    shapes = jax.eval_shape(calls, operands, sets, None)
+    results = jax.tree.map(jnp.zeros_like, shapes)
+    options = backend.compiler_options(False)
+    program = jax.jit(calls, donate_argnums=2, keep_unused=True, compiler_options=options)
+
+    def five_times() -> None:
+        for _ in range(5):
+            results[:] = program(operands, sets, results)
+        jax.block_until_ready(results)
+
+    return median_times({"calls": five_times}, 5)["calls"] / (5 * cases.CALLS), result
 
 
-def in_a_row(function: Callable[..., Any], sets: list[Any]) -> list[Any]:
-    """Calls `function` again and again. The barriers keep XLA from merging the calls."""
+def _copy_of_data(array: jax.Array) -> jax.Array | None:
+    """Indices are not copied. So a plan is made once for all calls, as for all layers of a step."""
+    return None if array.dtype == jnp.int32 else jnp.copy(array)
+
+
+def in_a_row(function: Callable[..., Any], operands: Any, sets: list[Any], _: Any) -> list[Any]:
+    """Calls `function` again and again. The barriers keep XLA from merging the calls.
+
+    The last argument gives its buffers to the results. New ones would mean a new graph.
+    """
     results: list[Any] = [None]
     for index in range(cases.CALLS):
-        operands, results[-1] = jax.lax.optimization_barrier((sets[index % len(sets)], results[-1]))
-        results.append(function(*operands))
+        data, results[-1] = jax.lax.optimization_barrier((sets[index % len(sets)], results[-1]))
+        results.append(function(*jax.tree.map(lambda a, b: a if b is None else b, operands, data)))
     return results
 
 

@@ -19,7 +19,7 @@ from maxtext_vllm.backends.xla.attention import (
     XlaAttention,
 )
 from maxtext_vllm.backends.xla.dense_attention import dense_attention
-from maxtext_vllm.backends.xla.elementwise import rms_norm
+from maxtext_vllm.backends.xla.elementwise import rms_norm, sum_of_terms
 from maxtext_vllm.backends.xla.heads import Heads
 from maxtext_vllm.backends.xla.latent import LatentHeads, UpKernel
 from maxtext_vllm.backends.xla.recurrence import XlaRecurrence
@@ -120,8 +120,13 @@ class Backend:
     def add_and_norm(
         self, norm: Norm, x: Array, update: Array, scale: Array
     ) -> tuple[Array, Array]:
-        """Returns `x + update`, and its RMS norm."""
-        return x + update, rms_norm(norm, x + update, scale)
+        """Returns `x + update`, and its RMS norm. `update` is what `terms_of` gave."""
+        total = x + (sum_of_terms(update, x.dtype) if update.ndim > x.ndim else update)
+        return total, rms_norm(norm, total, scale)
+
+    def terms_of(self, update: Array) -> Array:
+        """Returns `update`, or else `[tokens, terms, embed]` if its sum can be left to the norm."""
+        return update
 
     def paged_attention(
         self, config: AttentionConfig, dtype: jnp.dtype, page_size: int, quantized: EightBit | None

@@ -20,13 +20,32 @@ from maxtext_vllm.model.batch import ForwardBatch
 
 
 @functools.cache
-def add_and_norm(check: SelfCheck, norm: Norm, size: int) -> None:
-    operands = *check.random(0, 2, 8, size), check.random(1, size).astype(np.float32)
+def add_and_norm(check: SelfCheck, norm: Norm, shape: tuple[int, ...]) -> None:
+    """`shape` is that of a token's update."""
+    size = shape[-1]
+    scale = check.random(2, size).astype(np.float32)
+    operands = check.random(0, 8, size), check.random(1, 8, *shape), scale
     ours, plain = (
         check.run(functools.partial(backend.add_and_norm, norm), *operands)
         for backend in (check.backend, check.plain)
     )
     check.require_close("norm", ours, plain)
+
+
+@functools.cache
+def split_product(check: SelfCheck) -> None:
+    sample = Sample(None, 1030, 72)
+
+    def product(backend: Backend, x: Any, kernel: Any) -> Any:
+        terms = backend.terms_of(backend.matmul(x, kernel))
+        return terms.reshape(len(x), -1, sample.width).sum(axis=1)
+
+    operands = sample.inputs(check, 8), sample.values(check)
+    ours, plain = (
+        check.run(functools.partial(product, each), *operands)
+        for each in (check.backend, check.plain)
+    )
+    check.require_close("split product", ours, plain)
 
 
 @functools.cache
@@ -102,17 +121,18 @@ def latent_prefill(check: SelfCheck, config: AttentionConfig, kernel: PagedAtten
 
 @functools.cache
 def route(check: SelfCheck, config: MoeConfig) -> None:
-    logits = check.random(0, 8, config.experts)
+    """Each token picks one row of the router's matrix, so that no rounding reorders its experts."""
+    x, kernel = np.eye(1024, dtype=check.dtype)[::128], check.random(0, 1024, config.experts)
     has_bias = config.selection_bias or config.expert.bias
     bias = check.random(1, config.experts) / 4 if has_bias else None
 
     def by_expert(backend: Backend) -> Any:
-        def weights(logits: Any, bias: Any) -> Any:
-            routing = backend.route(config, logits, bias)
+        def weights(x: Any, kernel: Any, bias: Any) -> Any:
+            routing = backend.route(config, backend.matmul(x, kernel, in_float32=True), bias)
             chosen = routing.experts[..., None] == jnp.arange(config.experts)
             return (chosen * routing.weights[..., None]).sum(axis=1)
 
-        return check.run(weights, logits, bias)
+        return check.run(weights, x, kernel, bias)
 
     check.require_close("routing", by_expert(check.backend), by_expert(check.plain))
 

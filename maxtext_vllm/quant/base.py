@@ -130,7 +130,7 @@ def _write_columns(
 
 
 def split_columns(y: Array, widths: Sequence[int]) -> Sequence[Array]:
-    return jax.lax.split(y, widths, axis=y.ndim - 1)
+    return jax.lax.split(y, widths, axis=y.ndim - 1) if len(widths) > 1 else [y]
 
 
 def put_part(parts: tuple[Any, ...] | None, part: Any, index: int, count: int) -> tuple[Any, ...]:

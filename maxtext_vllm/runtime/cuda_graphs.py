@@ -4,7 +4,6 @@ The host rewrites each launch of a graph whose buffers have moved. A step's inpu
 new arrays, and XLA also uses outputs as scratch space, so the layers are kept away from both.
 """
 
-import itertools
 import os
 
 import jax
@@ -23,18 +22,15 @@ def options(devices: int) -> dict[str, str]:
     return {_RECORDED: f"{_BY_DEFAULT},COLLECTIVES"}
 
 
-def copied_in[T](integers: T, mesh: Mesh) -> T:
-    """Returns the same int32 arrays, read from one copy among each device's temporaries."""
-    arrays, tree = jax.tree.flatten(integers)
-    ends = list(itertools.accumulate(array.size for array in arrays[:-1]))
+def copied_in(integers: Array, mesh: Mesh) -> Array:
+    """Returns the same numbers, among each device's temporaries. XLA would drop a plain copy."""
 
     @jax.shard_map(mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec())
-    def through_one(arrays: list[Array]) -> list[Array]:
-        joined = jax.lax.optimization_barrier(jnp.concatenate([each.ravel() for each in arrays]))
-        return list(map(jnp.reshape, jnp.split(joined, ends), (each.shape for each in arrays)))
+    def through_longer(own: Array) -> Array:
+        longer: Array = jax.lax.optimization_barrier(jnp.pad(own, (0, 1)))
+        return longer[:-1]
 
-    copies: T = jax.tree.unflatten(tree, through_one(arrays))
-    return copies
+    return through_longer(integers)
 
 
 def reserved(x: Array, rows: int) -> tuple[Array, Array, Array]:

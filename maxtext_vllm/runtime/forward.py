@@ -23,6 +23,7 @@ from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.model.vision.merging import by_pair, merged
 from maxtext_vllm.runtime import cuda_graphs
 from maxtext_vllm.runtime.batching import Rewinds, StepInputs, placeholder
+from maxtext_vllm.runtime.joined import Joined
 from maxtext_vllm.runtime.kv_cache.cache_layout import Route
 from maxtext_vllm.runtime.paged_layer import Activations, with_weights
 from maxtext_vllm.runtime.sharding_plan import ShardingPlan
@@ -290,11 +291,12 @@ def _whole_program(
         caches: Sequence[KVPages],
         tables: Array,
         last_tokens: Array,
-        inputs: StepInputs,
+        joined: Joined[StepInputs],
     ) -> ForwardOutput:
         if replayed:
-            batch, rows = cuda_graphs.copied_in((inputs.batch, inputs.table_rows), plan.mesh)
-            inputs = inputs._replace(batch=batch, table_rows=rows)
+            copy = cuda_graphs.copied_in(joined.integers, plan.mesh)
+            joined = dataclasses.replace(joined, integers=copy)
+        inputs = joined.apart()
         x, batches, layer_inputs, tables = embed(outer, tables, last_tokens, inputs)
         if replayed:
             x, *room = cuda_graphs.reserved(x, len(inputs.logits_indices))

@@ -24,6 +24,7 @@ from maxtext_vllm.runtime import batching
 from maxtext_vllm.runtime.attention_groups import AttentionGroups
 from maxtext_vllm.runtime.batching import Buckets, SequenceChunk, StepInputs, padded
 from maxtext_vllm.runtime.forward import Experts, ForwardPrograms, Stage
+from maxtext_vllm.runtime.joined import Joined
 from maxtext_vllm.runtime.kv_cache.block_tables import BlockTables
 from maxtext_vllm.runtime.kv_cache.cache_layout import CacheLayout, CachePlanner
 from maxtext_vllm.runtime.kv_cache.pools import KVCache
@@ -358,13 +359,13 @@ class ModelRunner:
         weights = self.layer_weights(inputs)
         cache = self.kv_cache
         cache.ensure_allocated()
-        arguments = self.block_tables.take(), self.sampler.last_tokens, inputs
+        arguments = self.block_tables.take(), self.sampler.last_tokens
         if stages is None:
-            output = self.programs.whole(outer, weights, cache.pools, *arguments)
+            output = self.programs.whole(outer, weights, cache.pools, *arguments, Joined.of(inputs))
             cache.pools = output.caches
             self.block_tables.give_back(output.block_tables)
             return PassOutput(output.hidden, output.selected, output.experts, output.taps)
-        x, batches, layer_inputs, tables = self.programs.embed(outer, *arguments)
+        x, batches, layer_inputs, tables = self.programs.embed(outer, *arguments, inputs)
         experts: Experts = []
         taps = [x] * self.limits.taps.count(0)
         for stage in stages:

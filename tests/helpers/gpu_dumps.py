@@ -17,7 +17,7 @@ def moving_launches(folder):
     moving = {
         (name, "")
         for name, (opcode, _, rest) in instructions.items()
-        if opcode == "parameter" and re.search(r'op_name="(inputs|last_tokens)', rest)
+        if opcode == "parameter" and re.search(r'op_name="(joined|last_tokens)', rest)
     }
     for allocation in text("buffer-assignment.txt").split("allocation ")[1:]:
         header = allocation.partition("\n")[0]

@@ -55,7 +55,7 @@ class Shape:
     @property
     def merged_rows(self) -> int:
         """Returns how many of a tile's rows one program merges."""
-        return max(self.tiling.rows // 8, 4)
+        return 1 if self.tiling.rows <= 16 else self.tiling.rows // 8
 
 
 def key_segments(config: AttentionConfig) -> list[tuple[int, int]]:

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from maxtext_vllm.backends import fused_checks, self_check
 from maxtext_vllm.backends.base import GPU_SETTING, Backend
 from maxtext_vllm.backends.flash import attend_with
-from maxtext_vllm.backends.gpu import experts, products, trials
+from maxtext_vllm.backends.gpu import experts, products, terms, trials
 from maxtext_vllm.backends.gpu.attention import GpuAttention
 from maxtext_vllm.backends.gpu.device import Gpu
 from maxtext_vllm.backends.gpu.flash_attention import flash_attention
@@ -53,6 +53,7 @@ their own, and plain XLA where there is none."""
 # Each is a program to compile. Up to 128 tokens a step only waits for its weights.
 _TOKEN_BUCKETS = 8, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192
 _SMALL_MATRIX = 2**22  # Its product takes no longer than a launch. cuBLAS keeps the larger ones.
+_SPLIT_TOKENS = 32  # Up to so many, our split product beats cuBLAS, where a kernel adds its terms.
 _QUANTIZED = "quantized products"
 
 
@@ -148,9 +149,20 @@ class GpuBackend(Backend):
         return self._triton(
             "the residual and its norm",
             x.dtype,
-            lambda check: fused_checks.add_and_norm(check, norm, x.shape[1]),
+            lambda check: fused_checks.add_and_norm(check, norm, update.shape[1:]),
             functools.partial(add_and_norm, self.gpu, norm, x, update, scale),
             functools.partial(super().add_and_norm, norm, x, update, scale),
+        )
+
+    def terms_of(self, update: Array) -> Array:
+        if (source := terms.source_of(update)) is None:
+            return update
+        return self._triton(
+            "split products",
+            jnp.dtype(jnp.bfloat16),
+            fused_checks.split_product,
+            source,
+            lambda: update,
         )
 
     def paged_attention(
@@ -244,9 +256,15 @@ class GpuBackend(Backend):
         )
 
     def matmul(self, x: Array, kernel: Array, *, in_float32: bool = False) -> Array:
-        if in_float32 or x.dtype == jnp.float32:
+        if x.dtype == jnp.float32:
             return super().matmul(x, kernel)
-        return x @ kernel  # cuBLAS accumulates in float32, and writes half the bytes.
+        # cuBLAS accumulates in float32, and can write half the bytes.
+        y = super().matmul(x, kernel) if in_float32 else x @ kernel
+        if x.ndim == 2 and len(x) <= _SPLIT_TOKENS and products.splits(self.gpu, x, kernel) > 1:
+            terms.remembered(
+                y, functools.partial(products.split_matmul, self.gpu, x, kernel, y.dtype)
+            )
+        return y
 
     def gated_matmul(
         self, x: Array, matrices: ServingMatrix, activation: Activation, num_tokens: Array | None
@@ -313,7 +331,7 @@ class GpuBackend(Backend):
             "routing",
             logits.dtype,
             lambda check: fused_checks.route(check, config),
-            functools.partial(routing.route, self.gpu, config, logits, bias),
+            lambda: routing.route(self.gpu, config, self.terms_of(logits), bias),
             functools.partial(super().route, config, logits, bias),
         )
 

@@ -5,9 +5,11 @@ import functools
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from maxtext_vllm.backends.gpu import terms
 from maxtext_vllm.backends.gpu.device import Gpu
 from maxtext_vllm.backends.gpu.kernels.product import Finish, Rows
 from maxtext_vllm.backends.gpu.products import Matrices, by_group, matrices_of
+from maxtext_vllm.backends.xla.elementwise import sum_of_terms
 from maxtext_vllm.backends.xla.experts import ExpertShard, ExpertWeights, Routed
 from maxtext_vllm.model.architecture import MoeConfig
 
@@ -52,11 +54,13 @@ def mix(
         activation=config.expert.activation,
         pairs_per_input=config.top_k,
     )
-    y = multiply(hidden, matrices[1], finish=Finish(None if early else routing_weights))
-    served = shard.serves(experts, num_tokens)[..., None]  # The other pairs were never written.
-    outputs = jnp.where(served, y.reshape(*experts.shape, -1), 0).astype(jnp.float32)
-    # XLA fuses these additions into the next norm, and would launch a reduction by itself.
-    return functools.reduce(jnp.add, jnp.unstack(outputs, axis=1))
+    finish = Finish(None if early else routing_weights)
+    y = multiply(hidden, matrices[1], finish=finish, fills=rows.order is None)
+    y = y.reshape(*experts.shape, -1)
+    if rows.order is not None:  # The other pairs were never written.
+        y = jnp.where(shard.serves(experts, num_tokens)[..., None], y, 0)
+        return sum_of_terms(y, x.dtype)
+    return terms.summed(y, x.dtype)
 
 
 def sort_by_group(groups: Int[Array, " rows"], count: int) -> tuple[Array, Array, Array]:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from maxtext_vllm.backends.gpu import terms
 from maxtext_vllm.backends.gpu.device import Gpu, Launch, tile_size
 from maxtext_vllm.backends.gpu.kernels import codes
 from maxtext_vllm.backends.gpu.kernels.codes import TiledMatrix
@@ -21,9 +22,9 @@ from maxtext_vllm.backends.gpu.kernels.product import (
     kernels_gradient,
     product,
 )
+from maxtext_vllm.backends.gpu.kernels.rounding import rounded_input
 from maxtext_vllm.model.architecture import Activation, ClampedSwiglu
 from maxtext_vllm.quant.base import ServingMatrix
-from maxtext_vllm.quant.eight_bit import rounded_input
 from maxtext_vllm.quant.unquantized import UnquantizedLinearMethod
 from maxtext_vllm.utils.integers import cdiv, next_power_of_2
 
@@ -31,7 +32,8 @@ type Matrices = Float[Array, "*groups depth width"] | TiledMatrix
 
 _LEAST_ROWS = 8
 _SHORT_TILE = 32  # Up to so many rows, a product waits for its weights.
-_LEAST_STEPS = 4  # In a split.
+_LEAST_STEPS = 2  # In a split.
+_MOST_SPLITS = 8
 _BAND = 8
 _NO_FINISH = Finish()
 
@@ -52,13 +54,17 @@ def matmul(
     activation: Activation | None = None,
 ) -> Float[Array, "rows width"]:
     """Multiplies by one matrix. With an `activation`, that is a gate and its partner."""
+    return terms.summed(split_matmul(gpu, x, matrix, dtype, activation), dtype)
+
+
+def split_matmul(
+    gpu: Gpu, x: Array, matrix: Matrices, dtype: jnp.dtype, activation: Activation | None = None
+) -> terms.Terms:
     tiled, launch = _tiling(gpu, x.dtype, matrix, len(x), activation)
     count = 1 if activation else splits(gpu, x, matrix)
     tiled = dataclasses.replace(tiled, splits=count, band=_BAND)
     launch = launch._replace(programs=cdiv(len(x), tiled.tile_rows) * _blocks(tiled) * count)
-    parts = _run(gpu, tiled, launch, x, matrix, Rows(len(x)), dtype if count == 1 else jnp.float32)
-    # XLA fuses these additions into whatever follows, and would launch a reduction by itself.
-    return functools.reduce(jnp.add, jnp.unstack(parts)).astype(dtype)
+    return _run(gpu, tiled, launch, x, matrix, Rows(len(x)), dtype if count == 1 else jnp.float32)
 
 
 def splits(gpu: Gpu, x: Array, matrix: Matrices) -> int:
@@ -66,7 +72,9 @@ def splits(gpu: Gpu, x: Array, matrix: Matrices) -> int:
     tiled, _ = _tiling(gpu, x.dtype, matrix, len(x))
     programs = cdiv(len(x), tiled.tile_rows) * _blocks(tiled)
     room = (2 if tiled.tile_rows <= _SHORT_TILE else 1) * gpu.multiprocessors
-    return max(min(room // programs, cdiv(tiled.depth, tiled.step) // _LEAST_STEPS), 1)
+    steps = cdiv(tiled.depth, tiled.step)
+    most = max(min(room // programs, steps // _LEAST_STEPS, _MOST_SPLITS), 1)
+    return cdiv(steps, cdiv(steps, most))
 
 
 def _blocks(tiled: Product) -> int:
@@ -96,11 +104,12 @@ def by_group(
     tiled = dataclasses.replace(tiled, padded_top_k=next_power_of_2(top_k), **options)
     blocks = _blocks(tiled)
     if rows.experts is None:
+        tiled = dataclasses.replace(tiled, short_rows=_SHORT_TILE * (tiled.tile_rows == 128))
         programs = min(rows.count // tiled.tile_rows + groups + 1, rows.count) * blocks
     else:
         programs = min(rows.count * blocks, 4 * gpu.multiprocessors)
     launch = launch._replace(programs=programs)
-    return _run(gpu, tiled, launch, x, matrices, rows, x.dtype, finish)[0]
+    return _run(gpu, tiled, launch, x, matrices, rows, x.dtype, finish)[:, 0]
 
 
 def _tiling(
@@ -124,13 +133,11 @@ def _tiling(
         tile_rows = min(tile_rows, _SHORT_TILE)
         columns, step, launch = 32, 32, Launch(0, warps=4, stages=2)
     elif tile_rows <= _SHORT_TILE:
-        # A step's bookkeeping is the same for 4 bits as for 16, so it must cover more weights.
-        narrow = isinstance(matrices, TiledMatrix) and not matrices.input_block
-        columns, step, launch = (
-            128 if narrow else 64,
-            128,
-            Launch(0, 4, 4, 168 if tile_rows <= 16 else None),
-        )
+        # Wide tiles read longer runs of memory, but a small matrix would have too few of them.
+        is_small = not (coded or groups) and width <= 1024
+        columns = (64 if activation else 32) if is_small else 128
+        step = 128 if is_small else 64
+        launch = Launch(0, 4, 4 if coded else 6, 168 if tile_rows <= 16 else None)
     elif tile_rows == 64:
         columns, step, launch = 128, 64, Launch(0, warps=8 if coded else 4, stages=4)
     else:
@@ -189,15 +196,15 @@ def _run(
     rows: Rows,
     dtype: Any,
     finish: Finish = _NO_FINISH,
-) -> Float[Array, "splits rows width"]:
+) -> Float[Array, "rows splits width"]:
     x_scales = None
     if isinstance(matrices, TiledMatrix):
         weights = Weights(matrices.codes, matrices.scales, matrices.zeros, matrices.row_groups)
         if matrices.input_block:
-            x, x_scales = rounded_input(x, matrices.code, tiled.depth // tiled.input_blocks)
+            x, x_scales = rounded_input(gpu, x, matrices.code, tiled.depth // tiled.input_blocks)
     else:
         weights = Weights(matrices.astype(x.dtype))
-    result = jax.ShapeDtypeStruct((tiled.splits, rows.count, tiled.width), dtype)
+    result = jax.ShapeDtypeStruct((rows.count, tiled.splits, tiled.width), dtype)
     inputs = x, x_scales, weights, rows, finish
     y: Array = gpu.run(product, tiled, launch, inputs, results=(result,))[0]
     return y

@@ -1,5 +1,7 @@
 """Normalization and gated activations, in float32. XLA fuses them with their neighbours."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -49,3 +51,8 @@ def gated(activation: Activation, gate: Array, up: Array) -> Array:
     if isinstance(activation, ClampedSwiglu):
         up = jnp.clip(up, -activation.limit, activation.limit) + 1
     return activated(activation, gate) * up
+
+
+def sum_of_terms(x: Float[Array, "rows terms width"], dtype: jnp.dtype) -> Array:
+    """Adds term by term, which XLA fuses into what follows. A reduction would be a launch."""
+    return functools.reduce(jnp.add, jnp.unstack(x.astype(jnp.float32), axis=1)).astype(dtype)

@@ -7,6 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from maxtext_vllm.backends.paged import KVPages
+from maxtext_vllm.backends.xla.elementwise import sum_of_terms
 from maxtext_vllm.model.architecture import DeltaNetConfig, LayerConfig, MlpConfig
 from maxtext_vllm.model.layers.attention import Attention, LatentAttention
 from maxtext_vllm.model.layers.context import ForwardContext
@@ -23,11 +24,19 @@ class Carry(NamedTuple):
     hidden: Float[Array, "*tokens embed"]
     layer_input: Float[Array, "*tokens width"] | None = None
     """For this block alone: its own embedding of each token, or features of a draft or an image."""
-    update: Float[Array, "*tokens embed"] | None = None
-    """What is still to be added to `hidden`, so that the next block's norm can do it."""
+    update: Array | None = None
+    """What is still to be added to `hidden`, so that the next block's norm can do it.
+
+    It may be in terms, as `Backend.terms_of` gives them.
+    """
 
     def total(self) -> Array:
-        return self.hidden if self.update is None else self.hidden + self.update
+        if self.update is None:
+            return self.hidden
+        in_terms = self.update.ndim > self.hidden.ndim
+        return self.hidden + (
+            sum_of_terms(self.update, self.hidden.dtype) if in_terms else self.update
+        )
 
 
 class Block(nnx.Module):
@@ -62,9 +71,8 @@ class Block(nnx.Module):
     ) -> tuple[Array, Array]:
         norm = getattr(self, name) if name else None
         if isinstance(norm, RMSNorm) and carry.update is not None and context.fuses_residual:
-            return context.backend.add_and_norm(
-                norm.config, carry.hidden, carry.update, norm.scale[...]
-            )
+            update = context.backend.terms_of(carry.update)
+            return context.backend.add_and_norm(norm.config, carry.hidden, update, norm.scale[...])
         x = carry.total()
         return x, self._norm(name, x)
 
@@ -86,7 +94,9 @@ class Block(nnx.Module):
         """
         if carry.layer_input is not None and not layer.draft_head:
             return Carry(carry.total() + carry.layer_input)
-        return carry._replace(layer_input=None) if context.fuses_residual else Carry(carry.total())
+        if carry.update is None or not context.fuses_residual:
+            return Carry(carry.total())
+        return Carry(carry.hidden, update=context.backend.terms_of(carry.update))
 
 
 class Nested(nnx.Module):

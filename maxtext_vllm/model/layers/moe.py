@@ -9,7 +9,6 @@ from jaxtyping import Array, Float
 
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.xla.experts import ExpertShard, ExpertWeights, Routed, Routing
-from maxtext_vllm.backends.xla.matmul import matmul
 from maxtext_vllm.model.architecture import MoeConfig
 from maxtext_vllm.model.layers.context import ForwardContext
 from maxtext_vllm.model.layers.linear import Matrices
@@ -28,7 +27,7 @@ class Router(nnx.Module):
 
     def __call__(self, x: Float[Array, "tokens embed"], context: ForwardContext) -> Routing:
         has_bias = self.config.selection_bias or self.config.expert.bias
-        logits = matmul(x, self.kernel[...])
+        logits = context.backend.matmul(x, self.kernel[...], in_float32=True)
         return context.route(self.config, logits, self.bias[...] if has_bias else None)
 
 

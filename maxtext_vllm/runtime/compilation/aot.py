@@ -11,6 +11,7 @@ import numpy as np
 
 from maxtext_vllm.runtime.batching import StepInputs, padded
 from maxtext_vllm.runtime.drafts import acceptance, head_features
+from maxtext_vllm.runtime.joined import Joined
 from maxtext_vllm.runtime.model_runner import ModelRunner, PassOutput
 from maxtext_vllm.runtime.sampling.sampling_ops import Logits
 from maxtext_vllm.utils import host
@@ -26,7 +27,9 @@ def trace_forward(
     caches = runner.kv_cache.pools or runner.kv_cache.shapes(num_pages)
     tables = _replicated(runner, runner.block_tables.shape, jnp.int32)
     weights = runner.weights.outer, runner.layer_weights(inputs)
-    return runner.programs.whole.trace(*weights, caches, tables, _last_tokens(runner), inputs)
+    return runner.programs.whole.trace(
+        *weights, caches, tables, _last_tokens(runner), Joined.of(inputs)
+    )
 
 
 def trace_head(runner: ModelRunner, rows: int) -> Traced:

@@ -229,12 +229,13 @@ def merge_splits(
     first_row = tl.program_id(0) % pieces * c.merged_rows
     head = tl.program_id(0) // pieces % c.kv_heads
     index = tl.program_id(0) // (pieces * c.kv_heads)
+    # These loads come before the branch, so that they wait for memory together.
+    rows = first_row + tl.arange(0, c.merged_rows)
+    real, _, _, output_rows = _locate(merges.tiles, index, head, rows, c)
+    first_slot = tl.load(merges.first_slot + index)
+    num_slots = tl.load(merges.num_slots + index)
     left = tl.load(merges.tiles.num_rows + index) - tl.load(merges.tiles.first_row + index)
     if (index < tl.load(merges.total)) & (first_row < left):
-        rows = first_row + tl.arange(0, c.merged_rows)
-        real, _, _, output_rows = _locate(merges.tiles, index, head, rows, c)
-        first_slot = tl.load(merges.first_slot + index)
-        num_slots = tl.load(merges.num_slots + index)
         columns = tl.arange(0, c.padded_dim)[None, None, :]
         peak = tl.full((c.merged_rows,), MASKED, tl.float32)
         total = tl.zeros_like(peak)

@@ -14,7 +14,7 @@ import triton.language as tl
 from jaxtyping import Array
 
 from maxtext_vllm.backends.gpu.device import Gpu, Launch
-from maxtext_vllm.backends.gpu.kernels.tools import below, load_rows, store_rows
+from maxtext_vllm.backends.gpu.kernels.tools import below, load_rows, store_rounded, store_rows
 from maxtext_vllm.backends.paged import KVPages, slots_of_tokens
 from maxtext_vllm.backends.xla import rope
 from maxtext_vllm.backends.xla.heads import Heads, query_factors
@@ -207,16 +207,8 @@ def _store(
     x: tl.tensor,
     c: tl.constexpr,
 ) -> None:
-    """Stores heads, in 8 bits if the cache has scales. A NaN then goes to its head's scale."""
+    """Stores heads, in 8 bits if the cache has scales."""
     if page_scales is not None:
-        is_int8: tl.constexpr = pages.dtype.element_ty == tl.int8
-        broken = tl.max((x != x).to(tl.int32), 1) > 0
-        x = tl.where(x != x, 0.0, x)
-        scales = tl.div_rn(tl.max(tl.abs(x), 1), 127.0 if is_int8 else 448.0)
-        tl.store(page_scales + places, tl.where(broken, float("nan"), scales), real)
-        x = tl.div_rn(x, tl.where(scales > 0, scales, 1.0)[:, None])
-        if is_int8:  # Adding 1.5 * 2 ** 23 leaves the nearest integer in the last bits.
-            x = (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
-        else:
-            x = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-    store_rows(pages + places * c.dim, real, c.dim, x)
+        store_rounded(pages, page_scales, places, real, c.dim, x)
+    else:
+        store_rows(pages + places * c.dim, real, c.dim, x)

@@ -55,12 +55,14 @@ class Product:
     tile_rows: int
     tile_columns: int  # Of the matrix.
     step: int
-    splits: int = 1  # Each has a part of the steps, and a result of its own.
+    splits: int = 1  # Each has a part of the steps, and gives one term of the result.
+    short_rows: int = 0  # A group's last tile has only so many, if that is enough.
     band: int = 1  # So many tiles of rows go through the columns together, to share the cache.
     transposed: bool = False
     top_k: int = 1
     padded_top_k: int = 1
     pairs_per_input: int = 1
+    fills: bool = False  # Whether unsorted pairs that have no expert here get zeros.
     sides: int = 1  # With 2, the matrix is a gate and its partner, which `activation` joins.
     activation: str | None = None
     alpha: float = 0.0
@@ -89,7 +91,6 @@ def product(
     blocks: tl.constexpr = (c.width + stride - 1) // stride * c.splits
     arrays = x, x_scales, weights, finish, out
     item = tl.program_id(0)
-    within = tl.arange(0, c.tile_rows)
     if rows.experts is not None:
         _by_pair(arrays, rows, blocks, c)
     elif rows.sizes is not None:
@@ -101,19 +102,38 @@ def product(
         earlier = tl.cumsum(tiles, 0) <= item // blocks
         group = tl.sum(earlier.to(tl.int32))
         if group <= c.groups:
-            within += (item // blocks - tl.sum(tl.where(earlier, tiles, 0))) * c.tile_rows
-            real = within < tl.sum(tl.where(groups == group, sizes, 0))
-            pairs = tl.sum(tl.where(earlier, sizes, 0)) + within
-            if rows.order is not None:
-                pairs = tl.load(rows.order + pairs, real, 0)
-            _tile(arrays, rows.count, group, tl.where(real, pairs, 0), real, item % blocks, c)
+            done = (item // blocks - tl.sum(tl.where(earlier, tiles, 0))) * c.tile_rows
+            left = tl.sum(tl.where(groups == group, sizes, 0)) - done
+            start = tl.sum(tl.where(earlier, sizes, 0)) + done
+            if c.short_rows > 0 and left <= c.short_rows:
+                _sorted_tile(arrays, rows, group, start, left, item % blocks, c.short_rows, c)
+            else:
+                _sorted_tile(arrays, rows, group, start, left, item % blocks, c.tile_rows, c)
     else:
         first = item // (c.band * blocks) * c.band
         height = tl.minimum(tl.cdiv(rows.count, c.tile_rows) - first, c.band)
         place = item % (c.band * blocks)
-        within += (first + place % height) * c.tile_rows
+        within = (first + place % height) * c.tile_rows + tl.arange(0, c.tile_rows)
         real = within < rows.count
-        _tile(arrays, rows.count, item * 0, tl.where(real, within, 0), real, place // height, c)
+        _tile(arrays, item * 0, tl.where(real, within, 0), real, place // height, c)
+
+
+@triton.jit
+def _sorted_tile(
+    arrays: tl.tuple,
+    rows: Rows,
+    group: tl.tensor,
+    start: tl.tensor,
+    left: tl.tensor,
+    block: tl.tensor,
+    height: tl.constexpr,
+    c: tl.constexpr,
+) -> None:
+    real = tl.arange(0, height) < left
+    pairs = start + tl.arange(0, height)
+    if rows.order is not None:
+        pairs = tl.load(rows.order + pairs, real, 0)
+    _tile(arrays, group, tl.where(real, pairs, 0), real, block, c)
 
 
 @triton.jit
@@ -125,6 +145,15 @@ def _by_pair(arrays: tl.tuple, rows: Rows, blocks: tl.constexpr, c: tl.constexpr
     everyone = tokens * c.top_k + choices
     chosen = tl.load(rows.experts + everyone, (tokens < num_tokens) & (choices < c.top_k), -1)
     first_expert = tl.load(rows.first_expert)
+    if c.fills:  # By the last programs, which have the fewest tiles.
+        for pair in range(
+            tl.num_programs(0) - 1 - tl.program_id(0), rows.count, tl.num_programs(0)
+        ):
+            own = tl.load(rows.experts + pair) - first_expert
+            if (own < 0) | (own >= c.groups) | (pair >= num_tokens * c.top_k):
+                for start in range(0, c.width, 1024):
+                    columns = start + tl.arange(0, 1024)
+                    tl.store(arrays[4] + pair * c.width + columns, 0.0, columns < c.width)
     items = num_tokens * c.top_k * blocks
     for item in tl.range(tl.program_id(0), items, tl.num_programs(0), disable_licm=True):
         pair = item // blocks
@@ -133,20 +162,19 @@ def _by_pair(arrays: tl.tuple, rows: Rows, blocks: tl.constexpr, c: tl.constexpr
         group = expert - first_expert
         if (group >= 0) & (group < c.groups) & (tl.min(pairs) == pair):
             real = pairs < rows.count
-            _tile(arrays, rows.count, group, tl.where(real, pairs, pair), real, item % blocks, c)
+            _tile(arrays, group, tl.where(real, pairs, pair), real, item % blocks, c)
 
 
 @triton.jit
 def _tile(
     arrays: tl.tuple,
-    count: tl.tensor,
     group: tl.tensor,
     pairs: tl.tensor,
     real: tl.tensor,
     block: tl.tensor,
     c: tl.constexpr,
 ) -> None:
-    """Computes one tile. A row that is not `real` repeats some other, so loads need no mask."""
+    """Computes one tile. A row that is not `real` has some other's place, and is not read."""
     x, x_scales, weights, finish, out = arrays
     stride: tl.constexpr = c.tile_columns // c.sides
     stored_width: tl.constexpr = c.sides * c.width
@@ -164,12 +192,12 @@ def _tile(
     x += inputs[None, :] * c.depth
     if c.code is None:
         values = weights.matrices + matrix * (c.depth * stored_width)
-        y = _sum_floats(x, values, columns, in_width, first, end, stored_width, c)
+        y = _sum_floats(x, real, values, columns, in_width, first, end, stored_width, c)
     else:
         if x_scales is not None:
             x_scales += inputs * c.input_blocks
         columns = tl.where(in_width, columns, 0)
-        y = _sum_codes(x, x_scales, weights, matrix, columns, first, end, stored_width, c)
+        y = _sum_codes(x, real, x_scales, weights, matrix, columns, first, end, stored_width, c)
         y = tl.where(group < c.groups, y, 0.0)  # Padding's scales may be NaN.
 
     if finish.routing_weights is not None:
@@ -177,18 +205,19 @@ def _tile(
     own = start + tl.arange(0, stride)[:, None]
     mask = below(own, c.width, stride)
     if c.sides == 2:
-        y, up = y.reshape(2, stride, c.tile_rows).permute(1, 2, 0).split()
+        y, up = y.reshape(2, stride, real.shape[0]).permute(1, 2, 0).split()
         if finish.gate_bias is not None:
             y += tl.load(finish.gate_bias + matrix * c.width + own, mask, 0.0)
             up += tl.load(finish.up_bias + matrix * c.width + own, mask, 0.0)
         y = _gated(y, up, c)
-    places = (split * count + pairs).to(tl.int64)[None, :] * c.width + own
+    places = (pairs * c.splits + split).to(tl.int64)[None, :] * c.width + own
     tl.store(out + places, y.to(out.dtype.element_ty), mask & real[None, :])
 
 
 @triton.jit
 def _sum_floats(
     x: tl.tensor,
+    real: tl.tensor,
     values: tl.tensor,
     columns: tl.tensor,
     in_width: tl.tensor,
@@ -197,7 +226,7 @@ def _sum_floats(
     width: tl.constexpr,
     c: tl.constexpr,
 ) -> tl.tensor:
-    y = tl.zeros((c.tile_columns, c.tile_rows), tl.float32)
+    y = tl.zeros((c.tile_columns, real.shape[0]), tl.float32)
     for step in range(first, end):
         inner = step * c.step + tl.arange(0, c.step)
         in_depth = below(inner, c.depth, c.step)
@@ -206,13 +235,14 @@ def _sum_floats(
         else:
             places = columns[:, None] + inner[None, :] * width
         w = tl.load(values + places, in_width[:, None] & in_depth[None, :], 0.0)
-        y = dot(w, tl.load(x + inner[:, None], in_depth[:, None], 0.0), y)
+        y = dot(w, tl.load(x + inner[:, None], in_depth[:, None] & real[None, :], 0.0), y)
     return y
 
 
 @triton.jit
 def _sum_codes(
     x: tl.tensor,
+    real: tl.tensor,
     x_scales: "tl.tensor | None",
     weights: Weights,
     matrix: tl.tensor,
@@ -228,7 +258,7 @@ def _sum_codes(
     dtype: tl.constexpr = x.dtype.element_ty
     words = weights.matrices.to(tl.pointer_type(tl.uint16 if x_scales is None else dtype))
     words += (matrix * steps * width + columns[:, None]) * size + tl.arange(0, size)[None, :]
-    y = tl.zeros((c.tile_columns, c.tile_rows), tl.float32)
+    y = tl.zeros((c.tile_columns, real.shape[0]), tl.float32)
     sums = tl.zeros(y.shape, tl.int32 if dtype == tl.int8 else tl.float32)
     input_sums = y
     # A plain `range` would fetch ahead only what goes to the tensor cores.
@@ -238,7 +268,7 @@ def _sum_codes(
             start = step * c.step + part * size
             inner = start + tl.arange(0, size)
             in_depth = below(inner, c.depth, c.step)
-            xs = tl.load(x + inner[:, None], in_depth[:, None], 0.0)
+            xs = tl.load(x + inner[:, None], in_depth[:, None] & real[None, :], 0.0)
             if weights.row_groups is not None:
                 own = tl.load(weights.row_groups + matrix * c.depth + inner, in_depth, 0)[None, :]
             else:

@@ -9,6 +9,7 @@ import triton.language as tl
 from jaxtyping import Array
 
 from maxtext_vllm.backends.gpu.device import Gpu, Launch
+from maxtext_vllm.backends.gpu.kernels.tools import load_sum
 from maxtext_vllm.backends.xla.experts import Routing
 from maxtext_vllm.model.architecture import MoeConfig
 from maxtext_vllm.utils.integers import next_power_of_2
@@ -24,6 +25,7 @@ class _Router:
     padded_groups: int
     padded_size: int
     padded_top_k: int
+    terms: int
     kept_groups: int
     sigmoid: bool
     logit_bias: bool
@@ -33,6 +35,7 @@ class _Router:
 
 
 def route(gpu: Gpu, config: MoeConfig, logits: Array, bias: Array | None) -> Routing:
+    """`logits` may come as `Terms`."""
     groups = config.groups if config.topk_group < config.groups else 1
     size = config.experts // groups
     constants = _Router(
@@ -42,6 +45,7 @@ def route(gpu: Gpu, config: MoeConfig, logits: Array, bias: Array | None) -> Rou
         next_power_of_2(groups),
         next_power_of_2(size),
         next_power_of_2(config.top_k),
+        terms=logits.size // (len(logits) * config.experts),
         kept_groups=config.topk_group,
         sigmoid=config.scoring == "sigmoid",
         logit_bias=config.expert.bias,
@@ -68,7 +72,9 @@ def top_experts(
     members = tl.arange(0, c.padded_size)[None, :]
     ids = groups * c.size + members
     real = (groups < c.groups) & (members < c.size)
-    logits = tl.load(all_logits + token * (c.groups * c.size) + ids, real, float("-inf"))
+    count: tl.constexpr = c.groups * c.size
+    logits = load_sum(all_logits + token * (c.terms * count) + ids, real, c.terms, count)
+    logits = tl.where(real, logits, float("-inf"))
     if c.logit_bias:
         logits += tl.load(bias + ids, real, 0.0)
     if c.sigmoid:
@@ -87,7 +93,7 @@ def top_experts(
     chosen = tl.zeros_like(choices)
     picked = tl.zeros(choices.shape, tl.float32)
     for choice in tl.static_range(c.top_k):
-        best = tl.min(tl.where(keys == tl.max(keys), ids, c.groups * c.size))
+        best = tl.min(tl.where(keys == tl.max(keys), ids, count))
         is_best = real & (ids == best)
         chosen = tl.where(choices == choice, best, chosen)
         picked = tl.where(choices == choice, tl.sum(tl.where(is_best, scores, 0.0)), picked)

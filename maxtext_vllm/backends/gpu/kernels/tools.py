@@ -32,6 +32,40 @@ def store_rows(starts: tl.tensor, real: tl.tensor, size: tl.constexpr, rows: tl.
 
 
 @triton.jit
+def store_rounded(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    places: tl.tensor,
+    real: tl.tensor,
+    size: tl.constexpr,
+    rows: tl.tensor,
+) -> None:
+    """Stores rows in int8 or FP8, each with a scale. That is NaN for a row that is not finite."""
+    is_int8: tl.constexpr = codes.dtype.element_ty == tl.int8
+    finite = tl.abs(rows) < float("inf")
+    peaks = tl.max(tl.where(finite, tl.abs(rows), float("inf")), 1)
+    units = tl.div_rn(peaks, 127.0 if is_int8 else 448.0)
+    tl.store(scales + places, tl.where(peaks < float("inf"), units, float("nan")), real)
+    rows = tl.div_rn(tl.where(finite, rows, 0.0), tl.where(units > 0, units, 1.0)[:, None])
+    if is_int8:  # Adding 1.5 * 2 ** 23 leaves the nearest integer in the last bits.
+        stored = (rows + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    else:
+        stored = rows.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    store_rows(codes + places * size, real, size, stored)
+
+
+@triton.jit
+def load_sum(
+    starts: tl.tensor, real: tl.tensor, terms: tl.constexpr, apart: tl.constexpr
+) -> tl.tensor:
+    """Returns the float32 sum of so many terms, which lie `apart`."""
+    total = tl.load(starts, real, 0.0).to(tl.float32)
+    for term in tl.static_range(1, terms):
+        total += tl.load(starts + term * apart, real, 0.0).to(tl.float32)
+    return total
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: "tl.tensor | None" = None) -> tl.tensor:
     """Multiplies in full precision. By default Triton would round float32 to 19 bits."""
     return tl.dot(a, b, total, input_precision="ieee")
