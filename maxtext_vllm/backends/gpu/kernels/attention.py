@@ -175,21 +175,27 @@ def _absorb(
     last key.
     """
     queries, rest, table, cache, scales, head = operands
-    positions = block * c.keys + tl.arange(0, c.keys)
+    lanes = tl.arange(0, c.keys)
+    positions = block * c.keys + lanes
     if reach is not None:
         oldest = _first_visible(reach[0][:, None], c)
         visible = (positions[None, :] <= reach[3][:, None]) & (positions[None, :] >= oldest)
         # Other slots may hold NaN, so a key that no row sees is read from one that some do.
         positions = tl.minimum(tl.maximum(positions, reach[1]), reach[2])
+    columns = (positions.to(tl.uint32) // c.page_size).to(tl.int32)
+    offsets = (positions.to(tl.uint32) % c.page_size).to(tl.int32)
     if c.page_size % c.keys == 0:
-        pages = tl.load(table + block // (c.page_size // c.keys))
-    else:
-        pages = tl.load(table + positions // c.page_size)
-    slots = pages * c.page_size + positions % c.page_size
-    key_rows = slots.to(tl.int64) * (c.parts * c.kv_heads) + head
-    value_rows = key_rows + (c.parts - 1) * c.kv_heads
+        columns = block // (c.page_size // c.keys)
+    elif reach is None and c.keys % c.page_size == 0:  # Then most of an address never changes.
+        columns = block * (c.keys // c.page_size) + lanes // c.page_size
+        offsets = lanes % c.page_size
+    token_rows: tl.constexpr = c.parts * c.kv_heads
+    to_value: tl.constexpr = token_rows - c.kv_heads
+    pages, in_page = tl.load(table + columns).to(tl.int64), offsets * token_rows + head
+    key_rows = pages * (c.page_size * token_rows) + in_page
     everyone = tl.full((c.keys,), True, tl.int1)
-    starts = cache + key_rows * (c.dim + c.rest)
+    size: tl.constexpr = c.dim + c.rest
+    starts = cache + in_page * size + pages * (c.page_size * token_rows * size)
     keys = _widened(load_rows(starts, everyone, c.dim, c.padded_dim), queries.dtype)
     scores = dot(queries, keys.T)
     if c.rest > 0:
@@ -209,10 +215,12 @@ def _absorb(
     decay = tl.exp2(peak - new_peak)
     total = total * decay + tl.sum(weights, 1)
     if scales is not None:  # A latent value shares its key's scale, and so its NaN.
-        weights = tl.where(weights == 0, 0.0, weights * tl.load(scales + value_rows)[None, :])
+        weights = tl.where(
+            weights == 0, 0.0, weights * tl.load(scales + key_rows + to_value)[None, :]
+        )
     values = keys
     if c.parts > 1:
-        values = load_rows(cache + value_rows * c.dim, everyone, c.dim, c.padded_dim)
+        values = load_rows(starts + to_value * size, everyone, c.dim, c.padded_dim)
         values = _widened(values, queries.dtype)
     return new_peak, total, dot(weights.to(queries.dtype), values, weighted * decay[:, None])
 

@@ -2,7 +2,7 @@
 
 tokamax's backward pass visits every block below the diagonal, which in a packed row is mostly other
 sequences. Here a program owns a block of queries, or of keys, and is given a list of the blocks on
-the other side that it can meet.
+the other side that it can meet. Softmax is in base 2.
 """
 
 import dataclasses
@@ -16,7 +16,8 @@ import triton.language as tl
 from jaxtyping import Array, Bool
 
 from maxtext_vllm.backends.gpu.device import LEAST_SIDE, Gpu, Launch, tile_size
-from maxtext_vllm.backends.gpu.kernels.tools import MASKED, dot, load_rows, store_rows, tanh
+from maxtext_vllm.backends.gpu.kernels.tools import LOG2_E, MASKED, dot, load_rows, store_rows, tanh
+from maxtext_vllm.backends.paged import is_local
 from maxtext_vllm.backends.tree_attention import Reach
 from maxtext_vllm.model.architecture import AttentionConfig
 
@@ -38,6 +39,7 @@ class _Sizes:
     other: int
     scale: float
     soft_cap: float
+    is_local: bool
 
 
 class _Plan(NamedTuple):
@@ -94,7 +96,9 @@ class GpuTreeAttention:
             own //= 2
         dims = dim, tile_size(dim), value_dim, tile_size(value_dim)
         scaling = float(config.query_scale), float(config.soft_cap or 0)
-        return _Sizes(heads, kv_heads, *dims, own, max(own // 2, LEAST_SIDE), *scaling)
+        return _Sizes(
+            heads, kv_heads, *dims, own, max(own // 2, LEAST_SIDE), *scaling, is_local(config)
+        )
 
     def _launch(
         self, kernel: Any, c: _Sizes, blocks: Array, reach: Reach, operands: Any, results: Any
@@ -138,22 +142,22 @@ def tree_attention(
     own, count = _owned(plan, c)
     queries = _read(q, _places(own, c), c.dim, c.padded_dim)
     peak = tl.full((c.own,), MASKED, tl.float32)
-    total = tl.zeros_like(peak)
+    total = tl.full((c.own,), 1, tl.float32)  # It fades to 0 when the query sees a key.
     weighted = tl.zeros((c.own, c.padded_value_dim), tl.float32)
     for visit in range(count):
         others = _visited(plan, visit, c)
         keys, values = _keys_and_values(k, v, others, c)
         visible = _visible(plan, own[:, None], others[None, :], c)
-        scores = tl.where(visible, _scores(dot(queries, keys.T), c), MASKED)
-        # What a query sums before it has seen a key fades to 0 when it sees one.
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp(scores - new_peak[:, None])
-        fade = tl.exp(peak - new_peak)
+        scores, unit = _scores(dot(queries, keys.T), c)
+        scores = tl.where(visible, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * unit)
+        weights = tl.exp2(scores * unit - new_peak[:, None])
+        fade = tl.exp2(peak - new_peak)
         weighted = dot(weights.to(values.dtype), values, weighted * fade[:, None])
         total = total * fade + tl.sum(weights, 1)
         peak = new_peak
-    _write(out, _places(own, c), c.value_dim, weighted / total[:, None])
-    tl.store(log_totals + _places(own, c), peak + tl.log(total))
+    _write(out, _places(own, c), c.value_dim, weighted * (1 / total)[:, None])
+    tl.store(log_totals + _places(own, c), (peak + tl.log2(total)) / LOG2_E)
 
 
 @triton.jit
@@ -182,7 +186,7 @@ def tree_attention_dq(
         gaps = dot(cotangent, values.T) - overlap
         _, slopes = _gradient(dot(queries, keys.T), visible, log_total, gaps, c)
         gradient = dot(slopes.to(keys.dtype), keys, gradient)
-    _write(dq, places, c.dim, gradient)
+    _write(dq, places, c.dim, gradient * c.scale)
 
 
 @triton.jit
@@ -213,7 +217,7 @@ def tree_attention_dkv(
         weights, slopes = _gradient(dot(keys, queries.T), visible, log_total, gaps, c)
         for_keys = dot(slopes.to(keys.dtype), queries, for_keys)
         for_values = dot(weights.to(keys.dtype), cotangent, for_values)
-    _write(dk, _places(own, c), c.dim, for_keys)
+    _write(dk, _places(own, c), c.dim, for_keys * c.scale)
     _write(dv, _places(own, c), c.value_dim, for_values)
 
 
@@ -262,28 +266,29 @@ def _keys_and_values(
 
 @triton.jit
 def _visible(plan: _Plan, queries: tl.tensor, keys: tl.tensor, c: tl.constexpr) -> tl.tensor:
-    below = queries - _row_start(plan, c) < tl.load(plan.reach.ends + keys)
-    recent = tl.load(plan.reach.positions + keys) >= tl.load(plan.reach.oldest + queries)
-    return (keys <= queries) & below & recent
+    reach = tl.maximum(tl.load(plan.reach.ends + keys) + _row_start(plan, c) - keys, 0)
+    visible = (queries - keys).to(tl.uint32) < reach.to(tl.uint32)  # An earlier query wraps round.
+    if c.is_local:
+        visible &= tl.load(plan.reach.positions + keys) >= tl.load(plan.reach.oldest + queries)
+    return visible
 
 
 @triton.jit
-def _scores(products: tl.tensor, c: tl.constexpr) -> tl.tensor:
+def _scores(products: tl.tensor, c: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the scores less a factor, which costs nothing where a peak is taken away."""
     if c.soft_cap > 0:
-        scores = c.soft_cap * tanh(products * (c.scale / c.soft_cap))
-    else:
-        scores = products * c.scale
-    return scores
+        products = tanh(products * (c.scale / c.soft_cap))
+    return products, tl.full((), (c.soft_cap if c.soft_cap > 0 else c.scale) * LOG2_E, tl.float32)
 
 
 @triton.jit
 def _gradient(
     products: tl.tensor, visible: tl.tensor, log_total: tl.tensor, gaps: tl.tensor, c: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the softmax's weights, and the gradient of the products of queries and keys."""
-    scores = _scores(products, c)
-    weights = tl.exp(tl.where(visible, scores, MASKED) - log_total)
-    slopes = weights * gaps * c.scale
+    """Returns the softmax's weights, and the gradient of the scaled products."""
+    scores, unit = _scores(products, c)
+    weights = tl.where(visible, tl.exp2(scores * unit - log_total * LOG2_E), 0.0)
+    slopes = weights * gaps
     if c.soft_cap > 0:
-        slopes *= 1 - scores * scores / (c.soft_cap * c.soft_cap)
+        slopes *= 1 - scores * scores
     return weights, slopes
