@@ -34,7 +34,7 @@ def add_and_norm(check: SelfCheck, norm: Norm, shape: tuple[int, ...]) -> None:
 
 @functools.cache
 def split_product(check: SelfCheck) -> None:
-    sample = Sample(None, 1030, 72)
+    sample = Sample(None, 1030, 40)
 
     def product(backend: Backend, x: Any, kernel: Any) -> Any:
         terms = backend.terms_of(backend.matmul(x, kernel))

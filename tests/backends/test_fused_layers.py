@@ -14,6 +14,7 @@ from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.cpu import library
 from maxtext_vllm.backends.cpu.backend import CpuBackend
 from maxtext_vllm.backends.gpu.backend import GpuBackend
+from maxtext_vllm.backends.gpu.kernels.rounding import rounded_input
 from maxtext_vllm.backends.paged import quarantine, stack_parts, write_tokens
 from maxtext_vllm.backends.self_check import random_matrix
 from maxtext_vllm.backends.xla.elementwise import gated
@@ -209,10 +210,44 @@ def test_a_gate_and_its_partner_in_one_product(layout):
     assert_close(found, expected, 1e-5)
 
 
-def test_a_large_float_matrix_stays_with_cublas():
-    x, matrix = (jax.ShapeDtypeStruct((rows, 4096), jnp.bfloat16) for rows in (8, 4096))
+def test_a_float_matrix_stays_with_cublas_for_many_rows():
+    x, matrix = (jax.ShapeDtypeStruct((rows, 4096), jnp.bfloat16) for rows in (64, 4096))
     backend = dataclasses.replace(GPU, kernels="auto")
     assert backend.gated_matmul(x, served(backend, None, matrix), "silu", None) is None
+
+
+def test_the_norm_adds_the_terms_of_a_split_product():
+    rng = np.random.default_rng(0)
+    x, hidden, matrix = (
+        rng.normal(size=s).astype(jnp.bfloat16) for s in ((5, 40), (5, 900), (900, 40))
+    )
+
+    def layer(backend, x, hidden, matrix):
+        update = backend.terms_of(backend.matmul(hidden / 32, matrix).astype(x.dtype))
+        return update, *backend.add_and_norm(Norm(1e-6), x, update, np.ones(40, "f"))
+
+    (terms, *ours), (_, *plain) = (
+        jax.jit(layer, static_argnums=0)(each, x, hidden, matrix) for each in (GPU, PLAIN)
+    )
+    assert terms.ndim == 3 and terms.shape[1] > 1
+    assert_close(np.float32(ours), np.float32(plain), 2**-5)
+
+
+@pytest.mark.parametrize("code", ["fp8", "int8"])
+@pytest.mark.parametrize(
+    ("rows", "depth", "block"), [(1, 3000, 3000), (40, 3000, 3000), (5, 384, 128)]
+)
+def test_an_input_is_rounded_as_by_its_twin(code, rows, depth, block):
+    x = np.random.default_rng(0).normal(size=(rows, depth)).astype(np.float32)
+    x[1:2], x[2:3, 200], x[3:4, 5] = 0, np.inf, np.nan
+    ours, plain = (
+        eight_bit.numbers(codes) * np.repeat(scales, block, axis=1)
+        for codes, scales in (
+            rounded_input(GPU.gpu, jnp.asarray(x), code, block),
+            eight_bit.rounded_input(x, code, block),
+        )
+    )
+    np.testing.assert_allclose(ours, plain, rtol=1e-6)
 
 
 @pytest.fixture

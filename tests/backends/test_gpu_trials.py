@@ -142,6 +142,7 @@ def exact(folder, **keys):
 def test_every_check_that_a_quantized_model_asks_for_passes(name, log):
     """Each is made for the shapes and tiles at hand, within the trace of a sharded layer."""
     with serving_on(backend_with()):
-        runner = runner_for(DATA / name, mesh=serving_mesh(tensor=2), quantize_activations=False)
+        mesh = serving_mesh(tensor=min(jax.device_count(), 2))
+        runner = runner_for(DATA / name, mesh=mesh, quantize_activations=False)
     assert_close(in_two_chunks(runner), exact(DATA / name))
     assert not trials._failures

@@ -52,8 +52,8 @@ their own, and plain XLA where there is none."""
 
 # Each is a program to compile. Up to 128 tokens a step only waits for its weights.
 _TOKEN_BUCKETS = 8, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192
-_SMALL_MATRIX = 2**22  # Its product takes no longer than a launch. cuBLAS keeps the larger ones.
-_SPLIT_TOKENS = 32  # Up to so many, our split product beats cuBLAS, where a kernel adds its terms.
+_SMALL_MATRIX = 2**22  # Its product takes no longer than a launch.
+_SPLIT_TOKENS = 32  # Up to so many, our product beats cuBLAS if that saves a launch after it.
 _QUANTIZED = "quantized products"
 
 
@@ -271,10 +271,10 @@ class GpuBackend(Backend):
     ) -> Array | None:
         if (both := products.matrices_of(matrices)) is None:
             return None
-        if isinstance(both, TiledMatrix):
-            if products.splits(self.gpu, x, both) > 1:
-                return None
-        elif len(x) > experts.UNSORTED_TOKENS or both.size > _SMALL_MATRIX:
+        if not isinstance(both, TiledMatrix) and len(x) > _SPLIT_TOKENS:
+            return None
+        is_small = not isinstance(both, TiledMatrix) and both.size <= _SMALL_MATRIX
+        if not is_small and products.splits(self.gpu, x, both) > 1:  # It would leave the GPU idle.
             return None
         return self._triton(
             "gated products",

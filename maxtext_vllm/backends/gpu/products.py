@@ -71,7 +71,8 @@ def splits(gpu: Gpu, x: Array, matrix: Matrices) -> int:
     """Returns into how many parts a product's depth must be cut, to occupy the GPU."""
     tiled, _ = _tiling(gpu, x.dtype, matrix, len(x))
     programs = cdiv(len(x), tiled.tile_rows) * _blocks(tiled)
-    room = (2 if tiled.tile_rows <= _SHORT_TILE else 1) * gpu.multiprocessors
+    decodes = tiled.decoders and tiled.tile_rows <= _SHORT_TILE  # Then two programs take turns.
+    room = (2 if decodes else 1) * gpu.multiprocessors
     steps = cdiv(tiled.depth, tiled.step)
     most = max(min(room // programs, steps // _LEAST_STEPS, _MOST_SPLITS), 1)
     return cdiv(steps, cdiv(steps, most))

@@ -115,6 +115,11 @@ def paged_attention(
         item = count - 1 - done
         rows = tl.arange(0, c.rows)
         real, tokens, heads, q_rows = _locate(items.tiles, item, head, rows, c)
+        # These loads come first, so that they wait for memory together.
+        first_block = tl.load(items.first_block + item)
+        end_block = tl.load(items.end_block + item)
+        slot = tl.load(items.slot + item)
+        table = tables + tl.load(items.tiles.sequence + item) * table_width
         context = tl.load(items.tiles.context + item)
         first_row = tl.load(items.tiles.first_row + item)
         last_row = tl.minimum(first_row + c.rows, tl.load(items.tiles.num_rows + item)) - 1
@@ -131,7 +136,6 @@ def paged_attention(
             seen_by_all = tl.load(by_position + first_query)
             ends = tl.load(by_position + tl.minimum(own, last_query))
             reach = own, first_key, tl.load(by_position + last_query), ends
-        table = tables + tl.load(items.tiles.sequence + item) * table_width
         starts = q + q_rows * (c.dim + c.rest)
         queries = load_rows(starts, real, c.dim, c.padded_dim)
         rest = load_rows(starts + c.dim, real, c.rest, c.padded_rest) if c.rest > 0 else queries
@@ -144,8 +148,6 @@ def paged_attention(
             peak = tl.where(tl.load(items.split + item) == 0, sink, peak)
         total = tl.full((c.rows,), 1, tl.float32)
         state = peak, total, tl.zeros((c.rows, c.padded_dim), tl.float32)
-        first_block = tl.load(items.first_block + item)
-        end_block = tl.load(items.end_block + item)
         if c.has_plain_blocks:
             end_plain = tl.minimum((seen_by_all + 1) // c.keys, end_block)
             for block in range(first_block, end_plain):
@@ -156,7 +158,6 @@ def paged_attention(
 
         peak, total, weighted = state
         weighted *= (1 / total)[:, None]
-        slot = tl.load(items.slot + item)
         if slot < 0:
             _finish(output, q_rows, real, weighted, peak + tl.log2(total), c)
         else:

@@ -14,7 +14,7 @@ import triton.language as tl
 from jaxtyping import Array
 
 from maxtext_vllm.backends.gpu.device import Gpu, Launch
-from maxtext_vllm.backends.gpu.kernels.tools import below, load_rows, store_rounded, store_rows
+from maxtext_vllm.backends.gpu.kernels.tools import below, load_rows, rounded, store_rows, units_of
 from maxtext_vllm.backends.paged import KVPages, slots_of_tokens
 from maxtext_vllm.backends.xla import rope
 from maxtext_vllm.backends.xla.heads import Heads, query_factors
@@ -209,6 +209,7 @@ def _store(
 ) -> None:
     """Stores heads, in 8 bits if the cache has scales."""
     if page_scales is not None:
-        store_rounded(pages, page_scales, places, real, c.dim, x)
-    else:
-        store_rows(pages + places * c.dim, real, c.dim, x)
+        units = units_of(x, pages)
+        tl.store(page_scales + places, units, real)
+        x = rounded(x, units, pages)
+    store_rows(pages + places * c.dim, real, c.dim, x)

@@ -32,26 +32,25 @@ def store_rows(starts: tl.tensor, real: tl.tensor, size: tl.constexpr, rows: tl.
 
 
 @triton.jit
-def store_rounded(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    places: tl.tensor,
-    real: tl.tensor,
-    size: tl.constexpr,
-    rows: tl.tensor,
-) -> None:
-    """Stores rows in int8 or FP8, each with a scale. That is NaN for a row that is not finite."""
-    is_int8: tl.constexpr = codes.dtype.element_ty == tl.int8
-    finite = tl.abs(rows) < float("inf")
-    peaks = tl.max(tl.where(finite, tl.abs(rows), float("inf")), 1)
-    units = tl.div_rn(peaks, 127.0 if is_int8 else 448.0)
-    tl.store(scales + places, tl.where(peaks < float("inf"), units, float("nan")), real)
-    rows = tl.div_rn(tl.where(finite, rows, 0.0), tl.where(units > 0, units, 1.0)[:, None])
-    if is_int8:  # Adding 1.5 * 2 ** 23 leaves the nearest integer in the last bits.
+def units_of(rows: tl.tensor, codes: tl.tensor) -> tl.tensor:
+    """Returns each row's scale for these int8 or FP8 codes. It is NaN if the row is not finite."""
+    sizes = tl.abs(rows)
+    peaks = tl.max(tl.where(sizes < float("inf"), sizes, float("inf")), 1)
+    units = tl.div_rn(peaks, 127.0 if codes.dtype.element_ty == tl.int8 else 448.0)
+    return tl.where(peaks < float("inf"), units, float("nan"))
+
+
+@triton.jit
+def rounded(rows: tl.tensor, units: tl.tensor, codes: tl.tensor) -> tl.tensor:
+    rows = tl.where(
+        units[:, None] > 0, tl.div_rn(rows, tl.where(units > 0, units, 1.0)[:, None]), 0.0
+    )
+    if codes.dtype.element_ty == tl.int8:
+        # Adding 1.5 * 2 ** 23 leaves the nearest integer in the last bits.
         stored = (rows + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
     else:
         stored = rows.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-    store_rows(codes + places * size, real, size, stored)
+    return stored
 
 
 @triton.jit
