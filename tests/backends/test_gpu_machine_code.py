@@ -25,7 +25,8 @@ def product_kernel(chip, layout, rows, dtype=BF16):
     tile = functools.partial(TiledMatrix.of, input_block=layout.input_block)
     matrix = jax.eval_shape(tile, layout.abstract((4096, 6144)))
     multiply = functools.partial(products.matmul, dtype=dtype)
-    (kernel,) = kernels_of(chip, multiply, array(dtype, rows, 4096), matrix)
+    *rounding, kernel = kernels_of(chip, multiply, array(dtype, rows, 4096), matrix)
+    assert len(rounding) == bool(layout.input_block)
     return kernel
 
 
