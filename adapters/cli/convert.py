@@ -46,6 +46,9 @@ def run(args: argparse.Namespace) -> None:
         force=args.force,
         allow_other_logits=args.allow_other_logits,
     )
+    if not keys:
+        print(f"Wrote {out} in MaxText's layout. maxtext-vllm loads it; MaxText has no such model.")
+        return
     print(f"Wrote {out}. MaxText loads it with:")
     print(
         shlex.join(f"{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in keys.items())

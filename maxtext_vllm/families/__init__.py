@@ -13,17 +13,23 @@ from maxtext_vllm.families import (
     gemma2,
     gemma3,
     gemma4,
+    glm4_moe,
     gpt_oss,
+    granite,
     llama,
     llama4,
+    minimax_m2,
+    ministral3,
     mistral,
     mixtral,
     olmo3,
+    phi3,
     qwen2,
     qwen3,
     qwen3_5,
     qwen3_moe,
     qwen3_next,
+    smollm3,
 )
 from maxtext_vllm.families.common.family import Family
 from maxtext_vllm.families.common.fields import Fields
@@ -53,6 +59,13 @@ FAMILIES: dict[str, Family] = {
         qwen3_5.FAMILY,
         qwen3_5.MOE_FAMILY,
         qwen3_next.FAMILY,
+        smollm3.FAMILY,
+        granite.FAMILY,
+        granite.MOE_FAMILY,
+        phi3.FAMILY,
+        ministral3.FAMILY,
+        glm4_moe.FAMILY,
+        minimax_m2.FAMILY,
     )
 }
 
@@ -100,7 +113,8 @@ def family_of_model_name(model_name: str) -> Family:
     for family in FAMILIES.values():
         if re.fullmatch(family.maxtext.name_pattern, model_name):
             return family
-        examples += [*family.maxtext.example_names, family.maxtext.default_name]
+        if family.maxtext.implemented:
+            examples += [*family.maxtext.example_names, family.maxtext.default_name]
     raise ConfigError(
         f"model_name {model_name!r} is of no supported family. Use MaxText's name for the model, "
         f"such as: {', '.join(examples)}."
@@ -109,10 +123,17 @@ def family_of_model_name(model_name: str) -> Family:
 
 def text_config(values: Mapping[str, Any]) -> Mapping[str, Any]:
     """Returns the decoder's own fields, which a multimodal model nests under `text_config`."""
+    wrappers = {
+        family.model_type: wrapper
+        for family in FAMILIES.values()
+        for wrapper in family.wrappers
+        if wrapper.model_type == values.get("model_type")
+    }
+    if wrappers:  # Where one may hold several families, the first is its default.
+        named = Fields(values).mapping("text_config").get("model_type")
+        decoder = next((name for name in wrappers if name == named), next(iter(wrappers)))
+        return {**wrappers[decoder].text_config(values), "model_type": decoder}
     for family in FAMILIES.values():
-        for wrapper in family.wrappers:
-            if wrapper.model_type == values.get("model_type"):
-                return {**wrapper.text_config(values), "model_type": family.model_type}
         if values.get("model_type") in family.aliases:
             return {**values, "model_type": family.model_type}
     return values

@@ -21,7 +21,7 @@ from maxtext_vllm.model.architecture import (
     Norm,
 )
 
-_MOE_NAMES = LayerNames(mlp="DeepSeekMoeBlock_0")
+_MOE_BLOCK = "DeepSeekMoeBlock_0"
 _GROUPED_PRESETS = "deepseek3-671b-(batchsplit|lineage)"
 
 
@@ -46,7 +46,7 @@ def _attention(fields: Fields) -> AttentionConfig:
     return AttentionConfig(heads, heads, head_dim, rope, scale, latent=latent)
 
 
-def _moe(fields: Fields) -> MoeConfig:
+def sigmoid_experts(fields: Fields) -> MoeConfig:
     fields.only("scoring_func", "sigmoid")
     fields.only("topk_method", "noaux_tc")
     return experts(
@@ -73,12 +73,18 @@ def experts(fields: Fields, **routing: Any) -> MoeConfig:
     return moe
 
 
-def read(fields: Fields, moe: Callable[[Fields], MoeConfig] = _moe) -> ModelConfig:
+def read(fields: Fields, moe: Callable[[Fields], MoeConfig] = sigmoid_experts) -> ModelConfig:
+    return dense_then_experts(fields, _attention(fields), moe(fields), LayerNames())
+
+
+def dense_then_experts(
+    fields: Fields, attention: AttentionConfig, moe: MoeConfig, names: LayerNames
+) -> ModelConfig:
     num_dense = min(fields.count("first_k_dense_replace", 3, least=0), common.depth(fields))
     num_moe = common.depth(fields) - num_dense
-    attention = _attention(fields)
-    layers = [common.layer(fields, attention, common.mlp(fields))] * num_dense
-    layers += [common.layer(fields, attention, moe(fields), names=_MOE_NAMES)] * num_moe
+    moe_names = dataclasses.replace(names, mlp=_MOE_BLOCK)
+    layers = [common.layer(fields, attention, common.mlp(fields), names=names)] * num_dense
+    layers += [common.layer(fields, attention, moe, names=moe_names)] * num_moe
     blocks = [f"dense_layers_{index}" for index in range(num_dense)]
     blocks += [f"moe_layers_{index}" for index in range(num_moe)]
     return common.model(fields, layers, blocks)
@@ -182,7 +188,7 @@ FAMILY = Family(
             "deepseek3-671b": "deepseek-ai/DeepSeek-V3",
         },
         unrecorded=_unrecorded,
-        router_bias=f"{_MOE_NAMES.mlp}/MoeBlock_0/gate/bias",
+        router_bias=f"{_MOE_BLOCK}/MoeBlock_0/gate/bias",
         pipelines_last_layers=True,
         marker="wkv_a",
         sizes=_sizes,

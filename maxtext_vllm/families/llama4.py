@@ -42,12 +42,8 @@ def _attention(fields: Fields, turns: bool, chunked: bool) -> AttentionConfig:
 
 def _read(fields: Fields) -> ModelConfig:
     depth = common.depth(fields)
-    interval = fields.count("no_rope_layer_interval", _PERIOD)
-    # In spite of its name, this has a 1 for each layer with RoPE.
-    turns = fields.get("no_rope_layers") or [(index + 1) % interval for index in range(depth)]
-    if not isinstance(turns, list) or len(turns) < depth:
-        fields.refuse("no_rope_layers", f"it must have a 0 or a 1 for each of {depth} layers")
-    chunked = common.sliding_layers(fields, lambda index: bool(turns[index]), "chunked_attention")
+    turns = common.rope_layers(fields)
+    chunked = common.sliding_layers(fields, lambda index: turns[index], "chunked_attention")
     step = fields.count("interleave_moe_layer_step", 1)
     moe_layers = common.layer_numbers(fields, "moe_layers", range(step - 1, depth, step))
     expert = common.mlp(fields)
@@ -60,7 +56,7 @@ def _read(fields: Fields) -> ModelConfig:
     dense = common.mlp(fields, "intermediate_size_mlp")
     layers = []
     for index in range(depth):
-        attention = _attention(fields, bool(turns[index]), chunked[index])
+        attention = _attention(fields, turns[index], chunked[index])
         if index in moe_layers:
             layers.append(common.layer(fields, attention, moe, names=_MOE_NAMES))
         else:

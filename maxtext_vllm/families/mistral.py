@@ -4,7 +4,13 @@ from maxtext_vllm.families import common, llama
 from maxtext_vllm.families.common import tensors
 from maxtext_vllm.families.common.family import ANY_NAME, Family, MaxTextModel, folded_query_scale
 from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.families.common.wrappers import Wrapper
 from maxtext_vllm.model.architecture import ModelConfig
+
+
+def in_mistral3(model_type: str) -> Wrapper:
+    """Returns the multimodal Mistral 3, with a decoder of this family."""
+    return Wrapper("mistral3", {"tie_word_embeddings": True}, required={"model_type": model_type})
 
 
 def _read(fields: Fields) -> ModelConfig:
@@ -28,6 +34,8 @@ FAMILY = Family(
     },
     read=_read,
     tensors=tensors.DECODER_LAYER,
+    wrappers=(in_mistral3("mistral"),),
+    unread_tensors=lambda config, names: [r"(model\.)?(vision_tower|multi_modal_projector)\..*"],
     maxtext=MaxTextModel(
         decoder_block="mistral",
         name_pattern=r"mistral-.+",

@@ -1,6 +1,5 @@
 """Qwen3-Next: three gated delta nets to each layer of gated attention, and experts."""
 
-import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -15,7 +14,7 @@ from maxtext_vllm.families.common.family import (
     TrainingRun,
 )
 from maxtext_vllm.families.common.fields import Fields
-from maxtext_vllm.families.common.rope import read_rope, rope_fields
+from maxtext_vllm.families.common.rope import FRACTION, read_partial_rope, rope_fields
 from maxtext_vllm.families.common.shapes import LayerShapes, Sizes, mlp_sizes
 from maxtext_vllm.families.common.tensors import Form
 from maxtext_vllm.model.architecture import (
@@ -29,7 +28,6 @@ from maxtext_vllm.model.architecture import (
 )
 
 _PERIOD = 4
-_FRACTION = "partial_rotary_factor"
 _NAMES = LayerNames(
     attention="attention",
     attention_norm="input_layernorm",
@@ -40,19 +38,14 @@ _NAMES = LayerNames(
 
 def _attention(fields: Fields) -> AttentionConfig:
     """Reads the gated attention. For text, all sections of a multimodal RoPE share a position."""
-    rope = rope_fields(fields)
-    fraction = rope.number(_FRACTION, fields.number(_FRACTION))
-    plain = rope.without(_FRACTION, "mrope_section", "mrope_interleaved")
-    attention = common.attention(
+    rope = rope_fields(fields).without("mrope_section", "mrope_interleaved")
+    return common.attention(
         fields,
-        rope=dataclasses.replace(read_rope(plain), fraction=fraction),
+        rope=read_partial_rope(rope, fields.number(FRACTION)),
         qk_norm=True,
         output_gate=True,
         **common.biases(fields),
     )
-    if fraction > 1 or int(attention.head_dim * fraction) % 2:
-        fields.refuse(_FRACTION, f"it must leave an even number of {attention.head_dim} columns")
-    return attention
 
 
 def _delta_net(fields: Fields) -> DeltaNetConfig:
@@ -118,7 +111,7 @@ def _mtp_tensors(config: ModelConfig) -> tensors.Renames:
 def _settings(config: ModelConfig) -> dict[str, Any]:
     settings: dict[str, Any] = {"use_mrope": None}
     if config.attentions:
-        settings[_FRACTION] = config.attentions[0].rope.fraction
+        settings[FRACTION] = config.attentions[0].rope.fraction
     if delta_net := config.delta_net:
         settings["gdn_num_key_heads"] = delta_net.key_heads
         settings["gdn_num_value_heads"] = delta_net.value_heads
@@ -170,7 +163,7 @@ def _config_fields(run: TrainingRun) -> dict[str, Any]:
     return {
         "linear_num_key_heads": key_heads,
         "linear_key_head_dim": run.sizes["linear_key_size"] // key_heads,
-        _FRACTION: run.settings[_FRACTION],
+        FRACTION: run.settings[FRACTION],
     }
 
 
@@ -208,11 +201,11 @@ FAMILY = Family(
         "num_experts": 512,
         "num_experts_per_tok": 10,
         "num_key_value_heads": 2,
-        _FRACTION: 0.25,
+        FRACTION: 0.25,
         "shared_expert_intermediate_size": 512,
     },
     read=_read,
-    own_fields=(_FRACTION,),
+    own_fields=(FRACTION,),
     tensors=TENSORS,
     unread_tensors=_unread_tensors,
     mtp_tensors=_mtp_tensors,
@@ -236,7 +229,7 @@ FAMILY = Family(
                 "normalization_layer_epsilon": 1e-6,
                 "num_experts_per_tok": 10,
                 "gdn_num_key_heads": 16,
-                _FRACTION: 0.25,
+                FRACTION: 0.25,
             },
         },
         config_fields=_config_fields,

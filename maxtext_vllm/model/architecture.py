@@ -40,10 +40,18 @@ class YarnScaling:
 
 
 @dataclass(frozen=True)
+class LongRopeScaling:
+    """One of LongRoPE's two sets of factors. Each factor slows one pair of columns."""
+
+    factors: tuple[float, ...]
+    amplitude: float
+
+
+@dataclass(frozen=True)
 class Rope:
     theta: float
     linear_factor: float = 1.0
-    scaling: Llama3Scaling | YarnScaling | None = None
+    scaling: Llama3Scaling | YarnScaling | LongRopeScaling | None = None
     interleaved: bool = False  # Convention: pairs are (2i, 2i + 1) rather than (i, i + dim / 2).
     fraction: float = 1.0  # Of a head's columns, the first of which turn as a head of that size.
     turning: float = 1.0  # Of the pairs. The slowest stand still, and the others are as they were.
@@ -73,10 +81,11 @@ class Latent:
 
 @dataclass(frozen=True)
 class QueryTemperature:
-    """Queries are multiplied by 1 + `scale` * ln(1 + (position + 1) // `period`)."""
+    """Queries are multiplied by 1 + `scale` * ln(1 + (position + `offset`) // `period`)."""
 
     scale: float
     period: int
+    offset: int = 1
 
 
 class CacheSpec(NamedTuple):
@@ -260,6 +269,7 @@ class LayerConfig:
     input_width: int = 0  # Of the layer's own embedding of each token, if it has one.
     draft_head: DraftHead | None = None
     clipped: bool = False  # Each projection clips its input and its output to stored bounds.
+    branch_scale: float = 1.0  # Multiplies the mixer's and the MLP's output, before each is added.
 
     @property
     def softmax_attention(self) -> AttentionConfig | None:
@@ -286,7 +296,8 @@ class VocabConfig:
     soft_cap: float | None = None
     stored: int | None = None  # Where the checkpoint has fewer ids; the rest are never predicted.
     embedding_scale: float = 1.0  # Convention: 1 where the table holds the scale.
-    logits_scale: float = 1.0  # Convention: undoes that scale in a tied head.
+    logits_scale: float = 1.0  # Convention, where it undoes that scale in a tied head.
+    prompt_embeds_scale: float = 1.0  # For embeddings that a request gives in place of tokens.
     head_in_bfloat16: bool = False  # Convention: MaxText rounds a tied head, even in float32.
     layer_inputs: tuple[int, int] | None = None  # How many layers have an embedding, and its width.
     draft_head: DraftHead | None = None
@@ -306,6 +317,7 @@ class ModelConfig:
     max_positions: int
     convention: Literal["huggingface", "maxtext"] = "huggingface"
     longer_needs: str | None = None  # What is not implemented, and applies past `max_positions`.
+    longer_with: str | None = None  # A flag of config.json that lifts that limit, by other maths.
     config_json: str = field(default="{}", compare=False, repr=False)  # What it was read from.
 
     @property
@@ -345,7 +357,10 @@ class ModelConfig:
 
     def check_length(self, length: int) -> None:
         if self.longer_needs and length > self.max_positions:
+            flag = self.longer_with
+            other_way = f" Or set {flag} to true, in config.json or with vllm_hf_overrides."
             raise ConfigError(
                 f"{length} positions would need {self.longer_needs}, which is not implemented. "
                 f"Keep to {self.max_positions}, up to which the model does not use it."
+                + (other_way if flag else "")
             )

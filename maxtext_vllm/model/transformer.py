@@ -207,6 +207,8 @@ class Transformer(nnx.Module):
             logits = self.token_embedder.attend(normed, live) * vocab.logits_scale
         else:
             logits = self.decoder.logits_dense(normed, live, in_float32=True)
+            if vocab.logits_scale != 1:
+                logits *= vocab.logits_scale
         if vocab.draft_head and vocab.draft_head.vocab_size:
             ids = self.decoder.predicted_ids[...].astype(jnp.int32)
             logits = jnp.full((*logits.shape[:-1], vocab.size), -jnp.inf).at[..., ids].set(logits)

@@ -239,7 +239,10 @@ def _embed_program(outer: ModelConfig, depth: int, dtype: jnp.dtype, plan: Shard
         x = model.token_embedder(token_ids, dtype)
         features = [inputs.features] if outer.vocab.draft_head else None
         if media := inputs.given:
-            x, features = merged(media.config, x, media.table[media.rows], media.rows >= 0, depth)
+            rows = media.table[media.rows]
+            if outer.vocab.prompt_embeds_scale != 1:
+                rows *= outer.vocab.prompt_embeds_scale
+            x, features = merged(media.config, x, rows, media.rows >= 0, depth)
         return x, batches, features or model.layer_inputs(token_ids, x), tables
 
     whole = plan.sharding()

@@ -196,6 +196,7 @@ class ModelRunner:
 
     def set_config(self, config: ModelConfig) -> None:
         """Drops the weights. The model may differ from the first only in its convention."""
+        config.check_length(self.limits.max_length)
         if self.kv_cache.layout.frees_pages and _cache_specs(config) != _cache_specs(self.config):
             raise WeightsError(
                 "These weights are of a model whose layers have other windows than those that the "

@@ -23,7 +23,9 @@ SIZES = {
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_absent_fields_mean_what_they_mean_to_transformers(model_type):
-    for fields in {}, SIZES | ROWS[model_type]:
+    # GLM's default sizes leave RoPE an odd number of columns, which is refused.
+    least = {"head_dim": 128} if model_type == "glm4_moe" else {}
+    for fields in least, SIZES | ROWS[model_type]:
         values = {"model_type": model_type, **fields}
         theirs = transformers.AutoConfig.for_model(**values).to_dict()
         assert read_config(values) == read_config(theirs)

@@ -22,6 +22,12 @@ SHARED_EXPERT = {
     "moe_intermediate_size": 8,
     "shared_expert_intermediate_size": 8,
 }
+MULTIPLIERS = {
+    "attention_multiplier": 0.15,
+    "embedding_multiplier": 3.0,
+    "logits_scaling": 1.5,
+    "residual_multiplier": 0.6,
+}
 # One row for each family: the fields that its config.json needs, beside the common sizes.
 ROWS = {
     "llama": {},
@@ -42,4 +48,11 @@ ROWS = {
     "qwen3_5_text": DELTA_NET,
     "qwen3_5_moe_text": DELTA_NET | SHARED_EXPERT,
     "gemma4_text": {"global_head_dim": 16, "hidden_size_per_layer_input": 0},
+    "smollm3": {"pad_token_id": 0},
+    "granite": MULTIPLIERS,
+    "granitemoe": MULTIPLIERS,
+    "phi3": {"pad_token_id": 0},
+    "ministral3": {},
+    "glm4_moe": {"n_routed_experts": 16, "moe_intermediate_size": 8},
+    "minimax_m2": {"num_local_experts": 16},
 }

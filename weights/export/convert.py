@@ -69,18 +69,23 @@ def to_maxtext(
     force: bool = False,
     allow_other_logits: bool = False,
 ) -> dict[str, Any]:
-    """Writes a MaxText checkpoint, and returns the settings with which MaxText loads it."""
+    """Writes a MaxText checkpoint, and returns the settings with which MaxText loads it.
+
+    There are none for a family that MaxText lacks.
+    """
     values, source = _open(files, settings, out, force)
     theirs = read_config(values)
     tower = open_export(values, files, settings, source)
     its_tower = tower if tower and tower.in_maxtext else None
     with_tower = its_tower.family.maxtext_name if its_tower else None
     name = settings.model_name or with_tower or conventions.usual_name(theirs)
-    _require_expressible(theirs, name)
+    implemented = family_of(theirs).maxtext.implemented
+    if implemented:
+        _require_expressible(theirs, name)
     scanned = scanned and family_of(theirs).maxtext.scans(theirs)
     scanned = scanned and not (its_tower and its_tower.published.deepstack_layers)
     choices: dict[str, Any] = {}
-    if theirs.vocab.tied:
+    if theirs.vocab.tied and implemented:
         choices["normalize_embedding_logits"] = theirs.vocab.embedding_scale != 1
     if maxtext_rope.has_fixed_scaling(family_of(theirs).maxtext.rope_type(name)):
         choices["rope_use_scale"] = theirs.attentions[0].rope.scaling is not None
@@ -113,6 +118,8 @@ def to_maxtext(
             logger.info("MaxText has no such vision tower. It is kept in %s, for serving.", KEPT)
             tower.keep_in(folder)
         write_companions(files, settings, values, tensors.dtype, folder, tower=bool(tower))
+    if not implemented:
+        return {}
     keys = maxtext_settings(target)
     if its_tower:
         keys |= its_tower.maxtext_settings()

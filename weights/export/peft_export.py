@@ -43,13 +43,20 @@ def write_adapter(folder: Path, adapter: Adapter, base: str, values: Mapping[str
 
 def _by_module(adapter: Adapter) -> Iterator[tuple[str, LowRank]]:
     table = linear_links(adapter.config)
+    shared: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
     for path, update in adapter.updates.items():
         if path not in table:
             raise WeightsError(f"PEFT cannot adapt {path}. Merge with --to huggingface instead.")
         link = table[path]
+        if any(link.rows_around):
+            b = np.pad(update.scale * update.b, ((0, 0), link.rows_around))
+            shared.setdefault(modules_of(link)[0], []).append((update.a, b))
+            continue
         parts = link.columns or [np.arange(update.b.shape[1])]
         for module, columns in zip(modules_of(link), parts, strict=True):
             yield module, update._replace(b=update.b[:, columns])
+    for module, pairs in shared.items():  # Kernels that are one module there. Their ranks add up.
+        yield module, LowRank(np.hstack([a for a, _ in pairs]), np.vstack([b for _, b in pairs]), 1)
 
 
 def _names_in_memory(config: ModelConfig, values: Mapping[str, Any]) -> dict[str, str]:

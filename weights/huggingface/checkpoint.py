@@ -145,6 +145,8 @@ class LinkedTensors:
         if link.columns:
             order = np.argsort(np.concatenate(link.columns))
             return first.with_columns(lambda *parts: np.hstack(parts)[:, order], *others)
+        if link.form is Form.ROWS:
+            return first.with_columns(lambda array: array[..., link.rows])
         if link.form is Form.EXPERTS:
             experts: CodedMatrix = jax.tree.map(lambda *parts: np.stack(parts), first, *others)
             return experts

@@ -35,6 +35,12 @@ class Link:
     name: str
     form: Form
     delta_net: DeltaNetConfig | None = None
+    rows_around: tuple[int, int] = (0, 0)  # Other weights' rows of the tensor, before and after.
+
+    @property
+    def rows(self) -> slice:
+        """Returns which rows of a matrix [outputs, inputs] are this weight's."""
+        return slice(self.rows_around[0], self.their_shape[0] - self.rows_around[1])
 
     @property
     def names(self) -> list[str]:
@@ -71,8 +77,8 @@ class Link:
                 return self.shape
             case Form.REVERSED:
                 return self.shape[::-1]
-            case Form.LINEAR | Form.QKV_AND_Z | Form.B_AND_A:
-                return math.prod(self.shape[1:]), self.shape[0]
+            case Form.LINEAR | Form.ROWS | Form.QKV_AND_Z | Form.B_AND_A:
+                return math.prod(self.shape[1:]) + sum(self.rows_around), self.shape[0]
             case Form.MERGING:
                 return self.shape[-1], math.prod(self.shape[:-1])
             case Form.EXPERTS:
@@ -97,8 +103,8 @@ class Link:
         match self.form:
             case Form.FLAT | Form.SAME | Form.SCALAR:
                 return tensor.reshape(self.shape, copy=False)
-            case Form.LINEAR | Form.MERGING:
-                return tensor.T.reshape(self.shape, copy=False)
+            case Form.LINEAR | Form.ROWS | Form.MERGING:
+                return tensor[self.rows].T.reshape(self.shape, copy=False)
             case Form.EXPERTS | Form.REVERSED | Form.QKV_AND_Z | Form.B_AND_A:
                 return tensor.T
             case Form.EVEN | Form.ODD:
@@ -134,7 +140,9 @@ class ExpertStack:
 
     @property
     def name(self) -> str:
-        stem = self.link.name.partition(".{expert}")[0]
+        stem, by_expert, _ = self.link.name.partition(".{expert}")
+        if not by_expert:
+            return stem
         return f"{stem}.down_proj" if self.is_whole else f"{stem}.gate_up_proj"
 
     @property
@@ -160,4 +168,20 @@ def links(config: ModelConfig, shapes: Mapping[str, tuple[int, ...]]) -> dict[st
             path = f"decoder/{block}/{ours.format(**names)}"
             table[path] = ("|".join(f"model.layers.{index}.{n}" for n in theirs.split("|")), form)
     delta_net = config.delta_net
-    return {path: Link(shape, *table[path], delta_net) for path, shape in shapes.items()}
+    around = _rows_around(table, shapes)
+    return {
+        path: Link(shape, *table[path], delta_net, around.get(path, (0, 0)))
+        for path, shape in shapes.items()
+    }
+
+
+def _rows_around(table: Table, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, int]]:
+    sharing: dict[str, dict[str, int]] = {}
+    for path, (name, form) in table.items():
+        if form is Form.ROWS and path in shapes:
+            sharing.setdefault(name, {})[path] = math.prod(shapes[path][1:])
+    around = {}
+    for rows in sharing.values():
+        counts = list(rows.values())
+        around |= {path: (sum(counts[:i]), sum(counts[i + 1 :])) for i, path in enumerate(rows)}
+    return around

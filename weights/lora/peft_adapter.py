@@ -22,7 +22,7 @@ WEIGHTS = "adapter_model.safetensors"
 
 PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.*)\.lora_[AB]\.weight")
-_LINEAR = Form.LINEAR, Form.MERGING, Form.QKV_AND_Z, Form.B_AND_A
+_LINEAR = Form.LINEAR, Form.ROWS, Form.MERGING, Form.QKV_AND_Z, Form.B_AND_A
 
 
 def linear_links(config: ModelConfig) -> dict[str, Link]:
@@ -69,7 +69,9 @@ def read_adapter(files: ModelFiles, config: ModelConfig) -> Adapter:
     updates = {}
     for path, link in table.items():
         parts = {i: read(spelled[m]) for i, m in enumerate(modules_of(link)) if m in spelled}
-        if parts:
+        if parts and link.form is Form.ROWS:
+            updates[path] = parts[0]._replace(b=parts[0].b[:, link.rows])
+        elif parts:
             updates[path] = _joined(link, parts) if link.columns else parts[0]
     tower: dict[str, LowRank | None] = {}
     for name in everything.keys() - stored.keys():

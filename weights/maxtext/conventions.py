@@ -58,6 +58,8 @@ def maxtext_form(
     compute differently from the published model.
     """
     check_name(config, model_name)
+    if not family_of(config).maxtext.implemented:
+        return config
     own_maths = family_of(config).maxtext.own_maths
     layers = {layer: _layer(config, layer, model_name, settings) for layer in set(config.layers)}
     form = replace(

@@ -37,6 +37,11 @@ _RENAMED = {
 
 
 def synthesize(found: Description, settings: Config) -> dict[str, Any]:
+    if not found.families[0].maxtext.implemented:
+        raise ConfigError(
+            f"MaxText's settings cannot describe a {found.families[0].model_type} model. Use the "
+            "config.json of the Hugging Face model that the checkpoint came from."
+        )
     name = settings.model_name or ""
     family = _family(found, settings)
     keys: dict[str, Any] = dict(_MAXTEXT_DEFAULTS)

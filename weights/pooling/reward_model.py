@@ -78,7 +78,7 @@ def open_token_scorer(
         )
     shape = config.vocab.size, config.vocab.embed_dim
     require_match({"lm_head.weight": table.shape}, {"lm_head.weight": shape}, str(files))
-    rows = np.asarray(table.lazily()[ids], np.float32)
+    rows = np.asarray(table.lazily()[ids], np.float32) * config.vocab.logits_scale
     kernel = (rows if against is None else rows[:-1] - rows[-1]).T
     return open_decoder(config, values, files), [(kernel, np.zeros(len(labels), np.float32))]
 

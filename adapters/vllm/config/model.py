@@ -1,5 +1,6 @@
 """`MaxTextForCausalLM` as vLLM's front end sees it, and vLLM's config as our loader needs it."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from maxtext_vllm.families.common.quantization import SCHEME_KEYS
 from maxtext_vllm.utils import host
 from maxtext_vllm.weights.hf_overrides import overridden
 from maxtext_vllm.weights.hub import ModelFiles
+
+logger = logging.getLogger(__name__)
 
 _VALUES = "maxtext_vllm_values"  # On transformers' config, which travels to the engine's process.
 _END_TOKENS = "maxtext_vllm_end_tokens"
@@ -67,14 +70,27 @@ class _ConfigHooks(VerifyAndUpdateConfig):
 
 
 def _fit_length(vllm_config: VllmConfig) -> None:
-    """Cuts vLLM's default `max_model_len` to what we can serve, and refuses a longer one.
+    """Cuts vLLM's default `max_model_len` to what we can serve, and checks one that is given.
 
-    That default counts on extensions of the context that we do not have.
+    That default counts on extensions of the context that we do not have. Where a flag of the
+    model's lifts the limit, a longer `max_model_len` sets it, as in vLLM.
     """
     model_config = vllm_config.model_config
-    config = read_config(config_values(model_config))
+    values = config_values(model_config)
+    config = read_config(values)
     if config.longer_needs and model_config.original_max_model_len in (None, -1):
         model_config.max_model_len = min(model_config.max_model_len, config.max_positions)
+    flag = config.longer_with
+    if flag and flag not in values and model_config.max_model_len > config.max_positions:
+        logger.warning(
+            "--max-model-len is over %d, so %s applies to every request, as in vLLM. Sequences up "
+            "to that length then get other logits than in transformers. To avoid that, lower it.",
+            config.max_positions,
+            flag,
+        )
+        values[flag] = True
+        setattr(model_config.hf_config, _VALUES, values)
+        config = read_config(values)
     config.check_length(model_config.max_model_len)
 
 

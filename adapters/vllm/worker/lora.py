@@ -57,7 +57,8 @@ def lora_limits(lora: LoRAConfig, config: ModelConfig) -> LoraLimits:
         if can_adapt(path, specs[path])
     }
     known = {name for names in modules.values() for name in names}
-    wanted = {part for name in lora.target_modules or known for part in _FUSED.get(name, [name])}
+    fused = {name: parts for name, parts in _FUSED.items() if name not in known}
+    wanted = {part for name in lora.target_modules or known for part in fused.get(name, [name])}
     if unknown := wanted - known:
         raise ConfigError(
             f"--lora-target-modules has {min(unknown)!r}.{suggest(min(unknown), known)} This "

@@ -52,5 +52,5 @@ def positioned(
 
 def query_factors(config: AttentionConfig, positions: Int[Array, "*tokens"]) -> Array:
     assert config.temperature
-    periods = (positions + 1) // config.temperature.period
+    periods = (positions + config.temperature.offset) // config.temperature.period
     return 1 + config.temperature.scale * jnp.log1p(periods)

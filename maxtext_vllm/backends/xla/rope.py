@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from maxtext_vllm.model.architecture import Llama3Scaling, Rope, YarnScaling
+from maxtext_vllm.model.architecture import Llama3Scaling, LongRopeScaling, Rope, YarnScaling
 
 
 def frequencies(rope: Rope, dim: int) -> np.ndarray:
@@ -19,6 +19,8 @@ def frequencies(rope: Rope, dim: int) -> np.ndarray:
     match scaling := rope.scaling:
         case None:
             return plain.astype(np.float32)
+        case LongRopeScaling():
+            return np.asarray(plain / scaling.factors, np.float32)
         case Llama3Scaling():
             turns = scaling.original_length * plain / (2 * math.pi)
             slowed = np.interp(turns, (scaling.low_freq_factor, scaling.high_freq_factor), (1, 0))
@@ -63,7 +65,8 @@ def cos_and_sin(
 
 
 def amplitude(rope: Rope) -> float:
-    return rope.scaling.amplitude if isinstance(rope.scaling, YarnScaling) else 1.0
+    scaling = rope.scaling
+    return scaling.amplitude if isinstance(scaling, YarnScaling | LongRopeScaling) else 1.0
 
 
 def _turned(x: Array, cos: Array, sin: Array, rope: Rope) -> Array:

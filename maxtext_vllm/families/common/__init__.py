@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from maxtext_vllm.families.common.fields import Fields
-from maxtext_vllm.families.common.rope import read_rope, rope_fields
+from maxtext_vllm.families.common.rope import FRACTION, read_rope, rope_fields
 from maxtext_vllm.model.architecture import (
     Activation,
     AttentionConfig,
@@ -58,6 +58,9 @@ def attention(fields: Fields, **overrides: Any) -> AttentionConfig:
         fields.refuse("head_dim", f"RoPE needs an even head size, not {head_dim}")
     if "rope" not in overrides:
         overrides["rope"] = read_rope(rope_fields(fields))
+    fraction = overrides["rope"].fraction
+    if fraction > 1 or int(head_dim * fraction) % 2:
+        fields.refuse(FRACTION, f"it must leave an even number of {head_dim} columns")
     return AttentionConfig(
         heads, kv_heads, head_dim, **{"query_scale": head_dim**-0.5, **overrides}
     )
@@ -111,6 +114,16 @@ def sliding_layers(
     ):
         fields.refuse("layer_types", f"each of the {depth(fields)} layers must be one of {known}")
     return [each == kind for each in kinds]
+
+
+def rope_layers(fields: Fields) -> list[bool]:
+    """Returns, for each layer, whether it has RoPE. `no_rope_layers` has a 1 where it does."""
+    layers = depth(fields)
+    interval = fields.count("no_rope_layer_interval", 4)
+    turns = fields.get("no_rope_layers") or [(index + 1) % interval for index in range(layers)]
+    if not isinstance(turns, list) or len(turns) < layers:
+        fields.refuse("no_rope_layers", f"it must have a 0 or a 1 for each of {layers} layers")
+    return [bool(each) for each in turns[:layers]]
 
 
 def layer_numbers(fields: Fields, name: str, default: Iterable[int] = ()) -> list[int]:

@@ -51,6 +51,9 @@ def folded_query_scale(attention: AttentionConfig, embed_dim: int, model_name: s
 class MaxTextModel:
     """How MaxText 0.2.7 names, stores and runs a family."""
 
+    implemented: bool = True
+    """False where MaxText lacks the family, and only the layout is its own. See `layout_only`."""
+
     # Names.
     decoder_block: str
     name_pattern: str

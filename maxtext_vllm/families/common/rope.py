@@ -1,5 +1,6 @@
 """RoPE's settings, from `rope_parameters` or from `rope_scaling` and `rope_theta`."""
 
+import dataclasses
 import functools
 import logging
 import math
@@ -7,13 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from maxtext_vllm.families.common.fields import Fields
-from maxtext_vllm.model.architecture import Llama3Scaling, Rope, YarnScaling
+from maxtext_vllm.model.architecture import Llama3Scaling, LongRopeScaling, Rope, YarnScaling
 
 logger = logging.getLogger(__name__)
 
-_COMMON = {"type", "rope_type", "rope_theta", "partial_rotary_factor"}
-_ORIGINAL_LENGTH = "original_max_position_embeddings"
-_STRETCH = {"factor", _ORIGINAL_LENGTH}
+FRACTION = "partial_rotary_factor"
+_COMMON = {"type", "rope_type", "rope_theta", FRACTION}
+ORIGINAL_LENGTH = "original_max_position_embeddings"
+_STRETCH = {"factor", ORIGINAL_LENGTH}
 _KEYS = {
     "default": _STRETCH,
     "dynamic": _STRETCH,
@@ -31,12 +33,12 @@ def rope_fields(fields: Fields, values: Mapping[str, Any] | None = None) -> Fiel
     name = "rope_scaling" if fields.mapping("rope_scaling") else "rope_parameters"
     if values is None:
         values = fields.mapping(name)
-        if (length := fields.get(_ORIGINAL_LENGTH)) is not None:  # At the top, it wins.
-            values = {**values, _ORIGINAL_LENGTH: length}
+        if (length := fields.get(ORIGINAL_LENGTH)) is not None:  # At the top, it wins.
+            values = {**values, ORIGINAL_LENGTH: length}
     defaults = {
         "rope_type": values.get("type", "default"),
         "rope_theta": fields.number("rope_theta", 10_000),
-        _ORIGINAL_LENGTH: fields.count("max_position_embeddings"),
+        ORIGINAL_LENGTH: fields.count("max_position_embeddings"),
     }
     return Fields(values, defaults, prefix=f"{name}.")
 
@@ -70,13 +72,13 @@ def read_rope(rope: Fields) -> Rope:
         rope.only(name, None)
     for name in sorted(rope.values.keys() - known):
         _warn_unread(name)
-    rope.only("partial_rotary_factor", 1.0)
+    rope.only(FRACTION, 1.0)
     theta = rope.number("rope_theta")
     kind = rope.get("rope_type")
     if kind in ("default", "dynamic"):  # The latter starts to scale past the model's length.
         return Rope(theta)
     factor = rope.number("factor")
-    length = rope.count(_ORIGINAL_LENGTH)
+    length = rope.count(ORIGINAL_LENGTH)
     if kind == "linear":
         return Rope(theta, linear_factor=factor)
     if kind == "llama3":
@@ -99,9 +101,16 @@ def read_rope(rope: Fields) -> Rope:
     return Rope(theta, scaling=yarn)
 
 
+def read_partial_rope(rope: Fields, fraction: float) -> Rope:
+    """Reads a RoPE that may turn only some columns: `fraction` of them, unless it has its own."""
+    whole = read_rope(rope.without(FRACTION))
+    return dataclasses.replace(whole, fraction=rope.number(FRACTION, fraction))
+
+
 def rope_values(rope: Rope) -> dict[str, Any]:
     """Returns the fields from which `read_rope` would read `rope`."""
     values: dict[str, Any] = {"rope_type": "default", "rope_theta": rope.theta}
+    assert not isinstance(rope.scaling, LongRopeScaling), "it holds only one set of factors"
     match scaling := rope.scaling:
         case None if rope.linear_factor == 1:
             return values
@@ -117,4 +126,4 @@ def rope_values(rope: Rope) -> dict[str, Any]:
             values["beta_slow"] = scaling.beta_slow
             values["truncate"] = scaling.truncate
             values["attention_factor"] = scaling.amplitude
-    return values | {"factor": scaling.factor, _ORIGINAL_LENGTH: scaling.original_length}
+    return values | {"factor": scaling.factor, ORIGINAL_LENGTH: scaling.original_length}

@@ -58,13 +58,18 @@ class Block(nnx.Module):
         names = layer.names
         x, mixer_input = self._enter(layer, carry, context)
         mixed, cache = getattr(self, names.attention)(mixer_input, cache, context)
-        mixed = self._norm(names.attention_output_norm, mixed)
+        mixed = self._end_branch(layer, names.attention_output_norm, mixed)
         x, normed = self._add_and_norm(names.mlp_norm, Carry(x, update=mixed), context)
-        update = self._norm(names.mlp_output_norm, self._feed_forward(layer, x, normed, context))
+        update = self._feed_forward(layer, x, normed, context)
+        update = self._end_branch(layer, names.mlp_output_norm, update)
         return self._leave(layer, Carry(x, carry.layer_input, update), context), cache
 
     def _norm(self, name: str | None, x: Array) -> Array:
         return getattr(self, name)(x) if name else x
+
+    def _end_branch(self, layer: LayerConfig, norm: str | None, output: Array) -> Array:
+        """Returns what the residual stream gets of the mixer's or the MLP's output."""
+        return self._norm(norm, output)
 
     def _add_and_norm(
         self, name: str | None, carry: Carry, context: ForwardContext
