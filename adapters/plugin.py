@@ -45,7 +45,7 @@ def register() -> None:
 
 @functools.cache
 def _install_checks() -> None:
-    from maxtext_vllm.adapters.vllm.config import arguments, engine_flags, model
+    from maxtext_vllm.adapters.vllm.config import arguments, engine_flags, model, own_configs
     from maxtext_vllm.adapters.vllm.media import connector
     from maxtext_vllm.adapters.vllm.server import refusals, renderers
     from maxtext_vllm.compat.vllm import processor_cache, renamed_configs, routed_experts
@@ -53,6 +53,7 @@ def _install_checks() -> None:
     from maxtext_vllm.compat.vllm.front_end import beam_search, request_state
     from maxtext_vllm.compat.vllm.processes import start_errors
 
+    own_configs.register()
     renderers.register()
     connector.register()
     processor_cache.keep_in_front_end(model.is_ours)

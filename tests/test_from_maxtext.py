@@ -82,7 +82,8 @@ def test_nested_keys_merge_across_files_arguments_and_variables(tmp_path, monkey
 def test_a_model_name_alone_names_maxtexts_hub_model():
     assert initialize(model_name="qwen3-0.6b").source == "Qwen/Qwen3-0.6B"
     for family in FAMILIES.values():
-        if family.maxtext.implemented and family.model_type != "llama4_text":  # MaxText names none.
+        in_both = family.maxtext.implemented and family.in_transformers
+        if in_both and family.model_type != "llama4_text":  # MaxText names none.
             assert family.maxtext.hub_names
         for name in family.maxtext.hub_names:
             assert family_of_model_name(name) is family

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
         allow_other_logits=args.allow_other_logits,
     )
     if not keys:
-        print(f"Wrote {out} in MaxText's layout. maxtext-vllm loads it; MaxText has no such model.")
+        print(f"Wrote {out} in MaxText's layout. maxtext-vllm loads it, and MaxText cannot.")
         return
     print(f"Wrote {out}. MaxText loads it with:")
     print(

@@ -7,6 +7,7 @@ import numpy as np
 from maxtext_vllm.adapters.cli.shared import log_to_stderr, settings_of
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError, optional_import
+from maxtext_vllm.families import family_of
 from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.runtime.compilation.compile_cache import enable_compile_cache
 from maxtext_vllm.sharding import configured_mesh
@@ -54,6 +55,8 @@ def run(args: argparse.Namespace) -> int:
     pairs = {"paged against dense": (paged, dense, coarse)}
     if isinstance(source, Merged) and not source.is_beside_base:
         print("transformers is left out: MODEL's own weights do not have the adapter.")
+    elif not family_of(source.config).in_transformers:
+        print("transformers is left out: it does not have this model.")
     elif not args.no_transformers and any(
         map(files.find, (tensor_files.SINGLE, tensor_files.INDEX))
     ):

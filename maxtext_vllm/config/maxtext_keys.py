@@ -6,6 +6,7 @@ from typing import Any
 
 # Only some families have these. For others, a value but MaxText's default contradicts config.json.
 FAMILY_DEFAULTS: dict[str, Any] = {
+    "attention_output_dim": -1,
     "chunk_attn_window_size": 0,
     "local_rope_proportion": 1.0,
     "mscale": 1.0,
@@ -83,7 +84,7 @@ FIXED: dict[str, Any] = {
         1,
     ),
     **dict.fromkeys(
-        "attention_output_dim capacity_factor trainable_position_size".split(),
+        "capacity_factor trainable_position_size".split(),
         -1,
     ),
     "qk_norm_with_scale": True,

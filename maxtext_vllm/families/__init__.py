@@ -10,6 +10,7 @@ from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import (
     deepseek_v2,
     deepseek_v3,
+    envy,
     gemma2,
     gemma3,
     gemma4,
@@ -27,6 +28,7 @@ from maxtext_vllm.families import (
     qwen2,
     qwen3,
     qwen3_5,
+    qwen3_custom,
     qwen3_moe,
     qwen3_next,
     smollm3,
@@ -66,6 +68,8 @@ FAMILIES: dict[str, Family] = {
         ministral3.FAMILY,
         glm4_moe.FAMILY,
         minimax_m2.FAMILY,
+        envy.FAMILY,
+        qwen3_custom.FAMILY,
     )
 }
 

@@ -270,6 +270,7 @@ class LayerConfig:
     draft_head: DraftHead | None = None
     clipped: bool = False  # Each projection clips its input and its output to stored bounds.
     branch_scale: float = 1.0  # Multiplies the mixer's and the MLP's output, before each is added.
+    narrow_width: int = 0  # Of the mixer's output, where that is the MLP's only input.
 
     @property
     def softmax_attention(self) -> AttentionConfig | None:

@@ -12,6 +12,7 @@ from maxtext_vllm.weights.maxtext.orbax_files import open_checkpoint
 from tests.helpers import models
 from tests.helpers.family_rows import ROWS
 
+IN_TRANSFORMERS = [name for name, family in FAMILIES.items() if family.in_transformers]
 SIZES = {
     "vocab_size": 64,
     "hidden_size": 256,
@@ -21,7 +22,7 @@ SIZES = {
 }
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", IN_TRANSFORMERS)
 def test_absent_fields_mean_what_they_mean_to_transformers(model_type):
     # GLM's default sizes leave RoPE an odd number of columns, which is refused.
     least = {"head_dim": 128} if model_type == "glm4_moe" else {}
@@ -31,7 +32,7 @@ def test_absent_fields_mean_what_they_mean_to_transformers(model_type):
         assert read_config(values) == read_config(theirs)
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", IN_TRANSFORMERS)
 def test_a_family_gives_transformers_logits_and_is_recognized_once_converted(model_type, tmp_path):
     family = FAMILIES[model_type]
     sizes = {"num_hidden_layers": 6, "num_key_value_heads": 4, "head_dim": 8}

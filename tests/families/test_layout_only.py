@@ -16,6 +16,7 @@ from maxtext_vllm import MaxTextRollout, load_model
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import read_config
+from maxtext_vllm.families.common.quantization import read_scheme
 from maxtext_vllm.sharding import serving_mesh
 from tests.helpers import loras, models, packed, quantized, rl
 from tests.helpers.engines import engine, generate, runner_of
@@ -84,9 +85,12 @@ def families(*quick):
 
 @pytest.fixture(scope="module")
 def folder_of(tmp_path_factory):
-    return functools.cache(
-        lambda name: models.random_model(tmp_path_factory.mktemp(name), name, **FIELDS[name])
-    )
+    @functools.cache
+    def write(name):
+        folder = tmp_path_factory.mktemp(name)
+        return models.random_model(folder, name, eos_token_id=2, **FIELDS[name])
+
+    return write
 
 
 def run(*arguments):
@@ -108,7 +112,7 @@ def test_both_formats_give_transformers_logits_and_export_restores_the_files(
     expected = models.reference_logits(folder)
     assert_close(load_model(folder, dtype="float32")(TOKENS), expected)
     run("convert", folder, tmp_path / "maxtext")
-    assert "MaxText has no such model" in capsys.readouterr().out
+    assert "MaxText cannot" in capsys.readouterr().out
     assert_close(load_model(tmp_path / "maxtext", dtype="float32")(TOKENS), expected)
     run("convert", tmp_path / "maxtext", tmp_path / "back")
     files = (load_file(each / "model.safetensors") for each in (tmp_path / "back", folder))
@@ -194,7 +198,9 @@ def test_longrope_past_the_original_length_must_be_asked_for(short_phi):
     assert_close(model(TOKENS[:, :32]), models.reference_logits(short_phi, TOKENS[:, :32]))
     with pytest.raises(ConfigError, match=r"33 positions.*Keep to 32.*use_long_rope"):
         model(TOKENS[:, :33])
-    model = load_model(short_phi, dtype="float32", vllm_hf_overrides={"use_long_rope": True})
+    model = load_model(
+        short_phi, dtype="float32", maxtext_config={"vllm_hf_overrides": {"use_long_rope": True}}
+    )
     assert_close(model(TOKENS[:, :33]), models.reference_logits(short_phi, TOKENS[:, :33]))
 
 
@@ -225,7 +231,9 @@ def test_an_adapter_of_fused_projections_is_read_and_written(folder_of, tmp_path
     base = folder_of("phi3")
     made = loras.peft_adapter(base, tmp_path, target_modules=["qkv_proj", "gate_up_proj", "o_proj"])
     expected = models.reference_logits(made.merged)
-    adapted = load_model(base, dtype="float32", hf_lora_adapter_path=made.adapter)
+    adapted = load_model(
+        base, dtype="float32", maxtext_config={"hf_lora_adapter_path": str(made.adapter)}
+    )
     assert_close(adapted(TOKENS), expected)
     run("convert", base, tmp_path / "again", "--to", "peft", f"hf_lora_adapter_path={made.adapter}")
     assert_close(loras.peft_logits(base, tmp_path / "again"), expected)
@@ -285,6 +293,11 @@ def test_tensors_may_have_the_names_that_they_have_in_memory(name, folder_of, tm
     assert_close(
         load_model(folder, dtype="float32")(TOKENS), models.reference_logits(folder_of(name))
     )
+
+
+def test_minimax_spells_fp8_in_its_own_way():
+    published = {"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": [128, 128]}
+    assert read_scheme({"quantization_config": published}).code == "fp8"
 
 
 def longrope(**fields):

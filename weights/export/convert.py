@@ -71,7 +71,7 @@ def to_maxtext(
 ) -> dict[str, Any]:
     """Writes a MaxText checkpoint, and returns the settings with which MaxText loads it.
 
-    There are none for a family that MaxText lacks.
+    There are none for a family that MaxText's decoder lacks.
     """
     values, source = _open(files, settings, out, force)
     theirs = read_config(values)

@@ -17,7 +17,7 @@ from maxtext_vllm.source import Shapes, model_shapes
 from maxtext_vllm.utils import host
 from maxtext_vllm.utils.lazy_tensor import LazyTensor
 from maxtext_vllm.weights.matching import with_own_head
-from maxtext_vllm.weights.maxtext import conventions, fusion
+from maxtext_vllm.weights.maxtext import conventions, fusion, m3
 from maxtext_vllm.weights.maxtext.orbax_files import Checkpoint
 from maxtext_vllm.weights.maxtext.origin import Origin
 from maxtext_vllm.weights.maxtext.pipelines import as_a_pipeline_runs_it, is_pipelined
@@ -41,7 +41,7 @@ class MaxTextWeights:
         settings: Mapping[str, Any],
     ) -> None:
         self.path = str(checkpoint.path)
-        self._checkpoint = checkpoint
+        self._checkpoint = checkpoint = m3.in_usual_layout(checkpoint, config)
         _refuse_unservable(checkpoint)
         if record := RunRecord.of(checkpoint):
             model_name = model_name or record.model_name

@@ -66,11 +66,13 @@ def _matching_families(shapes: Shapes) -> tuple[Family, ...]:
 
     A tree may also have the markers of the families that its own builds on, which come first.
     """
-    markers = dict.fromkeys(family.maxtext.marker for family in FAMILIES.values())
+    marked: dict[tuple[str, str], list[Family]] = {}
+    for family in FAMILIES.values():
+        marked.setdefault((family.maxtext.marker, family.maxtext.second_marker), []).append(family)
     paths = [part for path in shapes for part in fusion.parts(path)]
-    for marker in reversed(markers):
-        if any(marker in path for path in paths):
-            return tuple(family for family in FAMILIES.values() if family.maxtext.marker == marker)
+    for markers, families in reversed(marked.items()):
+        if all(any(marker in path for path in paths) for marker in markers):
+            return tuple(families)
     return ()
 
 

@@ -9,10 +9,11 @@ from vllm.config import VllmConfig
 
 from maxtext_vllm.compat.patch import copy_with
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families.common.family import OWN_ARCHITECTURE
 from maxtext_vllm.families.towers import TOWERS
 from maxtext_vllm.weights.hub import ModelFiles
 
-ARCHITECTURE = "MaxTextForCausalLM"
+ARCHITECTURE = OWN_ARCHITECTURE
 
 _MODULES = {family.architecture: family.vllm_module for family in TOWERS.values()}
 

@@ -11,6 +11,7 @@ from maxtext_vllm.families.common.wrappers import Wrapper
 from maxtext_vllm.model.architecture import AttentionConfig, ModelConfig
 
 ANY_NAME = ".+"
+OWN_ARCHITECTURE = "MaxTextForCausalLM"
 
 
 class TrainingRun(NamedTuple):
@@ -37,6 +38,15 @@ class ScanFolders(NamedTuple):
     last: str = "global_layer"
 
 
+class M3Preset(NamedTuple):
+    """A preset that MaxText builds in its `m3` package, where weights have other names."""
+
+    paths: Mapping[str, tuple[str, ...]]
+    """Each array's usual paths. Several lie along its last axis but one."""
+    constants: Mapping[str, float]
+    """Fields of config.json that MaxText has no setting for, each with the value that it uses."""
+
+
 def separate_query_scale(attention: AttentionConfig, embed_dim: int, model_name: str) -> float:
     """Returns transformers' scale, for a family whose queries MaxText scales in the same way."""
     return attention.query_scale
@@ -52,7 +62,7 @@ class MaxTextModel:
     """How MaxText 0.2.7 names, stores and runs a family."""
 
     implemented: bool = True
-    """False where MaxText lacks the family, and only the layout is its own. See `layout_only`."""
+    """False where MaxText's decoder lacks the family. See `layout_only`."""
 
     # Names.
     decoder_block: str
@@ -96,6 +106,7 @@ class MaxTextModel:
     """The keys that a checkpoint of MaxText's training cannot be read without, with the errors."""
 
     # Where they are stored.
+    m3: M3Preset | None = None
     scan_period: int | None = None
     """Unlike layers are scanned in repeating blocks of this many."""
     scan_folders: ScanFolders | None = None
@@ -121,6 +132,8 @@ class MaxTextModel:
     # For `inspect`, which has a checkpoint and no config.json.
     marker: str
     """Part of a weight's path that no family registered earlier has. A look-alike repeats one."""
+    second_marker: str = ""
+    """Part of another weight's path, where only the two together set the family apart."""
     sizes: Callable[[LayerShapes], Sizes] = layer_sizes
     presets: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     """MaxText's settings by name. Each pattern that matches a name's start applies, in order."""
@@ -156,6 +169,8 @@ class Family:
     """Other values of `model_type` for the same maths."""
     renamed_tensors: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Parts of names as transformers has them in memory, each with its spelling in `tensors`."""
+    in_transformers: bool = True
+    """False where only MaxText has the model, and its config.json is of our own making."""
     overflows_float16: bool = False
     reasoning_parser: str | None = None
     """The name of vLLM's parser, where the model's answers cannot be read without one."""

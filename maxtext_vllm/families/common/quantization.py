@@ -87,7 +87,7 @@ def _group(fields: Fields) -> Block:
 
 
 def _fp8(fields: Fields) -> Scheme:
-    fields.only("fmt", "e4m3")
+    fields.choice("fmt", dict.fromkeys(("e4m3", "float8_e4m3fn")), "e4m3")
     block = _block(fields, "weight_block_size") if fields.get("weight_block_size") else PER_CHANNEL
     scheme = Scheme(fields.get("quant_method"), "fp8", (block,))
     if scheme.method == "fbgemm_fp8":  # Its activations need a bound on their scales.

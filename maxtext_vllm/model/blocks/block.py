@@ -46,7 +46,7 @@ class Block(nnx.Module):
         for layer in layers:
             names = layer.names
             setattr(self, names.attention, _mixer(layer))
-            setattr(self, names.mlp, _mlp(layer))
+            setattr(self, names.mlp, _mlp(layer, layer.narrow_width or layer.embed_dim))
             inputs = names.attention_norm, names.mlp_norm
             norm = LayerNorm if layer.norm.centered else RMSNorm
             for name in filter(None, (*inputs, names.attention_output_norm, names.mlp_output_norm)):
@@ -58,8 +58,7 @@ class Block(nnx.Module):
         names = layer.names
         x, mixer_input = self._enter(layer, carry, context)
         mixed, cache = getattr(self, names.attention)(mixer_input, cache, context)
-        mixed = self._end_branch(layer, names.attention_output_norm, mixed)
-        x, normed = self._add_and_norm(names.mlp_norm, Carry(x, update=mixed), context)
+        x, normed = self._after_mixer(layer, x, mixed, context)
         update = self._feed_forward(layer, x, normed, context)
         update = self._end_branch(layer, names.mlp_output_norm, update)
         return self._leave(layer, Carry(x, carry.layer_input, update), context), cache
@@ -86,6 +85,13 @@ class Block(nnx.Module):
     ) -> tuple[Array, Array]:
         """Returns the residual stream, and the mixer's input."""
         return self._add_and_norm(layer.names.attention_norm, carry, context)
+
+    def _after_mixer(
+        self, layer: LayerConfig, residual: Array, mixed: Array, context: ForwardContext
+    ) -> tuple[Array, Array]:
+        """Returns the residual stream, and the MLP's input."""
+        mixed = self._end_branch(layer, layer.names.attention_output_norm, mixed)
+        return self._add_and_norm(layer.names.mlp_norm, Carry(residual, update=mixed), context)
 
     def _feed_forward(
         self, layer: LayerConfig, residual: Array, x: Array, context: ForwardContext
@@ -148,13 +154,13 @@ def _mixer(layer: LayerConfig) -> nnx.Module:
     return Nested(attention) if layer.names.nests_attention else attention
 
 
-def _mlp(layer: LayerConfig) -> nnx.Module:
+def _mlp(layer: LayerConfig, width: int) -> nnx.Module:
     mlp = layer.mlp
     if isinstance(mlp, MlpConfig):
-        return (Mlp if mlp.gated else PlainMlp)(layer.embed_dim, mlp)
+        return (Mlp if mlp.gated else PlainMlp)(width, mlp)
     if not mlp.shared:
-        return Moe(layer.embed_dim, mlp)
+        return Moe(width, mlp)
     if mlp.sharing == "normed":
-        return NormedMoe(layer.embed_dim, mlp, mlp.shared, layer.norm)
+        return NormedMoe(width, mlp, mlp.shared, layer.norm)
     kind = MoeWithGatedShared if mlp.sharing == "gated" else MoeWithShared
-    return kind(layer.embed_dim, mlp, mlp.shared)
+    return kind(width, mlp, mlp.shared)

@@ -34,11 +34,12 @@ class Attention(nnx.Module):
         for name in self._projections[1:]:
             kv = Dense(inputs, (config.kv_heads, dim), _KV_AXES, bias=config.qkv_bias)
             setattr(self, name, kv)
+        outputs = (layer.narrow_width or layer.embed_dim,)
         if layer.names.nests_attention:
             flat = (config.heads * dim,)
-            self.out = Dense(flat, embed, ("heads", "embed_attn"), bias=config.out_bias)
+            self.out = Dense(flat, outputs, ("heads", "embed_attn"), bias=config.out_bias)
         else:
-            self.out = Dense((config.heads, dim), embed, _OUT_AXES, bias=config.out_bias)
+            self.out = Dense((config.heads, dim), outputs, _OUT_AXES, bias=config.out_bias)
         if config.qk_norm:
             spans = config.norm_spans_heads
             self.query_norm = RMSNorm(config.heads * dim if spans else dim, layer.norm)
