@@ -79,8 +79,9 @@ FIELDS = {
 CACHING = {"enable_prefix_caching": True, "block_size": 16, **RAW}
 
 
-def families(*quick):
-    return pytest.mark.parametrize("name", [slow_unless(name in quick, name) for name in FIELDS])
+def families(*quick, in_ci=FIELDS):
+    names = [slow_unless(name in quick, name, name in in_ci) for name in FIELDS]
+    return pytest.mark.parametrize("name", names)
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +130,7 @@ def test_inspect_names_the_family_and_makes_up_no_config(folder_of, tmp_path, ca
     assert "cannot describe a granite model" in printed.err
 
 
-@families("phi3", "granitemoe")
+@families("phi3")
 def test_vllm_in_chunks_while_decoding_and_after_a_prefix_hit(name, folder_of):
     folder = folder_of(name)
     with engine(folder, **CACHING) as llm:
@@ -141,7 +142,7 @@ def test_vllm_in_chunks_while_decoding_and_after_a_prefix_hit(name, folder_of):
     assert_close(as_array(output.logprobs), expected)
 
 
-@families("minimax_m2")
+@families(in_ci=["granite", "phi3", "minimax_m2"])
 def test_sharding_changes_nothing(name, folder_of):
     folder = folder_of(name)
     sizes = {"expert": 2, "tensor": 2} if name.endswith(("moe", "m2")) else {"tensor": 4}
@@ -149,12 +150,12 @@ def test_sharding_changes_nothing(name, folder_of):
     assert_close(in_two_chunks(runner), models.reference_logits(folder))
 
 
-@families()
+@families(in_ci=["phi3"])
 def test_verify_agrees(name, folder_of):
     run("verify", folder_of(name), "--length", 48)
 
 
-@families("granite")
+@families(in_ci=["granite", "ministral3"])
 def test_gradients_are_transformers(name, folder_of):
     """The embedding's gradient has passed back through every layer."""
     folder = folder_of(name)
@@ -168,14 +169,14 @@ def test_gradients_are_transformers(name, folder_of):
     assert_close(np.asarray(found)[rows], expected[rows], 1e-4 * np.abs(expected).max())
 
 
-@families()
+@families(in_ci=["granite", "minimax_m2"])
 def test_packed_training_takes_the_padded_step(name, folder_of):
     folder, batch = folder_of(name), [packed.example()]
     found = packed.packed_step(rl.actor_of(folder), batch)
     packed.assert_same_step(found, packed.step(rl.actor_of(folder), batch))
 
 
-@families()
+@families(in_ci=["phi3", "glm4_moe"])
 def test_a_rollout_follows_its_actor(name, folder_of):
     actor = rl.actor_of(folder_of(name))
     rollout = MaxTextRollout(actor, None, None, rl.rollout_config())

@@ -180,7 +180,7 @@ def _rows_around(table: Table, shapes: Mapping[str, tuple[int, ...]]) -> dict[st
     for path, (name, form) in table.items():
         if form is Form.ROWS and path in shapes:
             sharing.setdefault(name, {})[path] = math.prod(shapes[path][1:])
-    around = {}
+    around: dict[str, tuple[int, int]] = {}
     for rows in sharing.values():
         counts = list(rows.values())
         around |= {path: (sum(counts[:i]), sum(counts[i + 1 :])) for i, path in enumerate(rows)}

@@ -27,7 +27,7 @@ def in_usual_layout(checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint:
                 f"{values.get(name)}. Use the preset's own config.json."
             )
     shapes = model_shapes(config)
-    arrays = {}
+    arrays: dict[str, ts.TensorStore] = {}
     for name, array in checkpoint.arrays.items():
         paths = preset.paths.get(name, (name,))
         if len(paths) > 1 and array.shape[-2:-1] == (len(paths),):

@@ -167,7 +167,7 @@ def choice_of_worker(root):
         current_platform.validate_request({}, SamplingParams(min_p=0.1))
     with pytest.raises(ValueError, match="only these families"):
         configure(gpt2, additional_config={"maxtext_config": {"model_name": "llama2-7b"}})
-    windowed = models.random_model(root / "starcoder2", "starcoder2", sliding_window=16)
+    windowed = models.random_model(root / "phimoe", "phimoe", sliding_window=16)
     assert not configure(windowed).cache_config.enable_prefix_caching
     with pytest.raises(ValueError, match="Drop --enable-prefix-caching"):
         configure(windowed, enable_prefix_caching=True)
