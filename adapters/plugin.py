@@ -48,7 +48,7 @@ def _install_checks() -> None:
     from maxtext_vllm.adapters.vllm.config import arguments, engine_flags, model
     from maxtext_vllm.adapters.vllm.media import connector
     from maxtext_vllm.adapters.vllm.server import refusals, renderers
-    from maxtext_vllm.compat.vllm import processor_cache, renamed_configs, routed_experts
+    from maxtext_vllm.compat.vllm import modelopt, processor_cache, renamed_configs, routed_experts
     from maxtext_vllm.compat.vllm.engine import engine_core
     from maxtext_vllm.compat.vllm.front_end import beam_search, request_state
     from maxtext_vllm.compat.vllm.processes import start_errors
@@ -67,6 +67,7 @@ def _install_checks() -> None:
     when_imported("vllm.renderers.online_renderer", _enforce_tool_schemas)
     when_imported("vllm.entrypoints.pooling.factories", _tokenize_pooling_inputs)
     when_imported("vllm.entrypoints.pooling.scoring.serving", _compare_tokens_in_front_end)
+    modelopt.leave_algorithms_unchecked()
     renamed_configs.keep_transformers_names()
     routed_experts.leave_check_to_worker()
     start_errors.carry_engine_errors()

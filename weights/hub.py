@@ -13,6 +13,7 @@ from huggingface_hub import errors as hub_errors
 
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import consolidated
+from maxtext_vllm.families.common.quantization import given_scheme
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +102,11 @@ class ModelFiles:
                 "folder. A MaxText checkpoint goes in load_parameters_path, and "
                 "`maxtext-vllm inspect --write-config` makes a config.json for it."
             )
-        return read_json(path)
+        values = read_json(path)
+        # Older ModelOpt says only there that the weights are quantized.
+        if not given_scheme(values) and (beside := self.find("hf_quant_config.json")):
+            values["quantization_config"] = read_json(beside)
+        return values
 
     def for_transformers(self) -> str:
         """Returns the name to give transformers and vLLM, since transformers expands no `~`."""

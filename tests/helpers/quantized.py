@@ -26,6 +26,15 @@ def changed_copy(name, folder, **changes):
     return folder
 
 
+def as_older_modelopt(name, folder):
+    """With the scheme in hf_quant_config.json alone."""
+    shutil.copytree(DATA / name, folder)
+    values = json.loads((folder / "config.json").read_text())
+    del values["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(values))
+    return folder
+
+
 def fp8_pair(source, root, block=(4, 8)):
     """`source` decoded from transformers' block-wise FP8, which is DeepSeek's, and in it."""
     import transformers

@@ -13,7 +13,7 @@ import numpy as np
 
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import consolidated, family_of
-from maxtext_vllm.families.common.quantization import Scheme
+from maxtext_vllm.families.common.quantization import NVFP4_BLOCK, Scheme
 from maxtext_vllm.families.common.tensors import Form
 from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.quant.coded import CodedMatrix, Layout
@@ -128,13 +128,13 @@ class LinkedTensors:
 
         Its scales must run along the weight's own inputs, alike in all of its tensors.
         """
-        layouts = {each.layout for each in self._quantized(path, link)}
-        if len(layouts) != 1:
+        kinds = {(each.layout, each.inputs_first) for each in self._quantized(path, link)}
+        if len(kinds) != 1:
             return None
-        (layout,) = layouts
+        ((layout, coded_inputs_first),) = kinds
         stack = self._stack_of(path, link)
         inputs_first = stack.inputs_first if stack else link.form in _INPUTS_FIRST
-        if inputs_first != (layout.code == "fp4") or (link.columns and layout.act_order):
+        if inputs_first != coded_inputs_first or (link.columns and layout.act_order):
             return None
         return layout
 
@@ -189,22 +189,26 @@ def _has_own_head(stored: dict[str, Stored]) -> bool:
 
 
 def expected_layouts(config: ModelConfig, scheme: Scheme) -> dict[str, Layout]:
-    """Returns what `layouts` would be if one scheme were used throughout. It reads no file."""
-    scales = np.dtype(np.float32 if scheme.code == "fp8" else jnp.bfloat16)
+    """Returns what `layouts` would be as far as config.json tells. It reads no file.
+
+    Of mixed schemes it takes the first, unless a rule names the module.
+    """
     layouts = {}
     for path, link in links(config, model_shapes(config)).items():
         module = link.names[0].removesuffix(".weight")
         skipped = any(re.match(pattern, module) for pattern in scheme.skipped)
         if ".layers." in module and len(link.shape) > 1 and not skipped:
             inputs = link.shape[-2] if link.form in _INPUTS_FIRST else link.their_shape[-1]
-            group = min(scheme.blocks[0][1] or inputs, inputs)
+            own = scheme.for_module(module)
+            group = min(own.block[1] or inputs, inputs)
+            wide = own.block == NVFP4_BLOCK if own.code == "fp4" else own.code == "fp8"
             layouts[path] = Layout(
-                scheme.code,
+                own.code,
                 group,
-                scales,
-                not scheme.symmetric,
-                scheme.act_order,
-                group * (scheme.code in scheme.rounds_input),
+                np.dtype(np.float32 if wide else jnp.bfloat16),
+                not own.symmetric,
+                own.act_order,
+                group * (own.code in scheme.rounds_input),
             )
     return layouts
 

@@ -1,4 +1,4 @@
-"""Quantized tensors in safetensors files: FP8, compressed-tensors, GPTQ, AWQ and MXFP4.
+"""Quantized tensors in safetensors files: FP8, compressed-tensors, ModelOpt, GPTQ, AWQ and MXFP4.
 
 The several tensors that a library stores for a matrix appear as the one that they stand for.
 Activations get their scales as they are rounded, so those in a checkpoint are left out.
@@ -6,6 +6,7 @@ Activations get their scales as they are rounded, so those in a checkpoint are l
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Callable
 
@@ -22,11 +23,17 @@ from maxtext_vllm.weights.huggingface.tensor_files import Stored
 type Tensors = dict[str, Stored]
 
 _FOR_ACTIVATIONS = re.compile(
-    r".*[._](input|output|activation|k|v|kv|q|prob)_(scale|scale_ub|zero_point)"
+    r".*[._](input|output|activation|k|v|kv|q|prob)_(scale|global_scale|scale_ub|zero_point)"
+    r"|.*\.[kv]_proj\.[kv]_bias"  # ModelOpt's offsets for a quantized KV cache.
 )
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # Where in a word each of eight columns is.
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-_SCALE_DTYPES = {"float16": np.dtype(np.float16), "bfloat16": _BFLOAT16}
+_EXPONENTS = "uint8", "F8_E8M0"
+_SCALE_DTYPES = {
+    "float16": np.dtype(np.float16),
+    **dict.fromkeys(("bfloat16", *_EXPONENTS), _BFLOAT16),
+}
+_UNPACKED: dict[str, Code] = {"I8": "int8", "F8_E4M3": "fp8", "uint8": "fp4"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +45,7 @@ class QuantizedTensor(Stored):
 
     layout: Layout
     coded: Callable[[], CodedMatrix]
+    inputs_first: bool = False
 
 
 def with_quantized(tensors: Tensors, scheme: Scheme | None) -> Tensors:
@@ -49,10 +57,12 @@ def with_quantized(tensors: Tensors, scheme: Scheme | None) -> Tensors:
             found[name[:-7]] = _mxfp4(name[:-7], left)
         elif name.endswith(".qweight"):
             found[f"{module}.weight"] = _gptq_or_awq(module, left, _needed(scheme, name))
-        elif name.endswith(".weight_packed"):
-            found[f"{module}.weight"] = _packed(f"{module}.weight", left, _needed(scheme, name))
-        elif stored.dtype in ("F8_E4M3", "I8") and _scale_name(name) & left.keys():
+        elif name.endswith((".weight_packed", "_proj_packed")):
+            found[name[:-7]] = _packed(name[:-7], left, _needed(scheme, name))
+        elif stored.dtype in _UNPACKED and _scale_name(name) & left.keys():
             found[name] = _unpacked(name, left, _needed(scheme, name))
+        elif stored.dtype in _UNPACKED and f"{name}_weight_scale" in left:
+            found[name] = _modelopt_experts(name, left, _needed(scheme, name))
     if scheme:
         left = {name: each for name, each in left.items() if not _FOR_ACTIVATIONS.fullmatch(name)}
     if twice := left.keys() & found.keys():
@@ -92,7 +102,7 @@ def _block(name: str, shape: tuple[int, ...], scales: tuple[int, ...], scheme: S
     *experts, outputs, inputs = shape
     counts = (*scales[len(experts) :], 1, 1)[:2]
     fitting = set()
-    for rows, columns in *scheme.blocks, PER_CHANNEL, PER_TENSOR:
+    for rows, columns in *(part.block for part in scheme.parts), PER_CHANNEL, PER_TENSOR:
         block = min(rows or outputs, outputs), min(columns or inputs, inputs)
         if (cdiv(outputs, block[0]), cdiv(inputs, block[1])) == counts:
             fitting.add(block)
@@ -126,7 +136,7 @@ def _layout(
 
 def _read_scales(name: str, scales: Stored, layout: Layout, scheme: Scheme) -> np.ndarray:
     """Returns the scales in the layout's dtype. Those stored as bytes are exponents of 2."""
-    _require("float" in scales.dtype or scales.dtype in ("uint8", "F8_E8M0"), name, scheme)
+    _require("float" in scales.dtype or scales.dtype in _EXPONENTS, name, scheme)
     values = scales.read()
     if scales.dtype == "uint8":
         values = values.view(ml_dtypes.float8_e8m0fnu)
@@ -155,8 +165,10 @@ def _outputs_first(
 
 def _unpacked(name: str, tensors: Tensors, scheme: Scheme) -> QuantizedTensor:
     weight = tensors.pop(name)
-    code: Code = "int8" if weight.dtype == "I8" else "fp8"
+    code = _UNPACKED[weight.dtype]
     _require(len(weight.shape) >= 2, name, scheme)
+    if code == "fp4":
+        return _fp4(name, weight, tensors, scheme)
 
     def codes() -> np.ndarray:
         values = weight.read().view(code_dtype(code))
@@ -167,18 +179,99 @@ def _unpacked(name: str, tensors: Tensors, scheme: Scheme) -> QuantizedTensor:
     return _with_scales(name, tensors, scheme, weight.shape, code, codes)
 
 
+def _fp4(name: str, pairs: Stored, tensors: Tensors, scheme: Scheme) -> QuantizedTensor:
+    _require(any(part.code == "fp4" for part in scheme.parts), name, scheme)
+    shape = *pairs.shape[:-1], 2 * pairs.shape[-1]
+    return _with_scales(name, tensors, scheme, shape, "fp4", lambda: _unpack(pairs.read(), 4, -1))
+
+
 def _packed(name: str, tensors: Tensors, scheme: Scheme) -> QuantizedTensor:
     words = tensors.pop(f"{name}_packed")
-    shape = tuple(_take(tensors, f"{name}_shape").read().tolist())
-    _require(words.dtype == "I32" and len(shape) == 2, name, scheme)
-    outputs, inputs = shape
+    _require(words.dtype in ("I32", "uint8") and len(words.shape) >= 2, name, scheme)
+    if words.dtype == "uint8":
+        return _fp4(name, words, tensors, scheme)
+    inputs = _packed_inputs(name, words, tensors, scheme)
     code: Code = "int4" if words.shape[-1] == cdiv(inputs, 8) else "int8"
-    _require(words.shape == (outputs, cdiv(inputs * bits_of(code), 32)), name, scheme)
+    _require(words.shape[-1] == cdiv(inputs * bits_of(code), 32), name, scheme)
 
     def codes() -> np.ndarray:
-        return _centred_codes(_unpack(words.read(), bits_of(code), -1)[:, :inputs], code)
+        return _centred_codes(_unpack(words.read(), bits_of(code), -1)[..., :inputs], code)
 
-    return _with_scales(name, tensors, scheme, shape, code, codes)
+    return _with_scales(name, tensors, scheme, (*words.shape[:-1], inputs), code, codes)
+
+
+def _packed_inputs(name: str, words: Stored, tensors: Tensors, scheme: Scheme) -> int:
+    """Returns how many codes a row of words holds. Stacked experts often do not record it."""
+    if len(words.shape) == 2 or f"{name}_shape" in tensors:
+        return int(_take(tensors, f"{name}_shape").read().ravel()[-1])
+    scales = tensors.get(f"{name}_scale")
+    integers = [part for part in scheme.parts if part.code in ("int4", "int8")]
+    _require(bool(integers), name, scheme)
+    counts = [(part, words.shape[-1] * 32 // bits_of(part.code)) for part in integers]
+    fitting = (n for part, n in counts if scales and scales.shape[-1:] == (_groups(part, n),))
+    return next(fitting, counts[0][1])  # A wrong count would not fit the model.
+
+
+def _groups(scheme: Scheme, inputs: int) -> int:
+    return cdiv(inputs, scheme.block[1] or inputs)
+
+
+def _modelopt_experts(name: str, tensors: Tensors, scheme: Scheme) -> QuantizedTensor:
+    """Returns experts that ModelOpt left stacked, as Llama 4's are, with their inputs first."""
+    weight = tensors.pop(name)
+    scales = tensors.pop(f"{name}_weight_scale")
+    _require(len(weight.shape) == 3, name, scheme)
+    own = {name: weight, f"{name}_scale": scales}
+    if overall := tensors.pop(f"{name}_weight_scale_2", None):
+        own[f"{name}_scale_2"] = overall
+    if len(scales.shape) == 3 and scales.shape[1] == weight.shape[1]:  # One for each output.
+        return _unpacked(name, own, scheme)
+    turned = {key: _turned(each) if len(each.shape) == 3 else each for key, each in own.items()}
+    tensor = _unpacked(name, turned, scheme)
+    shape = _turned(tensor).shape
+    return dataclasses.replace(tensor, shape=shape, read=_turned(tensor).read, inputs_first=True)
+
+
+def _turned(stored: Stored) -> Stored:
+    experts, rows, columns = stored.shape
+    return Stored((experts, columns, rows), stored.dtype, lambda: stored.read().swapaxes(1, 2))
+
+
+def _take_scales(name: str, tensors: Tensors, scheme: Scheme, experts: list[int]) -> Stored:
+    """Returns a weight's scales, `[*experts, outputs, groups]` or the start of that."""
+    scales = _take(tensors, min(_scale_name(name) & tensors.keys(), default=f"{name}_scale"))
+    if scales.dtype == "F8_E4M3":
+        return _nvfp4_scales(name, scales, tensors, scheme)
+    if len(scales.shape) == 4 and scales.shape[1::2] == (1, 1):  # ModelOpt's blocks.
+        shape = scales.shape[::2]
+        return Stored(shape, scales.dtype, lambda: scales.read().reshape(shape))
+    if experts and scales.shape in ((), (1,)):
+        return Stored(tuple(experts), scales.dtype, lambda: np.broadcast_to(scales.read(), experts))
+    return scales
+
+
+def _nvfp4_scales(name: str, scales: Stored, tensors: Tensors, scheme: Scheme) -> Stored:
+    """Joins FP8 scales with the one for their matrix, in float32, which alone holds the result.
+
+    ModelOpt's multiplies them, and compressed-tensors' divides. Stacked experts may have one each,
+    or one for each of the gate and the up projection.
+    """
+    divides = scheme.method == "compressed-tensors"
+    overall = _take(tensors, f"{name}_global_scale" if divides else f"{name}_scale_2")
+    count = math.prod(overall.shape)
+    experts = math.prod(scales.shape[:-2])
+    _require(count in (1, experts, 2 * experts * (len(scales.shape) == 3)), name, scheme)
+
+    def read() -> np.ndarray:
+        by_matrix = scales.read().astype(np.float32).reshape(count, -1)
+        factors = overall.read().astype(np.float32).reshape(count, 1)
+        with np.errstate(all="ignore"):
+            joined = by_matrix / factors if divides else by_matrix * factors
+        if not np.isfinite(joined).all():
+            raise WeightsError(f"{name} has a scale that is not finite. Quantize the model again.")
+        return joined.reshape(scales.shape)
+
+    return Stored(scales.shape, "float32", read)
 
 
 def _with_scales(
@@ -191,13 +284,14 @@ def _with_scales(
 ) -> QuantizedTensor:
     """Joins codes with their scales and zero points, all of which have their outputs first."""
     *experts, outputs, inputs = shape
-    scales = _take(tensors, min(_scale_name(name) & tensors.keys(), default=f"{name}_scale"))
+    scales = _take_scales(name, tensors, scheme, experts)
     zeros = tensors.pop(f"{name}_zero_point", None)
     indices = tensors.pop(f"{name}_g_idx", None)
     rows, group = _block(name, shape, scales.shape, scheme)
-    has_zeros = bool(zeros) and code != "fp8"
-    _require(has_zeros or scheme.symmetric or len(scheme.blocks) > 1, name, scheme)
-    _require(bool(indices) or not scheme.act_order or len(scheme.blocks) > 1, name, scheme)
+    has_zeros = bool(zeros) and code in ("int4", "int8")
+    _require(has_zeros or scheme.symmetric or bool(scheme.others), name, scheme)
+    _require(bool(indices) or not scheme.act_order or bool(scheme.others), name, scheme)
+    _require(not (indices and experts), name, scheme)
     layout = _layout(scheme, code, group, scales, has_zeros, act_order=bool(indices))
     counts = *experts, cdiv(outputs, rows), cdiv(inputs, group)
 
@@ -208,7 +302,7 @@ def _with_scales(
     def zero_points(stored: Stored) -> np.ndarray:
         if stored.dtype != "I32":
             return stored.read().astype(np.int8)
-        return _centred_zeros(_unpack(stored.read(), bits_of(code), 0)[: counts[0]], code)
+        return _centred_zeros(_unpack(stored.read(), bits_of(code), -2)[..., : counts[-2], :], code)
 
     def coded() -> CodedMatrix:
         return CodedMatrix(
@@ -236,6 +330,8 @@ def _gptq_or_awq(module: str, tensors: Tensors, scheme: Scheme) -> QuantizedTens
     is_awq = scheme.method == "awq"
     require(is_awq or scheme.method == "gptq")
     require(words.dtype == zeros.dtype == "I32" and len(words.shape) == len(scales.shape) == 2)
+    if scheme.others:
+        scheme = _gptq_rule(module, words, zeros, scales, scheme)
     code = scheme.code
     bits = bits_of(code)
     groups, outputs = scales.shape
@@ -270,6 +366,22 @@ def _gptq_or_awq(module: str, tensors: Tensors, scheme: Scheme) -> QuantizedTens
     return _outputs_first((outputs, inputs), layout, coded)
 
 
+def _gptq_rule(module: str, words: Stored, zeros: Stored, scales: Stored, scheme: Scheme) -> Scheme:
+    """Returns the part of a scheme that a module's tensors fit, trying its own rule first.
+
+    A rule may go by vLLM's name for the module, such as `qkv_proj`, which no file has.
+    """
+    groups, outputs = scales.shape
+
+    def fits(part: Scheme) -> bool:
+        bits = bits_of(part.code)
+        same_groups = groups == _groups(part, words.shape[0] * 32 // bits)
+        return same_groups and zeros.shape == (groups, cdiv(outputs * bits, 32))
+
+    ruled = scheme.for_module(module)
+    return next(filter(fits, (ruled, *scheme.parts)), ruled)
+
+
 def _mxfp4(name: str, tensors: Tensors) -> QuantizedTensor:
     """Returns an MXFP4 tensor, inputs first. Blocks are `[experts, outputs, groups, 16]` bytes."""
     blocks = tensors.pop(f"{name}_blocks")
@@ -289,4 +401,6 @@ def _mxfp4(name: str, tensors: Tensors) -> QuantizedTensor:
         return coded().decode(_BFLOAT16)
 
     shape = experts, groups * 32, outputs
-    return QuantizedTensor(shape, "fp4", read, Layout("fp4", 32, _BFLOAT16), coded)
+    return QuantizedTensor(
+        shape, "fp4", read, Layout("fp4", 32, _BFLOAT16), coded, inputs_first=True
+    )

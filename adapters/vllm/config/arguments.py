@@ -22,7 +22,7 @@ from maxtext_vllm.compat.vllm import hooks
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import family_of_config_json, hub_name, read_config
-from maxtext_vllm.families.common.quantization import read_scheme
+from maxtext_vllm.families.common.quantization import MODELOPT_NAMES, read_scheme
 from maxtext_vllm.utils import host
 from maxtext_vllm.weights.hf_overrides import overridden
 from maxtext_vllm.weights.hub import ModelFiles
@@ -41,6 +41,7 @@ _OTHER_NAMES = {
     "gptq": ("gptq_marlin", "auto_gptq", "moe_wna16"),
     "awq": ("awq_marlin", "auto_awq", "moe_wna16"),
     "mxfp4": ("gpt_oss_mxfp4",),
+    "modelopt": MODELOPT_NAMES,
 }
 
 

@@ -26,6 +26,10 @@ class Fields:
         kept = {name: value for name, value in self.values.items() if name not in names}
         return Fields(kept, self._defaults, self._prefix)
 
+    def within(self, name: str, /, **defaults: Any) -> "Fields":
+        """Returns the fields of the object under `name`."""
+        return Fields(self.mapping(name), defaults, f"{self._prefix}{name}.")
+
     def refuse(self, name: str, reason: str) -> NoReturn:
         value = f"is {self.values[name]!r}" if name in self.values else "is missing"
         raise ConfigError(f"config.json: {self._prefix}{name} {value}, but {reason}.")

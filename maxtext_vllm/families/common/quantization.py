@@ -1,8 +1,9 @@
 """A config.json's `quantization_config`: which schemes are read, and what files do not show."""
 
+import collections
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from maxtext_vllm.families.common.fields import Fields
@@ -14,15 +15,24 @@ type Block = tuple[int, int]
 SCHEME_KEYS = "quantization_config", "compression_config"
 """Where a config gives its scheme. The second is the key of older compressed-tensors."""
 
+MODELOPT_NAMES = "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"
+"""What vLLM also calls the method `modelopt`."""
+
 PER_CHANNEL: Block = 1, 0
 PER_TENSOR: Block = 0, 0
+NVFP4_BLOCK: Block = 1, 16
+MX_BLOCK: Block = 1, 32
 
 _INTEGERS: dict[int, Code] = {4: "int4", 8: "int8"}
+_FLOATS: dict[int, Code] = {4: "fp4", 8: "fp8"}
 _FORMATS = (
     "float-quantized",
     "int-quantized",
     "naive-quantized",
     "pack-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
     "mixed-precision",
 )
 
@@ -31,33 +41,50 @@ _FORMATS = (
 class Scheme:
     """How a checkpoint is quantized.
 
-    It may mix several schemes. Then `code` and the first of `blocks` are those of the first.
+    It may mix several schemes. Then this is the first, and it lists the `others`.
     """
 
     method: str
     code: Code
-    blocks: tuple[Block, ...]
+    block: Block
     symmetric: bool = True
     act_order: bool = False
     zeros_less_one: bool = False  # As GPTQ's first format stores them.
     skipped: tuple[str, ...] = ()  # Patterns of the modules that are left as floats.
     rounds_input: frozenset[Code] = frozenset()  # Weights that were made for 8-bit activations.
+    modules: str | None = None  # A pattern of the modules that this is for, if the config has one.
+    others: tuple["Scheme", ...] = ()
+
+    @property
+    def parts(self) -> tuple["Scheme", ...]:
+        return dataclasses.replace(self, others=()), *self.others
+
+    def for_module(self, module: str) -> "Scheme":
+        """Returns the first part whose pattern matches, or else the first of all."""
+        ruled = (each for each in self.others if each.modules and re.match(each.modules, module))
+        return next(ruled, self.parts[0])
+
+
+def given_scheme(values: Mapping[str, Any]) -> Fields | None:
+    parts = Fields(values), Fields(Fields(values).mapping("text_config"))
+    found = ((key, part.mapping(key)) for part in parts for key in SCHEME_KEYS)
+    return next((Fields(given, prefix=f"{key}.") for key, given in found if given), None)
 
 
 def read_scheme(values: Mapping[str, Any]) -> Scheme | None:
-    parts = Fields(values), Fields(Fields(values).mapping("text_config"))
-    found = [(key, part.mapping(key)) for part in parts for key in SCHEME_KEYS if part.mapping(key)]
-    if not found:
+    if (fields := given_scheme(values)) is None:
         return None
-    key, given = found[0]
-    fields = Fields(given, prefix=f"{key}.")
-    scheme = fields.choice("quant_method", _READERS)(fields)
+    # ModelOpt's hf_quant_config.json nests its fields, and names no method.
+    if isinstance(fields.get("quantization"), Mapping):
+        fields = fields.within("quantization", quant_method="modelopt")
+    default = "modelopt" if fields.get("quant_algo") else ""
+    scheme = fields.choice("quant_method", _READERS, default)(fields)
     return dataclasses.replace(scheme, skipped=scheme.skipped + _skipped(fields))
 
 
 def _skipped(fields: Fields) -> tuple[str, ...]:
     patterns = []
-    for key in "modules_to_not_convert", "ignored_layers", "ignore":
+    for key in "modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules":
         names = fields.get(key, [])
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             fields.refuse(key, "it must be a list of names")
@@ -75,11 +102,23 @@ def _block(fields: Fields, name: str) -> Block:
     return block[0], block[1]
 
 
-def _integers(fields: Fields, name: str, allowed: tuple[int, ...] = (4, 8)) -> Code:
+def _code(fields: Fields, name: str, codes: Mapping[int, Code] = _INTEGERS) -> Code:
     bits = fields.count(name, 4)
-    if bits not in allowed:
-        fields.refuse(name, f"only {' and '.join(map(str, allowed))} bits are implemented")
-    return _INTEGERS[bits]
+    if bits not in codes:
+        fields.refuse(name, f"only {' and '.join(map(str, codes))} bits are implemented")
+    return codes[bits]
+
+
+def _mixture(schemes: Sequence[Scheme]) -> Scheme:
+    """Joins schemes. A code's input is rounded only if all with that code were made for it."""
+    exact = {each.code for each in schemes if not each.rounds_input}
+    rounded = frozenset(each.code for each in schemes) - exact
+    return dataclasses.replace(schemes[0], others=tuple(schemes[1:]), rounds_input=rounded)
+
+
+def _only_kv_cache(method: str) -> Scheme:
+    """Returns the scheme of a checkpoint whose weights are floats, beside its cache's scales."""
+    return Scheme(method, "fp8", PER_TENSOR, skipped=(".*",))
 
 
 def _group(fields: Fields) -> Block:
@@ -89,17 +128,33 @@ def _group(fields: Fields) -> Block:
 def _fp8(fields: Fields) -> Scheme:
     fields.only("fmt", "e4m3")
     block = _block(fields, "weight_block_size") if fields.get("weight_block_size") else PER_CHANNEL
-    scheme = Scheme(fields.get("quant_method"), "fp8", (block,))
+    scheme = Scheme(fields.get("quant_method"), "fp8", block)
     if scheme.method == "fbgemm_fp8":  # Its activations need a bound on their scales.
         return scheme
     return dataclasses.replace(scheme, rounds_input=frozenset({"fp8"}))
 
 
 def _gptq(fields: Fields) -> Scheme:
+    """Reads GPTQ. Each of GPTQModel's `dynamic` rules changes some modules, or leaves them out."""
+    rules = fields.within("dynamic")
+    skipped = []
+    others = []
+    for rule in rules.values:
+        pattern = rule.removeprefix("-:").removeprefix("+:")
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            rules.refuse(rule, f"its key must be a regular expression ({error})")
+        if rule.startswith("-:"):
+            skipped.append(pattern)
+        else:
+            changed = _uniform_gptq(rules.within(rule, **fields.values))
+            others.append(dataclasses.replace(changed, modules=pattern))
+    return dataclasses.replace(_uniform_gptq(fields), skipped=tuple(skipped), others=tuple(others))
+
+
+def _uniform_gptq(fields: Fields) -> Scheme:
     key = "checkpoint_format" if fields.get("checkpoint_format") else "format"
-    rules = fields.mapping("dynamic")
-    if any(changes for pattern, changes in rules.items() if not pattern.startswith("-:")):
-        fields.refuse("dynamic", "only rules that leave modules out are implemented")
     fields.only("is_marlin_format", False)
     fields.only("pack_dtype", "int32")
     fields.only("adapter", None)
@@ -108,12 +163,11 @@ def _gptq(fields: Fields) -> Scheme:
     scattered = fields.flag("desc_act") and not fields.flag("static_groups")
     return Scheme(
         "gptq",
-        _integers(fields, "bits"),
-        (block,),
+        _code(fields, "bits"),
+        block,
         symmetric=fields.flag("sym", True),
         act_order=scattered and block != PER_CHANNEL,
         zeros_less_one=fields.choice(key, {"gptq": True, "gptq_v2": False}, "gptq"),
-        skipped=tuple(pattern[2:] for pattern in rules if pattern.startswith("-:")),
     )
 
 
@@ -123,62 +177,93 @@ def _awq(fields: Fields) -> Scheme:
             fields.refuse(key, "only AWQ's gemm packing is implemented")
     if fields.get("backend") == "llm-awq":
         fields.refuse("backend", "only AutoAWQ's packing is implemented")
-    return Scheme("awq", _integers(fields, "bits", (4,)), (_group(fields),), symmetric=False)
+    return Scheme("awq", _code(fields, "bits", {4: "int4"}), _group(fields), symmetric=False)
 
 
 def _compressed_tensors(fields: Fields) -> Scheme:
     if fields.mapping("transform_config"):
         fields.refuse("transform_config", "rotations of weights and inputs are not implemented")
-    sparsity = fields.mapping("sparsity_config")
-    Fields(sparsity, prefix="quantization_config.sparsity_config.").only("format", "dense")
-    fields.choice("format", dict.fromkeys(_FORMATS))
-    groups = Fields(fields.mapping("config_groups"), prefix="quantization_config.config_groups.")
+    fields.within("sparsity_config").only("format", "dense")
+    groups = fields.within("config_groups")
     schemes = []
-    exact: set[Code] = set()
-    for name in groups.values:
-        prefix = f"quantization_config.config_groups.{name}."
-        group = Fields(groups.mapping(name), prefix=prefix)
-        if weights := group.mapping("weights"):
-            schemes.append(_config_group(Fields(weights, prefix=f"{prefix}weights.")))
-            if not _suits(group.mapping("input_activations"), schemes[-1].code):
-                exact.add(schemes[-1].code)
+    for group in map(groups.within, groups.values):
+        if group.mapping("weights"):
+            scheme = _config_group(group.within("weights"))
+            if _suits(group.mapping("input_activations"), scheme.code):
+                scheme = dataclasses.replace(scheme, rounds_input=frozenset({scheme.code}))
+            schemes.append(scheme)
+    if not schemes and fields.get("kv_cache_scheme"):
+        return _only_kv_cache("compressed-tensors")
+    fields.choice("format", dict.fromkeys(_FORMATS))
     if not schemes:
         fields.refuse("config_groups", "one of them must say how the weights are quantized")
-    blocks = tuple(each.blocks[0] for each in schemes)
-    rounded = frozenset(each.code for each in schemes) - exact
-    return dataclasses.replace(schemes[0], blocks=blocks, rounds_input=rounded)
+    return _mixture(schemes)
 
 
 def _suits(activations: Mapping[str, Any], code: Code) -> bool:
     """Returns whether these are the symmetric 8-bit activations that go with such weights."""
-    same_kind = activations.get("type", "int") == ("float" if code == "fp8" else "int")
+    kinds = {"fp8": "float", "int8": "int", "int4": "int"}
+    same_kind = activations.get("type", "int") == kinds.get(code)
     return activations.get("num_bits") == 8 and same_kind and activations.get("symmetric", True)
 
 
 def _config_group(fields: Fields) -> Scheme:
     floats = fields.choice("type", {"int": False, "float": True}, "int")
     if floats:
-        fields.only("num_bits", 8)
         fields.only("symmetric", True)
     blocks: dict[str, Callable[[], Block]] = {
         "tensor": lambda: PER_TENSOR,
         "channel": lambda: PER_CHANNEL,
         "group": lambda: _group(fields),
+        "tensor_group": lambda: _group(fields),
         "block": lambda: _block(fields, "block_structure"),
     }
     return Scheme(
         "compressed-tensors",
-        "fp8" if floats else _integers(fields, "num_bits"),
-        (fields.choice("strategy", blocks)(),),
+        _code(fields, "num_bits", _FLOATS if floats else _INTEGERS),
+        fields.choice("strategy", blocks)(),
         symmetric=fields.flag("symmetric", True),
         act_order=fields.get("actorder") in ("group", "dynamic", True),
     )
 
 
 def _mxfp4(fields: Fields) -> Scheme:
-    return Scheme("mxfp4", "fp4", ((1, 32),), skipped=(r"(?!.*\.experts\.)",))
+    return Scheme("mxfp4", "fp4", MX_BLOCK, skipped=(r"(?!.*\.experts\.)",))
 
 
+def _modelopt(fields: Fields) -> Scheme:
+    for_cache = fields.get("kv_cache_quant_algo") or fields.get("kv_cache_scheme")
+    if for_cache and not fields.get("quant_algo"):
+        return _only_kv_cache("modelopt")
+    if str(fields.get("quant_algo")).upper() != "MIXED_PRECISION":
+        return _modelopt_algorithm(fields)
+    layers = fields.within("quantized_layers")
+    if not layers.values:
+        fields.refuse("quantized_layers", "it must give the quant_algo of each quantized layer")
+    counts = collections.Counter(_modelopt_algorithm(layers.within(n)) for n in layers.values)
+    return _mixture([scheme for scheme, _ in counts.most_common()])
+
+
+def _modelopt_algorithm(fields: Fields) -> Scheme:
+    name = str(fields.get("quant_algo")).upper()
+    if name not in _MODELOPT:
+        fields.refuse("quant_algo", f"only these are implemented: {', '.join(_MODELOPT)}")
+    code, block = _MODELOPT[name]
+    if block in (PER_TENSOR, PER_CHANNEL):
+        return Scheme("modelopt", code, block, rounds_input=frozenset({code}))
+    size = fields.optional_count("group_size") or block[1]
+    return Scheme("modelopt", code, (size if block[0] > 1 else 1, size))
+
+
+_MODELOPT: dict[str, tuple[Code, Block]] = {
+    "FP8": ("fp8", PER_TENSOR),
+    "FP8_PER_CHANNEL_PER_TOKEN": ("fp8", PER_CHANNEL),
+    "FP8_PB_WO": ("fp8", (128, 128)),
+    "FP8_BLOCK_SCALES": ("fp8", (128, 128)),
+    "MXFP8": ("fp8", MX_BLOCK),
+    "NVFP4": ("fp4", NVFP4_BLOCK),
+    "W4A16_NVFP4": ("fp4", NVFP4_BLOCK),
+}
 _READERS: dict[str, Callable[[Fields], Scheme]] = {
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
@@ -186,4 +271,6 @@ _READERS: dict[str, Callable[[Fields], Scheme]] = {
     "gptq": _gptq,
     "awq": _awq,
     "mxfp4": _mxfp4,
+    "modelopt": _modelopt,
+    **dict.fromkeys(MODELOPT_NAMES, _modelopt),
 }

@@ -4,6 +4,7 @@ Beside the weights goes `expected.npy`: transformers' log-probabilities, in floa
 the weights as that library decodes them.
 """
 
+import copy
 import shutil
 import sys
 import tempfile
@@ -25,6 +26,8 @@ SIZES = {
     "num_key_value_heads": 2,
     "head_dim": 32,
 }
+KEPT = "config.json", "hf_quant_config.json", "model.safetensors", "expected.npy"
+LLAMA4 = {"model_type": "llama4_text", "num_local_experts": 2, "intermediate_size_mlp": 64}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 
 
@@ -60,7 +63,7 @@ def finish(folder, model, decoded):
     (weights,) = folder.glob("*.safetensors")
     weights.rename(folder / "model.safetensors")
     for path in folder.iterdir():
-        if path.name not in ("config.json", "model.safetensors", "expected.npy"):
+        if path.name not in KEPT:
             path.unlink()
 
 
@@ -144,6 +147,51 @@ def with_autogptq(folder, **settings):
     finish(folder, load(source), decoded)
 
 
+def with_modelopt(folder, presets, **fields):
+    """`presets` has the name of one of ModelOpt's configs for each pattern of modules."""
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+    from safetensors.torch import load_file
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "head_dim": 16}
+    source = random_model(torch.bfloat16, **sizes | fields, tie_word_embeddings=True)
+    rules = [{"quantizer_name": "*", "enable": False}]
+    for modules, preset in presets.items():
+        for rule in copy.deepcopy(getattr(mtq, preset)["quant_cfg"]):
+            if rule["quantizer_name"] == "*weight_quantizer":
+                if preset.startswith("FP8_2D"):
+                    rule["cfg"]["block_sizes"] = {-1: 16, -2: 16}
+                rules.append(rule | {"quantizer_name": f"{modules}weight_quantizer"})
+            elif rule["quantizer_name"] == "*input_quantizer" and "cfg" in rule:
+                rules.append(rule | {"quantizer_name": f"{modules}input_quantizer"})
+    model = load(source)
+    mtq.quantize(model, {"quant_cfg": rules, "algorithm": "max"}, lambda m: m(samples()))
+    export_hf_checkpoint(model, export_dir=folder)
+    tensors = load_file(folder / "model.safetensors")
+    plain = load(source, dtype=torch.float32)
+    for name, weight in plain.named_parameters():
+        stem = name if name.endswith(".weight") else f"{name}_weight"
+        if (scale := tensors.get(f"{stem}_scale")) is None:
+            continue
+        codes = tensors[name]
+        target = weight
+        if weight.ndim == 3:
+            codes, target = codes.mT.contiguous(), weight.mT
+            scale = scale.mT.contiguous() if scale.ndim == 3 else scale
+        if codes.dtype == torch.uint8:
+            scales = {"scale": scale, "double_scale": tensors[f"{stem}_scale_2"]}
+            packed = NVFP4QTensor(target.shape, torch.float32, codes)
+            decoded = packed.dequantize(torch.float32, block_sizes={-1: 16}, **scales)
+        elif scale.ndim == 4:
+            decoded = (codes.float().reshape(len(scale), 16, -1, 16) * scale).reshape(codes.shape)
+        else:
+            decoded = codes.float() * scale[..., None]
+        assert (decoded - target).norm() < 0.15 * target.norm(), name
+        target.copy_(decoded)
+    finish(folder, plain, {})
+
+
 def weights(targets=("Linear",), inputs=None, **arguments):
     return {"targets": list(targets), "weights": arguments, "input_activations": inputs}
 
@@ -182,6 +230,19 @@ RECIPES = {
     "gptq": lambda to: with_autogptq(to, bits=4, group_size=64, desc_act=False),
     "gptq-act-order": lambda to: with_autogptq(to, bits=4, group_size=32, desc_act=True, sym=False),
     "gptq-int8": lambda to: with_autogptq(to, bits=8, group_size=-1, desc_act=False, sym=False),
+    "modelopt/mixed": lambda to: with_modelopt(
+        to,
+        {
+            "*[qk]_proj.": "FP8_DEFAULT_CFG",
+            "*v_proj.": "FP8_PER_CHANNEL_PER_TOKEN_CFG",
+            "*o_proj.": "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG",
+            "*mlp.*_proj.": "NVFP4_DEFAULT_CFG",
+        },
+    ),
+    "modelopt/nvfp4-llama4": lambda to: with_modelopt(
+        to, {"*_proj?": "NVFP4_DEFAULT_CFG"}, **LLAMA4
+    ),
+    "modelopt/fp8-llama4": lambda to: with_modelopt(to, {"*_proj?": "FP8_DEFAULT_CFG"}, **LLAMA4),
 }
 
 if __name__ == "__main__":

@@ -111,7 +111,11 @@ def test_the_commands_take_a_quantized_checkpoint(name, tmp_path, capsys):
 
 
 REORDERED = {"weights": {"num_bits": 4, "strategy": "group", "group_size": 32, "actorder": "group"}}
-NVFP4 = {"weights": {"num_bits": 4, "type": "float", "strategy": "tensor_group"}}
+FP6 = {"weights": {"num_bits": 6, "type": "float", "strategy": "group"}}
+AWQ_LAYER = {
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {DOWN: {"quant_algo": "W4A8_AWQ"}},
+}
 
 
 @pytest.mark.parametrize(
@@ -121,8 +125,12 @@ NVFP4 = {"weights": {"num_bits": 4, "type": "float", "strategy": "tensor_group"}
         ("awq", {"version": "gemv"}, "version is 'gemv'"),
         ("gptq", {"bits": 3}, "bits is 3"),
         ("gptq", {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
-        ("int4", {"format": "nvfp4-pack-quantized"}, "nvfp4-pack-quantized"),
-        ("int4", {"config_groups": {"all": NVFP4}}, "num_bits is 4"),
+        ("gptq", {"dynamic": {"+:.*down_proj": {"bits": 2}}}, r"down_proj\.bits is 2"),
+        ("gptq", {"dynamic": {"+:*": {"bits": 8}}}, "regular expression"),
+        ("int4", {"format": "marlin-24"}, "marlin-24"),
+        ("int4", {"config_groups": {"all": FP6}}, "num_bits is 6"),
+        ("modelopt/fp8-llama4", {"quant_algo": "NVFP4_AWQ"}, "quant_algo is 'NVFP4_AWQ'"),
+        ("modelopt/mixed", AWQ_LAYER, r"down_proj\.quant_algo is 'W4A8_AWQ'"),
         ("int4", {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
     ],
 )
@@ -141,6 +149,7 @@ def test_a_scheme_that_is_not_implemented_is_refused_by_name(name, changes, mess
         ("gptq-act-order", {"desc_act": False}),
         ("gptq-act-order", {"sym": True}),
         ("awq", {"quant_method": "gptq", "sym": False}),
+        ("modelopt/nvfp4-llama4", {"quant_algo": "FP8"}),
     ],
 )
 def test_a_config_that_is_not_the_files_own_is_refused(name, changes, tmp_path):

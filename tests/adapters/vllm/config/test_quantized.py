@@ -5,7 +5,7 @@ import pytest
 
 from maxtext_vllm.adapters.cli.main import main
 from maxtext_vllm.utils import host
-from tests.helpers import models
+from tests.helpers import models, quantized
 from tests.helpers.engines import engine, runner_of
 from tests.helpers.models import Fixture, assert_close, log_softmax, slow_unless
 from tests.helpers.quantized import DATA, FORMATS, expected_logprobs
@@ -17,6 +17,14 @@ from tests.helpers.served_logits import RAW, served_logits
 def test_a_quantized_checkpoint_needs_no_flag(name):
     with engine(DATA / name, **RAW) as llm:
         assert_close(log_softmax(served_logits(llm)[0]), expected_logprobs(name)[0], 0.02)
+
+
+@pytest.mark.parametrize("name", [slow_unless(False, n) for n in ("nvfp4-llama4", "mixed")])
+def test_modelopt_with_only_its_own_file(name, tmp_path):
+    folder = quantized.as_older_modelopt(f"modelopt/{name}", tmp_path / "m")
+    with engine(folder, quantization="modelopt_fp4", **RAW) as llm:
+        logprobs = log_softmax(served_logits(llm)[0])
+    assert_close(logprobs, expected_logprobs(f"modelopt/{name}")[0])
 
 
 def update(llm, folder):
