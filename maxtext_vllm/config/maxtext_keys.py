@@ -2,7 +2,7 @@
 
 import functools
 import importlib.resources
-from typing import Any
+from typing import Any, Literal
 
 # Only some families have these. For others, a value but MaxText's default contradicts config.json.
 FAMILY_DEFAULTS: dict[str, Any] = {
@@ -56,6 +56,7 @@ ARCHITECTURE: dict[str, Any] = {
     "param_scan_axis": int,
     "rope_type": str,
     "rope_use_scale": bool,
+    "use_m3_model": bool | Literal["auto"],
 }
 
 # These would change a result, and only MaxText's default is implemented.

@@ -28,6 +28,7 @@ from maxtext_vllm.weights.maxtext.stacking import VOCAB_AXES, is_scanned
 logger = logging.getLogger(__name__)
 
 AS_PUBLISHED = "as_published"  # A note of `convert`'s: the weights were made for transformers.
+_M3_EMBEDDING = "token_embedder/weight"  # As m3's Gemma 3 calls it.
 _MOST_PADDING = 1024
 _PADDED_TO = 64
 
@@ -46,6 +47,8 @@ class MaxTextWeights:
         if record := RunRecord.of(checkpoint):
             model_name = model_name or record.model_name
             settings = {**record.architecture, **settings}
+        else:
+            _refuse_m3(config, checkpoint, settings)
         config = with_stored_vocab(config, checkpoint.shapes)
         if config.vocab.tied and HEAD in checkpoint.shapes:
             config = with_own_head(config, checkpoint.path)
@@ -130,6 +133,19 @@ def _refuse_unservable(checkpoint: Checkpoint) -> None:
                 f"{name} in {checkpoint.path} is {array.dtype.name}: quantized checkpoints are not "
                 "read. Use the unquantized one."
             )
+
+
+def _refuse_m3(config: ModelConfig, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
+    """Refuses the weights of MaxText's m3 models, which have names and conventions of their own.
+
+    Only its dense Qwen 3 keeps the usual ones.
+    """
+    declared = settings.get("use_m3_model") is True and not checkpoint.hf_convention
+    if _M3_EMBEDDING in checkpoint.arrays or (declared and config.family != "qwen3"):
+        raise WeightsError(
+            f"{checkpoint.path} is a {config.family} model written with use_m3_model, and of those "
+            "only dense Qwen 3 is read. Export it with MaxText's to_huggingface, and use that."
+        )
 
 
 def as_maxtext_runs_it(

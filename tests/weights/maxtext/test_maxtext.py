@@ -45,6 +45,19 @@ def saved(tree, folder, **storage):
     return folder
 
 
+def test_of_m3s_models_only_dense_qwen3_is_read(tmp_path):
+    m3 = {"use_m3_model": "true"}
+    qwen = Fixture("qwen3")
+    assert_close(qwen.load(maxtext_config=m3)(TOKENS), qwen.logits, qwen.tolerance)
+    with pytest.raises(WeightsError, match="llama model written with use_m3_model"):
+        LLAMA.load(maxtext_config=m3)
+    gemma = Fixture("gemma3")
+    names = r"(?<=norm/)scale$|embedding$"
+    tree = {re.sub(names, "weight", path): value for path, value in tree_of(gemma).items()}
+    with pytest.raises(WeightsError, match="written with use_m3_model"):
+        load_model(gemma.hf, load_parameters_path=saved(tree, tmp_path))
+
+
 def scan_axis_first(tree):
     return {
         k: np.ascontiguousarray(np.moveaxis(v, 1, 0)) if "/layers/" in k else v
