@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,15 +16,19 @@ from maxtext_vllm.model.transformer import EMBEDDING, HEAD
 from maxtext_vllm.source import model_shapes
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface.checkpoint import TABLE, LinkedTensors, usual_name
+from maxtext_vllm.weights.huggingface.pickles import tensors_or_pickles
 from maxtext_vllm.weights.huggingface.quantized import with_quantized
-from maxtext_vllm.weights.huggingface.tensor_files import Stored, list_tensors
+from maxtext_vllm.weights.huggingface.tensor_files import (
+    Stored,
+    list_tensors,
+)
 from maxtext_vllm.weights.maxtext.orbax_folders import is_checkpoint_folder
 
 _EAGLE3: Renames = {
-    r"t2d": None,
+    r"t2d|verifier_": None,  # Only training reads these.
     r"(model\.)?(midlayer|layers\.0)\.hidden_norm\.": "model.layers.0.hnorm.",
     r"(model\.)?(midlayer|layers\.0)\.": "model.layers.0.",
-    r"(model\.)?(?=(fc|input_norm|norm|embed_tokens)\.)": "model.",
+    r"(model\.)?(?=(fc|fc_norm|input_norm|norm|embed_tokens)\.)": "model.",
     r"": "",
 }
 
@@ -40,7 +44,8 @@ def open_mtp(files: ModelFiles, target: ModelConfig) -> LinkedTensors:
     config = mtp_config(model, target)
     renames = family_of(model).mtp_tensors
     assert renames is not None
-    found = {usual_name(model, name): each for name, each in _tensors(files, values).items()}
+    tensors = with_quantized(list_tensors(files), read_scheme(values))
+    found = {usual_name(model, name): each for name, each in tensors.items()}
     stored = _renamed(found, renames(model))
     if not stored:
         raise WeightsError(
@@ -53,17 +58,28 @@ def open_mtp(files: ModelFiles, target: ModelConfig) -> LinkedTensors:
 def open_eagle3(files: ModelFiles, target: ModelConfig) -> LinkedTensors:
     values = files.config()
     config = eagle3_config(values, target)
-    stored = _renamed(_tensors(files, values), _EAGLE3)
+    stored = _renamed(with_quantized(tensors_or_pickles(files), read_scheme(values)), _EAGLE3)
     if offsets := stored.pop("d2t", None):
         ids = _target_ids(offsets, config.vocab.size, files)
         if len(ids) < config.vocab.size:
             stored["d2t"] = Stored(ids.shape, "float32", lambda: ids.astype(np.float32))
-    borrows = TABLE not in stored and config.vocab.embed_dim == target.vocab.embed_dim
-    return _linked(config, stored, files, borrowed={EMBEDDING} if borrows else set())
+    return _borrowing(config, stored, files, target)
 
 
-def _tensors(files: ModelFiles, values: Mapping[str, Any]) -> dict[str, Stored]:
-    return with_quantized(list_tensors(files), read_scheme(values))
+def _borrowing(
+    config: ModelConfig, stored: dict[str, Stored], files: ModelFiles, target: ModelConfig
+) -> LinkedTensors:
+    """As in vLLM, an EAGLE-3 head with no table or no output head of its own has the target's."""
+    vocab = config.vocab
+    assert vocab.draft_head is not None
+    same_width = vocab.embed_dim == target.vocab.embed_dim
+    borrowed = {EMBEDDING} if same_width and TABLE not in stored else set()
+    if same_width and "lm_head.weight" not in stored and not vocab.draft_head.vocab_size:
+        if not target.vocab.tied:
+            borrowed.add(HEAD)
+        elif borrowed:
+            config = replace(config, vocab=replace(vocab, tied=True))
+    return _linked(config, stored, files, borrowed)
 
 
 def _renamed(tensors: Mapping[str, Stored], renames: Renames) -> dict[str, Stored]:

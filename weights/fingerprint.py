@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from maxtext_vllm.config import Config
 from maxtext_vllm.weights.hub import ModelFiles
-from maxtext_vllm.weights.huggingface.tensor_files import list_tensors
+from maxtext_vllm.weights.huggingface.pickles import tensors_or_pickles
 from maxtext_vllm.weights.load import checkpoint_path
 from maxtext_vllm.weights.maxtext.orbax_files import open_checkpoint
 from maxtext_vllm.weights.maxtext.orbax_folders import reading
@@ -27,7 +27,7 @@ def fingerprint(files: ModelFiles, settings: Config) -> str:
             with reading(checkpoint.path, name):
                 digest.update(array[corner].read().result().tobytes())
     elif settings.load_format != "dummy":
-        tensors = list_tensors(files)
+        tensors = tensors_or_pickles(files)
         for name in _some(tensors, _TENSORS):
             digest.update(tensors[name].sample())
     return digest.hexdigest()[:16]

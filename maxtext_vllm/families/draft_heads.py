@@ -11,9 +11,18 @@ from typing import Any
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import FAMILIES, family_of, read_config
 from maxtext_vllm.families.common.fields import Fields
+from maxtext_vllm.families.common.wrappers import for_text
 from maxtext_vllm.model.architecture import DraftHead, ModelConfig
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
+# The family of a head's layer, by its architecture's name without "Eagle3". So vLLM chooses it.
+_LAYERS = {
+    "LlamaForCausalLM": "llama",
+    "MiniMaxM2ForCausalLM": "llama",
+    "Qwen2_5vlForCausalLM": "llama",
+    "Qwen3vlForCausalLM": "llama",
+    "Qwen3ForCausalLM": "qwen3",
+}
 
 
 def mtp_config(model: ModelConfig, target: ModelConfig) -> ModelConfig:
@@ -38,10 +47,10 @@ def eagle3_config(values: Mapping[str, Any], target: ModelConfig) -> ModelConfig
     nested = Fields(values).mapping("transformer_layer_config")
     fields = Fields({**nested, **values, **Fields(values).mapping("eagle_config")})
     fields.only("use_aux_hidden_state", True)
-    fields.only("fc_norm", False)
+    fields.only("speculators_model_type", "eagle3")
     fields.only("logit_scale", 1.0)
     fields.only("num_hidden_layers", 1)
-    model = read_config({"model_type": "llama", **(nested or values), "tie_word_embeddings": False})
+    model = _one_layer(Fields(nested or values), by_architecture=not nested)
     vocab = model.vocab
     target_width = fields.count("target_hidden_size", vocab.embed_dim)
     _require_same("vocab_size", vocab.size, target.vocab.size)
@@ -52,12 +61,42 @@ def eagle3_config(values: Mapping[str, Any], target: ModelConfig) -> ModelConfig
         taps=_taps(fields, len(target.layers)),
         tap_width=target_width,
         normed_taps=fields.flag("norm_before_fc"),
+        normed_each_tap=fields.flag("fc_norm"),
         normed_residual=fields.flag("norm_before_residual", bool(nested)),
         normed_features=fields.flag("norm_output"),
         vocab_size=None if predicted == vocab.size else predicted,
     )
     layer = replace(model.layers[0], draft_head=head)
     return replace(model, vocab=replace(vocab, draft_head=head), layers=(layer,))
+
+
+def _one_layer(fields: Fields, by_architecture: bool) -> ModelConfig:
+    """Reads a head's layer, whose config often began as a copy of its target's.
+
+    So `model_type` gives only defaults, and only `layer_types` turns a window on.
+    """
+    named = FAMILIES.get(str(fields.get("model_type")))
+    family = "qwen3" if fields.get("model_type") == "qwen3" else "llama"
+    if by_architecture and (names := fields.get("architectures")):
+        name = str(names[0] if isinstance(names, list) else names).replace("Eagle3", "")
+        if name not in _LAYERS:
+            fields.refuse("architectures", "only EAGLE-3 heads with Llama's or Qwen 3's layer run")
+        family = _LAYERS[name]
+    values = {
+        **(named.defaults if named else {}),
+        **for_text(fields.values),
+        **dict.fromkeys(("sliding_window", "layer_types", "attention_chunk_size")),
+        "model_type": family,
+        "num_hidden_layers": 1,
+        "tie_word_embeddings": False,
+    }
+    model = read_config(values)
+    kinds = fields.get("layer_types")
+    slides = isinstance(kinds, list) and kinds[:1] == ["sliding_attention"]
+    if not (slides and fields.flag("use_sliding_window", True)):
+        return model
+    attention = replace(model.attentions[0], window=fields.optional_count("sliding_window"))
+    return replace(model, layers=(replace(model.layers[0], attention=attention),))
 
 
 def _taps(fields: Fields, depth: int) -> tuple[int, ...]:

@@ -243,6 +243,7 @@ class DraftHead:
     taps: tuple[int, ...] = ()  # The target's layers whose inputs it reads. Or else its output.
     tap_width: int = 0
     normed_taps: bool = False
+    normed_each_tap: bool = False  # After the norm over them all, if there is one.
     normed_residual: bool = False  # The features join the residual stream after their norm.
     normed_features: bool = False  # Its own output is normed before it serves as features.
     vocab_size: int | None = None  # Where it predicts only some of the target's ids.

@@ -78,6 +78,8 @@ class Decoder(nnx.Module):
             self.tap_projection = Dense((width,), embed, (None, "embed"))
             if head.normed_taps:
                 self.tap_norm = RMSNorm(width, vocab.norm)
+            for index in range(len(head.taps) if head.normed_each_tap else 0):
+                setattr(self, f"tap_norm_{index}", RMSNorm(head.tap_width, vocab.norm))
 
     @property
     def matrices(self) -> tuple[Matrices, ...]:

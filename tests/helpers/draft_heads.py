@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpLayer
 from transformers.models.llama import modeling_llama
+from transformers.models.qwen3 import modeling_qwen3
 
 from tests.helpers import models
 
@@ -51,8 +52,9 @@ def _randomize(module, seed=0):
     return module
 
 
-def _causal(length):
-    return torch.full((length, length), -torch.inf).triu(1)[None, None]
+def _causal(length, window=None):
+    hidden = torch.full((length, length), -torch.inf)
+    return (hidden.triu(1) + hidden.tril(-(window or length)))[None, None]
 
 
 def mtp(family, folder):
@@ -91,8 +93,13 @@ def mtp(family, folder):
     return Head(folder, target, decoder.embed_tokens, lambda out: out.last_hidden_state, step)
 
 
-def eagle3(target, folder, predicted=None, speculators=False):
-    """As EAGLE saves one, or with every option of the speculators library and its own table."""
+def eagle3(
+    target, folder, predicted=None, speculators=False, *, window=None, shares_head=False, **fields
+):
+    """As EAGLE saves one, or with every option of the speculators library and its own table.
+
+    With a `window` it has Qwen 3's layer. `fields` are added to its config.json.
+    """
     decoder = models.reference_model(target).get_decoder()
     width = decoder.config.hidden_size
     vocab = decoder.config.vocab_size
@@ -102,12 +109,19 @@ def eagle3(target, folder, predicted=None, speculators=False):
     values = {"model_type": "llama", "max_position_embeddings": 32, **sizes, **heads}
     config = transformers.LlamaConfig(**values, attn_implementation="eager")
     layer = modeling_llama.LlamaDecoderLayer(config, 0)
+    if window:
+        values |= {"model_type": "qwen3", "layer_types": ["sliding_attention"]}
+        values |= {"sliding_window": window, "use_sliding_window": True}
+        config = transformers.Qwen3Config(**values, attn_implementation="eager")
+        layer = modeling_qwen3.Qwen3DecoderLayer(config, 0)
     for name, outputs in ("q_proj", 64), ("k_proj", 32), ("v_proj", 32):
         setattr(layer.self_attn, name, torch.nn.Linear(2 * width, outputs, bias=False))
     layer.hidden_norm = modeling_llama.LlamaRMSNorm(width)
     head = torch.nn.Module()
     head.fc = torch.nn.Linear(3 * width, width, bias=False)
     head.norm = modeling_llama.LlamaRMSNorm(width)
+    if fields.get("fc_norm"):
+        head.fc_norm = torch.nn.ModuleList(modeling_llama.LlamaRMSNorm(width) for _ in range(3))
     ids = torch.tensor(predicted or range(vocab))
     head.lm_head = torch.nn.Linear(width, len(ids), bias=False)
     own = {"draft_vocab_size": len(ids)}
@@ -124,24 +138,32 @@ def eagle3(target, folder, predicted=None, speculators=False):
         head.midlayer = layer
         own |= {**values, "architectures": ["LlamaForCausalLMEagle3"]}
     maps = {"d2t": ids - torch.arange(len(ids)), "t2d": torch.isin(torch.arange(vocab), ids)}
+    output_head = head.lm_head
+    if shares_head:
+        del head.lm_head
+        output_head = models.reference_model(target).lm_head
     folder.mkdir()
     save_file(_randomize(head).state_dict() | maps, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(own))
+    (folder / "config.json").write_text(json.dumps(own | fields))
 
     def features(states):
         joined = torch.cat([states.hidden_states[tap] for tap in taps], dim=-1)
-        return head.fc(head.input_norm(joined) if speculators else joined)
+        joined = head.input_norm(joined) if speculators else joined
+        if fields.get("fc_norm"):
+            pairs = zip(head.fc_norm, joined.chunk(3, dim=-1), strict=True)
+            joined = torch.cat([norm(tap) for norm, tap in pairs], dim=-1)
+        return head.fc(joined)
 
     def step(embeddings, features):
         length = features.shape[1]
         rotary = modeling_llama.LlamaRotaryEmbedding(config)(features, torch.arange(length)[None])
         normed = layer.hidden_norm(features)
         joined = torch.cat([layer.input_layernorm(embeddings), normed], dim=-1)
-        x = layer.self_attn(joined, rotary, _causal(length))[0]
+        x = layer.self_attn(joined, rotary, _causal(length, window))[0]
         x += normed if speculators else features
         x += layer.mlp(layer.post_attention_layernorm(x))
         logits = torch.full((1, length, vocab), -torch.inf)
-        logits[..., ids] = head.lm_head(head.norm(x))
+        logits[..., ids] = output_head(head.norm(x))
         return logits, head.norm(x) if speculators else x
 
     return Head(folder, target, (head if speculators else decoder).embed_tokens, features, step)

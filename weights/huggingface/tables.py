@@ -154,6 +154,8 @@ class ExpertStack:
 
 def links(config: ModelConfig, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Link]:
     table = _EMBEDDING_AND_HEAD | family_of(config).outer_tensors
+    for index in range(len(head.taps) if (head := config.vocab.draft_head) else 0):
+        table |= norm(f"decoder/tap_norm_{index}", f"model.fc_norm.{index}")
     for index, (block, layer) in enumerate(zip(config.blocks, config.layers, strict=True)):
         names = dataclasses.asdict(layer.names)
         for ours, (theirs, form) in (family_of(config).tensors | _DRAFT_LAYER).items():

@@ -22,9 +22,9 @@ from maxtext_vllm.weights.hub import ModelFiles, read_json
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 CHECKSUM_PREFIX = "crc32:"  # In the metadata of a file that we wrote, before each tensor's name.
+SAMPLE = 1024  # The most bytes that `Stored.sample` gives.
 
 _BLOCK = 16 << 20
-_SAMPLE = 1024
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8"}
 _NUMPY_DTYPES: dict[str, DTypeLike] = {
     **_DTYPES,
@@ -50,9 +50,15 @@ class Stored:
 
 def list_tensors(files: ModelFiles) -> dict[str, Stored]:
     """Returns the model's tensors by name. It reads only the files' headers."""
+    return joined_shards(shards(files), tensors_in)
+
+
+def joined_shards(
+    paths: Iterable[Path], read: Callable[[Path], dict[str, Stored]]
+) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
-    for path in shards(files):
-        for name, stored in tensors_in(path).items():
+    for path in paths:
+        for name, stored in read(path).items():
             if name in tensors:
                 raise WeightsError(
                     f"{name} is in {path} and in another shard. Download them again."
@@ -64,21 +70,23 @@ def list_tensors(files: ModelFiles) -> dict[str, Stored]:
 def shards(files: ModelFiles) -> list[Path]:
     names = [consolidated.WEIGHTS] if files.consolidated else [SINGLE, consolidated.WEIGHTS]
     for name in names:
-        if single := files.find(name):
-            return [single]
-        if index := files.find(f"{name}.index.json"):
-            return _listed_shards(files, index)
+        if paths := shards_named(files, name):
+            return paths
     pickled = files.folder and [*files.folder.glob("*.bin"), *files.folder.glob("*.pt*")]
-    hint = (
-        f" {pickled[0].name} is a pickle, which can run code and is never opened."
-        if pickled
-        else ""
-    )
+    hint = f" {pickled[0].name} is a pickle, from which a model is not read." if pickled else ""
     raise WeightsError(
         f"{files} has no weights: no {names[0]}, and no index of its shards.{hint} Use a "
         "safetensors copy of the model, give load_parameters_path for a MaxText checkpoint, or ask "
         "for random weights with --load-format dummy."
     )
+
+
+def shards_named(files: ModelFiles, name: str) -> list[Path]:
+    """Returns that file, or else those that its index lists, or else none."""
+    if single := files.find(name):
+        return [single]
+    index = files.find(f"{name}.index.json")
+    return _listed_shards(files, index) if index else []
 
 
 def _listed_shards(files: ModelFiles, index: Path) -> list[Path]:
@@ -177,7 +185,7 @@ class _Tensor:
     def sample(self) -> bytes:
         with self._contents.opened() as file:
             file.seek(self._start + self._size // 2)
-            return file.read(min(_SAMPLE, self._size // 2))
+            return file.read(min(SAMPLE, self._size // 2))
 
     def _check(self, blocks: Iterable[Any]) -> None:
         if self._expected and _checksum_of(blocks) != self._expected:

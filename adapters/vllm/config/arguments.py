@@ -49,6 +49,7 @@ def prepare_arguments(arguments: Any, for_llm: bool) -> None:
     """Completes and checks `EngineArgs` in place. `for_llm` says they are a blocking `LLM`'s."""
     share_log()
     settings = maxtext_settings(arguments.additional_config)
+    speculative_flags.resolve_speculator(arguments)
     if is_checkpoint_folder(ModelFiles(arguments.model).folder):
         _find_description(arguments, settings)
     ours = not host.on_tpu() or _claim_on_tpu(arguments)

@@ -1,13 +1,19 @@
 """Each key of `--speculative-config` is honoured, harmless or refused."""
 
+import contextlib
 import dataclasses
 from typing import Any, get_args
 
 from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.config.speculative import MTPModelTypes
+from vllm.transformers_utils.config import maybe_override_with_speculators
 
+from maxtext_vllm.adapters.vllm.config.model import config_values
 from maxtext_vllm.adapters.vllm.options import Options
 from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.families import read_config
+from maxtext_vllm.families.draft_heads import eagle3_config
+from maxtext_vllm.weights.hub import ModelFiles, read_json
 
 METHODS = "ngram", "draft_model", "eagle3", "mtp"
 _HONOURED = frozenset(
@@ -25,6 +31,32 @@ _HARMLESS = frozenset(
     use_local_argmax_reduction
     """.split()
 )
+
+
+def resolve_speculator(arguments: Any) -> None:
+    """If the model is a head of the speculators library, serves its verifier and drafts with it.
+
+    vLLM does so too, but only after our checks, and it would seek the verifier at the head's
+    revision.
+    """
+    path = None
+    with contextlib.suppress(ConfigError):  # A later check says what is wrong with the model.
+        path = ModelFiles(arguments.model, arguments.revision, arguments.hf_token).find(
+            "config.json"
+        )
+    if not (path and read_json(path).get("speculators_config")):
+        return
+    arguments.model, tokenizer, drafts = maybe_override_with_speculators(
+        arguments.model,
+        arguments.tokenizer,
+        arguments.trust_remote_code,
+        arguments.revision,
+        arguments.speculative_config,
+        arguments.hf_token,
+    )
+    arguments.tokenizer = arguments.tokenizer or tokenizer
+    arguments.speculative_config = {"revision": arguments.revision, **drafts}
+    arguments.revision = None
 
 
 def complete_arguments(arguments: Any) -> None:
@@ -64,6 +96,19 @@ def check(vllm_config: VllmConfig) -> None:
     tensor = vllm_config.parallel_config.tensor_parallel_size
     if config.draft_tensor_parallel_size not in (None, tensor):
         raise ConfigError("A draft model has the target's mesh. Drop draft_tensor_parallel_size.")
+    if config.method == "eagle3" and (files := draft_files(vllm_config)):
+        # Before the target's weights are downloaded.
+        eagle3_config(files.config(), read_config(config_values(vllm_config.model_config)))
+
+
+def draft_files(vllm_config: VllmConfig) -> ModelFiles | None:
+    """Returns the drafter's files, or None where drafts need no weights."""
+    config = vllm_config.speculative_config
+    if config is None or config.method == "ngram":
+        return None
+    model = vllm_config.model_config
+    revision = config.revision or (model.revision if config.model == model.model else None)
+    return ModelFiles(config.model, revision, model.hf_token, vllm_config.load_config.download_dir)
 
 
 def _check_method(method: str | None) -> None:

@@ -15,7 +15,7 @@ from maxtext_vllm.adapters.vllm.config import gpus, parallel
 from maxtext_vllm.adapters.vllm.config.loading import model_files, runner_settings
 from maxtext_vllm.adapters.vllm.config.model import config_values
 from maxtext_vllm.adapters.vllm.config.settings import engine_settings
-from maxtext_vllm.adapters.vllm.spec_decode.loading import draft_files
+from maxtext_vllm.adapters.vllm.config.speculative_flags import draft_files
 from maxtext_vllm.backends.base import GPU_SETTING, TPU_SETTING
 from maxtext_vllm.config import Config
 from maxtext_vllm.source import Source

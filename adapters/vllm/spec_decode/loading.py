@@ -2,24 +2,14 @@
 
 from vllm.config import VllmConfig
 
+from maxtext_vllm.adapters.vllm.config.speculative_flags import draft_files
 from maxtext_vllm.config import Config
 from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.runtime.drafts.draft_runner import check_draft_model, draft_runner
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.source import Source
 from maxtext_vllm.weights.draft_heads import open_eagle3, open_mtp
-from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import open_weights
-
-
-def draft_files(vllm_config: VllmConfig) -> ModelFiles | None:
-    """Returns the drafter's files, or None where drafts need no weights."""
-    config = vllm_config.speculative_config
-    if config is None or config.method == "ngram":
-        return None
-    model = vllm_config.model_config
-    revision = config.revision or (model.revision if config.model == model.model else None)
-    return ModelFiles(config.model, revision, model.hf_token, vllm_config.load_config.download_dir)
 
 
 def open_draft(vllm_config: VllmConfig, target: ModelConfig) -> Source | None:

@@ -30,7 +30,14 @@ class Wrapper:
         text = {**self.defaults, **Fields(outer).mapping("text_config"), **head, **self.fixed}
         for name, value in self.required.items():
             Fields(text, prefix="text_config.").only(name, value)
-        for name in _ROPES if self.sectioned_rope else ():
-            if rope := Fields(text).mapping(name):
-                text[name] = {key: rope[key] for key in rope if key not in _OF_IMAGES}
-        return text
+        return for_text(text) if self.sectioned_rope else text
+
+
+def for_text(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a config without its RoPE's sections, which share one position in text."""
+    text = dict(values)
+    for name in _ROPES:
+        if rope := Fields(values).mapping(name):
+            kept = {key: value for key, value in rope.items() if key not in _OF_IMAGES}
+            text[name] = {key: "default" if v == "mrope" else v for key, v in kept.items()}
+    return text

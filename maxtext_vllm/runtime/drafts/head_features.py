@@ -47,7 +47,12 @@ def features_program(owner: ModelConfig, plan: ShardingPlan) -> Program:
         x = jnp.concatenate(hidden, axis=-1)
         if not (head := owner.vocab.draft_head):
             return decoder.decoder_norm(x)
-        return decoder.tap_projection(decoder.tap_norm(x) if head.normed_taps else x)
+        if head.normed_taps:
+            x = decoder.tap_norm(x)
+        if head.normed_each_tap:
+            taps = enumerate(jnp.split(x, len(head.taps), axis=-1))
+            x = jnp.concatenate([getattr(decoder, f"tap_norm_{i}")(t) for i, t in taps], axis=-1)
+        return decoder.tap_projection(x)
 
     return jax.jit(features, out_shardings=plan.sharding())
 

@@ -2,20 +2,27 @@
 
 import collections
 import json
+import pathlib
+import shutil
 
 import numpy as np
 import pytest
+import safetensors.torch
+import torch
 from safetensors.numpy import load_file, save_file
 from vllm import SamplingParams
 
 from maxtext_vllm import ConfigError, WeightsError
 from maxtext_vllm.adapters.vllm.spec_decode.draft_head import HeadDrafter
+from maxtext_vllm.config import Config
 from maxtext_vllm.families import read_config
+from maxtext_vllm.families.draft_heads import eagle3_config
 from maxtext_vllm.runtime.sampling.sampler import Sampler
 from maxtext_vllm.runtime.token_slots import recall
 from maxtext_vllm.weights.draft_heads import open_eagle3, open_mtp
+from maxtext_vllm.weights.fingerprint import fingerprint
 from maxtext_vllm.weights.hub import ModelFiles
-from tests.helpers import draft_heads, models
+from tests.helpers import draft_heads, models, servers
 from tests.helpers.drafts import FEW, PROMPTS, counts, drafting
 from tests.helpers.engines import generate
 from tests.helpers.models import Fixture, assert_close, slow_unless
@@ -123,6 +130,66 @@ def test_eagle3_from_the_speculators_library_on_a_mesh(tmp_path, proposals):
     check(head, target.hf, config, proposals, target.tolerance, tensor_parallel_size=2)
 
 
+# What SpecForge's configs keep of their targets', and its head does not read.
+LEFT_OVER = {
+    "model_type": "qwen3",
+    "sliding_window": 4,
+    "use_sliding_window": False,
+    "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]},
+}
+
+
+def pickled(folder, **more):
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    torch.save(tensors | more, folder / "pytorch_model.bin")
+
+
+@pytest.mark.slow
+def test_eagle3_as_specforge_configures_it_in_a_pickle(deep_llama, tmp_path, proposals):
+    head = draft_heads.eagle3(deep_llama, tmp_path / "head", fc_norm=True, **LEFT_OVER)
+    pickled(head.folder)
+    check(head, deep_llama, {"method": "eagle3", "model": str(head.folder)}, proposals)
+
+
+@pytest.mark.slow
+def test_eagle3_with_qwen3s_layer_and_a_window(deep_llama, tmp_path, proposals):
+    head = draft_heads.eagle3(
+        deep_llama, tmp_path / "head", speculators=True, window=5, fc_norm=True
+    )
+    check(head, deep_llama, {"method": "eagle3", "model": str(head.folder)}, proposals)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [False, True])
+def test_eagle3_with_the_targets_output_head(tied, tmp_path, proposals):
+    fields = {"num_hidden_layers": 8, "tie_word_embeddings": tied}
+    target = models.random_model(tmp_path / "target", "llama", **fields)
+    head = draft_heads.eagle3(target, tmp_path / "head", shares_head=True)
+    check(head, target, {"method": "eagle3", "model": str(head.folder)}, proposals)
+
+
+@pytest.mark.slow
+def test_vllm_serve_takes_a_speculators_folder(deep_llama, tmp_path):
+    repository = tmp_path / "hub/models--someone--verifier"
+    target = shutil.copytree(deep_llama, repository / "snapshots" / ("0" * 40))
+    models.write_tokenizer(target)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(target.name)
+    about = {
+        "verifier": {"name_or_path": "someone/verifier"},
+        "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 2}],
+    }
+    head = draft_heads.eagle3(target, tmp_path / "head", speculators=True, speculators_config=about)
+    environment = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+    flags = "--enforce-eager", "--max-model-len", "64", "--dtype", "float32"
+    with servers.serving(head.folder, tmp_path, *flags, environment=environment) as server:
+        choice = server.complete(prompt=PROMPTS[1], max_tokens=8, return_token_ids=True)
+        models.assert_greedy(target, PROMPTS[1], choice["token_ids"])
+        steps = server.metric("spec_decode_num_drafts_total")
+        assert steps < server.metric("spec_decode_num_draft_tokens_total") <= 2 * steps
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("accelerator", [False, True])
 def test_a_warm_engine_compiles_nothing(accelerator, deep_llama, tmp_path, compilations):
@@ -160,6 +227,9 @@ def test_a_model_with_no_mtp_layer_is_refused(folder, message):
         ({"target_hidden_size": 64}, {}, "target_hidden_size of 64"),
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 13]}}, {}, "which has 12"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, {}, "use_aux_hidden_state"),
+        ({"architectures": ["Eagle3DeepseekV3ForCausalLM"]}, {}, "Llama's or Qwen 3's layer"),
+        ({"architectures": ["Eagle3Qwen3ForCausalLM"]}, {}, "Missing: .*k_norm"),
+        ({"fc_norm": True}, {}, "Missing: model.fc_norm.0"),
         ({"norm_before_fc": True}, {}, "Missing: model.input_norm"),
         ({}, {"mask_hidden": np.zeros(3, np.float32)}, "Unexpected: mask_hidden"),
         ({}, {"d2t": np.array([0, 255])}, "outside the vocabulary"),
@@ -172,3 +242,51 @@ def test_a_head_that_does_not_fit_is_refused(fields, tensors, message, deep_llam
     save_file(load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors")
     with pytest.raises((ConfigError, WeightsError), match=message):
         opened(open_eagle3, folder, deep_llama)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "phi3", "qwen2", "qwen3", "mistral"])
+def test_a_head_goes_by_its_architecture(model_type, deep_llama, tmp_path):
+    target = read_config(ModelFiles(deep_llama).config())
+    folder = draft_heads.eagle3(deep_llama, tmp_path / "head", rope_theta=1e4).folder
+    values = ModelFiles(folder).config()
+    copied = values | LEFT_OVER | {"model_type": model_type}
+    assert eagle3_config(copied, target).layers == eagle3_config(values, target).layers
+
+
+def test_a_head_is_refused_before_the_targets_weights_are_sought(deep_llama, tmp_path):
+    head = draft_heads.eagle3(deep_llama, tmp_path / "head", target_hidden_size=64)
+    bare = shutil.copytree(deep_llama, tmp_path / "bare")
+    (bare / "model.safetensors").unlink()
+    config = {"method": "eagle3", "model": str(head.folder), "num_speculative_tokens": 2}
+    engine = drafting(bare, config, skip_tokenizer_init=True)
+    with pytest.raises(ValueError, match="target_hidden_size of 64"), engine:
+        pass
+
+
+def test_a_pickle_in_shards_of_bfloat16(deep_llama, tmp_path):
+    folder = draft_heads.eagle3(deep_llama, tmp_path / "head", predicted=[7, 8]).folder
+    file = folder / "model.safetensors"
+    tensors = safetensors.torch.load_file(file)
+    tensors |= {name: each.bfloat16() for name, each in tensors.items() if "weight" in name}
+    safetensors.torch.save_file(tensors, file)
+    expected = dict(opened(open_eagle3, folder, deep_llama).tensors())
+    digest = fingerprint(ModelFiles(folder), Config())
+    file.unlink()
+    places = {name: f"{index % 2}.bin" for index, name in enumerate(tensors)}
+    for shard in "0.bin", "1.bin":
+        torch.save({n: each for n, each in tensors.items() if places[n] == shard}, folder / shard)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
+    np.testing.assert_equal(dict(opened(open_eagle3, folder, deep_llama).tensors()), expected)
+    assert fingerprint(ModelFiles(folder), Config()) == digest  # By which hosts compare heads.
+
+
+def test_a_pickle_that_would_run_code_is_refused(deep_llama, tmp_path):
+    class Touches:
+        def __reduce__(self):
+            return pathlib.Path.touch, (tmp_path / "ran",)
+
+    folder = draft_heads.eagle3(deep_llama, tmp_path / "head").folder
+    pickled(folder, extra=Touches())
+    with pytest.raises(WeightsError, match="holds more than tensors"):
+        opened(open_eagle3, folder, deep_llama)
+    assert not (tmp_path / "ran").exists()
