@@ -331,11 +331,11 @@ def _gptq_or_awq(module: str, tensors: Tensors, scheme: Scheme) -> QuantizedTens
     require(is_awq or scheme.method == "gptq")
     require(words.dtype == zeros.dtype == "I32" and len(words.shape) == len(scales.shape) == 2)
     if scheme.others:
-        scheme = _gptq_rule(module, words, zeros, scales, scheme)
+        scheme = _rule_for(module, words, zeros, scales, scheme)
     code = scheme.code
     bits = bits_of(code)
     groups, outputs = scales.shape
-    inputs = words.shape[0] if is_awq else words.shape[0] * 32 // bits
+    inputs = _inputs(words, scheme)
     require(zeros.shape == (groups, cdiv(outputs * bits, 32)))
     require(words.shape[1] == (zeros.shape[1] if is_awq else outputs))
     require(bool(indices) or not scheme.act_order)
@@ -366,17 +366,20 @@ def _gptq_or_awq(module: str, tensors: Tensors, scheme: Scheme) -> QuantizedTens
     return _outputs_first((outputs, inputs), layout, coded)
 
 
-def _gptq_rule(module: str, words: Stored, zeros: Stored, scales: Stored, scheme: Scheme) -> Scheme:
+def _inputs(words: Stored, scheme: Scheme) -> int:
+    return words.shape[0] * (1 if scheme.method == "awq" else 32 // bits_of(scheme.code))
+
+
+def _rule_for(module: str, words: Stored, zeros: Stored, scales: Stored, scheme: Scheme) -> Scheme:
     """Returns the part of a scheme that a module's tensors fit, trying its own rule first.
 
     A rule may go by vLLM's name for the module, such as `qkv_proj`, which no file has.
     """
-    groups, outputs = scales.shape
+    outputs = scales.shape[1]
 
     def fits(part: Scheme) -> bool:
-        bits = bits_of(part.code)
-        same_groups = groups == _groups(part, words.shape[0] * 32 // bits)
-        return same_groups and zeros.shape == (groups, cdiv(outputs * bits, 32))
+        own_groups = _groups(part, _inputs(words, part))
+        return zeros.shape == (own_groups, cdiv(outputs * bits_of(part.code), 32))
 
     ruled = scheme.for_module(module)
     return next(filter(fits, (ruled, *scheme.parts)), ruled)

@@ -38,8 +38,8 @@ logger = logging.getLogger(__name__)
 
 # vLLM names its kernels for a checkpoint's method in these ways too.
 _OTHER_NAMES = {
-    "gptq": ("gptq_marlin", "auto_gptq", "moe_wna16"),
-    "awq": ("awq_marlin", "auto_awq", "moe_wna16"),
+    "gptq": ("gptq_marlin", "auto_gptq", "moe_wna16", "auto-round", "inc"),
+    "awq": ("awq_marlin", "auto_awq", "moe_wna16", "auto-round", "inc"),
     "mxfp4": ("gpt_oss_mxfp4",),
     "modelopt": MODELOPT_NAMES,
 }

@@ -180,6 +180,27 @@ def _awq(fields: Fields) -> Scheme:
     return Scheme("awq", _code(fields, "bits", {4: "int4"}), _group(fields), symmetric=False)
 
 
+def _auto_round(fields: Fields) -> Scheme:
+    """Reads AutoRound, which packs as GPTQ or AWQ does. `extra_config` changes some modules."""
+    packings = {"auto_round:auto_gptq": _uniform_gptq, "auto_round:auto_awq": _awq}
+    packing = fields.choice("packing_format", packings, "auto_round:auto_gptq")
+
+    def read(own: Fields) -> Scheme:
+        own.only("data_type", "int")
+        return packing(own)
+
+    scheme = read(fields)
+    extra = fields.within("extra_config")
+    skipped: list[str] = []
+    changed: dict[Scheme, list[str]] = collections.defaultdict(list)
+    for name in extra.values:
+        own = extra.within(name, **fields.values)
+        names = skipped if own.count("bits", 4) >= 16 else changed[read(own)]
+        names.append(f"{re.escape(name)}$")
+    others = (dataclasses.replace(each, modules="|".join(n)) for each, n in changed.items())
+    return dataclasses.replace(scheme, skipped=tuple(skipped), others=tuple(others))
+
+
 def _compressed_tensors(fields: Fields) -> Scheme:
     if fields.mapping("transform_config"):
         fields.refuse("transform_config", "rotations of weights and inputs are not implemented")
@@ -270,6 +291,7 @@ _READERS: dict[str, Callable[[Fields], Scheme]] = {
     "compressed-tensors": _compressed_tensors,
     "gptq": _gptq,
     "awq": _awq,
+    "auto-round": _auto_round,
     "mxfp4": _mxfp4,
     "modelopt": _modelopt,
     **dict.fromkeys(MODELOPT_NAMES, _modelopt),

@@ -26,7 +26,7 @@ from maxtext_vllm.sharding import serving_mesh
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface.checkpoint import HuggingFaceWeights, expected_layouts
 from tests.helpers import models, quantized
-from tests.helpers.models import TOKENS, assert_close, log_softmax, slow_unless
+from tests.helpers.models import TOKENS, assert_close, log_softmax
 from tests.helpers.quantized import DATA, expected_logprobs
 from tests.helpers.runners import gpu, in_two_chunks, runner_for, serving_on
 
@@ -185,11 +185,26 @@ EIGHT_BITS = {"bits": 8, "group_size": -1, "sym": False, "damp_percent": 0.1}
 SCATTERED = {"group_size": 32, "desc_act": True, "sym": False}
 
 
-@pytest.mark.parametrize("up", ["up_proj", slow_unless(False, "gate_up_proj")])
-def test_gptq_rules_change_some_modules(up, tmp_path):
+def rules(up):
+    return {"dynamic": {rf"+:.*\.(k_proj|{up})": EIGHT_BITS, r".*\.(k|down)_proj": SCATTERED}}
+
+
+AUTO_ROUND = {
+    "quant_method": "auto-round",
+    "packing_format": "auto_round:auto_gptq",
+    "extra_config": {
+        "model.layers.0.self_attn.k_proj": EIGHT_BITS,
+        "model.layers.0.mlp.up_proj": EIGHT_BITS,
+        DOWN: SCATTERED,
+        "lm_head": {"bits": 16, "data_type": "float"},
+    },
+}
+
+
+@pytest.mark.parametrize("changes", [rules("up_proj"), rules("gate_up_proj"), AUTO_ROUND])
+def test_gptq_rules_change_some_modules(changes, tmp_path):
     """Of three checkpoints that AutoGPTQ wrote. A rule may have vLLM's name for a module."""
-    rules = {rf"+:.*\.(k_proj|{up})": EIGHT_BITS, r".*\.(k|down)_proj": SCATTERED}
-    folder = quantized.changed_copy("gptq", tmp_path / "m", dynamic=rules)
+    folder = quantized.changed_copy("gptq", tmp_path / "m", **changes)
     tensors = load_file(folder / "model.safetensors")
     expected = dict(opened(DATA / "gptq").tensors())
     for other, module, ours in [
