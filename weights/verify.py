@@ -27,7 +27,7 @@ from maxtext_vllm.utils.integers import cdiv
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface.quantized import with_quantized
 from maxtext_vllm.weights.huggingface.tensor_files import SINGLE, list_tensors
-from maxtext_vllm.weights.lora import peft_adapter, peft_config
+from maxtext_vllm.weights.lora import peft_config, peft_files
 
 logger = logging.getLogger(__name__)
 
@@ -131,7 +131,7 @@ def _unquantized(files: ModelFiles, config: ModelFiles) -> Iterator[tuple[Any, A
     with tempfile.TemporaryDirectory() as folder:
         save_file(decoded, Path(folder, SINGLE), {"format": "pt"})
         del decoded
-        for path in filter(None, map(files.find, (peft_config.CONFIG, peft_adapter.WEIGHTS))):
+        for path in filter(None, map(files.find, (peft_config.CONFIG, *peft_files.ANY_WEIGHTS))):
             shutil.copy(path, folder)
         Path(folder, "config.json").write_text(json.dumps(values))
         yield folder, None

@@ -15,7 +15,7 @@ from maxtext_vllm.weights.export.writers import write_config
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface import tensor_files
 from maxtext_vllm.weights.huggingface.quantized import with_quantized
-from maxtext_vllm.weights.lora import orbax_adapter, peft_adapter
+from maxtext_vllm.weights.lora import orbax_adapter, peft_files
 from maxtext_vllm.weights.lora.peft_config import PeftConfig
 from maxtext_vllm.weights.maxtext.describe import describe
 from maxtext_vllm.weights.maxtext.orbax_files import Checkpoint, open_checkpoint
@@ -28,12 +28,12 @@ from maxtext_vllm.weights.maxtext.synthesize import synthesize
 def run(args: argparse.Namespace) -> None:
     settings = settings_of(args)
     files = ModelFiles(args.path)
-    if files.folder and any(files.folder.glob("*.safetensors*")):
+    has_adapter = files.folder and peft_files.find_weights(files)
+    if has_adapter or (files.folder and any(files.folder.glob("*.safetensors*"))):
         if args.write_config:
             raise ConfigError(
                 f"{args.path} is a Hugging Face model: --write-config is for MaxText's."
             )
-        has_adapter = files.find(peft_adapter.WEIGHTS)
         if not has_adapter or files.find("config.json"):
             print_table(_huggingface(files))
         if has_adapter:
@@ -81,12 +81,15 @@ def _huggingface(files: ModelFiles) -> dict[str, Any]:
 
 def _peft(files: ModelFiles) -> dict[str, Any]:
     config = PeftConfig.read(files)
-    tensors = peft_adapter.stored_tensors(files)
-    modules = {name.partition(".lora_")[0] for name in tensors}
+    tensors = peft_files.stored_tensors(files)
+    adapted = {name.partition(".lora_")[0] for name in tensors if ".lora_" in name}
+    modules = {module.removesuffix(".base_layer") for module in adapted}
+    saved = {"saved whole": _listed(config.modules_to_save)} if config.modules_to_save else {}
     return {
         "path": files.folder,
-        "kind": "LoRA adapter, PEFT",
+        "kind": f"{'DoRA' if config.use_dora else 'LoRA'} adapter, PEFT",
         "modules": _listed(module.rpartition(".")[2] for module in modules),
+        **saved,
         "rank": _listed(map(config.rank, modules)),
         "alpha": config.lora_alpha,
         "scale": _listed(round(config.scale(module), 6) for module in modules),

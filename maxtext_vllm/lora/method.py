@@ -1,13 +1,14 @@
 """A different LoRA adapter for each token, on top of a matrix in any format."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from maxtext_vllm.quant.base import Arrays, LinearMethod, ServingMatrix
+from maxtext_vllm.quant.base import Arrays, LinearMethod, Products, ServingMatrix
 
 LORA = "+lora"  # After a serving matrix's name, it names that matrix's `LoraStacks`.
 
@@ -24,22 +25,42 @@ class LoraStacks(NamedTuple):
     b: Sequence[Float[Array, "slots rank width"]]
     ranks: Sequence[Int[Array, " slots"]]
 
-    @staticmethod
-    def specs(matrix: PartitionSpec) -> Any:
-        depth, width = [None, None, *matrix][-2:]
-        sides: list[Any] = [PartitionSpec(None, None, axis) for axis in (depth, width)]
-        sides.append(PartitionSpec())
-        return LoraStacks(*sides)
+
+class ExpertStacks(NamedTuple):
+    """As `LoraStacks`, for routed experts."""
+
+    a: Sequence[Float[Array, "slots experts depth rank"]]
+    b: Sequence[Float[Array, "slots experts rank width"]]
 
 
-type LoraMatmul = Callable[[Array, Sequence[Array], LoraStacks, Array], Sequence[Array]]
-"""Takes x, its products with the matrices, the stacks and each row's slot. Adapts the products."""
+def stack_specs(matrix: PartitionSpec) -> Any:
+    """Returns how the stacks of a matrix, or of every expert's, are sharded."""
+    *experts, depth, width = [None, None, *matrix][-max(len(matrix), 2) :]
+    spec: Any = PartitionSpec
+    if experts:
+        return ExpertStacks(spec(None, *experts, depth, None), spec(None, *experts, None, width))
+    return LoraStacks(spec(None, None, depth), spec(None, None, width), spec())
+
+
+class LoraProducts(Products, Protocol):
+    """What LoRA needs of a back end."""
+
+    def lora_matmul(
+        self, x: Array, products: Sequence[Array], stacks: LoraStacks, slots: Array
+    ) -> Sequence[Array]: ...
+
+    def sort_by_group(self, groups: Array, count: int) -> tuple[Array, Array, Array]: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class LoraLinearMethod(LinearMethod):
-    base: LinearMethod
-    add_updates: LoraMatmul
+    """Its arrays are the matrix's own, the stacks, and each row's slot.
+
+    `base` is None for a kernel that is served as a plain array, as a router's is.
+    """
+
+    base: LinearMethod | None
+    backend: LoraProducts
 
     def matmul(
         self,
@@ -50,22 +71,54 @@ class LoraLinearMethod(LinearMethod):
         in_float32: bool,
     ) -> Sequence[Array]:
         own, stacks, slots = arrays
-        products = self.base.matmul(x, own, widths, num_tokens, in_float32)
-        return self.add_updates(x, products, stacks, slots)
+        if self.base:
+            products = self.base.matmul(x, own, widths, num_tokens, in_float32)
+        else:
+            products = [self.backend.matmul(x, own, in_float32=in_float32)]
+        return self.backend.lora_matmul(x, products, stacks, slots)
 
     def grouped_matmul(
-        self, x: Array, arrays: Arrays, widths: Sequence[int], group_sizes: Array
+        self,
+        x: Array,
+        arrays: tuple[Arrays, ExpertStacks, Array],
+        widths: Sequence[int],
+        group_sizes: Array,
     ) -> Sequence[Array]:
-        raise TypeError("Routed experts have no adapters.")
+        """Groups the rows again, by slot and expert, so that each meets only its own factors."""
+        own, stacks, slots = arrays
+        assert self.base is not None
+        products = self.base.grouped_matmul(x, own, widths, group_sizes)
+        experts = len(group_sizes)
+        count = len(stacks.a[0]) * experts
+        expert = (jnp.arange(len(x))[:, None] >= jnp.cumsum(group_sizes)).sum(axis=1)
+        groups = jnp.where((slots >= 0) & (expert < experts), slots * experts + expert, count)
+        order, places, sizes = self.backend.sort_by_group(groups, count)
+        adapted = []
+        for product, *factors in zip(products, stacks.a, stacks.b, strict=True):
+            rows = x[order]
+            for factor in factors:
+                kernels = factor.reshape(count, *factor.shape[2:])
+                rows = self.backend.grouped_matmul(rows.astype(x.dtype), kernels, sizes)
+            adapted.append((product + rows[places]).astype(product.dtype))
+        return adapted
 
 
 def with_adapters(
-    weights: Mapping[str, Any], slots: Int[Array, " tokens"], add_updates: LoraMatmul
+    weights: Mapping[str, Any], slots: Int[Array, " tokens"], backend: LoraProducts
 ) -> dict[str, Any]:
     """Returns one layer's weights, with LoRA applied to each matrix that has stacks among them."""
     adapted = dict(weights)
     for name, weight in weights.items():
         if stacks := weights.get(name + LORA):
-            method = LoraLinearMethod(weight.method, add_updates)
-            adapted[name] = ServingMatrix((weight.arrays, stacks, slots), method)
+            is_plain = not isinstance(weight, ServingMatrix)
+            own, base = (weight, None) if is_plain else (weight.arrays, weight.method)
+            adapted[name] = ServingMatrix((own, stacks, slots), LoraLinearMethod(base, backend))
     return adapted
+
+
+def arrays_for_rows(matrix: ServingMatrix, tokens: Int[Array, " rows"]) -> Arrays:
+    """Returns a matrix's arrays for a product with the rows of these tokens."""
+    if not isinstance(matrix.method, LoraLinearMethod):
+        return matrix.arrays
+    own, stacks, slots = matrix.arrays
+    return own, stacks, slots[tokens]

@@ -52,5 +52,9 @@ def summed(adapters: Iterable[Factors]) -> Factors:
     for factors in adapters:
         for path, (a, b) in factors.items():
             held = total.get(path)
-            total[path] = (np.hstack([held[0], a]), np.vstack([held[1], b])) if held else (a, b)
+            total[path] = (
+                (np.concatenate([held[0], a], -1), np.concatenate([held[1], b], -2))
+                if held
+                else (a, b)
+            )
     return total

@@ -195,18 +195,25 @@ class Transformer(nnx.Module):
         return [(getattr(self.decoder, name), layer) for name, layer in pairs]
 
     def logits(
-        self, normed: Float[Array, "*tokens embed"], live: Array | None = None, first_id: Any = 0
+        self,
+        normed: Float[Array, "*tokens embed"],
+        live: Array | None = None,
+        first_id: Any = 0,
+        update: Array | None = None,
     ) -> Float[Array, "*tokens vocab"]:
         """Returns float32 logits for hidden states that have passed the final norm.
 
         `live` is how many leading tokens are real. The rest are padding, and may be skipped.
         `first_id` is for a head that has been cut down to a run of the vocabulary.
+        `update` is a LoRA's addition to the head's product.
         """
         vocab = self.config.vocab
         if vocab.tied:
             logits = self.token_embedder.attend(normed, live) * vocab.logits_scale
         else:
             logits = self.decoder.logits_dense(normed, live, in_float32=True)
+        if update is not None:
+            logits += update
         if vocab.draft_head and vocab.draft_head.vocab_size:
             ids = self.decoder.predicted_ids[...].astype(jnp.int32)
             logits = jnp.full((*logits.shape[:-1], vocab.size), -jnp.inf).at[..., ids].set(logits)

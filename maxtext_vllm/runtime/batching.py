@@ -154,7 +154,7 @@ def padded(values: Any, size: int, fill: int = 0) -> np.ndarray:
     return result
 
 
-def _lora_slots(chunks: Sequence[SequenceChunk], num_tokens: int) -> np.ndarray | None:
+def lora_slots(chunks: Sequence[SequenceChunk], num_tokens: int) -> np.ndarray | None:
     """Returns each token's slot, or None if no token has one, so that the plain programs run."""
     if all(chunk.lora_slot < 0 for chunk in chunks):
         return None
@@ -181,6 +181,6 @@ def pack(chunks: Sequence[SequenceChunk], num_tokens: int, num_sequences: int) -
         "query_start_loc": padded(np.append(0, ends), num_sequences + 1, fill=len(token_ids)),
         "seq_lens": padded(seq_lens, num_sequences),
         "block_tables": None,
-        "lora_slots": _lora_slots(chunks, num_tokens),
+        "lora_slots": lora_slots(chunks, num_tokens),
     }
     return ForwardBatch(**arrays)

@@ -9,17 +9,19 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.backends.paged import KVPages
+from maxtext_vllm.backends.xla.matmul import lora_lookup, lora_matmul
+from maxtext_vllm.lora.method import LORA, LoraStacks
 from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.model.blocks.block import Carry, apply_layers
-from maxtext_vllm.model.transformer import Transformer
+from maxtext_vllm.model.transformer import EMBEDDING, Transformer
 from maxtext_vllm.model.vision.merging import by_pair, merged
 from maxtext_vllm.runtime import cuda_graphs
 from maxtext_vllm.runtime.batching import Rewinds, StepInputs, placeholder
@@ -33,6 +35,7 @@ from maxtext_vllm.runtime.weights.serving_weights import Weights
 type Program = Any  # What `jax.jit` gives. Its declared type is not hashable.
 type Options = tuple[tuple[str, Any], ...]
 type Experts = list[Int[Array, "tokens top_k"] | None]  # By layer, where they are asked for.
+type HeadLora = tuple[LoraStacks, Any]  # With each row's slot.
 
 # In a short step, calling a program costs a good part of running one layer. The layers of one
 # program are a whole number of the model's repeating pattern, if it has one of these.
@@ -237,6 +240,10 @@ def _embed_program(outer: ModelConfig, depth: int, dtype: jnp.dtype, plan: Shard
         ]
         model = embedding_and_head(outer, plan, weights)
         x = model.token_embedder(token_ids, dtype)
+        if stacks := cast(Any, weights.get(EMBEDDING + LORA)):
+            assert batch.lora_slots is not None
+            update = lora_lookup(token_ids, stacks, batch.lora_slots)
+            x = (x + update * outer.vocab.embedding_scale).astype(dtype)
         features = [inputs.features] if outer.vocab.draft_head else None
         if media := inputs.given:
             x, features = merged(media.config, x, media.table[media.rows], media.rows >= 0, depth)
@@ -324,10 +331,13 @@ def _whole_program(
 
 @functools.cache
 def _head_program(outer: ModelConfig, plan: ShardingPlan, options: Options) -> Program:
-    def logits(weights: Weights, selected: Array, num_rows: Array, size: int) -> Array:
+    def logits(
+        weights: Weights, selected: Array, num_rows: Array, size: int, lora: HeadLora | None = None
+    ) -> Array:
         model = embedding_and_head(outer, plan, weights)
         normed = model.decoder.decoder_norm(selected[:size])
-        scores = model.logits(normed, num_rows)
+        update = lora_matmul(normed, [jnp.zeros(())], *lora)[0] if lora else None
+        scores = model.logits(normed, num_rows, update=update)
         # A head that predicts part of the vocabulary gives a weak type, which recompiles samplers.
         return scores.astype(scores.dtype)
 

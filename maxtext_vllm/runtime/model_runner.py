@@ -15,15 +15,17 @@ from maxtext_vllm.compat.jax import unsafe_cublas
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import WeightsError
 from maxtext_vllm.families import check_dtype
+from maxtext_vllm.lora.method import LORA
 from maxtext_vllm.lora.slots import LoraLimits, LoraSlots
 from maxtext_vllm.mesh_axes import DATA
 from maxtext_vllm.model.architecture import CacheSpec, ModelConfig
+from maxtext_vllm.model.transformer import EMBEDDING, HEAD
 from maxtext_vllm.model.vision.architecture import TowerConfig
 from maxtext_vllm.model.vision.tower import TowerSource
 from maxtext_vllm.runtime import batching
 from maxtext_vllm.runtime.attention_groups import AttentionGroups
 from maxtext_vllm.runtime.batching import Buckets, SequenceChunk, StepInputs, padded
-from maxtext_vllm.runtime.forward import Experts, ForwardPrograms, Stage
+from maxtext_vllm.runtime.forward import Experts, ForwardPrograms, HeadLora, Stage
 from maxtext_vllm.runtime.joined import Joined
 from maxtext_vllm.runtime.kv_cache.block_tables import BlockTables
 from maxtext_vllm.runtime.kv_cache.cache_layout import CacheLayout, CachePlanner
@@ -340,10 +342,15 @@ class ModelRunner:
             rewinds=rewinds,
         )
 
+    def outer_weights(self, inputs: StepInputs) -> Weights:
+        if self.lora is None or inputs.batch.lora_slots is None:
+            return self.weights.outer
+        return {**self.weights.outer, **self.lora.outer(EMBEDDING)}
+
     def layer_weights(self, inputs: StepInputs) -> list[Weights]:
         if self.lora is None or inputs.batch.lora_slots is None:
             return self.weights.layers
-        pairs = zip(self.weights.layers, self.lora.layers, strict=True)
+        pairs = zip(self.weights.layers, self.lora.layers(inputs.batch.lora_slots), strict=True)
         return [{**own, **lora} for own, lora in pairs]
 
     def run_pass(
@@ -355,7 +362,7 @@ class ModelRunner:
         """Runs one pass, a stage at a time, or as one program if `stages` is None."""
         if not self.weights.complete:
             raise RuntimeError("The weights have been freed, or a sync was cut short. Sync again.")
-        outer = self.weights.outer
+        outer = self.outer_weights(inputs)
         weights = self.layer_weights(inputs)
         cache = self.kv_cache
         cache.ensure_allocated()
@@ -393,7 +400,20 @@ class ModelRunner:
         """Returns logits for up to `row_buckets.largest` tokens of one pass."""
         selected = self.select(output, rows).selected
         size = self.row_buckets.fit(len(rows))
-        return self.programs.head(self.weights.outer, selected, np.int32(len(rows)), size)
+        arguments = self.weights.outer, selected, np.int32(len(rows)), size
+        if (
+            self.lora
+            and (slots := batching.lora_slots(output.chunks, output.num_tokens)) is not None
+        ):
+            own = padded(slots[list(rows)], size, fill=-1)
+            if self.lora.adapts(own, {HEAD}):
+                return self.programs.head(*arguments, self.head_lora(own))
+        return self.programs.head(*arguments)
+
+    def head_lora(self, slots: np.ndarray) -> HeadLora | None:
+        """Returns the head's LoRA for rows with these slots, if it has room for any."""
+        stacks = self.lora and self.lora.outer(HEAD).get(HEAD + LORA)
+        return (stacks, slots) if stacks else None
 
     def hidden_rows(
         self, outputs: Sequence[PassOutput], indices: Sequence[int]

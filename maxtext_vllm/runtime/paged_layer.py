@@ -17,7 +17,7 @@ from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights, Pag
 from maxtext_vllm.backends.xla.experts import ExpertShard, Routed, Routing
 from maxtext_vllm.backends.xla.heads import Heads, positioned
 from maxtext_vllm.backends.xla.latent import LatentHeads
-from maxtext_vllm.lora.method import LORA, LoraStacks, with_adapters
+from maxtext_vllm.lora.method import LORA, stack_specs, with_adapters
 from maxtext_vllm.mesh_axes import DATA, EXPERT
 from maxtext_vllm.model.architecture import (
     AttentionConfig,
@@ -207,7 +207,7 @@ def paged_layer(
     ) -> tuple[Carry, KVPages | None, Array | None]:
         context = PagedContext(batch, backend, kernel, plan, carry.hidden.dtype)
         if (slots := context.lora_slots) is not None:
-            weights = with_adapters(weights, slots, backend.lora_matmul)
+            weights = with_adapters(weights, slots, backend)
         pages = cache or _scratch_pages(context, local)
         carry, written = with_weights(make_block(local), weights)(local, carry, pages, context)
         experts = context.routed[0] if returns_experts and context.routed else None
@@ -218,7 +218,7 @@ def paged_layer(
     specs: dict[str, Any] = {}
     for spec in serving_specs(make_block(layer)).values():
         specs[spec.name] = plan.spec(spec.axes)
-        specs[spec.name + LORA] = LoraStacks.specs(plan.spec(spec.axes))
+        specs[spec.name + LORA] = stack_specs(plan.spec(spec.axes))
     tokens = plan.spec(("tokens",))
 
     def run_sharded(weights: Weights, carry: Carry, cache: KVPages, batch: ForwardBatch) -> Any:

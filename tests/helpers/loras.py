@@ -8,6 +8,11 @@ import numpy as np
 from tests.helpers import models
 
 PROJECTIONS = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj".split()
+ENDS = ["embed_tokens", "lm_head"]
+EXPERTS = {
+    "target_modules": ["o_proj"],
+    "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+}
 
 
 class Made(NamedTuple):
@@ -15,14 +20,30 @@ class Made(NamedTuple):
     merged: object
 
 
-def peft_adapter(base, folder, seed=0, size=0.1, **fields):
-    """Random, and large enough to change the tokens."""
+def _adapted(base, seed, fields):
     import peft
     import torch
 
     torch.manual_seed(seed)
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": PROJECTIONS, **fields})
-    model = peft.get_peft_model(models.reference_model.__wrapped__(base), config)
+    return peft.get_peft_model(models.reference_model.__wrapped__(base), config)
+
+
+def trained_adapter(base, folder, seed=0, safe=True, **fields):
+    """Everything that PEFT would train is moved at random."""
+    import torch
+
+    model = _adapted(base, seed, fields)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.05 * torch.randn(parameter.shape)
+    model.save_pretrained(folder, safe_serialization=safe)
+    return folder
+
+
+def peft_adapter(base, folder, seed=0, size=0.1, **fields):
+    """Random, and large enough to change the tokens."""
+    model = _adapted(base, seed, fields)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(std=size)

@@ -34,7 +34,7 @@ from maxtext_vllm.weights.load import (
     open_base,
     open_weights,
 )
-from maxtext_vllm.weights.lora import peft_adapter
+from maxtext_vllm.weights.lora import peft_files
 from maxtext_vllm.weights.lora.adapter import MERGED_ADAPTERS
 from maxtext_vllm.weights.lora.adapter_reader import AdapterReader, merged_adapters
 from maxtext_vllm.weights.lora.peft_config import CONFIG as PEFT_CONFIG
@@ -199,7 +199,7 @@ def _files_read(files: ModelFiles, settings: Config) -> Iterator[Path]:
     if path := checkpoint_path(files, settings):
         yield from _checkpoint_files(path)
     elif settings.load_format != "dummy":
-        names = tensor_files.INDEX, PEFT_CONFIG, peft_adapter.WEIGHTS
+        names = tensor_files.INDEX, PEFT_CONFIG, *peft_files.ANY_WEIGHTS
         yield from filter(None, map(files.find, names))
         yield from tensor_files.shards(files)
     if adapter := settings.lora_restore_path or settings.hf_lora_adapter_path:
@@ -207,7 +207,7 @@ def _files_read(files: ModelFiles, settings: Config) -> Iterator[Path]:
         if is_checkpoint_folder(adapter_files.folder) or "://" in adapter:
             yield from _checkpoint_files(adapter)
         else:
-            yield from filter(None, map(adapter_files.find, (PEFT_CONFIG, peft_adapter.WEIGHTS)))
+            yield from filter(None, map(adapter_files.find, (PEFT_CONFIG, *peft_files.ANY_WEIGHTS)))
 
 
 def _checkpoint_files(location: str) -> Iterator[Path]:

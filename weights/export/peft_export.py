@@ -11,12 +11,18 @@ from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.weights.export import writers
 from maxtext_vllm.weights.huggingface.checkpoint import usual_name
 from maxtext_vllm.weights.lora.adapter import Adapter, LowRank
-from maxtext_vllm.weights.lora.peft_adapter import PREFIX, WEIGHTS, linear_links, modules_of
 from maxtext_vllm.weights.lora.peft_config import CONFIG
+from maxtext_vllm.weights.lora.peft_factors import linear_links, modules_of
+from maxtext_vllm.weights.lora.peft_files import PREFIX, WEIGHTS
 
 
 def write_adapter(folder: Path, adapter: Adapter, base: str, values: Mapping[str, Any]) -> None:
     """Writes `adapter`, given in transformers' convention. `values` is the base's config.json."""
+    if not adapter.is_plain:
+        raise WeightsError(
+            f"{adapter.location} is in PEFT's format already, and only a LoRA of linear layers is "
+            "written again. Copy its folder, or merge it with --to huggingface."
+        )
     in_memory = _names_in_memory(adapter.config, values)
     modules = {in_memory.get(name, name): update for name, update in _by_module(adapter)}
     tensors = {}
@@ -45,7 +51,9 @@ def _by_module(adapter: Adapter) -> Iterator[tuple[str, LowRank]]:
     table = linear_links(adapter.config)
     for path, update in adapter.updates.items():
         if path not in table:
-            raise WeightsError(f"PEFT cannot adapt {path}. Merge with --to huggingface instead.")
+            raise WeightsError(
+                f"A LoRA of {path} is not exported. Merge with --to huggingface instead."
+            )
         link = table[path]
         parts = link.columns or [np.arange(update.b.shape[1])]
         for module, columns in zip(modules_of(link), parts, strict=True):

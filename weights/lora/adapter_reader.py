@@ -1,5 +1,6 @@
 """Reads a LoRA adapter in whichever format it is, and checks that it is for the given base."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +13,13 @@ from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.source import Source
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.lora import orbax_adapter, peft_adapter
-from maxtext_vllm.weights.lora.adapter import MERGED_ADAPTERS, Adapter, Merged
+from maxtext_vllm.weights.lora.adapter import (
+    MERGED_ADAPTERS,
+    Adapter,
+    Merged,
+    changed_weights,
+    untied,
+)
 from maxtext_vllm.weights.maxtext import conventions
 from maxtext_vllm.weights.maxtext.checkpoint import MaxTextWeights
 from maxtext_vllm.weights.maxtext.orbax_files import Checkpoint, open_checkpoint
@@ -42,10 +49,13 @@ class AdapterReader:
     """Reads adapters for one base model. `values` is the base's config.json."""
 
     def __init__(self, base: Source, values: Mapping[str, Any], settings: Config) -> None:
+        self._base = base
         self._values = values
         self._settings = settings
         self._config = config = base.config
         self._published = config if config.convention == "huggingface" else read_config(values)
+        if not config.vocab.tied:
+            self._published = untied(self._published)
         self._merged = merged_adapters(base, values)
         self._digest = functools.cache(functools.partial(weights_digest, base))
         self._beside = None
@@ -67,6 +77,20 @@ class AdapterReader:
                 "the adapter out, or name its base as the model."
             )
         return adapter
+
+    def read_for_requests(self, location: str) -> Adapter:
+        """Reads an adapter that is to be served beside the base, and so must be only factors."""
+        adapter = self.read(location)
+        if adapter.magnitudes:
+            cause = "It is DoRA, which rescales the base's weights"
+        elif path := next(changed_weights(adapter, self._base), None):
+            cause = f"It replaces some of the base's weights, such as {path}"
+        else:
+            return dataclasses.replace(adapter, saved={})
+        raise ConfigError(
+            f"{cause}, and those cannot differ between requests. Merge it, with "
+            "hf_lora_adapter_path or `maxtext-vllm convert`."
+        )
 
     def require_no_adapter_beside(self) -> None:
         if self._beside:

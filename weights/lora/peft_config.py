@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import pydantic
@@ -15,13 +15,13 @@ CONFIG = "adapter_config.json"
 # These matter only in training, or only beside a field that is refused.
 _HARMLESS = frozenset(
     """
-    auto_mapping base_model_name_or_path corda_config ensure_weight_tying eva_config fan_in_fan_out
-    inference_mode layers_pattern loftq_config lora_dropout lora_ga_config megatron_config
-    megatron_core peft_version qalora_group_size revision runtime_config task_type
+    astra_config auto_mapping base_model_name_or_path corda_config ensure_weight_tying eva_config
+    fan_in_fan_out inference_mode layers_pattern loftq_config lora_dropout lora_ga_config
+    megatron_config megatron_core peft_version qalora_group_size revision runtime_config task_type
     """.split()
 )
 # The others take the adapter's first value out of the base's weights.
-_PLAIN_STARTS = "eva", "gaussian", "orthogonal"
+_PLAIN_STARTS = "eva", "gaussian", "lora_ga", "mica", "nora", "orthogonal"
 _MERGE = "Merge it with PEFT's merge_and_unload, and serve the result"
 
 
@@ -30,12 +30,15 @@ class PeftConfig(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     r: pydantic.PositiveInt
     lora_alpha: float
     use_rslora: bool = False
+    use_dora: bool = False
     rank_pattern: dict[re.Pattern[str], pydantic.PositiveInt] | None = None
     alpha_pattern: dict[re.Pattern[str], float] | None = None
     target_modules: list[str] | str | None = None
+    target_parameters: list[str] | None = None
+    modules_to_save: list[str] | None = None
     exclude_modules: Any = None
     layers_to_transform: Any = None
-    bias: Literal["none"] = "none"
+    bias: Literal["none", "all", "lora_only"] = "none"
     init_lora_weights: bool | str = True
 
     @classmethod
@@ -48,7 +51,7 @@ class PeftConfig(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
         except pydantic.ValidationError as error:
             fault = error.errors()[0]
             raise ConfigError(
-                f"{fault['loc'][0]} in {path}: {fault['msg']}. Only plain LoRA is read. {_MERGE}."
+                f"{fault['loc'][0]} in {path}: {fault['msg']}. Only LoRA is read. {_MERGE}."
             ) from None
         others = values.keys() - cls.model_fields.keys() - _HARMLESS
         refused = sorted(name for name in others if values[name])
@@ -67,11 +70,24 @@ class PeftConfig(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
         alpha = _for_module(self.alpha_pattern, module, self.lora_alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
+    def key_of(self, module: str) -> str:
+        """Returns the name that a module's rank and alpha go by, which may be its weight's."""
+        weight = f"{module}.weight"
+        return weight if _ends_with(weight, self.target_parameters or ()) else module
+
     def surely_targets(self, module: str) -> bool:
         narrowed = self.exclude_modules or self.layers_to_transform is not None
         if narrowed or not isinstance(self.target_modules, list):
             return False
-        return f".{module}".endswith(tuple(f".{name}" for name in self.target_modules))
+        return _ends_with(module, self.target_modules) and not self.copies(f"{module}.weight")
+
+    def copies(self, tensor: str) -> bool:
+        """Returns whether a tensor lies in one of `modules_to_save`."""
+        return any(f".{name}." in f".{tensor}" for name in self.modules_to_save or ())
+
+
+def _ends_with(name: str, endings: Iterable[str]) -> bool:
+    return f".{name}".endswith(tuple(f".{ending}" for ending in endings))
 
 
 def _for_module[T](patterns: Mapping[re.Pattern[str], T] | None, module: str, default: T) -> T:

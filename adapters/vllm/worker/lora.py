@@ -19,13 +19,13 @@ from maxtext_vllm.errors import ConfigError, suggest
 from maxtext_vllm.lora.slots import Factors, LoraLimits, can_adapt
 from maxtext_vllm.lora.unmerged import UnmergedLora, summed
 from maxtext_vllm.model.architecture import ModelConfig
-from maxtext_vllm.model.transformer import Transformer
+from maxtext_vllm.model.transformer import EMBEDDING, HEAD, Transformer
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.runtime.weights.weight_preparer import serving_specs
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.lora.adapter import Adapter
 from maxtext_vllm.weights.lora.adapter_reader import AdapterReader
-from maxtext_vllm.weights.lora.peft_adapter import linear_links, modules_of
+from maxtext_vllm.weights.lora.peft_factors import all_links, is_routed, linear_links, modules_of
 
 logger = logging.getLogger(__name__)
 
@@ -49,13 +49,20 @@ class _Held(NamedTuple):
     adapter: Adapter
 
 
-def lora_limits(lora: LoRAConfig, config: ModelConfig) -> LoraLimits:
+def _adaptable(config: ModelConfig) -> dict[str, list[str]]:
+    """Returns vLLM's names for the modules of each weight whose LoRA can differ between tokens."""
     specs = serving_specs(Transformer(config))
-    modules = {
-        path: [module.rpartition(".")[2] for module in modules_of(link)]
-        for path, link in linear_links(config).items()
-        if can_adapt(path, specs[path])
-    }
+    table = all_links(config)
+    modules = {path: ["experts"] for path, link in table.items() if is_routed(link)}
+    for path, link in {EMBEDDING: table[EMBEDDING], **linear_links(config)}.items():
+        is_gate = path.endswith("gate/kernel")  # A router, or a shared expert's gate.
+        if path in (EMBEDDING, HEAD) or is_gate or can_adapt(path, specs[path]):
+            modules[path] = [module.rpartition(".")[2] for module in modules_of(link)]
+    return modules
+
+
+def lora_limits(lora: LoRAConfig, config: ModelConfig) -> LoraLimits:
+    modules = _adaptable(config)
     known = {name for names in modules.values() for name in names}
     wanted = {part for name in lora.target_modules or known for part in _FUSED.get(name, [name])}
     if unknown := wanted - known:
@@ -104,7 +111,7 @@ class AdapterStore:
         return held.adapter
 
     def _read(self, path: str) -> Adapter:
-        adapter = self._reader.read(path)
+        adapter = self._reader.read_for_requests(path)
         for kernel, update in adapter.updates.items():
             if kernel not in self._limits.ranks:
                 raise ConfigError(

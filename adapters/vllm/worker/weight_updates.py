@@ -85,7 +85,7 @@ def _staged_with_lora_apart(
     """Stages an update, and merges only as much of its LoRA as no slot can hold."""
     config = source.config
     adapters = []
-    while isinstance(source, Merged):
+    while isinstance(source, Merged) and source.adapter.is_plain:
         adapters.append(source.adapter.factors(config))
         source = source.base
     factors = summed(adapters)

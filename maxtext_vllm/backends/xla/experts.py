@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from maxtext_vllm.backends.residuals import saved
 from maxtext_vllm.backends.xla.elementwise import gated
+from maxtext_vllm.lora.method import arrays_for_rows
 from maxtext_vllm.model.architecture import MoeConfig
 from maxtext_vllm.quant.base import ServingMatrix
 
@@ -116,7 +117,8 @@ def mix(
 
     def project(rows: Array, kernels: Sequence[Array] | ServingMatrix, *widths: int) -> list[Array]:
         if isinstance(kernels, ServingMatrix):
-            return [*kernels.method.grouped_matmul(rows, kernels.arrays, widths, group_sizes)]
+            arrays = arrays_for_rows(kernels, order // config.top_k)
+            return [*kernels.method.grouped_matmul(rows, arrays, widths, group_sizes)]
         return [saved(products.grouped_matmul(rows, each, group_sizes)) for each in kernels]
 
     rows = x[order // config.top_k]

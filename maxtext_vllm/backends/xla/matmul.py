@@ -108,12 +108,24 @@ def lora_matmul(
 
     Every row meets every slot, in two plain products, and keeps the part for its own.
     """
-    own = (slots[:, None] == jnp.arange(len(stacks.a[0])))[..., None]
     adapted = []
     for product, a, b in zip(products, stacks.a, stacks.b, strict=True):
-        low_rank = jnp.where(own, einsum("td,srd->tsr", x, a), 0).astype(x.dtype)
-        adapted.append((product + einsum("tsr,srw->tw", low_rank, b)).astype(product.dtype))
+        low_rank = einsum("td,srd->tsr", x, a).astype(x.dtype)
+        adapted.append((product + _expanded(low_rank, b, slots)).astype(product.dtype))
     return adapted
+
+
+def lora_lookup(
+    token_ids: Int[Array, " rows"], stacks: LoraStacks, slots: Int[Array, " rows"]
+) -> Float[Array, "rows embed"]:
+    """Returns each token's LoRA update to its row of the embedding."""
+    (a,), (b,), _ = stacks
+    return _expanded(jnp.moveaxis(a[..., token_ids], -1, 0), b, slots)
+
+
+def _expanded(low_rank: Float[Array, "rows slots rank"], b: Array, slots: Array) -> Array:
+    own = (slots[:, None] == jnp.arange(len(b)))[..., None]
+    return einsum("tsr,srw->tw", jnp.where(own, low_rank, 0), b)
 
 
 def scaled_matmul(x: Float[Array, "rows depth"], matrix: ScaledMatrix) -> Array:

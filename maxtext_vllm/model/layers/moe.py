@@ -27,7 +27,10 @@ class Router(nnx.Module):
 
     def __call__(self, x: Float[Array, "tokens embed"], context: ForwardContext) -> Routing:
         has_bias = self.config.selection_bias or self.config.expert.bias
-        logits = context.backend.matmul(x, self.kernel[...], in_float32=True)
+        if isinstance(kernel := self.kernel.get_value(), ServingMatrix):  # It has a LoRA.
+            (logits,) = kernel.method.matmul(x, kernel.arrays, [self.config.experts], None, True)
+        else:
+            logits = context.backend.matmul(x, self.kernel[...], in_float32=True)
         return context.route(self.config, logits, self.bias[...] if has_bias else None)
 
 

@@ -26,7 +26,7 @@ def trace_forward(
     inputs = _empty_inputs(runner, size, lora, media)
     caches = runner.kv_cache.pools or runner.kv_cache.shapes(num_pages)
     tables = _replicated(runner, runner.block_tables.shape, jnp.int32)
-    weights = runner.weights.outer, runner.layer_weights(inputs)
+    weights = runner.outer_weights(inputs), runner.layer_weights(inputs)
     return runner.programs.whole.trace(
         *weights, caches, tables, _last_tokens(runner), Joined.of(inputs)
     )
@@ -101,6 +101,9 @@ def warm_up(runner: ModelRunner) -> list[Logits]:
         runner.sampler.warm_up(logits)
     if runner.lora:
         runner.lora.warm_up()
+        for rows in runner.row_buckets.sizes:
+            if lora := runner.head_lora(padded([], rows, -1)):
+                runner.programs.head(runner.weights.outer, output.selected, np.int32(0), rows, lora)
     return blocks
 
 

@@ -27,7 +27,7 @@ from maxtext_vllm.model.architecture import LayerConfig, ModelConfig
 from maxtext_vllm.model.blocks import make_block
 from maxtext_vllm.model.layers.embedding import TiedTable
 from maxtext_vllm.model.layers.linear import Matrices
-from maxtext_vllm.model.layers.parameters import Axes, stays_float32, weights
+from maxtext_vllm.model.layers.parameters import Axes, declare, stays_float32, weights
 from maxtext_vllm.model.transformer import EMBEDDING, HEAD, Transformer, default_dtype
 from maxtext_vllm.quant.base import (
     Arrays,
@@ -137,6 +137,13 @@ class WeightPreparer:
         """Returns one layer's specs, by their names within it."""
         names = _names_within(self.config.layers[index])
         return {name: self.specs[f"decoder/{self.config.blocks[index]}/{name}"] for name in names}
+
+    def declaration(self, path: str) -> Any:
+        """Returns a weight's shape and logical axes. A tied head's are the embedding's, turned."""
+        if path == HEAD and self.config.vocab.tied:
+            table = self.declared[EMBEDDING]
+            return declare(table.shape[::-1], table.logical_axes[::-1])
+        return self.declared[path]
 
     def matrices_of(self, layouts: Layouts) -> Layouts:
         """Returns `layouts` without weights that layers read directly, which must be decoded."""

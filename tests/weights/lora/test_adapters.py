@@ -114,9 +114,10 @@ def without(part):
 @pytest.mark.parametrize(
     ("fields", "change", "message"),
     [
-        ({"use_dora": True}, dict, "use_dora"),
+        ({"use_dora": True}, dict, "Missing: .*lora_magnitude_vector"),
         ({"init_lora_weights": "pissa"}, dict, "pissa"),
-        ({"modules_to_save": ["lm_head"]}, dict, "modules_to_save"),
+        ({"modules_to_save": ["lm_head"]}, dict, "Missing: lm_head.weight"),
+        ({"lora_bias": True}, dict, "lora_bias"),
         ({"a_later_idea": 1}, dict, "a_later_idea"),
         ({"peft_type": "IA3"}, dict, "peft_type"),
         ({"rank_pattern": {"(": 2}}, dict, "rank_pattern"),

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
@@ -51,6 +52,45 @@ def assert_of(folder, result, tolerance=2e-4):
     assert list(tokens) == rows.argmax(-1).tolist()
     logprobs = [step[token].logprob for token, step in zip(tokens, output.logprobs, strict=True)]
     assert_close(logprobs, rows.max(-1), tolerance)
+
+
+def assert_as_peft(llm, base, folders, tolerance=2e-4):
+    """Runs a request for each adapter in one batch. None stands for the base."""
+    adapters = [each and named(id_, each) for id_, each in enumerate(folders, 100)]
+    params = SamplingParams(
+        max_tokens=4, ignore_eos=True, logprobs=0, prompt_logprobs=0, seed=0, detokenize=False
+    )
+    prompts = [{"prompt_token_ids": PROMPT}] * len(folders)
+    results = llm.generate(prompts, params, lora_request=adapters, use_tqdm=False)
+    for folder, result in zip(folders, results, strict=True):
+        (output,) = result.outputs
+        assert output.finish_reason == "length", output.stop_reason
+        tokens = np.array([[*PROMPT, *output.token_ids]])
+        plain = models.reference_logits(base, tokens)
+        logits = loras.peft_logits(base, folder, tokens) if folder else plain
+        assert not folder or np.abs(logits - plain).max() > 0.05
+        following = tokens[0, 1:]
+        steps = zip([*result.prompt_logprobs[1:], *output.logprobs], following, strict=True)
+        expected = models.log_softmax(logits[0])[np.arange(len(following)), following]
+        assert_close([step[token].logprob for step, token in steps], expected, tolerance)
+
+
+def test_adapters_of_the_embedding_and_the_head(llm, made, tmp_path):
+    ends = loras.trained_adapter(BASE, tmp_path / "ends", target_modules=["q_proj", *loras.ENDS])
+    head = loras.trained_adapter(BASE, tmp_path / "head", 1, False, target_modules=["lm_head"])
+    assert_as_peft(llm, BASE, [ends, None, head, made[0].adapter])
+
+
+def test_an_adapter_that_changes_the_base_is_refused(llm, tmp_path):
+    dora = loras.trained_adapter(BASE, tmp_path / "dora", use_dora=True)
+    saved = loras.trained_adapter(BASE, tmp_path / "saved", modules_to_save=["norm"])
+    head = loras.trained_adapter(BASE, tmp_path / "head", target_modules=["lm_head"])
+    loras.change_tensors(head, lambda tensors: {name: 1.1 * t for name, t in tensors.items()})
+    causes = {dora: "DoRA", saved: "norm/scale", head: "logits_dense"}
+    results = run(llm, [named(id_, path) for id_, path in enumerate(causes, 200)])
+    for result, cause in zip(results, causes.values(), strict=True):
+        reason = result.outputs[0].stop_reason
+        assert cause in reason and "hf_lora_adapter_path" in reason
 
 
 def test_more_adapters_than_slots_beside_the_base_and_on_prefix_hits(llm, made):
@@ -125,6 +165,16 @@ def test_a_warm_engine_compiles_nothing_for_an_adapter(made, compilations):
     assert "--lora-target-modules" in outside.outputs[0].stop_reason
 
 
+@pytest.mark.slow
+def test_a_warm_engine_compiles_nothing_for_the_embedding_and_the_head(tmp_path, compilations):
+    adapter = loras.trained_adapter(BASE, tmp_path, target_modules=loras.ENDS)
+    narrow = {"lora_target_modules": loras.ENDS, "max_num_batched_tokens": 4}
+    with engine(BASE, **ENABLED, **narrow, enforce_eager=False) as llm:
+        compilations.clear()
+        (result,) = run(llm, [named(1, adapter)])
+        assert not compilations and result.outputs[0].finish_reason == "length"
+
+
 def test_maxtexts_adapter_is_served_on_maxtexts_base():
     fixture = Fixture("llama3.1-lora")
     keys = {"load_parameters_path": str(fixture.path), "model_name": fixture.model_name}
@@ -156,3 +206,27 @@ def test_other_families_and_meshes(family, tmp_path):
         adapted, plain = run(llm, [named(1, made.adapter), None])
     assert_of(made.merged, adapted, fixture.tolerance)
     assert_of(fixture.hf, plain, fixture.tolerance)
+
+
+ALL_LINEAR = {"target_modules": "all-linear"}
+BY_EXPERT = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+BEYOND_PROJECTIONS = {
+    "mixtral": (ALL_LINEAR, {}),
+    "gpt-oss": (loras.EXPERTS, {"tensor_parallel_size": 2}),
+    "qwen3.5-moe": (loras.EXPERTS | ALL_LINEAR, BY_EXPERT),
+    "gemma2": ({"target_modules": loras.ENDS}, {"tensor_parallel_size": 2}),
+}
+
+
+@pytest.mark.parametrize("family", [slow_unless(f == "mixtral", f) for f in BEYOND_PROJECTIONS])
+def test_experts_routers_and_a_tied_head(family, tmp_path):
+    fixture = Fixture(family)
+    fields, arguments = BEYOND_PROJECTIONS[family]
+    first, second = (
+        loras.trained_adapter(fixture.hf, tmp_path / str(seed), seed, **fields) for seed in (0, 1)
+    )
+    usual = loras.trained_adapter(fixture.hf, tmp_path / "usual", target_modules=["o_proj"])
+    with engine(fixture.hf, **ENABLED, **arguments) as llm:
+        assert_as_peft(llm, fixture.hf, [first, None, second], fixture.tolerance)
+        # It takes the slot of an adapter that had more.
+        assert_as_peft(llm, fixture.hf, [usual, second], fixture.tolerance)
