@@ -25,7 +25,14 @@ from maxtext_vllm.weights.huggingface.quantized import with_quantized
 from maxtext_vllm.weights.huggingface.tables import Link
 from maxtext_vllm.weights.huggingface.tensor_files import Stored, list_tensors, tensors_in
 from maxtext_vllm.weights.load import checkpoint_path
-from maxtext_vllm.weights.lora.adapter import Adapter, Merged, updated
+from maxtext_vllm.weights.lora.adapter import (
+    Adapter,
+    Magnitudes,
+    Merged,
+    TowerChange,
+    rescaled,
+    updated,
+)
 from maxtext_vllm.weights.matching import require_match
 from maxtext_vllm.weights.maxtext.orbax_files import Checkpoint, open_checkpoint
 from maxtext_vllm.weights.maxtext.orbax_folders import folder_with_config
@@ -96,30 +103,57 @@ class RandomTower:
 
 
 class _MergedTower:
-    """A tower with an adapter's updates to it. Its kernels are the same in either convention."""
+    """A tower with an adapter's changes to it. Its kernels are the same in either convention."""
 
-    def __init__(self, family: TowerFamily, base: TowerSource, adapter: Adapter) -> None:
+    def __init__(
+        self, family: TowerFamily, base: TowerSource, adapter: Adapter, published: TowerConfig
+    ) -> None:
         self.config = base.config
         self._base = base
         self._links = tower_links(family, base.config)
-        self._updates = {
-            f"{name}.weight": update for name, update in _own_tensors(family, adapter.tower).items()
-        }
+        self._changes = _own_tensors(family, adapter.tower)
         shapes = {link.name: link.their_shape for link in self._links.values()}
-        for name, update in self._updates.items():
-            if update is None or shapes.get(name) != (update.b.shape[1], len(update.a)):
+        for name, change in self._changes.items():
+            if not _fits(change, shapes.get(name)):
                 raise WeightsError(
-                    f"{adapter.location} changes {name}, and is no LoRA of a linear layer there. "
-                    "Merge it with PEFT's merge_and_unload, or set use_multimodal=false."
+                    f"{adapter.location} changes {name}, by no LoRA of a linear layer and no "
+                    "tensor of its shape. Merge it with PEFT's merge_and_unload, or set "
+                    "use_multimodal=false."
+                )
+            if change.saved is not None and base.config.output_norm != published.output_norm:
+                raise WeightsError(
+                    f"{adapter.location} replaces {name}, and MaxText's form of this tower differs "
+                    "from transformers'. Name the Hugging Face model as the base."
                 )
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         for path, tensor in self._base.tensors():
             link = self._links[path]
-            if update := self._updates.get(link.name):
-                theirs = updated(np.zeros(link.their_shape[::-1], np.float32), update).T
-                tensor = np.asarray(tensor, np.float32) + link.view(theirs)
-            yield path, tensor
+            change = self._changes.get(link.name)
+            yield path, _changed(tensor, link, change) if change else tensor
+
+
+def _fits(change: TowerChange, shape: tuple[int, ...] | None) -> bool:
+    saved, update, lengths = change
+    shapes = [] if saved is None else [saved.shape]
+    if update:
+        shapes.append((update.b.shape[1], len(update.a)))
+        shapes += [] if lengths is None else [(len(lengths), len(update.a))]
+    return set(shapes) == {shape}
+
+
+def _changed(tensor: Any, link: Link, change: TowerChange) -> Any:
+    saved, update, lengths = change
+    if saved is not None:
+        tensor = link.view(saved)
+    if not update:
+        return tensor
+    theirs = np.ones(link.their_shape, np.float32)  # The weight may be only a part of this.
+    link.view(theirs)[...] = tensor
+    kernel = updated(theirs.T, update)
+    if lengths is not None:
+        kernel = rescaled(kernel, update, Magnitudes(np.arange(len(lengths)), lengths))
+    return link.view(np.ascontiguousarray(kernel.T))
 
 
 def open_tower(
@@ -134,7 +168,8 @@ def open_tower(
     tower = _open_base(family, values, files, settings)
     while tower and isinstance(decoder, Merged):
         if decoder.adapter.tower:
-            tower = _MergedTower(family, tower, decoder.adapter)
+            published = read_tower(values, read_config(values))
+            tower = _MergedTower(family, tower, decoder.adapter, published)
         decoder = decoder.base
     return tower
 

@@ -1,5 +1,6 @@
 """Writes a LoRA adapter in PEFT's format."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from maxtext_vllm.weights.lora.peft_config import CONFIG
 from maxtext_vllm.weights.lora.peft_factors import linear_links, modules_of
 from maxtext_vllm.weights.lora.peft_files import PREFIX, WEIGHTS
 
+logger = logging.getLogger(__name__)
+
 
 def write_adapter(folder: Path, adapter: Adapter, base: str, values: Mapping[str, Any]) -> None:
     """Writes `adapter`, given in transformers' convention. `values` is the base's config.json."""
@@ -23,6 +26,8 @@ def write_adapter(folder: Path, adapter: Adapter, base: str, values: Mapping[str
             f"{adapter.location} is in PEFT's format already, and only a LoRA of linear layers is "
             "written again. Copy its folder, or merge it with --to huggingface."
         )
+    if adapter.tower:
+        logger.warning("%s changes the vision tower too, which is left out.", adapter.location)
     in_memory = _names_in_memory(adapter.config, values)
     modules = {in_memory.get(name, name): update for name, update in _by_module(adapter)}
     tensors = {}

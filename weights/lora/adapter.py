@@ -43,6 +43,14 @@ class Magnitudes(NamedTuple):
     lengths: np.ndarray
 
 
+class TowerChange(NamedTuple):
+    """What becomes of a tower's tensor, in transformers' shape. `lengths` are DoRA's, by row."""
+
+    saved: np.ndarray | None = None
+    update: LowRank | None = None
+    lengths: np.ndarray | None = None
+
+
 def untied(config: ModelConfig) -> ModelConfig:
     return dataclasses.replace(config, vocab=dataclasses.replace(config.vocab, tied=False))
 
@@ -51,15 +59,15 @@ def untied(config: ModelConfig) -> ModelConfig:
 class Adapter:
     """A LoRA adapter. `updates` are by each kernel's path, for weights in `config`'s convention.
 
-    `tower` has what it changes in a vision tower, by the file's name for each module, with None
-    where that is no pair of factors. `saved` has whole weights, which replace the base's before
-    any update. With `unties`, a tied head is a weight of its own, and starts as the embedding.
+    `tower` has what it changes in a vision tower, by the file's name for each tensor. `saved` has
+    whole weights, which replace the base's before any update. With `unties`, a tied head is a
+    weight of its own, and starts as the embedding.
     """
 
     location: str
     config: ModelConfig
     updates: Mapping[str, LowRank]
-    tower: Mapping[str, LowRank | None] = dataclasses.field(default_factory=dict)
+    tower: Mapping[str, TowerChange] = dataclasses.field(default_factory=dict)
     saved: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     magnitudes: Mapping[str, Magnitudes] = dataclasses.field(default_factory=dict)
     unties: bool = False
@@ -160,7 +168,7 @@ class Merged:
             if update := own.updates.get(path):
                 tensor = updated(tensor, update)
                 if magnitudes := own.magnitudes.get(path):
-                    tensor = _rescaled(_whole(tensor), update, magnitudes)
+                    tensor = rescaled(_whole(tensor), update, magnitudes)
             yield path, tensor
             del tensor  # Or it would live on while the next is read.
 
@@ -204,7 +212,8 @@ def _with_head(
         del tensor
 
 
-def _rescaled(kernel: np.ndarray, update: LowRank, magnitudes: Magnitudes) -> np.ndarray:
+def rescaled(kernel: np.ndarray, update: LowRank, magnitudes: Magnitudes) -> np.ndarray:
+    """Returns a kernel that has had this update, with DoRA's lengths."""
     matrices = kernel.reshape(*update.a.shape[:-1], -1)
     norms = np.sqrt(np.square(matrices).sum(axis=-2, keepdims=True, dtype=np.float64))
     scales = np.ones(norms.shape, np.float32)

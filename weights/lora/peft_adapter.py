@@ -12,13 +12,11 @@ from maxtext_vllm.model.transformer import EMBEDDING, HEAD
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface.checkpoint import usual_name
 from maxtext_vllm.weights.huggingface.tensor_files import Stored
-from maxtext_vllm.weights.lora.adapter import Adapter, LowRank
+from maxtext_vllm.weights.lora.adapter import Adapter, LowRank, TowerChange
 from maxtext_vllm.weights.lora.peft_config import PeftConfig
 from maxtext_vllm.weights.lora.peft_factors import PeftFactors, read_pair
 from maxtext_vllm.weights.lora.peft_files import stored_tensors
-from maxtext_vllm.weights.lora.peft_saved import read_saved
-
-_FACTOR = re.compile(r"(.*)\.lora_[AB]\.weight")
+from maxtext_vllm.weights.lora.peft_saved import read_saved, unwrapped
 
 
 def read_adapter(files: ModelFiles, config: ModelConfig) -> Adapter:
@@ -38,7 +36,7 @@ def read_adapter(files: ModelFiles, config: ModelConfig) -> Adapter:
     if config.vocab.tied and not unties:
         saved.pop(HEAD, None)
     others = {name: each for name, each in everything.items() if name not in stored}
-    tower = _tower_updates(others, config, peft)
+    tower = _tower_changes(others, config, peft)
     return Adapter(str(files), config, updates, tower, saved, factors.magnitudes(), unties)
 
 
@@ -57,17 +55,28 @@ def _of_the_decoder(stored: dict[str, Stored], config: ModelConfig) -> dict[str,
     return {n: s for n, s in stored.items() if not any(re.fullmatch(u, usual[n]) for u in unread)}
 
 
-def _tower_updates(
+def _tower_changes(
     stored: Mapping[str, Stored], config: ModelConfig, peft: PeftConfig
-) -> dict[str, LowRank | None]:
-    tower: dict[str, LowRank | None] = {}
-    for name in stored:
+) -> dict[str, TowerChange]:
+    """Returns the tower's changes. An empty one stands for factors that are not understood."""
+    tower: dict[str, TowerChange] = {}
+    factors: dict[str, dict[str, Stored]] = {}
+    for name, tensor in stored.items():
         if "audio" in name or usual_name(config, name).startswith("model.layers."):
             continue  # Images never pass through these.
-        module = re.sub(r"\.lora_[AB]\.weight$|\.\w+$", "", name)
-        factors = [stored.get(f"{module}.lora_{side}.weight") for side in "AB"]
-        if not (_FACTOR.fullmatch(name) and all(f and len(f.shape) == 2 for f in factors)):
-            tower[module] = None
-        elif (update := read_pair(stored, module, peft.scale(module))).b.any():
-            tower.setdefault(module, update)  # Training on text alone leaves B at 0.
+        module, is_factor, part = name.partition(".lora_")
+        if is_factor:
+            factors.setdefault(module, {})[part] = tensor
+        elif ".original_module." not in name:
+            tower[unwrapped(name)] = TowerChange(saved=tensor.read())
+    axes = {"A.weight": 2, "B.weight": 2} | ({"magnitude_vector": 1} if peft.use_dora else {})
+    for module, parts in factors.items():
+        name = f"{module}.weight"
+        if {part: len(tensor.shape) for part, tensor in parts.items()} != axes:
+            tower[name] = TowerChange()
+            continue
+        update = read_pair(stored, module, peft.scale(module))
+        lengths = parts["magnitude_vector"].read().astype(np.float32) if peft.use_dora else None
+        if update.b.any() or peft.use_dora:  # Training on text alone leaves B at 0.
+            tower[name] = tower.get(name, TowerChange())._replace(update=update, lengths=lengths)
     return tower

@@ -18,6 +18,11 @@ from maxtext_vllm.weights.lora.peft_factors import all_links
 _WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save(\.default)?)(?=\.)")
 
 
+def unwrapped(name: str) -> str:
+    """Returns a tensor's name as it is without PEFT's modules around it."""
+    return _WRAPPER.sub("", name)
+
+
 def read_saved(
     stored: Mapping[str, Stored], config: ModelConfig, peft: PeftConfig, where: str
 ) -> dict[str, np.ndarray]:
@@ -27,8 +32,8 @@ def read_saved(
     copies: dict[str, Stored] = {}
     in_place: dict[str, Stored] = {}
     for name, tensor in stored.items():
-        usual = usual_name(config, _WRAPPER.sub("", name))
-        is_copy = peft.copies(_WRAPPER.sub("", name)) and ".original_module." not in name
+        usual = usual_name(config, unwrapped(name))
+        is_copy = peft.copies(unwrapped(name)) and ".original_module." not in name
         (copies if is_copy else in_place)[usual] = tensor
     ends = table[EMBEDDING].name, table[HEAD].name
     if config.vocab.tied and (shared := in_place.get(ends[1]) or in_place.get(ends[0])):

@@ -11,10 +11,13 @@ from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 
 from maxtext_vllm import initialize
+from maxtext_vllm.config import make_config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.runtime.media.tower_runner import TowerRunner
 from maxtext_vllm.weights.export import convert
 from maxtext_vllm.weights.hub import ModelFiles
+from maxtext_vllm.weights.load import open_weights
+from maxtext_vllm.weights.tower import open_tower
 from tests.helpers import draft_heads, models, vision_models
 from tests.helpers.engines import core_of, runner_of
 from tests.helpers.vision_models import (
@@ -96,16 +99,19 @@ def test_samples_share_an_image_and_no_other_prompt_does(tiny, encoded_frames):
         assert gap(tiny(QWEN), text, result, images=images) < TOLERANCE
 
 
-def adapter_of(folder, out, targets):
+def adapter_of(folder, out, targets, **fields):
     import peft
     import torch
 
     torch.manual_seed(0)
     base, processor = vision_models.reference.__wrapped__(folder)
-    model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets))
+    config = peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets, **fields)
+    model = peft.get_peft_model(base, config)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(std=0.1)
+        elif "magnitude" in name or "modules_to_save" in name:
+            parameter.data *= 1 + 0.2 * torch.randn(parameter.shape)
     model.save_pretrained(out / "adapter")
     model.merge_and_unload().save_pretrained(out / "merged")
     processor.save_pretrained(out / "merged")
@@ -126,6 +132,22 @@ def test_lora_for_each_request_and_one_that_changes_the_tower(tiny, tmp_path):
     keys = {"maxtext_config": {"hf_lora_adapter_path": both}}
     with vision_engine(tiny(QWEN), QWEN, additional_config=keys) as llm:
         assert worst_gap(llm, both_merged, [prompt]) < TOLERANCE
+
+
+def test_dora_and_saved_modules_are_merged_into_the_tower(tiny, tmp_path):
+    fields = {"use_dora": True, "modules_to_save": ["merger"]}
+    adapter, merged = adapter_of(tiny(QWEN), tmp_path, ["q_proj", "qkv", "attn.proj"], **fields)
+
+    def tower(folder, **keys):
+        files, settings = ModelFiles(folder), make_config(keys)
+        decoder = open_weights(files.config(), files, settings)
+        return dict(open_tower(files.config(), files, settings, decoder).tensors())
+
+    ours, base = tower(tiny(QWEN), hf_lora_adapter_path=adapter), tower(tiny(QWEN))
+    expected = tower(merged)
+    assert sum(not np.array_equal(expected[path], base[path]) for path in base) > 6
+    for path, tensor in expected.items():
+        models.assert_close(ours[path], tensor)
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
