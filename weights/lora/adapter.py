@@ -174,21 +174,23 @@ class Merged:
 
 
 def changed_weights(adapter: Adapter, base: Source) -> Iterator[str]:
-    """Yields the paths of the adapter's `saved` weights that are not the base's own.
-
-    A trainer saves a frozen weight as it loaded it, which may be in 16 bits.
-    """
+    """Yields the paths of the adapter's `saved` weights that are not the base's own."""
     saved = dict(adapter.refolded(base.config).saved)
     tensors = _lazily(base, frozenset())
     if adapter.unties:
         tensors = _with_head(tensors, base.config)
     while saved:
         path, tensor = next(tensors)
-        if path in saved:
-            given, own = saved.pop(path), _whole(tensor)
-            dtypes = own.dtype, ml_dtypes.bfloat16, np.float16
-            if not any(np.array_equal(given, own.astype(each, copy=False)) for each in dtypes):
-                yield path
+        if path in saved and not _is_same(saved.pop(path), _whole(tensor)):
+            yield path
+
+
+def _is_same(saved: np.ndarray, own: np.ndarray) -> bool:
+    """A trainer may have loaded a frozen weight in 16 bits, and a fold rounds its last bit."""
+    dtypes = own.dtype, ml_dtypes.bfloat16, np.float16
+    if any(np.array_equal(saved, own.astype(each, copy=False)) for each in dtypes):
+        return True
+    return np.allclose(np.asarray(saved, np.float32), np.asarray(own, np.float32), 1e-6, 0)
 
 
 def _lazily(source: Source, coded: Set[str]) -> Iterator[tuple[str, Any]]:

@@ -31,6 +31,7 @@ KINDS = {
         "gpt-oss",
         {**EXPERTS, "bias": "all", "rank_pattern": {"down_proj": 2}},
     ),
+    "experts of the layer itself": ("gemma4-moe", {**EXPERTS, "modules_to_save": ["router"]}),
     "inputs first": ("llama4", EXPERTS),
     "one of a pair": ("qwen3.5", {"target_modules": ["in_proj_z", "in_proj_b"], "use_dora": True}),
     "one stack": ("qwen3.5-moe", {**EXPERTS, "target_parameters": ["experts.down_proj"]}),

@@ -7,6 +7,7 @@ import pytest
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
+from maxtext_vllm.adapters.cli.main import main
 from tests.helpers import loras, models
 from tests.helpers.engines import engine
 from tests.helpers.models import TOKENS, Fixture, assert_close, slow_unless
@@ -60,12 +61,13 @@ def assert_as_peft(llm, base, folders, tolerance=2e-4):
     params = SamplingParams(
         max_tokens=4, ignore_eos=True, logprobs=0, prompt_logprobs=0, seed=0, detokenize=False
     )
-    prompts = [{"prompt_token_ids": PROMPT}] * len(folders)
+    prompt = PROMPT[::-2]  # Not one whose prefix other tests expect to miss.
+    prompts = [{"prompt_token_ids": prompt}] * len(folders)
     results = llm.generate(prompts, params, lora_request=adapters, use_tqdm=False)
     for folder, result in zip(folders, results, strict=True):
         (output,) = result.outputs
         assert output.finish_reason == "length", output.stop_reason
-        tokens = np.array([[*PROMPT, *output.token_ids]])
+        tokens = np.array([[*prompt, *output.token_ids]])
         plain = models.reference_logits(base, tokens)
         logits = loras.peft_logits(base, folder, tokens) if folder else plain
         assert not folder or np.abs(logits - plain).max() > 0.05
@@ -230,3 +232,12 @@ def test_experts_routers_and_a_tied_head(family, tmp_path):
         assert_as_peft(llm, fixture.hf, [first, None, second], fixture.tolerance)
         # It takes the slot of an adapter that had more.
         assert_as_peft(llm, fixture.hf, [usual, second], fixture.tolerance)
+
+
+@pytest.mark.slow
+def test_a_tied_head_on_maxtexts_form_of_the_base(tmp_path):
+    base = Fixture("gemma2").hf
+    assert main(["convert", str(base), str(tmp_path / "base"), "--to", "maxtext"]) == 0
+    adapter = loras.trained_adapter(base, tmp_path / "adapter", target_modules=loras.ENDS)
+    with engine(tmp_path / "base", **ENABLED) as llm:
+        assert_as_peft(llm, base, [adapter], 0.05)  # MaxText rounds a tied head to bfloat16.
