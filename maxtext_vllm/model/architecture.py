@@ -298,7 +298,7 @@ class VocabConfig:
     soft_cap: float | None = None
     stored: int | None = None  # Where the checkpoint has fewer ids; the rest are never predicted.
     embedding_scale: float = 1.0  # Convention: 1 where the table holds the scale.
-    logits_scale: float = 1.0  # Convention, where it undoes that scale in a tied head.
+    logits_scale: float = 1.0  # Granite's, or a convention that undoes that scale in a tied head.
     prompt_embeds_scale: float = 1.0  # For embeddings that a request gives in place of tokens.
     head_in_bfloat16: bool = False  # Convention: MaxText rounds a tied head, even in float32.
     layer_inputs: tuple[int, int] | None = None  # How many layers have an embedding, and its width.

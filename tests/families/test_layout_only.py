@@ -240,6 +240,16 @@ def test_an_adapter_of_fused_projections_is_read_and_written(folder_of, tmp_path
     assert_close(loras.peft_logits(base, tmp_path / "again"), expected)
 
 
+@pytest.mark.parametrize(
+    ("family", "modules"), [("granite", loras.ENDS), ("phi3", ["qkv_proj", "gate_up_proj"])]
+)
+def test_dora_beside_scaled_logits_and_fused_projections(family, modules, folder_of, tmp_path):
+    base = folder_of(family)
+    adapter = loras.trained_adapter(base, tmp_path, target_modules=modules, use_dora=True)
+    adapted = load_model(base, maxtext_config={"hf_lora_adapter_path": str(adapter)})
+    assert_close(adapted(TOKENS), loras.peft_logits(base, adapter))
+
+
 @pytest.mark.slow
 def test_granite_multiplies_prompt_embeddings_too(folder_of):
     from vllm import SamplingParams

@@ -40,7 +40,7 @@ def folds(old: ModelConfig, new: ModelConfig) -> dict[str, Fold]:
     a = old.vocab
     b = new.vocab
     table = a.embedding_scale / b.embedding_scale
-    head = round(a.logits_scale / (b.logits_scale * table), 12) if a.tied else 1.0
+    head = round(a.logits_scale / (b.logits_scale * (table if a.tied else 1)), 12)
     result = {EMBEDDING: Fold(table), FINAL_NORM: Fold(head, a.norm.offset * head - b.norm.offset)}
     for block, before, after in zip(old.blocks, old.layers, new.layers, strict=True):
         result |= {f"decoder/{block}/{path}": fold for path, fold in _layer(before, after).items()}
