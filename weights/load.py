@@ -200,7 +200,20 @@ def configured_adapter(base: Source, values: Mapping[str, Any], settings: Config
     return AdapterReader(base, values, settings).read(location) if location else None
 
 
+def _require_storable(source: Source) -> None:
+    """MaxText scales and caps only a tied head's logits, so a checkpoint would lose both."""
+    vocab = source.config.vocab
+    was_untied = isinstance(source, Merged) and source.adapter.unties
+    is_lost = vocab.logits_scale != 1 or vocab.soft_cap
+    if was_untied and is_lost and source.config.convention == "maxtext":
+        raise ConfigError(
+            "This adapter unties the head, which MaxText's form of this model cannot hold. Merge "
+            "it with `convert --to huggingface`, and load the result."
+        )
+
+
 def build_model(source: Source, settings: Config, mesh: Mesh | None) -> Transformer:
+    _require_storable(source)
     devices = list(mesh.devices.flat) if mesh else jax.devices()[:1]
     model = Transformer(source.config, settings.dtype or default_dtype(devices[0]))
     nvidia.require_plugin_started(jax.default_backend())

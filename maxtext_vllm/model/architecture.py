@@ -357,6 +357,12 @@ class ModelConfig:
     ) -> "ModelConfig":
         return replace(self, layers=tuple(layer.with_attention(change) for layer in self.layers))
 
+    @property
+    def rope_factors(self) -> list[float]:
+        """Returns the factors that LongRoPE uses, if the model has it."""
+        scalings = (each.rope.scaling for each in self.attentions)
+        return next((list(s.factors) for s in scalings if isinstance(s, LongRopeScaling)), [])
+
     def check_length(self, length: int) -> None:
         if self.longer_needs and length > self.max_positions:
             flag = self.longer_with

@@ -14,7 +14,10 @@ from safetensors.numpy import load_file, save_file
 
 from maxtext_vllm import MaxTextRollout, load_model
 from maxtext_vllm.adapters.cli.main import main
-from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.adapters.vllm.rl import update_server
+from maxtext_vllm.adapters.vllm.worker.weight_updates import open_update
+from maxtext_vllm.config import Config
+from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import read_config
 from maxtext_vllm.families.common.quantization import read_scheme
 from maxtext_vllm.sharding import serving_mesh
@@ -220,6 +223,31 @@ def test_max_model_len_chooses_longropes_factors_as_in_vllm(short_phi, caplog):
         with pytest.raises(ConfigError, match="use_long_rope"):  # As a trainer's sync would.
             runner_of(llm).set_config(load_model(short_phi).config)
     assert "use_long_rope applies to every request" in caplog.text
+
+
+@pytest.mark.parametrize("served_long", [False, True])
+def test_an_update_keeps_the_servers_factors_and_refuses_a_trainer_with_others(
+    served_long, short_phi, tmp_path, monkeypatch
+):
+    values = json.loads((short_phi / "config.json").read_text())
+    values |= {"use_long_rope": True} if served_long else {}
+    expected = FACTORS["long_factor" if served_long else "short_factor"]
+    opened = []
+
+    def server(url, key, route, body):
+        if route == "update_weights":
+            opened.append(open_update(body["update_info"], values, Config())[0].config.rope_factors)
+
+    def trainer(long):
+        overrides = {"vllm_hf_overrides": {"use_long_rope": long}}
+        return load_model(short_phi, maxtext_config=overrides)
+
+    monkeypatch.setattr(update_server, "_call", server)
+    server("", None, "update_weights", {"update_info": {"path": str(short_phi)}})
+    update_server.update_server("", trainer(served_long), folder=tmp_path)
+    assert opened == [expected, expected]
+    with pytest.raises(WeightsError, match="same use_long_rope"):
+        update_server.update_server("", trainer(not served_long), folder=tmp_path)
 
 
 def test_fused_projections_stay_quantized(folder_of, tmp_path):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.families import family_of
 from maxtext_vllm.families.common.tensors import Form
 from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.source import model_shapes
@@ -36,7 +37,7 @@ def modules_of(link: Link) -> list[str]:
 
 def is_routed(link: Link) -> bool:
     """Returns whether a weight is one matrix of every routed expert."""
-    return ".experts." in link.name and len(link.shape) == 3
+    return link.form is Form.EXPERTS or (".experts." in link.name and len(link.shape) == 3)
 
 
 def _is_table(link: Link) -> bool:
@@ -77,6 +78,8 @@ class _Stack(NamedTuple):
             name, whole = link.name, link.form is Form.SAME
             columns = slice(None) if whole else slice(int(link.form is Form.ODD), None, 2)
             order = True, True
+        for in_memory, on_disk in family_of(config).renamed_tensors.items():
+            name = name.replace(on_disk, in_memory)
         module, _, parameter = name.rpartition(".")
         return cls(
             module, parameter, experts, inputs, width if whole else 2 * width, columns, *order
@@ -104,10 +107,13 @@ class PeftFactors:
         self._links = {
             path: link
             for path, link in table.items()
-            if link.form in (*_LINEAR, Form.EXPERTS) or _is_table(link)
+            if link.form in _LINEAR or "{expert}" in link.name or _is_table(link)
         }
         modules = {name.rpartition(".lora_")[0] for name in stored}
-        self._spelled = {usual_name(config, module): module for module in modules}
+        self._spelled = {
+            usual_name(config, f"{module}.weight").removesuffix(".weight"): module
+            for module in modules
+        }
         stacks = {p: _Stack.of(config, p, link) for p, link in table.items() if is_routed(link)}
         self._stacks = {
             path: (stack, wrapper)

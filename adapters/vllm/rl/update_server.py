@@ -56,7 +56,7 @@ def update_server(
     call("finish_weight_update", {"weight_version": version})
 
 
-def _write(source: LiveWeights, folder: Path) -> dict[str, str]:
+def _write(source: LiveWeights, folder: Path) -> dict[str, Any]:
     """Writes the weights and their LoRA, and returns the `update_info` that names them."""
     checkpoint = folder / "checkpoint"
     checkpoint.mkdir()
@@ -65,7 +65,9 @@ def _write(source: LiveWeights, folder: Path) -> dict[str, str]:
         writers.write_huggingface(checkpoint, writers.their_tensors(source.config, tensors))
     else:
         writers.write_maxtext(checkpoint, source.config, tensors, scanned=False, notes={})
-    info = {"path": str(checkpoint)}
+    info: dict[str, Any] = {"path": str(checkpoint)}
+    if factors := source.config.rope_factors:  # The two sides choose theirs apart.
+        info["rope_factors"] = factors
     if lora := source.unmerged_lora():
         file = folder / "lora.safetensors"
         writers.write_tensors(file, factor_tensors(lora.factors))

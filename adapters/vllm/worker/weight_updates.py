@@ -30,7 +30,7 @@ from maxtext_vllm.weights.matching import require_match
 from maxtext_vllm.weights.maxtext import conventions
 from maxtext_vllm.weights.tower import open_tower
 
-_KEYS = ("path", "model_name", UPDATE_KEY, *sorted(LORA_SETTINGS))
+_KEYS = ("path", "model_name", "rope_factors", UPDATE_KEY, *sorted(LORA_SETTINGS))
 
 
 def _staged(tensors: Iterable[tuple[str, Any]], coded: Container[str] = ()) -> dict[str, Any]:
@@ -113,14 +113,21 @@ def open_update(
     keys = {"model_name": engine.model_name, **engine.architecture, **info}
     del keys["path"]
     factor_file = keys.pop(UPDATE_KEY, None)
+    own = read_config(values)
+    if keys.pop("rope_factors", own.rope_factors) != own.rope_factors:
+        raise WeightsError(
+            "The trainer has other LongRoPE factors than the server. Give both the same "
+            "use_long_rope."
+        )
     files = ModelFiles(path)
     if "://" in path:
         keys["load_parameters_path"] = path
     elif not files.folder:
         raise WeightsError(f"{path} is not a folder on the server's machine. Use shared storage.")
     elif files.find("config.json"):
-        _require_same_model(read_config(files.config()), read_config(values), path)
-        values = files.config()  # It says how these files are quantized.
+        # It says how these files are quantized. The server may have chosen its own factors.
+        values = {key: values[key] for key in values.keys() & {"use_long_rope"}} | files.config()
+        _require_same_model(read_config(values), own, path)
     settings = make_config(keys)
     source = open_weights(values, files, settings)
     tower = open_tower(values, files, settings, source) if served else None

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 
-from maxtext_vllm import WeightsError, load_model
+from maxtext_vllm import ConfigError, WeightsError, load_model
 from maxtext_vllm.adapters.cli.main import main
 from tests.helpers import loras, models
 from tests.helpers.loras import ENDS, EXPERTS, PROJECTIONS
@@ -68,7 +68,8 @@ def test_an_untied_head_is_converted_from_either_form(tmp_path):
         out = tmp_path / str(index)
         assert main(["convert", str(base), str(out), "--to", "huggingface", key]) == 0
         assert_close(models.reference_logits(out), loras.peft_logits(TIED.hf, adapter))
-        assert_close(merged(base, adapter)(TOKENS), models.reference_logits(out), TIED.tolerance)
+    with pytest.raises(ConfigError, match="unties the head"):
+        merged(tmp_path / "base", adapter)
     assert main(["convert", str(TIED.hf), str(tmp_path / "peft"), "--to", "peft", key]) == 2
 
 

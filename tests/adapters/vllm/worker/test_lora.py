@@ -257,3 +257,16 @@ def test_granite_scales_an_adapter_of_its_head(tied, tmp_path):
     )
     with engine(base, **ENABLED) as llm:
         assert_as_peft(llm, base, [adapter, None])
+
+
+@pytest.mark.slow
+def test_granites_experts_and_router(tmp_path):
+    base = tmp_path / "base"
+    models.random_model(base, "granitemoe", **MULTIPLIERS)
+    targets = [*loras.EXPERTS["target_parameters"], "router.weight"]
+    fields = loras.EXPERTS | {"target_parameters": targets}
+    adapter = loras.trained_adapter(base, tmp_path / "adapter", **fields)
+    merged = load_model(base, maxtext_config={"hf_lora_adapter_path": adapter})
+    assert_close(merged(TOKENS), loras.peft_logits(base, adapter))
+    with engine(base, **ENABLED) as llm:
+        assert_as_peft(llm, base, [adapter, None])
