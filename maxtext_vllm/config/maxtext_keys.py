@@ -2,10 +2,11 @@
 
 import functools
 import importlib.resources
-from typing import Any
+from typing import Any, Literal
 
 # Only some families have these. For others, a value but MaxText's default contradicts config.json.
 FAMILY_DEFAULTS: dict[str, Any] = {
+    "attention_output_dim": -1,
     "chunk_attn_window_size": 0,
     "local_rope_proportion": 1.0,
     "mscale": 1.0,
@@ -56,6 +57,7 @@ ARCHITECTURE: dict[str, Any] = {
     "param_scan_axis": int,
     "rope_type": str,
     "rope_use_scale": bool,
+    "use_m3_model": bool | Literal["auto"],
 }
 
 # These would change a result, and only MaxText's default is implemented.
@@ -83,7 +85,7 @@ FIXED: dict[str, Any] = {
         1,
     ),
     **dict.fromkeys(
-        "attention_output_dim capacity_factor trainable_position_size".split(),
+        "capacity_factor trainable_position_size".split(),
         -1,
     ),
     "qk_norm_with_scale": True,

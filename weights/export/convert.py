@@ -34,7 +34,7 @@ from maxtext_vllm.weights.load import (
     open_base,
     open_weights,
 )
-from maxtext_vllm.weights.lora import peft_adapter
+from maxtext_vllm.weights.lora import peft_files
 from maxtext_vllm.weights.lora.adapter import MERGED_ADAPTERS
 from maxtext_vllm.weights.lora.adapter_reader import AdapterReader, merged_adapters
 from maxtext_vllm.weights.lora.peft_config import CONFIG as PEFT_CONFIG
@@ -69,18 +69,23 @@ def to_maxtext(
     force: bool = False,
     allow_other_logits: bool = False,
 ) -> dict[str, Any]:
-    """Writes a MaxText checkpoint, and returns the settings with which MaxText loads it."""
+    """Writes a MaxText checkpoint, and returns the settings with which MaxText loads it.
+
+    There are none for a family that MaxText's decoder lacks.
+    """
     values, source = _open(files, settings, out, force)
     theirs = read_config(values)
     tower = open_export(values, files, settings, source)
     its_tower = tower if tower and tower.in_maxtext else None
     with_tower = its_tower.family.maxtext_name if its_tower else None
     name = settings.model_name or with_tower or conventions.usual_name(theirs)
-    _require_expressible(theirs, name)
+    implemented = family_of(theirs).maxtext.implemented
+    if implemented:
+        _require_expressible(theirs, name)
     scanned = scanned and family_of(theirs).maxtext.scans(theirs)
     scanned = scanned and not (its_tower and its_tower.published.deepstack_layers)
     choices: dict[str, Any] = {}
-    if theirs.vocab.tied:
+    if theirs.vocab.tied and implemented:
         choices["normalize_embedding_logits"] = theirs.vocab.embedding_scale != 1
     if maxtext_rope.has_fixed_scaling(family_of(theirs).maxtext.rope_type(name)):
         choices["rope_use_scale"] = theirs.attentions[0].rope.scaling is not None
@@ -113,6 +118,8 @@ def to_maxtext(
             logger.info("MaxText has no such vision tower. It is kept in %s, for serving.", KEPT)
             tower.keep_in(folder)
         write_companions(files, settings, values, tensors.dtype, folder, tower=bool(tower))
+    if not implemented:
+        return {}
     keys = maxtext_settings(target)
     if its_tower:
         keys |= its_tower.maxtext_settings()
@@ -199,7 +206,7 @@ def _files_read(files: ModelFiles, settings: Config) -> Iterator[Path]:
     if path := checkpoint_path(files, settings):
         yield from _checkpoint_files(path)
     elif settings.load_format != "dummy":
-        names = tensor_files.INDEX, PEFT_CONFIG, peft_adapter.WEIGHTS
+        names = tensor_files.INDEX, PEFT_CONFIG, *peft_files.ANY_WEIGHTS
         yield from filter(None, map(files.find, names))
         yield from tensor_files.shards(files)
     if adapter := settings.lora_restore_path or settings.hf_lora_adapter_path:
@@ -207,7 +214,7 @@ def _files_read(files: ModelFiles, settings: Config) -> Iterator[Path]:
         if is_checkpoint_folder(adapter_files.folder) or "://" in adapter:
             yield from _checkpoint_files(adapter)
         else:
-            yield from filter(None, map(adapter_files.find, (PEFT_CONFIG, peft_adapter.WEIGHTS)))
+            yield from filter(None, map(adapter_files.find, (PEFT_CONFIG, *peft_files.ANY_WEIGHTS)))
 
 
 def _checkpoint_files(location: str) -> Iterator[Path]:

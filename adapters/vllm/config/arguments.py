@@ -22,7 +22,7 @@ from maxtext_vllm.compat.vllm import hooks
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import family_of_config_json, hub_name, read_config
-from maxtext_vllm.families.common.quantization import read_scheme
+from maxtext_vllm.families.common.quantization import MODELOPT_NAMES, read_scheme
 from maxtext_vllm.utils import host
 from maxtext_vllm.weights.hf_overrides import overridden
 from maxtext_vllm.weights.hub import ModelFiles
@@ -38,9 +38,10 @@ logger = logging.getLogger(__name__)
 
 # vLLM names its kernels for a checkpoint's method in these ways too.
 _OTHER_NAMES = {
-    "gptq": ("gptq_marlin", "auto_gptq", "moe_wna16"),
-    "awq": ("awq_marlin", "auto_awq", "moe_wna16"),
+    "gptq": ("gptq_marlin", "auto_gptq", "moe_wna16", "auto-round", "inc"),
+    "awq": ("awq_marlin", "auto_awq", "moe_wna16", "auto-round", "inc"),
     "mxfp4": ("gpt_oss_mxfp4",),
+    "modelopt": MODELOPT_NAMES,
 }
 
 
@@ -48,6 +49,7 @@ def prepare_arguments(arguments: Any, for_llm: bool) -> None:
     """Completes and checks `EngineArgs` in place. `for_llm` says they are a blocking `LLM`'s."""
     share_log()
     settings = maxtext_settings(arguments.additional_config)
+    speculative_flags.resolve_speculator(arguments)
     if is_checkpoint_folder(ModelFiles(arguments.model).folder):
         _find_description(arguments, settings)
     ours = not host.on_tpu() or _claim_on_tpu(arguments)
