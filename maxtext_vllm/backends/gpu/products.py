@@ -128,6 +128,8 @@ def _tiling(
     coded = isinstance(matrices, TiledMatrix)
     tile_rows = min(max(next_power_of_2(rows), _LEAST_ROWS), 128)
     grouped_scales = isinstance(matrices, TiledMatrix) and not matrices.has_column_scales
+    in_fp8 = isinstance(matrices, TiledMatrix) and matrices.code == "fp8" and matrices.input_block
+    is_hopper = gpu.compute_capability == (9, 0)
     if grouped_scales and gpu.compute_capability >= (10, 0):
         tile_rows = min(tile_rows, 64)  # Each slice's weights and sums take tensor memory.
     if dtype.itemsize > 2:  # float32 does not use the tensor cores.
@@ -139,6 +141,9 @@ def _tiling(
         columns = (64 if activation else 32) if is_small else 128
         step = 128 if is_small else 64
         launch = Launch(0, 4, 4 if coded else 6, 168 if tile_rows <= 16 else None)
+    elif in_fp8 and grouped_scales and not groups and tile_rows == 128 and is_hopper:
+        # On an H100 these tiles take two thirds of the time of those with 128 rows.
+        tile_rows, columns, step, launch = 64, 128, 64, Launch(0, warps=4, stages=4)
     elif tile_rows == 64:
         columns, step, launch = 128, 64, Launch(0, warps=8 if coded else 4, stages=4)
     else:
