@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from safetensors.numpy import load_file, save_file
 from vllm import SamplingParams
 
@@ -250,6 +251,8 @@ def test_a_head_goes_by_its_architecture(model_type, deep_llama, tmp_path):
     folder = draft_heads.eagle3(deep_llama, tmp_path / "head", rope_theta=1e4).folder
     values = ModelFiles(folder).config()
     copied = values | LEFT_OVER | {"model_type": model_type}
+    # What the file leaves out is transformers' default for its type, as in vLLM.
+    values |= {"rms_norm_eps": transformers.AutoConfig.for_model(model_type).rms_norm_eps}
     assert eagle3_config(copied, target).layers == eagle3_config(values, target).layers
 
 
