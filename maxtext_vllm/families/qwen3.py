@@ -24,6 +24,7 @@ FAMILY = Family(
     tensors={**tensors.DECODER_LAYER, **tensors.QK_NORMS},
     wrappers=(Wrapper("qwen3_vl", VL_DEFAULTS, VL_FIXED, sectioned_rope=True),),
     unread_tensors=lambda config, names: [VL_TENSORS],
+    same_in_m3=True,
     maxtext=MaxTextModel(
         decoder_block="qwen3",
         name_pattern=r"qwen3-(vl-)?[\d.]+b(?!-a\d).*|weaver-(mini|max)",

@@ -136,15 +136,12 @@ def _refuse_unservable(checkpoint: Checkpoint) -> None:
 
 
 def _refuse_m3(config: ModelConfig, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
-    """Refuses the weights of MaxText's m3 models, which have names and conventions of their own.
-
-    Only its dense Qwen 3 keeps the usual ones.
-    """
+    """Refuses the weights of MaxText's m3 models that have names and conventions of their own."""
     declared = settings.get("use_m3_model") is True and not checkpoint.hf_convention
-    if _M3_EMBEDDING in checkpoint.arrays or (declared and config.family != "qwen3"):
+    if _M3_EMBEDDING in checkpoint.arrays or (declared and not family_of(config).same_in_m3):
         raise WeightsError(
-            f"{checkpoint.path} is a {config.family} model written with use_m3_model, and of those "
-            "only dense Qwen 3 is read. Export it with MaxText's to_huggingface, and use that."
+            f"{checkpoint.path} is a {config.family} model written with use_m3_model, in a form "
+            "that is not read. Export it with MaxText's to_huggingface, and use that."
         )
 
 

@@ -171,6 +171,8 @@ class Family:
     """Parts of names as transformers has them in memory, each with its spelling in `tensors`."""
     in_transformers: bool = True
     """False where only MaxText has the model, and its config.json is of our own making."""
+    same_in_m3: bool = False
+    """Whether MaxText's `use_m3_model` keeps the usual names and maths."""
     overflows_float16: bool = False
     reasoning_parser: str | None = None
     """The name of vLLM's parser, where the model's answers cannot be read without one."""
