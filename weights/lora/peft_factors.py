@@ -40,6 +40,10 @@ def is_routed(link: Link) -> bool:
     return link.form is Form.EXPERTS or (".experts." in link.name and len(link.shape) == 3)
 
 
+def _usual_module(config: ModelConfig, module: str) -> str:
+    return usual_name(config, f"{module}.weight").removesuffix(".weight")
+
+
 def _is_table(link: Link) -> bool:
     return "embed_tokens" in link.name
 
@@ -81,6 +85,7 @@ class _Stack(NamedTuple):
         for in_memory, on_disk in family_of(config).renamed_tensors.items():
             name = name.replace(on_disk, in_memory)
         module, _, parameter = name.rpartition(".")
+        module = _usual_module(config, module)
         return cls(
             module, parameter, experts, inputs, width if whole else 2 * width, columns, *order
         )
@@ -110,10 +115,7 @@ class PeftFactors:
             if link.form in _LINEAR or "{expert}" in link.name or _is_table(link)
         }
         modules = {name.rpartition(".lora_")[0] for name in stored}
-        self._spelled = {
-            usual_name(config, f"{module}.weight").removesuffix(".weight"): module
-            for module in modules
-        }
+        self._spelled = {_usual_module(config, module): module for module in modules}
         stacks = {p: _Stack.of(config, p, link) for p, link in table.items() if is_routed(link)}
         self._stacks = {
             path: (stack, wrapper)
