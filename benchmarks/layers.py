@@ -51,7 +51,7 @@ def main() -> None:
         def one(carry: Carry, item: Any) -> Any:
             return program(item[0], carry, item[1], batch[0])[:2]
 
-        return jax.lax.scan(one, Carry(x), (layers, pages))
+        return jax.lax.scan(one, x, (layers, pages))
 
     def stack(trees: list[Any]) -> Any:
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)

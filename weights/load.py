@@ -34,6 +34,7 @@ from maxtext_vllm.weights.lora.adapter import Adapter, Merged
 from maxtext_vllm.weights.lora.adapter_reader import AdapterReader, is_peft
 from maxtext_vllm.weights.lora.peft_config import CONFIG as PEFT_CONFIG
 from maxtext_vllm.weights.maxtext.checkpoint import MaxTextWeights
+from maxtext_vllm.weights.maxtext.mirrored import is_mirrored, mirrored_weights
 from maxtext_vllm.weights.maxtext.orbax_files import Checkpoint, open_checkpoint
 from maxtext_vllm.weights.maxtext.orbax_folders import (
     find_item,
@@ -141,6 +142,8 @@ def open_base(values: Mapping[str, Any], files: ModelFiles, settings: Config) ->
             return Merged(base, AdapterReader(base, base_values, own).read(str(checkpoint.path)))
         if restored == checkpoint.path:
             checkpoint = orbax_adapter.without_adapter(checkpoint)
+        if is_mirrored(config, checkpoint):
+            return mirrored_weights(config, checkpoint)
         return MaxTextWeights(config, checkpoint, settings.model_name, settings.architecture)
     if settings.load_format == "dummy":
         narrow = "bfloat16" in (values.get("dtype"), values.get("torch_dtype"))

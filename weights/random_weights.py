@@ -40,6 +40,8 @@ def random_tensors(
     for path, shape in shapes.items():
         if path.endswith("/scale"):
             yield path, np.full(shape, unit_scale, dtype)
+        elif path.endswith("/tid2eid"):  # Each token's experts differ, and all exist.
+            yield path, np.broadcast_to(np.arange(shape[1], dtype=np.float32), shape)
         else:
             yield path, make(np.array([seed, zlib.crc32(path.encode())], np.uint32), shape, dtype)
 

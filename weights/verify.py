@@ -84,7 +84,7 @@ def dense_trace(model: Transformer, tokens: np.ndarray) -> Trace:
     outputs: list[jax.Array] = []
     x = model.decode(*model.embed(tokens[None]), hidden_states=outputs)
     layers = [np.asarray(output[0], np.float32) for output in outputs]
-    return Trace(layers, np.asarray(model.logits(model.decoder.decoder_norm(x))[0]))
+    return Trace(layers, np.asarray(model.logits(model.decoder.final_norm(x))[0]))
 
 
 def paged_trace(source: Source, mesh: Mesh, settings: Config, tokens: np.ndarray) -> Trace:

@@ -30,6 +30,7 @@ from maxtext_vllm.lora.merging import require_exact_merge
 from maxtext_vllm.mesh_axes import SERVING_AXES
 from maxtext_vllm.model.architecture import LayerConfig
 from maxtext_vllm.model.batch import ForwardBatch
+from maxtext_vllm.model.blocks.block import Carry
 from maxtext_vllm.model.transformer import Transformer
 from maxtext_vllm.runtime.forward import Program, embedding_and_head, run_layers
 from maxtext_vllm.runtime.kv_cache.cache_layout import Route
@@ -155,7 +156,9 @@ class MaxTextForCausalLM(nnx.Module):
         with jax.sharding.use_abstract_mesh(preparer.plan.mesh.abstract_mesh):
             x = self._outer(weights).token_embedder(input_ids, preparer.dtype)
             pools = list(map(KVPages, kv_caches))
-            x, caches, _ = run_layers(layers, routes, weights.layers, x, pools, [batch])
+            (x, *_), caches, _ = run_layers(
+                layers, routes, weights.layers, Carry(x), pools, [batch]
+            )
         return [cache.keys for cache in caches], x, [], None
 
     def compute_logits(self, hidden_states: Array) -> Array:

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from maxtext_vllm.backends.flash import attend_with
 from maxtext_vllm.backends.paged import KVPages, PagedAttention
 from maxtext_vllm.backends.recurrence import PagedRecurrence
+from maxtext_vllm.backends.sparse import Lines, Region, SparsePages
 from maxtext_vllm.backends.tree_attention import TreeKernel
 from maxtext_vllm.backends.xla import experts, matmul
 from maxtext_vllm.backends.xla.attention import (
@@ -19,10 +20,12 @@ from maxtext_vllm.backends.xla.attention import (
     XlaAttention,
 )
 from maxtext_vllm.backends.xla.dense_attention import dense_attention
-from maxtext_vllm.backends.xla.elementwise import rms_norm, sum_of_terms
+from maxtext_vllm.backends.xla.elementwise import rms_norm, sinkhorn, sum_of_terms
 from maxtext_vllm.backends.xla.heads import Heads
 from maxtext_vllm.backends.xla.latent import LatentHeads, UpKernel
 from maxtext_vllm.backends.xla.recurrence import XlaRecurrence
+from maxtext_vllm.backends.xla.sparse_attention import IndexQueries, sparse_attention, top_keys
+from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.lora.method import LoraStacks
 from maxtext_vllm.model.architecture import (
     Activation,
@@ -31,6 +34,7 @@ from maxtext_vllm.model.architecture import (
     LayerConfig,
     MoeConfig,
     Norm,
+    Streams,
 )
 from maxtext_vllm.model.batch import DenseBatch, ForwardBatch
 from maxtext_vllm.quant.base import FloatLinearMethod, PreparingMethod, ServingMatrix
@@ -55,6 +59,7 @@ class Backend:
 
     name: ClassVar[str] = "XLA"
     matmul_name: ClassVar[str] = "XLA"
+    sparse_name: ClassVar[str] = "XLA"
     replays_graphs: ClassVar[bool] = False  # Whether XLA records a program as a CUDA graph.
     fused_residual_tokens: ClassVar[int] = 0  # Steps of up to so many use `add_and_norm`.
 
@@ -136,6 +141,30 @@ class Backend:
         if quantized:
             return QuantizedXlaAttention(**dataclasses.asdict(plain), kind=quantized)
         return plain
+
+    def sparse_pages(self, page_size: int, quantized: EightBit | None) -> SparsePages:
+        if quantized:
+            raise ConfigError(
+                "An 8-bit KV cache is not implemented for a model with sparse or compressed "
+                "attention. Drop --kv-cache-dtype (in MaxText's keys, quantize_kvcache)."
+            )
+        return SparsePages(self.sparse_name, page_size, line=64 if self.reshapes_freely else 128)
+
+    def top_keys(
+        self, top_k: int, queries: IndexQueries, lines: Lines, region: Region, batch: ForwardBatch
+    ) -> Array:
+        """Returns the indices of each token's best keys in any order, and then -1s."""
+        return top_keys(top_k, queries, lines, region, batch)
+
+    def sparse_attention(
+        self, config: AttentionConfig, q: Array, lines: Lines, addresses: Array, sinks: Array | None
+    ) -> Array:
+        """Attends to the cached vectors at each query's own addresses."""
+        return sparse_attention(config, q, lines, addresses, sinks)
+
+    def sinkhorn(self, streams: Streams, logits: Array) -> Array:
+        """Returns the matrices that mix each token's residual streams, in serving."""
+        return sinkhorn(streams, logits)
 
     def position_and_write(
         self,

@@ -15,7 +15,7 @@ from maxtext_vllm.backends.xla.experts import ExpertShard, ExpertWeights, Routed
 from maxtext_vllm.backends.xla.heads import Heads, positioned
 from maxtext_vllm.backends.xla.latent import LatentHeads
 from maxtext_vllm.lora.method import LoraStacks
-from maxtext_vllm.model.architecture import Activation, AttentionConfig, MoeConfig, Norm
+from maxtext_vllm.model.architecture import Activation, AttentionConfig, MoeConfig, Norm, Streams
 from maxtext_vllm.model.batch import ForwardBatch
 
 
@@ -200,3 +200,11 @@ def lora_matmul(check: SelfCheck) -> None:
         return check.run(each_case, LoraStacks(a, b, ranks), cases)  # type: ignore[arg-type]
 
     check.require_close("LoRA", outputs(check.backend), outputs(check.plain))
+
+
+@functools.cache
+def sinkhorn(check: SelfCheck, streams: Streams) -> None:
+    logits = 3 * check.random(0, 8, streams.count, streams.count)
+    backends = check.backend, check.plain
+    ours, plain = (check.run(functools.partial(b.sinkhorn, streams), logits) for b in backends)
+    check.require_close("Sinkhorn iteration", ours, plain)

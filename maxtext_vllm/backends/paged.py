@@ -15,12 +15,14 @@ from maxtext_vllm.quant.eight_bit import EightBit, Quantized
 class KVPages(NamedTuple):
     """One layer's KV cache. Each array's first axis counts pages; the rest is the kernel's choice.
 
-    With no `values`, `keys` holds both. Only an 8-bit cache has `scales`.
+    With no `values`, `keys` holds both. Only an 8-bit cache has `scales`. No kernel sees `history`,
+    where a layer with n-gram embeddings keeps a sequence's last inputs beside its state.
     """
 
     keys: Any
     values: Any = None
     scales: Any = None
+    history: Any = None
 
 
 class PagedAttention(Hashable, Protocol):
@@ -81,10 +83,10 @@ def stored_dtype(dtype: jnp.dtype) -> jnp.dtype:
 
 
 def token_shape(config: AttentionConfig) -> tuple[int, int, int]:
-    """Returns a cached token's shape: (2 for key and value or 1 if latent, heads, head size)."""
+    """Returns a cached token's shape: (2 for key and value or 1 for both, heads, head size)."""
     if latent := config.latent:
         return 1, 1, latent.kv_rank + latent.rope_dim
-    return 2, config.kv_heads, config.head_dim
+    return 1 if config.compressed else 2, config.kv_heads, config.head_dim
 
 
 def stack_parts(k: Array, v: Array | None) -> Array:

@@ -5,9 +5,11 @@ head's state S decays, moves its answer to the key k a share beta of the way to 
 answers the query q:
 
     S *= exp(log_decay);  S += outer(k, beta * (v - k @ S));  output = q @ S
+
+There is one decay for the whole of S, or in Kimi's form one for each of its rows.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 import jax
@@ -18,16 +20,13 @@ from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.model.architecture import DeltaNetConfig
 from maxtext_vllm.model.batch import ForwardBatch
 
-type Dot = Callable[[Array, Array, tuple[int, int]], Array]
-"""A product of two matrices, over the given axis of each."""
-
 UNIT_EPSILON = 1e-6
 
 
 class DeltaInputs(NamedTuple):
     qkv: Float[Array, "*tokens channels"]
     beta_logits: Float[Array, "*tokens value_heads"]
-    step_logits: Float[Array, "*tokens value_heads"]
+    step_logits: Float[Array, "*tokens value_heads*decays"]
 
 
 class DeltaProjections(NamedTuple):
@@ -42,7 +41,8 @@ class DeltaProjections(NamedTuple):
 
     def inputs(self, config: DeltaNetConfig) -> DeltaInputs:
         *qkv, _ = self._parts(config)
-        b, a = _ungrouped(config, self.ba.astype(jnp.float32), config.group, config.group)
+        sizes = config.group, config.group * config.decays
+        b, a = _ungrouped(config, self.ba.astype(jnp.float32), *sizes)
         return DeltaInputs(jnp.concatenate(qkv, axis=-1), b, a)
 
     def gates(self, config: DeltaNetConfig) -> Float[Array, "*tokens values"]:
@@ -64,7 +64,7 @@ class DeltaWeights(NamedTuple):
 
     taps: Float[Array, "width channels"]
     log_rates: Float[Array, " value_heads"]
-    step_bias: Float[Array, " value_heads"]
+    step_bias: Float[Array, " value_heads*decays"]
 
 
 class DeltaTokens(NamedTuple):
@@ -74,7 +74,7 @@ class DeltaTokens(NamedTuple):
     k: Float[Array, "*tokens key_heads key_dim"]
     v: Float[Array, "*tokens value_heads value_dim"]
     beta: Float[Array, "*tokens value_heads"]
-    log_decay: Float[Array, "*tokens value_heads"]
+    log_decay: Float[Array, "*tokens value_heads decays"]
 
 
 class PagedRecurrence(Hashable, Protocol):
@@ -130,10 +130,16 @@ class StatePages(NamedTuple):
         return cls(page_of_last(before), page_of_last(batch.seq_lens), before > 0, query_lens > 0)
 
 
-def gates(inputs: DeltaInputs, weights: DeltaWeights) -> tuple[Array, Array]:
+def gates(
+    config: DeltaNetConfig, inputs: DeltaInputs, weights: DeltaWeights
+) -> tuple[Array, Array]:
     """Returns each token's `beta` and `log_decay`."""
-    steps = jax.nn.softplus(inputs.step_logits + weights.step_bias)
-    return jax.nn.sigmoid(inputs.beta_logits), -jnp.exp(weights.log_rates) * steps
+    beta = jax.nn.sigmoid(inputs.beta_logits)
+    logits = (inputs.step_logits + weights.step_bias).reshape(*beta.shape, config.decays)
+    rates = jnp.exp(weights.log_rates)[:, None]
+    if config.decay_floor is None:
+        return beta, -rates * jax.nn.softplus(logits)
+    return beta, config.decay_floor * jax.nn.sigmoid(rates * logits)
 
 
 def delta_tokens(
@@ -153,18 +159,22 @@ def delta_tokens(
     keys = config.key_heads * config.key_dim
     q, k, v = jnp.split(mixed, [keys, 2 * keys], axis=-1)
     v = v.reshape(*v.shape[:-1], config.value_heads, -1)
-    return DeltaTokens(unit(q) * config.key_dim**-0.5, unit(k), v, *gates(inputs, weights))
+    return DeltaTokens(unit(q) * config.key_dim**-0.5, unit(k), v, *gates(config, inputs, weights))
 
 
 def one_token(state: Array, token: DeltaTokens) -> tuple[Array, Array]:
     """Applies the rule to one token of one head. Returns the new state, and the output."""
-    state *= jnp.exp(token.log_decay)
+    state *= jnp.exp(token.log_decay)[:, None]
     error = token.v - (token.k[:, None] * state).sum(axis=0)
     state += token.k[:, None] * (token.beta * error)[None, :]
     return state, (token.q[:, None] * state).sum(axis=0)
 
 
-def unit_lower_inverse(overlaps: Float[Array, "chunk chunk"], dot: Dot) -> Array:
+def exact_dot(a: Array, b: Array, axes: tuple[int, int]) -> Array:
+    return jnp.tensordot(a, b, ([axes[0]], [axes[1]]), precision="highest")
+
+
+def unit_lower_inverse(overlaps: Float[Array, "chunk chunk"]) -> Array:
     """Returns the inverse of 1 + `overlaps`, which is strictly lower triangular.
 
     It is inverted in blocks that double in size, which is stable where a series in its powers is
@@ -175,32 +185,34 @@ def unit_lower_inverse(overlaps: Float[Array, "chunk chunk"], dot: Dot) -> Array
     inverse = jnp.where(rows == columns, 1, jnp.where(rows >> 1 == columns >> 1, -overlaps, 0))
     for level in range(1, len(overlaps).bit_length() - 1):
         corner = jnp.where((rows >> level) ^ (columns >> level) == 1, overlaps, 0)
-        inverse -= dot(dot(inverse, corner, (1, 0)), inverse, (1, 0))
+        inverse -= exact_dot(exact_dot(inverse, corner, (1, 0)), inverse, (1, 0))
     return inverse
 
 
-def one_chunk(state: Array, tokens: DeltaTokens, dot: Dot) -> tuple[Array, Array]:
+def decayed_products(a: Array, k: Array, decays: Float[Array, "chunk chunk decays"]) -> Array:
+    """Returns each row of `a` times each key, as far as that key has decayed by then."""
+    if decays.shape[2] == 1:
+        return decays[..., 0] * exact_dot(a, k, (1, 1))
+    return (a[:, None] * k * decays).sum(axis=2)
+
+
+def one_chunk(state: Array, tokens: DeltaTokens) -> tuple[Array, Array]:
     """Applies the rule to a run of one head's tokens, as matrix products.
 
     It returns the new state, and the outputs. The number of tokens is a power of 2.
     """
     q, k, v, beta, log_decay = tokens
-    size = len(beta)
-    rows = jax.lax.broadcasted_iota(jnp.int32, (size, size), 0)
-    columns = jax.lax.broadcasted_iota(jnp.int32, (size, size), 1)
+    earlier = jnp.tri(len(beta), k=-1, dtype=bool)
     # Summed between each pair: a difference of running sums would lose small decays beside large.
-    between = jnp.cumsum(jnp.where(rows > columns, log_decay[:, None], 0), axis=0)
-    decays = jnp.where(rows >= columns, jnp.exp(between), 0)
-    from_start = jnp.exp(jnp.cumsum(log_decay))
+    between = jnp.cumsum(jnp.where(earlier[..., None], log_decay[:, None], 0), axis=0)
+    decays = jnp.where(earlier.T[..., None], 0, jnp.exp(between))
+    from_start = jnp.exp(jnp.cumsum(log_decay, axis=0))
 
     # Each token's write depends on those before it, which makes a triangular system.
-    overlaps = jnp.where(rows > columns, beta[:, None] * decays * dot(k, k, (1, 1)), 0)
-    inverse = unit_lower_inverse(overlaps, dot)
-    errors = v - from_start[:, None] * dot(k, state, (1, 0))
-    writes = dot(inverse, beta[:, None] * errors, (1, 0))
+    overlaps = jnp.where(earlier, beta[:, None] * decayed_products(k, k, decays), 0)
+    errors = v - exact_dot(from_start * k, state, (1, 0))
+    writes = exact_dot(unit_lower_inverse(overlaps), beta[:, None] * errors, (1, 0))
 
-    output = from_start[:, None] * dot(q, state, (1, 0))
-    output += dot(decays * dot(q, k, (1, 1)), writes, (1, 0))
-    to_end = jnp.where(rows == size - 1, decays, 0).sum(axis=0)
-    kept = jnp.where(jnp.arange(size) == size - 1, from_start, 0).sum()
-    return kept * state + dot(to_end[:, None] * k, writes, (0, 0)), output
+    output = exact_dot(from_start * q, state, (1, 0))
+    output += exact_dot(decayed_products(q, k, decays), writes, (1, 0))
+    return from_start[-1][:, None] * state + exact_dot(decays[-1] * k, writes, (0, 0)), output

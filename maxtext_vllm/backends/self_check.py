@@ -110,7 +110,7 @@ def _within_reach(config: AttentionConfig) -> AttentionConfig:
 def paged_kernel(check: SelfCheck, layer: LayerConfig, kernel: Any) -> None:
     if layer.delta_net:
         paged_recurrence(check, layer.delta_net, kernel)
-    if layer.softmax_attention:
+    if layer.softmax_attention and not layer.sparse_attention:
         paged_attention(check, layer.softmax_attention, kernel)
 
 
@@ -174,11 +174,12 @@ def paged_recurrence(check: SelfCheck, config: DeltaNetConfig, kernel: PagedRecu
     if kernel == twin:
         return
     inputs = []
+    gates = (1 + config.decays) * config.value_heads
     for seed, (_, size) in enumerate(check.steps, 2):
-        columns = config.channels + config.value_heads * config.value_dim, 2 * config.value_heads
+        columns = config.channels + config.value_heads * config.value_dim, gates
         inputs.append(DeltaProjections(*(check.random(seed + n, size, n) for n in columns)))  # type: ignore[arg-type]
     taps = check.random(2, config.conv_width, config.channels).astype(np.float32)
-    rates, bias = check.random(3, 2, config.value_heads).astype(np.float32) - 2
+    rates, bias = np.split(check.random(3, gates).astype(np.float32) - 2, [config.value_heads])
     weights = DeltaWeights(taps, rates, bias)  # type: ignore[arg-type]
 
     def outputs(recur: PagedRecurrence) -> list[np.ndarray]:
@@ -218,7 +219,7 @@ def run_steps(
 
 @functools.cache
 def dense_attention(check: SelfCheck, config: AttentionConfig | None, trees: bool = False) -> None:
-    if config is None:  # A recurrent layer trains in plain XLA everywhere.
+    if config is None or config.is_sparse:  # Such layers train in plain XLA everywhere.
         return
     config = _within_reach(config)
     tokens = 2, _DENSE_LENGTH

@@ -9,11 +9,13 @@ FAMILY_DEFAULTS: dict[str, Any] = {
     "attention_output_dim": -1,
     "chunk_attn_window_size": 0,
     "local_rope_proportion": 1.0,
+    "mhc_expansion_rate": 1,
     "mscale": 1.0,
     "nope_layer_interval": -1,
     "partial_rotary_factor": 1.0,
     "share_kv_projections": False,
     "temperature_tuning": False,
+    "use_indexer": False,
     "use_mrope": False,
 }
 
@@ -31,6 +33,9 @@ ARCHITECTURE: dict[str, Any] = {
         gdn_num_key_heads gdn_num_value_heads gdn_value_head_dim global_head_dim global_num_kv_heads
         hidden_size_per_layer_input interleave_moe_layer_step num_kv_shared_layers
         vocab_size_per_layer_input
+        first_num_hash_layers hc_count index_select_block_size index_select_budget indexer_head_dim
+        indexer_n_heads indexer_topk o_groups o_lora_rank ple_eos_token_id ple_layer_id
+        sinkhorn_iterations
         """.split(),
         int,
     ),
@@ -39,6 +44,7 @@ ARCHITECTURE: dict[str, Any] = {
         attn_logits_soft_cap beta_fast beta_slow final_logits_soft_cap local_rope_max_timescale
         mlp_activations_limit normalization_layer_epsilon rope_factor rope_linear_scaling_factor
         rope_max_timescale routed_scaling_factor global_rope_max_timescale global_rope_proportion
+        compressed_rope_max_timescale
         """.split(),
         float,
     ),
@@ -47,10 +53,13 @@ ARCHITECTURE: dict[str, Any] = {
         attention_bias attention_sink logits_via_embedding mlp_bias rope_attention_scaling
         rope_interleave rope_truncate use_post_attn_norm use_post_ffw_norm use_double_wide_mlp
         use_qk_norm use_qk_norm_in_gdn v_norm_with_scale
+        indexer_rope_interleave use_index_share
         """.split(),
         bool,
     ),
     **dict.fromkeys(("attention_type", "decoder_block", "routed_score_func"), str),
+    **dict.fromkeys(("gdn_output_gate_activation", "index_share_pattern"), str),
+    "compress_ratios": list[int],
     "mlp_activations": list[str],
     "fused_qkv_shards": int,  # Ours: MaxText goes by the mesh that it runs on.
     "normalize_embedding_logits": bool,
@@ -65,7 +74,7 @@ FIXED: dict[str, Any] = {
     **dict.fromkeys(
         """
         checkpoint_is_quantized fp8_moe load_from_prefill_dir moba
-        rope_pairwise tokenizer_trust_remote_code use_audio use_indexer
+        rope_pairwise tokenizer_trust_remote_code use_audio enable_mhc_lite
         use_random_routing use_untrainable_positional_embedding
         """.split(),
         False,
@@ -79,7 +88,7 @@ FIXED: dict[str, Any] = {
     ),
     **dict.fromkeys(
         """
-        global_parameter_scale mhc_expansion_rate rope_min_timescale
+        global_parameter_scale rope_min_timescale
         ici_context_parallelism ici_sequence_parallelism ici_tensor_sequence_parallelism
         """.split(),
         1,

@@ -10,13 +10,18 @@ from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import (
     deepseek_v2,
     deepseek_v3,
+    deepseek_v4,
+    deepseek_v32,
     envy,
     gemma2,
     gemma3,
     gemma4,
     glm4_moe,
+    glm5_next,
     gpt_oss,
     granite,
+    hy_v4,
+    kimi_linear,
     llama,
     llama4,
     minimax_m2,
@@ -31,6 +36,7 @@ from maxtext_vllm.families import (
     qwen3_custom,
     qwen3_moe,
     qwen3_next,
+    qwen4_exp,
     smollm3,
 )
 from maxtext_vllm.families.common.family import Family
@@ -70,6 +76,13 @@ FAMILIES: dict[str, Family] = {
         minimax_m2.FAMILY,
         envy.FAMILY,
         qwen3_custom.FAMILY,
+        deepseek_v32.FAMILY,
+        deepseek_v32.GLM_FAMILY,
+        hy_v4.FAMILY,
+        deepseek_v4.FAMILY,
+        kimi_linear.FAMILY,
+        glm5_next.FAMILY,
+        qwen4_exp.FAMILY,
     )
 }
 

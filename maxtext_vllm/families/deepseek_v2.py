@@ -67,7 +67,7 @@ FAMILY = Family(
         own_maths=_without_groups,
         own_maths_fields=lambda config: {"topk_method": "greedy"},
         unrecorded=lambda config, model_name: {},
-        router_bias=None,
+        router_bias=(),
         presets={
             ANY_NAME: {
                 **_V3.maxtext.presets[ANY_NAME],

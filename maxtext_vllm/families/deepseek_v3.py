@@ -1,6 +1,7 @@
 """DeepSeek V3 and Kimi K2: latent attention; dense layers, then routed and shared experts."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Collection
 from typing import Any
@@ -25,15 +26,17 @@ _MOE_BLOCK = "DeepSeekMoeBlock_0"
 _GROUPED_PRESETS = "deepseek3-671b-(batchsplit|lineage)"
 
 
-def _attention(fields: Fields) -> AttentionConfig:
+def latent_attention(fields: Fields) -> AttentionConfig:
     fields.only("attention_bias", False)
     latent = Latent(
         q_rank=fields.optional_count("q_lora_rank"),
         kv_rank=fields.count("kv_lora_rank"),
-        rope_dim=fields.count("qk_rope_head_dim"),
+        rope_dim=fields.count("qk_rope_head_dim", least=0),
         value_dim=fields.count("v_head_dim"),
         norm=Norm(1e-6),  # transformers does not pass rms_norm_eps to these two norms.
     )
+    if latent.rope_dim % 2:
+        fields.refuse("qk_rope_head_dim", "RoPE needs an even number of columns")
     heads = fields.count("num_attention_heads")
     head_dim = fields.count("qk_nope_head_dim") + latent.rope_dim
     settings = rope_fields(fields)
@@ -74,19 +77,33 @@ def experts(fields: Fields, **routing: Any) -> MoeConfig:
 
 
 def read(fields: Fields, moe: Callable[[Fields], MoeConfig] = sigmoid_experts) -> ModelConfig:
-    return dense_then_experts(fields, _attention(fields), moe(fields), LayerNames())
+    return dense_then_experts(fields, latent_attention(fields), moe(fields), LayerNames())
 
 
 def dense_then_experts(
     fields: Fields, attention: AttentionConfig, moe: MoeConfig, names: LayerNames
 ) -> ModelConfig:
-    num_dense = min(fields.count("first_k_dense_replace", 3, least=0), common.depth(fields))
-    num_moe = common.depth(fields) - num_dense
-    moe_names = dataclasses.replace(names, mlp=_MOE_BLOCK)
-    layers = [common.layer(fields, attention, common.mlp(fields), names=names)] * num_dense
-    layers += [common.layer(fields, attention, moe, names=moe_names)] * num_moe
-    blocks = [f"dense_layers_{index}" for index in range(num_dense)]
-    blocks += [f"moe_layers_{index}" for index in range(num_moe)]
+    num_dense = fields.count("first_k_dense_replace", 3, least=0)
+    routed = [index >= num_dense for index in range(common.depth(fields))]
+    return in_two_stacks(fields, [attention] * len(routed), routed, moe, names)
+
+
+def in_two_stacks(
+    fields: Fields,
+    attentions: list[AttentionConfig],
+    routed: list[bool],
+    moe: MoeConfig,
+    names: LayerNames,
+) -> ModelConfig:
+    """Returns a model whose dense layers and `routed` ones are numbered apart."""
+    mlps = common.mlp(fields), moe
+    own_names = names, dataclasses.replace(names, mlp=_MOE_BLOCK)
+    layers = [
+        common.layer(fields, attention, mlps[kind], names=own_names[kind])
+        for attention, kind in zip(attentions, routed, strict=True)
+    ]
+    counters = itertools.count(), itertools.count()
+    blocks = [f"{'moe' if kind else 'dense'}_layers_{next(counters[kind])}" for kind in routed]
     return common.model(fields, layers, blocks)
 
 
@@ -132,6 +149,13 @@ def _config_fields(run: TrainingRun) -> dict[str, Any]:
     if rope["rope_type"] == "yarn":
         rope |= dict.fromkeys(("mscale", "mscale_all_dim"), run.settings.get("mscale", 1.0))
     return {"rope_parameters": rope, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0}
+
+
+def rope_settings(config: ModelConfig) -> dict[str, Any]:
+    """Returns YaRN that scales nothing, for plain RoPE: no other of MaxText's interleaves."""
+    if config.attentions[0].rope.scaling:
+        return {}
+    return {"rope_type": "yarn", "rope_factor": 1.0}
 
 
 def _unrecorded(config: ModelConfig, model_name: str) -> dict[str, str]:
@@ -188,7 +212,7 @@ FAMILY = Family(
             "deepseek3-671b": "deepseek-ai/DeepSeek-V3",
         },
         unrecorded=_unrecorded,
-        router_bias=f"{_MOE_BLOCK}/MoeBlock_0/gate/bias",
+        router_bias=(f"{_MOE_BLOCK}/MoeBlock_0/gate/bias",),
         pipelines_last_layers=True,
         marker="wkv_a",
         sizes=_sizes,

@@ -12,7 +12,7 @@ from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.families import FAMILIES, family_of, read_config
 from maxtext_vllm.families.common.fields import Fields
 from maxtext_vllm.families.common.wrappers import for_text
-from maxtext_vllm.model.architecture import DraftHead, ModelConfig
+from maxtext_vllm.model.architecture import AttentionConfig, DraftHead, ModelConfig
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 # The family of a head's layer, by its architecture's name without "Eagle3". So vLLM chooses it.
@@ -34,16 +34,22 @@ def mtp_config(model: ModelConfig, target: ModelConfig) -> ModelConfig:
             'or name the Hugging Face model that has the layer with "model".'
         )
     _require_same("vocab_size", model.vocab.size, target.vocab.size)
-    _require_same("hidden_size", model.vocab.embed_dim, target.vocab.embed_dim)
+    _require_same("hidden_size", model.vocab.embed_dim, target.vocab.hidden_width)
     pairs = zip(model.blocks, model.layers, strict=True)
     block, layer = [pair for pair in pairs if pair[1].attention in model.attentions][-1]
+    layer = layer.with_attention(AttentionConfig.with_own_indexer)
     head = DraftHead("mtp", normed_features=True)
-    vocab = replace(target.vocab, norm=model.vocab.norm, draft_head=head)
+    vocab = replace(target.vocab, norm=model.vocab.norm, draft_head=head, selection_width=0)
     return replace(model, vocab=vocab, layers=(replace(layer, draft_head=head),), blocks=(block,))
 
 
 def eagle3_config(values: Mapping[str, Any], target: ModelConfig) -> ModelConfig:
     """Reads a head's config.json, as EAGLE, SpecForge or the speculators library writes it."""
+    if target.vocab.streams:
+        raise ConfigError(
+            f"An EAGLE-3 head cannot read a {target.family} model's several residual streams. Use "
+            "ngram or a draft model."
+        )
     nested = Fields(values).mapping("transformer_layer_config")
     fields = Fields({**nested, **values, **Fields(values).mapping("eagle_config")})
     fields.only("use_aux_hidden_state", True)

@@ -56,5 +56,5 @@ FAMILY = Family(
         "{mlp}/gate/bias": ("block_sparse_moe.e_score_correction_bias", tensors.Form.FLAT),
     },
     renamed_tensors=mixtral.FAMILY.renamed_tensors,
-    maxtext=layout_only.model(_TYPE, router_bias=f"{_NAMES.mlp}/gate/bias"),
+    maxtext=layout_only.model(_TYPE, router_bias=(f"{_NAMES.mlp}/gate/bias",)),
 )

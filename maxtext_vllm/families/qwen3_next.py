@@ -36,7 +36,7 @@ _NAMES = LayerNames(
 )
 
 
-def _attention(fields: Fields) -> AttentionConfig:
+def gated_attention(fields: Fields) -> AttentionConfig:
     """Reads the gated attention. For text, all sections of a multimodal RoPE share a position."""
     rope = rope_fields(fields).without("mrope_section", "mrope_interleaved")
     return common.attention(
@@ -48,7 +48,7 @@ def _attention(fields: Fields) -> AttentionConfig:
     )
 
 
-def _delta_net(fields: Fields) -> DeltaNetConfig:
+def delta_net(fields: Fields) -> DeltaNetConfig:
     fields.only("hidden_act", "silu")
     fields.only("output_gate_type", "swish")
     config = DeltaNetConfig(
@@ -74,7 +74,7 @@ def moe(fields: Fields, normalize: bool) -> MoeConfig:
 def read_hybrid(fields: Fields, mlp_of: Callable[[int], MlpConfig | MoeConfig]) -> ModelConfig:
     period = fields.count("full_attention_interval", _PERIOD)
     recurs = common.sliding_layers(fields, lambda i: (i + 1) % period != 0, "linear_attention")
-    mixers = _attention(fields), _delta_net(fields)
+    mixers = gated_attention(fields), delta_net(fields)
     norm = Norm(fields.number("rms_norm_eps", 1e-6), offset=1.0)
     layers = [
         common.layer(fields, mixers[recurrent], mlp_of(index), norm=norm, names=_NAMES)
@@ -112,12 +112,12 @@ def _settings(config: ModelConfig) -> dict[str, Any]:
     settings: dict[str, Any] = {"use_mrope": None}
     if config.attentions:
         settings[FRACTION] = config.attentions[0].rope.fraction
-    if delta_net := config.delta_net:
-        settings["gdn_num_key_heads"] = delta_net.key_heads
-        settings["gdn_num_value_heads"] = delta_net.value_heads
-        settings["gdn_key_head_dim"] = delta_net.key_dim
-        settings["gdn_value_head_dim"] = delta_net.value_dim
-        settings["gdn_conv_kernel_dim"] = delta_net.conv_width
+    if net := config.delta_net:
+        settings["gdn_num_key_heads"] = net.key_heads
+        settings["gdn_num_value_heads"] = net.value_heads
+        settings["gdn_key_head_dim"] = net.key_dim
+        settings["gdn_value_head_dim"] = net.value_dim
+        settings["gdn_conv_kernel_dim"] = net.conv_width
         settings["use_qk_norm_in_gdn"] = True
     return settings
 

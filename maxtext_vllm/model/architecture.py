@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from maxtext_vllm.backends.base import Backend
     from maxtext_vllm.backends.paged import PagedAttention
     from maxtext_vllm.backends.recurrence import PagedRecurrence
+    from maxtext_vllm.backends.sparse import SparsePages
 
 type Code = Literal["int8", "fp8", "int4", "fp4"]
 """How a quantized weight holds each number. The floats are e4m3 and e2m1."""
@@ -54,6 +55,7 @@ class Rope:
     scaling: Llama3Scaling | YarnScaling | LongRopeScaling | None = None
     interleaved: bool = False  # Convention: pairs are (2i, 2i + 1) rather than (i, i + dim / 2).
     fraction: float = 1.0  # Of a head's columns, the first of which turn as a head of that size.
+    trailing: bool = False  # Those columns are the last ones instead.
     turning: float = 1.0  # Of the pairs. The slowest stand still, and the others are as they were.
     axes: int = (
         1  # An image's: each in turn has a share of the pairs, as a head of that size would.
@@ -77,6 +79,63 @@ class Latent:
     rope_dim: int
     value_dim: int
     norm: Norm
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """Makes one *entry* of each `stride` tokens of a sequence, once the last of them has come.
+
+    It is their mean, or with `gated` their sum by a softmax in each column. If entries `overlap`,
+    each token has two vectors: the first for the next entry, and the second for its own.
+    """
+
+    stride: int
+    gated: bool = True
+    overlap: bool = False
+
+    @property
+    def reach(self) -> int:
+        """Returns how many tokens an entry is made of."""
+        return self.stride * (1 + self.overlap)
+
+    def input_width(self, dim: int) -> int:
+        """Returns how many numbers a token brings to entries of size `dim`."""
+        return dim * (1 + self.overlap) * (1 + self.gated)
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """Picks the `top_k` tokens that a query attends to, or with `pooling` that many entries.
+
+    A `borrowed` one has no weights, and takes the selection of the last layer that made one.
+    """
+
+    heads: int
+    dim: int
+    top_k: int
+    rope: Rope
+    norm: Norm
+    pooling: Pooling | None = None
+    borrowed: bool = False
+
+    @property
+    def stride(self) -> int:
+        return self.pooling.stride if self.pooling else 1
+
+
+@dataclass(frozen=True)
+class Compressed:
+    """DeepSeek V4's attention. One vector is a token's key and its value, for all heads.
+
+    A query sees its window, and the entries of `pooling`: all of them, or its indexer's choice.
+    The output passes through `out_rank` numbers for each of `groups` of heads.
+    """
+
+    q_rank: int
+    groups: int
+    out_rank: int
+    recent: int  # The most tokens that a window or an entry spans, in any layer of the model.
+    pooling: Pooling | None = None
 
 
 @dataclass(frozen=True)
@@ -118,15 +177,31 @@ class AttentionConfig:
     temperature: QueryTemperature | None = None
     shared_kv: Literal["lends", "borrows"] | None = None  # See `ModelConfig.cache_owners`.
     two_way: bool = False  # The tokens of one image see each other, later ones too.
+    indexer: Indexer | None = None
+    compressed: Compressed | None = None
+
+    @property
+    def is_sparse(self) -> bool:
+        """Returns whether each query has a list of its own keys."""
+        return bool(self.indexer or self.compressed)
+
+    @property
+    def keeps_entries_apart(self) -> bool:
+        """Returns whether it also has entries that outlive the tokens of its `cache_spec`."""
+        return bool(self.compressed and self.compressed.pooling)
 
     def cache_spec(self) -> CacheSpec:
+        if self.compressed:
+            return CacheSpec("window", self.compressed.recent)
         if self.chunk:
             return CacheSpec("chunk", self.chunk)
         return CacheSpec("window", self.window) if self.window else CacheSpec("full")
 
     def paged_kernel(
         self, backend: "Backend", dtype: Any, page_size: int, quantized: Any
-    ) -> "PagedAttention":
+    ) -> "PagedAttention | SparsePages":
+        if self.is_sparse:
+            return backend.sparse_pages(page_size, quantized)
         return backend.paged_attention(self, dtype, page_size, quantized)
 
     @property
@@ -135,27 +210,48 @@ class AttentionConfig:
         cached = self.latent.kv_rank + self.latent.rope_dim if self.latent else 0
         return self.heads * max(self.head_dim, cached)
 
+    def with_own_indexer(self) -> "AttentionConfig":
+        return replace(self, indexer=self.indexer and replace(self.indexer, borrowed=False))
+
     def indivisible_by(self, shards: int) -> str | None:
         """Names what so many devices cannot share, if there is anything. KV heads may repeat."""
         kv_heads_fit = shards % self.kv_heads == 0 or self.kv_heads % shards == 0
+        if self.compressed and self.compressed.groups % shards:
+            return f"{self.compressed.groups} groups of heads"
         if self.heads % shards == 0 and kv_heads_fit:
             return None
         return f"{self.heads} heads with {self.kv_heads} KV heads"
 
     def shard(self, shards: int) -> "AttentionConfig":
         """Returns the part that each of so many devices computes."""
-        return replace(self, heads=self.heads // shards, kv_heads=cdiv(self.kv_heads, shards))
+        own = replace(self, heads=self.heads // shards, kv_heads=cdiv(self.kv_heads, shards))
+        if compressed := self.compressed:
+            return replace(own, compressed=replace(compressed, groups=compressed.groups // shards))
+        return own
 
 
 @dataclass(frozen=True)
 class DeltaNetConfig:
-    """A gated delta net: linear attention, whose whole past is a matrix for each value head."""
+    """A gated delta net: linear attention, whose whole past is a matrix for each value head.
+
+    In Kimi's form each row of that matrix has its own decay. With a `decay_floor`, a sigmoid keeps
+    the logarithm of a decay above it.
+    """
 
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
     conv_width: int
+    gate: Literal["silu", "sigmoid"] = "silu"
+    decays_by_row: bool = False
+    decay_floor: float | None = None
+    keeps_entries_apart = False
+
+    @property
+    def decays(self) -> int:
+        """Returns how many decays a token has for each value head."""
+        return self.key_dim if self.decays_by_row else 1
 
     @property
     def group(self) -> int:
@@ -191,6 +287,7 @@ class DeltaNetConfig:
 class ClampedSwiglu:
     alpha: float
     limit: float
+    shift: float = 1.0  # Added to the other factor.
 
 
 type Activation = Literal["silu", "gelu", "gelu_tanh", "relu"] | ClampedSwiglu
@@ -209,13 +306,14 @@ class MoeConfig:
     """Experts are chosen from the `topk_group` best of their `groups`.
 
     `sharing` says how the `shared` MLP's output joins theirs: as it is, through a gate of its own,
-    or with each of the two between norms.
+    or with each of the two between norms. With `token_table`, a table of that many token ids has
+    each token's experts, and the router only weighs them.
     """
 
     expert: MlpConfig
     experts: int
     top_k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     normalize: bool = True
     scale: float = 1.0
     groups: int = 1
@@ -223,11 +321,47 @@ class MoeConfig:
     shared: MlpConfig | None = None
     sharing: Literal["summed", "gated", "normed"] = "summed"
     apply_router_weight_on_input: bool = False
+    token_table: int = 0
 
     @property
     def selection_bias(self) -> bool:
         """Returns whether a bias steers the choice of experts, and leaves their weights alone."""
-        return self.scoring == "sigmoid" and not self.apply_router_weight_on_input
+        unbiased = self.apply_router_weight_on_input or self.token_table
+        return self.scoring != "softmax" and not unbiased
+
+
+@dataclass(frozen=True)
+class Streams:
+    """Hyper-connections: `count` residual streams, which each branch reads and writes by weights.
+
+    With "sinkhorn" the streams also mix with each other, and with "independent" they do not.
+    "gated" has a weight for each number that is read, from a projection of that `rank`.
+    """
+
+    count: int
+    kind: Literal["sinkhorn", "independent", "gated"]
+    epsilon: float = 0.0
+    iterations: int = 0
+    magnitude: float = 2.0  # The largest weight of a write.
+    rank: int = 0
+    averaged: bool = False  # The head reads the streams' mean, and has no weights for them.
+    stored_in_parts: bool = False  # As MaxText's DeepSeek V4 keeps a connection's weights.
+
+
+@dataclass(frozen=True)
+class Ngrams:
+    """Embeds hashes of the n-grams that end at each token, and adds them to the streams.
+
+    There is a multiplier for each place in the longest n-gram. The heads take the lengths from 2 up
+    in equal shares, and each has a table of its own size. No n-gram reaches past `end_token`.
+    """
+
+    multipliers: tuple[int, ...]
+    table_sizes: tuple[int, ...]
+    rows: int  # Of all the tables, padded.
+    width: int  # Of all the heads.
+    end_token: int
+    conv_width: int
 
 
 @dataclass(frozen=True)
@@ -242,6 +376,7 @@ class LayerNames:
     mlp_output_norm: str | None = None
     output_scale: str | None = None  # One number, which multiplies the layer's whole output.
     nests_attention: bool = False  # Its weights lie one level down, and `out` has its heads flat.
+    connections: tuple[str, str] = "attn_hc", "ffn_hc"  # Hyper-connections, if the layer has them.
 
 
 @dataclass(frozen=True)
@@ -272,6 +407,21 @@ class LayerConfig:
     clipped: bool = False  # Each projection clips its input and its output to stored bounds.
     branch_scale: float = 1.0  # Multiplies the mixer's and the MLP's output, before each is added.
     narrow_width: int = 0  # Of the mixer's output, where that is the MLP's only input.
+    streams: Streams | None = None
+    ngrams: Ngrams | None = None
+
+    @property
+    def hidden_width(self) -> int:
+        return self.embed_dim * (self.streams.count if self.streams else 1)
+
+    @property
+    def reads_token_ids(self) -> bool:
+        return bool(self.ngrams or (isinstance(self.mlp, MoeConfig) and self.mlp.token_table))
+
+    @property
+    def sparse_attention(self) -> AttentionConfig | None:
+        attention = self.softmax_attention
+        return attention if attention and attention.is_sparse else None
 
     @property
     def softmax_attention(self) -> AttentionConfig | None:
@@ -303,6 +453,13 @@ class VocabConfig:
     head_in_bfloat16: bool = False  # Convention: MaxText rounds a tied head, even in float32.
     layer_inputs: tuple[int, int] | None = None  # How many layers have an embedding, and its width.
     draft_head: DraftHead | None = None
+    streams: Streams | None = None
+    selection_width: int = 0  # Of the indexers' selection, where one layer hands it to others.
+
+    @property
+    def hidden_width(self) -> int:
+        """Returns how many numbers a token has between layers: all its streams, end to end."""
+        return self.embed_dim * (self.streams.count if self.streams else 1)
 
 
 @dataclass(frozen=True)
@@ -335,6 +492,11 @@ class ModelConfig:
     def moe(self) -> MoeConfig | None:
         mlps = (layer.mlp for layer in self.layers)
         return next((mlp for mlp in mlps if isinstance(mlp, MoeConfig)), None)
+
+    @property
+    def reads_token_ids(self) -> bool:
+        """Returns whether a layer needs the tokens' ids, beside their embeddings."""
+        return any(layer.reads_token_ids for layer in self.layers)
 
     @property
     def cache_owners(self) -> list[int]:

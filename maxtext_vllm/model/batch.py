@@ -25,11 +25,12 @@ class ForwardBatch(NamedTuple):
     Sequence s owns tokens `query_start_loc[s]:query_start_loc[s + 1]`, which are the last of its
     `seq_lens[s]` so far. Prefill, chunks, prefix hits and decode differ only in those numbers.
     Unused sequences come last, and are empty. `block_tables` are one layer's.
-    `lora_slots` says which adapter each token has, or -1 for none.
+    `lora_slots` says which adapter each token has, or -1 for none. `entry_tables` are for a layer
+    that keeps its compressed entries in other pages than its tokens.
 
-    The last two fields are for images. `rope_positions` has a position for each pair of RoPE's
-    columns, in place of `positions`. `last_visible` is the last position that each token sees. It
-    is the token's own or a later one in its chunk, and never decreases along a chunk.
+    Two fields are for images. `rope_positions` has a position for each pair of RoPE's columns, in
+    place of `positions`. `last_visible` is the last position that each token sees. It is the
+    token's own or a later one in its chunk, and never decreases along a chunk.
     """
 
     token_ids: Int[Array, " tokens"]
@@ -41,6 +42,7 @@ class ForwardBatch(NamedTuple):
     grouped: GroupedBatch | None = None
     rope_positions: Int[Array, "tokens pairs"] | None = None
     last_visible: Int[Array, " tokens"] | None = None
+    entry_tables: Int[Array, "sequences pages"] | None = None
 
 
 TREE_LEVELS = 3
@@ -68,7 +70,7 @@ class DenseBatch(NamedTuple):
     With `trees`, in place of both, a token sees itself and its ancestors.
 
     `rope_positions` are as in `ForwardBatch`. In a `two_way` layer, a token also sees those after
-    it in its row, up to the index `last_visible`.
+    it in its row, up to the index `last_visible`. Only a model that reads `token_ids` has them.
     """
 
     positions: Int[Array, "batch length"]
@@ -77,3 +79,4 @@ class DenseBatch(NamedTuple):
     trees: PrefixTrees | None = None
     rope_positions: Int[Array, "batch length pairs"] | None = None
     last_visible: Int[Array, "batch length"] | None = None
+    token_ids: Int[Array, "batch length"] | None = None

@@ -25,6 +25,7 @@ from maxtext_vllm.model.blocks import make_block
 from maxtext_vllm.model.blocks.block import Block, Carry, apply_layers
 from maxtext_vllm.model.layers.dense_context import DenseContext
 from maxtext_vllm.model.layers.embedding import Embed, PerLayerEmbed
+from maxtext_vllm.model.layers.hyper_connections import GatedRead, HyperHead, StreamNorm, apart
 from maxtext_vllm.model.layers.linear import Dense, Matrices, kernels_of
 from maxtext_vllm.model.layers.moe import Router
 from maxtext_vllm.model.layers.norm import RMSNorm
@@ -63,7 +64,14 @@ class Decoder(nnx.Module):
         for name, members in itertools.groupby(pairs, key=lambda pair: pair[0]):
             setattr(self, name, make_block(*(layer for _, layer in members)))
         vocab = config.vocab
-        self.decoder_norm = RMSNorm(vocab.embed_dim, vocab.norm)
+        self.streams = streams = vocab.streams
+        if streams and streams.kind == "gated":
+            self.decoder_norm: RMSNorm = StreamNorm(vocab.embed_dim, streams.count, vocab.norm)
+            self.gated_read = GatedRead(vocab.embed_dim, streams)
+        else:
+            self.decoder_norm = RMSNorm(vocab.embed_dim, vocab.norm)
+            if streams and not streams.averaged:
+                self.hc_head = HyperHead(vocab.embed_dim, streams, vocab.norm)
         if vocab.layer_inputs:
             self.per_layer_embedder = PerLayerEmbed(vocab, *vocab.layer_inputs)
         embed = (vocab.embed_dim,)
@@ -80,6 +88,15 @@ class Decoder(nnx.Module):
                 self.tap_norm = RMSNorm(width, vocab.norm)
             for index in range(len(head.taps) if head.normed_each_tap else 0):
                 setattr(self, f"tap_norm_{index}", RMSNorm(head.tap_width, vocab.norm))
+
+    def final_norm(self, hidden: Array) -> Float[Array, "*tokens embed"]:
+        """Returns what the head reads of the last layer's output, whose streams become one."""
+        if (streams := self.streams) is None:
+            return self.decoder_norm(hidden)
+        if streams.kind == "gated":
+            return self.gated_read(self.decoder_norm(hidden))
+        one = apart(hidden, streams.count).mean(-2) if streams.averaged else self.hc_head(hidden)
+        return self.decoder_norm(one)
 
     @property
     def matrices(self) -> tuple[Matrices, ...]:
@@ -145,7 +162,7 @@ class Transformer(nnx.Module):
                 dataclasses.replace(context, forced_experts=experts)
                 for context, experts in zip(contexts, by_layer, strict=True)
             ]
-        x = self.decoder.decoder_norm(self.decode(x, contexts, layer_inputs, remat=remat))
+        x = self.decoder.final_norm(self.decode(x, contexts, layer_inputs, remat=remat))
         return (x if hidden else self.logits(x))[:, :length]
 
     def embed(
@@ -165,6 +182,8 @@ class Transformer(nnx.Module):
             square = (1, tokens.shape[1], tokens.shape[1])
             mask = jnp.broadcast_to(mask, jnp.broadcast_shapes(mask.shape, square))
         batch = DenseBatch(_like(tokens, "positions", positions), segment_ids, mask)
+        if self.config.reads_token_ids:
+            batch = batch._replace(token_ids=tokens)
         x = self.token_embedder(tokens, self.dtype)
         contexts = [DenseContext(batch, self.backend)] * len(self.config.layers)
         return x, contexts, self.layer_inputs(tokens, x)
@@ -187,8 +206,9 @@ class Transformer(nnx.Module):
         layers = [functools.partial(_run_block, *pair, remat=remat) for pair in self.layers()]
         caches: list[KVPages | None] = [None] * len(layers)
         owners = self.config.cache_owners
+        carry = Carry.first(self.config.vocab, x)
         carry, _ = apply_layers(
-            layers, Carry(x), caches, owners, contexts, layer_inputs, hidden_states
+            layers, carry, caches, owners, contexts, layer_inputs, hidden_states
         )
         return carry.hidden
 

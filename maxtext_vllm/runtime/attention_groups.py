@@ -14,7 +14,6 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from maxtext_vllm.backends.paged import KVPages, PagedAttention
 from maxtext_vllm.model.architecture import AttentionConfig
 from maxtext_vllm.model.batch import ForwardBatch, GroupedBatch
 from maxtext_vllm.runtime import batching
@@ -72,43 +71,71 @@ class AttentionGroups:
         return members
 
 
-def attend_in_groups(
-    kernel: PagedAttention,
-    plan: ShardingPlan,
-    config: AttentionConfig,
-    q: Array,
-    k: Array | None,
-    v: Array | None,
-    sinks: Array | None,
-    cache: KVPages,
-    batch: ForwardBatch,
-) -> tuple[Array, KVPages]:
-    """Runs `kernel` on this device's group's sequences. It is called inside `shard_map`."""
-    grouped = batch.grouped
-    assert grouped is not None
-    copies = plan.head_copies
-    first = copies * jax.lax.axis_index(plan.group_axes) if plan.group_axes else 0
-    group = first + jax.lax.axis_index(plan.head_axes) % copies
-    tokens = grouped.tokens[group]
-    own_batch = ForwardBatch(
-        token_ids=batch.token_ids[tokens],
-        positions=grouped.positions[group],
-        query_start_loc=grouped.query_start_loc[group],
-        seq_lens=grouped.seq_lens[group],
-        block_tables=batch.block_tables[grouped.sequences[group]] % len(cache.keys),
-        last_visible=None if batch.last_visible is None else batch.last_visible[tokens],
-    )
-    k, v = jax.tree.map(lambda array: array[tokens], (k, v))
-    q = q[jax.lax.dynamic_slice_in_dim(grouped.tokens, first, copies).ravel()]
-    if copies > 1:
-        config = plan.in_group(config)
+class GroupView:
+    """A batch as this device's group has it, and the ways there and back. It is for `shard_map`.
+
+    With no groups it is the whole batch, and nothing moves.
+    """
+
+    def __init__(self, plan: ShardingPlan, whole: ForwardBatch, num_pages: int) -> None:
+        self._plan = plan
+        self._grouped = grouped = whole.grouped
+        self._copies = copies = plan.head_copies if grouped else 1
+        self.batch = whole
+        if grouped is None:
+            return
+        self._first = copies * jax.lax.axis_index(plan.group_axes) if plan.group_axes else 0
+        group = self._first + jax.lax.axis_index(plan.head_axes) % copies
+        self._tokens = grouped.tokens[group]
         neighbours = np.arange(plan.size(*plan.head_axes)).reshape(-1, copies).tolist()
-        among: dict[str, Any] = {"axis_index_groups": neighbours, "tiled": True}
-        q = jax.lax.all_to_all(q, plan.head_axes, split_axis=0, concat_axis=1, **among)
-        sinks = jax.lax.all_gather(sinks, plan.head_axes, **among)
-    output, cache = kernel(config, q, k, v, sinks, cache, own_batch)
-    if copies > 1:
-        output = jax.lax.all_to_all(output, plan.head_axes, split_axis=1, concat_axis=0, **among)
-    if plan.group_axes:
-        output = jax.lax.all_gather(output, plan.group_axes, tiled=True)
-    return output[grouped.places], cache
+        self._among: dict[str, Any] = {"axis_index_groups": neighbours, "tiled": True}
+        block_tables, entry_tables = jax.tree.map(
+            lambda tables: tables[grouped.sequences[group]] % num_pages,
+            (whole.block_tables, whole.entry_tables),
+        )
+        self.batch = ForwardBatch(
+            token_ids=self.own(whole.token_ids),
+            positions=grouped.positions[group],
+            query_start_loc=grouped.query_start_loc[group],
+            seq_lens=grouped.seq_lens[group],
+            block_tables=block_tables,
+            last_visible=self.own(whole.last_visible),
+            entry_tables=entry_tables,
+        )
+
+    def own[T](self, arrays: T) -> T:
+        """Returns the group's rows of arrays that every device of the group has computed."""
+        return jax.tree.map(lambda array: array[self._tokens], arrays) if self._grouped else arrays
+
+    def whole(self, rows: Array) -> Array:
+        """Returns every group's rows, in the order of the whole batch. This undoes `own`."""
+        if self._copies > 1:
+            rows = jax.lax.all_gather(rows, self._plan.head_axes, **self._among)
+        return self._from_all_groups(rows)
+
+    def queries(
+        self, config: AttentionConfig, q: Array, sinks: Array | None
+    ) -> tuple[AttentionConfig, Array, Array | None]:
+        """Returns the config, queries and sinks of the heads that this device attends for."""
+        if self._grouped is None:
+            return config, q, sinks
+        q = q[jax.lax.dynamic_slice_in_dim(self._grouped.tokens, self._first, self._copies).ravel()]
+        if self._copies == 1:
+            return config, q, sinks
+        axes = self._plan.head_axes
+        q = jax.lax.all_to_all(q, axes, split_axis=0, concat_axis=1, **self._among)
+        return self._plan.in_group(config), q, jax.lax.all_gather(sinks, axes, **self._among)
+
+    def outputs(self, output: Array) -> Array:
+        """Returns this device's own heads, for the whole batch. This undoes `queries`."""
+        if self._copies > 1:
+            axes = self._plan.head_axes
+            output = jax.lax.all_to_all(output, axes, split_axis=1, concat_axis=0, **self._among)
+        return self._from_all_groups(output)
+
+    def _from_all_groups(self, rows: Array) -> Array:
+        if self._grouped is None:
+            return rows
+        if self._plan.group_axes:
+            rows = jax.lax.all_gather(rows, self._plan.group_axes, tiled=True)
+        return rows[self._grouped.places]

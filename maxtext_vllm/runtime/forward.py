@@ -64,25 +64,25 @@ class Stage(NamedTuple):
     def run(
         self,
         weights: Sequence[Weights],
-        x: Activations,
+        carry: Carry,
         pools: list[KVPages],
         batches: Sequence[ForwardBatch],
         layer_inputs: Sequence[Array],
-    ) -> tuple[Activations, Experts]:
+    ) -> tuple[Carry, Experts]:
         """Runs the stage's layers, and returns their output and their chosen experts.
 
         It updates `pools` at once, since the old ones are donated and a later stage may fail.
         """
-        x, written, experts = self.program(
+        carry, written, experts = self.program(
             weights[self.layers],
-            x,
+            carry,
             [pools[index] for index in self.pools],
             [batches[group] for group in self.groups],
             layer_inputs[self.layers],
         )
         for index, pool in zip(self.pools, written, strict=True):
             pools[index] = pool
-        return x, experts
+        return carry, experts
 
 
 class ForwardPrograms:
@@ -120,8 +120,10 @@ class ForwardPrograms:
         def stage(part: slice) -> Stage:
             """Builds a stage. It renumbers pools and groups, so like stages share one program."""
             pools = tuple(dict.fromkeys(route.pool for route in routes[part]))
-            groups = tuple(dict.fromkeys(route.group for route in routes[part]))
-            own = tuple(Route(pools.index(r.pool), groups.index(r.group)) for r in routes[part])
+            groups = tuple(dict.fromkeys(group for r in routes[part] for group in r.groups))
+            own = tuple(
+                Route(pools.index(r.pool), *map(groups.index, r.groups)) for r in routes[part]
+            )
             own_formats = tuple(formats[pool] for pool in pools) if formats else ()
             program = _layers_program(self.layers[part], own, plan, own_formats, flags)
             return Stage(part, pools, groups, program)
@@ -165,12 +167,12 @@ def run_layers(
     layers: Sequence[Program],
     routes: Sequence[Route],
     weights: Sequence[Weights],
-    x: Activations,
+    carry: Carry,
     pools: Sequence[KVPages],
     batches: Sequence[ForwardBatch],
     layer_inputs: Sequence[Array] = (),
     hidden_states: list[Array] | None = None,
-) -> tuple[Activations, list[KVPages], Experts]:
+) -> tuple[Carry, list[KVPages], Experts]:
     """Runs the layers, and returns their output, the written pools and the chosen experts.
 
     `batches` has one batch for each cache group.
@@ -184,11 +186,11 @@ def run_layers(
 
     bound = [functools.partial(run, *pair) for pair in zip(layers, weights, strict=True)]
     places = [route.pool for route in routes]
-    by_layer = [batches[route.group] for route in routes]
+    by_layer = [route.batch(batches) for route in routes]
     carry, written = apply_layers(
-        bound, Carry(x), pools, places, by_layer, layer_inputs, hidden_states
+        bound, carry, pools, places, by_layer, layer_inputs, hidden_states
     )
-    return carry.hidden, written, experts
+    return carry, written, experts
 
 
 def _repeats(config: ModelConfig, period: int) -> bool:
@@ -222,7 +224,7 @@ def _rewound(batch: ForwardBatch, rewinds: Rewinds, last_tokens: Array) -> Forwa
 def _embed_program(outer: ModelConfig, depth: int, dtype: jnp.dtype, plan: ShardingPlan) -> Program:
     def embed(
         weights: Weights, tables: Array, last_tokens: Array, inputs: StepInputs
-    ) -> tuple[Activations, list[ForwardBatch], list[Any], Array]:
+    ) -> tuple[Carry, list[ForwardBatch], list[Any], Array]:
         rows, places, pages = inputs.table_updates
         tables = tables.at[rows, places].set(pages, mode="drop")
         batch = inputs.batch
@@ -250,7 +252,8 @@ def _embed_program(outer: ModelConfig, depth: int, dtype: jnp.dtype, plan: Shard
             if outer.vocab.prompt_embeds_scale != 1:
                 rows *= outer.vocab.prompt_embeds_scale
             x, features = merged(media.config, x, rows, media.rows >= 0, depth)
-        return x, batches, features or model.layer_inputs(token_ids, x), tables
+        layer_inputs = features or model.layer_inputs(token_ids, x)
+        return Carry.first(outer.vocab, x), batches, layer_inputs, tables
 
     whole = plan.sharding()
     shardings = plan.sharding("tokens"), whole, whole, whole
@@ -307,13 +310,15 @@ def _whole_program(
             copy = cuda_graphs.copied_in(joined.integers, plan.mesh)
             joined = dataclasses.replace(joined, integers=copy)
         inputs = joined.apart()
-        x, batches, layer_inputs, tables = embed(outer, tables, last_tokens, inputs)
+        carry, batches, layer_inputs, tables = embed(outer, tables, last_tokens, inputs)
+        x = carry.hidden
         if replayed:
             x, *room = cuda_graphs.reserved(x, len(inputs.logits_indices))
         hidden = [x]
-        x, written, experts = run_layers(
-            layers, routes, weights, x, caches, batches, layer_inputs, hidden
+        carry, written, experts = run_layers(
+            layers, routes, weights, carry._replace(hidden=x), caches, batches, layer_inputs, hidden
         )
+        x = carry.hidden
         tapped = [hidden[index] for index in taps]
         selected = x[inputs.logits_indices]
         if replayed:
@@ -338,7 +343,7 @@ def _head_program(outer: ModelConfig, plan: ShardingPlan, options: Options) -> P
         weights: Weights, selected: Array, num_rows: Array, size: int, lora: HeadLora | None = None
     ) -> Array:
         model = embedding_and_head(outer, plan, weights)
-        normed = model.decoder.decoder_norm(selected[:size])
+        normed = model.decoder.final_norm(selected[:size])
         update = lora_matmul(normed, [jnp.zeros(())], *lora)[0] if lora else None
         scores = model.logits(normed, num_rows, update=update)
         # A head that predicts part of the vocabulary gives a weak type, which recompiles samplers.

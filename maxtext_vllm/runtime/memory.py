@@ -5,6 +5,7 @@ import math
 import jax
 import numpy as np
 
+from maxtext_vllm.backends.xla import sparse_attention
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.lora.slots import LoraLimits, LoraSlots
 from maxtext_vllm.model.architecture import LayerConfig, MoeConfig
@@ -108,6 +109,8 @@ def working_bytes(runner: ModelRunner) -> int:
     itemsize = 4 if runner.preparer.method.quantized else runner.backend.product_bytes(runner.dtype)
     forward = runner.token_buckets.largest * width * itemsize
     logits = 4 * runner.row_buckets.largest * runner.config.vocab.size
+    if any(layer.sparse_attention for layer in runner.config.layers):
+        forward += sparse_attention.WORKING_BYTES
     return forward + 5 * logits + _decoding_bytes(runner) + _media_bytes(runner)
 
 
@@ -147,4 +150,4 @@ def activation_count(layer: LayerConfig, attention_groups: int = 1) -> int:
         hidden += 3 * mlp.shared.width if mlp.shared else 0
     else:
         hidden = 3 * mlp.width
-    return 4 * layer.attention.activation_width * attention_groups + hidden + 6 * layer.embed_dim
+    return 4 * layer.attention.activation_width * attention_groups + hidden + 6 * layer.hidden_width

@@ -19,6 +19,7 @@ from maxtext_vllm.lora.method import LORA
 from maxtext_vllm.lora.slots import LoraLimits, LoraSlots
 from maxtext_vllm.mesh_axes import DATA
 from maxtext_vllm.model.architecture import CacheSpec, ModelConfig
+from maxtext_vllm.model.layers import ngrams
 from maxtext_vllm.model.transformer import EMBEDDING, HEAD
 from maxtext_vllm.model.vision.architecture import TowerConfig
 from maxtext_vllm.model.vision.tower import TowerSource
@@ -182,12 +183,14 @@ class ModelRunner:
 
     def _cache_layout(self) -> CacheLayout:
         limits = self.limits
+        histories = enumerate(ngrams.history(layer, self.dtype) for layer in self.config.layers)
         planner = CachePlanner(
             mixers=tuple(self.plan.cached(layer).attention for layer in self.config.layers),
             owners=tuple(self.config.cache_owners),
             backend=self.backend,
             dtype=self.dtype,
             quantized=self.preparer.settings.cache_quantization,
+            histories={index: history for index, history in histories if history},
         )
         size = limits.page_size or self.backend.page_size(limits.max_length, limits.max_sequences)
         if limits.cache_groups:
@@ -373,18 +376,18 @@ class ModelRunner:
             cache.pools = output.caches
             self.block_tables.give_back(output.block_tables)
             return PassOutput(output.hidden, output.selected, output.experts, output.taps)
-        x, batches, layer_inputs, tables = self.programs.embed(outer, *arguments, inputs)
+        carry, batches, layer_inputs, tables = self.programs.embed(outer, *arguments, inputs)
         experts: Experts = []
-        taps = [x] * self.limits.taps.count(0)
+        taps = [carry.hidden] * self.limits.taps.count(0)
         for stage in stages:
-            x, chosen = stage.run(weights, x, cache.pools, batches, layer_inputs)
-            taps += [x] * self.limits.taps.count(stage.layers.stop)
+            carry, chosen = stage.run(weights, carry, cache.pools, batches, layer_inputs)
+            taps += [carry.hidden] * self.limits.taps.count(stage.layers.stop)
             experts += chosen
             if hidden_states is not None:
-                hidden_states.append(x)
-        selected = self.programs.select(x, inputs.logits_indices)
+                hidden_states.append(carry.hidden)
+        selected = self.programs.select(carry.hidden, inputs.logits_indices)
         self.block_tables.give_back(tables)
-        return PassOutput(x, selected, experts, taps)
+        return PassOutput(carry.hidden, selected, experts, taps)
 
     def logits(
         self, outputs: Sequence[PassOutput], indices: Sequence[int]

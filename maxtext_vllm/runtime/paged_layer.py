@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,10 +13,17 @@ from jaxtyping import Array, Float
 
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages, PagedAttention, quarantine
-from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights, PagedRecurrence
-from maxtext_vllm.backends.xla.experts import ExpertShard, Routed, Routing
+from maxtext_vllm.backends.recurrence import (
+    DeltaProjections,
+    DeltaWeights,
+    PagedRecurrence,
+    StatePages,
+)
+from maxtext_vllm.backends.sparse import SparsePages
+from maxtext_vllm.backends.xla.experts import ExpertShard, Routed, Routing, route
 from maxtext_vllm.backends.xla.heads import Heads, positioned
 from maxtext_vllm.backends.xla.latent import LatentHeads
+from maxtext_vllm.backends.xla.recurrence import earlier_inputs
 from maxtext_vllm.lora.method import LORA, stack_specs, with_adapters
 from maxtext_vllm.mesh_axes import DATA, EXPERT
 from maxtext_vllm.model.architecture import (
@@ -25,15 +32,17 @@ from maxtext_vllm.model.architecture import (
     LayerConfig,
     MoeConfig,
     Norm,
+    Streams,
 )
 from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.model.blocks import make_block
 from maxtext_vllm.model.blocks.block import Carry
 from maxtext_vllm.model.layers.linear import Dense
 from maxtext_vllm.model.layers.parameters import fill
-from maxtext_vllm.runtime.attention_groups import attend_in_groups
+from maxtext_vllm.runtime.attention_groups import GroupView
 from maxtext_vllm.runtime.kv_cache.cache_layout import view_for_layer, write_back
-from maxtext_vllm.runtime.sharding_plan import ShardingPlan
+from maxtext_vllm.runtime.paged_past import PagedPast
+from maxtext_vllm.runtime.sharding_plan import WIDE, ShardingPlan
 from maxtext_vllm.runtime.weights.serving_weights import Weights
 from maxtext_vllm.runtime.weights.weight_preparer import ServingWeight, serving_specs
 
@@ -54,6 +63,10 @@ class PagedContext:
     @property
     def positions(self) -> Array:
         return self._local(self.batch.positions)
+
+    @property
+    def token_ids(self) -> Array:
+        return self._local(self.batch.token_ids)
 
     @property
     def num_tokens(self) -> Array:
@@ -100,12 +113,11 @@ class PagedContext:
             k, v = quarantine(config, k, v)
         q, k, v = self._all_tokens((q, k, v))
         pages = view_for_layer(cache, self.kernel.page(config, self.dtype))
-        kernel = self.kernel
-        if self.batch.grouped:
-            kernel = functools.partial(attend_in_groups, self.kernel, self.plan)
         batch = self.batch if config.two_way else self.batch._replace(last_visible=None)
-        output, pages = kernel(config, q, k, v, sinks, pages, batch)
-        return self._local(output), write_back(cache, pages)
+        view = GroupView(self.plan, batch, len(pages.keys))
+        config, q, sinks = view.queries(config, q, sinks)
+        output, pages = self.kernel(config, q, *view.own((k, v)), sinks, pages, view.batch)
+        return self._local(view.outputs(output)), write_back(cache, pages)
 
     def attend_latent(
         self, config: AttentionConfig, heads: LatentHeads, up: Dense, cache: KVPages | None
@@ -121,6 +133,32 @@ class PagedContext:
         output, cache = self.attend(config, q, heads.key, None, None, cache)
         return heads.expanded_output(kernel, output), cache
 
+    def past(self, config: AttentionConfig, cache: KVPages | None) -> PagedPast:
+        assert cache is not None
+        view = GroupView(self.plan, self.batch, len(cache.keys))
+        moves = self._all_tokens, self._local
+        return PagedPast(config, self.kernel, cache, self.backend, view, self.positions, *moves)
+
+    def earlier(
+        self, name: str, x: Array, ages: Sequence[int], cache: KVPages | None
+    ) -> tuple[list[Array], KVPages]:
+        assert cache is not None
+        kept, pages = cache.history[name], StatePages.of(self.batch, self.kernel.page_size)
+        recent = jax.lax.bitcast_convert_type(kept[pages.source], x.dtype)
+        recent = jnp.where(pages.continues[:, None, None], recent, 0)
+        rows, last = earlier_inputs(self._all_tokens(x), recent, self.batch, ages)
+        targets = kept.at[jnp.where(pages.used, pages.target, len(kept))]
+        kept = targets.set(jax.lax.bitcast_convert_type(last, kept.dtype), mode="drop")
+        return list(map(self._local, rows)), cache._replace(history=cache.history | {name: kept})
+
+    def lookup(self, table: Array, ids: Array) -> Array:
+        rank = jax.lax.axis_index(WIDE) if self.plan.size(*WIDE) > 1 else 0
+        own = ids - rank * len(table)
+        return jnp.where(((own >= 0) & (own < len(table)))[..., None], table[own], 0)
+
+    def sinkhorn(self, streams: Streams, logits: Array) -> Array:
+        return self.backend.sinkhorn(streams, logits)
+
     def recur(
         self,
         config: DeltaNetConfig,
@@ -128,12 +166,18 @@ class PagedContext:
         weights: DeltaWeights,
         cache: KVPages | None,
     ) -> tuple[Array, KVPages]:
-        projections = self._all_tokens(projections)
-        output, written = self.kernel(config, projections, weights, cache, self.batch)
-        return self._local(output), written
+        assert cache is not None
+        projections, states = self._all_tokens(projections), cache._replace(history=None)
+        output, written = self.kernel(config, projections, weights, states, self.batch)
+        return self._local(output), written._replace(history=cache.history)
 
-    def route(self, config: MoeConfig, logits: Array, bias: Array | None) -> Routing:
-        routing = self.backend.route(config, logits, bias)
+    def route(
+        self, config: MoeConfig, logits: Array, bias: Array | None, given: Array | None = None
+    ) -> Routing:
+        if given is None:
+            routing = self.backend.route(config, logits, bias)
+        else:
+            routing = route(config, logits, bias, lambda _: given)
         self.routed.append(routing.experts)
         return routing
 
@@ -191,7 +235,7 @@ def _scratch_pages(context: PagedContext, layer: LayerConfig) -> KVPages:
 def paged_layer(
     layer: LayerConfig,
     backend: Backend,
-    kernel: PagedAttention | PagedRecurrence,
+    kernel: PagedAttention | PagedRecurrence | SparsePages,
     plan: ShardingPlan,
     cache_spec: PartitionSpec,
     returns_experts: bool = False,

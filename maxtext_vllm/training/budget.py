@@ -69,7 +69,9 @@ class Budget:
     @functools.cached_property
     def _input_bytes(self) -> int:
         """Returns a token's bytes in the inputs of all layers."""
-        inputs = sum(layer.embed_dim + 2 * layer.input_width for layer in self.parts.config.layers)
+        inputs = sum(
+            layer.hidden_width + 2 * layer.input_width for layer in self.parts.config.layers
+        )
         return (inputs + 3 * self.image_width) * self.parts.dtype.itemsize
 
     @functools.cached_property

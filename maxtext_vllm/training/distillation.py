@@ -85,7 +85,7 @@ class Teacher:
 
 
 def _logits(ends: Transformer, hidden: Array) -> Array:
-    return jnp.maximum(ends.logits(ends.decoder.decoder_norm(hidden)), _LEAST_LOGIT)
+    return jnp.maximum(ends.logits(ends.decoder.final_norm(hidden)), _LEAST_LOGIT)
 
 
 def losses(

@@ -75,7 +75,7 @@ class _Tiles:
         frozen = self.cut(tile, self._arrays.frozen, self._arrays.frozen)
 
         def logits(ends: Transformer) -> Array:
-            return ends.logits(ends.decoder.decoder_norm(hidden), first_id=self._first(tile))
+            return ends.logits(ends.decoder.final_norm(hidden), first_id=self._first(tile))
 
         return self._stage.structure.call(logits, Arrays(trained, frozen))
 

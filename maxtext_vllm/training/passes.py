@@ -94,17 +94,19 @@ class Pass:
         config = self.parts.config
         given = (inputs.tokens, inputs.images), inputs.batch
         embedded, batch = self._put(given, self.placement.of_pack)
+        if config.reads_token_ids:
+            batch = batch._replace(token_ids=embedded[0])
         contexts = [DenseContext(batch, self.parts.backend)] * len(config.layers)
         if inputs.experts is not None:
             by_layer = np.split(inputs.experts, len(config.layers), axis=2)
             forced = self._put(by_layer, self.placement.of_pack)
             contexts = [DenseContext(batch, self.parts.backend, each) for each in forced]
         ends = self.parts.by_name[ENDS].arrays
-        x, layer_inputs = self.programs(stages.embed, (self.stage(ENDS),), ends, *embedded)
+        carry, layer_inputs = self.programs(stages.embed, (self.stage(ENDS),), ends, *embedded)
         layers = [functools.partial(self._layer, index, tape) for index in range(len(contexts))]
         caches: list[KVPages | None] = [None] * len(layers)
         owners = config.cache_owners
-        hidden = apply_layers(layers, Carry(x), caches, owners, contexts, layer_inputs)[0].hidden
+        hidden = apply_layers(layers, carry, caches, owners, contexts, layer_inputs)[0].hidden
         if tape is not None:
             tape.inputs, tape.hidden = embedded, shape_of(hidden)
         return hidden
@@ -168,9 +170,11 @@ class Pass:
         accumulate = functools.partial(self._accumulate, gradients)
         caches: dict[int, KVPages | None] = {}
         layer_inputs = []
+        selection = self.zeros(tape.layers[-1].arguments[1][0].selection)
         for index, owner in reversed(list(enumerate(config.cache_owners))):
             layer = tape.layers.pop()
-            later = Carry(hidden), caches[owner] if owner in caches else self.zeros(layer.cache)
+            cache = caches[owner] if owner in caches else self.zeros(layer.cache)
+            later = Carry(hidden, selection=selection), cache
             operands = layer.arguments, layer.residuals, later
             earlier, caches[owner] = accumulate(
                 stages.layer_backward, config.blocks[index], index, *operands

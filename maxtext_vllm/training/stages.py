@@ -79,16 +79,17 @@ class ImageRows:
 
 def embed(
     stage: Stage, arrays: Arrays, tokens: Array, images: ImageRows | None
-) -> tuple[Array, list[Any]]:
-    """Returns the embeddings, and the layers' own inputs."""
+) -> tuple[Carry, list[Any]]:
+    """Returns the first layer's input, and the layers' own inputs."""
 
-    def both(ends: Transformer) -> tuple[Array, list[Any]]:
+    def both(ends: Transformer) -> tuple[Carry, list[Any]]:
         x = ends.token_embedder(tokens, ends.dtype)
         if images is None:
-            return x, ends.layer_inputs(tokens, x)
+            return Carry.first(ends.config.vocab, x), ends.layer_inputs(tokens, x)
         depth = len(ends.config.layers)
         x, features = merged(images.config, x, images.rows, images.is_given, depth)
-        return x, features or ends.layer_inputs(tokens, x, images.is_given)
+        layer_inputs = features or ends.layer_inputs(tokens, x, images.is_given)
+        return Carry.first(ends.config.vocab, x), layer_inputs
 
     return stage.placement.pack(stage.structure.call(both, arrays))
 
@@ -101,8 +102,8 @@ def embed_backward(
     cotangents: Any,
 ) -> tuple[list[Array], None]:
     def run(trained: list[Array]) -> tuple[Array, list[Array]]:
-        x, layer_inputs = embed(stage, Arrays(trained, arrays.frozen), *inputs)
-        return x, [each for each in layer_inputs if each is not None]
+        carry, layer_inputs = embed(stage, Arrays(trained, arrays.frozen), *inputs)
+        return carry.hidden, [each for each in layer_inputs if each is not None]
 
     _, pull_back = jax.vjp(run, arrays.trained)
     return stage.add(gradients, *pull_back(cotangents)), None

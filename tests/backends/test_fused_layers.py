@@ -127,6 +127,7 @@ ROUTERS = {
     "unnormalized": moe(60, 3, normalize=False, scale=2.5, bias=True),
     "groups": moe(30, 4, normalize=False, groups=6, topk_group=2),
     "sigmoid in groups": moe(24, 5, scoring="sigmoid", groups=4, topk_group=3, scale=2.5),
+    "square roots": moe(12, 3, scoring="sqrtsoftplus", scale=1.5),
     "one": moe(16, 1, scoring="sigmoid", normalize=False, apply_router_weight_on_input=True),
 }
 
@@ -156,6 +157,7 @@ def test_routing_with_ties_and_bad_numbers(name, seed):
 
 MIXTURES = {
     "silu": (moe(), None),
+    "clamped, unshifted": (moe(activation=ClampedSwiglu(1.0, 1.0, shift=0.0)), None),
     "clamped": (moe(top_k=3, activation=ClampedSwiglu(1.7, 1.0), bias=True), Layout("fp4", 8, F32)),
     "gelu": (moe(activation="gelu"), Layout("int4", 40, F32, has_zeros=True)),
     "tanh": (moe(top_k=1, activation="gelu_tanh", apply_router_weight_on_input=True), None),

@@ -39,6 +39,12 @@ def delta_net(key_heads, value_heads, key_dim, value_dim, conv_width):
 
 EVEN = delta_net(2, 4, 16, 32, 4)
 ODD = delta_net(1, 3, 10, 21, 2)
+CONFIGS = {
+    "even": EVEN,
+    "odd": ODD,
+    "by row": DeltaNetConfig(3, 3, 12, 12, 4, decays_by_row=True),
+    "floored": DeltaNetConfig(1, 2, 16, 20, 3, decays_by_row=True, decay_floor=-5.0),
+}
 
 
 def by_definition(config, inputs, weights):
@@ -46,7 +52,7 @@ def by_definition(config, inputs, weights):
     qkvz, ba = (x.astype(float).reshape(len(x), config.key_heads, -1) for x in inputs)
     ends = np.cumsum([config.key_dim, config.key_dim, config.group * config.value_dim])
     qkv = np.hstack([x.reshape(len(x), -1) for x in np.split(qkvz, ends, axis=2)[:3]])
-    beta_logits, step_logits = (x.reshape(len(x), -1) for x in np.split(ba, 2, axis=2))
+    beta_logits, step_logits = (x.reshape(len(x), -1) for x in np.split(ba, [config.group], axis=2))
     before = np.pad(qkv, ((config.conv_width - 1, 0), (0, 0)))
     mixed = sum(tap * before[i : i + len(qkv)] for i, tap in enumerate(weights.taps))
     mixed /= 1 + np.exp(-mixed)
@@ -56,11 +62,15 @@ def by_definition(config, inputs, weights):
     q, k = (x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
     v = v.reshape(len(v), config.value_heads, -1)
     beta = 1 / (1 + np.exp(-beta_logits))
-    decay = np.exp(-np.exp(weights.log_rates) * np.logaddexp(0, step_logits + weights.step_bias))
+    steps = (step_logits + weights.step_bias).reshape(*beta.shape, -1)
+    rates = np.exp(weights.log_rates)[:, None]
+    decay = np.exp(-rates * np.logaddexp(0, steps))
+    if config.decay_floor:
+        decay = np.exp(config.decay_floor / (1 + np.exp(-rates * steps)))
     state = np.zeros((config.value_heads, config.key_dim, config.value_dim))
     outputs = []
     for t in range(len(qkv)):
-        state *= decay[t, :, None, None]
+        state *= decay[t, :, :, None]
         error = v[t] - np.einsum("hk,hkv->hv", k[t], state)
         state += np.einsum("h,hk,hv->hkv", beta[t], k[t], error)
         outputs.append(np.einsum("hk,hkv->hv", q[t], state) * config.key_dim**-0.5)
@@ -72,7 +82,7 @@ def compiled(kernel, config):
     return jax.jit(functools.partial(kernel, config))
 
 
-@pytest.mark.parametrize("config", [EVEN, ODD], ids=["even", "odd"])
+@pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 @pytest.mark.parametrize(
     "kernel",
     [CpuRecurrence(PAGE), XlaRecurrence(PAGE), GpuRecurrence(PAGE, gpu())],
@@ -92,9 +102,11 @@ def test_two_steps_over_a_pool_of_nans_equal_the_definition(kernel, config, chun
     def normal(*shape):
         return rng.normal(size=shape).astype(np.float32)
 
-    heads = config.value_heads
-    weights = DeltaWeights(normal(config.conv_width, config.channels), normal(heads), normal(heads))
-    columns = config.channels + heads * config.value_dim, 2 * heads
+    heads, decays = config.value_heads, config.value_heads * config.decays
+    weights = DeltaWeights(
+        normal(config.conv_width, config.channels), normal(heads), normal(decays)
+    )
+    columns = config.channels + heads * config.value_dim, heads + decays
     whole = [[normal(sum(c), n) for n in columns] for c in chunks]
     tables = rng.permutation(SEQUENCES * WIDTH).reshape(SEQUENCES, WIDTH)
     pool = jax.tree.map(

@@ -1,4 +1,4 @@
-"""Envy, `qwen3-custom` and the `m3` Granite, against checkpoints and logits that MaxText wrote."""
+"""Presets whose checkpoints MaxText wrote from random weights, against its logits for those."""
 
 import json
 import shlex
@@ -20,7 +20,18 @@ from tests.helpers.models import TOKENS, assert_close, slow_unless
 from tests.helpers.runners import in_two_chunks, runner_for
 from tests.helpers.served_logits import RAW, as_array, served_logits
 
-ENVY, CUSTOM, GRANITE = NAMES = "envy-test", "qwen3-custom-30b-a3b", "granite-3.0-1b-a400m"
+ENVY, CUSTOM, GRANITE = OWN = "envy-test", "qwen3-custom-30b-a3b", "granite-3.0-1b-a400m"
+GLM_FLASH, QWEN_FLASH = "glm5.3-flash", "qwen3.8-flash-next-mini"
+# What else the run set, that shapes do not show.
+SPARSE = {
+    "deepseek3.2-671b": "indexer_topk=8",
+    "glm5.1-744b": "indexer_topk=8",
+    "glm5.2-744b": "indexer_topk=8 index_share_pattern=FFSSFS",
+    "hy4-preview": "indexer_topk=8 mlp_activations_limit=1.0",
+    "deepseek4-284b": "indexer_topk=3 mlp_activations_limit=1.0 qk_rope_head_dim=4 "
+    "sliding_window_size=6",
+}
+NAMES = *OWN, *SPARSE, GLM_FLASH, QWEN_FLASH
 GRANITE_CONFIG = {
     "architectures": ["GraniteMoeForCausalLM"],
     "model_type": "granitemoe",
@@ -38,9 +49,65 @@ GRANITE_CONFIG = {
     "tie_word_embeddings": True,
     "vocab_size": 256,
 }
+FLASH_SIZES = {
+    "hidden_size": 24,
+    "moe_intermediate_size": 12,
+    "num_attention_heads": 4,
+    "num_experts_per_tok": 2,
+    "vocab_size": 256,
+}
+M3_CONFIGS = {
+    GRANITE: GRANITE_CONFIG,
+    GLM_FLASH: FLASH_SIZES
+    | {
+        "model_type": "glm5_next_text",
+        "index_head_dim": 8,
+        "index_kpool": 4,
+        "index_n_heads": 16,
+        "index_topk": 8,
+        "intermediate_size": 20,
+        "kv_lora_rank": 12,
+        "linear_attn_config": {"head_dim": 8, "num_heads": 2},
+        "mlp_layer_types": ["dense"] + ["sparse"] * 9,
+        "n_routed_experts": 4,
+        "num_hidden_layers": 10,
+        "q_lora_rank": 16,
+        "qk_nope_head_dim": 6,
+        "swiglu_limit": 1.0,
+        "v_head_dim": 10,
+    },
+    QWEN_FLASH: FLASH_SIZES
+    | {
+        "model_type": "qwen4_exp_text",
+        "eos_token_id": 3,
+        "hc_lowrank": 6,
+        "head_dim": 24,
+        "heads_per_ngram": 2,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 4,
+        "indexer_head_dim": 8,
+        "indexer_kv_heads": 1,
+        "indexer_n_heads": 16,
+        "linear_key_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_value_head_dim": 8,
+        "make_ngram_vocab_size_divisible_by": 4,
+        "ngram_vocab_size_base": 50,
+        "num_experts": 4,
+        "num_hidden_layers": 8,
+        "num_key_value_heads": 2,
+        "output_gate_type": "sigmoid",
+        "partial_rotary_factor": 0.25,
+        "ple_embed_dim": 16,
+        "ple_layer_ids": [2],
+        "rope_theta": 1e7,
+        "shared_expert_intermediate_size": 12,
+    },
+}
 
 
-def presets(*quick, names=NAMES):
+def presets(*quick, names=OWN):
     return pytest.mark.parametrize("name", [slow_unless(name in quick, name) for name in names])
 
 
@@ -52,10 +119,10 @@ def run(*arguments):
 def folder(name, tmp_path):
     """The checkpoint with a config.json, which for a model that has none `inspect` writes."""
     folder = shutil.copytree(models.DATA / "own" / name, tmp_path / name)
-    if name == GRANITE:
-        (folder / "config.json").write_text(json.dumps(GRANITE_CONFIG))
+    if name in M3_CONFIGS:
+        (folder / "config.json").write_text(json.dumps(M3_CONFIGS[name]))
     else:
-        settings = f"model_name={name}", "num_experts_per_tok=2"
+        settings = f"model_name={name}", "num_experts_per_tok=2", *SPARSE.get(name, "").split()
         run("inspect", folder, "--write-config", folder, *settings)
     return folder
 
@@ -65,7 +132,7 @@ def expected(folder):
     return np.load(folder / "logits.npy")
 
 
-@presets(*NAMES)
+@presets(*OWN, "glm5.2-744b", names=NAMES)
 def test_a_checkpoint_gives_maxtexts_logits(name, folder, expected):
     assert_close(load_model(folder, model_name=name, dtype="float32")(TOKENS)[0], expected)
 
@@ -96,6 +163,17 @@ def test_convert_restores_maxtexts_tree(folder, tmp_path, capsys):
     assert open_checkpoint(tmp_path / "back").shapes == open_checkpoint(folder).shapes
     first, second = (load_model(each, dtype="float32") for each in (folder, tmp_path / "back"))
     assert_close(second(TOKENS), first(TOKENS))
+
+
+@presets(names=("glm5.2-744b", "hy4-preview", "deepseek4-284b", QWEN_FLASH))
+def test_the_export_gives_maxtexts_logits_in_transformers(name, folder, expected, tmp_path):
+    """DeepSeek V4's has learned scales that transformers lacks, and GLM 5's another epsilon."""
+    run("convert", folder, tmp_path / "exported")
+    assert_close(models.reference_logits(tmp_path / "exported")[0], expected)
+    if name in SPARSE:
+        run("convert", tmp_path / "exported", tmp_path / "back")
+        assert open_checkpoint(tmp_path / "back").shapes == open_checkpoint(folder).shapes
+        assert_close(load_model(tmp_path / "back", dtype="float32")(TOKENS)[0], expected)
 
 
 @presets(names=(ENVY, CUSTOM))

@@ -10,10 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from maxtext_vllm.backends.gpu.backend import GpuBackend
+from maxtext_vllm.backends.paged import stored_dtype, token_shape
 from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights
+from maxtext_vllm.backends.sparse import Region
 from maxtext_vllm.backends.xla.experts import ExpertShard, ExpertWeights, Routed
 from maxtext_vllm.backends.xla.heads import Heads
 from maxtext_vllm.backends.xla.latent import LatentHeads
+from maxtext_vllm.backends.xla.sparse_attention import IndexQueries
 from maxtext_vllm.lora.method import LoraStacks
 from maxtext_vllm.model import architecture as arch
 from maxtext_vllm.model.batch import DenseBatch, ForwardBatch, PrefixTrees
@@ -133,11 +136,46 @@ def heads(backend):
     )
 
 
-def recurrence(backend, dtype):
-    config = arch.DeltaNetConfig(16, 32, 128, 128, 4)
+SPARSE = {
+    "DeepSeek V3.2": ATTENTIONS["DeepSeek"],
+    "GLM 5.3": attention(8, 8, 256, latent=arch.Latent(1536, 512, 0, 256, NORM)),
+    "DeepSeek V4": attention(
+        64, 1, 512, sinks=True, compressed=arch.Compressed(1024, 8, 1024, 128)
+    ),
+    "Qwen 3.8": attention(24, 2, 256),
+}
+
+
+def sparse_attention(backend, name, dtype=BF16):
+    config = SPARSE[name]
+    sinks = array(F32, config.heads) if config.sinks else None
+    for tokens in 8, 1024:
+        q = array(dtype, tokens, config.heads, token_shape(config)[2])
+        operands = q, array(stored_dtype(dtype), 9999, 64), integers(tokens, 2048), sinks
+        yield functools.partial(backend.sparse_attention, config), *operands
+
+
+def indexer(backend, heads, stride, dtype=BF16):
+    region = Region(144, 128, 2, stride, 16, 16, 176)
+
+    def choose(queries, lines, batch):
+        return backend.top_keys(2048 // stride, queries, lines, region, batch)
+
+    queries = IndexQueries(array(dtype, 128, heads, 128), array(F32, 128, heads))
+    yield choose, queries, array(stored_dtype(dtype), 9999, 64), batch(128)
+
+
+def sinkhorn(backend):
+    streams = arch.Streams(4, "sinkhorn", 1e-6, 20)
+    yield functools.partial(backend.sinkhorn, streams), array(F32, 8, 4, 4)
+
+
+def recurrence(backend, dtype, by_row=False):
+    config = arch.DeltaNetConfig(16, 32, 128, 128, 4, decays_by_row=by_row)
+    decays = 32 * config.decays
     kernel = backend.paged_recurrence(config, dtype, 16)
-    projections = DeltaProjections(array(dtype, 128, 12288), array(dtype, 128, 64))
-    weights = DeltaWeights(array(dtype, 4, 8192), array(F32, 32), array(F32, 32))
+    projections = DeltaProjections(array(dtype, 128, 12288), array(dtype, 128, 32 + decays))
+    weights = DeltaWeights(array(dtype, 4, 8192), array(F32, 32), array(F32, decays))
     yield (
         functools.partial(kernel, config),
         projections,
@@ -220,6 +258,12 @@ CASES = {
     "heads and norm": (heads,),
     "recurrence": (recurrence, BF16),
     "recurrence, float32": (recurrence, F32),
+    "recurrence, by row": (recurrence, BF16, True),
+    **{f"sparse attention, {name}": (sparse_attention, name) for name in SPARSE},
+    "sparse attention, float32": (sparse_attention, "DeepSeek V3.2", F32),
+    "indexer": (indexer, 64, 1),
+    "indexer, pooled": (indexer, 4, 4, F32),
+    "sinkhorn": (sinkhorn,),
     **{f"trees, {name}": (trees, name) for name in ("Llama", "Gemma 2", "DeepSeek")},
     "trees, float32": (trees, "SmolLM2", F32),
     "routing": (routing,),

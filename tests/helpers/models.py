@@ -122,6 +122,16 @@ def copy_of(name, folder, **changes):
     return folder
 
 
+_GLM_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2}
+_GLM_TOWER |= {"out_hidden_size": 48, "projection_intermediate_size": 8}
+
+
+def _loader(config):
+    return (
+        "AutoModelForMultimodalLM" if config.model_type == "glm5_next" else "AutoModelForCausalLM"
+    )
+
+
 def random_model(folder, model_type, **fields):
     """Writes a model through transformers, with every tensor large enough to matter."""
     import torch
@@ -137,12 +147,20 @@ def random_model(folder, model_type, **fields):
         "head_dim": 16,
     }
     values = {"model_type": model_type, **sizes, **fields}
+    if model_type == "glm5_next_text":  # Only the multimodal model has a head.
+        values = {"model_type": "glm5_next", "text_config": values, "vision_config": _GLM_TOWER}
     config = transformers.AutoConfig.for_model(**json.loads(json.dumps(values)))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = getattr(transformers, _loader(config)).from_config(config, dtype=torch.float32)
+    config = config.get_text_config()
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
-        if "norm" in name:
+        if name.endswith("tid2eid"):
+            scores = torch.rand((len(tensor), config.n_routed_experts), generator=generator)
+            tensor.copy_(scores.topk(tensor.shape[1]).indices)
+        elif not tensor.is_floating_point():
+            continue
+        elif "norm" in name:
             tensor.add_(0.3 * noise)  # To 1, or to 0 in a family that adds 1 itself.
         else:
             tensor.copy_(noise * 1.5 / tensor.shape[-1] ** 0.5)
@@ -158,10 +176,11 @@ def random_model(folder, model_type, **fields):
 
 
 @functools.cache
-def reference_model(folder, loader="AutoModelForCausalLM"):
+def reference_model(folder, loader=None):
     import torch
     import transformers
 
+    loader = loader or _loader(transformers.AutoConfig.from_pretrained(folder))
     model, report = getattr(transformers, loader).from_pretrained(
         folder,
         dtype=torch.float32,

@@ -23,7 +23,7 @@ from maxtext_vllm.source import model_shapes
 from maxtext_vllm.utils.versions import warn_if_untested
 from maxtext_vllm.weights.huggingface.tables import ExpertStack, Link, links
 from maxtext_vllm.weights.huggingface.tensor_files import CHECKSUM_PREFIX, INDEX, SINGLE, checksum
-from maxtext_vllm.weights.maxtext.stacking import SCAN_AXIS, stacks
+from maxtext_vllm.weights.maxtext.stacking import SCAN_AXIS, stacks, with_idle_indexers
 
 type Tensors = Iterable[tuple[str, np.ndarray]]
 
@@ -55,15 +55,20 @@ def write_maxtext(
 
     warn_if_untested("orbax-checkpoint")
     values = dict(tensors)
-    declared = weights(Transformer(config))
+    if scanned:
+        config = with_idle_indexers(config)
+    declared, shapes = weights(Transformer(config)), model_shapes(config)
     flat = {f"params/params/{path}": np.ascontiguousarray(x) for path, x in (tower or {}).items()}
     for name, stack in stacks(config, SCAN_AXIS if scanned else None).items():
-        layers = [values.pop(path) for path in stack.paths]
+        dtype = next((values[path].dtype for path in stack.paths if path in values), np.float32)
+        idle = np.broadcast_to(np.zeros((), dtype), shapes[stack.paths[0]])
+        layers = [values.pop(path, idle) for path in stack.paths]
         if len({layer.dtype for layer in layers}) > 1:
             layers = [layer.astype(np.float32) for layer in layers]
         array = layers[0] if stack.axis is None else np.stack(layers, stack.axis)
-        array = np.ascontiguousarray(array).reshape(stack.shape(model_shapes(config)))
-        collection = "MoEBiasVar" if isinstance(declared[stack.paths[0]], MoEBiasVar) else "params"
+        array = np.ascontiguousarray(array).reshape(stack.shape(shapes))
+        kind = type(declared[stack.paths[0]])
+        collection = kind.__name__ if issubclass(kind, MoEBiasVar) else "params"
         flat[f"params/{collection}/{name}"] = array
     tree = {"step": 0, "opt_state": {}, **traverse_util.unflatten_dict(flat, sep="/")}
     chunks = traverse_util.unflatten_dict(
@@ -123,13 +128,16 @@ def their_tensors(
 ) -> Tensors:
     """Yields a decoder's tensors as transformers stores them, alone or beside such a `tower`."""
     table = links(config, model_shapes(config))
+    gains: dict[str, Any] = dict.fromkeys(x.name for x in table.values() if x.form is Form.GAINS)
 
     def placed() -> Iterator[tuple[Link | ExpertStack, np.ndarray]]:
         for path, weight in tensors:
             link = table[path]
             stack = ExpertStack.of(config, path, link)
-            if link.form is not Form.EXPERTS:
-                yield link, weight
+            if link.form is Form.GAINS:
+                gains[link.name] = weight
+            elif link.form is not Form.EXPERTS:
+                yield link, weight.astype(np.int64) if link.form is Form.INTEGERS else weight
             elif tower and tower.turns_experts:  # It reads a square as if it were not turned.
                 yield (
                     dataclasses.replace(stack, inputs_first=len(set(stack.their_shape[1:])) > 1),
@@ -138,8 +146,17 @@ def their_tensors(
             else:
                 yield stack if family_of(config).stacked_experts else link, weight
 
+    ungained = {}
     for name, tensor in assembled(placed()):
-        yield tower.decoder_name(name) if tower else name, tensor
+        if name in gains:
+            ungained[name] = tensor
+        else:
+            yield tower.decoder_name(name) if tower else name, tensor
+    yield from (
+        (name, tensor * gains[name].astype(np.float32)) for name, tensor in ungained.items()
+    )
+    for name, numbers in family_of(config).constant_tensors(config).items():
+        yield name, np.array(numbers, np.int64)
 
 
 def assembled(weights: Iterable[tuple[Link | ExpertStack, np.ndarray]]) -> Tensors:

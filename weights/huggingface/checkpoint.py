@@ -22,7 +22,7 @@ from maxtext_vllm.utils.lazy_tensor import Box, LazyExperts, LazyTensor, box_sha
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface.quantized import QuantizedTensor, with_quantized
 from maxtext_vllm.weights.huggingface.tables import ExpertStack, Link, links
-from maxtext_vllm.weights.huggingface.tensor_files import Stored, list_tensors
+from maxtext_vllm.weights.huggingface.tensor_files import Stored, list_tensors, with_shards_joined
 from maxtext_vllm.weights.matching import require_match, with_own_head
 
 _HEAD = "lm_head.weight"
@@ -49,8 +49,13 @@ class LinkedTensors:
             if self._is_idle_bias(name):
                 del self._stored[name]
         require_match({name: s.shape for name, s in self._stored.items()}, expected, files)
+        integers = {link.name for link in self._links.values() if link.form is Form.INTEGERS}
         for name, stored in self._stored.items():
-            if "float" not in stored.dtype and not isinstance(stored, QuantizedTensor):
+            if (
+                "float" not in stored.dtype
+                and name not in integers
+                and not isinstance(stored, QuantizedTensor)
+            ):
                 raise WeightsError(
                     f"{name} in {files} is {stored.dtype}, in no quantized format that is read. "
                     "Use the model's bfloat16 or float32 checkpoint."
@@ -94,7 +99,7 @@ class LinkedTensors:
     def _boxes(self, path: str, link: Link, boxes: Sequence[Box]) -> list[np.ndarray]:
         if stack := self._stack_of(path, link):
             tensor = stack.view(self._stored[stack.name].lazily())
-        elif link.columns:
+        elif link.columns or link.form in (Form.GAINS, Form.INTEGERS):
             tensor = self._read(path, link)
         else:
             tensor = link.view(self._stored[link.name].lazily())
@@ -158,6 +163,10 @@ class LinkedTensors:
         if link.columns:
             rows = np.concatenate([self._stored[name].read() for name in link.names])
             return link.view(rows[np.argsort(np.concatenate(link.columns))])
+        if link.form is Form.GAINS:
+            return np.ones(link.shape, np.float32)
+        if link.form is Form.INTEGERS:
+            return self._stored[link.name].read().astype(np.float32)
         if link.form is not Form.EXPERTS:
             return link.view(self._stored[link.name].read())
         experts = np.empty((len(link.names), *link.their_shape), self._experts_dtype(link))
@@ -222,6 +231,13 @@ def _decoder_tensors(config: ModelConfig, tensors: dict[str, Stored]) -> dict[st
     named = {usual_name(config, name): stored for name, stored in tensors.items()}
     if len(named) < len(tensors):
         raise WeightsError("The files hold one tensor under two names. Save the model again.")
+    named = with_shards_joined(named)
+    for name, expected in family_of(config).constant_tensors(config).items():
+        if name in named and named.pop(name).read().tolist() != expected:
+            raise WeightsError(
+                f"{name} is not what config.json gives. Use the config.json that was saved with "
+                "these weights."
+            )
     unread = [r".*\.rotary_emb\.inv_freq", *family_of(config).unread_tensors(config, named)]
     return {name: each for name, each in named.items() if not re.fullmatch("|".join(unread), name)}
 
@@ -230,6 +246,8 @@ def usual_name(config: ModelConfig, name: str) -> str:
     name = re.sub(r"(language|text)_model\.", "", name.removeprefix("thinker."), count=1)
     for in_memory, in_files in family_of(config).renamed_tensors.items():
         name = name.replace(in_memory, in_files)
+    for published, usual in family_of(config).published_names.items():
+        name = re.sub(published, usual, name)
     bare = name.startswith(("embed_tokens", "layers.", "norm.", "per_layer_"))
     return f"model.{name}" if bare else name
 

@@ -49,6 +49,7 @@ class QuantizedTensor(Stored):
 
 
 def with_quantized(tensors: Tensors, scheme: Scheme | None) -> Tensors:
+    tensors = {_with_usual_scale(name, tensors): each for name, each in tensors.items()}
     left = dict(tensors)
     found = {}
     for name, stored in tensors.items():
@@ -68,6 +69,14 @@ def with_quantized(tensors: Tensors, scheme: Scheme | None) -> Tensors:
     if twice := left.keys() & found.keys():
         raise WeightsError(f"The files hold {min(twice)} both quantized and not. Save it again.")
     return left | found
+
+
+def _with_usual_scale(name: str, tensors: Tensors) -> str:
+    """Returns the usual name of a weight's scales, which DeepSeek V4's files call just `scale`."""
+    module, _, leaf = name.rpartition(".")
+    return (
+        f"{module}.weight_scale_inv" if leaf == "scale" and f"{module}.weight" in tensors else name
+    )
 
 
 def _needed(scheme: Scheme | None, name: str) -> Scheme:
@@ -167,7 +176,7 @@ def _unpacked(name: str, tensors: Tensors, scheme: Scheme) -> QuantizedTensor:
     weight = tensors.pop(name)
     code = _UNPACKED[weight.dtype]
     _require(len(weight.shape) >= 2, name, scheme)
-    if code == "fp4":
+    if code == "fp4" or (code, scheme.for_module(name).code) == ("int8", "fp4"):
         return _fp4(name, weight, tensors, scheme)
 
     def codes() -> np.ndarray:

@@ -66,15 +66,21 @@ class Link:
     def their_shapes(self) -> dict[str, tuple[int, ...]]:
         if columns := self.columns:
             return {n: (len(c), self.shape[0]) for n, c in zip(self.names, columns, strict=True)}
+        if self.form is Form.GAINS:
+            return {}
         return dict.fromkeys(self.names, self.their_shape)
 
     @property
     def their_shape(self) -> tuple[int, ...]:
         match self.form:
-            case Form.FLAT:
-                return (math.prod(self.shape),)
-            case Form.SAME:
+            case Form.FLAT | Form.RUN:
+                return (math.prod(self.shape) + sum(self.rows_around),)
+            case Form.SAME | Form.INTEGERS | Form.GAINS:
                 return self.shape
+            case Form.BY_HEAD:
+                return 1, 1, *self.shape, 1
+            case Form.GROUPS:
+                return self.shape[0] * self.shape[2], self.shape[1]
             case Form.REVERSED:
                 return self.shape[::-1]
             case Form.LINEAR | Form.ROWS | Form.QKV_AND_Z | Form.B_AND_A:
@@ -101,8 +107,12 @@ class Link:
         Reading the view loads a checkpoint and writing to it exports one, so the two agree.
         """
         match self.form:
-            case Form.FLAT | Form.SAME | Form.SCALAR:
+            case Form.FLAT | Form.SAME | Form.SCALAR | Form.BY_HEAD | Form.INTEGERS | Form.GAINS:
                 return tensor.reshape(self.shape, copy=False)
+            case Form.RUN:
+                return tensor[self.rows].reshape(self.shape, copy=False)
+            case Form.GROUPS:
+                return tensor.reshape(self.shape[0], -1, self.shape[1], copy=False).swapaxes(1, 2)
             case Form.LINEAR | Form.ROWS | Form.MERGING:
                 return tensor[self.rows].T.reshape(self.shape, copy=False)
             case Form.EXPERTS | Form.REVERSED | Form.QKV_AND_Z | Form.B_AND_A:
@@ -180,8 +190,8 @@ def links(config: ModelConfig, shapes: Mapping[str, tuple[int, ...]]) -> dict[st
 def _rows_around(table: Table, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, int]]:
     sharing: dict[str, dict[str, int]] = {}
     for path, (name, form) in table.items():
-        if form is Form.ROWS and path in shapes:
-            sharing.setdefault(name, {})[path] = math.prod(shapes[path][1:])
+        if form in (Form.ROWS, Form.RUN) and path in shapes:
+            sharing.setdefault(name, {})[path] = math.prod(shapes[path][form is Form.ROWS :])
     around: dict[str, tuple[int, int]] = {}
     for rows in sharing.values():
         counts = list(rows.values())

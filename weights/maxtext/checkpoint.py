@@ -43,7 +43,7 @@ class MaxTextWeights:
     ) -> None:
         self.path = str(checkpoint.path)
         self._checkpoint = checkpoint = m3.in_usual_layout(checkpoint, config)
-        _refuse_unservable(checkpoint)
+        refuse_unservable(checkpoint)
         if record := RunRecord.of(checkpoint):
             model_name = model_name or record.model_name
             settings = {**record.architecture, **settings}
@@ -82,7 +82,7 @@ class MaxTextWeights:
             for stored in reversed(stack.paths):
                 for path, tensor in fusion.split(stored, layers.pop(), shapes, self._settings):
                     yield path, sized(path, tensor, self.config.vocab.size)
-                del tensor
+                    del tensor
                 host.return_freed_memory()
 
 
@@ -120,7 +120,7 @@ def sized(path: str, tensor: Any, vocab_size: int) -> Any:
     return tensor[:, :vocab_size] if axis else tensor[:vocab_size]
 
 
-def _refuse_unservable(checkpoint: Checkpoint) -> None:
+def refuse_unservable(checkpoint: Checkpoint) -> None:
     for name, array in checkpoint.arrays.items():
         if "_lora_" in name:
             raise WeightsError(

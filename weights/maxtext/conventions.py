@@ -117,6 +117,7 @@ def _attention(
     settings: Mapping[str, Any],
 ) -> AttentionConfig:
     maxtext = family_of(config).maxtext
+    latent_norm = Norm(maxtext.latent_epsilon) if maxtext.latent_epsilon else layer.norm
     rope = attention.rope
     if not maxtext.own_rope:
         rope_type = maxtext.rope_type(name) or settings.get("rope_type")
@@ -125,7 +126,7 @@ def _attention(
         attention,
         rope=rope,
         query_scale=maxtext.query_scale(attention, layer.embed_dim, name),
-        latent=attention.latent and replace(attention.latent, norm=layer.norm),
+        latent=attention.latent and replace(attention.latent, norm=latent_norm),
     )
 
 
@@ -147,7 +148,7 @@ def departures(theirs: ModelConfig, maxtext: ModelConfig) -> list[str]:
             for field in dataclasses.fields(a):
                 if field.name not in foldable:
                     compare(f"{name}.{field.name}", getattr(a, field.name), getattr(b, field.name))
-        elif a != b:
+        elif a != b and not name.endswith("latent.norm.epsilon"):
             found[f"{name} is {a} in config.json and {b} in MaxText"] = None
 
     compare("output", theirs.vocab, maxtext.vocab)

@@ -96,7 +96,9 @@ def _layer_shapes(shapes: Shapes, scan_axis: int, suffix: str) -> LayerShapes:
     pipeline = Pipeline.of(shapes, scan_axis)
     for path, shape in shapes.items():
         match = _IN_LAYER.fullmatch(path)
-        if not match or not path.endswith(("kernel", "scale", "wi_0", "wi", "A_log")):
+        if not match or not path.endswith(
+            ("kernel", "scale", "wi_0", "wi", "A_log", "fn", "alpha")
+        ):
             continue
         stages = pipeline.stages if pipeline and FOLDER in path else ()
         count = math.prod(stages)

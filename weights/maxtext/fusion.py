@@ -53,7 +53,12 @@ def stored_shapes(shapes: Shapes, found: Shapes) -> Shapes:
 def split(
     path: str, tensor: Any, shapes: Shapes, settings: Mapping[str, Any]
 ) -> Iterator[tuple[str, Any]]:
-    """Splits one layer's stored NumPy, JAX or lazy array into the model's weights."""
+    """Splits one layer's stored NumPy, JAX or lazy array into the model's weights.
+
+    An idle indexer's, which the model lacks, gives none.
+    """
+    if parts(path)[0] not in shapes:
+        return
     if isinstance(tensor, LazyTensor):
         yield from _split_lazily(path, tensor, shapes, settings)
         return

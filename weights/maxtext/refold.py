@@ -15,11 +15,13 @@ class Fold(NamedTuple):
     """The change to a weight between two conventions: `weight * scale + shift`.
 
     `interleave` makes RoPE's pairs adjacent (True) or halves (False), or leaves them (None).
+    With `columns`, only the first so many of the last axis are scaled.
     """
 
     scale: float = 1.0
     shift: float = 0.0
     interleave: bool | None = None
+    columns: int | None = None
 
     def apply(self, weight: Any) -> Any:
         """Folds a NumPy or JAX array. A 16-bit weight is widened rather than rounded again."""
@@ -30,7 +32,9 @@ class Fold(NamedTuple):
             )
         if self.scale == 1 and not self.shift:
             return weight
-        folded = weight.astype(np.float32) * np.float32(self.scale) + np.float32(self.shift)
+        scaled = np.arange(weight.shape[-1]) < (self.columns or math.inf)
+        scale = np.where(scaled, self.scale, 1).astype(np.float32)
+        folded = weight.astype(np.float32) * scale + np.float32(self.shift)
         exact = not self.shift and math.log2(self.scale).is_integer() and weight.dtype != np.float16
         return folded.astype(weight.dtype) if exact else folded
 
@@ -45,7 +49,11 @@ def folds(old: ModelConfig, new: ModelConfig) -> dict[str, Fold]:
     for block, before, after in zip(old.blocks, old.layers, new.layers, strict=True):
         result |= {f"decoder/{block}/{path}": fold for path, fold in _layer(before, after).items()}
     shapes = model_shapes(old)
-    return {path: fold for path, fold in result.items() if fold != Fold() and path in shapes}
+    return {
+        path: fold
+        for path, fold in result.items()
+        if fold._replace(columns=None) != Fold() and path in shapes
+    }
 
 
 def _layer(old: LayerConfig, new: LayerConfig) -> dict[str, Fold]:
@@ -64,7 +72,13 @@ def _layer(old: LayerConfig, new: LayerConfig) -> dict[str, Fold]:
     norms = names.attention_norm, names.mlp_norm, names.attention_output_norm, names.mlp_output_norm
     # A norm after the projection would undo a scale put before it.
     query = Fold(1.0 if a.qk_norm else scale, interleave=order)
+    latent = {}
+    if a.latent and b.latent:  # A norm's epsilon counts as the square of its input does.
+        factor = math.sqrt(b.latent.norm.epsilon / a.latent.norm.epsilon)
+        latent[f"{names.attention}/wq_a/kernel"] = Fold(factor)
+        latent[f"{names.attention}/wkv_a/kernel"] = Fold(factor, columns=a.latent.kv_rank)
     return {
+        **latent,
         **{f"{name}/scale": norm() for name in norms if name},
         **{f"{names.attention}/query/{leaf}": query for leaf in ("kernel", "bias")},
         **{f"{names.attention}/key/{leaf}": Fold(interleave=order) for leaf in ("kernel", "bias")},

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import FAMILIES, family_of
 from maxtext_vllm.families.common.family import ScanFolders
-from maxtext_vllm.model.architecture import ModelConfig
+from maxtext_vllm.model.architecture import AttentionConfig, ModelConfig
 from maxtext_vllm.model.transformer import EMBEDDING, HEAD
 from maxtext_vllm.source import Shapes, model_shapes
 from maxtext_vllm.weights.matching import require_match
@@ -27,7 +27,7 @@ _STACK = re.compile(
     r"decoder/(\w*layers|scanned_blocks|layers_remainder|\w*layers_outside_pipeline)/"
 )
 _UNUSED = ("opt_state", "outer_opt_state", "optimizer", "step", "audio_encoder", "mtp_block")
-_ROUTER_BIASES = tuple(filter(None, (each.maxtext.router_bias for each in FAMILIES.values())))
+_ROUTER_BIASES = tuple(path for each in FAMILIES.values() for path in each.maxtext.router_bias)
 
 
 class Stack(NamedTuple):
@@ -69,7 +69,7 @@ def tree_path(keys: Sequence[str], *, of_tower: bool = False) -> str | None:
         return tree_path(keys[1:], of_tower=of_tower) if is_weight else None
     if keys[0] == "params" and len(keys) > 2 and keys[1] not in _ROOTS:
         keys = keys[2:]  # A training state's parameters, then a collection's name.
-    elif keys[0] in ("params", "model", "MoEBiasVar"):
+    elif keys[0] in ("params", "model", "MoEBiasVar", "Tid2EidVar"):
         keys = keys[1:]
     if keys and keys[0] == "base":
         keys = keys[1:]
@@ -85,9 +85,15 @@ def is_scanned(paths: Iterable[str]) -> bool:
 
 
 def is_router_bias(config: ModelConfig, path: str) -> bool:
-    """Returns whether this is a bias that only picks experts, which is no `Param` in MaxText."""
-    suffix = family_of(config).maxtext.router_bias
-    return suffix is not None and path.endswith(suffix)
+    """Returns whether this bias or table only picks experts, and so is no `Param` in MaxText."""
+    return path.endswith(family_of(config).maxtext.router_bias)
+
+
+def with_idle_indexers(config: ModelConfig) -> ModelConfig:
+    """Returns the model that a scan stores. Like layers have an indexer even if they borrow."""
+    if family_of(config).maxtext.scan_period:
+        return config
+    return config.with_attentions(AttentionConfig.with_own_indexer)
 
 
 def stacks(config: ModelConfig, axis: int | None, bias_axis: int = 0) -> dict[str, Stack]:
@@ -152,10 +158,19 @@ def _places(
                 place = _Place(f"{folder}_{position}", False)
             elif not period or pipeline:
                 place = _Place(folder, True)
+            elif maxtext.scan_prefix:
+                place = _place_after_prefix(index, count, period, maxtext.scan_prefix(config))
             else:
                 place = _place_in_blocks(index, count, period, maxtext.scan_folders)
             places[group, index] = place
     return places
+
+
+def _place_after_prefix(index: int, count: int, period: int, prefix: int) -> _Place:
+    block, position = divmod(index - prefix, period)
+    if 0 <= block < (count - prefix) // period:
+        return _Place(f"scanned_blocks/layers_{position}", True)
+    return _Place(f"layers_{index}", False)
 
 
 def _place_in_blocks(index: int, count: int, period: int, folders: ScanFolders | None) -> _Place:
@@ -185,6 +200,9 @@ def match_tree(
     MaxText stacks a router bias on axis 0, unless it is an ordinary parameter.
     """
     found = {name: shape for name, shape in found.items() if 0 not in shape}
+    idle = model_shapes(with_idle_indexers(config)).keys() - model_shapes(config).keys()
+    if is_scanned(found) or idle & found.keys():
+        config = with_idle_indexers(config)
     shapes = fusion.stored_shapes(model_shapes(config), found)
     for name, axis in VOCAB_AXES.items():
         if len(shape := found.get(name, ())) == 2 and shape[axis] >= (

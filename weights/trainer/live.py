@@ -147,6 +147,7 @@ class LiveWeights:
         )
         stored = (path for stack in self._stacks.values() for path in stack.paths)
         self.paths = {part for path in stored for part in fusion.parts(path)}
+        self.paths &= model_shapes(served).keys()
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         """Yields the weights on the trainer's devices, one stored array at a time."""

@@ -176,9 +176,10 @@ def _check_tpu_inference_runs(values: Mapping[str, Any]) -> None:
     """
     config = read_config(values)
     shapes = {(each.kv_heads, each.head_dim, each.shared_kv) for each in config.attentions}
+    is_sparse = any(each.is_sparse for each in config.attentions)
     if pooling_models.reward_architecture(values):
         kind = "reward"
-    elif config.delta_net or config.vocab.layer_inputs or len(shapes) > 1:
+    elif config.delta_net or config.vocab.layer_inputs or is_sparse or len(shapes) > 1:
         kind = config.family
     else:
         return

@@ -13,10 +13,10 @@ def media_limits(
     vllm_config: VllmConfig, config: ModelConfig, tower: TowerConfig | None
 ) -> MediaLimits | None:
     takes_embeddings = vllm_config.model_config.enable_prompt_embeds
-    if takes_embeddings and config.vocab.layer_inputs:
+    if takes_embeddings and (config.vocab.layer_inputs or config.reads_token_ids):
         raise ConfigError(
-            "Each layer of this model has an embedding of each token's id, which prompt "
-            "embeddings lack. Drop --enable-prompt-embeds."
+            "This model's layers read each token's id, which prompt embeddings lack. Drop "
+            "--enable-prompt-embeds."
         )
     if tower is None:
         return MediaLimits(MediaConfig(config.vocab.embed_dim)) if takes_embeddings else None

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from maxtext_vllm.backends.base import Backend
-from maxtext_vllm.backends.cpu import fused, library
+from maxtext_vllm.backends.cpu import fused, library, sparse_attention
 from maxtext_vllm.backends.cpu.attention import CpuAttention
 from maxtext_vllm.backends.cpu.linear import (
     PackedLinearMethod,
@@ -18,12 +18,14 @@ from maxtext_vllm.backends.cpu.linear import (
     PackedShortsMethod,
 )
 from maxtext_vllm.backends.cpu.lora import lora_matmul
-from maxtext_vllm.backends.cpu.matmul import INPUT_BLOCK, ROWS_IN_WORD
+from maxtext_vllm.backends.cpu.matmul import DTYPES, INPUT_BLOCK, ROWS_IN_WORD
 from maxtext_vllm.backends.cpu.recurrence import CpuRecurrence
 from maxtext_vllm.backends.cpu.tree_attention import CpuTreeAttention
 from maxtext_vllm.backends.paged import KVPages, PagedAttention
 from maxtext_vllm.backends.recurrence import PagedRecurrence
+from maxtext_vllm.backends.sparse import Lines, Region
 from maxtext_vllm.backends.xla.heads import Heads
+from maxtext_vllm.backends.xla.sparse_attention import IndexQueries
 from maxtext_vllm.lora.method import LoraStacks
 from maxtext_vllm.model.architecture import Activation, AttentionConfig, DeltaNetConfig, Norm
 from maxtext_vllm.model.batch import ForwardBatch
@@ -44,7 +46,7 @@ class CpuTrainingBackend(Backend):
 @dataclasses.dataclass(frozen=True)
 class CpuBackend(Backend):
     name = "CPU"
-    matmul_name = "the CPU kernel"
+    matmul_name = sparse_name = "the CPU kernel"
     fused_residual_tokens = 512
 
     def token_buckets(self, dtype: jnp.dtype) -> tuple[int, ...]:
@@ -121,6 +123,20 @@ class CpuBackend(Backend):
         if kernel.serves(config, dtype):
             return kernel
         return super().paged_attention(config, dtype, page_size, quantized)
+
+    def top_keys(
+        self, top_k: int, queries: IndexQueries, lines: Lines, region: Region, batch: ForwardBatch
+    ) -> Array:
+        choose = sparse_attention.top_keys if queries.q.dtype in DTYPES else super().top_keys
+        return choose(top_k, queries, lines, region, batch)
+
+    def sparse_attention(
+        self, config: AttentionConfig, q: Array, lines: Lines, addresses: Array, sinks: Array | None
+    ) -> Array:
+        attend = (
+            sparse_attention.sparse_attention if q.dtype in DTYPES else super().sparse_attention
+        )
+        return attend(config, q, lines, addresses, sinks)
 
     def paged_recurrence(
         self, config: DeltaNetConfig, dtype: jnp.dtype, page_size: int

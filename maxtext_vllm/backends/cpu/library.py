@@ -26,8 +26,8 @@ logger = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).parent / "csrc"
 _KERNELS = """
-    add_and_norm attention heads lora matmul recurrence reserve tree_attention
-    tree_attention_backward
+    add_and_norm attention heads lora matmul recurrence reserve sparse_attention top_keys
+    tree_attention tree_attention_backward
 """.split()
 
 

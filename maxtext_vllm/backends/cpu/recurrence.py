@@ -54,7 +54,7 @@ class CpuRecurrence:
     ) -> tuple[Array, KVPages]:
         inputs = projections.inputs(config)
         pages = StatePages.of(batch, self.page_size)
-        beta, log_decay = gates(inputs, weights)
+        beta, log_decay = gates(config, inputs, weights)
         has_values = cache.values is not None
         spans = cache.keys, cache.values if has_values else jnp.zeros(0)
         shape = len(beta), config.value_heads, config.value_dim

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxtext_vllm.backends import fused_checks, self_check
+from maxtext_vllm.backends import fused_checks, self_check, sparse_checks
 from maxtext_vllm.backends.base import GPU_SETTING, Backend
 from maxtext_vllm.backends.flash import attend_with
 from maxtext_vllm.backends.gpu import experts, products, terms, trials
@@ -22,14 +22,19 @@ from maxtext_vllm.backends.gpu.kernels.codes import TiledMatrix
 from maxtext_vllm.backends.gpu.kernels.norm import add_and_norm
 from maxtext_vllm.backends.gpu.kernels.product import Rows
 from maxtext_vllm.backends.gpu.kernels.recurrence import GpuRecurrence
+from maxtext_vllm.backends.gpu.kernels.sinkhorn import sinkhorn
+from maxtext_vllm.backends.gpu.kernels.sparse_attention import sparse_attention
+from maxtext_vllm.backends.gpu.kernels.top_keys import top_keys
 from maxtext_vllm.backends.gpu.kernels.tree_attention import GpuTreeAttention
 from maxtext_vllm.backends.gpu.latent_prefill import TOKEN_MULTIPLE, latent_prefill
 from maxtext_vllm.backends.paged import KVPages, PagedAttention
 from maxtext_vllm.backends.recurrence import PagedRecurrence
 from maxtext_vllm.backends.self_check import Sample
+from maxtext_vllm.backends.sparse import Lines, Region
 from maxtext_vllm.backends.xla.experts import ExpertShard, ExpertWeights, Routed, Routing
 from maxtext_vllm.backends.xla.heads import Heads
 from maxtext_vllm.backends.xla.latent import LatentHeads, UpKernel
+from maxtext_vllm.backends.xla.sparse_attention import IndexQueries
 from maxtext_vllm.lora.method import LoraStacks
 from maxtext_vllm.model.architecture import (
     Activation,
@@ -38,6 +43,7 @@ from maxtext_vllm.model.architecture import (
     LayerConfig,
     MoeConfig,
     Norm,
+    Streams,
 )
 from maxtext_vllm.model.batch import DenseBatch, ForwardBatch
 from maxtext_vllm.quant.base import FloatLinearMethod, PreparingMethod, ServingMatrix
@@ -85,6 +91,7 @@ class GpuBackend(Backend):
 
     name = "GPU"
     matmul_name = "cuBLAS and this package's kernels"
+    sparse_name = "the Triton kernel"
     replays_graphs = True
     fused_residual_tokens = 256  # With more, cuBLAS saves a pass by adding as it multiplies.
 
@@ -223,6 +230,39 @@ class GpuBackend(Backend):
             lambda check: fused_checks.latent_prefill(check, config, kernel),
             lambda: latent_prefill(config, projected, up, kernel, cache, batch),
             lambda: None,
+        )
+
+    def top_keys(
+        self, top_k: int, queries: IndexQueries, lines: Lines, region: Region, batch: ForwardBatch
+    ) -> Array:
+        arguments = top_k, queries, lines, region, batch
+        return self._triton(
+            "the indexer",
+            queries.q.dtype,
+            lambda check: sparse_checks.top_keys(check, top_k, queries.q.shape[1], region),
+            functools.partial(top_keys, self.gpu, *arguments),
+            functools.partial(super().top_keys, *arguments),
+        )
+
+    def sparse_attention(
+        self, config: AttentionConfig, q: Array, lines: Lines, addresses: Array, sinks: Array | None
+    ) -> Array:
+        arguments = config, q, lines, addresses, sinks
+        return self._triton(
+            "sparse attention",
+            q.dtype,
+            lambda check: sparse_checks.sparse_attention(check, config),
+            functools.partial(sparse_attention, self.gpu, *arguments),
+            functools.partial(super().sparse_attention, *arguments),
+        )
+
+    def sinkhorn(self, streams: Streams, logits: Array) -> Array:
+        return self._triton(
+            "Sinkhorn's iteration",
+            logits.dtype,
+            lambda check: fused_checks.sinkhorn(check, streams),
+            functools.partial(sinkhorn, self.gpu, streams, logits),
+            functools.partial(super().sinkhorn, streams, logits),
         )
 
     def paged_recurrence(

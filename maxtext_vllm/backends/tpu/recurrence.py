@@ -18,7 +18,7 @@ _LANES = 128
 
 
 def serves(config: DeltaNetConfig) -> bool:
-    return config.key_dim % _LANES == config.value_dim % _LANES == 0
+    return config.key_dim % _LANES == config.value_dim % _LANES == 0 and not config.decays_by_row
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,6 +5,8 @@ context that are present, and memory does not grow with either.
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -30,10 +32,56 @@ from maxtext_vllm.utils.integers import cdiv
 ACCELERATOR_TILES = 64, 512, 512
 
 
+def by_tiles(
+    compute: Callable[[Int[Array, " rows"], Int[Array, "rows queries"]], Array],
+    output: Array,
+    batch: ForwardBatch,
+    decode_rows: int,
+    query_tile: int,
+) -> Array:
+    """Fills each real token's row of `output` by `compute(sequences, tokens)`.
+
+    A call takes `decode_rows` one-token sequences, or `query_tile` tokens of a longer chunk. Token
+    index `len(output)` is padding.
+    """
+    starts = batch.query_start_loc
+    query_lens = jnp.diff(starts)
+
+    def fill(output: Array, sequences: Array, tokens: Array) -> Array:
+        return output.at[tokens].set(compute(sequences, tokens), mode="drop")
+
+    # Longest first, so that a call has sequences of like length.
+    rows = min(decode_rows, len(query_lens))
+    order = jnp.argsort(jnp.where(query_lens == 1, -batch.seq_lens, 0))
+    order = jnp.pad(order, (0, -len(order) % rows))
+    num_decodes = (query_lens == 1).sum()
+
+    def decode(index: Array, output: Array) -> Array:
+        places = index * rows + jnp.arange(rows)
+        tokens = jnp.where(places < num_decodes, starts[order[places]], len(output))
+        return fill(output, order[places], tokens[:, None])
+
+    output = jax.lax.fori_loop(0, cdiv(num_decodes, rows), decode, output)
+    if len(output) == 1:
+        return output
+
+    size = min(query_tile, len(output))
+    tiles = jnp.where(query_lens > 1, cdiv(query_lens, size), 0)
+    ends = jnp.cumsum(tiles)
+
+    def prefill(index: Array, output: Array) -> Array:
+        sequence = (ends <= index).sum()
+        first = starts[sequence] + (index - (ends - tiles)[sequence]) * size
+        tokens = first + jnp.arange(size)
+        tokens = jnp.where(tokens < starts[sequence + 1], tokens, len(output))
+        return fill(output, sequence[None], tokens[None])
+
+    filled: Array = jax.lax.fori_loop(0, ends[-1], prefill, output)
+    return filled
+
+
 @dataclasses.dataclass(frozen=True)
 class XlaAttention:
-    """A pass takes `decode_rows` one-token sequences, or `query_tile` tokens of a longer chunk."""
-
     page_size: int
     decode_rows: int = 8
     query_tile: int = 128
@@ -68,41 +116,9 @@ class XlaAttention:
     ) -> tuple[Array, KVPages]:
         if k is not None:
             cache = write_tokens(cache, self.encode(k, v, cache), batch, self.page_size)
-        starts = batch.query_start_loc
-        query_lens = jnp.diff(starts)
         output = jnp.zeros((*q.shape[:2], value_dim(config)), q.dtype)
-
-        def attend(output: Array, sequences: Array, tokens: Array) -> Array:
-            result = self._attend(config, q, sinks, cache, batch, sequences, tokens)
-            return output.at[tokens].set(result, mode="drop")
-
-        # Longest first, so that a pass holds sequences of like length.
-        rows = min(self.decode_rows, len(query_lens))
-        order = jnp.argsort(jnp.where(query_lens == 1, -batch.seq_lens, 0))
-        order = jnp.pad(order, (0, -len(order) % rows))
-        num_decodes = (query_lens == 1).sum()
-
-        def decode(index: Array, output: Array) -> Array:
-            places = index * rows + jnp.arange(rows)
-            tokens = jnp.where(places < num_decodes, starts[order[places]], len(q))
-            return attend(output, order[places], tokens[:, None])
-
-        output = jax.lax.fori_loop(0, cdiv(num_decodes, rows), decode, output)
-        if len(q) == 1:
-            return output, cache
-
-        size = min(self.query_tile, len(q))
-        tiles = jnp.where(query_lens > 1, cdiv(query_lens, size), 0)
-        ends = jnp.cumsum(tiles)
-
-        def prefill(index: Array, output: Array) -> Array:
-            sequence = (ends <= index).sum()
-            first = starts[sequence] + (index - (ends - tiles)[sequence]) * size
-            tokens = first + jnp.arange(size)
-            tokens = jnp.where(tokens < starts[sequence + 1], tokens, len(q))
-            return attend(output, sequence[None], tokens[None])
-
-        return jax.lax.fori_loop(0, ends[-1], prefill, output), cache
+        attend = functools.partial(self._attend, config, q, sinks, cache, batch)
+        return by_tiles(attend, output, batch, self.decode_rows, self.query_tile), cache
 
     def _attend(
         self,
@@ -133,7 +149,7 @@ class XlaAttention:
             columns = index * pages_per_tile + jnp.arange(pages_per_tile)
             pages = batch.block_tables[sequences[:, None], columns]
             stored = jax.tree.map(lambda a: a[pages].reshape(rows, tile, *a.shape[2:]), cache)
-            keys, values, _ = self.decode(config, stored, q.dtype)
+            keys, values, *_ = self.decode(config, stored, q.dtype)
             if values is None:  # In 8 bits they share the key's scale, and so its NaN.
                 values = jnp.nan_to_num(keys[..., : output.shape[-1]])
             slots = index * tile + jnp.arange(tile)

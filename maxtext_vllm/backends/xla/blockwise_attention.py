@@ -32,7 +32,7 @@ def blockwise_attention(
     def attend(inputs: tuple[Array, Array]) -> Array:
         queries, indices = inputs
         scores = scale_scores(config, einsum("bqkgd,bskd->bkgqs", queries, keys))
-        scores = jnp.where(_visible(batch, config.window, indices)[:, None, None], scores, MASKED)
+        scores = jnp.where(visible_to(batch, config.window, indices)[:, None, None], scores, MASKED)
         peak = scores.max(axis=-1, keepdims=True)
         if sinks is not None:
             sink = sinks.astype(jnp.float32).reshape(kv_heads, -1, 1, 1)
@@ -53,7 +53,7 @@ def blockwise_attention(
     return out.swapaxes(0, 1).reshape(rows, length + padding, heads, -1)[:, :length]
 
 
-def _visible(batch: DenseBatch, window: int | None, queries: Int[Array, " block"]) -> Array:
+def visible_to(batch: DenseBatch, window: int | None, queries: Int[Array, " block"]) -> Array:
     """Returns the rows of `visible_keys` for these queries."""
     last = queries[None] if batch.last_visible is None else batch.last_visible[:, queries]
     visible = last[..., None] >= jnp.arange(batch.positions.shape[1])

@@ -16,21 +16,24 @@ from maxtext_vllm.backends.recurrence import (
     DeltaInputs,
     DeltaTokens,
     DeltaWeights,
+    decayed_products,
     delta_tokens,
+    exact_dot,
     unit_lower_inverse,
 )
 from maxtext_vllm.backends.shards import HeadSplit
+from maxtext_vllm.backends.xla.ancestors import ancestors, rows_at
 from maxtext_vllm.backends.xla.dense_attention import visible_keys
 from maxtext_vllm.backends.xla.matmul import einsum
 from maxtext_vllm.model.architecture import DeltaNetConfig
 from maxtext_vllm.model.batch import TREE_LEVELS, DenseBatch, PrefixTrees
 from maxtext_vllm.utils.integers import next_power_of_2
 
-CHUNK = 64
+_CHUNKS_TOGETHER = 4  # Where decays go by row, a chunk's temporaries are `key_dim` times as large.
 
 
-def exact_dot(a: Array, b: Array, axes: tuple[int, int]) -> Array:
-    return jnp.tensordot(a, b, ([axes[0]], [axes[1]]), precision="highest")
+def chunk_size(config: DeltaNetConfig) -> int:
+    return 32 if config.decays_by_row else 64
 
 
 def by_value_head(config: DeltaNetConfig, tokens: DeltaTokens) -> DeltaTokens:
@@ -125,11 +128,11 @@ class _Chunk(NamedTuple):
     @classmethod
     def of(cls, levels: int, all_levels: Array, first: Array, own: PrefixTrees) -> "_Chunk":
         indices = jnp.arange(len(own.ends))
-        ancestors = (indices <= indices[:, None]) & (first + indices[:, None] < own.ends)
-        outside = own.parents[ancestors.argmax(axis=1)]
+        related = (indices <= indices[:, None]) & (first + indices[:, None] < own.ends)
+        outside = own.parents[related.argmax(axis=1)]
         source = jax.nn.one_hot(jnp.where(outside < 0, -1, all_levels[outside]), levels)
         last = jnp.where(own.levels == jnp.arange(levels)[:, None], indices, -1).max(axis=1)
-        return cls(ancestors, source, jax.nn.one_hot(last, len(indices)))
+        return cls(related, source, jax.nn.one_hot(last, len(indices)))
 
 
 def _key_head(
@@ -140,12 +143,9 @@ def _key_head(
     trees: PrefixTrees,
 ) -> Float[Array, "length group value_dim"]:
     length = len(trees.ends)
-    size = min(CHUNK, next_power_of_2(length))
-    history: list[Array] = []
-    earlier = trees.parents
-    for _ in range(config.conv_width - 1):
-        history.insert(0, jnp.where(earlier[:, None] < 0, 0, inputs.qkv[earlier]))
-        earlier = jnp.where(earlier < 0, -1, trees.parents[earlier])
+    size = min(chunk_size(config), next_power_of_2(length))
+    earlier = ancestors(trees.parents, config.conv_width)
+    history = [rows_at(inputs.qkv, earlier[:, age]) for age in range(config.conv_width - 1, 0, -1)]
 
     def in_chunks(x: Array) -> Array:
         padding = [(0, -length % size)] + [(0, 0)] * (x.ndim - 1)
@@ -165,10 +165,14 @@ def _value_head(tokens: DeltaTokens, chunks: _Chunk) -> Float[Array, "chunks chu
         sources = jnp.concatenate([own.source] * 2).T[..., None]
         known, recalled = jnp.split((answers * sources).sum(axis=0), 2)
         writes = own.writes - known
-        kept = (own.kept[..., None, None] * states).sum(axis=1)
+        kept = (own.kept[..., None] * states).sum(axis=1)
         return kept + einsum("ltk,tv->lkv", own.keys, writes), (writes, recalled)
 
-    steps, mixing = jax.vmap(_prepared)(tokens, chunks)
+    if tokens.log_decay.shape[-1] == 1:
+        steps, mixing = jax.vmap(_prepared)(tokens, chunks)
+    else:
+        prepare = jax.checkpoint(lambda pair: _prepared(*pair))
+        steps, mixing = jax.lax.map(prepare, (tokens, chunks), batch_size=_CHUNKS_TOGETHER)
     states = jnp.zeros((chunks.last.shape[1], tokens.k.shape[-1], tokens.v.shape[-1]), jnp.float32)
     _, (writes, recalled) = jax.lax.scan(step, states, steps)
     return recalled + einsum("nts,nsv->ntv", mixing, writes)
@@ -181,33 +185,35 @@ class _Step(NamedTuple):
     source: Float[Array, "chunk levels"]
     writes: Float[Array, "chunk value_dim"]  # What the tokens would write into an empty state.
     keys: Float[Array, "levels chunk key_dim"]  # As they have decayed by each level's last token.
-    kept: Float[Array, "levels levels"]  # How much of each old state is in each new one.
+    kept: Float[Array, "levels levels decays"]  # How much of each old state is in each new one.
 
 
 def _prepared(tokens: DeltaTokens, chunk: _Chunk) -> tuple[_Step, Float[Array, "chunk chunk"]]:
     """Returns the scan's operands, and the share of each token's write in each output."""
     q, k, v, beta, log_decay = tokens
     earlier = jnp.tri(len(beta), k=-1, dtype=bool)
-    on_path = jnp.where(chunk.ancestors, log_decay, 0)
+    on_path = jnp.where(chunk.ancestors[..., None], log_decay, 0)
     # Summed between each pair: a difference of running sums would lose small decays beside large.
-    decays = jnp.where(chunk.ancestors, jnp.exp(einsum("tu,us->ts", on_path, earlier)), 0)
-    from_start = jnp.exp(on_path.sum(axis=1, keepdims=True))
-    inverse = _inverse(jnp.where(earlier, beta[:, None] * decays * exact_dot(k, k, (1, 1)), 0))
+    between = einsum("tud,us->tsd", on_path, earlier)
+    decays = jnp.where(chunk.ancestors[..., None], jnp.exp(between), 0)
+    from_start = jnp.exp(on_path.sum(axis=1))
+    inverse = _inverse(jnp.where(earlier, beta[:, None] * decayed_products(k, k, decays), 0))
     solve = functools.partial(einsum, "ts,sd->td", inverse * beta)
-    untouched = jnp.diag(1 - chunk.last.sum(axis=1))
+    untouched = jnp.diag(1 - chunk.last.sum(axis=1))[..., None]
+    remaining = from_start[:, None] * chunk.source[..., None]
     step = _Step(
         probes=jnp.concatenate([solve(from_start * k), from_start * q]),
         source=chunk.source,
         writes=solve(v),
-        keys=exact_dot(chunk.last, decays, (1, 0))[..., None] * k,
-        kept=exact_dot(chunk.last, from_start * chunk.source, (1, 0)) + untouched,
+        keys=exact_dot(chunk.last, decays, (1, 0)) * k,
+        kept=exact_dot(chunk.last, remaining, (1, 0)) + untouched,
     )
-    return step, decays * exact_dot(q, k, (1, 1))
+    return step, decayed_products(q, k, decays)
 
 
 @jax.custom_jvp
 def _inverse(overlaps: Array) -> Array:
-    return unit_lower_inverse(overlaps, exact_dot)
+    return unit_lower_inverse(overlaps)
 
 
 @_inverse.defjvp

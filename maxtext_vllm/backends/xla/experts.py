@@ -13,6 +13,12 @@ from maxtext_vllm.lora.method import arrays_for_rows
 from maxtext_vllm.model.architecture import MoeConfig
 from maxtext_vllm.quant.base import ServingMatrix
 
+_SCORING: dict[str, Callable[[Array], Array]] = {
+    "softmax": jax.nn.softmax,
+    "sigmoid": jax.nn.sigmoid,
+    "sqrtsoftplus": lambda logits: jnp.sqrt(jnp.maximum(jax.nn.softplus(logits), 1e-36)),
+}
+
 
 class Routing(NamedTuple):
     weights: Float[Array, "tokens top_k"]
@@ -71,7 +77,7 @@ def route(
     """Picks each token's experts, and weighs them. `choose` may put others in their place."""
     if config.expert.bias and bias is not None:
         logits += bias
-    scores = jax.nn.sigmoid(logits) if config.scoring == "sigmoid" else jax.nn.softmax(logits)
+    scores = _SCORING[config.scoring](logits)
     ranking = scores + bias if config.selection_bias and bias is not None else logits
     if config.topk_group < config.groups:
         ranking = _within_best_groups(config, ranking)

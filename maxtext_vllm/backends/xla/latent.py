@@ -31,10 +31,10 @@ class LatentHeads(NamedTuple):
         k = jnp.concatenate([k_nope, jnp.broadcast_to(k_rope, self.q_rope.shape)], axis=-1)
         return jnp.concatenate([self.q_nope, self.q_rope], axis=-1), k, v
 
-    def absorbed_queries(self, up: UpKernel) -> Float[Array, "tokens heads kv_rank+rope_dim"]:
-        absorbed = einsum("thd,rhd->thr", self.q_nope, up[..., : self.q_nope.shape[-1]])
+    def absorbed_queries(self, up: UpKernel) -> Float[Array, "*tokens heads kv_rank+rope_dim"]:
+        absorbed = einsum("...hd,rhd->...hr", self.q_nope, up[..., : self.q_nope.shape[-1]])
         return jnp.concatenate([absorbed.astype(self.q_rope.dtype), self.q_rope], axis=-1)
 
     def expanded_output(self, up: UpKernel, absorbed: Array) -> Array:
-        output = einsum("thr,rhd->thd", absorbed, up[..., self.q_nope.shape[-1] :])
+        output = einsum("...hr,rhd->...hd", absorbed, up[..., self.q_nope.shape[-1] :])
         return output.astype(absorbed.dtype)

@@ -5,8 +5,8 @@ convolution's last inputs, and the states follow.
 """
 
 import dataclasses
-import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from maxtext_vllm.backends.recurrence import (
     one_chunk,
     one_token,
 )
-from maxtext_vllm.backends.xla.dense_recurrence import CHUNK, by_value_head, exact_dot
+from maxtext_vllm.backends.xla.dense_recurrence import by_value_head, chunk_size
 from maxtext_vllm.model.architecture import DeltaNetConfig
 from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.utils.integers import cdiv, next_power_of_2
@@ -55,18 +55,27 @@ def convolved(
 
     `recent` has each sequence's last inputs before it.
     """
-    older = config.conv_width - 1
+    ages = range(config.conv_width - 1, 0, -1)
+    history, last = earlier_inputs(inputs.qkv, recent, batch, ages)
+    return delta_tokens(config, history, inputs, weights), last
+
+
+def earlier_inputs(
+    x: Float[Array, "tokens channels"], recent: Recent, batch: ForwardBatch, ages: Sequence[int]
+) -> tuple[list[Array], Recent]:
+    """Returns, for each age, the input that many tokens before each. Then the new `recent`."""
+    older = recent.shape[1]
     starts = batch.query_start_loc
 
     def input_at(sequences: Array, tokens: Array) -> Array:
         offsets = tokens - starts[sequences]
         before = recent[sequences, jnp.clip(offsets + older, 0, older - 1)]
-        return jnp.where((offsets < 0)[..., None], before, inputs.qkv[jnp.maximum(tokens, 0)])
+        return jnp.where((offsets < 0)[..., None], before, x[jnp.maximum(tokens, 0)])
 
     sequences = sequences_of_tokens(batch)
-    history = [input_at(sequences, jnp.arange(len(sequences)) - age) for age in range(older, 0, -1)]
+    history = [input_at(sequences, jnp.arange(len(sequences)) - age) for age in ages]
     last = input_at(jnp.arange(len(recent))[:, None], starts[1:, None] + jnp.arange(-older, 0))
-    return delta_tokens(config, history, inputs, weights), last
+    return history, last
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +133,7 @@ def _chunks(
 ) -> tuple[Array, Array]:
     starts = batch.query_start_loc
     query_lens = jnp.diff(starts)
-    size = min(CHUNK, next_power_of_2(len(output)))
+    size = min(chunk_size(config), next_power_of_2(len(output)))
     chunks = jnp.where(query_lens > 1, cdiv(query_lens, size), 0)
     ends = jnp.cumsum(chunks)
 
@@ -171,5 +180,5 @@ def _write(cache: KVPages, pages: Array, rows: Float[Array, "sequences size"]) -
 def _chunk_of_every_head(
     config: DeltaNetConfig, states: Array, tokens: DeltaTokens
 ) -> tuple[Array, Array]:
-    step = jax.vmap(functools.partial(one_chunk, dot=exact_dot), in_axes=(0, 1), out_axes=(0, 1))
+    step = jax.vmap(one_chunk, in_axes=(0, 1), out_axes=(0, 1))
     return step(states, by_value_head(config, tokens))

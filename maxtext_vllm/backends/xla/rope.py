@@ -48,7 +48,10 @@ def rotate(
     width = int(x.shape[-1] * rope.fraction)
     if not width:
         return x
-    turned = _turned(x[..., :width], *cos_and_sin(positions, rope, width, by_pair), rope)
+    angles = cos_and_sin(positions, rope, width, by_pair)
+    if rope.trailing:
+        return jnp.concatenate([x[..., :-width], _turned(x[..., -width:], *angles, rope)], axis=-1)
+    turned = _turned(x[..., :width], *angles, rope)
     return turned if width == x.shape[-1] else jnp.concatenate([turned, x[..., width:]], axis=-1)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from transformers import AutoConfig
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
 from vllm.transformers_utils import config as vllm_config
 from vllm.transformers_utils import configs
 
@@ -49,7 +50,8 @@ def keep_transformers_names() -> None:
 def transformers_keeps_its_classes() -> Iterator[None]:
     """Registers transformers' own config classes again on leaving.
 
-    When `hf_overrides` changes the type, vLLM gives the subclass its parent's place too.
+    When `hf_overrides` changes the type, vLLM gives the subclass its parent's place too. And for
+    some types it registers a class of its own, with which transformers cannot build the model.
     """
     try:
         yield
@@ -57,3 +59,5 @@ def transformers_keeps_its_classes() -> Iterator[None]:
         for name in _BORROWED.values():
             parent = getattr(configs, name)
             AutoConfig.register(parent.model_type, parent, exist_ok=True)
+        for model_type in vllm_config._CONFIG_REGISTRY.keys() & CONFIG_MAPPING_NAMES.keys():
+            CONFIG_MAPPING._extra_content.pop(model_type, None)

@@ -1,6 +1,7 @@
 """The parts of config.json that every family reads alike."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from maxtext_vllm.families.common.fields import Fields
@@ -8,6 +9,7 @@ from maxtext_vllm.families.common.rope import FRACTION, read_rope, rope_fields
 from maxtext_vllm.model.architecture import (
     Activation,
     AttentionConfig,
+    ClampedSwiglu,
     DeltaNetConfig,
     LayerConfig,
     MlpConfig,
@@ -103,17 +105,37 @@ def sliding_layers(
     fields: Fields, by_default: Callable[[int], bool], kind: str = "sliding_attention"
 ) -> list[bool]:
     """Returns, for each layer, whether it is of that `kind` rather than one with full attention."""
-    kinds = fields.get("layer_types")
+    return by_layer(fields, "layer_types", {kind: True, "full_attention": False}, by_default)
+
+
+def by_layer[T](
+    fields: Fields, name: str, choices: Mapping[Any, T], by_default: Callable[[int], T]
+) -> list[T]:
+    """Reads a list that has one of the `choices` for each layer."""
+    kinds = fields.get(name)
     if kinds is None:
         return [by_default(index) for index in range(depth(fields))]
-    known = (kind, "full_attention")
+    known = tuple(choices)
     if (
         not isinstance(kinds, list)
         or len(kinds) != depth(fields)
         or any(k not in known for k in kinds)
     ):
-        fields.refuse("layer_types", f"each of the {depth(fields)} layers must be one of {known}")
-    return [each == kind for each in kinds]
+        fields.refuse(name, f"each of the {depth(fields)} layers must be one of {known}")
+    return [choices[each] for each in kinds]
+
+
+def expert_layers(fields: Fields, num_dense: int) -> list[bool]:
+    """Returns, for each layer, whether it has experts. By default the first `num_dense` do not."""
+    kinds = {"dense": False, "sparse": True}
+    return by_layer(fields, "mlp_layer_types", kinds, lambda index: index >= num_dense)
+
+
+def clamped(fields: Fields, config: MlpConfig) -> MlpConfig:
+    """Returns the MLP with both factors of its SwiGLU held within `swiglu_limit`."""
+    if config.activation != "silu":
+        fields.refuse("hidden_act", "only silu is implemented with swiglu_limit")
+    return replace(config, activation=ClampedSwiglu(1.0, fields.number("swiglu_limit"), shift=0.0))
 
 
 def rope_layers(fields: Fields) -> list[bool]:
@@ -147,6 +169,8 @@ def model(
     fields: Fields, layers: Iterable[LayerConfig], blocks: Iterable[str] = (), **vocab: Any
 ) -> ModelConfig:
     layers = tuple(layers)
+    attentions = (layer.softmax_attention for layer in layers)
+    indexers = (each.indexer for each in attentions if each and each.indexer)
     return ModelConfig(
         family=fields.get("model_type"),
         vocab=VocabConfig(
@@ -154,6 +178,8 @@ def model(
             embed_dim=layers[0].embed_dim,
             norm=layers[0].norm,
             tied=fields.flag("tie_word_embeddings"),
+            streams=layers[0].streams,
+            selection_width=next((each.top_k for each in indexers if each.borrowed), 0),
             **vocab,
         ),
         layers=layers,

@@ -88,6 +88,8 @@ class MaxTextModel:
     """The `rope_type` that a name imposes, whatever the run's settings say."""
     keeps_norm_offset: bool = False
     """Whether MaxText adds a norm's offset at run time. Otherwise the stored scales hold it."""
+    latent_epsilon: float | None = None
+    """That of latent attention's two norms, where it is not the other norms'."""
     normalizes_routing: bool = True
     """Whether the chosen experts' weights sum to 1 in MaxText, whatever config.json says."""
     own_maths: Callable[[ModelConfig, str, Mapping[str, Any]], ModelConfig] | None = None
@@ -107,15 +109,19 @@ class MaxTextModel:
 
     # Where they are stored.
     m3: M3Preset | None = None
+    m3_mirrors_transformers: bool = False
+    """Whether MaxText has the model only in `m3`, under transformers' names for its modules."""
     scan_period: int | None = None
     """Unlike layers are scanned in repeating blocks of this many."""
     scan_folders: ScanFolders | None = None
     """None where each layer of a block has a folder of its own."""
+    scan_prefix: Callable[[ModelConfig], int] | None = None
+    """How many layers come before the scanned blocks. Those, and any left over, are not scanned."""
     scans: Callable[[ModelConfig], bool] = lambda config: True
     layer_suffixes: tuple[str, ...] = ("",)
     """A suffix for each layer that a MaxText layer holds. It ends the names of its parts."""
-    router_bias: str | None = None
-    """The path in a layer of a bias that is no `Param`, and so is stacked on axis 0."""
+    router_bias: tuple[str, ...] = ()
+    """The paths in a layer of what picks experts but is no `Param`, and so is stacked on axis 0."""
     pipelines_last_layers: bool = False
     """Whether the layers that a pipeline leaves out come before it, and not after."""
     pipeline_repeats_first_layer: bool = False
@@ -169,6 +175,10 @@ class Family:
     """Other values of `model_type` for the same maths."""
     renamed_tensors: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Parts of names as transformers has them in memory, each with its spelling in `tensors`."""
+    published_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Patterns in published files' names, each with its spelling in `tensors`. All apply."""
+    constant_tensors: Callable[[ModelConfig], Mapping[str, list[int]]] = lambda config: {}
+    """The vectors of integers that transformers stores, and that follow from config.json."""
     in_transformers: bool = True
     """False where only MaxText has the model, and its config.json is of our own making."""
     same_in_m3: bool = False

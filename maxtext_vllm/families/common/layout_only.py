@@ -20,10 +20,7 @@ def names(model_type: str, mlp: str = "mlp") -> LayerNames:
 
 def model(model_type: str, **settings: Any) -> MaxTextModel:
     settings.setdefault("name_pattern", model_type)
-    return MaxTextModel(
-        implemented=False,
-        decoder_block=model_type,
-        default_name=model_type,
-        marker=_marker(model_type),
-        **settings,
-    )
+    settings.setdefault("decoder_block", model_type)
+    settings.setdefault("default_name", model_type)
+    settings.setdefault("marker", _marker(model_type))
+    return MaxTextModel(implemented=False, **settings)

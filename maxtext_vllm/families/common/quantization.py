@@ -79,6 +79,9 @@ def read_scheme(values: Mapping[str, Any]) -> Scheme | None:
         fields = fields.within("quantization", quant_method="modelopt")
     default = "modelopt" if fields.get("quant_algo") else ""
     scheme = fields.choice("quant_method", _READERS, default)(fields)
+    if scheme.code == "fp8" and values.get("expert_dtype") == "fp4":  # As DeepSeek V4 has it.
+        experts = Scheme(scheme.method, "fp4", (1, 32), modules=r".*\.experts\.")
+        scheme = dataclasses.replace(scheme, others=(experts,))
     return dataclasses.replace(scheme, skipped=scheme.skipped + _skipped(fields))
 
 

@@ -127,3 +127,11 @@ def rope_values(rope: Rope) -> dict[str, Any]:
             values["truncate"] = scaling.truncate
             values["attention_factor"] = scaling.amplitude
     return values | {"factor": scaling.factor, ORIGINAL_LENGTH: scaling.original_length}
+
+
+def turning_columns(rope: Rope, columns: int, dim: int) -> Rope:
+    """Returns a RoPE that turns just so many of `dim` columns, however their share is rounded."""
+    fraction = columns / dim
+    return dataclasses.replace(
+        rope, fraction=fraction if int(dim * fraction) == columns else math.nextafter(fraction, 2)
+    )

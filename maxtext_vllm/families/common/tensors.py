@@ -25,6 +25,11 @@ class Form(enum.Enum):
     QUERIES = "the first third of the outputs, of a matrix [outputs, inputs] or of a bias"
     KEYS = "the second third"
     VALUES = "the last third"
+    RUN = "some numbers of a vector, which several weights share in the table's order"
+    GROUPS = "a matrix [groups * outputs, inputs], of a kernel [groups, inputs, outputs]"
+    BY_HEAD = "a vector as [1, 1, heads, 1]"
+    INTEGERS = "the same array, in int64"
+    GAINS = "factors of a matrix's inputs, which transformers has within that matrix"
 
 
 # By our path within a layer, which may start with a field of `LayerNames`. Two names have a "|".

@@ -3,19 +3,21 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.backends.xla.elementwise import sum_of_terms
-from maxtext_vllm.model.architecture import DeltaNetConfig, LayerConfig, MlpConfig
+from maxtext_vllm.model.architecture import DeltaNetConfig, LayerConfig, MlpConfig, VocabConfig
 from maxtext_vllm.model.layers.attention import Attention, LatentAttention
 from maxtext_vllm.model.layers.context import ForwardContext
-from maxtext_vllm.model.layers.delta_net import DeltaNet
+from maxtext_vllm.model.layers.delta_net import DeltaNet, KimiDeltaAttention
 from maxtext_vllm.model.layers.mlp import Mlp, PlainMlp
 from maxtext_vllm.model.layers.moe import Moe
 from maxtext_vllm.model.layers.norm import LayerNorm, RMSNorm
 from maxtext_vllm.model.layers.shared_experts import MoeWithGatedShared, MoeWithShared, NormedMoe
+from maxtext_vllm.model.layers.sparse_attention import sparse_mixer
 
 
 class Carry(NamedTuple):
@@ -29,6 +31,15 @@ class Carry(NamedTuple):
 
     It may be in terms, as `Backend.terms_of` gives them.
     """
+    selection: Float[Array, "*tokens top_k"] | None = None
+    """The last indexer's, in a model whose layers borrow it. As floats, it can have a cotangent."""
+
+    @classmethod
+    def first(cls, config: VocabConfig, x: Float[Array, "*tokens embed"]) -> "Carry":
+        """Returns the first layer's input. Every stream starts as the embeddings."""
+        width = config.selection_width
+        selection = jnp.zeros((*x.shape[:-1], width), jnp.float32) if width else None
+        return cls(jnp.tile(x, config.streams.count) if config.streams else x, selection=selection)
 
     def total(self) -> Array:
         if self.update is None:
@@ -55,13 +66,39 @@ class Block(nnx.Module):
     def __call__(
         self, layer: LayerConfig, carry: Carry, cache: KVPages | None, context: ForwardContext
     ) -> tuple[Carry, KVPages | None]:
+        """Runs the layer. Compiled programs call this very function, so it is not overridden."""
+        return self._run(layer, carry, cache, context)
+
+    def _run(
+        self, layer: LayerConfig, carry: Carry, cache: KVPages | None, context: ForwardContext
+    ) -> tuple[Carry, KVPages | None]:
         names = layer.names
         x, mixer_input = self._enter(layer, carry, context)
-        mixed, cache = getattr(self, names.attention)(mixer_input, cache, context)
+        mixed, cache, selection = self._mix(layer, mixer_input, cache, carry.selection, context)
         x, normed = self._after_mixer(layer, x, mixed, context)
         update = self._feed_forward(layer, x, normed, context)
         update = self._end_branch(layer, names.mlp_output_norm, update)
-        return self._leave(layer, Carry(x, carry.layer_input, update), context), cache
+        carry = self._leave(layer, Carry(x, carry.layer_input, update), context)
+        return carry._replace(selection=selection), cache
+
+    def _mix(
+        self,
+        layer: LayerConfig,
+        x: Array,
+        cache: KVPages | None,
+        selection: Array | None,
+        context: ForwardContext,
+    ) -> tuple[Array, KVPages | None, Array | None]:
+        """Returns the mixer's output, the cache, and the carry's selection."""
+        mixer = getattr(self, layer.names.attention)
+        if (sparse := layer.sparse_attention) is None:
+            mixed, cache = mixer(x, cache, context)
+            return mixed, cache, selection
+        past = context.past(sparse, cache)
+        if selection is None:
+            return mixer.attend(x, past, None, context)[0], past.cache, None
+        mixed, chosen = mixer.attend(x, past, selection.astype(jnp.int32), context)
+        return mixed, past.cache, chosen.astype(jnp.float32)
 
     def _norm(self, name: str | None, x: Array) -> Array:
         return getattr(self, name)(x) if name else x
@@ -141,13 +178,15 @@ def apply_layers[Cache, Batch](
         carry, written[place] = layer(carry, written[place], batch)
         if hidden_states is not None:
             hidden_states.append(carry.total())
-    return Carry(carry.total()), written
+    return Carry(carry.total(), selection=carry.selection), written
 
 
 def _mixer(layer: LayerConfig) -> nnx.Module:
     config = layer.attention
     if isinstance(config, DeltaNetConfig):
-        return DeltaNet(layer, config)
+        return (KimiDeltaAttention if config.decays_by_row else DeltaNet)(layer, config)
+    if config.is_sparse:
+        return sparse_mixer(layer, config)
     if config.latent:
         return LatentAttention(layer, config, config.latent)
     attention = Attention(layer, config)

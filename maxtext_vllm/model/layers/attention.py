@@ -62,17 +62,22 @@ class Attention(nnx.Module):
         self, x: Float[Array, "*tokens embed"], cache: KVPages | None, context: ForwardContext
     ) -> tuple[Float[Array, "*tokens embed"], KVPages | None]:
         config = self.config
-        layers = [getattr(self, name) for name in self._projections]
-        q, *kv = (y.astype(x.dtype) for y in project(x, layers, context.num_tokens))
+        q, *kv = self._project(x, context)
         heads = self._heads(q, kv, context)
         sinks = self.sinks[...] if config.sinks else None
         heads, cache = context.position(config, self.norm_config, heads, cache)
         output, cache = context.attend(config, heads.q, heads.k, heads.v, sinks, cache)
-        if config.output_gate:
-            gate = q[..., config.head_dim :].astype(jnp.float32)
-            output = (output * jax.nn.sigmoid(gate)).astype(x.dtype)
-        output = output.reshape(*x.shape[:-1], *self.out.inputs)
-        return self.out(output, context.num_tokens, all_reduce=context.all_reduce_heads), cache
+        return self._output(output, q, context), cache
+
+    def _project(self, x: Array, context: ForwardContext) -> list[Array]:
+        layers = [getattr(self, name) for name in self._projections]
+        return [y.astype(x.dtype) for y in project(x, layers, context.num_tokens)]
+
+    def _output(self, attended: Array, q: Array, context: ForwardContext) -> Array:
+        if self.config.output_gate:
+            attended = sigmoid_gated(attended, q[..., self.config.head_dim :])
+        attended = attended.reshape(*q.shape[:-2], *self.out.inputs)
+        return self.out(attended, context.num_tokens, all_reduce=context.all_reduce_heads)
 
     def _heads(self, q: Array, kv: list[Array], context: ForwardContext) -> Heads:
         """Applies a norm that spans heads, and so devices. Any other is left for the context."""
@@ -84,6 +89,10 @@ class Attention(nnx.Module):
         if not config.qk_norm:
             return Heads(q, k, v)
         return Heads(q, k, v, self.query_norm.scale[...], self.key_norm.scale[...] if kv else None)
+
+
+def sigmoid_gated(x: Array, gate: Array) -> Array:
+    return (x * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(gate.dtype)
 
 
 def _norm_over_heads(
@@ -130,20 +139,25 @@ class LatentAttention(nnx.Module):
     def __call__(
         self, x: Float[Array, "*tokens embed"], cache: KVPages | None, context: ForwardContext
     ) -> tuple[Float[Array, "*tokens embed"], KVPages | None]:
+        heads, _ = self._heads(x, context)
+        output, cache = context.attend_latent(self.config, heads, self.wkv_b, cache)
+        return self.out(output, context.num_tokens, all_reduce=context.all_reduce_heads), cache
+
+    def _heads(self, x: Array, context: ForwardContext) -> tuple[LatentHeads, Array]:
+        """Also returns what the queries were projected from."""
         config = self.config
-        q, kv = self._project(x, context.num_tokens)
+        source, q, kv = self._project(x, context.num_tokens)
         q_nope, q_rope = jnp.split(q, [self.nope_dim], axis=-1)
         compressed, k_rope = jnp.split(kv, [self.latent.kv_rank], axis=-1)
         compressed = self.kv_norm(compressed)
         q_rope = rotate(q_rope, context.positions, config.rope)
         k_rope = rotate(k_rope[..., None, :], context.positions, config.rope)
         key = jnp.concatenate([compressed[..., None, :], k_rope], axis=-1)
-        heads = LatentHeads(q_nope, q_rope, key)
-        output, cache = context.attend_latent(config, heads, self.wkv_b, cache)
-        return self.out(output, context.num_tokens, all_reduce=context.all_reduce_heads), cache
+        return LatentHeads(q_nope, q_rope, key), source
 
-    def _project(self, x: Array, num_tokens: Array | None) -> tuple[Array, Array]:
+    def _project(self, x: Array, num_tokens: Array | None) -> tuple[Array, Array, Array]:
         if self.latent.q_rank is None:
-            return self.query(x, num_tokens), self.wkv_a(x, num_tokens)
+            return x, self.query(x, num_tokens), self.wkv_a(x, num_tokens)
         q, kv = (y.astype(x.dtype) for y in project(x, (self.wq_a, self.wkv_a), num_tokens))
-        return self.wq_b(self.q_norm(q), num_tokens), kv
+        source = self.q_norm(q)
+        return source, self.wq_b(source, num_tokens), kv

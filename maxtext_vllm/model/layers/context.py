@@ -1,6 +1,6 @@
 """What a layer is told about the forward pass that it is part of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import jax
@@ -9,11 +9,55 @@ from jaxtyping import Array, Float, Int
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights
+from maxtext_vllm.backends.sparse import Kind
 from maxtext_vllm.backends.xla.experts import ExpertShard, Routed, Routing
 from maxtext_vllm.backends.xla.heads import Heads
 from maxtext_vllm.backends.xla.latent import LatentHeads
-from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig, MoeConfig, Norm
+from maxtext_vllm.backends.xla.sparse_attention import IndexQueries
+from maxtext_vllm.model.architecture import (
+    AttentionConfig,
+    DeltaNetConfig,
+    Indexer,
+    MoeConfig,
+    Norm,
+    Pooling,
+    Streams,
+)
 from maxtext_vllm.model.layers.linear import Dense
+
+
+class Past(Protocol):
+    """What the queries of one call of a sparse layer can reach. Each method may write `cache`."""
+
+    @property
+    def cache(self) -> KVPages | None: ...
+
+    @property
+    def depths(self) -> Int[Array, "*tokens"]:
+        """Returns how many tokens come before each in its sequence."""
+
+    def pooled(
+        self, kind: Kind, pooling: Pooling, inputs: Float[Array, "*tokens width"]
+    ) -> Float[Array, "*tokens dim"]:
+        """Returns, at each token that ends a stride, its entry. The other rows mean nothing."""
+
+    def select(
+        self, indexer: Indexer, queries: IndexQueries, keys: Float[Array, "*tokens dim"]
+    ) -> Int[Array, "*tokens top_k"]:
+        """Returns the indexer's selection, which means something only to `attend`."""
+
+    def attend(
+        self,
+        q: Float[Array, "*tokens heads dim"],
+        tokens: Float[Array, "*tokens width"],
+        entries: Float[Array, "*tokens width"] | None,
+        selection: Int[Array, "*tokens top_k"] | None,
+        sinks: Float[Array, " heads"] | None,
+    ) -> Float[Array, "*tokens heads value_dim"]:
+        """Attends to the selected tokens, and to those after the last whole stride.
+
+        A compressed layer attends to its window instead, and to the selected entries or to all.
+        """
 
 
 class ForwardContext(Protocol):
@@ -24,6 +68,9 @@ class ForwardContext(Protocol):
 
     @property
     def positions(self) -> Int[Array, "*tokens"]: ...
+
+    @property
+    def token_ids(self) -> Int[Array, "*tokens"]: ...
 
     @property
     def num_tokens(self) -> Int[Array, ""] | None:
@@ -63,6 +110,25 @@ class ForwardContext(Protocol):
     ) -> tuple[Float[Array, "*tokens heads value_dim"], KVPages | None]:
         """Attends in whichever form suits the pass. `up` expands the compressed vector."""
 
+    def past(self, config: AttentionConfig, cache: KVPages | None) -> Past: ...
+
+    def earlier(
+        self,
+        name: str,
+        x: Float[Array, "*tokens width"],
+        ages: Sequence[int],
+        cache: KVPages | None,
+    ) -> tuple[list[Array], KVPages | None]:
+        """Returns, for each age, the row of `x` so many tokens before each, or zeros.
+
+        The cache's `history` keeps the last rows under `name`.
+        """
+
+    def lookup(self, table: Float[Array, "rows width"], ids: Array) -> Float[Array, "... width"]:
+        """Returns this device's part of the table's rows. `all_reduce_mlp` makes them whole."""
+
+    def sinkhorn(self, streams: Streams, logits: Array) -> Array: ...
+
     def recur(
         self,
         config: DeltaNetConfig,
@@ -72,9 +138,13 @@ class ForwardContext(Protocol):
     ) -> tuple[Float[Array, "*tokens value_heads value_dim"], KVPages | None]: ...
 
     def route(
-        self, config: MoeConfig, logits: Float[Array, "tokens experts"], bias: Array | None
+        self,
+        config: MoeConfig,
+        logits: Float[Array, "tokens experts"],
+        bias: Array | None,
+        given: Int[Array, "tokens top_k"] | None = None,
     ) -> Routing:
-        """Picks and weighs each token's experts.
+        """Picks each token's experts, unless they are `given`, and weighs them.
 
         A sampler records the choice, and a trainer may replay a recorded one in its place.
         """

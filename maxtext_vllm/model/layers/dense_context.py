@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +13,16 @@ from maxtext_vllm.backends.flash import attend_with
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights
 from maxtext_vllm.backends.residuals import saved
+from maxtext_vllm.backends.xla.ancestors import ancestors, parents_and_depths, rows_at
 from maxtext_vllm.backends.xla.dense_recurrence import dense_recurrence
+from maxtext_vllm.backends.xla.elementwise import sinkhorn
 from maxtext_vllm.backends.xla.experts import Routing, route
 from maxtext_vllm.backends.xla.heads import Heads, positioned
 from maxtext_vllm.backends.xla.latent import LatentHeads
 from maxtext_vllm.model.architecture import AttentionConfig, DeltaNetConfig, MoeConfig, Norm
 from maxtext_vllm.model.batch import DenseBatch
 from maxtext_vllm.model.layers import expert_parallel
+from maxtext_vllm.model.layers.dense_past import DensePast
 from maxtext_vllm.model.layers.linear import Dense
 
 
@@ -36,11 +40,17 @@ class DenseContext:
     num_tokens = None
     fuses_residual = False
     head_shard = 0, 1
+    sinkhorn = staticmethod(sinkhorn)
     split_experts = staticmethod(expert_parallel.split_experts)
 
     @property
     def positions(self) -> Array:
         return self.batch.positions
+
+    @property
+    def token_ids(self) -> Array:
+        assert self.batch.token_ids is not None
+        return self.batch.token_ids
 
     def position(
         self, config: AttentionConfig, norm: Norm, heads: Heads, cache: KVPages | None
@@ -71,6 +81,21 @@ class DenseContext:
     ) -> tuple[Array, KVPages | None]:
         return self.attend(config, *heads.expanded(up), None, cache)
 
+    def past(self, config: AttentionConfig, cache: KVPages | None) -> DensePast:
+        return DensePast(config, self.batch)
+
+    def earlier(
+        self, name: str, x: Array, ages: Sequence[int], cache: KVPages | None
+    ) -> tuple[list[Array], None]:
+        def one_row(x: Array, parents: Array) -> list[Array]:
+            table = ancestors(parents, max(ages) + 1)
+            return [rows_at(x, table[:, age]) for age in ages]
+
+        return jax.vmap(one_row)(x, parents_and_depths(self.batch)[0]), None
+
+    def lookup(self, table: Array, ids: Array) -> Array:
+        return table[ids]
+
     def recur(
         self,
         config: DeltaNetConfig,
@@ -81,8 +106,12 @@ class DenseContext:
         inputs = projections.inputs(config)
         return saved(dense_recurrence(config, inputs, weights, self.batch)), None
 
-    def route(self, config: MoeConfig, logits: Array, bias: Array | None) -> Routing:
-        return route(config, logits, bias, self._choose)
+    def route(
+        self, config: MoeConfig, logits: Array, bias: Array | None, given: Array | None = None
+    ) -> Routing:
+        return route(
+            config, logits, bias, lambda best: self._choose(best if given is None else given)
+        )
 
     def _choose(self, experts: Array) -> Array:
         if self.forced_experts is not None:

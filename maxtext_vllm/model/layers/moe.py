@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -12,7 +13,7 @@ from maxtext_vllm.backends.xla.experts import ExpertShard, ExpertWeights, Routed
 from maxtext_vllm.model.architecture import MoeConfig
 from maxtext_vllm.model.layers.context import ForwardContext
 from maxtext_vllm.model.layers.linear import Matrices
-from maxtext_vllm.model.layers.parameters import MoEBiasVar, declare
+from maxtext_vllm.model.layers.parameters import MoEBiasVar, Tid2EidVar, declare
 from maxtext_vllm.quant.base import ServingMatrix
 
 
@@ -25,13 +26,15 @@ class Router(nnx.Module):
         elif config.expert.bias:
             self.bias = declare((config.experts,), (None,))
 
-    def __call__(self, x: Float[Array, "tokens embed"], context: ForwardContext) -> Routing:
+    def __call__(
+        self, x: Float[Array, "tokens embed"], context: ForwardContext, given: Array | None = None
+    ) -> Routing:
         has_bias = self.config.selection_bias or self.config.expert.bias
         if isinstance(kernel := self.kernel.get_value(), ServingMatrix):  # It has a LoRA.
             (logits,) = kernel.method.matmul(x, kernel.arrays, [self.config.experts], None, True)
         else:
             logits = context.backend.matmul(x, self.kernel[...], in_float32=True)
-        return context.route(self.config, logits, self.bias[...] if has_bias else None)
+        return context.route(self.config, logits, self.bias[...] if has_bias else None, given)
 
 
 class Moe(nnx.Module):
@@ -52,6 +55,8 @@ class Moe(nnx.Module):
             self.wo_bias = declare((experts, embed_dim), (None, "embed_moe"))
         if config.sharing == "normed":
             self.per_expert_scale = declare((experts,), (None,))
+        if config.token_table:
+            self.tid2eid = declare((config.token_table, config.top_k), (None, None), Tid2EidVar)
 
     def __call__(
         self,
@@ -68,7 +73,10 @@ class Moe(nnx.Module):
         config = self.config
         tokens = x.reshape(-1, x.shape[-1])
         routed = tokens if router_input is None else router_input.reshape(tokens.shape)
-        routing_weights, experts = self.gate(routed, context)
+        given = None
+        if config.token_table:
+            given = self.tid2eid[...][context.token_ids.ravel()].astype(jnp.int32)
+        routing_weights, experts = self.gate(routed, context, given)
         if config.sharing == "normed":
             routing_weights *= self.per_expert_scale[...][experts]
         y = context.split_experts(

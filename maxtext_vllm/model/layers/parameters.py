@@ -14,6 +14,10 @@ class MoEBiasVar(nnx.Variable[jax.Array]):
     """DeepSeek's router bias. It only picks experts, so it has no gradient and is no `Param`."""
 
 
+class Tid2EidVar(MoEBiasVar):
+    """DeepSeek V4's table of each token's experts, as floats. It too is never trained."""
+
+
 def declare(
     shape: tuple[int, ...],
     axes: Axes,

@@ -157,7 +157,7 @@ def _trace_everything(runner: ModelRunner) -> Iterator[Traced]:
 
 
 def _selected(runner: ModelRunner) -> jax.ShapeDtypeStruct:
-    shape = runner.row_buckets.largest, runner.config.vocab.embed_dim
+    shape = runner.row_buckets.largest, runner.config.vocab.hidden_width
     return _replicated(runner, shape, runner.dtype)
 
 

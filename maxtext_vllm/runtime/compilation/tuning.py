@@ -31,16 +31,15 @@ def choose_layouts(runner: ModelRunner, num_tokens: int, options: Mapping[str, A
     """Moves every layer's arrays to XLA's preferred layouts, and has the programs keep those."""
     size = runner.token_buckets.fit(min(num_tokens, runner.token_buckets.largest))
     arguments = runner.block_tables.take(), runner.sampler.last_tokens, runner.step_inputs(size)
-    x, batches, layer_inputs, _ = runner.programs.embed(runner.weights.outer, *arguments)
-    carry = Carry(x, *layer_inputs[:1])
-    caches = runner.kv_cache.pools
+    carry, batches, layer_inputs, _ = runner.programs.embed(runner.weights.outer, *arguments)
+    carry = carry._replace(layer_input=next(iter(layer_inputs), None))
+    caches, routes = runner.kv_cache.pools, runner.kv_cache.layout.routes
 
     @functools.cache
     def formats_for(layer: Any, tree: Any, leaves: tuple[Any, ...]) -> Any:
         weights, cache = jax.tree.unflatten(tree, leaves)
-        return preferred_formats(layer, weights, carry, cache, batches[0])
+        return preferred_formats(layer, weights, carry, cache, routes[0].batch(batches))
 
-    routes = runner.kv_cache.layout.routes
     for index, (layer, route) in enumerate(zip(runner.programs.layers, routes, strict=True)):
         arrays = runner.weights.layers[index], caches[route.pool]
         leaves, tree = jax.tree.flatten(arrays)

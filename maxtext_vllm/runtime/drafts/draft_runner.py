@@ -13,7 +13,8 @@ def keeps_every_page(config: ModelConfig) -> bool:
 
     A model with none keeps every page only if all its layers are in one group.
     """
-    return any(layer.attention.cache_spec().kind == "full" for layer in config.layers)
+    mixers = (layer.attention for layer in config.layers)
+    return any(each.cache_spec().kind == "full" or each.keeps_entries_apart for each in mixers)
 
 
 def check_draft_model(config: ModelConfig) -> None:

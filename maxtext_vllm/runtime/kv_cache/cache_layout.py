@@ -9,7 +9,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,13 +17,17 @@ import jax.numpy as jnp
 
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages
+from maxtext_vllm.backends.sparse import SparsePages
 from maxtext_vllm.model.architecture import AttentionConfig, CacheSpec, DeltaNetConfig
+from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.quant.eight_bit import EightBit
 from maxtext_vllm.utils.integers import cdiv, next_power_of_2
 
 type Mixer = AttentionConfig | DeltaNetConfig
 
 _MOST_STRETCH = 8  # How many times longer a kind's pages may be made, to match another's bytes.
+_MOST_ENTRY_STRETCH = 64
+_LITTLE_MEMORY = 32 << 20  # For a sequence of the greatest length.
 
 
 class CacheGroup(NamedTuple):
@@ -43,6 +47,17 @@ class CacheGroup(NamedTuple):
 class Route(NamedTuple):
     pool: int
     group: int
+    entry_group: int | None = None  # For a layer whose compressed entries have pages of their own.
+
+    @property
+    def groups(self) -> tuple[int, ...]:
+        return (self.group,) if self.entry_group is None else (self.group, self.entry_group)
+
+    def batch(self, batches: Sequence[ForwardBatch]) -> ForwardBatch:
+        """Returns the layer's batch, given one for each group."""
+        if self.entry_group is None:
+            return batches[self.group]
+        return batches[self.group]._replace(entry_tables=batches[self.entry_group].block_tables)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +101,7 @@ def view_for_layer(pool: KVPages, page: KVPages) -> KVPages:
     scales = pool.scales
     if isinstance(scales, dict):
         scales = None if page.scales is None else scales[page.scales.shape]
-    arrays = pool._replace(scales=scales)
+    arrays = pool._replace(scales=scales, history=None)
     return jax.tree.map(lambda array, like: array.reshape(-1, *like.shape), arrays, page)
 
 
@@ -95,6 +110,7 @@ def write_back(pool: KVPages, written: KVPages) -> KVPages:
     if isinstance(pool.scales, dict):
         own = {} if written.scales is None else {written.scales.shape[1:]: written.scales}
         written = written._replace(scales=pool.scales | own)
+    written = written._replace(history=pool.history)
     return jax.tree.map(lambda array, like: array.reshape(like.shape), written, pool)
 
 
@@ -103,7 +119,7 @@ class CachePlanner:
     """Chooses a `CacheLayout`.
 
     `mixers` are the layers' attention or delta net configs, as one device sees them. `owners` says
-    whose cache each layer reads.
+    whose cache each layer reads, and `histories` what a layer keeps beside its state.
     """
 
     mixers: tuple[Mixer, ...]
@@ -111,6 +127,8 @@ class CachePlanner:
     backend: Backend
     dtype: jnp.dtype
     quantized: EightBit | None
+    histories: Mapping[int, Any] = dataclasses.field(default_factory=dict)
+    entry_page_size: int | None = None
 
     def one_group(self, page_size: int) -> CacheLayout:
         """Returns a layout where every layer keeps all of a sequence's pages, in its own pool."""
@@ -139,6 +157,8 @@ class CachePlanner:
         A model with no recurrent layers gets `one_group` instead, if a sequence of `max_length`
         takes no more memory that way.
         """
+        if any(mixer.keeps_entries_apart for mixer in self.mixers):
+            return self._with_entries_apart(page_size, max_length)
         kinds: dict[CacheSpec, list[int]] = collections.defaultdict(list)
         for index in self._owning():
             kinds[self.mixers[index].cache_spec()].append(index)
@@ -154,6 +174,27 @@ class CachePlanner:
         choices = self.one_group(page_size), grouped
         return min(choices, key=lambda layout: layout.page_bytes * layout.pages_held(max_length))
 
+    def _with_entries_apart(self, page_size: int, max_length: int) -> CacheLayout:
+        """Returns a layout with one group for recent tokens, and one for compressed entries.
+
+        Entries take far fewer bytes for each token, so longer pages waste less. But a prefix hit
+        is whole pages. So these are the shortest that come near the least memory.
+        """
+        layers = self._owning()
+        recent = CacheGroup(self.mixers[0].cache_spec(), page_size, layers)
+
+        def stretched(size: int) -> CacheLayout:
+            layout = dataclasses.replace(self, entry_page_size=size)._layout([recent], borrow=False)
+            routes = tuple(route._replace(entry_group=1) for route in layout.routes)
+            groups = recent, CacheGroup(CacheSpec("full"), size, layers)
+            return dataclasses.replace(layout, routes=routes, groups=groups)
+
+        doublings = range(min(cdiv(max_length, page_size), _MOST_ENTRY_STRETCH).bit_length())
+        choices = [*(stretched(page_size << n) for n in doublings), self.one_group(page_size)]
+        costs = [layout.page_bytes * layout.pages_held(max_length) for layout in choices]
+        enough = max(1.25 * min(costs), _LITTLE_MEMORY)
+        return next(layout for layout, cost in zip(choices, costs, strict=True) if cost <= enough)
+
     def _is_recurrent(self, index: int) -> bool:
         return self.mixers[index].cache_spec().kind == "state"
 
@@ -161,7 +202,12 @@ class CachePlanner:
         return tuple(sorted(set(self.owners)))
 
     def _kernel(self, index: int, page_size: int) -> Any:
-        return self.mixers[index].paged_kernel(self.backend, self.dtype, page_size, self.quantized)
+        kernel = self.mixers[index].paged_kernel(
+            self.backend, self.dtype, page_size, self.quantized
+        )
+        if isinstance(kernel, SparsePages):
+            return dataclasses.replace(kernel, entry_page_size=self.entry_page_size)
+        return kernel
 
     def _page(self, index: int, page_size: int) -> KVPages:
         page: KVPages = self._kernel(index, page_size).page(self.mixers[index], self.dtype)
@@ -218,11 +264,14 @@ class CachePlanner:
                 taken[kind] += 1
                 users.setdefault((kind, taken[kind]), []).append(pages[index])
                 routes[index] = Route(list(users).index((kind, taken[kind])), number)
+        pools = list(map(_shared_pool, users.values()))
+        for index, history in self.histories.items():
+            pools[routes[index].pool] = pools[routes[index].pool]._replace(history=history)
         return CacheLayout(
             kernels=tuple(kernels),
             routes=tuple(routes[owner] for owner in self.owners),
             groups=tuple(groups),
-            pools=tuple(map(_shared_pool, users.values())),
+            pools=tuple(pools),
         )
 
     def _interchangeable(self, page: KVPages) -> Hashable:

@@ -6,6 +6,7 @@
 #include "lora.h"
 #include "matmul.h"
 #include "recurrence.h"
+#include "sparse_attention.h"
 #include "tree_attention.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -209,12 +210,51 @@ ffi::Error Recurrence(F32 qkv, F32 beta, F32 decay, F32 taps, S32 starts, S32 so
       starts.typed_data(), sources.typed_data(), targets.typed_data(),
       {span(*first), span(*second)}, out->typed_data(), qkv.dimensions()[0],
       sources.dimensions()[0], key_heads, out->dimensions()[1] / key_heads, key_dim,
-      out->dimensions()[2], taps.dimensions()[0]};
+      out->dimensions()[2], taps.dimensions()[0], decay.dimensions()[2] > 1};
   if (!rule.InBounds(pages)) {
     return ffi::Error::InvalidArgument("the batch points outside its tokens or the KV pool");
   }
   rule.Run();
   return ffi::Error::Success();
+}
+
+// Calls `run` with the lines of a sparse layer's cache, which says whether all was in bounds.
+template <class Run>
+ffi::Error OverLines(Any lines, Run run) {
+  const void* data = lines.untyped_data();
+  const bool narrow = lines.element_type() == ffi::U16;
+  if (!narrow && lines.element_type() != ffi::F32) {
+    return ffi::Error::InvalidArgument("the lines must be uint16 or float32");
+  }
+  if (narrow ? run(static_cast<const uint16_t*>(data)) : run(static_cast<const float*>(data))) {
+    return ffi::Error::Success();
+  }
+  return ffi::Error::InvalidArgument("the batch points outside its tokens or the KV pool");
+}
+
+ffi::Error ChooseKeys(F32 q, F32 weights, Any lines, S32 table, S32 sequences, S32 counts,
+                      ffi::Result<S32> out, ffi::Span<const int32_t> region) {
+  return OverLines(lines, [&](auto* data) {
+    const TopKeys<std::decay_t<decltype(*data)>> top{
+        q.typed_data(), weights.typed_data(), data, table.typed_data(), sequences.typed_data(),
+        counts.typed_data(), out->typed_data(), q.dimensions()[0], q.dimensions()[1],
+        q.dimensions()[2], out->dimensions()[1], table.dimensions()[1], lines.dimensions()[1],
+        region[0], region[1], region[2], region[3], region[4]};
+    return top.InBounds(table.dimensions()[0], lines.dimensions()[0]) && (top.Run(), true);
+  });
+}
+
+ffi::Error AttendToLists(F32 q, Any lines, S32 addresses, ffi::Result<F32> out,
+                         ffi::Result<F32> log_totals, int64_t kv_heads, int64_t value_start,
+                         float scale) {
+  return OverLines(lines, [&](auto* data) {
+    const SparseAttention<std::decay_t<decltype(*data)>> attention{
+        q.typed_data(), data, addresses.typed_data(), out->typed_data(), log_totals->typed_data(),
+        q.dimensions()[0], out->dimensions()[1], addresses.dimensions()[1], q.dimensions()[1],
+        kv_heads, q.dimensions()[2], out->dimensions()[3], value_start, lines.dimensions()[1],
+        scale};
+    return attention.InBounds(lines.dimensions()[0]) && (attention.Run(), true);
+  });
 }
 
 std::optional<TreeAttention> TreeAttentionOf(S32 ends, S32 positions, S32 oldest, F32 q, F32 k,
@@ -292,6 +332,18 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
         .Arg<S32>().Arg<S32>().Arg<S32>().Arg<Any>().Arg<Any>()
         .Ret<F32>().Ret<Any>().Ret<Any>()
         .Attr<int64_t>("key_heads").Attr<int64_t>("key_dim"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    maxtext_top_keys, ChooseKeys,
+    ffi::Ffi::Bind()
+        .Arg<F32>().Arg<F32>().Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>().Ret<S32>()
+        .Attr<ffi::Span<const int32_t>>("region"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    maxtext_sparse_attention, AttendToLists,
+    ffi::Ffi::Bind()
+        .Arg<F32>().Arg<Any>().Arg<S32>().Ret<F32>().Ret<F32>()
+        .Attr<int64_t>("kv_heads").Attr<int64_t>("value_start").Attr<float>("scale"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     maxtext_tree_attention, TreeForward,

@@ -25,6 +25,7 @@ struct DeltaRule {
   Span spans[2];
   float* out;
   int64_t tokens, sequences, key_heads, group, key_dim, value_dim, width;
+  bool by_row;  // Whether each row of a state has its own decay.
 
   int64_t own_channels() const { return 2 * key_dim + group * value_dim; }
   int64_t channels() const { return key_heads * own_channels(); }
@@ -81,24 +82,26 @@ struct DeltaRule {
   }
 
   // Takes N vectors of a state's columns through a sequence's tokens.
-  template <int N>
+  template <int N, bool kByRow>
   void Advance(float* state, const float* rows, int64_t stride, int64_t seq, int64_t head,
                int64_t column) const {
     const int64_t pitch = padded_dim(), real = std::min<int64_t>(N * kLanes, value_dim - column);
     for (int64_t token = starts[seq]; token < starts[seq + 1]; ++token, rows += stride) {
       const float *q = rows, *k = rows + key_dim;
       const int64_t index = token * key_heads * group + head;
-      const float kept = decay[index];
+      const float* kept = decay + index * (kByRow ? key_dim : 1);
       Floats known[N] = {}, change[N] = {}, result[N] = {};
       for (int64_t d = 0; d < key_dim; ++d) {
-        UNROLL for (int n = 0; n < N; ++n) known[n] += Load(state + d * pitch + n * kLanes) * k[d];
+        const float key = kByRow ? k[d] * kept[d] : k[d];
+        UNROLL for (int n = 0; n < N; ++n) known[n] += Load(state + d * pitch + n * kLanes) * key;
       }
       std::memcpy(change, rows + 2 * key_dim + head % group * value_dim + column, 4 * real);
-      UNROLL for (int n = 0; n < N; ++n) change[n] = (change[n] - known[n] * kept) * beta[index];
+      const float all = kByRow ? 1 : *kept;
+      UNROLL for (int n = 0; n < N; ++n) change[n] = (change[n] - known[n] * all) * beta[index];
       for (int64_t d = 0; d < key_dim; ++d) {
         UNROLL for (int n = 0; n < N; ++n) {
           float* at = state + d * pitch + n * kLanes;
-          const Floats updated = Load(at) * kept + change[n] * k[d];
+          const Floats updated = Load(at) * (kByRow ? kept[d] : all) + change[n] * k[d];
           Write(at, updated);
           result[n] += updated * q[d];
         }
@@ -136,7 +139,8 @@ struct DeltaRule {
       float* state = record + member * key_dim * padded_dim();
       for (int64_t column = 0; column < value_dim; column += 4 * kLanes) {
         WithRows<4>(std::min<int64_t>(4, CeilDiv(value_dim - column, kLanes)), [&](auto N) {
-          Advance<N>(state + column, rows, stride, seq, head * group + member, column);
+          const auto advance = by_row ? &DeltaRule::Advance<N, true> : &DeltaRule::Advance<N, false>;
+          (this->*advance)(state + column, rows, stride, seq, head * group + member, column);
         });
       }
     }

@@ -67,6 +67,7 @@ class Product:
     activation: str | None = None
     alpha: float = 0.0
     limit: float = 0.0
+    shift: float = 0.0
     code: str | None = None
     parts: int = 1
     decoders: str = ""  # With a rounded input, the codes go to the tensor cores as they are.
@@ -351,7 +352,7 @@ def _gated(gate: tl.tensor, up: tl.tensor, c: tl.constexpr) -> tl.tensor:
         share = (gate > 0).to(tl.float32)
     else:  # Written so that a NaN stays one.
         gate = tl.where(gate > c.limit, c.limit, gate)
-        up = tl.where(up > c.limit, c.limit, tl.where(up < -c.limit, -c.limit, up)) + 1
+        up = tl.where(up > c.limit, c.limit, tl.where(up < -c.limit, -c.limit, up)) + c.shift
         share = tl.sigmoid(c.alpha * gate)
     return gate * share * up
 

@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from maxtext_vllm.backends.gpu.attention_plan import spread
 from maxtext_vllm.backends.gpu.device import Gpu, Launch, tile_size
-from maxtext_vllm.backends.gpu.kernels.tools import below, load_rows
+from maxtext_vllm.backends.gpu.kernels.tools import below, load_rows, softplus
 from maxtext_vllm.backends.paged import KVPages
 from maxtext_vllm.backends.recurrence import (
     UNIT_EPSILON,
@@ -53,6 +53,8 @@ class _Rule:
     epsilon: float
     query_scale: float
     precision: str
+    by_row: bool
+    decay_floor: float  # 0 for none.
     chunked: bool = False
 
 
@@ -111,7 +113,8 @@ class GpuRecurrence:
             return self.gpu.run(delta_rule, c, launch, operands, updated, results)
 
         result = jax.ShapeDtypeStruct((tokens, c.value_heads, c.value_dim), jnp.float32)
-        short = tokens <= _SHORT_STEP
+        # The chunked form would need a matrix of decays for each row of the state.
+        short = tokens <= _SHORT_STEP or config.decays_by_row
         output, pool = run(c, counts > 0 if short else counts == 1, (pool,), (result,))
         if not short:
             pool, output = run(dataclasses.replace(c, chunked=True), counts > 1, (pool, output))
@@ -131,7 +134,7 @@ def _constants(config: DeltaNetConfig, pool: Array, dtype: jnp.dtype) -> _Rule:
         config.value_dim,
         columns=min(tile_size(config.value_dim), 32),
         channels=config.channels,
-        joined=config.channels + config.value_heads * (config.value_dim + 2),
+        joined=config.channels + config.value_heads * (config.value_dim + 1 + config.decays),
         run=math.gcd(config.key_dim, config.value_dim, 16),
         tile_channels=min(tile_size(config.channels), 512),
         tile_tokens=max(next_power_of_2(older), 4),
@@ -141,6 +144,8 @@ def _constants(config: DeltaNetConfig, pool: Array, dtype: jnp.dtype) -> _Rule:
         query_scale=config.key_dim**-0.5,
         # Whole float32s do not use the tensor cores, and 16-bit models can spare the last bits.
         precision="ieee" if dtype == jnp.float32 else "tf32",
+        by_row=config.decays_by_row,
+        decay_floor=config.decay_floor or 0.0,
     )
 
 
@@ -260,7 +265,7 @@ def delta_rule(
             if c.chunked:
                 state, answers = _one_chunk(state, q, k, v, beta, log_decay, c.precision)
             else:
-                state *= tl.exp(log_decay)[:, None]
+                state *= tl.exp(log_decay).T if c.by_row else tl.exp(log_decay)[:, None]
                 state += k.T * (beta[:, None] * (v - tl.sum(k.T * state, 0)[None, :]))
                 answers = tl.sum(q.T * state, 0)[None, :]
             width: tl.constexpr = c.value_heads * c.value_dim
@@ -281,16 +286,25 @@ def _gates(
     """Returns each token's `beta` and `log_decay`, which are 0 for those that are not present."""
     joined, log_rates, step_bias = gates
     group: tl.constexpr = c.value_heads // c.key_heads
-    places = joined + (tokens + 1) * c.joined - 2 * c.value_heads + head // group * group + head
-    beta = tl.sigmoid(tl.load(places, present, 0.0).to(tl.float32))
-    logits = tl.load(places + group, present, 0.0).to(tl.float32) + tl.load(step_bias + head)
-    # Softplus. The last factor restores what 1 + small rounds away.
-    small = tl.exp(-tl.abs(logits))
-    more = 1 + small
-    logarithm = tl.where(more == 1, small, tl.log(more) * (small / (more - 1)))
-    steps = tl.maximum(logits, 0.0) + logarithm
-    log_decay = -tl.exp(tl.load(log_rates + head)) * steps
-    return tl.where(present, beta, 0.0), tl.where(present, log_decay, 0.0)
+    decays: tl.constexpr = c.key_dim if c.by_row else 1
+    first = head // group * group
+    places = joined + (tokens + 1) * c.joined - (c.value_heads - first) * (1 + decays)
+    beta = tl.sigmoid(tl.load(places + head - first, present, 0.0).to(tl.float32))
+    places += group + (head - first) * decays
+    if c.by_row:
+        rows = tl.arange(0, c.padded_key_dim)[None, :]
+        bias = tl.load(step_bias + head * decays + rows, rows < c.key_dim, 0.0)
+        logits = load_rows(places, present, c.key_dim, c.padded_key_dim).to(tl.float32) + bias
+        real = present[:, None]
+    else:
+        logits = tl.load(places, present, 0.0).to(tl.float32) + tl.load(step_bias + head)
+        real = present
+    rate = tl.exp(tl.load(log_rates + head))
+    if c.decay_floor:
+        log_decay = c.decay_floor * tl.sigmoid(rate * logits)
+    else:
+        log_decay = -rate * softplus(logits)
+    return tl.where(present, beta, 0.0), tl.where(real, log_decay, 0.0)
 
 
 @triton.jit

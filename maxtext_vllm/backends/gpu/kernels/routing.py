@@ -9,7 +9,7 @@ import triton.language as tl
 from jaxtyping import Array
 
 from maxtext_vllm.backends.gpu.device import Gpu, Launch
-from maxtext_vllm.backends.gpu.kernels.tools import load_sum
+from maxtext_vllm.backends.gpu.kernels.tools import load_sum, ordered, softplus
 from maxtext_vllm.backends.xla.experts import Routing
 from maxtext_vllm.model.architecture import MoeConfig
 from maxtext_vllm.utils.integers import next_power_of_2
@@ -27,7 +27,7 @@ class _Router:
     padded_top_k: int
     terms: int
     kept_groups: int
-    sigmoid: bool
+    scoring: str
     logit_bias: bool
     selection_bias: bool
     normalize: bool
@@ -47,7 +47,7 @@ def route(gpu: Gpu, config: MoeConfig, logits: Array, bias: Array | None) -> Rou
         next_power_of_2(config.top_k),
         terms=logits.size // (len(logits) * config.experts),
         kept_groups=config.topk_group,
-        sigmoid=config.scoring == "sigmoid",
+        scoring=config.scoring,
         logit_bias=config.expert.bias,
         selection_bias=config.selection_bias,
         normalize=config.normalize,
@@ -77,15 +77,17 @@ def top_experts(
     logits = tl.where(real, logits, float("-inf"))
     if c.logit_bias:
         logits += tl.load(bias + ids, real, 0.0)
-    if c.sigmoid:
+    if c.scoring == "sigmoid":
         scores = tl.sigmoid(logits)
+    elif c.scoring == "sqrtsoftplus":
+        scores = tl.sqrt(softplus(logits))
     elif c.normalize:
         scores = logits  # The softmax is over the chosen, since the others cancel out.
     else:
         scores = tl.exp(logits - tl.max(logits))
         scores /= tl.sum(scores)
     ranking = scores + tl.load(bias + ids, real, 0.0) if c.selection_bias else logits
-    keys = tl.where(real, _ordered(ranking), _LOWEST)
+    keys = tl.where(real, ordered(ranking), _LOWEST)
     if c.groups > 1:
         keys = tl.where(_in_best_groups(ranking, real, c) | ~real, keys, _LOWEST + 1)
 
@@ -100,19 +102,12 @@ def top_experts(
         keys = tl.where(is_best, _LOWEST, keys)
     used = choices < c.top_k
     if c.normalize:
-        if not c.sigmoid:
+        if c.scoring == "softmax":
             peak = tl.max(tl.where(used, picked, float("-inf")))
             picked = tl.where(used, tl.exp(picked - peak), 0.0)
         picked /= tl.sum(picked) + 1e-20
     tl.store(weights + token * c.top_k + choices, picked * c.scale, used)
     tl.store(experts + token * c.top_k + choices, chosen, used)
-
-
-@triton.jit
-def _ordered(x: tl.tensor) -> tl.tensor:
-    """Returns integers in the floats' order. Even NaNs then give experts that exist, and differ."""
-    bits = x.to(tl.int32, bitcast=True)
-    return tl.where(x != x, 2**31 - 1, tl.where(bits < 0, bits ^ (2**31 - 1), bits))
 
 
 @triton.jit

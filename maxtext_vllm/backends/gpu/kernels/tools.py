@@ -25,6 +25,16 @@ def load_rows(
 
 
 @triton.jit
+def load_lines(
+    starts: tl.tensor, real: tl.tensor, size: tl.constexpr, padded: tl.constexpr, like: tl.tensor
+) -> tl.tensor:
+    """As `load_rows`, from a cache that may keep the bits of numbers `like` these."""
+    columns = tl.arange(0, padded)[None, :]
+    stored = tl.load(starts[:, None] + columns, real[:, None] & below(columns, size, padded), 0)
+    return stored.to(like.dtype, bitcast=True)
+
+
+@triton.jit
 def store_rows(starts: tl.tensor, real: tl.tensor, size: tl.constexpr, rows: tl.tensor) -> None:
     columns = tl.arange(0, rows.shape[1])[None, :]
     mask = real[:, None] & below(columns, size, rows.shape[1])
@@ -73,3 +83,18 @@ def dot(a: tl.tensor, b: tl.tensor, total: "tl.tensor | None" = None) -> tl.tens
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     return 2 * tl.sigmoid(2 * x) - 1
+
+
+@triton.jit
+def ordered(x: tl.tensor) -> tl.tensor:
+    """Returns integers in the floats' order. NaN ranks first, so that a choice is always made."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(x != x, 2**31 - 1, tl.where(bits < 0, bits ^ (2**31 - 1), bits))
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    more = 1 + small
+    # The last factor restores what 1 + small rounds away.
+    return tl.maximum(x, 0.0) + tl.where(more == 1, small, tl.log(more) * (small / (more - 1)))
