@@ -21,6 +21,7 @@ BENCHMARKS = {
     ),
     "four_bit": "--rounds 9 --llama-cpp {llama_cpp}",
     "chunking": "",
+    "sparse": "",
     "serving": f"--models {MODEL} --rounds 1",
     "isolation": "",
     "images": "--llama-cpp {llama_cpp}",

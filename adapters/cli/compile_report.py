@@ -14,7 +14,8 @@ from maxtext_vllm.utils.integers import cdiv
 
 logger = logging.getLogger(__name__)
 
-_ATTENTION_KERNEL = re.compile(r"RPA|MLA|paged_attention(_kernel|/)")  # The TPU's, and the GPU's.
+# The TPU's, and the GPU's.
+_ATTENTION_KERNEL = re.compile(r"RPA|MLA|paged_attention(_kernel|/)|attend_to_lists/")
 
 
 class _Findings(NamedTuple):

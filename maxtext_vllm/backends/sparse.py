@@ -74,8 +74,15 @@ class Region(NamedTuple):
         stored = jax.lax.bitcast_convert_type(padded, lines.dtype).reshape(
             len(padded), self.span, -1
         )
-        axes = jax.lax.ScatterDimensionNumbers((1, 2), (), (0,))
-        return jax.lax.scatter(lines, addresses, stored, axes, mode="drop")
+        return overwritten(lines, addresses[:, 0], stored)
+
+
+def overwritten(array: Array, starts: Int[Array, " runs"], runs: Array) -> Array:
+    """Returns the array with runs of rows put in place. A start of -1 drops its run."""
+    if len(runs) == 1:  # XLA would update a slice, fuse that twice, and so copy the array.
+        starts, runs = jnp.append(starts, -1), jnp.concatenate([runs, runs])
+    axes = jax.lax.ScatterDimensionNumbers(tuple(range(1, runs.ndim)), (), (0,))
+    return jax.lax.scatter(array, starts[:, None], runs, axes, mode="drop")
 
 
 def real_positions(batch: ForwardBatch) -> Int[Array, " tokens"]:

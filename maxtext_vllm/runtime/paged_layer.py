@@ -19,7 +19,7 @@ from maxtext_vllm.backends.recurrence import (
     PagedRecurrence,
     StatePages,
 )
-from maxtext_vllm.backends.sparse import SparsePages
+from maxtext_vllm.backends.sparse import SparsePages, overwritten
 from maxtext_vllm.backends.xla.experts import ExpertShard, Routed, Routing, route
 from maxtext_vllm.backends.xla.heads import Heads, positioned
 from maxtext_vllm.backends.xla.latent import LatentHeads
@@ -147,8 +147,8 @@ class PagedContext:
         recent = jax.lax.bitcast_convert_type(kept[pages.source], x.dtype)
         recent = jnp.where(pages.continues[:, None, None], recent, 0)
         rows, last = earlier_inputs(self._all_tokens(x), recent, self.batch, ages)
-        targets = kept.at[jnp.where(pages.used, pages.target, len(kept))]
-        kept = targets.set(jax.lax.bitcast_convert_type(last, kept.dtype), mode="drop")
+        last = jax.lax.bitcast_convert_type(last, kept.dtype)
+        kept = overwritten(kept, jnp.where(pages.used, pages.target, -1), last[:, None])
         return list(map(self._local, rows)), cache._replace(history=cache.history | {name: kept})
 
     def lookup(self, table: Array, ids: Array) -> Array:

@@ -40,6 +40,7 @@ class PagedPast:
         self._positions = real_positions(view.batch)
         self._gathered = gathered
         self._local = local
+        self._never: Array | bool = False
         self.depths = depths
 
     @property
@@ -50,7 +51,13 @@ class PagedPast:
         return self._view.own(self._gathered(arrays))
 
     def _write(self, kind: Kind, vectors: Array) -> None:
-        self._lines = self._regions[kind].written(self._lines, self._batch, self._own(vectors))
+        vectors = jnp.where(self._never, 0, self._own(vectors))
+        self._lines = self._regions[kind].written(self._lines, self._batch, vectors)
+
+    def _read(self, result: Array) -> Array:
+        """Makes the next write depend on a read. XLA would otherwise copy the pool between them."""
+        self._never = result.min() > result.max()
+        return self._view.whole(result)
 
     def pooled(self, kind: Kind, pooling: Pooling, inputs: Array) -> Array:
         self._write(kind, inputs)
@@ -65,12 +72,12 @@ class PagedPast:
         entries = pooled(
             pooling, read(self._lines, addresses, region.width, inputs.dtype), members >= 0
         )
-        return self._local(self._view.whole(entries.astype(inputs.dtype)[ranks]))
+        return self._local(self._read(entries.astype(inputs.dtype)[ranks]))
 
     def select(self, indexer: Indexer, queries: IndexQueries, keys: Array) -> Array:
         self._write("index keys", keys)
         arguments = self._own(queries), self._lines, self._regions["index keys"], self._batch
-        return self._local(self._view.whole(self._backend.top_keys(indexer.top_k, *arguments)))
+        return self._local(self._read(self._backend.top_keys(indexer.top_k, *arguments)))
 
     def attend(
         self,

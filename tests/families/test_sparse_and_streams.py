@@ -14,6 +14,7 @@ import torch
 from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
+from jax._src import compiler
 from safetensors.torch import load_file, save_file
 from vllm.lora.request import LoRARequest
 
@@ -23,6 +24,7 @@ from maxtext_vllm.backends.gpu.backend import GpuBackend
 from maxtext_vllm.errors import ConfigError, WeightsError
 from maxtext_vllm.families import read_config
 from maxtext_vllm.model.layers import ngrams
+from maxtext_vllm.runtime.batching import SequenceChunk
 from maxtext_vllm.runtime.kv_cache import cache_layout
 from maxtext_vllm.sharding import serving_mesh
 from tests.helpers import drafts, loras, models, packed, rl
@@ -30,7 +32,7 @@ from tests.helpers.engines import core_of, engine, generate, runner_of, tokens_o
 from tests.helpers.family_rows import ROWS
 from tests.helpers.maxengines import Driver
 from tests.helpers.models import TOKENS, assert_close, slow_unless
-from tests.helpers.runners import gpu, in_two_chunks, runner_for, serving_on
+from tests.helpers.runners import all_logits, gpu, in_two_chunks, runner_for, serving_on
 from tests.helpers.served_logits import RAW, as_array, served_logits
 
 V32, GLM, HY, V4 = "deepseek_v32", "glm_moe_dsa", "hy_v4", "deepseek_v4"
@@ -44,7 +46,7 @@ FIELDS = {
         "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "rope_theta": 1e3},
     },
     GLM: {"first_k_dense_replace": 1, "index_topk_pattern": "FSFS", "num_hidden_layers": 4},
-    HY: {"num_hidden_layers": 3},
+    HY: {"eos_token_id": 2, "num_hidden_layers": 3},
     V4: {
         "layer_types": KINDS,
         "max_position_embeddings": 256,
@@ -53,6 +55,7 @@ FIELDS = {
         "rope_scaling": YARN,
     },
     KIMI: {
+        "eos_token_id": 2,
         "linear_attn_config": {"full_attn_layers": [2], "kda_layers": [1, 3]},
         "num_hidden_layers": 3,
     },
@@ -215,6 +218,23 @@ def test_bfloat16_and_int8_stay_near(folder):
     assert np.median(np.abs(logits - expected)) < 0.1 * expected.std()
 
 
+@families(in_ci=[GLM, V4, GLM_FLASH, QWEN])
+def test_a_step_copies_no_pool(folder, monkeypatch):
+    runner, temporaries, compile_ = runner_for(folder), [], compiler.compile_or_get_cached
+
+    def measuring(*arguments, **options):
+        program = compile_(*arguments, **options)
+        temporaries.append(program.get_compiled_memory_stats().temp_size_in_bytes)
+        return program
+
+    runner.kv_cache.allocate(4099)
+    monkeypatch.setattr(compiler, "compile_or_get_cached", measuring)
+    in_two_chunks(runner)
+    all_logits(runner, [SequenceChunk([3], 48, [5, 1, 3, 6])])
+    pool = min(pool.keys.nbytes for pool in runner.kv_cache.pools)
+    assert 0 < max(temporaries) < pool / 2
+
+
 @families(in_ci=[QWEN])
 def test_maxengine(folder):
     driver = Driver(folder)
@@ -254,8 +274,10 @@ def test_packed_segments_and_left_padding_change_nothing(folder):
     assert_close(model(row, np.arange(-5, 43).clip(0)[None], mask=mask)[0, 5:27], expected[0, :22])
 
 
-@families(in_ci=[GLM, V4, GLM_FLASH, QWEN])
-def test_prefix_trees_take_the_padded_step(folder):
+@families(in_ci=[GLM, V4])
+def test_prefix_trees_take_the_padded_step(folder, tmp_path):
+    # The first streams are equal, so with a small epsilon the norm cancels their mixing weights.
+    folder = with_fields(folder, tmp_path / "model", rms_norm_eps=1e-2)
     batch = [packed.example()]
     found = packed.packed_step(rl.actor_of(folder), batch)
     packed.assert_same_step(found, packed.step(rl.actor_of(folder), batch))

@@ -60,6 +60,34 @@ DEEPSEEK_V3_FP8 = DEEPSEEK_V3_8_LAYERS | {"num_hidden_layers": 61}
 DEEPSEEK_V3_FP8 |= {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 KIMI_K2_FP8 = DEEPSEEK_V3_FP8 | llama(7168, 18_432, 61, 64, 163_840, 64) | {"model_type": "kimi_k2"}
 KIMI_K2_FP8 |= {"n_routed_experts": 384, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+DEEPSEEK_V32_FP8 = DEEPSEEK_V3_FP8 | {"model_type": "deepseek_v32"}
+# For these, transformers' defaults are the published sizes.
+GLM_52 = {"model_type": "glm_moe_dsa", "index_skip_topk_offset": 3, "index_topk_freq": 4}
+GLM_53_FLASH = {"model_type": "glm5_next_text", "index_kpool": 4}
+KIMI_LINEAR = {"model_type": "kimi_linear"}
+DEEPSEEK_V4_284B = {
+    "model_type": "deepseek_v4",
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+    "expert_dtype": "fp4",
+    "quantization_config": DEEPSEEK_V3_FP8["quantization_config"] | {"scale_fmt": "ue8m0"},
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65_536},
+}
+HY4 = llama(6144, 18_432, 78, 64, 120_832, 64) | {"model_type": "hy_v4", "index_n_heads": 32}
+HY4 |= {"moe_intermediate_size": 2048, "q_lora_rank": 2048}
+QWEN_38_FLASH = llama(2560, 640, 48, 24, 248_320, 2) | {
+    "model_type": "qwen4_exp_text",
+    "eos_token_id": 248_044,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+    "indexer_head_dim": 128,
+    "indexer_n_heads": 4,
+    "linear_num_value_heads": 48,
+    "moe_intermediate_size": 640,
+    "output_gate_type": "sigmoid",
+    "partial_rotary_factor": 0.25,
+    "ple_layer_ids": [2],
+    "shared_expert_intermediate_size": 640,
+}
 QWEN_35B = llama(2048, 512, 40, 16, 248_320, 2) | {
     "model_type": "qwen3_5_moe_text",
     "head_dim": 256,

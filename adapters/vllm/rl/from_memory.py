@@ -60,6 +60,7 @@ def engine_for(
             starting_a_rollout(trainer_logprobs, lora),
         ):
             Path(folder, "config.json").write_text(json.dumps(_config_values(source.config)))
+            Path(folder, "generation_config.json").write_text("{}")  # Requests bring end tokens.
             return start_engine({**arguments, **fixed, "model": folder})
     finally:
         GIVEN.reset(token)
@@ -79,7 +80,7 @@ def starting_a_rollout(trainer_logprobs: bool, lora: LoraLimits | None) -> Itera
 
 
 def _config_values(config: ModelConfig) -> dict[str, Any]:
-    """Returns the decoder's part of config.json, with no end token: requests bring their own."""
+    """Returns the decoder's part of config.json. Only n-gram embeddings need its end token."""
     from maxtext_vllm.adapters.vllm.config.stubs import ARCHITECTURE
 
     values = text_config(json.loads(config.config_json))
@@ -93,7 +94,8 @@ def _config_values(config: ModelConfig) -> dict[str, Any]:
         "architectures": [ARCHITECTURE],
         "vocab_size": config.vocab.size,
         "max_position_embeddings": config.max_positions,
-        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
+        **dict.fromkeys(("bos_token_id", "pad_token_id")),
+        "eos_token_id": next((x.ngrams.end_token for x in config.layers if x.ngrams), None),
     }
 
 

@@ -36,5 +36,6 @@ class LatentHeads(NamedTuple):
         return jnp.concatenate([absorbed.astype(self.q_rope.dtype), self.q_rope], axis=-1)
 
     def expanded_output(self, up: UpKernel, absorbed: Array) -> Array:
-        output = einsum("...hr,rhd->...hd", absorbed, up[..., self.q_nope.shape[-1] :])
-        return output.astype(absorbed.dtype)
+        # With the heads anywhere but first in the result, a CPU would transpose the kernel.
+        output = einsum("...hr,rhd->h...d", absorbed, up[..., self.q_nope.shape[-1] :])
+        return jnp.moveaxis(output, 0, -2).astype(absorbed.dtype)

@@ -140,8 +140,9 @@ class GroupedDense(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         kernel, tokens = self.kernel[...], x.shape[:-2]
-        y = einsum("...gi,gio->...go", x.reshape(*tokens, len(kernel), -1), kernel)
-        return y.reshape(*tokens, -1).astype(x.dtype)
+        # With the groups anywhere but first in the result, a CPU has no product in 16 bits.
+        y = einsum("...gi,gio->g...o", x.reshape(*tokens, len(kernel), -1), kernel)
+        return jnp.moveaxis(y, 0, -2).reshape(*tokens, -1).astype(x.dtype)
 
 
 def sparse_mixer(layer: LayerConfig, config: AttentionConfig) -> nnx.Module:

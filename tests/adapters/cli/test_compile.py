@@ -87,6 +87,26 @@ def test_the_largest_models_fit_two_hosts(name, tmp_path):
     assert report["weight_bytes_per_chip"] == pytest.approx(expected, rel=0.01)
 
 
+SPARSE = {
+    "DeepSeek V3.2": (published.DEEPSEEK_V32_FP8, "2xh200-8"),
+    "GLM 5.2": (published.GLM_52, "2xh200-8"),
+    "DeepSeek V4 284B": (published.DEEPSEEK_V4_284B, "2xh200-8"),
+    "Hy4, 3 layers": (published.HY4 | {"num_hidden_layers": 3}, "h200-8"),
+    "GLM 5.3 Flash, 4 layers": (published.GLM_53_FLASH | {"num_hidden_layers": 4}, "h200-8"),
+    "Qwen 3.8 Flash, 4 layers": (published.QWEN_38_FLASH | {"num_hidden_layers": 4}, "h200-8"),
+    "Kimi Linear, 5 layers": (published.KIMI_LINEAR | {"num_hidden_layers": 5}, "h100-2"),
+}
+
+
+@pytest.mark.parametrize("name", [slow_unless(False, name, in_ci=False) for name in SPARSE])
+def test_sparse_attention_and_streams_never_wait_for_the_host(name, tmp_path):
+    keys = "enable_expert_parallel=true", "enable_dp_attention=true", "--max-model-len", "131072"
+    status, report = compiled(tmp_path, *SPARSE[name], *keys)
+    print(report)
+    assert status == 0 and report["pallas_attention"] and report["cache_updated_in_place"]
+    assert (report["host_round_trips"], report["programs_per_step"]) == (0, 3)
+
+
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_a_recurrent_state_is_updated_in_place(tmp_path):

@@ -180,6 +180,21 @@ def published_shapes():
     lowered(published.SMALL, 2, {HEAD: Layout("fp8", 128, np.dtype("float32"))})
 
 
+def sparse_models():
+    """Their attention and streams are XLA's there, beside the experts' kernel."""
+    from tests.helpers import published
+
+    for values, layers in (
+        (published.DEEPSEEK_V32_FP8, 4),
+        (published.GLM_52, 4),
+        (published.DEEPSEEK_V4_284B, 4),
+        (published.GLM_53_FLASH, 4),
+        (published.QWEN_38_FLASH, 4),
+    ):
+        forward = lowered(values | {"num_hidden_layers": layers}, 2, expert=2, dp_attention=True)
+        assert "top_k" in forward and "ragged_dot" not in forward
+
+
 def pod():
     """Each kind of layer, on the 64 chips of a v6e-64. It must be the process's first check."""
     import jax

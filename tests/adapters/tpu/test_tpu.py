@@ -96,6 +96,7 @@ def test_with_no_libtpu_the_error_names_it(tmp_path):
         slow_unless(False, "worker experts tunix scheduling"),
         slow_unless(False, "published_shapes speculation chips_and_formats"),
         slow_unless(False, "vision_models"),
+        slow_unless(False, "sparse_models", in_ci=False),
         slow_unless(False, "pod", in_ci=False),
         slow_unless(False, "windows", in_ci=False),
     ],

@@ -40,8 +40,9 @@ struct HeadLanes {
   void AddProducts(int64_t rows, int64_t depth, const float* lanes, Factors factors,
                    float* out) const {
     constexpr int kTile = kRows < 8 ? 4 : 8;
-    const auto tile = [&](auto R, auto V, int64_t first) {
-      const auto factor = factors(R, first);
+    const auto tile = [&](auto tile_rows, auto tile_vectors, int64_t first) {
+      constexpr int R = tile_rows, V = tile_vectors;  // GCC unrolls only to a plain constant.
+      const auto factor = factors(tile_rows, first);
       Floats sums[R][V];
       UNROLL for (int r = 0; r < R; ++r) {
         UNROLL for (int v = 0; v < V; ++v) sums[r][v] = Load(out + ((first + r) * V + v) * kLanes);
@@ -155,8 +156,10 @@ struct TopKeys {
       lanes.Spread(q + (token * heads + head) * dim, dim, 1, &queries[head * dim]);
       lanes.Spread(weights + token * heads + head, 1, 1, own_weights + head);
     }
+    const C* own[kPart];
+    for (int64_t i = from; i < end; ++i) own[i - from] = Key(token, i);
     for (int64_t at = from; at < end; at += run.kMost) {
-      const int64_t count = run.Take(at, end, dim, [&](int64_t i) { return Key(token, i); });
+      const int64_t count = run.Take(at, end, dim, [&](int64_t i) { return own[i - from]; });
       Floats sums[KeyRun<C>::kMost] = {};
       float products[KeyRun<C>::kMost * HeadLanes::kMost];
       for (int64_t head = 0; head < heads; head += most) {

@@ -27,7 +27,8 @@ struct TreeAttention {
   static INLINE void Product(int64_t count, int64_t depth, A a, B b, Put put) {
     constexpr int kMost = kRows < 8 ? kRows : 8;  // Each row also takes a register for its address.
     for (int64_t first = 0; first < count; first += kMost) {
-      WithRows<kMost>(std::min<int64_t>(kMost, count - first), [&](auto size) {
+      WithRows<kMost>(std::min<int64_t>(kMost, count - first), [&](auto rows) {
+        constexpr int size = rows;  // GCC unrolls only to a plain constant.
         Floats sums[size][2] = {};
         for (int64_t i = 0; i < depth; ++i) {
           const Floats low = Load(b(i)), high = Load(b(i) + kLanes);
