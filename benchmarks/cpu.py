@@ -24,6 +24,7 @@ BENCHMARKS = {
     "sparse": "",
     "serving": f"--models {MODEL} --rounds 1",
     "isolation": "",
+    "fleet": "",
     "images": "--llama-cpp {llama_cpp}",
     "speculation": "--drafts ngram-5 135M --rounds 3",
     "train_step": "--trl {trl}",

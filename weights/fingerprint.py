@@ -1,8 +1,12 @@
-"""Tells checkpoints apart from samples of their weights, without reading them whole."""
+"""Tells checkpoints apart, from samples of their weights or from all of them."""
 
 import hashlib
 import random
 from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
 
 from maxtext_vllm.config import Config
 from maxtext_vllm.weights.hub import ModelFiles
@@ -31,6 +35,16 @@ def fingerprint(files: ModelFiles, settings: Config) -> str:
         for name in _some(tensors, _TENSORS):
             digest.update(tensors[name].sample())
     return digest.hexdigest()[:16]
+
+
+def digest_of(tensors: Iterable[tuple[str, Any]]) -> str:
+    """Returns a digest of every number in these named arrays or trees, in whatever order."""
+    digests = [
+        (path, index, hashlib.sha256(np.ascontiguousarray(array).view(np.uint8)).hexdigest())
+        for path, tree in tensors
+        for index, array in enumerate(jax.tree.leaves(tree))
+    ]
+    return hashlib.sha256(repr(sorted(digests)).encode()).hexdigest()[:16]
 
 
 def _some(names: Iterable[str], count: int) -> list[str]:

@@ -87,6 +87,7 @@ class MaxTextPlatform(Platform):
         from vllm.config import CompilationMode
 
         from maxtext_vllm.adapters.vllm.config.host_flags import choose_executor
+        from maxtext_vllm.adapters.vllm.kv_transfer.settings import choose_connector
 
         if (model_config := vllm_config.model_config) is None:
             return
@@ -98,6 +99,7 @@ class MaxTextPlatform(Platform):
 
         parallel = vllm_config.parallel_config
         choose_executor(vllm_config)
+        choose_connector(vllm_config)
         parallel.worker_cls = _ours(
             "--worker-cls", parallel.worker_cls, "vllm.worker.worker.MaxTextWorker"
         )

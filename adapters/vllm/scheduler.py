@@ -6,6 +6,8 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.core.sched import async_scheduler
 
+from maxtext_vllm.adapters.vllm.kv_transfer.scheduling import MovesPages
+from maxtext_vllm.adapters.vllm.kv_transfer.settings import CONNECTOR
 from maxtext_vllm.adapters.vllm.media.scheduling import SchedulesMedia
 from maxtext_vllm.adapters.vllm.structured_output.pacing import PacesGrammars
 from maxtext_vllm.compat.vllm.engine.admission import CountsAdapters, RefusesWhatCannotRun
@@ -19,6 +21,7 @@ from maxtext_vllm.compat.vllm.engine.grouped_pages import GroupsPages
 class Scheduler(
     GuardsThreads,
     SchedulesMedia,
+    MovesPages,
     RefusesWhatCannotRun,
     CountsAdapters,
     CountsCheckedDrafts,
@@ -29,12 +32,16 @@ class Scheduler(
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         worker = worker_of(vllm_config)
         groups = worker.page_groups
-        shares = groups.groups == 1  # A page cannot be copied to another attention group.
+        transfer = vllm_config.kv_transfer_config
+        prefills = transfer and transfer.is_kv_producer and transfer.kv_connector == CONNECTOR
+        # A page cannot be copied to another attention group, nor be offered before it is copied.
+        shares = groups.groups == 1 and not prefills
         ours = {"page_groups": groups, "shares_prompts": shares, "media": worker.media_limits}
         super().__init__(vllm_config, *args, **kwargs, **ours)
         worker.link(weakref.proxy(self))
-        # Only for the prefix cache must a recurrent model's steps end where its pages do.
-        self.need_mamba_block_aligned_split &= self.cache_config.enable_prefix_caching
+        # Only for a state that is kept must a recurrent model's steps end at certain tokens.
+        keeps_states = self.cache_config.enable_prefix_caching or prefills
+        self.need_mamba_block_aligned_split &= bool(keeps_states)
 
 
 class AsyncScheduler(Scheduler, async_scheduler.AsyncScheduler):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from maxtext_vllm.model.architecture import AttentionConfig
@@ -87,6 +88,12 @@ def token_shape(config: AttentionConfig) -> tuple[int, int, int]:
     if latent := config.latent:
         return 1, 1, latent.kv_rank + latent.rope_dim
     return 1 if config.compressed else 2, config.kv_heads, config.head_dim
+
+
+def tokens_by_head(config: AttentionConfig, page_size: int, *arrays: Any) -> list[np.ndarray]:
+    """Reorders each flat `[tokens, parts, heads, ...]` as `[heads, parts, tokens]`."""
+    shape = page_size, *token_shape(config)[:2], -1
+    return [array.reshape(shape).swapaxes(0, 2) for array in arrays if array is not None]
 
 
 def stack_parts(k: Array, v: Array | None) -> Array:

@@ -13,6 +13,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxtext_vllm.errors import ConfigError
@@ -120,6 +121,15 @@ class ShardingPlan:
         else:
             mlp = replace(mlp, width=mlp.width // wide)
         return replace(layer, attention=attention, mlp=mlp)
+
+    def head_shares(self, layer: LayerConfig) -> np.ndarray:
+        """Returns which share of the layer's KV heads each device has. Some may have the same."""
+        places = dict(zip(self.mesh.axis_names, np.indices(self.mesh.devices.shape), strict=True))
+        sizes = [self.size(axis) for axis in self.head_axes]
+        shards = np.ravel_multi_index([places[axis].ravel() for axis in self.head_axes], sizes)
+        mixer = layer.attention
+        copies = _copies(mixer, math.prod(sizes)) if isinstance(mixer, AttentionConfig) else 1
+        return np.asarray(shards // copies)
 
     def in_group(self, local: AttentionConfig) -> AttentionConfig:
         """Returns a device's attention config under data-parallel attention.

@@ -120,8 +120,8 @@ def words_of_code(source):
 
 def family_names_in(source):
     stems = {re.match(r"[a-z_]+", name)[0].removesuffix("_v") for name in FAMILIES}
-    # Without their digits, these two would match Philox, and SmolLM2, which is a Llama.
-    stems = stems - {"phi", "smollm"} | {"phi_3", "smollm_3"}
+    # Without their digits, these would match "hybrid", Philox, and SmolLM2, which is a Llama.
+    stems = stems - {"hy", "phi", "smollm"} | {"hy_v?4", "phi_3", "smollm_3"}
     pattern = re.compile("|".join(stem.replace("_", "[-_]?") for stem in stems), re.IGNORECASE)
     return [(line, word) for line, word in words_of_code(source) if pattern.search(word)]
 

@@ -54,9 +54,10 @@ class Server:
         assert status == 200, text
         return json.loads(text)["choices"][0]
 
-    def metric(self, name):
+    def metric(self, name, **labels):
         with urllib.request.urlopen(f"{self.url}/metrics") as response:
             lines = response.read().decode().splitlines()
+        lines = [x for x in lines if all(f'{key}="{label}"' in x for key, label in labels.items())]
         (line,) = (line for line in lines if line.startswith(f"vllm:{name}{{"))
         return float(line.rpartition(" ")[2])
 
@@ -130,7 +131,7 @@ def serving(model, folder, *flags, environment=None, vllm=VLLM, ready=True, host
     server = Server(f"http://127.0.0.1:{port}", process, folder, variables.get("VLLM_API_KEY"))
     try:
         if ready:
-            _await_health(server)
+            await_health(server)
         yield server
     finally:
         children = server.processes[1:] if process.poll() is None else []
@@ -156,7 +157,7 @@ def kill_survivors(processes, patience=10):
     return left
 
 
-def _await_health(server):
+def await_health(server):
     deadline = time.monotonic() + 600
     while True:
         assert server.process.poll() is None and time.monotonic() < deadline, server.log

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, NoReturn
 from vllm.config import CompilationConfig, VllmConfig
 
 from maxtext_vllm.adapters.vllm.config.gpus import expects_gpu
-from maxtext_vllm.adapters.vllm.config.host_flags import is_distributed, no_updates
 from maxtext_vllm.adapters.vllm.environment import TPU_WORKER, uses_tpu_inference
 from maxtext_vllm.adapters.vllm.options import Options
 from maxtext_vllm.errors import ConfigError
@@ -41,6 +40,7 @@ HONOURED = frozenset(
     sleep_preserve_parameter_names convert enable_lora enable_return_routed_experts
     enable_sleep_mode lora_dtype lora_target_modules max_cpu_loras max_lora_rank max_loras
     pooler_config weight_transfer_config
+    kv_offloading_backend kv_offloading_size kv_transfer_config
     per_request_spec_decode_metrics spec_method spec_model spec_tokens speculative_config
     distributed_timeout_seconds master_addr master_port nnodes node_rank
     allowed_local_media_path allowed_media_domains disable_chunked_mm_input enable_prompt_embeds
@@ -59,7 +59,7 @@ _HARMLESS_BY_REASON = {
         allow_deprecated_quantization cp_kv_cache_interleave_size cpu_offload_params
         dbo_decode_token_threshold dbo_prefill_token_threshold dcp_comm_backend
         dcp_kv_cache_interleave_size dcp_q_replicate elastic_ep_max_dp_size
-        eplb_config fault_tolerance_config kv_offloading_backend
+        eplb_config fault_tolerance_config
         offload_backend offload_num_in_group offload_params offload_prefetch_step
         pt_load_map_location safetensors_prefetch_block_size
         safetensors_prefetch_num_threads
@@ -140,6 +140,12 @@ class _Flag(NamedTuple):
     remedy: str = "Drop it"
 
 
+_OF_THE_PROFILER = {
+    "profiler",
+    "torch_profiler_dir",
+    "torch_profiler_with_stack",
+    "ignore_frontend",
+}
 _AUTO = (None, "auto")
 FLAGS = [
     _Flag("--runner", "model_config.runner_type", ("generate", "pooling")),
@@ -176,7 +182,6 @@ FLAGS = [
     ),
     _Flag("--kv-cache-dtype-skip-layers", "cache_config.kv_cache_dtype_skip_layers"),
     _Flag("--kv-sharing-fast-prefill", "cache_config.kv_sharing_fast_prefill"),
-    _Flag("--kv-offloading-size", "cache_config.kv_offloading_size"),
     _Flag("--prefix-match-unit", "cache_config.prefix_match_unit", remedy="Use --block-size"),
     _Flag("--cpu-offload-gb", "offload_config.uva.cpu_offload_gb"),
     _Flag("--offload-group-size", "offload_config.prefetch.offload_group_size"),
@@ -195,7 +200,12 @@ FLAGS = [
     _Flag("--cudagraph-capture-sizes", "compilation_config.cudagraph_capture_sizes"),
     _Flag("--max-cudagraph-capture-size", "compilation_config.max_cudagraph_capture_size"),
     _Flag("--enable-layerwise-nvtx-tracing", "observability_config.enable_layerwise_nvtx_tracing"),
-    _Flag("--profiler-config", "profiler_config.profiler", remedy="Use py-spy or jax.profiler"),
+    _Flag(
+        "--profiler-config",
+        "profiler_config.profiler",
+        (None, "torch"),
+        'Use "torch", which here gives JAX\'s traces',
+    ),
     _Flag(
         "--structured-outputs-config.backend",
         "structured_outputs_config.backend",
@@ -204,7 +214,6 @@ FLAGS = [
     ),
     _Flag("--watermark-config", "watermark_config"),
     _Flag("--diffusion-config", "diffusion_config"),
-    _Flag("--kv-transfer-config", "kv_transfer_config"),
     _Flag("--ec-transfer-config", "ec_transfer_config"),
     _Flag("VLLM_USE_V2_MODEL_RUNNER", "use_v2_model_runner", remedy="Unset it"),
 ]
@@ -228,6 +237,13 @@ def check_flags(vllm_config: VllmConfig) -> None:
     if transfer and transfer.backend != WEIGHT_TRANSFER:
         remedy = f'Drop it, or use the back end "{WEIGHT_TRANSFER}"'
         _refuse(f"--weight-transfer-config with {transfer.backend}", remedy)
+    profiler = vllm_config.profiler_config
+    profiler.ignore_frontend = True  # That would be torch's profiler.
+    for field in dataclasses.fields(profiler):
+        if field.name not in _OF_THE_PROFILER and getattr(profiler, field.name) != getattr(
+            type(profiler)(), field.name
+        ):
+            _refuse(f"{field.name} in --profiler-config", "Drop it")
     if model.enable_sleep_mode and model.sleep_preserve_parameter_names:
         _refuse("--sleep-preserve-parameter-names", "Drop it, and sleep at level 1")
 
@@ -267,11 +283,9 @@ def _refuse(flag: str, remedy: str) -> NoReturn:
     raise ConfigError(f"maxtext-vllm does not implement {flag}. {remedy}.")
 
 
-def check_sleep(level: int, vllm_config: VllmConfig) -> None:
+def check_sleep(level: int) -> None:
     if level not in (0, 1, 2):
         _refuse(f"sleep at level {level}", "Nothing has changed. The levels are 0, 1 and 2")
     if level and uses_tpu_inference():
         remedy = f"Nothing has changed. Unset {TPU_WORKER}"
         _refuse("sleep in tpu-inference's worker", remedy)
-    if level == 2 and is_distributed(vllm_config):
-        raise no_updates("sleep at level 2")

@@ -40,8 +40,6 @@ def choose_executor(vllm_config: VllmConfig) -> None:
             )
     parallel.distributed_executor_backend = chosen
     if is_distributed(vllm_config):
-        if vllm_config.weight_transfer_config:
-            raise no_updates("--weight-transfer-config")
         _leave_time_for_goodbye(vllm_config)
 
 
@@ -58,10 +56,3 @@ def _leave_time_for_goodbye(vllm_config: VllmConfig) -> None:
 
 def is_distributed(vllm_config: VllmConfig) -> bool:
     return bool(vllm_config.parallel_config.distributed_executor_backend in (_NODES, _RAY))
-
-
-def no_updates(what: str) -> ConfigError:
-    return ConfigError(
-        f"maxtext-vllm does not implement {what} with --nnodes or Ray's executor, since an update "
-        "is staged whole on a host. Restart the server with the new weights, or use MaxTextRollout."
-    )

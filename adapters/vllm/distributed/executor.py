@@ -13,7 +13,6 @@ from typing import Any
 import jax
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-from maxtext_vllm.adapters.vllm.config.host_flags import no_updates
 from maxtext_vllm.adapters.vllm.config.settings import STOPS_AT_ONCE
 from maxtext_vllm.adapters.vllm.distributed.agreement import describe_settings
 from maxtext_vllm.adapters.vllm.distributed.calls import Call, Calls
@@ -26,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 # The head alone reads adapters. They reach the others with the requests that use them.
 _HEAD_ONLY = {"add_lora", "remove_lora", "pin_lora", "list_loras"}
-_UPDATES = {"start_weight_update", "update_weights", "finish_weight_update", "reload_weights"}
+_STAGING = {"update_weights", "stage_own_weights"}
 
 
 class HostExecutor(UniProcExecutor):
@@ -68,20 +67,35 @@ class HeadExecutor(HostExecutor):
         non_block: bool = False,
         single_value: bool = False,
     ) -> Any:
-        if method in _UPDATES:
-            raise ConfigError(f"{BAD_REQUEST}{no_updates(str(method))}")
+        if method == "reload_weights":  # No host may replace a weight until all have read theirs.
+            self.collective_rpc("stage_own_weights", timeout, args, kwargs)
+            method, args, kwargs = "finish_weight_update", (), None
         call = Call(method, args, kwargs or {})
         if method not in _HEAD_ONLY:
             self._calls.send(call)
         if method in _HEAD_ONLY or not call.has_reply:
             return super().collective_rpc(method, timeout, args, kwargs, non_block, single_value)
-        results = self._results(call)
+        results = self._staged_alike(call) if method in _STAGING else self._results(call)
         result = results[0] if single_value else results
         if not non_block:
             return result
         future: Future[Any] = Future()
         future.set_result(result)
         return future
+
+    def _staged_alike(self, call: Call) -> list[Any]:
+        """Drops the update on every host, unless all have read the same weights."""
+        try:
+            digests = self._results(call)
+            if len(set(digests)) > 1:
+                raise ConfigError(
+                    f"{BAD_REQUEST}The hosts have read different weights, and none has changed. "
+                    "Give all the same files, on shared storage."
+                )
+        except Exception:
+            self.collective_rpc("shutdown_weight_transfer_engine")
+            raise
+        return [None] * len(digests)
 
     def _results(self, call: Call) -> list[Any]:
         """Runs a call on this host, and returns every host's result.
@@ -91,17 +105,27 @@ class HeadExecutor(HostExecutor):
         try:
             results: list[Any] = super().collective_rpc(call.method, None, call.args, call.kwargs)
         except Exception:
-            if not call.failure_is_fatal:
-                self._calls.replies()
-            elif self._on_failure:
-                self._on_failure()
+            if call.failure_is_fatal:
+                self._fail()
+            elif any(reply.error is None for reply in self._calls.replies()):
+                self._fail_if_split(call)
             raise
         place = self._hosts.place
         for rank, reply in zip(place.engine_ranks[1:], self._calls.replies(), strict=True):
             if reply.error is not None:
+                self._fail_if_split(call)
                 raise RuntimeError(f"On {place.name(rank)}: {reply.error}")
             results.append(reply.result)
         return results
+
+    def _fail_if_split(self, call: Call) -> None:
+        """Stops the engine after a call that only some hosts carried out, if it changed weights."""
+        if call.method == "finish_weight_update":
+            self._fail()
+
+    def _fail(self) -> None:
+        if self._on_failure:
+            self._on_failure()
 
     def shutdown(self) -> None:
         if self._stopped:

@@ -6,7 +6,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from maxtext_vllm.adapters.vllm.media.features import Media
-from maxtext_vllm.compat.vllm.engine.failed_requests import FailsRequestsAlone, blame_client
+from maxtext_vllm.compat.vllm.engine.failed_requests import FailsRequestsAlone
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.model.vision.spans import Spans
 from maxtext_vllm.runtime.media.embeddings import MediaLimits
@@ -17,7 +17,6 @@ class SchedulesMedia(FailsRequestsAlone):
         super().__init__(*args, **kwargs)
         self._media = media
         self._two_way: dict[str, Spans] = {}
-        self._unfit: set[str] = set()
         if media and media.tower:
             # No drafter reads an image. With vLLM's margin for that, a request would wait for ever
             # between two adjacent images that the encoder cache does not hold together.
@@ -29,21 +28,14 @@ class SchedulesMedia(FailsRequestsAlone):
         try:
             media = Media.of(request, self._media, rows=False)
         except ConfigError as error:
-            blame_client(request, str(error))
-            self._unfit.add(request.request_id)
-            self.grammar_compile_error_reqs.add(request.request_id)
+            self.refuse(request, str(error))
             return
         if media and self._media and self._media.config.two_way:
             self._two_way[request.request_id] = media.spans
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self._two_way.pop(request.request_id, None)
-        self._unfit.discard(request.request_id)
         return super()._free_request(request, *args, **kwargs)
-
-    def _handle_blocked_waiting_request(self, request: Request) -> bool:
-        fits = request.request_id not in self._unfit
-        return fits and bool(super()._handle_blocked_waiting_request(request))
 
     def _try_schedule_encoder_inputs(
         self, request: Request, computed: int, count: int, *args: Any, **kwargs: Any

@@ -38,15 +38,21 @@ _BATCH = _SAMPLING | _REQUEST | _COMPLETING | _TEMPLATE | _MEDIA
 _BATCH |= _names("""
     documents include_reasoning max_completion_tokens reasoning_effort tool_choice top_logprobs
 """)
-_CHAT = _BATCH | _STREAMING | _names("parallel_tool_calls return_prompt_text tools")
+_CHAT = (
+    _BATCH | _STREAMING | _names("kv_transfer_params parallel_tool_calls return_prompt_text tools")
+)
 _COMPLETION = (
-    _SAMPLING | _REQUEST | _COMPLETING | _STREAMING | _names("prompt prompt_embeds suffix")
+    _SAMPLING
+    | _REQUEST
+    | _COMPLETING
+    | _STREAMING
+    | _names("kv_transfer_params prompt prompt_embeds suffix")
 )
 _RESPONSE = _SAMPLING | _REQUEST | _MEDIA
 _RESPONSE |= _names("""
     background chat_template_kwargs enable_response_messages include include_reasoning input
     instructions max_output_tokens parallel_tool_calls previous_input_messages previous_response_id
-    reasoning stream text tool_choice tools top_logprobs truncation
+    kv_transfer_params reasoning stream text tool_choice tools top_logprobs truncation
 """)
 _COUNT = _names(
     "chat_template_kwargs messages model output_config system thinking tool_choice tools"
@@ -163,6 +169,7 @@ _IGNORED_BY_BEAM_SEARCH = _names("""
     allowed_token_ids bad_words frequency_penalty logit_bias min_p min_tokens presence_penalty
     priority prompt_logprobs repetition_detection repetition_penalty response_format stop
     stop_token_ids structured_outputs thinking_token_budget tool_choice top_k top_p
+    kv_transfer_params
 """)
 IGNORE_FIELDS = "MAXTEXT_VLLM_IGNORE_FIELDS"
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from maxtext_vllm.compat.vllm.front_end import parser as vllm_parser
 
 _PATH_ARGUMENTS = ("model_tag", "model", "tokenizer", "hf_config_path")
+_DRAIN_SECONDS = 20  # vLLM would drop running requests. Kubernetes waits for 30.
 # The last is the first to see a request.
 _MIDDLEWARE = (
     "maxtext_vllm.adapters.vllm.server.front_end.PausesForUpdates",
@@ -23,6 +24,7 @@ def adapt(parser: argparse.ArgumentParser) -> None:
     _adapt_process()
     vllm_parser.set_type(parser, _PATH_ARGUMENTS, _model_path)
     vllm_parser.add_middleware(parser, _MIDDLEWARE)
+    vllm_parser.set_default(parser, "shutdown_timeout", _DRAIN_SECONDS)
     # vLLM has dropped this flag, which is now its default. MaxText's tutorial still has it.
     vllm_parser.add_opposite(parser, "enable_log_requests", "--disable-log-requests")
     vllm_parser.after_parsing(parser, _complete)

@@ -14,6 +14,7 @@ from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 
 from maxtext_vllm.adapters.vllm.config.pooling_models import PROMPT_LENGTH
+from maxtext_vllm.adapters.vllm.kv_transfer.settings import CONNECTOR
 from maxtext_vllm.adapters.vllm.options import Options, refuse
 from maxtext_vllm.compat.vllm.sampling_params import verify_fields
 
@@ -25,6 +26,7 @@ HONOURED = frozenset(
     skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens stop stop_token_ids
     stream_interval structured_outputs temperature thinking_token_budget top_k top_p
     routed_experts_prompt_start
+    extra_args
     """.split()
 )
 # vLLM's own bookkeeping.
@@ -34,9 +36,9 @@ HARMLESS = frozenset(
     output_text_buffer_length skip_clone
     """.split()
 )
+_TRANSFER = "kv_transfer_params"
 _NOT_IMPLEMENTED = "is not implemented. Leave it out"
 REFUSED = {
-    "extra_args": "(vllm_xargs, kv_transfer_params) has no effect here. Leave it out",
     "prompt_logprob_start": _NOT_IMPLEMENTED,
     "prompt_logprob_token_ids": "is not implemented. Use prompt_logprobs",
     "trace_decode_token_ids": "is not implemented. Use prompt_logprobs",
@@ -55,6 +57,10 @@ def check_options(params: SamplingParams | PoolingParams) -> None:
     for name, reason in _UNHEEDED:
         if getattr(params, name):
             refuse(name, reason)
+    if (params.extra_args or {}).keys() - {_TRANSFER}:
+        refuse("extra_args", "(vllm_xargs) has no effect here. Leave it out")
+    if not isinstance((params.extra_args or {}).get(_TRANSFER) or {}, dict):
+        refuse(_TRANSFER, "must be an object. Send it as the prefill server gave it")
     if params.seed is not None and params.seed < -1 < params.seed + params.n:
         refuse("seed", "would count up to -1, which means none, for one of n. Use 0 or more")
     for name in "whitespace_pattern", "disable_any_whitespace", "disable_additional_properties":
@@ -111,6 +117,10 @@ def check_request(request: Any, vllm_config: VllmConfig) -> None:
         refuse("priority", "does not fit in 64 bits")
     if (params := request.sampling_params) is None:
         return
+    transfer = vllm_config.kv_transfer_config
+    has_peers = transfer and transfer.kv_connector == CONNECTOR
+    if (params.extra_args or {}).get(_TRANSFER) and not has_peers:
+        refuse(_TRANSFER, "has no effect without --kv-transfer-config. Leave it out")
     beside_images = any(each.modality == "prompt_embeds" for each in request.mm_features or ())
     has_embeddings = beside_images or request.prompt_embeds is not None
     if has_embeddings and params.prompt_logprobs is not None:

@@ -146,14 +146,14 @@ class PageLists:
         }
         groups = executor.kv_cache.layout.groups
         # A KeyError here would be vLLM's merging groups, whose layers share their memory.
-        self._places = [theirs[_name(group), group.page_size] for group in groups]
+        self.places = [theirs[_name(group), group.page_size] for group in groups]
         self._recurrent = [group.spec.kind == "state" for group in groups]
 
     def empty(self) -> tuple[list[int], ...]:
-        return tuple([] for _ in self._places)
+        return tuple([] for _ in self.places)
 
     def extend(self, tables: tuple[list[int], ...], block_ids: tuple[list[int], ...]) -> None:
-        for table, place, recurrent in zip(tables, self._places, self._recurrent, strict=True):
+        for table, place, recurrent in zip(tables, self.places, self._recurrent, strict=True):
             table += _without_gaps(block_ids[place]) if recurrent else block_ids[place]
 
 

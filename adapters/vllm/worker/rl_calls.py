@@ -10,6 +10,7 @@ from vllm.lora.request import LoRARequest
 from maxtext_vllm.adapters.vllm.config.loading import engine_tower, engine_weights
 from maxtext_vllm.adapters.vllm.config.model import config_values
 from maxtext_vllm.adapters.vllm.config.settings import engine_settings
+from maxtext_vllm.adapters.vllm.kv_transfer.settings import CONNECTOR
 from maxtext_vllm.adapters.vllm.worker.lora import AdapterStore
 from maxtext_vllm.adapters.vllm.worker.pooling_heads import open_pooling_model
 from maxtext_vllm.adapters.vllm.worker.sync import SyncingRunner
@@ -127,6 +128,7 @@ class RlCalls:
     def start_weight_update(self) -> None:
         if not isinstance(self.model_runner, SyncingRunner):
             raise ConfigError("A pooling model's weights are not updated. Restart the server.")
+        self._require_no_peers()
         self._update.start()
 
     @blaming_the_caller()
@@ -134,9 +136,9 @@ class RlCalls:
         raise ConfigError("A draft model's weights are not updated. Restart the server.")
 
     @blaming_the_caller()
-    def update_weights(self, update_info: Any) -> None:
+    def update_weights(self, update_info: Any) -> str | None:
         values = config_values(self.vllm_config.model_config)
-        self._update.receive(update_info, values, engine_settings(self.vllm_config))
+        return self._update.receive(update_info, values, engine_settings(self.vllm_config))
 
     @blaming_the_caller()
     def finish_weight_update(self) -> None:
@@ -146,14 +148,32 @@ class RlCalls:
     @blaming_the_caller()
     def reload_weights(self) -> None:
         """Reloads the weights that the engine started with."""
+        self._require_no_peers()
         self._require_weights_awake()
         if isinstance(self.model_runner, SyncingRunner):
-            source = engine_weights(self.vllm_config)
-            tower = engine_tower(self.vllm_config, source)
-            self._replace(StagedWeights(source, self._executor, tower=tower))
+            self._replace(self._own_weights())
         elif not self._executor.weights.complete:
             source, _ = open_pooling_model(self.vllm_config)
             self._executor.weights.update(self._executor.prepare(source, progress=False))
+
+    @blaming_the_caller()
+    def stage_own_weights(self) -> str | None:
+        """Does the first half of `reload_weights`, on one of several hosts."""
+        self._require_weights_awake()
+        self.start_weight_update()
+        return self._update.hold(self._own_weights())
+
+    def _own_weights(self) -> StagedWeights:
+        source = engine_weights(self.vllm_config)
+        return StagedWeights(source, self._executor, tower=engine_tower(self.vllm_config, source))
+
+    def _require_no_peers(self) -> None:
+        config = self.vllm_config.kv_transfer_config
+        if config and config.kv_connector == CONNECTOR:
+            raise ConfigError(
+                f"With {CONNECTOR} the weights are not updated, since its peers would keep the old "
+                "ones. Restart the servers."
+            )
 
     def _require_weights_awake(self) -> None:
         if self._weights_asleep:

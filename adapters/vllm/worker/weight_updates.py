@@ -22,6 +22,7 @@ from maxtext_vllm.model.vision.architecture import TowerConfig
 from maxtext_vllm.model.vision.tower import TowerSource
 from maxtext_vllm.runtime.model_runner import ModelRunner
 from maxtext_vllm.source import Source, model_shapes, with_progress
+from maxtext_vllm.weights.fingerprint import digest_of
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.load import open_weights
 from maxtext_vllm.weights.lora.adapter import Adapter, LowRank, Merged
@@ -73,6 +74,11 @@ class StagedWeights:
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         return iter(self._tensors.items())
+
+    def digest(self) -> str:
+        tower = dict(self.tower.tensors()) if self.tower else None
+        factors = self._lora.factors if self._lora else None
+        return digest_of([*self._tensors.items(), ("tower", tower), ("LoRA", factors)])
 
     def unmerged_lora(self) -> UnmergedLora | None:
         """Returns the LoRA that `tensors` leaves out."""
@@ -169,7 +175,7 @@ class WeightUpdate:
         self.abandon()
         self._started = True
 
-    def receive(self, info: Any, values: Mapping[str, Any], engine: Config) -> None:
+    def receive(self, info: Any, values: Mapping[str, Any], engine: Config) -> str | None:
         ready = self._started and self._staged is None
         self.abandon()
         if not ready:
@@ -181,8 +187,13 @@ class WeightUpdate:
                 "The update has no vision tower, and the engine's is random. Send one, or start "
                 "the engine with --language-model-only."
             )
-        self._staged = _staged_with_lora_apart(source, tower, self._executor)
+        return self.hold(_staged_with_lora_apart(source, tower, self._executor))
+
+    def hold(self, staged: StagedWeights) -> str | None:
+        """Keeps the weights for `take`. On several hosts it returns their digest, to compare."""
+        self._staged = staged
         self._started = True
+        return staged.digest() if self._executor.plan.mesh.is_multi_process else None
 
     def take(self) -> StagedWeights:
         staged = self._staged

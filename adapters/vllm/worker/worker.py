@@ -1,8 +1,10 @@
 """The vLLM worker: one process that loads the model onto JAX's devices and runs its steps."""
 
 import dataclasses
+import posixpath
 import time
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import jax
 from vllm.config import CacheConfig
@@ -22,6 +24,11 @@ from maxtext_vllm.adapters.vllm.config.parallel import engine_mesh, mesh_over_ho
 from maxtext_vllm.adapters.vllm.config.pooling_models import TASKS
 from maxtext_vllm.adapters.vllm.distributed.agreement import describe_model
 from maxtext_vllm.adapters.vllm.distributed.meeting import HOSTS
+from maxtext_vllm.adapters.vllm.kv_transfer.base import PageMover
+from maxtext_vllm.adapters.vllm.kv_transfer.exchange import Exchange
+from maxtext_vllm.adapters.vllm.kv_transfer.identity import describe_server
+from maxtext_vllm.adapters.vllm.kv_transfer.offload import Offloader
+from maxtext_vllm.adapters.vllm.kv_transfer.settings import offloaded_bytes
 from maxtext_vllm.adapters.vllm.log import share_log
 from maxtext_vllm.adapters.vllm.media.limits import media_limits, trainers_limits
 from maxtext_vllm.adapters.vllm.media.trainers_images import restore_image_ids
@@ -36,7 +43,9 @@ from maxtext_vllm.adapters.vllm.worker.rl_calls import RlCalls
 from maxtext_vllm.adapters.vllm.worker.sync import GIVEN, ROLLOUT, SyncingRunner
 from maxtext_vllm.compat.jax.ambient_mesh import no_ambient_mesh
 from maxtext_vllm.compat.vllm.engine.engine_core import announce_worker
+from maxtext_vllm.compat.vllm.engine.failed_requests import blaming_the_caller
 from maxtext_vllm.compat.vllm.engine.grouped_pages import PageGroups
+from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.model.vision.tower import TowerSource
 from maxtext_vllm.runtime.compilation.compile_cache import enable_compile_cache
@@ -57,6 +66,8 @@ class _Opened(NamedTuple):
 
 class MaxTextWorker(RlCalls, WorkerBase):
     model_runner: Any  # A `SyncingRunner`, or for embeddings and scores a `PoolingRunner`.
+    page_mover: PageMover | None = None
+    _profiling = False
 
     def init_device(self) -> None:
         share_log()
@@ -120,13 +131,36 @@ class MaxTextWorker(RlCalls, WorkerBase):
             speculation = drafts and Speculation(self.vllm_config, self._executor, self._draft)
             self.model_runner = SyncingRunner(self.vllm_config, self._executor, speculation)
         self._start_rl_calls(source)
+        self.page_mover = self._page_mover(source, tower)
+
+    def _page_mover(self, source: Source, tower: TowerSource | None) -> PageMover | None:
+        if not self.vllm_config.kv_transfer_config:
+            return None
+        if self._executor.plan.attention_groups > 1:
+            raise ConfigError(
+                "maxtext-vllm does not implement KV offload or transfer with enable_dp_attention. "
+                "Drop one."
+            )
+        if offloaded_bytes(self.vllm_config):
+            return Offloader(self._runners)
+        if ROLLOUT.get():
+            raise ConfigError("A rollout's weights change. Drop its kv_transfer_config.")
+        model = describe_server(self.vllm_config, source, tower)
+        return Exchange(self.vllm_config, self._executor, model)
+
+    @property
+    def num_devices(self) -> int:
+        return self._mesh.size
+
+    def get_kv_connector_handshake_metadata(self) -> None:
+        """Does nothing: our connectors have no handshake."""
 
     def _limits(self, config: ModelConfig, draft: ModelConfig | None) -> Limits:
         head = draft and draft.vocab.draft_head
         groups = not self.scheduler_config.disable_hybrid_kv_cache_manager
         if returns_experts := self.vllm_config.aux_output_config.enabled:
             routed_experts.check_model(config)
-        if returns_experts or draft:
+        if returns_experts or draft or offloaded_bytes(self.vllm_config):
             groups = groups and keeps_every_page(config)
         rollout = ROLLOUT.get()
         actors_lora = rollout.lora if rollout else None
@@ -201,6 +235,8 @@ class MaxTextWorker(RlCalls, WorkerBase):
         start = time.perf_counter()
         if not self.model_config.enforce_eager:
             self.model_runner.warm_up()
+            if self.page_mover:
+                self.page_mover.warm_up()
         return CompilationTimes(language_model=time.perf_counter() - start, encoder=0.0)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
@@ -210,12 +246,19 @@ class MaxTextWorker(RlCalls, WorkerBase):
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         if isinstance(self.model_runner, PoolingRunner):
             return self.model_runner.execute_model(scheduler_output)
-        return (
-            None if self.model_runner.execute_model(scheduler_output) else EMPTY_MODEL_RUNNER_OUTPUT
-        )
+        self._moves = scheduler_output.kv_connector_metadata
+        if self.page_mover:
+            self.page_mover.before_step(self._moves)
+        if self.model_runner.execute_model(scheduler_output):
+            return None
+        if self.page_mover:
+            self.page_mover.after_step(self._moves, busy=False)
+        return EMPTY_MODEL_RUNNER_OUTPUT
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncModelRunnerOutput:
         output: AsyncModelRunnerOutput = self.model_runner.sample_tokens(grammar_output)
+        if self.page_mover:
+            self.page_mover.after_step(self._moves, busy=True)
         return output
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
@@ -228,6 +271,24 @@ class MaxTextWorker(RlCalls, WorkerBase):
     def reinitialize_kv_cache(self) -> None:
         """Does nothing: the next step allocates the KV cache, even after a refused sync."""
 
+    @blaming_the_caller()
+    def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
+        """Starts or stops a JAX trace, in the folder that `--profiler-config` names."""
+        config = self.vllm_config.profiler_config
+        if not config.profiler:
+            raise ConfigError("The engine has no profiler. Start it with --profiler-config.")
+        if is_start == self._profiling:
+            return
+        if is_start:
+            options = jax.profiler.ProfileOptions()
+            options.python_tracer_level = int(config.torch_profiler_with_stack)
+            name = quote(profile_prefix or "", safe="").replace(".", "%2E")
+            folder = posixpath.join(config.torch_profiler_dir, name)
+            jax.profiler.start_trace(folder, profiler_options=options)
+        self._profiling = is_start
+        if not is_start:
+            jax.profiler.stop_trace()
+
     def synchronize_device(self) -> None:
         jax.block_until_ready(self._executor.kv_cache.pools)
 
@@ -236,7 +297,10 @@ class MaxTextWorker(RlCalls, WorkerBase):
             cache.clear()
 
     def shutdown(self) -> None:
+        if self.page_mover:
+            self.page_mover.close()
         for name in (
+            "page_mover",
             "model_runner",
             "_executor",
             "_draft",

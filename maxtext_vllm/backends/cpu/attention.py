@@ -42,6 +42,12 @@ class CpuAttention:
             scales=scales if self.quantized else None,
         )
 
+    def by_head(self, config: AttentionConfig, page: KVPages) -> list[np.ndarray]:
+        heads, dim = config.kv_heads, config.head_dim
+        keys = page.keys.reshape(heads, dim, self.page_size, -1).swapaxes(1, 2)
+        values = page.values.reshape(heads, self.page_size, dim + -dim % _LANES, -1)[:, :, :dim]
+        return [keys, values, *([page.scales.reshape(heads, -1)] if self.quantized else [])]
+
     def __call__(
         self,
         config: AttentionConfig,

@@ -44,6 +44,14 @@ class CpuRecurrence:
         sizes = (math.prod(span.shape) * span.dtype.itemsize // 4 for span in spans)
         return sum(size // _record_size(config) for size in sizes) >= config.key_heads
 
+    def by_head(self, config: DeltaNetConfig, page: KVPages) -> list[np.ndarray]:
+        size, heads, dim = 4 * _record_size(config), config.key_heads, config.value_dim
+        spans = jax.tree.leaves((page.keys, page.values))
+        records = np.vstack([x[: len(x) // size * size].reshape(-1, size) for x in spans])[:heads]
+        row = 4 * (dim + -dim % _STRIP)
+        states, recent = np.split(records, [config.group * config.key_dim * row], axis=1)
+        return [states.reshape(heads, -1, row)[..., : 4 * dim], recent]
+
     def __call__(
         self,
         config: DeltaNetConfig,

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from maxtext_vllm.backends.gpu import attention_plan
@@ -23,6 +24,7 @@ from maxtext_vllm.backends.paged import (
     quantize_tokens,
     stack_parts,
     token_shape,
+    tokens_by_head,
     value_dim,
     write_tokens,
 )
@@ -53,6 +55,9 @@ class GpuAttention:
             return KVPages(jax.ShapeDtypeStruct(shape, dtype))
         scales = jax.ShapeDtypeStruct(shape[:-1], jnp.float32)
         return KVPages(jax.ShapeDtypeStruct(shape, STORED[self.quantized]), scales=scales)
+
+    def by_head(self, config: AttentionConfig, page: KVPages) -> list[np.ndarray]:
+        return tokens_by_head(config, self.page_size, page.keys, page.scales)
 
     def __call__(
         self,

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int
 
 from maxtext_vllm.backends.paged import (
@@ -19,6 +20,7 @@ from maxtext_vllm.backends.paged import (
     stack_parts,
     stored_dtype,
     token_shape,
+    tokens_by_head,
     value_dim,
     write_tokens,
 )
@@ -93,6 +95,13 @@ class XlaAttention:
         parts, *shape = token_shape(config)
         page = jax.ShapeDtypeStruct((self.page_size, *shape), stored_dtype(dtype))
         return KVPages(*[page] * parts)
+
+    def by_head(self, config: AttentionConfig, page: KVPages) -> list[np.ndarray]:
+        """Orders a page's bytes for `PortablePages`: the keys, the values, and their scales."""
+        parts, heads, _ = token_shape(config)
+        spans = page.keys, page.values
+        ordered = [x.reshape(self.page_size, heads, -1).swapaxes(0, 1) for x in spans[:parts]]
+        return ordered + tokens_by_head(config, self.page_size, page.scales)
 
     def encode(self, k: Array, v: Array | None, cache: KVPages) -> KVPages:
         """Returns the tokens' keys and values in the form that the cache's arrays store."""

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.backends.paged import KVPages, sequences_of_tokens
@@ -42,6 +43,18 @@ def states_shape(config: DeltaNetConfig) -> tuple[int, int, int]:
 def state_size(config: DeltaNetConfig) -> int:
     """Returns how many float32 numbers a state has, with the convolution's last inputs."""
     return math.prod(recent_shape(config)) + math.prod(states_shape(config))
+
+
+def state_by_head(config: DeltaNetConfig, flat: np.ndarray) -> list[np.ndarray]:
+    """Orders a state's bytes for `PortablePages`: each key head's states, and its last inputs."""
+    recent, states, _ = np.split(
+        flat, [4 * math.prod(recent_shape(config)), 4 * state_size(config)]
+    )
+    older, heads = config.conv_width - 1, config.key_heads
+    keys = 4 * heads * config.key_dim
+    inputs = np.split(recent.reshape(older, -1), [keys, 2 * keys], axis=1)
+    own = np.concatenate([x.reshape(older, heads, -1) for x in inputs], axis=2)
+    return [states.reshape(heads, -1), own.swapaxes(0, 1)]
 
 
 def convolved(
@@ -91,6 +104,9 @@ class XlaRecurrence:
 
     def fits(self, config: DeltaNetConfig, page: KVPages) -> bool:
         return sum(map(_capacity, _spans(page))) >= state_size(config)
+
+    def by_head(self, config: DeltaNetConfig, page: KVPages) -> list[np.ndarray]:
+        return state_by_head(config, np.concatenate(_spans(page)))
 
     def __call__(
         self,

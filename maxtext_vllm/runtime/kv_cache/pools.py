@@ -64,24 +64,25 @@ class KVCache:
 
         A call of the program makes `width` copies. A cache that has been freed has none to make.
         """
-        width = width or self._copies_in_a_call
+        width = width or self.pages_in_a_call
         for batch in _independent(copies, width) if self.pools else ():
             pages = np.array(batch + batch[-1:] * (width - len(batch)), np.int32)
             self.pools = _page_copier(self._plan, self.formats)(self.pools, pages)
 
     @property
-    def _copies_in_a_call(self) -> int:
+    def pages_in_a_call(self) -> int:
         if self._plan.on_cpu:  # There a call costs less than the padding would.
             return 1
         return max(1, min(_MOST_COPIES, _MOST_COPIED_BYTES // self.page_bytes))
 
-    def read_page(self, page: int) -> list[KVPages]:
-        """Returns a copy of one page of every pool. The copy stays on the devices."""
-        copy: list[KVPages] = _page_reader(self._plan)(self.pools, np.int32(page))
+    def read_pages(self, pages: Sequence[int]) -> list[KVPages]:
+        """Returns a copy of these pages of every pool. The copy stays on the devices."""
+        copy: list[KVPages] = _page_reader(self._plan)(self.pools, np.array(pages, np.int32))
         return copy
 
-    def write_page(self, page: int, copy: list[KVPages]) -> None:
-        self.pools = _page_writer(self._plan)(self.pools, np.int32(page), copy)
+    def write_pages(self, pages: Sequence[int], copy: list[KVPages]) -> None:
+        writer = _page_writer(self._plan, self.formats)
+        self.pools = writer(self.pools, np.array(pages, np.int32), copy)
 
 
 def _independent(copies: Sequence[tuple[int, int]], most: int) -> Iterator[list[tuple[int, int]]]:
@@ -120,20 +121,23 @@ def _page_copier(plan: ShardingPlan, formats: tuple[Any, ...]) -> jax.stages.Wra
 
 @functools.cache
 def _page_reader(plan: ShardingPlan) -> jax.stages.Wrapped:
-    def read_page(pools: list[KVPages], page: Array) -> list[KVPages]:
-        return jax.tree.map(lambda array: array[page][None], pools)
+    def read_pages(pools: list[KVPages], pages: Array) -> list[KVPages]:
+        return jax.tree.map(lambda array: array[pages], pools)
 
     spec = plan.spec(("devices",))
     specs = spec, plan.spec(())
-    return jax.jit(jax.shard_map(read_page, mesh=plan.mesh, in_specs=specs, out_specs=spec))
+    return jax.jit(jax.shard_map(read_pages, mesh=plan.mesh, in_specs=specs, out_specs=spec))
 
 
 @functools.cache
-def _page_writer(plan: ShardingPlan) -> jax.stages.Wrapped:
-    def write_page(pools: list[KVPages], page: Array, copy: list[KVPages]) -> list[KVPages]:
-        return jax.tree.map(lambda array, one: array.at[page].set(one[0]), pools, copy)
+def _page_writer(plan: ShardingPlan, formats: tuple[Any, ...]) -> jax.stages.Wrapped:
+    def write_pages(pools: list[KVPages], pages: Array, copy: list[KVPages]) -> list[KVPages]:
+        if len(pages) == 1:
+            return jax.tree.map(lambda array, new: array.at[pages[0]].set(new[0]), pools, copy)
+        return jax.tree.map(lambda array, new: array.at[pages].set(new), pools, copy)
 
     spec = plan.spec(("devices",))
     specs = spec, plan.spec(()), spec
-    sharded = jax.shard_map(write_page, mesh=plan.mesh, in_specs=specs, out_specs=spec)
-    return jax.jit(sharded, donate_argnums=0, out_shardings=plan.sharding("devices"))
+    sharded = jax.shard_map(write_pages, mesh=plan.mesh, in_specs=specs, out_specs=spec)
+    shardings = list(formats) or plan.sharding("devices")
+    return jax.jit(sharded, donate_argnums=0, out_shardings=shardings)

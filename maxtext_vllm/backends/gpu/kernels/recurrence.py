@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import triton
 import triton.language as tl
 from jaxtyping import Array
@@ -24,7 +25,7 @@ from maxtext_vllm.backends.recurrence import (
     DeltaWeights,
     StatePages,
 )
-from maxtext_vllm.backends.xla.recurrence import state_size
+from maxtext_vllm.backends.xla.recurrence import state_by_head, state_size
 from maxtext_vllm.model.architecture import DeltaNetConfig
 from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.utils.integers import cdiv, next_power_of_2
@@ -79,6 +80,9 @@ class GpuRecurrence:
     def fits(self, config: DeltaNetConfig, page: KVPages) -> bool:
         size = math.prod(page.keys.shape) * page.keys.dtype.itemsize
         return size % 4 == 0 and size >= 4 * state_size(config)
+
+    def by_head(self, config: DeltaNetConfig, page: KVPages) -> list[np.ndarray]:
+        return state_by_head(config, page.keys)
 
     def __call__(
         self,
@@ -300,7 +304,7 @@ def _gates(
         logits = tl.load(places, present, 0.0).to(tl.float32) + tl.load(step_bias + head)
         real = present
     rate = tl.exp(tl.load(log_rates + head))
-    if c.decay_floor:
+    if c.decay_floor != 0:
         log_decay = c.decay_floor * tl.sigmoid(rate * logits)
     else:
         log_decay = -rate * softplus(logits)

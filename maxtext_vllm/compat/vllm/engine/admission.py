@@ -7,9 +7,9 @@ import time
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
-from maxtext_vllm.compat.vllm.engine.failed_requests import FailsRequestsAlone, blame_client
+from maxtext_vllm.compat.vllm.engine.failed_requests import FailsRequestsAlone
 
 # A request for an adapter with no slot lets later ones pass it for this long.
 _PATIENCE_SECONDS = 10
@@ -67,15 +67,23 @@ class RefusesWhatCannotRun(FailsRequestsAlone):
         alone = self.running[0] if len(self.running) == 1 else None
         output = super().schedule(*args, **kwargs)
         stuck = self._first_ready if idle else alone
-        others_hold_pages = self.running or self.num_waiting_for_streaming_input
-        if stuck and not others_hold_pages and not stuck.num_in_flight_tokens:
-            blame_client(
+        if stuck and not self._pages_will_come_free(stuck) and not stuck.num_in_flight_tokens:
+            self.refuse(
                 stuck,
                 f"A sequence of {stuck.num_tokens} tokens cannot be scheduled, even alone. Shorten "
                 "it, or raise the engine's --kv-cache-memory-bytes or --max-num-batched-tokens.",
             )
-            self.grammar_compile_error_reqs.add(stuck.request_id)
         return output
+
+    def _pages_will_come_free(self, stuck: Request) -> bool:
+        if self.running or self.num_waiting_for_streaming_input:
+            return True
+        if not self.connector:
+            return False
+        loading = stuck.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+        others = any(each is not stuck for each in self.kv_holding_waiting)
+        aborted = len(self.requests) > sum(self.get_request_counts())
+        return bool(loading or others or aborted or self.connector.has_pending_push_work())
 
     def _let_lone_request_finish_its_step(self) -> None:
         """Has a lone request sit a step out if its last is in flight and pages may be short.

@@ -42,7 +42,7 @@ def replace_grammar_manager(make: Callable[[Any], Any], applies: Callable[[Any],
         return (make if applies(vllm_config) else original)(vllm_config)
 
 
-def check_before_sleep(check: Callable[[int, Any], None]) -> None:
+def check_before_sleep(check: Callable[[int], None]) -> None:
     """Has `check` run before the engine starts to sleep.
 
     vLLM pauses and aborts requests before it asks the worker, and stays paused on an error.
@@ -55,5 +55,5 @@ def check_before_sleep(check: Callable[[int, Any], None]) -> None:
     def sleep(original: Any, self: Any, level: int = 1, *args: Any, **kwargs: Any) -> Any:
         if hooks.is_active():
             with blaming_the_caller():
-                check(level, self.vllm_config)
+                check(level)
         return original(self, level, *args, **kwargs)

@@ -45,6 +45,15 @@ def blame_client(request: Request, reason: str) -> None:
 
 
 class FailsRequestsAlone(Scheduler):
+    def refuse(self, request: Request, reason: str) -> None:
+        """Fails a waiting request at the end of the next step, in which it takes no part."""
+        blame_client(request, reason)
+        self.grammar_compile_error_reqs.add(request.request_id)
+
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        refused = str(request.stop_reason).startswith(BAD_REQUEST)
+        return not refused and bool(super()._handle_blocked_waiting_request(request))
+
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:

@@ -18,6 +18,12 @@ def set_type(
             action.type = parse
 
 
+def set_default(parser: argparse.ArgumentParser, name: str, value: object) -> None:
+    """Changes an argument's default, unless the parser's command serves no HTTP."""
+    if any(action.dest == "middleware" for action in parser._actions):
+        parser.set_defaults(**{name: value})
+
+
 def add_middleware(parser: argparse.ArgumentParser, classes: Collection[str]) -> None:
     """Makes `classes` the default middleware, unless the parser's command serves no HTTP."""
     for action in parser._actions:

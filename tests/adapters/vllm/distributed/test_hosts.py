@@ -15,7 +15,7 @@ import urllib.request
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.helpers import hosts, loras, models, servers
+from tests.helpers import hosts, loras, models, servers, transfers
 from tests.helpers.engines import engine, generate
 from tests.helpers.models import slow_unless
 
@@ -153,14 +153,42 @@ def test_adapters_drafts_sleep_and_refused_calls(dense, tmp_path):
         assert head.post(b'{"method": "no_such_method"}', "collective_rpc")[0] == 500
         status, text = head.post(b'{"method": "get_supported_tasks"}', "collective_rpc")
         assert (status, text.count("generate")) == (200, 2)
-        for body, route in (
-            (b"", "sleep?level=2"),
-            (b'{"method": "reload_weights"}', "collective_rpc"),
-        ):
-            status, text = head.post(body, route)
-            assert status == 400 and "Restart the server" in text
         assert [head.post(b"", route)[0] for route in ("sleep?level=1", "wake_up")] == [200, 200]
         check()
+
+
+def test_weight_updates_deep_sleep_and_offload(dense, tmp_path):
+    tensors = load_file(dense / "model.safetensors")
+    new = shutil.copytree(dense, tmp_path / "new")
+    save_file({name: 1.3 * x for name, x in tensors.items()}, new / "model.safetensors")
+    flags = ["--tensor-parallel-size", "4", "--enable-sleep-mode", "--kv-offloading-size", "0.01"]
+    flags += ["--num-gpu-blocks-override", "9", "--enforce-eager"]
+    development = {"VLLM_SERVER_DEV_MODE": "1"}
+    with hosts.cluster([dense] * 2, tmp_path, *flags, environment=development) as (head, follower):
+
+        def check(folder):
+            for prompt in *transfers.PROMPTS, transfers.PROMPTS[0]:
+                answer = head.complete(prompt=prompt, max_tokens=4, return_token_ids=True)
+                models.assert_greedy(folder, prompt, answer["token_ids"])
+
+        def update(path):
+            head.post(b"{}", "start_weight_update")
+            body = json.dumps({"update_info": {"path": str(path)}}).encode()
+            return head.post(body, "update_weights"), head.post(b"{}", "finish_weight_update")[0]
+
+        check(dense)
+        assert head.metric("external_prefix_cache_hits_total") >= 48
+        assert update(new)[1] == 200
+        check(new)
+        # A relative path is another folder on each host.
+        for problem, server, folder in ("not a folder", head, dense), ("different", follower, new):
+            shutil.copytree(folder, server.folder / "own")
+            (status, text), finished = update("own")
+            assert (status, finished) == (400, 400) and problem in text
+            check(new)
+        assert [head.post(b"", route)[0] for route in ("sleep?level=2", "wake_up")] == [200, 200]
+        assert head.post(b'{"method": "reload_weights"}', "collective_rpc")[0] == 200
+        check(dense)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""KV offload, and prefill apart from decode, through vLLM's KV connectors."""

@@ -1,0 +1,86 @@
+"""`--kv-offloading-size`. vLLM's scheduler half decides what to copy, and the worker copies it."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.simple_cpu_offload_connector import (
+    SimpleCPUOffloadConnector as VllmsConnector,
+)
+from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+from vllm.v1.simple_kv_offload.metadata import (
+    INVALID_JOB_ID,
+    SimpleCPUOffloadMetadata,
+    SimpleCPUOffloadWorkerMetadata,
+)
+
+from maxtext_vllm.adapters.vllm.kv_transfer.base import Connector, PageMover
+from maxtext_vllm.adapters.vllm.kv_transfer.settings import offloaded_bytes
+from maxtext_vllm.compat.vllm.engine.engine_core import worker_of
+from maxtext_vllm.compat.vllm.engine.offload_stores import skip_evicted_pages
+from maxtext_vllm.errors import ConfigError
+from maxtext_vllm.runtime.kv_cache.host_pages import HostPage, PageCopier
+from maxtext_vllm.runtime.model_runner import ModelRunner
+
+
+class Offloader(PageMover):
+    """Keeps this host's shards of the offloaded pages, a drafter's too."""
+
+    def __init__(self, runners: Sequence[ModelRunner]) -> None:
+        self._copiers = [PageCopier(runner.kv_cache, runner.plan) for runner in runners]
+        self._kept: list[dict[int, Future[HostPage]]] = [{} for _ in runners]
+
+    def warm_up(self) -> None:
+        for copier in self._copiers:
+            copier.warm_up()
+
+    def after_step(self, metadata: SimpleCPUOffloadMetadata, busy: bool) -> None:
+        for copier, kept in zip(self._copiers, self._kept, strict=True):
+            if metadata.load_gpu_blocks:
+                pages = [kept[slot].result() for slot in metadata.load_cpu_blocks]
+                copier.write(metadata.load_gpu_blocks, pages)
+            stored = copier.read(metadata.store_gpu_blocks)
+            kept.update(zip(metadata.store_cpu_blocks, stored, strict=True))
+
+
+class OffloadingConnector(Connector, VllmsConnector):
+    """A copy counts as done once its step is queued, since all later programs come after it."""
+
+    def __init__(self, vllm_config: VllmConfig, role: Any, kv_cache_config: Any) -> None:
+        self._ranks = vllm_config.parallel_config.world_size
+        each_device = offloaded_bytes(vllm_config) // worker_of(vllm_config).num_devices
+        extra = {"cpu_bytes_to_use": each_device * self._ranks}
+        vllm_config.kv_transfer_config.kv_connector_extra_config = extra
+        super().__init__(vllm_config, role, kv_cache_config)
+        if self.scheduler_manager.num_cpu_blocks < 2:
+            raise ConfigError("--kv-offloading-size holds no page. It is in GiB. Raise it.")
+        skip_evicted_pages(self.scheduler_manager)
+        self._loaded: set[str] = set()
+        self._stored: dict[int, int] = {}
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> SimpleCPUOffloadMetadata:
+        metadata = super().build_connector_meta(scheduler_output)
+        self._loaded.update(metadata.load_event_to_reqs.get(metadata.load_event, ()))
+        if metadata.store_event != INVALID_JOB_ID:
+            self._stored[metadata.store_event] = self._ranks
+        return metadata
+
+    def take_output(self) -> KVConnectorOutput:
+        loaded, stored = self._loaded, SimpleCPUOffloadWorkerMetadata(self._stored)
+        self._loaded, self._stored = set(), {}
+        return KVConnectorOutput(finished_recving=loaded, kv_connector_worker_meta=stored)
+
+    def forget(self, request: Request) -> None:
+        pool = self.scheduler_manager.cpu_block_pool
+        groups = range(len(self._kv_cache_config.kv_cache_groups))
+        keys = (make_block_hash_with_group_id(h, g) for h in request.block_hashes for g in groups)
+        pages = map(pool.cached_block_hash_to_block.get_one_block, keys)
+        pool.evict_blocks({page.block_id for page in pages if page})
+
+
+# vLLM asks for either name, as `VLLM_USE_SIMPLE_KV_OFFLOAD` says.
+SimpleCPUOffloadConnector = OffloadingConnector

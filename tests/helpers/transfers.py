@@ -1,0 +1,90 @@
+"""Engines that offload or transfer their pages."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+
+from tests.helpers import models, servers
+from tests.helpers.engines import core_of
+from tests.helpers.family_rows import ROWS
+
+PROMPTS = [np.random.default_rng(n).integers(3, 256, n).tolist() for n in (70, 65, 96)]
+
+
+def hybrid_model(folder):
+    fields = {"full_attention_interval": 2, "num_hidden_layers": 4}
+    return models.random_model(folder, "qwen3_5_text", **ROWS["qwen3_5_text"] | fields)
+
+
+def model_named(name, folder):
+    if name == "mistral":  # No layer keeps every page.
+        return models.random_model(folder, name, sliding_window=24)
+    return hybrid_model(folder) if name == "hybrid" else models.Fixture(name).hf
+
+
+def assert_every_page_is_free(llm):
+    core = core_of(llm)
+    for _ in range(1000):
+        if core.scheduler.has_requests() or core.batch_queue:
+            llm.llm_engine.step()
+    pool = core.scheduler.kv_cache_manager.block_pool
+    assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1 and not core.scheduler.requests
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def transfer_config(role, port, **extra):
+    return {
+        "kv_connector": "MaxTextConnector",
+        "kv_role": role,
+        "kv_port": port,
+        "kv_connector_extra_config": extra,
+    }
+
+
+def with_role(model, root, role, port, *flags, **options):
+    """A real server, in a new folder within `root`."""
+    folder = Path(tempfile.mkdtemp(prefix=role, dir=root))
+    config = json.dumps(transfer_config(role, port))
+    return servers.serving(model, folder, "--kv-transfer-config", config, *flags, **options)
+
+
+@contextlib.contextmanager
+def router(root, prefill, decode):
+    """The real vllm-router, on loopback."""
+    port = free_port()
+    command = [sys.executable, "-m", "vllm_router.launch_router", "--vllm-pd-disaggregation"]
+    command += ["--prefill", prefill.url, "--decode", decode.url]
+    command += f"--host 127.0.0.1 --port {port} --worker-startup-check-interval 1".split()
+    command += f"--prometheus-host 127.0.0.1 --prometheus-port {free_port()}".split()
+    folder = Path(tempfile.mkdtemp(prefix="router", dir=root))
+    with (folder / "server.log").open("w") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+    try:
+        server = servers.Server(f"http://127.0.0.1:{port}", process, folder)
+        servers.await_health(server)
+        yield server
+    finally:
+        process.kill()
+        process.wait()
+
+
+def events(server, **fields):
+    """Yields each event of a streamed completion."""
+    body = json.dumps({"model": "m", "temperature": 0, "stream": True, **fields}).encode()
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(f"{server.url}/v1/completions", body, headers)
+    with urllib.request.urlopen(request, timeout=300) as response:
+        for line in response:
+            if line.startswith(b"data: {"):
+                yield json.loads(line[6:])
