@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -96,7 +97,7 @@ def gaps(server: servers.Server) -> tuple[float, float]:
 
 
 @contextlib.contextmanager
-def on_core(core: int):
+def on_core(core: int) -> Iterator[None]:
     """Holds the processes that start meanwhile to one core."""
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {sorted(cores)[core]})

@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax._src import compiler
 from safetensors.torch import load_file, save_file
+from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
 from maxtext_vllm import MaxTextRollout, load_model
@@ -303,6 +304,19 @@ def test_a_peft_adapter_is_served_beside_its_base(name, folder, tmp_path):
             llm.generate, lora_request=LoRARequest("a", 1, str(made.adapter))
         )
         assert_close(served_logits(llm), loras.peft_logits(folder, made.adapter))
+
+
+@families(among=[V32, V4], in_ci=[V4])
+def test_a_chat_has_deepseeks_format_though_there_is_no_template(folder, tmp_path):
+    folder = with_fields(folder, tmp_path / "model")
+    models.write_tokenizer(folder)
+    values = json.loads((folder / "tokenizer_config.json").read_text()) | {"chat_template": None}
+    (folder / "tokenizer_config.json").write_text(json.dumps(values))
+    (folder / "chat_template.jinja").unlink(missing_ok=True)
+    with engine(folder, max_model_len=256) as llm:
+        (result,) = llm.chat([{"role": "user", "content": "w5"}], SamplingParams(temperature=0))
+    assert "User" in result.prompt and "Assistant" in result.prompt
+    models.assert_greedy(folder, result.prompt_token_ids, result.outputs[0].token_ids)
 
 
 def test_deepseek_v4_as_it_is_published(tmp_path):

@@ -57,9 +57,9 @@ def _causal(length, window=None):
     return (hidden.triu(1) + hidden.tril(-(window or length)))[None, None]
 
 
-def mtp(family, folder):
+def mtp(family, folder, target=None):
     """The fixture with an MTP layer, whose block is a copy of its last layer of attention."""
-    target = models.Fixture(family).hf
+    target = target or models.Fixture(family).hf
     model = models.reference_model(target)
     decoder = model.get_decoder()
     index = max(i for i, layer in enumerate(decoder.layers) if hasattr(layer, "self_attn"))

@@ -165,6 +165,13 @@ _NEUTRAL = {
     "top_p": 1,
     "verbosity": "medium",
 }
+# vllm-router adds these fields of SGLang's to every request, with values that change nothing.
+_FROM_THE_ROUTER = {
+    "no_stop_trim": False,
+    "return_hidden_states": False,
+    "separate_reasoning": True,
+    "stream_reasoning": True,
+}
 _IGNORED_BY_BEAM_SEARCH = _names("""
     allowed_token_ids bad_words frequency_penalty logit_bias min_p min_tokens presence_penalty
     priority prompt_logprobs repetition_detection repetition_penalty response_format stop
@@ -185,6 +192,7 @@ def problem_with(route: str, values: Mapping[str, Any], *, pools: bool = False) 
     accepted = routes[route] | HARMLESS | set(os.environ.get(IGNORE_FIELDS, "").split(","))
     if values.get("best_of") == (values.get("n") or 1):
         accepted |= {"best_of"}
+    accepted |= {name for name, value in _FROM_THE_ROUTER.items() if values.get(name) is value}
     problems = [_unknown(values, accepted, route)]
     for name, known in HONOURED_WITHIN.items():
         if isinstance(values.get(name), dict):

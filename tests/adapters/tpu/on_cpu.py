@@ -191,7 +191,7 @@ def sparse_models():
         (published.GLM_53_FLASH, 4),
         (published.QWEN_38_FLASH, 4),
     ):
-        forward = lowered(values | {"num_hidden_layers": layers}, 2, expert=2, dp_attention=True)
+        forward = lowered(values | {"num_hidden_layers": layers}, 1, expert=4, dp_attention=True)
         assert "top_k" in forward and "ragged_dot" not in forward
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import http.client
+import http.server
 import json
+import queue
 import shutil
 import threading
 import time
@@ -25,7 +27,7 @@ def with_tokenizer(name, tiny_llama, folder):
         hybrid_model(folder)
     else:
         shutil.copytree(Fixture(name).hf, folder)
-    for file in tiny_llama.glob("tokenizer*"):
+    for file in [*tiny_llama.glob("tokenizer*"), *tiny_llama.glob("*.jinja")]:
         shutil.copy(file, folder)
     return folder
 
@@ -48,7 +50,13 @@ def test_behind_the_router_they_answer_as_one_server(name, tiny_llama, tmp_path)
         with router(tmp_path, prefill, decode) as both:
             answers = [both.complete(prompt=prompt, **ASKED) for prompt in PROMPTS]
             streamed = list(events(both, prompt=PROMPTS[0][::-1], **ASKED))
-        assert computed_prompt_tokens(decode) == len(PROMPTS) + 1
+            chat = {"messages": [{"role": "user", "content": "w5 w9 " * 20}], "max_tokens": 5}
+            status, routed = both.ask("v1/chat/completions", **chat, temperature=0)
+            assert status == 200, routed
+            assert both.ask("v1/completions", prompt="w5", no_stop_trim=True)[0] >= 400
+        assert computed_prompt_tokens(decode) == len(PROMPTS) + 2
+        _, alone = decode.ask("v1/chat/completions", **chat, temperature=0, cache_salt="alone")
+        assert routed["choices"] == alone["choices"]
         assert "computed again" not in decode.log
         for prompt, answer in zip(PROMPTS, answers, strict=True):
             alone = decode.complete(prompt=prompt, cache_salt="alone", **ASKED)
@@ -120,6 +128,27 @@ def assert_idle(server):
     while any(map(server.metric, names)):
         assert time.monotonic() < deadline
         time.sleep(0.1)
+
+
+class Collector(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.server.spans.put(self.rfile.read(int(self.headers["Content-Length"])))
+        self.send_response(200)
+        self.end_headers()
+
+
+@pytest.mark.exhaustive
+def test_a_request_gives_a_span(tiny_llama, tmp_path):
+    with http.server.HTTPServer(("127.0.0.1", 0), Collector) as collector:
+        collector.spans = queue.Queue()
+        threading.Thread(target=collector.serve_forever, daemon=True).start()
+        flags = *FLAGS, "--otlp-traces-endpoint", f"http://127.0.0.1:{collector.server_port}"
+        variables = {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"}
+        with servers.serving(tiny_llama, tmp_path, *flags, environment=variables) as server:
+            server.complete(prompt=[5], max_tokens=2)
+            while b"llm_request" not in collector.spans.get(timeout=30):
+                pass
+        collector.shutdown()
 
 
 def test_a_server_is_profiled_and_then_drains_on_sigterm(tiny_llama, tmp_path):

@@ -23,9 +23,11 @@ from maxtext_vllm.runtime.token_slots import recall
 from maxtext_vllm.weights.draft_heads import open_eagle3, open_mtp
 from maxtext_vllm.weights.fingerprint import fingerprint
 from maxtext_vllm.weights.hub import ModelFiles
+from tests.families import test_sparse_and_streams as sparse
 from tests.helpers import draft_heads, models, servers
 from tests.helpers.drafts import FEW, PROMPTS, counts, drafting
 from tests.helpers.engines import generate
+from tests.helpers.family_rows import ROWS
 from tests.helpers.models import Fixture, assert_close, slow_unless
 
 
@@ -106,6 +108,16 @@ def test_mtp_layers(family, tmp_path, proposals):
     head = draft_heads.mtp(family, tmp_path / "model")
     tolerance = Fixture(family).tolerance
     check(head, head.folder, {"method": "mtp"}, proposals, tolerance, **MTP[family])
+
+
+@pytest.mark.parametrize(
+    "name", [slow_unless(False, name, name == sparse.V32) for name in (sparse.V32, sparse.GLM)]
+)
+def test_an_mtp_layer_with_an_indexer(name, tmp_path, proposals):
+    fields = ROWS[name] | {"first_k_dense_replace": 1, "num_hidden_layers": 2}
+    target = models.random_model(tmp_path / "target", name, **fields)
+    head = draft_heads.mtp("deepseek3", tmp_path / "model", target)
+    check(head, head.folder, {"method": "mtp"}, proposals)
 
 
 @pytest.mark.slow
