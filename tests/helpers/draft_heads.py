@@ -1,5 +1,6 @@
 """Random draft heads under their published names, and their logits from transformers' modules."""
 
+import copy
 import dataclasses
 import json
 import shutil
@@ -65,7 +66,9 @@ def mtp(family, folder, target=None):
     index = max(i for i, layer in enumerate(decoder.layers) if hasattr(layer, "self_attn"))
     block = decoder.layers[index]
     layer = _randomize(MtpLayer(decoder.config, type(block), type(decoder.norm), index))
-    layer.mtp_block = block
+    layer.mtp_block = copy.deepcopy(block)
+    # GLM 5's block also returns its choice of keys.
+    layer.mtp_block.register_forward_hook(lambda _, __, y: y[0] if isinstance(y, tuple) else y)
     if family == "deepseek3":
         prefix = inner = f"model.layers.{len(decoder.layers)}."
         names = "enorm", "hnorm", "eh_proj", "shared_head.norm"

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.families import test_sparse_and_streams as sparse
 from tests.helpers import models, servers
 from tests.helpers.engines import core_of
 from tests.helpers.family_rows import ROWS
@@ -24,6 +25,8 @@ def hybrid_model(folder):
 
 
 def model_named(name, folder):
+    if name in sparse.FIELDS:
+        return models.random_model(folder, name, **ROWS[name] | sparse.FIELDS[name])
     if name == "mistral":  # No layer keeps every page.
         return models.random_model(folder, name, sliding_window=24)
     return hybrid_model(folder) if name == "hybrid" else models.Fixture(name).hf

@@ -79,7 +79,7 @@ class MaxTextConnector(Connector):
             )
         if params.do_remote_prefill:
             self._check_source(params)
-            if params.prompt == prompt_digest(request):
+            if params.prompt == prompt_digest(request, self._server):
                 self._claims[request.request_id] = params
                 self._holders[params.ticket] += 1
             elif not request.abort_immediately:
@@ -111,9 +111,10 @@ class MaxTextConnector(Connector):
             if request and request.num_computed_tokens + count >= request.num_prompt_tokens:
                 del self._to_offer[id_]
                 last = request.num_prompt_tokens - 1
-                self._offered[id_] = prompt_digest(request)
                 at_last = request.num_computed_tokens == last
-                assert at_last or not self._kv_cache_config.has_mamba_layers
+                if self._kv_cache_config.has_mamba_layers and not at_last:
+                    continue  # No state is kept there.
+                self._offered[id_] = prompt_digest(request, self._server)
                 snapshot = Snapshot(self._offered[id_], self._pages(id_, 0, last))
                 (snapshots.before if at_last else snapshots.after).append(snapshot)
         return snapshots

@@ -26,7 +26,7 @@ from maxtext_vllm.utils import host
 logger = logging.getLogger(__name__)
 
 # On a CPU a piece is written between two steps, and so delays every stream.
-_PIECE_BYTES = {True: 3 << 20, False: 32 << 20}
+_PIECE_BYTES = {True: 1 << 20, False: 32 << 20}
 _FETCHES_AT_ONCE = 8
 _GOODBYE_SECONDS = 1
 

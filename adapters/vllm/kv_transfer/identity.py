@@ -39,7 +39,8 @@ def in_short(value: Any) -> str:
     return text if len(text) <= _LONGEST_VALUE else hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def prompt_digest(request: Request) -> str:
+def prompt_digest(request: Request, server: dict[str, str]) -> str:
+    """Returns a name for a prompt's pages. No client can make two unlike servers agree on one."""
     adapter = request.lora_request and request.lora_request.lora_path  # The digest of its contents.
     media = [(each.identifier, each.mm_position.offset) for each in request.mm_features]
     parts = (
@@ -49,7 +50,7 @@ def prompt_digest(request: Request) -> str:
         request.cache_salt,
         media,
     )
-    digest = hashlib.sha256(ascii(parts).encode())
+    digest = hashlib.sha256(ascii((sorted(server.items()), parts)).encode())
     if request.prompt_embeds is not None:
         digest.update(request.prompt_embeds.contiguous().view(torch.uint8).numpy())
     return digest.hexdigest()

@@ -19,7 +19,6 @@ from vllm.v1.simple_kv_offload.metadata import (
 )
 
 from maxtext_vllm.adapters.vllm.kv_transfer.base import Connector, PageMover
-from maxtext_vllm.adapters.vllm.kv_transfer.settings import offloaded_bytes
 from maxtext_vllm.compat.vllm.engine.engine_core import worker_of
 from maxtext_vllm.compat.vllm.engine.offload_stores import skip_evicted_pages
 from maxtext_vllm.errors import ConfigError
@@ -30,8 +29,13 @@ from maxtext_vllm.runtime.model_runner import ModelRunner
 class Offloader(PageMover):
     """Keeps this host's shards of the offloaded pages, a drafter's too."""
 
-    def __init__(self, runners: Sequence[ModelRunner]) -> None:
+    def __init__(self, runners: Sequence[ModelRunner], size: int) -> None:
+        self.page_bytes = sum(runner.kv_cache.page_bytes for runner in runners)  # On each device.
+        self.slots = size // (self.page_bytes * runners[0].plan.mesh.size)
+        if self.slots < 2:  # vLLM leaves one unused.
+            raise ConfigError("--kv-offloading-size holds no page. It is in GiB. Raise it.")
         self._copiers = [PageCopier(runner.kv_cache, runner.plan) for runner in runners]
+        self._memory = [copier.room_for(self.slots) for copier in self._copiers]
         self._kept: list[dict[int, Future[HostPage]]] = [{} for _ in runners]
 
     def warm_up(self) -> None:
@@ -39,11 +43,12 @@ class Offloader(PageMover):
             copier.warm_up()
 
     def after_step(self, metadata: SimpleCPUOffloadMetadata, busy: bool) -> None:
-        for copier, kept in zip(self._copiers, self._kept, strict=True):
+        for copier, memory, kept in zip(self._copiers, self._memory, self._kept, strict=True):
             if metadata.load_gpu_blocks:
                 pages = [kept[slot].result() for slot in metadata.load_cpu_blocks]
                 copier.write(metadata.load_gpu_blocks, pages)
-            stored = copier.read(metadata.store_gpu_blocks)
+            slots = [[array[slot] for array in memory] for slot in metadata.store_cpu_blocks]
+            stored = copier.read(metadata.store_gpu_blocks, into=slots)
             kept.update(zip(metadata.store_cpu_blocks, stored, strict=True))
 
 
@@ -52,12 +57,11 @@ class OffloadingConnector(Connector, VllmsConnector):
 
     def __init__(self, vllm_config: VllmConfig, role: Any, kv_cache_config: Any) -> None:
         self._ranks = vllm_config.parallel_config.world_size
-        each_device = offloaded_bytes(vllm_config) // worker_of(vllm_config).num_devices
-        extra = {"cpu_bytes_to_use": each_device * self._ranks}
+        offloader = worker_of(vllm_config).page_mover
+        extra = {"cpu_bytes_to_use": offloader.slots * offloader.page_bytes * self._ranks}
         vllm_config.kv_transfer_config.kv_connector_extra_config = extra
         super().__init__(vllm_config, role, kv_cache_config)
-        if self.scheduler_manager.num_cpu_blocks < 2:
-            raise ConfigError("--kv-offloading-size holds no page. It is in GiB. Raise it.")
+        assert self.scheduler_manager.num_cpu_blocks == offloader.slots
         skip_evicted_pages(self.scheduler_manager)
         self._loaded: set[str] = set()
         self._stored: dict[int, int] = {}

@@ -38,7 +38,7 @@ class StateRollback:
 
     def save(self, id_: str, chunk: SequenceChunk) -> None:
         pages = (chunk.tables[group][chunk.start // self._page_size] for group in self._groups)
-        self._copies[id_] = {page: self._cache.read_pages([page]) for page in pages}
+        self._copies[id_] = {page: self._cache.read_page(page) for page in pages}
 
     def settle(self, requests: Mapping[str, Request], chunks: Mapping[str, SequenceChunk]) -> None:
         for id_, copies in self._copies.items():
@@ -53,4 +53,4 @@ class StateRollback:
         self._behind.pop(id_, None)
 
     def warm_up(self) -> None:
-        self._cache.write_pages([0], self._cache.read_pages([0]))
+        self._cache.write_pages([0], self._cache.read_page(0))

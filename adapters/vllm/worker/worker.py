@@ -141,16 +141,12 @@ class MaxTextWorker(RlCalls, WorkerBase):
                 "maxtext-vllm does not implement KV offload or transfer with enable_dp_attention. "
                 "Drop one."
             )
-        if offloaded_bytes(self.vllm_config):
-            return Offloader(self._runners)
+        if size := offloaded_bytes(self.vllm_config):
+            return Offloader(self._runners, size)
         if ROLLOUT.get():
             raise ConfigError("A rollout's weights change. Drop its kv_transfer_config.")
         model = describe_server(self.vllm_config, source, tower)
         return Exchange(self.vllm_config, self._executor, model)
-
-    @property
-    def num_devices(self) -> int:
-        return self._mesh.size
 
     def get_kv_connector_handshake_metadata(self) -> None:
         """Does nothing: our connectors have no handshake."""

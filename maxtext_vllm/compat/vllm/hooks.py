@@ -28,16 +28,13 @@ def check_engine_arguments(check: Callable[[Any, bool], None]) -> None:
     from vllm.engine.arg_utils import EngineArgs
     from vllm.usage.usage_lib import UsageContext
 
-    from maxtext_vllm.compat.vllm import renamed_configs
-
     @patch(EngineArgs, "create_engine_config")
     def create(
         original: Any, self: EngineArgs, usage_context: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         global _last_config
         check(self, usage_context == UsageContext.LLM_CLASS)
-        with renamed_configs.transformers_keeps_its_classes():
-            config = original(self, usage_context, *args, **kwargs)
+        config = original(self, usage_context, *args, **kwargs)
         _last_config = weakref.ref(config)
         return config
 

@@ -14,6 +14,8 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_M
 from vllm.transformers_utils import config as vllm_config
 from vllm.transformers_utils import configs
 
+from maxtext_vllm.compat.patch import patch
+
 _BORROWED = {
     model_type: name
     for model_type, name in vllm_config._CONFIG_REGISTRY.items()
@@ -40,6 +42,18 @@ def __getattr__(name: str) -> Any:
 
 
 def keep_transformers_names() -> None:
+    from vllm.tokenizers import registry as tokenizers
+
+    @patch(vllm_config.HFConfigParser, "parse")
+    def parse(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with _transformers_keeps_its_classes():
+            return original(*args, **kwargs)
+
+    @patch(tokenizers, "_maybe_register_hf_config")
+    def register(original: Any, config: Any) -> None:
+        with _transformers_keeps_its_classes():
+            original(config)
+
     registry = vllm_config._CONFIG_REGISTRY
     for model_type in _BORROWED:
         if registry[model_type].model_type != model_type:
@@ -47,7 +61,7 @@ def keep_transformers_names() -> None:
 
 
 @contextlib.contextmanager
-def transformers_keeps_its_classes() -> Iterator[None]:
+def _transformers_keeps_its_classes() -> Iterator[None]:
     """Registers transformers' own config classes again on leaving.
 
     When `hf_overrides` changes the type, vLLM gives the subclass its parent's place too. And for

@@ -75,9 +75,9 @@ class KVCache:
             return 1
         return max(1, min(_MOST_COPIES, _MOST_COPIED_BYTES // self.page_bytes))
 
-    def read_pages(self, pages: Sequence[int]) -> list[KVPages]:
-        """Returns a copy of these pages of every pool. The copy stays on the devices."""
-        copy: list[KVPages] = _page_reader(self._plan)(self.pools, np.array(pages, np.int32))
+    def read_page(self, page: int) -> list[KVPages]:
+        """Returns a copy of one page of every pool. The copy stays on the devices."""
+        copy: list[KVPages] = _page_reader(self._plan)(self.pools, np.int32(page))
         return copy
 
     def write_pages(self, pages: Sequence[int], copy: list[KVPages]) -> None:
@@ -121,12 +121,12 @@ def _page_copier(plan: ShardingPlan, formats: tuple[Any, ...]) -> jax.stages.Wra
 
 @functools.cache
 def _page_reader(plan: ShardingPlan) -> jax.stages.Wrapped:
-    def read_pages(pools: list[KVPages], pages: Array) -> list[KVPages]:
-        return jax.tree.map(lambda array: array[pages], pools)
+    def read_page(pools: list[KVPages], page: Array) -> list[KVPages]:
+        return jax.tree.map(lambda array: array[page][None], pools)
 
     spec = plan.spec(("devices",))
     specs = spec, plan.spec(())
-    return jax.jit(jax.shard_map(read_pages, mesh=plan.mesh, in_specs=specs, out_specs=spec))
+    return jax.jit(jax.shard_map(read_page, mesh=plan.mesh, in_specs=specs, out_specs=spec))
 
 
 @functools.cache

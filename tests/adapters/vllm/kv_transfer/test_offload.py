@@ -52,6 +52,8 @@ def answers(llm, prompts=PROMPTS, **options):
         slow_unless(False, ("mistral", {})),
         slow_unless(False, ("deepseek3", {})),
         slow_unless(False, ("hybrid", {})),
+        slow_unless(False, ("deepseek_v4", {}), in_ci=False),
+        slow_unless(False, ("qwen4_exp_text", {}), in_ci=False),
         slow_unless(False, ("hybrid", {"tensor_parallel_size": 2})),
     ],
 )

@@ -1,6 +1,7 @@
 """A prefill and a decode engine in this process, with a real connection between them."""
 
 import contextlib
+import functools
 import socket
 import time
 from typing import NamedTuple
@@ -10,13 +11,13 @@ import pytest
 import zmq
 from safetensors.numpy import load_file, save_file
 from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
 
 from maxtext_vllm.adapters.vllm.kv_transfer import exchange, wire
 from maxtext_vllm.backends.gpu.backend import GpuBackend
 from tests.families import test_sparse_and_streams as sparse
-from tests.helpers import models
+from tests.helpers import loras, models
 from tests.helpers.engines import core_of, engine, generate, runner_of
-from tests.helpers.family_rows import ROWS
 from tests.helpers.models import Fixture, assert_close, slow_unless
 from tests.helpers.runners import gpu, serving_on
 from tests.helpers.served_logits import RAW, as_array
@@ -32,6 +33,7 @@ from tests.helpers.transfers import (
 TWO, FOUR = {"tensor_parallel_size": 2}, {"tensor_parallel_size": 4}
 INT8 = {"additional_config": {"maxtext_config": {"quantize_kvcache": True}}}
 NO_CACHE = {"enable_prefix_caching": False}
+DATA = {"additional_config": {"sharding": {"sharding_strategy": {"data_parallelism": 2}}}}
 LONG_PAGES = {"block_size": 64}
 
 
@@ -96,12 +98,6 @@ def pair_of(folder, prefill=None, decode=None, other=None, backend=None, **extra
         assert_every_page_is_free(consumer)
 
 
-def folder_of(name, tmp_path):
-    if name in sparse.FIELDS:
-        return models.random_model(tmp_path, name, **ROWS[name] | sparse.FIELDS[name])
-    return model_named(name, tmp_path)
-
-
 def wait_until(condition):
     deadline = time.monotonic() + 20
     while not condition():
@@ -117,15 +113,18 @@ CASES = {
     "latent, 1 to 2": ("deepseek3", {}, TWO),
     "hybrid": ("hybrid", NO_CACHE, NO_CACHE),
     "hybrid, 1 to 2": ("hybrid", LONG_PAGES, LONG_PAGES | TWO),
+    "experts and data": ("mixtral", FOUR | {"enable_expert_parallel": True}, TWO | DATA),
     "compressed": (sparse.V4, {}, TWO),
     "n-grams": (sparse.QWEN, {}, {}),
 }
 
 
-@pytest.mark.parametrize("case", [slow_unless(case == "dense", case) for case in CASES])
+@pytest.mark.parametrize(
+    "case", [slow_unless(case == "dense", case, "1" in case) for case in CASES]
+)
 def test_the_decode_side_computes_one_token_of_the_prompt(case, tmp_path):
     name, *flags = CASES[case]
-    folder = folder_of(name, tmp_path)
+    folder = model_named(name, tmp_path)
     with pair_of(folder, *flags) as pair:
         turn = [*PROMPTS[0], 9, 8, 7, *PROMPTS[1][:30]]  # Both sides have its start.
         for prompt in *PROMPTS, turn, PROMPTS[1], [5, 6], [7]:
@@ -141,6 +140,27 @@ def test_an_8_bit_cache_between_unlike_kernels():
         (expected,) = generate(pair.prefill, PROMPTS[:1], max_tokens=5, logprobs=-1)[0].outputs
         assert sum(pair.computed) == 5
     assert_close(as_array(found.logprobs), as_array(expected.logprobs))
+
+
+@pytest.mark.slow
+def test_with_drafts_on_recurrent_layers(tmp_path):
+    folder, prompt = hybrid_model(tmp_path), [3, 4, 5, 4, 3] * 14
+    ngrams = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 1}
+    with pair_of(folder, *[{"speculative_config": ngrams}] * 2) as pair:
+        pair.assert_right(folder, prompt, pair.offer(prompt), range(5, 21))
+
+
+@pytest.mark.slow
+def test_an_adapter_gets_only_its_own_pages(tmp_path):
+    folder, flags = Fixture("llama3.1").hf, {"enable_lora": True, **NO_CACHE}
+    made = loras.peft_adapter(folder, tmp_path)
+    adapter = LoRARequest("a", 1, str(made.adapter))
+    with pair_of(folder, flags, flags) as pair:
+        of_the_base = pair.offer(PROMPTS[0])
+        for llm in pair.prefill, pair.decode:
+            llm.generate = functools.partial(llm.generate, lora_request=adapter)
+        pair.assert_right(made.merged, PROMPTS[0], of_the_base, [74])
+        pair.assert_right(made.merged, PROMPTS[0], pair.offer(PROMPTS[0]), [5])
 
 
 @pytest.mark.slow
@@ -253,7 +273,12 @@ def test_sides_that_differ_are_refused_by_name(named, tmp_path):
         save_file(tensors, other / "model.safetensors")
     flags = {"block-size": LONG_PAGES, "quantize_kvcache": INT8}.get(named)
     with pair_of(folder, decode=flags, other=other) as pair:
-        assert named in pair.refusal(pair.offer(PROMPTS[0])).partition("server differs in")[2]
+        params = pair.offer(PROMPTS[0])
+        assert named in pair.refusal(params).partition("server differs in")[2]
+        pair.answer(
+            PROMPTS[0], params | {"server": core_of(pair.decode).scheduler.connector._server}
+        )
+        assert sum(pair.computed) == 74
 
 
 @pytest.mark.parametrize(
