@@ -146,6 +146,8 @@ class PagedContext:
         kept, pages = cache.history[name], StatePages.of(self.batch, self.kernel.page_size)
         recent = jax.lax.bitcast_convert_type(kept[pages.source], x.dtype)
         recent = jnp.where(pages.continues[:, None, None], recent, 0)
+        # Fused into a later operation, this read would have XLA copy the pool before the write.
+        recent = jax.lax.optimization_barrier(recent)
         rows, last = earlier_inputs(self._all_tokens(x), recent, self.batch, ages)
         last = jax.lax.bitcast_convert_type(last, kept.dtype)
         kept = overwritten(kept, jnp.where(pages.used, pages.target, -1), last[:, None])

@@ -34,6 +34,7 @@ TWO, FOUR = {"tensor_parallel_size": 2}, {"tensor_parallel_size": 4}
 INT8 = {"additional_config": {"maxtext_config": {"quantize_kvcache": True}}}
 NO_CACHE = {"enable_prefix_caching": False}
 DATA = {"additional_config": {"sharding": {"sharding_strategy": {"data_parallelism": 2}}}}
+EXPERTS = {"enable_expert_parallel": True}
 LONG_PAGES = {"block_size": 64}
 
 
@@ -113,7 +114,7 @@ CASES = {
     "latent, 1 to 2": ("deepseek3", {}, TWO),
     "hybrid": ("hybrid", NO_CACHE, NO_CACHE),
     "hybrid, 1 to 2": ("hybrid", LONG_PAGES, LONG_PAGES | TWO),
-    "experts and data": ("mixtral", FOUR | {"enable_expert_parallel": True}, TWO | DATA),
+    "experts and data": (sparse.KIMI, LONG_PAGES | FOUR | EXPERTS, LONG_PAGES | TWO | DATA),
     "compressed": (sparse.V4, {}, TWO),
     "n-grams": (sparse.QWEN, {}, {}),
 }
