@@ -27,9 +27,10 @@ def test_absent_fields_mean_what_they_mean_to_transformers(model_type):
     # GLM's default sizes leave RoPE an odd number of columns, which is refused.
     least = {"head_dim": 128} if model_type == "glm4_moe" else {}
     # Qwen 3.8's indexer has no default sizes, and GLM 5.3 wants a KV head for each query head.
-    least |= {key: n for key, n in ROWS[model_type].items() if key.startswith("indexer_")}
+    indexer = {key: n for key, n in ROWS[model_type].items() if key.startswith("indexer_")}
+    indexer |= indexer and {"indexer_head_dim": 256}
     heads = {"num_key_value_heads": 32} if model_type == "glm5_next_text" else {}
-    for fields in least, SIZES | ROWS[model_type] | heads:
+    for fields in least | indexer, SIZES | ROWS[model_type] | indexer | heads:
         values = {"model_type": model_type, **fields}
         theirs = transformers.AutoConfig.for_model(**values).to_dict()
         assert read_config(values) == read_config(theirs)
