@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from tests.families import test_sparse_and_streams as sparse
 from tests.helpers import models, servers
 from tests.helpers.engines import core_of
 from tests.helpers.family_rows import ROWS
+from tests.helpers.hosts import free_port
 
 PROMPTS = [np.random.default_rng(n).integers(3, 256, n).tolist() for n in (70, 65, 96)]
 
@@ -39,11 +39,6 @@ def assert_every_page_is_free(llm):
             llm.llm_engine.step()
     pool = core.scheduler.kv_cache_manager.block_pool
     assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1 and not core.scheduler.requests
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def transfer_config(role, port, **extra):
