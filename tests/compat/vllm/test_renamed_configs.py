@@ -9,7 +9,6 @@ from vllm import EngineArgs
 from vllm.plugins import load_general_plugins
 from vllm.transformers_utils import config as vllm_config
 
-from maxtext_vllm.compat.vllm.renamed_configs import transformers_keeps_its_classes
 from tests.helpers import models
 
 
@@ -25,8 +24,7 @@ def test_deepseek_keeps_its_name(stored, served, tmp_path):
     load_general_plugins()
     folder = models.copy_of("deepseek3", tmp_path / "model", model_type=stored)
     overrides = {} if stored == served else {"model_type": served}
-    with transformers_keeps_its_classes():
-        config = vllm_config.get_config(folder, trust_remote_code=False, hf_overrides_kw=overrides)
+    config = vllm_config.get_config(folder, trust_remote_code=False, hf_overrides_kw=overrides)
     vllm_config._maybe_register_hf_config(config)
     assert pickle.loads(pickle.dumps(config)).model_type == served
     plain = transformers.AutoConfig.from_pretrained(models.Fixture("deepseek3").hf)
