@@ -20,11 +20,19 @@ from maxtext_vllm.backends.xla.attention import (
     XlaAttention,
 )
 from maxtext_vllm.backends.xla.dense_attention import dense_attention
-from maxtext_vllm.backends.xla.elementwise import rms_norm, sinkhorn, sum_of_terms
+from maxtext_vllm.backends.xla.elementwise import rms_norm, sum_of_terms
 from maxtext_vllm.backends.xla.heads import Heads
 from maxtext_vllm.backends.xla.latent import LatentHeads, UpKernel
 from maxtext_vllm.backends.xla.recurrence import XlaRecurrence
 from maxtext_vllm.backends.xla.sparse_attention import IndexQueries, sparse_attention, top_keys
+from maxtext_vllm.backends.xla.streams import (
+    Hidden,
+    StreamWeights,
+    Write,
+    read_streams,
+    sinkhorn,
+    write_streams,
+)
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.lora.method import LoraStacks
 from maxtext_vllm.model.architecture import (
@@ -161,6 +169,16 @@ class Backend:
     ) -> Array:
         """Attends to the cached vectors at each query's own addresses."""
         return sparse_attention(config, q, lines, addresses, sinks)
+
+    def read_streams(
+        self, streams: Streams, norm_epsilon: float, hidden: Hidden, weights: StreamWeights
+    ) -> tuple[Array, Array]:
+        """Returns a branch's input and its hyper-connection's logits, in serving."""
+        return read_streams(streams, norm_epsilon, hidden, weights)
+
+    def write_streams(self, hidden: Hidden, output: Array, write: Write) -> Hidden:
+        """Returns the residual streams with a branch's output in them, in serving."""
+        return write_streams(hidden, output, write)
 
     def sinkhorn(self, streams: Streams, logits: Array) -> Array:
         """Returns the matrices that mix each token's residual streams, in serving."""

@@ -14,6 +14,7 @@ from maxtext_vllm.backends.xla.elementwise import gated
 from maxtext_vllm.backends.xla.experts import ExpertShard, ExpertWeights, Routed
 from maxtext_vllm.backends.xla.heads import Heads, positioned
 from maxtext_vllm.backends.xla.latent import LatentHeads
+from maxtext_vllm.backends.xla.streams import StreamWeights, Write
 from maxtext_vllm.lora.method import LoraStacks
 from maxtext_vllm.model.architecture import Activation, AttentionConfig, MoeConfig, Norm, Streams
 from maxtext_vllm.model.batch import ForwardBatch
@@ -208,3 +209,30 @@ def sinkhorn(check: SelfCheck, streams: Streams) -> None:
     backends = check.backend, check.plain
     ours, plain = (check.run(functools.partial(b.sinkhorn, streams), logits) for b in backends)
     check.require_close("Sinkhorn iteration", ours, plain)
+
+
+@functools.cache
+def hyper_connection(check: SelfCheck, streams: Streams, embed_dim: int) -> None:
+    count, width, tokens = streams.count, streams.count * embed_dim, 72
+    mixes = streams.kind == "sinkhorn"
+    columns = count * (2 + count * mixes)
+    matrix, bias, shares, mixing = (
+        check.random(seed, *shape).astype(np.float32)
+        for seed, shape in enumerate(
+            [(width, columns), (columns,), (tokens, count), (tokens, count, count)]
+        )
+    )
+    scales = np.where(np.arange(columns) < count, 2, 1).astype(np.float32) * width**-0.5
+    weights = StreamWeights(matrix, scales, bias)  # type: ignore[arg-type]
+    write = Write(shares, mixing if mixes else None)  # type: ignore[arg-type]
+
+    def both(backend: Backend, hidden: Any, weights: StreamWeights, write: Write) -> Any:
+        read, logits = backend.read_streams(streams, 1e-6, hidden, weights)
+        return read, logits, backend.write_streams(hidden, read, write)
+
+    operands = 3 * check.random(4, tokens, width), weights, write
+    backends = check.backend, check.plain
+    ours, plain = (check.run(functools.partial(both, b), *operands) for b in backends)
+    check.require_close("hyper-connection", ours, plain)
+    if mixes:
+        sinkhorn(check, streams)

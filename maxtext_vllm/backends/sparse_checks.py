@@ -8,13 +8,18 @@ import numpy as np
 
 from maxtext_vllm.backends.paged import stored_dtype, token_shape
 from maxtext_vllm.backends.self_check import SelfCheck
-from maxtext_vllm.backends.sparse import Region, token_width
+from maxtext_vllm.backends.sparse import Region, SparsePages, token_width
 from maxtext_vllm.backends.xla.sparse_attention import IndexQueries
 from maxtext_vllm.model.architecture import AttentionConfig
 from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.utils.integers import cdiv
 
 _KEYS = 300
+
+
+def indexer(check: SelfCheck, config: AttentionConfig, pages: SparsePages) -> None:
+    if config.indexer and (region := pages.regions(config).get("index keys")):
+        top_keys(check, config.indexer.top_k, config.indexer.heads, region)
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.paged import KVPages
+from maxtext_vllm.backends.xla.streams import apart
 from maxtext_vllm.compat.jax import compiled_programs
 from maxtext_vllm.compat.qwix import rules as qwix_rules
 from maxtext_vllm.format_version import FORMAT_VERSION, check_marker
@@ -25,7 +26,7 @@ from maxtext_vllm.model.blocks import make_block
 from maxtext_vllm.model.blocks.block import Block, Carry, apply_layers
 from maxtext_vllm.model.layers.dense_context import DenseContext
 from maxtext_vllm.model.layers.embedding import Embed, PerLayerEmbed
-from maxtext_vllm.model.layers.hyper_connections import GatedRead, HyperHead, StreamNorm, apart
+from maxtext_vllm.model.layers.hyper_connections import GatedRead, HyperHead, StreamNorm
 from maxtext_vllm.model.layers.linear import Dense, Matrices, kernels_of
 from maxtext_vllm.model.layers.moe import Router
 from maxtext_vllm.model.layers.norm import RMSNorm

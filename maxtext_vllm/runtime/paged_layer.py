@@ -32,7 +32,6 @@ from maxtext_vllm.model.architecture import (
     LayerConfig,
     MoeConfig,
     Norm,
-    Streams,
 )
 from maxtext_vllm.model.batch import ForwardBatch
 from maxtext_vllm.model.blocks import make_block
@@ -158,8 +157,9 @@ class PagedContext:
         own = ids - rank * len(table)
         return jnp.where(((own >= 0) & (own < len(table)))[..., None], table[own], 0)
 
-    def sinkhorn(self, streams: Streams, logits: Array) -> Array:
-        return self.backend.sinkhorn(streams, logits)
+    @property
+    def streams_backend(self) -> Backend:
+        return self.backend
 
     def recur(
         self,

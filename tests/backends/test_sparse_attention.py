@@ -20,6 +20,8 @@ from maxtext_vllm.backends.gpu.kernels import top_keys
 from maxtext_vllm.backends.paged import stored_dtype, token_shape, value_dim
 from maxtext_vllm.backends.self_check import CheckFailed, SelfCheck
 from maxtext_vllm.backends.sparse import Region, token_width
+from maxtext_vllm.backends.tpu import top_keys as tpu_top_keys
+from maxtext_vllm.backends.tpu.backend import TpuServingBackend
 from maxtext_vllm.backends.xla import sparse_attention
 from maxtext_vllm.backends.xla.sparse_attention import IndexQueries
 from maxtext_vllm.model import architecture as arch
@@ -39,7 +41,9 @@ CONFIGS = {
         4, 1, 32, ROPE, 0.2, sinks=True, compressed=arch.Compressed(8, 2, 4, 8)
     ),
 }
+INDEXERS = BACKENDS | {"tpu": TpuServingBackend()}
 backends = pytest.mark.parametrize("name", BACKENDS)
+indexers = pytest.mark.parametrize("name", INDEXERS)
 
 
 def run(name, function, *operands):
@@ -59,7 +63,7 @@ def put(lines, address, vector):
 @functools.cache
 def choosing(name, top_k, region):
     def choose(queries, lines, batch):
-        return BACKENDS[name].top_keys(top_k, queries, lines, region, batch)
+        return INDEXERS[name].top_keys(top_k, queries, lines, region, batch)
 
     return jax.jit(choose)
 
@@ -95,9 +99,10 @@ def check_choice(name, top_k, stride, heads, dtype, chunks, seed, columns):
     np.testing.assert_array_equal(np.sort(found), np.sort(expected))
 
 
-@backends
+@indexers
 @pytest.mark.parametrize(
-    ("top_k", "stride", "heads", "dtype"), [(7, 1, 35, F32), (5, 3, 2, BF16), (2, 40, 4, F32)]
+    ("top_k", "stride", "heads", "dtype"),
+    [(7, 1, 35, F32), (5, 3, 2, BF16), (2, 40, 4, F32), (9, 4, 3, BF16)],
 )
 @settings(max_examples=8)
 @given(
@@ -110,10 +115,26 @@ def test_the_indexer_takes_the_best_keys_and_the_earlier_of_equals(
     check_choice(name, top_k, stride, heads, dtype, chunks, seed, columns=19)
 
 
-@backends
+@indexers
 def test_the_indexer_past_its_blocks(name):
-    with mock.patch.object(top_keys, "_MOST_SCORES", 4 * 4800):
+    with (
+        mock.patch.object(top_keys, "_MOST_SCORES", 4 * 4800),
+        mock.patch.object(tpu_top_keys, "_SCORED_KEYS", 256),
+    ):
         check_choice(name, 2100, 1, 3, F32, [(4500, 3), (2098, 4)], 0, columns=300)
+
+
+@settings(max_examples=10)
+@given(seed=st.integers(0, 2**16), odd=st.sampled_from([0, np.nan, np.inf, -np.inf, 1e-30]))
+def test_the_tpus_indexer_orders_scores_of_any_sign_and_size(seed, odd):
+    rng, region = np.random.default_rng(seed), Region(0, 1, 1, 1, PAGE, PAGE, page_lines=PAGE)
+    lines = np.exp(rng.normal(0, 8, (40 * PAGE, LINE))).astype(np.float32)
+    lines[rng.random(len(lines)) < 0.03] = odd
+    q = np.ones((TOKENS, 1, 1), np.float32)
+    queries = IndexQueries(q, rng.choice(np.float32([-1, 1]), (TOKENS, 1)))
+    batch = forward_batch([SequenceChunk([0] * 6, 600, range(40))], TOKENS, 3, 40)
+    found, plain = (choosing(name, 50, region)(queries, lines, batch) for name in ("tpu", "xla"))
+    np.testing.assert_array_equal(np.sort(found), np.sort(plain))
 
 
 def attention_by_definition(config, q, vectors, sinks):
@@ -169,6 +190,9 @@ class Faulty(Backend):
     def sparse_attention(self, config, q, lines, addresses, sinks):
         return super().sparse_attention(config, q, lines, addresses[:, 8:], sinks)
 
+    def write_streams(self, hidden, output, write):
+        return super().write_streams(hidden, output, write._replace(weights=write.weights / 2))
+
     def sinkhorn(self, streams, logits):
         return super().sinkhorn(streams, logits).swapaxes(1, 2)
 
@@ -179,8 +203,9 @@ class Faulty(Backend):
         lambda check: sparse_checks.top_keys(check, 9, 4, Region(2, 16, 1, 4, PAGE, PAGE, 16)),
         lambda check: sparse_checks.sparse_attention(check, CONFIGS["compressed"]),
         lambda check: fused_checks.sinkhorn(check, arch.Streams(3, "sinkhorn", 1e-6, 20)),
+        lambda check: fused_checks.hyper_connection(check, arch.Streams(2, "independent"), 8),
     ],
-    ids=["indexer", "attention", "sinkhorn"],
+    ids=["indexer", "attention", "sinkhorn", "streams"],
 )
 def test_the_start_up_checks_pass_the_gpus_kernels_and_fail_faulty_ones(compare):
     compare(SelfCheck(BACKENDS["gpu"], F32, jax.devices()[0], GPU_SETTING))

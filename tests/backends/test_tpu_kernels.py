@@ -1,4 +1,4 @@
-"""tpu-inference's kernels themselves, in the TPU interpreter. tpu_kernels.py has the checks."""
+"""The TPU's kernels themselves, in the TPU interpreter. tpu_kernels.py has the checks."""
 
 import pytest
 
@@ -11,6 +11,7 @@ from tests.helpers.models import slow_unless
     [
         slow_unless(False, "windows short_steps start_up_finds_unwritten_pages tpu7x"),
         slow_unless(False, "images delta_rule products eight_bit_activations"),
+        slow_unless(False, "delta_attention hyper_connections"),
         slow_unless(False, "heads_of_64 latent_attention", in_ci=False),
         slow_unless(False, "full_attention positions_near_16_bits", in_ci=False),
         slow_unless(False, "latent_attention_in_float32 start_up_runs_every_kernel", in_ci=False),

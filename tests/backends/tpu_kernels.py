@@ -23,11 +23,13 @@ from maxtext_vllm.backends.base import Backend  # noqa: E402
 from maxtext_vllm.backends.paged import quarantine, sequences_of_tokens, token_shape  # noqa: E402
 from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights  # noqa: E402
 from maxtext_vllm.backends.self_check import random_matrix  # noqa: E402
+from maxtext_vllm.backends.tpu import top_keys  # noqa: E402
 from maxtext_vllm.backends.tpu.backend import TpuServingBackend  # noqa: E402
+from maxtext_vllm.backends.xla.streams import StreamWeights, Write  # noqa: E402
 from maxtext_vllm.compat.tpu_inference import attention as tpu_attention  # noqa: E402
 from maxtext_vllm.errors import ConfigError  # noqa: E402
 from maxtext_vllm.families import read_config  # noqa: E402
-from maxtext_vllm.model.architecture import AttentionConfig, Rope  # noqa: E402
+from maxtext_vllm.model.architecture import AttentionConfig, Rope, Streams  # noqa: E402
 from maxtext_vllm.quant.coded import Layout  # noqa: E402
 from maxtext_vllm.quant.scaled import ScaledMatrix  # noqa: E402
 from maxtext_vllm.runtime.batching import SequenceChunk  # noqa: E402
@@ -210,10 +212,23 @@ def latent_attention_in_float32():
 
 
 def delta_rule():
-    """It takes 64 tokens of a chunk at once, or 4 decodes. One sequence resumes from a page."""
+    """It takes 64 tokens of a chunk at once, or 4 decodes."""
     config = layer_of(published.QWEN_35B, key_heads=1, value_heads=2).attention
+    compare_recurrence(config, *random(1, FLOAT32, 2, config.value_heads) - 2)
+
+
+def delta_attention():
+    """Some rows decay as fast as they can, and some hardly. With no floor the kernel is unsafe."""
+    config = layer_of(published.GLM_53_FLASH, key_heads=2, value_heads=2).attention
+    compare_recurrence(config, np.zeros(2, np.float32), 8 * random(1, FLOAT32, 2 * config.key_dim))
+    unbounded = dataclasses.replace(config, decay_floor=None)
+    assert TPU.paged_recurrence(unbounded, BFLOAT16, PAGE).name == "XLA"
+
+
+def compare_recurrence(config, log_rates, step_bias):
+    """One sequence resumes from a page."""
     taps = random(0, FLOAT32, config.conv_width, config.channels)
-    weights = DeltaWeights(taps, *random(1, FLOAT32, 2, config.value_heads) - 2)
+    weights = DeltaWeights(taps, log_rates, step_bias)
     lengths = 1, 2, 3, 65, 130, PAGE
     tables = [[2 * n + 1, 2 * n + 2] for n in range(len(lengths))]
     steps = [
@@ -228,7 +243,7 @@ def delta_rule():
     def results(backend, dtype):
         def operands(seed, size):
             columns = config.channels + config.value_heads * config.value_dim
-            logits = random(2 * seed, FLOAT32, size, 2 * config.value_heads)
+            logits = random(2 * seed, FLOAT32, size, (1 + config.decays) * config.value_heads)
             return DeltaProjections(random(2 * seed + 1, dtype, size, columns), logits)
 
         def step(inputs, pool, batch):
@@ -243,6 +258,30 @@ def delta_rule():
         for dtype in BFLOAT16, FLOAT32:
             for pair in zip(results(TPU, dtype), results(PLAIN, dtype), strict=True):
                 assert_close(*pair, dtype)
+
+
+def hyper_connections():
+    """Both forms, for more tokens than a block of each kernel, and no whole number of blocks."""
+    tokens, embed = 520, 256
+    hidden, output = 3 * random(0, BFLOAT16, tokens, 4 * embed), random(1, BFLOAT16, tokens, embed)
+
+    def run(backend, streams, weights):
+        read, logits = backend.read_streams(streams, 1e-6, hidden, weights)
+        if streams.kind == "independent":
+            return read, logits
+        mixing = backend.sinkhorn(streams, logits[:, 8:].reshape(-1, 4, 4))
+        written = backend.write_streams(hidden, output, Write(logits[:, 4:8], mixing))
+        return read, logits, mixing, written
+
+    for kind, columns, kernels in ("sinkhorn", 24, 3), ("independent", 8, 1):
+        scales = np.repeat(np.float32([2, 0.5, 3]), [4, 4, 16])[:columns]
+        matrix, bias = random(2, FLOAT32, 4 * embed, columns) / 32, random(3, FLOAT32, columns)
+        operands = Streams(4, kind, 1e-3, 20), StreamWeights(matrix, scales, bias)
+        with interpreted(), mock.patch.object(pl, "pallas_call", wraps=pl.pallas_call) as spy:
+            found = jax.block_until_ready(run(TPU, *operands))
+        assert spy.call_count == kernels
+        for ours, plain in zip(found, run(PLAIN, *operands), strict=True):
+            assert_close(ours, plain, ours.dtype)
 
 
 def products():
@@ -287,7 +326,9 @@ def eight_bit_activations():
 
 def check_at_start(layer, dtype=BFLOAT16):
     mixer = layer.attention
-    if isinstance(mixer, AttentionConfig):
+    if layer.sparse_attention:
+        paged = TPU.sparse_pages(PAGE, None)
+    elif isinstance(mixer, AttentionConfig):
         paged = TPU.paged_attention(mixer, dtype, PAGE, None)
     else:
         paged = TPU.paged_recurrence(mixer, dtype, PAGE)
@@ -314,6 +355,11 @@ def start_up_runs_every_kernel():
         names = " ".join(str(call.kwargs.get("name")) for call in spy.call_args_list)
         assert all(name in names for name in ("RPAm", "RPAd", "HD_64", "MLA", "gdn", "gmm_v2"))
         spy.reset_mock()
+        check_at_start(layer_of(published.GLM_53_FLASH, key_heads=1, value_heads=1))
+        assert spy.call_args.kwargs["name"] == "sinkhorn"
+        with mock.patch.object(top_keys, "_best", wraps=top_keys._best) as choice:
+            check_at_start(layer_of(published.GLM_52))
+        assert choice.called
         TPU.check_layout(Layout("fp8", 128, FLOAT32), BFLOAT16, jax.devices()[0])
         assert "gmm_v2" in spy.call_args.kwargs["name"]
 

@@ -7,13 +7,23 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from maxtext_vllm.backends import self_check, tpu
+from maxtext_vllm.backends import fused_checks, self_check, sparse_checks, tpu
 from maxtext_vllm.backends.base import TPU_SETTING, Backend
 from maxtext_vllm.backends.paged import PagedAttention
 from maxtext_vllm.backends.recurrence import PagedRecurrence
+from maxtext_vllm.backends.sparse import Lines, Region, SparsePages
+from maxtext_vllm.backends.tpu import top_keys
 from maxtext_vllm.backends.tpu.flash_attention import flash_attention
-from maxtext_vllm.model.architecture import AttentionConfig, Code, DeltaNetConfig, LayerConfig
-from maxtext_vllm.model.batch import DenseBatch
+from maxtext_vllm.backends.xla.sparse_attention import IndexQueries
+from maxtext_vllm.backends.xla.streams import Hidden, StreamWeights, Write
+from maxtext_vllm.model.architecture import (
+    AttentionConfig,
+    Code,
+    DeltaNetConfig,
+    LayerConfig,
+    Streams,
+)
+from maxtext_vllm.model.batch import DenseBatch, ForwardBatch
 from maxtext_vllm.quant.base import FloatLinearMethod
 from maxtext_vllm.quant.coded import Layout
 from maxtext_vllm.quant.eight_bit import EightBit
@@ -54,13 +64,14 @@ class TpuBackend(Backend):
 
 @dataclasses.dataclass(frozen=True)
 class TpuServingBackend(TpuBackend):
-    """Serves with tpu-inference's kernels.
+    """Serves with tpu-inference's and tokamax's kernels.
 
     Each is imported only when it is needed, since importing it changes the process.
     """
 
     step_options: Options = ()
     sampling_options: Options = ()
+    generation: int = 6
     eight_bit: tuple[Code, ...] = ()  # What the matrix units multiply.
     least_group: int = 0  # With fewer rows to a scale, the kernel decodes the weights first.
 
@@ -83,6 +94,7 @@ class TpuServingBackend(TpuBackend):
             return cls(
                 step_options=tuple(compiler_options.get_step_fn_compiler_options().items()),
                 sampling_options=tuple(compiler_options.get_sampling_compiler_options().items()),
+                generation=info.generation,
                 eight_bit=tuple(code for code, rate in rates.items() if rate),
                 least_group=info.mxu_column_size,
             )
@@ -116,11 +128,41 @@ class TpuServingBackend(TpuBackend):
     def paged_recurrence(
         self, config: DeltaNetConfig, dtype: jnp.dtype, page_size: int
     ) -> PagedRecurrence:
-        from maxtext_vllm.backends.tpu import recurrence
+        from maxtext_vllm.backends.tpu import delta_attention, recurrence
 
         if recurrence.serves(config):
             return recurrence.TpuRecurrence(page_size)
+        if delta_attention.serves(config, self.generation):
+            return delta_attention.TpuDeltaAttention(page_size)
         return super().paged_recurrence(config, dtype, page_size)
+
+    def top_keys(
+        self, top_k: int, queries: IndexQueries, lines: Lines, region: Region, batch: ForwardBatch
+    ) -> Array:
+        choose = top_keys.top_keys if top_keys.serves(region) else super().top_keys
+        return choose(top_k, queries, lines, region, batch)
+
+    def read_streams(
+        self, streams: Streams, norm_epsilon: float, hidden: Hidden, weights: StreamWeights
+    ) -> tuple[Array, Array]:
+        from maxtext_vllm.backends.tpu import streams as kernels
+
+        if kernels.serves(hidden, streams.count):
+            return kernels.read_streams(streams, norm_epsilon, hidden, weights)
+        return super().read_streams(streams, norm_epsilon, hidden, weights)
+
+    def write_streams(self, hidden: Hidden, output: Array, write: Write) -> Hidden:
+        from maxtext_vllm.backends.tpu import streams as kernels
+
+        # With no mixing, XLA too takes one pass.
+        if write.mixing is not None and kernels.serves(hidden, write.weights.shape[-1]):
+            return kernels.write_streams(hidden, output, write)
+        return super().write_streams(hidden, output, write)
+
+    def sinkhorn(self, streams: Streams, logits: Array) -> Array:
+        from maxtext_vllm.backends.tpu import streams as kernels
+
+        return kernels.sinkhorn(streams, logits)
 
     def empty(self, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
         """Returns zeros: the kernel weighs values behind a window by 0, so they must be finite."""
@@ -139,6 +181,10 @@ class TpuServingBackend(TpuBackend):
             check = dataclasses.replace(check, steps=_ATTENTION_STEPS)
         self_check.paged_kernel(check, layer, kernel)
         self_check.expert_products(check, layer, fused=True)
+        if isinstance(kernel, SparsePages) and layer.sparse_attention:
+            sparse_checks.indexer(check, layer.sparse_attention, kernel)
+        if layer.streams and layer.streams.kind != "gated":
+            fused_checks.hyper_connection(check, layer.streams, layer.embed_dim)
 
     def check_layout(self, layout: Layout, dtype: jnp.dtype, device: jax.Device) -> None:
         group = min(layout.group, 256)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from maxtext_vllm.model.architecture import Activation, ClampedSwiglu, Norm, Streams
+from maxtext_vllm.model.architecture import Activation, ClampedSwiglu, Norm
 
 
 def normalized(x: Float[Array, "... size"], epsilon: float) -> Float[Array, "... size"]:
@@ -56,16 +56,3 @@ def gated(activation: Activation, gate: Array, up: Array) -> Array:
 def sum_of_terms(x: Float[Array, "rows terms width"], dtype: jnp.dtype) -> Array:
     """Adds term by term, which XLA fuses into what follows. A reduction would be a launch."""
     return functools.reduce(jnp.add, jnp.unstack(x.astype(jnp.float32), axis=1)).astype(dtype)
-
-
-def sinkhorn(streams: Streams, logits: Float[Array, "*tokens streams streams"]) -> Array:
-    """Returns positive matrices whose rows and columns sum to about 1."""
-
-    def shares(x: Array, axis: int) -> Array:
-        return x / (x.sum(axis, keepdims=True) + streams.epsilon)
-
-    first = shares(jax.nn.softmax(logits) + streams.epsilon, -2)
-    balanced: Array = jax.lax.fori_loop(
-        1, streams.iterations, lambda _, x: shares(shares(x, -1), -2), first
-    )
-    return balanced

@@ -108,6 +108,14 @@ class XlaRecurrence:
     def by_head(self, config: DeltaNetConfig, page: KVPages) -> list[np.ndarray]:
         return state_by_head(config, np.concatenate(_spans(page)))
 
+    def run_length(self, config: DeltaNetConfig, most: int) -> int:
+        """Returns how many tokens `run` takes, in a step of at most so many."""
+        return min(chunk_size(config), most)
+
+    def run(self, states: Array, tokens: DeltaTokens) -> tuple[Array, Array]:
+        """Applies the rule to a run of one sequence's tokens, for every value head."""
+        return jax.vmap(one_chunk, in_axes=(0, 1), out_axes=(0, 1))(states, tokens)
+
     def __call__(
         self,
         config: DeltaNetConfig,
@@ -127,7 +135,7 @@ class XlaRecurrence:
         tokens, recent = convolved(config, inputs, weights, recent, batch)
         states, output = _single_tokens(config, states, tokens, batch)
         if len(output) > 1:
-            states, output = _chunks(config, states, tokens, batch, output)
+            states, output = _chunks(self, config, states, tokens, batch, output)
         rows = jnp.concatenate([x.reshape(len(x), -1) for x in (recent, states)], axis=1)
         return output, _write(cache, jnp.where(pages.used, pages.target, len(cache.keys)), rows)
 
@@ -145,11 +153,16 @@ def _single_tokens(
 
 
 def _chunks(
-    config: DeltaNetConfig, states: Array, tokens: DeltaTokens, batch: ForwardBatch, output: Array
+    kernel: XlaRecurrence,
+    config: DeltaNetConfig,
+    states: Array,
+    tokens: DeltaTokens,
+    batch: ForwardBatch,
+    output: Array,
 ) -> tuple[Array, Array]:
     starts = batch.query_start_loc
     query_lens = jnp.diff(starts)
-    size = min(chunk_size(config), next_power_of_2(len(output)))
+    size = kernel.run_length(config, next_power_of_2(len(output)))
     chunks = jnp.where(query_lens > 1, cdiv(query_lens, size), 0)
     ends = jnp.cumsum(chunks)
 
@@ -159,7 +172,7 @@ def _chunks(
         places = starts[sequence] + (index - (ends - chunks)[sequence]) * size + jnp.arange(size)
         places = jnp.where(places < starts[sequence + 1], places, len(output))
         own = jax.tree.map(lambda x: x.at[places].get(mode="fill", fill_value=0), tokens)
-        state, results = _chunk_of_every_head(config, states[sequence], own)
+        state, results = kernel.run(states[sequence], by_value_head(config, own))
         return states.at[sequence].set(state), output.at[places].set(results, mode="drop")
 
     return jax.lax.fori_loop(0, ends[-1], step, (states, output))
@@ -191,10 +204,3 @@ def _write(cache: KVPages, pages: Array, rows: Float[Array, "sequences size"]) -
         return span.at[pages].set(stored, mode="drop")
 
     return KVPages(*map(written, spans, parts))._replace(scales=cache.scales)
-
-
-def _chunk_of_every_head(
-    config: DeltaNetConfig, states: Array, tokens: DeltaTokens
-) -> tuple[Array, Array]:
-    step = jax.vmap(one_chunk, in_axes=(0, 1), out_axes=(0, 1))
-    return step(states, by_value_head(config, tokens))

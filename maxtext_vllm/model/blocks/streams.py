@@ -22,12 +22,13 @@ class StreamsBlock(Block):
     ) -> tuple[Carry, KVPages | None]:
         names, hidden = layer.names, carry.hidden
         to_mixer, to_mlp = (getattr(self, name) for name in names.connections)
+        write_streams = context.streams_backend.write_streams
         if layer.ngrams:
             hidden, cache = self.ngrams(hidden, cache, context)
         x, write = to_mixer(hidden, context)
         x = self._norm(names.attention_norm, x)
         mixed, cache, selection = self._mix(layer, x, cache, carry.selection, context)
-        hidden = write(hidden, mixed)
+        hidden = write_streams(hidden, mixed, write)
         x, write = to_mlp(hidden, context)
         update = self._feed_forward(layer, hidden, self._norm(names.mlp_norm, x), context)
-        return Carry(write(hidden, update), selection=selection), cache
+        return Carry(write_streams(hidden, update, write), selection=selection), cache

@@ -21,7 +21,6 @@ from maxtext_vllm.model.architecture import (
     MoeConfig,
     Norm,
     Pooling,
-    Streams,
 )
 from maxtext_vllm.model.layers.linear import Dense
 
@@ -65,6 +64,10 @@ class ForwardContext(Protocol):
 
     @property
     def backend(self) -> Backend: ...
+
+    @property
+    def streams_backend(self) -> Backend:
+        """Returns the back end for hyper-connections. Only the plain one has their gradients."""
 
     @property
     def positions(self) -> Int[Array, "*tokens"]: ...
@@ -126,8 +129,6 @@ class ForwardContext(Protocol):
 
     def lookup(self, table: Float[Array, "rows width"], ids: Array) -> Float[Array, "... width"]:
         """Returns this device's part of the table's rows. `all_reduce_mlp` makes them whole."""
-
-    def sinkhorn(self, streams: Streams, logits: Array) -> Array: ...
 
     def recur(
         self,

@@ -15,7 +15,6 @@ from maxtext_vllm.backends.recurrence import DeltaProjections, DeltaWeights
 from maxtext_vllm.backends.residuals import saved
 from maxtext_vllm.backends.xla.ancestors import ancestors, parents_and_depths, rows_at
 from maxtext_vllm.backends.xla.dense_recurrence import dense_recurrence
-from maxtext_vllm.backends.xla.elementwise import sinkhorn
 from maxtext_vllm.backends.xla.experts import Routing, route
 from maxtext_vllm.backends.xla.heads import Heads, positioned
 from maxtext_vllm.backends.xla.latent import LatentHeads
@@ -40,7 +39,7 @@ class DenseContext:
     num_tokens = None
     fuses_residual = False
     head_shard = 0, 1
-    sinkhorn = staticmethod(sinkhorn)
+    streams_backend = Backend()
     split_experts = staticmethod(expert_parallel.split_experts)
 
     @property

@@ -1,53 +1,23 @@
-"""How a branch of a layer reads several residual streams and writes to them, and how the head does.
-
-The streams lie end to end in the last axis. Their weights are computed in float32.
-"""
-
-from typing import NamedTuple
+"""How a layer's branches read several residual streams and write to them, and how the head does."""
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from maxtext_vllm.backends.xla.elementwise import normalized
-from maxtext_vllm.backends.xla.matmul import matmul
+from maxtext_vllm.backends.xla.streams import Hidden, StreamWeights, Write, apart, read_streams
 from maxtext_vllm.model.architecture import Norm, Streams
 from maxtext_vllm.model.layers.context import ForwardContext
 from maxtext_vllm.model.layers.linear import Dense, kernels_of
 from maxtext_vllm.model.layers.norm import RMSNorm
 from maxtext_vllm.model.layers.parameters import declare
 
-type Hidden = Float[Array, "*tokens streams*embed"]
-
 _PARTS = "pre", "post", "res"
-
-
-def apart(hidden: Hidden, count: int) -> Float[Array, "*tokens streams embed"]:
-    return hidden.reshape(*hidden.shape[:-1], count, -1)
-
-
-class Write(NamedTuple):
-    """Adds a branch's output to each stream by `weights`, after `mixing` [from, to] if given."""
-
-    weights: Float[Array, "*tokens streams"]
-    mixing: Float[Array, "*tokens streams streams"] | None = None
-
-    def __call__(self, hidden: Hidden, output: Float[Array, "*tokens embed"]) -> Hidden:
-        streams = apart(hidden, self.weights.shape[-1]).astype(jnp.float32)
-        if self.mixing is not None:
-            streams = (self.mixing[..., None] * streams[..., None, :]).sum(axis=-3)
-        streams += self.weights[..., None] * output[..., None, :]
-        return streams.reshape(hidden.shape).astype(hidden.dtype)
 
 
 def _exact(*shape: int) -> nnx.Variable[Array]:
     return declare(shape, (None,) * len(shape), float32=True)
-
-
-def _read(config: Streams, hidden: Hidden, logits: Float[Array, "*tokens streams"]) -> Array:
-    weights = jax.nn.sigmoid(logits) + config.epsilon
-    return (weights[..., None] * apart(hidden, config.count)).sum(axis=-2).astype(hidden.dtype)
 
 
 class HyperConnection(nnx.Module):
@@ -64,20 +34,22 @@ class HyperConnection(nnx.Module):
         self.base = _exact(sum(self.sizes))
         self.scale = _exact(len(self.sizes))
 
-    def _logits(self, hidden: Hidden) -> list[Array]:
-        products = matmul(normalized(hidden, self.epsilon), self.fn[...])
-        scales = self.scale[...].repeat(jnp.array(self.sizes), total_repeat_length=sum(self.sizes))
-        return list(jax.lax.split(products * scales + self.base[...], self.sizes, hidden.ndim - 1))
+    def _parameters(self) -> tuple[Array, Array, Array]:
+        """Returns the matrix, a scale for each kind of logit, and the bias."""
+        return self.fn[...], self.scale[...], self.base[...]
 
     def __call__(self, hidden: Hidden, context: ForwardContext) -> tuple[Array, Write]:
         """Returns the branch's input, and how its output is to be written."""
-        config = self.config
-        reads, writes, *mixes = self._logits(hidden)
-        weights = config.magnitude * jax.nn.sigmoid(writes)
+        config, backend = self.config, context.streams_backend
+        matrix, scales, bias = self._parameters()
+        scales = scales.repeat(jnp.array(self.sizes), total_repeat_length=len(bias))
+        weights = StreamWeights(matrix, scales, bias)
+        read, logits = backend.read_streams(config, self.epsilon, hidden, weights)
+        _, writes, *mixes = jax.lax.split(logits, self.sizes, hidden.ndim - 1)
+        shares = config.magnitude * jax.nn.sigmoid(writes)
         if not mixes:
-            return _read(config, hidden, reads), Write(weights + config.epsilon)
-        mixing = context.sinkhorn(config, apart(mixes[0], config.count))
-        return _read(config, hidden, reads), Write(weights, mixing)
+            return read, Write(shares + config.epsilon)
+        return read, Write(shares, backend.sinkhorn(config, apart(mixes[0], config.count)))
 
 
 class HyperConnectionInParts(HyperConnection):
@@ -91,14 +63,12 @@ class HyperConnectionInParts(HyperConnection):
             setattr(self, f"{part}_alpha_scale", _exact(1))
             setattr(self, f"{part}_beta", _exact(count, count) if part == "res" else _exact(count))
 
-    def _logits(self, hidden: Hidden) -> list[Array]:
+    def _parameters(self) -> tuple[Array, Array, Array]:
         def of(name: str) -> list[Array]:
             return [getattr(self, f"{part}_{name}")[...] for part in _PARTS]
 
-        products = matmul(self.mhc_norm(hidden.astype(jnp.float32)), jnp.hstack(of("alpha")))
-        parts = jax.lax.split(products, self.sizes, hidden.ndim - 1)
-        triples = zip(parts, of("alpha_scale"), of("beta"), strict=True)
-        return [part * scale + base.ravel() for part, scale, base in triples]
+        matrix = self.mhc_norm.gains[:, None] * jnp.hstack(of("alpha"))
+        return matrix, jnp.hstack(of("alpha_scale")), jnp.hstack([x.ravel() for x in of("beta")])
 
 
 class HyperHead(nnx.Module):
@@ -112,8 +82,8 @@ class HyperHead(nnx.Module):
         self.hc_scale = _exact(1)
 
     def __call__(self, hidden: Hidden) -> Array:
-        products = matmul(normalized(hidden, self.epsilon), self.hc_fn[...])
-        return _read(self.config, hidden, products * self.hc_scale[...] + self.hc_base[...])
+        weights = StreamWeights(self.hc_fn[...], self.hc_scale[...], self.hc_base[...])
+        return read_streams(self.config, self.epsilon, hidden, weights)[0]
 
 
 class StreamNorm(RMSNorm):

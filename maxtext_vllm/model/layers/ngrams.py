@@ -10,9 +10,10 @@ from flax import nnx
 from jaxtyping import Array, Int, UInt32
 
 from maxtext_vllm.backends.paged import KVPages, stored_dtype
+from maxtext_vllm.backends.xla.streams import Hidden, apart
 from maxtext_vllm.model.architecture import LayerConfig, Ngrams, Streams
 from maxtext_vllm.model.layers.context import ForwardContext
-from maxtext_vllm.model.layers.hyper_connections import Hidden, StreamNorm, apart
+from maxtext_vllm.model.layers.hyper_connections import StreamNorm
 from maxtext_vllm.model.layers.linear import Dense, kernels_of, project
 from maxtext_vllm.model.layers.parameters import declare
 

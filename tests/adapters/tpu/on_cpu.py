@@ -181,18 +181,20 @@ def published_shapes():
 
 
 def sparse_models():
-    """Their attention and streams are XLA's there, beside the experts' kernel."""
     from tests.helpers import published
 
-    for values, layers in (
-        (published.DEEPSEEK_V32_FP8, 4),
-        (published.GLM_52, 4),
-        (published.DEEPSEEK_V4_284B, 4),
-        (published.GLM_53_FLASH, 4),
-        (published.QWEN_38_FLASH, 4),
+    streams = ["_mixes_collapse_kernel", "sinkhorn", "_post_kernel"]
+    for values, kernels in (
+        (published.GLM_53_FLASH, [*streams, "_chunk_kda_fwd"]),
+        (published.DEEPSEEK_V4_284B, streams),
+        (published.DEEPSEEK_V32_FP8, []),
+        (published.GLM_52, []),
+        (published.QWEN_38_FLASH, ["gdn"]),
     ):
-        forward = lowered(values | {"num_hidden_layers": layers}, 1, expert=4, dp_attention=True)
-        assert "top_k" in forward and "ragged_dot" not in forward
+        forward = lowered(values | {"num_hidden_layers": 4}, 1, expert=4, dp_attention=True)
+        names = set(re.findall(r'kernel_name = "([^"]*)"', forward))
+        assert all(kernel in " ".join(names) for kernel in [*kernels, "gmm_v2"]), names
+        assert "ragged_dot" not in forward
 
 
 def pod():
