@@ -10,7 +10,7 @@ from maxtext_vllm.adapters.vllm.kv_transfer.scheduling import MovesPages
 from maxtext_vllm.adapters.vllm.kv_transfer.settings import CONNECTOR
 from maxtext_vllm.adapters.vllm.media.scheduling import SchedulesMedia
 from maxtext_vllm.adapters.vllm.structured_output.pacing import PacesGrammars
-from maxtext_vllm.compat.vllm.engine.admission import CountsAdapters, RefusesWhatCannotRun
+from maxtext_vllm.compat.vllm.engine.admission import CountsAdapters
 from maxtext_vllm.compat.vllm.engine.checked_drafts import CountsCheckedDrafts
 from maxtext_vllm.compat.vllm.engine.engine_core import worker_of
 from maxtext_vllm.compat.vllm.engine.engine_threads import GuardsThreads
@@ -22,7 +22,6 @@ class Scheduler(
     GuardsThreads,
     SchedulesMedia,
     MovesPages,
-    RefusesWhatCannotRun,
     CountsAdapters,
     CountsCheckedDrafts,
     SharesPrompts,

@@ -5,16 +5,21 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 import urllib.request
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from tests.families import test_sparse_and_streams as sparse
 from tests.helpers import models, servers
-from tests.helpers.engines import core_of
+from tests.helpers.engines import core_of, engine, generate, runner_of
 from tests.helpers.family_rows import ROWS
 from tests.helpers.hosts import free_port
+from tests.helpers.models import assert_close
+from tests.helpers.runners import serving_on
+from tests.helpers.served_logits import RAW, as_array
 
 PROMPTS = [np.random.default_rng(n).integers(3, 256, n).tolist() for n in (70, 65, 96)]
 
@@ -86,3 +91,71 @@ def events(server, **fields):
         for line in response:
             if line.startswith(b"data: {"):
                 yield json.loads(line[6:])
+
+
+class Pair(NamedTuple):
+    prefill: object
+    decode: object
+    computed: list  # The tokens of each chunk of a prompt on the decode side.
+
+    @property
+    def offers(self):
+        return core_of(self.prefill).model_executor.driver_worker.worker.page_mover.offers
+
+    def offer(self, prompt, **options):
+        asked = {"kv_transfer_params": {"do_remote_decode": True, "remote_host": None}}
+        (result,) = generate(self.prefill, [prompt], max_tokens=1, extra_args=asked, **options)
+        return result.kv_transfer_params
+
+    def answer(self, prompt, params, **options):
+        self.computed.clear()
+        extra = {"kv_transfer_params": params}
+        options = {"max_tokens": 5, "logprobs": -1, "extra_args": extra, **options}
+        return generate(self.decode, [prompt], **options)[0].outputs
+
+    def refusal(self, params):
+        (output,) = self.answer(PROMPTS[0], params)
+        assert (output.finish_reason, self.computed) == ("error", [])
+        return output.stop_reason
+
+    def assert_right(self, folder, prompt, params, tokens_computed, **options):
+        for output in self.answer(prompt, params, **options):
+            expected = models.reference_rows(folder, prompt, output.token_ids)
+            assert_close(as_array(output.logprobs), expected)
+        assert sum(self.computed) in tokens_computed
+
+
+def side(folder, role, port, flags, **extra):
+    config = transfer_config(role, port, **extra)
+    return engine(folder, **{"block_size": 16, "kv_transfer_config": config, **RAW, **flags})
+
+
+@contextlib.contextmanager
+def pair_of(folder, prefill=None, decode=None, other=None, backend=None, **extra):
+    port, computed = free_port(), []
+    with contextlib.ExitStack() as stack:
+        with serving_on(backend) if backend else contextlib.nullcontext():
+            producer = stack.enter_context(
+                side(folder, "kv_producer", port, prefill or {}, **extra)
+            )
+        consumer = stack.enter_context(
+            side(other or folder, "kv_consumer", port, decode or {}, **extra)
+        )
+        runner = runner_of(consumer)
+        forward = runner.forward
+
+        def counting(chunks, *arguments, **options):
+            computed.extend(len(chunk.token_ids) for chunk in chunks)
+            return forward(chunks, *arguments, **options)
+
+        runner.forward = counting
+        yield Pair(producer, consumer, computed)
+        assert_every_page_is_free(producer)
+        assert_every_page_is_free(consumer)
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

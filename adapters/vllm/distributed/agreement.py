@@ -58,20 +58,25 @@ def describe_settings(vllm_config: VllmConfig) -> dict[str, Any]:
 
 def describe_model(vllm_config: VllmConfig, source: Source) -> dict[str, Any]:
     """Returns what the hosts compare of their models. Weights are sampled, and not read whole."""
+    described = describe_config(vllm_config, source)
+    settings = engine_settings(vllm_config)
+    described["the weights' fingerprint"] = fingerprint(model_files(vllm_config), settings)
+    if isinstance(source, Merged):
+        described["the merged adapter's digest"] = source.adapter_digest
+    if files := draft_files(vllm_config):
+        described["the drafter's fingerprint"] = fingerprint(files, Config())
+    return described
+
+
+def describe_config(vllm_config: VllmConfig, source: Source) -> dict[str, Any]:
     values = config_values(vllm_config.model_config)
     described = {f"{key} in config.json": value for key, value in values.items() if key[0] != "_"}
     described["the weights' convention"] = source.config.convention
-    settings = engine_settings(vllm_config)
-    described["the weights' fingerprint"] = fingerprint(model_files(vllm_config), settings)
     if (model := vllm_config.model_config).supports_multimodal_inputs:
         images = model.get_multimodal_config()
         described["the settings for images"] = repr(
             (images.limit_per_prompt, images.mm_processor_kwargs)
         )
-    if isinstance(source, Merged):
-        described["the merged adapter's digest"] = source.adapter_digest
-    if files := draft_files(vllm_config):
-        described["the drafter's fingerprint"] = fingerprint(files, Config())
     return described
 
 

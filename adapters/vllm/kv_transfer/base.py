@@ -15,7 +15,7 @@ class PageMover(abc.ABC):
     def warm_up(self) -> None: ...
 
     def before_step(self, metadata: Any) -> None:  # noqa: B027
-        """Runs before the step's programs are queued."""
+        """Runs once the step's copies of pages are queued, and before its forward pass is."""
 
     @abc.abstractmethod
     def after_step(self, metadata: Any, busy: bool) -> None:

@@ -57,7 +57,8 @@ class MaxTextConnector(Connector):
         self._to_offer: dict[str, Request] = {}
         self._offered: dict[str, str] = {}
         self._claims: dict[str, _Params] = {}
-        self._holders: collections.Counter[str] = collections.Counter()  # By ticket.
+        self._holders: collections.Counter[str] = collections.Counter()  # By ticket,
+        self._dropped: collections.Counter[str] = collections.Counter()  # and those that are done.
         self._fetching: dict[str, str] = {}  # The request for each ticket.
 
     @property
@@ -111,12 +112,14 @@ class MaxTextConnector(Connector):
             if request and request.num_computed_tokens + count >= request.num_prompt_tokens:
                 del self._to_offer[id_]
                 last = request.num_prompt_tokens - 1
-                at_last = request.num_computed_tokens == last
-                if self._kv_cache_config.has_mamba_layers and not at_last:
+                if self._kv_cache_config.has_mamba_layers and request.num_computed_tokens != last:
                     continue  # No state is kept there.
                 self._offered[id_] = prompt_digest(request, self._server)
-                snapshot = Snapshot(self._offered[id_], self._pages(id_, 0, last))
-                (snapshots.before if at_last else snapshots.after).append(snapshot)
+                snapshot = Snapshot(self._offered[id_], {}, {})
+                for place, page in self._pages(id_, 0, last).items():
+                    is_state = isinstance(self._groups[place[0]][1], MambaSpec)
+                    (snapshot.states if is_state else snapshot.keys)[place] = page
+                snapshots.of_prompts.append(snapshot)
         return snapshots
 
     def _pages(self, request_id: str, start: int, end: int) -> dict[Place, int]:
@@ -165,10 +168,16 @@ class MaxTextConnector(Connector):
 
     def _drop_claim(self, request_id: str) -> None:
         if params := self._claims.pop(request_id, None):
-            self._holders[params.ticket] -= 1
-            if not self._holders[params.ticket]:
-                del self._holders[params.ticket]
-                self._exchange.give_up(params.address, Ask(params.ticket, params.prompt))
+            ticket = params.ticket
+            self._dropped[ticket] += 1
+            if self._dropped[ticket] == self._holders[ticket]:
+                del self._holders[ticket]
+                ask = Ask(ticket, params.prompt, claims=self._dropped.pop(ticket))
+                self._exchange.give_up(params.address, ask)
+
+    def forget(self, request: Request) -> None:
+        if (prompt := self._offered.get(request.request_id)) and self._exchange.offers is not None:
+            self._exchange.offers.withdraw(prompt)
 
     def request_finished_all_groups(
         self, request: Request, block_ids: Any

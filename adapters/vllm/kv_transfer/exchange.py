@@ -8,6 +8,7 @@ import logging
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -27,23 +28,30 @@ logger = logging.getLogger(__name__)
 
 # On a CPU a piece is written between two steps, and so delays every stream.
 _PIECE_BYTES = {True: 1 << 20, False: 32 << 20}
-_FETCHES_AT_ONCE = 8
+_FETCHES_AT_ONCE = 8  # From each peer, so that a silent one holds up no other.
 _GOODBYE_SECONDS = 1
 
 
 class Snapshot(NamedTuple):
+    """The pages of a prompt whose last token is in this step.
+
+    The step changes the recurrent states, so they are read before it. Keys and values are read
+    after it, since a prefix hit may be on pages that another request computes in the same step.
+    """
+
     prompt: str
-    pages: dict[Place, int]
+    states: dict[Place, int]
+    keys: dict[Place, int]
 
 
 @dataclasses.dataclass
 class Snapshots(KVConnectorMetadata):
-    before: list[Snapshot] = dataclasses.field(default_factory=list)
-    after: list[Snapshot] = dataclasses.field(default_factory=list)
+    of_prompts: list[Snapshot] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
 class _Fetch:
+    threads: ThreadPoolExecutor
     left: int
     deadline: float
     pieces: queue.Queue[dict[int, HostPage]] = dataclasses.field(
@@ -67,7 +75,8 @@ class Exchange(PageMover):
         self._seconds = settings.timeout_seconds
         self._paced = runner.plan.on_cpu
         self._largest = max(map(self._portable.size, range(len(cache.layout.groups))))
-        self._threads = ThreadPoolExecutor(_FETCHES_AT_ONCE, "kv-fetch")
+        self._threads = weakref.WeakValueDictionary[str, ThreadPoolExecutor]()  # By peer.
+        self._states: dict[str, dict[Place, Future[HostPage]]] = {}  # This step's, by prompt.
         self._fetches: dict[str, _Fetch] = {}
         self.host = settings.host
         self.port = config.kv_port + vllm_config.parallel_config.data_parallel_index
@@ -82,10 +91,15 @@ class Exchange(PageMover):
         self._copier.warm_up()
 
     def before_step(self, metadata: Snapshots) -> None:
-        self._offer(metadata.before)
+        states = {each.prompt: each.states for each in metadata.of_prompts}
+        self._states = {prompt: self._read(pages) for prompt, pages in states.items()}
 
     def after_step(self, metadata: Snapshots, busy: bool) -> None:
-        self._offer(metadata.after)
+        for snapshot in metadata.of_prompts:
+            assert self.offers is not None
+            count = len(snapshot.states) + len(snapshot.keys)
+            self.offers.offer(snapshot.prompt, count, functools.partial(self._read_rest, snapshot))
+        self._states = {}
         for fetch in self._fetches.values():
             if not (fetch.pieces.empty() or fetch.ended.is_set()):
                 piece = fetch.pieces.get()
@@ -94,17 +108,20 @@ class Exchange(PageMover):
                 if busy and self._paced:
                     break
 
-    def _offer(self, snapshots: list[Snapshot]) -> None:
-        for prompt, pages in snapshots:
-            assert self.offers is not None
-            self.offers.offer(prompt, functools.partial(self._read, pages))
+    def _read_rest(self, snapshot: Snapshot) -> dict[Place, Future[HostPage]]:
+        return self._states[snapshot.prompt] | self._read(snapshot.keys)
 
     def _read(self, pages: dict[Place, int]) -> dict[Place, Future[HostPage]]:
         return dict(zip(pages, self._copier.read(list(pages.values())), strict=True))
 
     def fetch(self, request_id: str, address: str, ask: Ask, pages: dict[Place, int]) -> None:
-        fetch = self._fetches[request_id] = _Fetch(len(pages), time.monotonic() + self._seconds)
-        self._threads.submit(self._fetch, fetch, address, ask, pages)
+        deadline = time.monotonic() + self._seconds
+        fetch = self._fetches[request_id] = _Fetch(self._threads_for(address), len(pages), deadline)
+        fetch.threads.submit(self._fetch, fetch, address, ask, pages)
+
+    def _threads_for(self, address: str) -> ThreadPoolExecutor:
+        """Returns the peer's threads. They end when no fetch holds them and their work is done."""
+        return self._threads.setdefault(address, ThreadPoolExecutor(_FETCHES_AT_ONCE, "kv-fetch"))
 
     def _fetch(self, fetch: _Fetch, address: str, ask: Ask, pages: dict[Place, int]) -> None:
         count = max(1, _PIECE_BYTES[self._paced] // self._largest)
@@ -141,12 +158,13 @@ class Exchange(PageMover):
             ):
                 get(ask)
 
-        self._threads.submit(tell)
+        self._threads_for(address).submit(tell)
 
     def close(self) -> None:
         for fetch in self._fetches.values():
             fetch.ended.set()
-        self._threads.shutdown(cancel_futures=True)
+        for threads in list(self._threads.values()):
+            threads.shutdown(cancel_futures=True)
         if self.offers is not None:
             self.offers.close()
 

@@ -9,25 +9,24 @@ from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
 from maxtext_vllm.adapters.vllm.config.loading import runner_settings
-from maxtext_vllm.adapters.vllm.distributed.agreement import describe_model
+from maxtext_vllm.adapters.vllm.distributed.agreement import describe_config
+from maxtext_vllm.config.schema import STORAGE_SETTINGS
 from maxtext_vllm.source import Source
 from maxtext_vllm.utils import versions
 from maxtext_vllm.weights.fingerprint import digest_of
 
-_SETTINGS = "weight_dtype quantization quantize_activations quantize_kvcache kv_quant_dtype".split()
 _LONGEST_VALUE = 40
 
 
 def describe_server(vllm_config: VllmConfig, source: Source, tower: Any) -> dict[str, Any]:
     """Returns all that decides a page's numbers. It reads every weight again."""
-    described = describe_model(vllm_config, source)
-    for key in "transformers_version in config.json", "the weights' fingerprint":
-        described.pop(key, None)
+    described = describe_config(vllm_config, source)
+    described.pop("transformers_version in config.json", None)
     settings = runner_settings(vllm_config)
     return described | {
         "maxtext-vllm's version": versions.installed("maxtext-vllm"),
         "dtype": vllm_config.model_config.dtype,
-        **{name: getattr(settings, name) for name in _SETTINGS},
+        **{name: getattr(settings, name) for name in sorted(STORAGE_SETTINGS)},
         "the architecture": dataclasses.replace(source.config, config_json=""),
         "the weights": digest_of(source.tensors()),
         "the tower's weights": tower and digest_of(tower.tensors()),

@@ -7,11 +7,11 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from maxtext_vllm.compat.vllm.engine.failed_requests import FailsRequestsAlone
+from maxtext_vllm.compat.vllm.engine.admission import RefusesWhatCannotRun
 from maxtext_vllm.errors import ConfigError
 
 
-class MovesPages(FailsRequestsAlone):
+class MovesPages(RefusesWhatCannotRun):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.defer_block_free = False  # A load is queued after every step that wrote its pages.
@@ -23,6 +23,22 @@ class MovesPages(FailsRequestsAlone):
                 self.connector.admit(request)
         except ConfigError as error:
             self.refuse(request, str(error))
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        """Has the first loaded request start again if it lacks room that those behind it hold.
+
+        vLLM would wait for ever. One whose load failed, for one, needs more than a window's pages.
+        """
+        output = super().schedule(*args, **kwargs)
+        holders = self.kv_holding_waiting
+        blocked = not self.running and len(holders) > 1 and self._first_ready in holders
+        if blocked and not any(map(self._is_loading, holders)):
+            self._start_again(self._first_ready)
+        return output
+
+    def _is_loading(self, request: Request) -> bool:
+        waits = request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+        return waits and request.request_id not in self.finished_recving_kv_req_ids
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput

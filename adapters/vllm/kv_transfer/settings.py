@@ -43,18 +43,19 @@ def is_peer(config: KVTransferConfig, address: str, port: int) -> bool:
     peers = [_peer(text, config.kv_port) for text in TransferSettings.of(config).peers]
     with contextlib.suppress(ValueError):
         ip = ipaddress.IPv4Address(address)
-        return any(ip in network and port == own for network, own in peers)
+        return any(ip in network and port in ports for network, ports in peers)
     return False
 
 
-def _peer(text: str, default_port: int) -> tuple[ipaddress.IPv4Network, int]:
-    network, _, port = text.partition(":")
+def _peer(text: str, default_port: int) -> tuple[ipaddress.IPv4Network, range]:
+    network, _, ports = text.partition(":")
+    first, _, last = (ports or str(default_port)).partition("-")
     try:
-        return ipaddress.IPv4Network(network), int(port or default_port)
+        return ipaddress.IPv4Network(network), range(int(first), int(last or first) + 1)
     except ValueError:
         raise ConfigError(
             f"The peer {text!r} is not an IPv4 address or network. Write it as 10.0.0.5, "
-            "10.0.0.5:14579 or 10.0.0.0/24."
+            "10.0.0.5:14579, 10.0.0.0/24 or 10.0.0.0/24:14579-14582."
         ) from None
 
 

@@ -39,6 +39,7 @@ class Ask(msgspec.Struct):
     ticket: str
     prompt: str  # Its digest.
     places: Sequence[Place] = ()
+    claims: int = 1  # How many are given up, if it asks for no page.
 
     def checksum(self, place: Place, page: np.ndarray) -> int:
         return zlib.crc32(page.data, zlib.crc32(f"{self.ticket} {place}".encode()))
@@ -78,8 +79,13 @@ class Offers:
     def __len__(self) -> int:
         return len(self._by_prompt)
 
-    def offer(self, prompt: str, read: Callable[[], dict[Place, Future[HostPage]]]) -> None:
+    def offer(
+        self, prompt: str, count: int, read: Callable[[], dict[Place, Future[HostPage]]]
+    ) -> None:
         """Adds a claim on the prompt's pages. It reads them unless they are on offer already."""
+        if count > self._room:
+            logger.warning("A prompt's pages are more than the buffer holds. Raise buffer_gib.")
+            return
         offer = self._by_prompt.get(prompt) or _Offer(secrets.token_hex(16), read())
         with self._lock:
             self._by_prompt.pop(prompt, None)
@@ -95,12 +101,16 @@ class Offers:
         offer = self._by_prompt.get(prompt)
         return offer.ticket if offer else None
 
-    def give_up(self, prompt: str) -> None:
+    def give_up(self, prompt: str, claims: int = 1) -> None:
         with self._lock:
             if offer := self._by_prompt.get(prompt):
-                offer.claims -= 1
+                offer.claims -= claims
                 if offer.claims <= 0:
                     del self._by_prompt[prompt]
+
+    def withdraw(self, prompt: str) -> None:
+        with self._lock:
+            self._by_prompt.pop(prompt, None)
 
     def close(self) -> None:
         self._closed.set()
@@ -127,7 +137,7 @@ class Offers:
         if len(offer.pages.keys() & ask.places) < len(ask.places):
             return none
         if not ask.places:
-            self.give_up(ask.prompt)
+            self.give_up(ask.prompt, ask.claims)
         pages = [self._pack(place[0], offer.pages[place].result()) for place in ask.places]
         return [msgspec.msgpack.encode(list(map(ask.checksum, ask.places, pages))), *pages]
 

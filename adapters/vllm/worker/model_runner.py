@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -115,14 +115,21 @@ class MaxTextModelRunner:
         self._copy_pages([(0, 0)])
 
     @no_ambient_mesh()
-    def execute_model(self, scheduled: SchedulerOutput) -> bool:
-        """Starts the step if it has any tokens, and returns whether it did."""
+    def execute_model(
+        self, scheduled: SchedulerOutput, before_forward: Callable[[], None] | None
+    ) -> bool:
+        """Starts the step if it has any tokens, and returns whether it did.
+
+        `before_forward` sees the pages as the step's tokens will.
+        """
         # The device keeps only the newest tokens. A resumed request's are replaced.
         self._receive_tokens(leave=0 if scheduled.scheduled_cached_reqs.resumed_req_ids else 1)
         self._settle_drafts()
         starts = self._update_states(scheduled)
         if scheduled.kv_cache_block_copies:
             self._copy_pages(scheduled.kv_cache_block_copies)
+        if before_forward:
+            before_forward()
         requests = {id_: self._requests[id_] for id_ in scheduled.num_scheduled_tokens}
         if not self.executor.weights.complete:
             for request in requests.values():

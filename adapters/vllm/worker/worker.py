@@ -1,6 +1,7 @@
 """The vLLM worker: one process that loads the model onto JAX's devices and runs its steps."""
 
 import dataclasses
+import functools
 import posixpath
 import time
 from typing import Any, NamedTuple
@@ -243,9 +244,8 @@ class MaxTextWorker(RlCalls, WorkerBase):
         if isinstance(self.model_runner, PoolingRunner):
             return self.model_runner.execute_model(scheduler_output)
         self._moves = scheduler_output.kv_connector_metadata
-        if self.page_mover:
-            self.page_mover.before_step(self._moves)
-        if self.model_runner.execute_model(scheduler_output):
+        before = self.page_mover and functools.partial(self.page_mover.before_step, self._moves)
+        if self.model_runner.execute_model(scheduler_output, before):
             return None
         if self.page_mover:
             self.page_mover.after_step(self._moves, busy=False)

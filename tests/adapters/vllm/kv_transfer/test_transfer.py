@@ -1,33 +1,35 @@
 """A prefill and a decode engine in this process, with a real connection between them."""
 
-import contextlib
 import functools
 import socket
 import time
-from typing import NamedTuple
 
 import numpy as np
 import pytest
 import zmq
 from safetensors.numpy import load_file, save_file
 from vllm import SamplingParams
+from vllm.config import KVTransferConfig
 from vllm.lora.request import LoRARequest
 
 from maxtext_vllm.adapters.vllm.kv_transfer import exchange, wire
+from maxtext_vllm.adapters.vllm.kv_transfer.settings import is_peer
 from maxtext_vllm.backends.gpu.backend import GpuBackend
 from tests.families import test_sparse_and_streams as sparse
 from tests.helpers import loras, models
-from tests.helpers.engines import core_of, engine, generate, runner_of
+from tests.helpers.engines import core_of, engine, generate
 from tests.helpers.models import Fixture, assert_close, slow_unless
-from tests.helpers.runners import gpu, serving_on
+from tests.helpers.runners import gpu
 from tests.helpers.served_logits import RAW, as_array
 from tests.helpers.transfers import (
     PROMPTS,
     assert_every_page_is_free,
-    free_port,
     hybrid_model,
     model_named,
+    pair_of,
+    side,
     transfer_config,
+    wait_until,
 )
 
 TWO, FOUR = {"tensor_parallel_size": 2}, {"tensor_parallel_size": 4}
@@ -36,74 +38,6 @@ NO_CACHE = {"enable_prefix_caching": False}
 DATA = {"additional_config": {"sharding": {"sharding_strategy": {"data_parallelism": 2}}}}
 EXPERTS = {"enable_expert_parallel": True}
 LONG_PAGES = {"block_size": 64}
-
-
-class Pair(NamedTuple):
-    prefill: object
-    decode: object
-    computed: list  # The tokens of each chunk of a prompt on the decode side.
-
-    @property
-    def offers(self):
-        return core_of(self.prefill).model_executor.driver_worker.worker.page_mover.offers
-
-    def offer(self, prompt, **options):
-        asked = {"kv_transfer_params": {"do_remote_decode": True, "remote_host": None}}
-        (result,) = generate(self.prefill, [prompt], max_tokens=1, extra_args=asked, **options)
-        return result.kv_transfer_params
-
-    def answer(self, prompt, params, **options):
-        self.computed.clear()
-        extra = {"kv_transfer_params": params}
-        options = {"max_tokens": 5, "logprobs": -1, "extra_args": extra, **options}
-        return generate(self.decode, [prompt], **options)[0].outputs
-
-    def refusal(self, params):
-        (output,) = self.answer(PROMPTS[0], params)
-        assert (output.finish_reason, self.computed) == ("error", [])
-        return output.stop_reason
-
-    def assert_right(self, folder, prompt, params, tokens_computed, **options):
-        for output in self.answer(prompt, params, **options):
-            expected = models.reference_rows(folder, prompt, output.token_ids)
-            assert_close(as_array(output.logprobs), expected)
-        assert sum(self.computed) in tokens_computed
-
-
-def side(folder, role, port, flags, **extra):
-    config = transfer_config(role, port, **extra)
-    return engine(folder, **{"block_size": 16, "kv_transfer_config": config, **RAW, **flags})
-
-
-@contextlib.contextmanager
-def pair_of(folder, prefill=None, decode=None, other=None, backend=None, **extra):
-    port, computed = free_port(), []
-    with contextlib.ExitStack() as stack:
-        with serving_on(backend) if backend else contextlib.nullcontext():
-            producer = stack.enter_context(
-                side(folder, "kv_producer", port, prefill or {}, **extra)
-            )
-        consumer = stack.enter_context(
-            side(other or folder, "kv_consumer", port, decode or {}, **extra)
-        )
-        runner = runner_of(consumer)
-        forward = runner.forward
-
-        def counting(chunks, *arguments, **options):
-            computed.extend(len(chunk.token_ids) for chunk in chunks)
-            return forward(chunks, *arguments, **options)
-
-        runner.forward = counting
-        yield Pair(producer, consumer, computed)
-        assert_every_page_is_free(producer)
-        assert_every_page_is_free(consumer)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 CASES = {
@@ -239,6 +173,11 @@ def test_an_abort_in_mid_transfer_frees_both_sides(shared, steps, monkeypatch):
     decode.abort_request(["gone"])
     assert_every_page_is_free(shared.decode)
     wait_until(lambda: not shared.offers.ticket(extra["kv_transfer_params"]["prompt"]))
+
+
+def test_a_range_of_ports_names_every_replica():
+    config = KVTransferConfig(**transfer_config("kv_consumer", 1, peers=["10.0.0.0/24:70-72"]))
+    assert [port for port in range(80) if is_peer(config, "10.0.0.9", port)] == [70, 71, 72]
 
 
 def test_only_a_named_peer_is_dialled(shared):
