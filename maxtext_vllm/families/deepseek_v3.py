@@ -111,8 +111,17 @@ def _unread_tensors(config: ModelConfig, names: Collection[str]) -> list[str]:
     """Returns patterns for the vision tower, and for the MTP module, stored as one more layer."""
     index = len(config.layers)
     predicts = f"model.layers.{index}.eh_proj.weight" in names
-    vision = r"(model\.)?(vision_tower|mm_projector)\..*"
-    return [vision, rf"model\.layers\.{index}\..*"] if predicts else [vision]
+    unread = [r"(model\.)?(vision_tower|mm_projector)\..*", *idle_indexers(config)]
+    return [*unread, rf"model\.layers\.{index}\..*"] if predicts else unread
+
+
+def idle_indexers(config: ModelConfig) -> list[str]:
+    """Returns patterns for the indexers that some files have for layers that borrow a choice."""
+    return [
+        rf"model\.layers\.{index}\.self_attn\.indexer\..*"
+        for index, layer in enumerate(config.layers)
+        if (own := layer.softmax_attention) and own.indexer and own.indexer.borrowed
+    ]
 
 
 def _mtp_tensors(config: ModelConfig) -> tensors.Renames:

@@ -120,6 +120,7 @@ FAMILY = dataclasses.replace(
         "{attention}/indexer/gate_proj/kernel": (f"{_POOL}_gate", Form.LINEAR),
         "{attention}/indexer/position_bias": (f"{_POOL}_ape", Form.SAME),
     },
+    fused_in_memory=kimi_linear.FAMILY.fused_in_memory,
     renamed_tensors=kimi_linear.FAMILY.renamed_tensors,
     published_names={r"\.hc_(attn|ffn)_": r".\1_hc."},
     unread_tensors=_unread_tensors,

@@ -150,7 +150,10 @@ FAMILY = dataclasses.replace(
         r"\.linear_gate\b": ".gate_proj",
     },
     stacked_experts="outputs first",
-    unread_tensors=lambda config, names: [r"model\.mtp_layers\..*"],
+    unread_tensors=lambda config, names: [
+        r"model\.mtp_layers\..*",
+        *deepseek_v3.idle_indexers(config),
+    ],
     mtp_tensors=None,
     maxtext=dataclasses.replace(
         _GLM.maxtext,

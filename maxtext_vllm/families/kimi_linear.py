@@ -108,6 +108,7 @@ FAMILY = dataclasses.replace(
         "{attention}/A_log": ("self_attn.A_log", Form.BY_HEAD),
     },
     renamed_tensors={".forget_gate.": "."},
+    fused_in_memory={".conv1d.weight": tuple(f".{part}_conv1d.weight" for part in "qkv")},
     published_names={r"\.block_sparse_moe\.": ".mlp."},
     unread_tensors=lambda config, names: [],
     mtp_tensors=None,

@@ -26,6 +26,7 @@ from maxtext_vllm.model.architecture import (
 
 _TYPE = "qwen4_exp_text"
 _QWEN = qwen3_5.MOE_FAMILY
+_IDLE_TENSORS = r".*(hashstats_|token_lookup|hyper_connection_mixer\.block_inject_weight).*"
 _NAMES = LayerNames(
     attention_norm=None,
     mlp_norm=None,
@@ -203,6 +204,7 @@ FAMILY = dataclasses.replace(
         **_read_tensors("decoder/gated_read", "model.hyper_connection_mixer"),
     },
     published_names={r"^hyper_connection_mixer\.": "model.hyper_connection_mixer."},
+    unread_tensors=lambda config, names: [*_QWEN.unread_tensors(config, names), _IDLE_TENSORS],
     constant_tensors=_constant_tensors,
     mtp_tensors=None,
     maxtext=layout_only.model(

@@ -9,7 +9,7 @@ from flax import nnx
 from maxtext_vllm.compat.qwix import quantized as qwix_quantized
 from maxtext_vllm.compat.qwix import rules as qwix_rules
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.model.architecture import LayerConfig, ModelConfig
+from maxtext_vllm.model.architecture import LayerConfig, ModelConfig, gets_no_gradient
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def aim_rules(model: nnx.Module, config: ModelConfig, kinds: tuple[type, ...]) -
         return
     projections = []
     for path, module in nnx.iter_modules(model):
-        if isinstance(module, kinds):
+        if isinstance(module, kinds) and not gets_no_gradient(path):
             names = [qwix_rules.name_of(module), *_tunix_names(config, tuple(map(str, path)))]
             projections.append((module, names))
         else:  # Or Qwix would take over attention's products, the experts' and a tied head's.
@@ -68,7 +68,7 @@ def _check(rule: Any, matched: list[str | None], all_names: list[list[str]]) -> 
             f"The LoRA rule with module_path {rule.module_path!r}{operations} matches no "
             "projection, so it would adapt nothing. The pattern must match a whole path, as "
             f"'.*q_proj' does. Each projection is a dot_general, and its path ends in one of: "
-            f"{', '.join(known)}. Routed experts and the embedding cannot be adapted."
+            f"{', '.join(known)}. Routed experts, indexers and the embedding cannot be adapted."
         )
     tunix_names = {"lm_head", *_MLP.values(), *(n for each in _ATTENTION.values() for n in each)}
     asked = tunix_names & set(re.findall(r"\w+", rule.module_path))

@@ -5,7 +5,7 @@ and orders RoPE's columns by model name. The fields marked *convention* say whic
 are in, so that neither has to be re-rounded to look like the other.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -101,6 +101,11 @@ class Pooling:
     def input_width(self, dim: int) -> int:
         """Returns how many numbers a token brings to entries of size `dim`."""
         return dim * (1 + self.overlap) * (1 + self.gated)
+
+
+def gets_no_gradient(path: Iterable[object]) -> bool:
+    """Returns whether a module or weight is an indexer's, whose choice is not differentiable."""
+    return "indexer" in path
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.families import test_sparse_and_streams as sparse
 from tests.helpers import models, servers
+from tests.helpers import sparse_models as sparse
 from tests.helpers.engines import core_of, engine, generate, runner_of
 from tests.helpers.family_rows import ROWS
 from tests.helpers.hosts import free_port

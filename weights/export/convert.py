@@ -286,12 +286,20 @@ def write_companions(
         described.pop("audio_config", None)  # Its weights are not read.
         architecture = TOWERS[values["model_type"]].architecture
     else:
-        shared = {
-            k: values[k] for k in ("eos_token_id", MERGED_ADAPTERS) if values.get(k) is not None
-        }
-        described = plain({**text_config(values), **shared})
+        described = plain(_decoder_alone(values))
         architecture = family_of_config_json(values).architecture
     writers.write_config(folder / "config.json", described | {"architectures": [architecture]})
+
+
+def _decoder_alone(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the decoder's fields, with those that a multimodal model has only around them."""
+    text = text_config(values)
+    shared = {k: values[k] for k in ("eos_token_id", MERGED_ADAPTERS) if values.get(k) is not None}
+    if "eos_token_id" in shared and any(layer.ngrams for layer in read_config(values).layers):
+        # N-grams end at the decoder's own first one, so that must stay first.
+        ends = np.hstack([text["eos_token_id"], shared["eos_token_id"]]).tolist()
+        shared["eos_token_id"] = list(dict.fromkeys(ends))
+    return {**text, **shared}
 
 
 def _require_same_maths(departures: list[str], other: str) -> None:

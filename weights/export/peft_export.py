@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from maxtext_vllm.errors import WeightsError
+from maxtext_vllm.families import family_of
 from maxtext_vllm.model.architecture import ModelConfig
 from maxtext_vllm.weights.export import writers
 from maxtext_vllm.weights.huggingface.checkpoint import usual_name
@@ -75,14 +76,16 @@ def _by_module(adapter: Adapter) -> Iterator[tuple[str, LowRank]]:
 def _names_in_memory(config: ModelConfig, values: Mapping[str, Any]) -> dict[str, str]:
     """Maps the tensor table's module names to those in transformers' model, which PEFT goes by.
 
-    A multimodal model nests its decoder, each family in its own way.
+    A multimodal model nests its decoder, each family in its own way. Some rename modules too.
     """
-    if "text_config" not in values:
+    nested = "text_config" in values
+    if not (nested or family_of(config).renamed_tensors):
         return {}
     import torch
     import transformers
 
     with torch.device("meta"):
-        nested = transformers.AutoConfig.for_model(**values)
-        model = transformers.AutoModelForImageTextToText.from_config(nested)
-    return {usual_name(config, name): name for name, _ in model.named_modules()}
+        kind = transformers.AutoModelForImageTextToText if nested else transformers.AutoModel
+        model = kind.from_config(transformers.AutoConfig.for_model(**values))
+    modules = model.named_modules(prefix="" if nested else "model")
+    return {usual_name(config, f"{name}.")[:-1]: name for name, _ in modules}

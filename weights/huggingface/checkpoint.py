@@ -21,8 +21,13 @@ from maxtext_vllm.source import Shapes, model_shapes
 from maxtext_vllm.utils.lazy_tensor import Box, LazyExperts, LazyTensor, box_shape
 from maxtext_vllm.weights.hub import ModelFiles
 from maxtext_vllm.weights.huggingface.quantized import QuantizedTensor, with_quantized
+from maxtext_vllm.weights.huggingface.sharded_tables import (
+    ShardedTable,
+    with_scales_by_shard,
+    with_shards_joined,
+)
 from maxtext_vllm.weights.huggingface.tables import ExpertStack, Link, links
-from maxtext_vllm.weights.huggingface.tensor_files import Stored, list_tensors, with_shards_joined
+from maxtext_vllm.weights.huggingface.tensor_files import Stored, list_tensors
 from maxtext_vllm.weights.matching import require_match, with_own_head
 
 _HEAD = "lm_head.weight"
@@ -101,8 +106,10 @@ class LinkedTensors:
             tensor = stack.view(self._stored[stack.name].lazily())
         elif link.columns or link.form in (Form.GAINS, Form.INTEGERS):
             tensor = self._read(path, link)
+        elif isinstance(table := self._stored[link.name], ShardedTable) and link.form is Form.SAME:
+            return [table.rows(rows)[:, *rest] for rows, *rest in boxes]
         else:
-            tensor = link.view(self._stored[link.name].lazily())
+            tensor = link.view(table.lazily())
         return [np.array(tensor[box]) for box in boxes]
 
     def _expert_boxes(self, link: Link, boxes: Sequence[Box]) -> list[np.ndarray]:
@@ -180,7 +187,8 @@ class HuggingFaceWeights(LinkedTensors):
         self, config: ModelConfig, files: ModelFiles, scheme: Scheme | None, *, unread: str = ""
     ) -> None:
         """Skips the tensors that match the pattern `unread`, which another reader takes."""
-        found = _decoder_tensors(config, with_quantized(list_tensors(files), scheme))
+        listed = with_scales_by_shard(list_tensors(files))
+        found = _decoder_tensors(config, with_quantized(listed, scheme))
         stored = {name: each for name, each in found.items() if not re.fullmatch(unread, name)}
         if config.vocab.tied and _has_own_head(stored):
             config = with_own_head(config, files)
@@ -231,7 +239,7 @@ def _decoder_tensors(config: ModelConfig, tensors: dict[str, Stored]) -> dict[st
     named = {usual_name(config, name): stored for name, stored in tensors.items()}
     if len(named) < len(tensors):
         raise WeightsError("The files hold one tensor under two names. Save the model again.")
-    named = with_shards_joined(named)
+    named = _unfused(config, with_shards_joined(named))
     for name, expected in family_of(config).constant_tensors(config).items():
         if name in named and named.pop(name).read().tolist() != expected:
             raise WeightsError(
@@ -240,6 +248,21 @@ def _decoder_tensors(config: ModelConfig, tensors: dict[str, Stored]) -> dict[st
             )
     unread = [r".*\.rotary_emb\.inv_freq", *family_of(config).unread_tensors(config, named)]
     return {name: each for name, each in named.items() if not re.fullmatch("|".join(unread), name)}
+
+
+def _unfused(config: ModelConfig, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    def part_of(stored: Stored, index: int, count: int) -> Stored:
+        shape = stored.shape[0] // count, *stored.shape[1:]
+        return Stored(shape, stored.dtype, lambda: np.split(stored.read(), count)[index])
+
+    apart = dict(tensors)
+    for fused, parts in family_of(config).fused_in_memory.items():
+        for name in tensors:
+            own = [name.removesuffix(fused) + part for part in parts]
+            if name.endswith(fused) and not tensors.keys() & own:
+                stored = apart.pop(name)
+                apart |= {part: part_of(stored, i, len(own)) for i, part in enumerate(own)}
+    return apart
 
 
 def usual_name(config: ModelConfig, name: str) -> str:

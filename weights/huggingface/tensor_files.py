@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
 import os
-import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
@@ -222,25 +220,3 @@ def _checksum_of(blocks: Iterable[Any]) -> str:
     for block in blocks:
         value = zlib.crc32(block, value)
     return f"{value:08x}"
-
-
-def with_shards_joined(tensors: dict[str, Stored]) -> dict[str, Stored]:
-    """Joins the rows of a table that is stored as `TABLE.shard_N.weight`."""
-    joined: dict[str, Stored] = {}
-    shards: dict[str, dict[int, Stored]] = {}
-    for name, stored in tensors.items():
-        if found := re.fullmatch(r"(.*)\.shard_(\d+)\.weight", name):
-            shards.setdefault(f"{found[1]}.weight", {})[int(found[2])] = stored
-        else:
-            joined[name] = stored
-    for name, numbered in shards.items():
-        parts = [numbered[number] for number in sorted(numbered)]
-        if name in joined or len({(part.shape[1:], part.dtype) for part in parts}) > 1:
-            raise WeightsError(f"The shards of {name} do not make one table. Download them again.")
-        shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
-        joined[name] = Stored(shape, parts[0].dtype, functools.partial(_joined, parts))
-    return joined
-
-
-def _joined(parts: list[Stored]) -> np.ndarray:
-    return np.concatenate([part.lazily() for part in parts])

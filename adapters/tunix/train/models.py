@@ -29,7 +29,9 @@ from maxtext_vllm.weights.maxtext.overrides import checked_config
 from maxtext_vllm.weights.tokenizer import read_tokenizer
 
 BATCH_AXES = ("data", "fsdp")
-_PROJECTIONS = ".*/(query|key|value|out|wi_0|wi_1|wo)"
+_PROJECTIONS = "query|key|value|out|wi_0|wi_1|wo"
+# Only with sparse attention: in DeepSeek V2 and V3 they would not fit the runs that users have.
+_LOW_RANK_PROJECTIONS = "wq_a|wq_b|wkv_a|wkv|o_b_proj"
 _MATRIX = re.compile(r".*/(embedding|wi_0|wi_1|wo|(?<!conv1d/)kernel)")
 
 
@@ -83,7 +85,7 @@ def checked_model(settings: Settings, config: Config) -> tuple[ModelConfig, Any]
     """Returns the model's description and its tokenizer. No weight is read."""
     files = ModelFiles(config.source, token=config.token)
     model = checked_config(config_values(files, config), config)
-    lora_pattern(settings)
+    lora_pattern(settings, model)
     named = config.tokenizer_path and ModelFiles(config.tokenizer_path, token=config.token)
     tokenizer = read_tokenizer(named or companion_files(files, config))
     template = settings.chat_template
@@ -116,7 +118,7 @@ def make_actor(base: TunixMaxTextAdapter, settings: Settings) -> TunixMaxTextAda
     if not settings.enable_lora:
         return base
     provider = qwix.LoraProvider(
-        module_path=lora_pattern(settings),
+        module_path=lora_pattern(settings, base.base.config),
         rank=settings.lora_rank,
         alpha=settings.lora_alpha,
         weight_qtype=settings.lora_weight_qtype,
@@ -159,12 +161,14 @@ def narrow_frozen(actor: TunixMaxTextAdapter, reference: TunixMaxTextAdapter | N
             twins.get(path, variable).set_value(variable.get_value())
 
 
-def lora_pattern(settings: Settings) -> str:
+def lora_pattern(settings: Settings, model: ModelConfig) -> str:
     """Returns the regular expression for the modules that LoRA adapts.
 
     MaxText's patterns start at the decoder, and write `layers/` for any layer.
     """
-    pattern = settings.lora_module_path or _PROJECTIONS
+    sparse = any(layer.sparse_attention for layer in model.layers)
+    usual = f"{_PROJECTIONS}|{_LOW_RANK_PROJECTIONS}" if sparse else _PROJECTIONS
+    pattern = settings.lora_module_path or f".*/({usual})"
     try:
         re.compile(whole := f"(?:base/)?(?:{pattern.replace('layers/', r'layers(?:_\d+)?/')})")
     except re.error as error:

@@ -175,6 +175,8 @@ class Family:
     """Other values of `model_type` for the same maths."""
     renamed_tensors: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Parts of names as transformers has them in memory, each with its spelling in `tensors`."""
+    fused_in_memory: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    """Tensors that transformers joins from equal parts, by their names' ends, with the parts'."""
     published_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Patterns in published files' names, each with its spelling in `tensors`. All apply."""
     constant_tensors: Callable[[ModelConfig], Mapping[str, list[int]]] = lambda config: {}

@@ -15,8 +15,8 @@ from vllm.lora.request import LoRARequest
 from maxtext_vllm.adapters.vllm.kv_transfer import exchange, wire
 from maxtext_vllm.adapters.vllm.kv_transfer.settings import is_peer
 from maxtext_vllm.backends.gpu.backend import GpuBackend
-from tests.families import test_sparse_and_streams as sparse
 from tests.helpers import loras, models
+from tests.helpers import sparse_models as sparse
 from tests.helpers.engines import core_of, engine, generate
 from tests.helpers.models import Fixture, assert_close, slow_unless
 from tests.helpers.runners import gpu

@@ -23,8 +23,8 @@ from maxtext_vllm.runtime.token_slots import recall
 from maxtext_vllm.weights.draft_heads import open_eagle3, open_mtp
 from maxtext_vllm.weights.fingerprint import fingerprint
 from maxtext_vllm.weights.hub import ModelFiles
-from tests.families import test_sparse_and_streams as sparse
 from tests.helpers import draft_heads, models, servers
+from tests.helpers import sparse_models as sparse
 from tests.helpers.drafts import FEW, PROMPTS, counts, drafting
 from tests.helpers.engines import generate
 from tests.helpers.family_rows import ROWS
