@@ -69,6 +69,7 @@ class Backend:
     matmul_name: ClassVar[str] = "XLA"
     sparse_name: ClassVar[str] = "XLA"
     replays_graphs: ClassVar[bool] = False  # Whether XLA records a program as a CUDA graph.
+    splits_latent_kernel: ClassVar[bool] = False  # Whether it is served as an `UpByHead`.
     fused_residual_tokens: ClassVar[int] = 0  # Steps of up to so many use `add_and_norm`.
 
     @property

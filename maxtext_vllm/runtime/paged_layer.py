@@ -122,7 +122,7 @@ class PagedContext:
         self, config: AttentionConfig, heads: LatentHeads, up: Dense, cache: KVPages | None
     ) -> tuple[Array, KVPages | None]:
         assert cache is not None
-        kernel = up.kernel[...]
+        kernel = up.kernel.get_value()
         if self._has_all_pages:
             pages = view_for_layer(cache, self.kernel.page(config, self.dtype))
             arguments = config, heads, kernel, self.kernel, pages, self.batch

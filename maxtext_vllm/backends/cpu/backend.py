@@ -48,6 +48,7 @@ class CpuBackend(Backend):
     name = "CPU"
     matmul_name = sparse_name = "the CPU kernel"
     fused_residual_tokens = 512
+    splits_latent_kernel = True  # XLA would copy and widen it in every step.
 
     def token_buckets(self, dtype: jnp.dtype) -> tuple[int, ...]:
         """Returns a few small sizes.

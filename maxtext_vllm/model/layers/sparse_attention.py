@@ -57,7 +57,7 @@ class SparseLatentAttention(LatentAttention):
         if past.cache is None:  # Only a call of the projection takes in a trainer's LoRA.
             up = self.wkv_b(jnp.eye(self.latent.kv_rank, dtype=x.dtype)[None])[0]
         else:
-            up = self.wkv_b.kernel[...]
+            up = self.wkv_b.kernel.get_value()
         sinks = self.sinks[...] if config.sinks else None
         q, key = heads.absorbed_queries(up), heads.key[..., 0, :]
         output = heads.expanded_output(up, past.attend(q, key, None, selection, sinks))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from maxtext_vllm.backends.xla.latent import UpByHead
 from maxtext_vllm.model.architecture import Code, VocabConfig
 from maxtext_vllm.model.layers.embedding import TiedTable, round_to, rounds_head
 from maxtext_vllm.model.layers.linear import Matrices
@@ -43,6 +44,7 @@ class Recipe:
     matrices: Matrices | None
     tied_vocab: VocabConfig | None
     coded: tuple[Code, PreparingMethod[CodedMatrix]] | None = None
+    latent_value_dim: int = 0  # Of a kernel that becomes an `UpByHead`.
 
 
 def lazily_resized(value: LazyTensor, axes: Axes, shape: tuple[int, ...]) -> LazyTensor:
@@ -83,6 +85,8 @@ def convert(recipe: Recipe, value: jax.Array) -> Any:
     sharding = recipe.plan.sharding(*recipe.serving_axes)
     if recipe.tied_vocab:
         result = _tied_table(result, recipe.tied_vocab, recipe.method)
+    elif recipe.latent_value_dim:
+        result = UpByHead.of(result, recipe.latent_value_dim, recipe.method)
     elif recipe.matrices:
         matrix = result.reshape(matrix_shape(value.shape, recipe.matrices))
         shards = shard_counts(sharding, matrix.shape)

@@ -21,6 +21,7 @@ from jax.typing import DTypeLike
 
 from maxtext_vllm.backends.base import Backend
 from maxtext_vllm.backends.select import serving_backend
+from maxtext_vllm.backends.xla.latent import UpByHead
 from maxtext_vllm.config import Config
 from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.model.architecture import LayerConfig, ModelConfig
@@ -53,7 +54,7 @@ from maxtext_vllm.utils.placement import moved
 
 logger = logging.getLogger(__name__)
 
-type ServingWeight = jax.Array | ServingMatrix[Any] | TiedTable
+type ServingWeight = jax.Array | ServingMatrix[Any] | TiedTable | UpByHead
 type _Move = Callable[[Any, NamedSharding], Any]
 type Layouts = Mapping[str, Layout]
 
@@ -351,8 +352,15 @@ class WeightPreparer:
         declared = self.declared[path]
         tied = path == EMBEDDING and self.config.vocab.tied
         exactness = _BFLOAT16 if self.weight_dtype == _BFLOAT16 else source
+        method, value_dim = self.method, 0
         if spec.matrices or tied:
             dtype = self.method.input_dtype(exactness, self.dtype)
+        elif path.endswith("wkv_b/kernel") and self.backend.splits_latent_kernel:
+            method = self.backend.linear_method(int8=False)
+            dtype = method.input_dtype(exactness, self.dtype)
+            value_dim = next(
+                each.latent.value_dim for each in self.config.attentions if each.latent
+            )
         elif declared.logical_axes[0] == "vocab":
             dtype = self.backend.linear_method(int8=False).input_dtype(exactness, self.dtype)
         else:  # A kernel that a layer reads for itself, or a norm's scale, a bias or sinks.
@@ -363,7 +371,8 @@ class WeightPreparer:
             serving_axes=spec.axes,
             rounding=_FLOAT32 if stays_float32(declared) else self.weight_dtype,
             dtype=dtype,
-            method=self.method,
+            method=method,
             matrices=spec.matrices and spec.matrices._replace(paths=()),
             tied_vocab=self.config.vocab if tied else None,
+            latent_value_dim=value_dim,
         )
