@@ -8,6 +8,7 @@
 #include "lora.h"
 #include "matmul.h"
 #include "recurrence.h"
+#include "sparse_attention.h"
 #include "tree_attention.h"
 
 using namespace maxtext;
@@ -152,6 +153,35 @@ void Lora() {
   Emit(out);
 }
 
+// The last page, and the last vector, end where their arrays do.
+template <class C>
+void Sparse() {
+  constexpr int kTokens = 3, kHeads = 35, kDim = 21, kLine = 21, kPage = 16, kPages = 70, kTop = 45;
+  const auto whole = [](size_t count) {  // Small integers give the same scores in any order.
+    std::vector<float> values(count);
+    for (float& value : values) value = int(bits() % 5) - 2;
+    return values;
+  };
+  std::vector<C> lines(kPages * kPage * kLine);
+  const auto cached = whole(lines.size()), q = whole(kTokens * kHeads * kDim);
+  for (size_t i = 0; i < lines.size(); ++i) Store(&lines[i], cached[i]);
+  const auto weights = whole(kTokens * kHeads);
+  std::vector<int32_t> table(kPages), chosen(kTokens * kTop);
+  std::iota(table.rbegin(), table.rend(), 0);
+  const int32_t sequences[kTokens] = {}, counts[] = {kPages * kPage, 1025, 7};
+  TopKeys<C>{q.data(), weights.data(), lines.data(), table.data(), sequences, counts, chosen.data(),
+             kTokens, kHeads, kDim, kTop, kPages, kLine, 0, 1, 1, kPage, kPage}
+      .Run();
+  Emit({chosen.begin(), chosen.end()});
+
+  chosen[0] = kPages * kPage - 1;
+  std::vector<float> out(kTokens * kHeads * 17), log_totals(kTokens * kHeads);
+  SparseAttention<C>{q.data(), lines.data(), chosen.data(), out.data(), log_totals.data(), kTokens,
+                     1, kTop, kHeads, 1, kDim, 17, 0, kLine, 0.125f}
+      .Run();
+  for (const auto& values : {out, log_totals}) Emit(values);
+}
+
 void Trees() {
   constexpr int kLength = 96, kHeads = 2, kDim = 32;
   std::vector<int32_t> ends, positions, oldest;
@@ -184,5 +214,7 @@ int main(int, char** arguments) {
   Fused();
   Recurrence();
   Lora();
+  Sparse<float>();
+  Sparse<uint16_t>();
   Trees();
 }

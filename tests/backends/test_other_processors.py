@@ -44,6 +44,11 @@ def test_with_fewer_instructions(flags, native, tmp_path):
     assert_close(results(tmp_path, "c++", *flags.split()), native, 1e-5)
 
 
+def test_no_kernel_leaves_its_arrays(native, tmp_path, monkeypatch):
+    monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0")  # The pool of threads is never freed.
+    assert_close(results(tmp_path, "c++", "-march=native", "-fsanitize=address"), native, 1e-5)
+
+
 @pytest.mark.parametrize("threads", [1, 5, 32])
 def test_any_number_of_threads_gives_the_same_bits(threads, native, tmp_path):
     values = results(tmp_path, "c++", "-march=native", threads=threads)

@@ -51,12 +51,7 @@ struct RoundedBlock {
   static constexpr int kSize = kBlock;
 
   void Round(const float* x) {
-    Words peaks = {};  // Compared as integers, so that a NaN is the largest.
-    UNROLL for (int k = 0; k < kBlock; k += kLanes) {
-      const Words sizes = Read<Words>(x + k) & 0x7fffffffu;
-      peaks = sizes > peaks ? sizes : peaks;
-    }
-    const uint32_t peak = Fold(peaks, [](auto a, auto b) { return a > b ? a : b; });
+    const uint32_t peak = PeakBits<kBlock>(x);
     unit = peak < 0x7f800000u ? Read<float>(&peak) / 127 : NAN;
     Words totals = {};
     UNROLL for (int k = 0; k < kBlock; k += kLanes) {

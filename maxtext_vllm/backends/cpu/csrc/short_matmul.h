@@ -42,12 +42,7 @@ struct ShortBlock {
   static constexpr int kSize = kShortBlock;
 
   void Round(const float* x) {
-    Words peaks = {};  // Compared as integers, so that a NaN is the largest.
-    UNROLL for (int k = 0; k < kShortBlock; k += kLanes) {
-      const Words sizes = Read<Words>(x + k) & 0x7fffffffu;
-      peaks = sizes > peaks ? sizes : peaks;
-    }
-    const uint32_t bits = Fold(peaks, [](auto a, auto b) { return a > b ? a : b; });
+    const uint32_t bits = PeakBits<kShortBlock>(x);
     const float peak = std::max(Read<float>(&bits), 0x1p-100f), inverse = 1 / peak;
     Floats squares = {};
     UNROLL for (int k = 0; k < kShortBlock; k += kLanes) {

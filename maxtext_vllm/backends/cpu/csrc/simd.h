@@ -161,6 +161,17 @@ INLINE float Sum(Floats lanes) {
   return Fold(lanes, [](auto a, auto b) { return a + b; });
 }
 
+// The bits of the largest size among so many floats. As integers, a NaN's are the largest.
+template <int kCount>
+INLINE uint32_t PeakBits(const float* x) {
+  Words peaks = {};
+  UNROLL for (int k = 0; k < kCount; k += kLanes) {
+    const Words sizes = Read<Words>(x + k) & 0x7fffffffu;
+    peaks = sizes > peaks ? sizes : peaks;
+  }
+  return Fold(peaks, [](auto a, auto b) { return a > b ? a : b; });
+}
+
 // For the end of a row, which may not fill a vector.
 INLINE Floats LoadUpTo(const float* from, int64_t count) {
   if (count >= kLanes) return Load(from);
