@@ -116,6 +116,17 @@ def test_rejected_drafts_leave_no_trace(folder):
         models.assert_greedy(folder, prompt, tokens)
 
 
+@families(in_ci=[V4])
+def test_a_draft_model_changes_no_token(folder):
+    drafter = models.Fixture("llama3.1").hf
+    with drafts.drafting(folder, drafts.by_model(drafter), skip_tokenizer_init=True) as llm:
+        results = tokens_of(generate(llm, TOKENS[:, :33], max_tokens=30))
+        drafted, accepted = drafts.counts(llm)
+    assert drafted > accepted + 100
+    for prompt, tokens in zip(TOKENS[:, :33], results, strict=True):
+        models.assert_greedy(folder, prompt, tokens)
+
+
 @families(in_ci=[HY, V4, GLM_FLASH, QWEN])
 def test_sharding_changes_nothing(name, folder):
     sizes = {"data": 2, "tensor": 2} if name in (GLM, QWEN) else {"expert": 2, "tensor": 2}

@@ -17,6 +17,7 @@ from maxtext_vllm.adapters.vllm.kv_transfer.settings import is_peer
 from maxtext_vllm.backends.gpu.backend import GpuBackend
 from tests.helpers import loras, models
 from tests.helpers import sparse_models as sparse
+from tests.helpers import vision_models as vision
 from tests.helpers.engines import core_of, engine, generate
 from tests.helpers.models import Fixture, assert_close, slow_unless
 from tests.helpers.runners import gpu
@@ -104,6 +105,27 @@ def test_the_gpus_pages_fit_the_cpus_kernels(tmp_path):
     backend = GpuBackend(gpu=gpu(), kernels="triton", gives_way=False)
     with pair_of(folder, LONG_PAGES, LONG_PAGES, backend=backend) as pair:
         pair.assert_right(folder, PROMPTS[0][:20], pair.offer(PROMPTS[0][:20]), [5])
+
+
+@pytest.mark.parametrize(
+    "name", [slow_unless(False, x, x == "gemma3") for x in ("gemma3", "qwen3-vl")]
+)
+def test_an_image_gets_only_its_own_pages(name, tiny_vision):
+    folder, flags = tiny_vision(name), {"max_model_len": 256, "max_num_batched_tokens": 32}
+    flags |= {"skip_tokenizer_init": False, "logprobs_mode": "raw_logprobs", **NO_CACHE}
+    marker, images = vision.marker(name), [vision.picture(0)]
+
+    def ask(llm, text, images, params):
+        return vision.ask(llm, [(text, images)], extra_args={"kv_transfer_params": params})[0]
+
+    with pair_of(folder, flags, flags) as pair:
+        for text in f"look at {marker} and say", f"look at {marker}":
+            for shown in images, [vision.picture(1)]:
+                offer = ask(pair.prefill, text, images, {"do_remote_decode": True})
+                pair.computed.clear()
+                result = ask(pair.decode, text, shown, offer.kv_transfer_params)
+                assert vision.gap(folder, text, result, images=shown) < vision.TOLERANCE
+                assert (sum(pair.computed) == 3) == (shown is images)
 
 
 @pytest.fixture(scope="module")
