@@ -21,8 +21,9 @@ from maxtext_vllm.errors import ConfigError
 from maxtext_vllm.model.architecture import Latent, MlpConfig, MoeConfig, Norm
 from maxtext_vllm.quant.coded import Layout
 from maxtext_vllm.sharding import serving_mesh
+from tests.helpers.family_rows import ROWS
 from tests.helpers.gpu_kernels import attention
-from tests.helpers.models import Fixture, assert_close, slow_unless
+from tests.helpers.models import assert_close, random_model, slow_unless
 from tests.helpers.quantized import DATA
 from tests.helpers.runners import gpu, in_two_chunks, runner_for, serving_on
 
@@ -109,15 +110,16 @@ def test_each_check_passes_the_kernel_and_catches_a_wrong_one(name):
 
 
 @pytest.mark.slow
-def test_a_model_is_served_right_when_every_kernel_fails(log):
-    fixture = Fixture("qwen3-next")
-    keys = {"load_parameters_path": fixture.path, "model_name": fixture.model_name}
+def test_a_model_is_served_right_when_every_kernel_fails(log, tmp_path):
+    """It has two layers, since a deeper one magnifies float32's rounding past the tolerance."""
+    layers = {"full_attention_interval": 2, "num_hidden_layers": 2}
+    folder = random_model(tmp_path, "qwen3_next", **ROWS["qwen3_next"] | layers)
     names = "residual_norm", "position_heads", "top_experts", "product", "convolve"
     with serving_on(backend_with(refused=names)):
-        runner = runner_for(fixture.hf, quantization="int8", **keys)
+        runner = runner_for(folder, quantization="int8")
         found = in_two_chunks(runner)
     assert runner.backend.decodes_matrices
-    assert_close(found, in_two_chunks(runner_for(fixture.hf, quantization="int8", **keys)))
+    assert_close(found, in_two_chunks(runner_for(folder, quantization="int8")), 2e-5)
     assert sum("slower code" in message for message in log.messages) == 7
 
 
