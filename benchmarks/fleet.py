@@ -60,7 +60,7 @@ def offload(model: Path, root: Path, later_turns: int) -> None:
             asked = {"prompt": [words(32) for _ in range(4)], "max_tokens": 64, "ignore_eos": True}
             return timed(lambda: server.complete(**asked))
 
-        decodes = in_turn({name: functools.partial(decode, s) for name, s in both.items()}, 7)
+        decodes = in_turn({name: functools.partial(decode, s) for name, s in both.items()}, 15)
     rows = []
     for title, times in {
         "A later turn's first token": laters,
@@ -136,7 +136,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODELS[1])
     parser.add_argument("--parts", nargs="+", default=["offload", "apart"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     for part in args.parts:
         with tempfile.TemporaryDirectory() as root:

@@ -1,7 +1,6 @@
 """`--kv-offloading-size`. vLLM's scheduler half decides what to copy, and the worker copies it."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -22,7 +21,7 @@ from maxtext_vllm.adapters.vllm.kv_transfer.base import Connector, PageMover
 from maxtext_vllm.compat.vllm.engine.engine_core import worker_of
 from maxtext_vllm.compat.vllm.engine.offload_stores import skip_evicted_pages
 from maxtext_vllm.errors import ConfigError
-from maxtext_vllm.runtime.kv_cache.host_pages import HostPage, PageCopier
+from maxtext_vllm.runtime.kv_cache.offloaded_pages import offloaded_pages
 from maxtext_vllm.runtime.model_runner import ModelRunner
 
 
@@ -34,22 +33,19 @@ class Offloader(PageMover):
         self.slots = size // (self.page_bytes * runners[0].plan.mesh.size)
         if self.slots < 2:  # vLLM leaves one unused.
             raise ConfigError("--kv-offloading-size holds no page. It is in GiB. Raise it.")
-        self._copiers = [PageCopier(runner.kv_cache, runner.plan) for runner in runners]
-        self._memory = [copier.room_for(self.slots) for copier in self._copiers]
-        self._kept: list[dict[int, Future[HostPage]]] = [{} for _ in runners]
+        self._kept = [offloaded_pages(each.kv_cache, each.plan, self.slots) for each in runners]
 
     def warm_up(self) -> None:
-        for copier in self._copiers:
-            copier.warm_up()
+        for kept in self._kept:
+            kept.store([0], [0])
+            kept.load([0], [0])
 
     def after_step(self, metadata: SimpleCPUOffloadMetadata, busy: bool) -> None:
-        for copier, memory, kept in zip(self._copiers, self._memory, self._kept, strict=True):
+        for kept in self._kept:
             if metadata.load_gpu_blocks:
-                pages = [kept[slot].result() for slot in metadata.load_cpu_blocks]
-                copier.write(metadata.load_gpu_blocks, pages)
-            slots = [[array[slot] for array in memory] for slot in metadata.store_cpu_blocks]
-            stored = copier.read(metadata.store_gpu_blocks, into=slots)
-            kept.update(zip(metadata.store_cpu_blocks, stored, strict=True))
+                kept.load(metadata.load_gpu_blocks, metadata.load_cpu_blocks)
+            if metadata.store_gpu_blocks:
+                kept.store(metadata.store_gpu_blocks, metadata.store_cpu_blocks)
 
 
 class OffloadingConnector(Connector, VllmsConnector):

@@ -36,11 +36,6 @@ class PageCopier:
         self._thread = ThreadPoolExecutor(1, "kv-to-host")
         self._in_flight: collections.deque[Future[HostPage]] = collections.deque()
 
-    def room_for(self, count: int) -> list[np.ndarray]:
-        """Returns the arrays of so many `HostPage`s, stacked. The host commits the memory now."""
-        devices, leaves = len(self._plan.mesh.local_devices), self._cache.layout.pools
-        return [np.ones((count, devices, *x.shape), x.dtype) for x in jax.tree.leaves(leaves)]
-
     @no_ambient_mesh()
     def read(self, pages: Sequence[int], into: Sequence[HostPage] = ()) -> list[Future[HostPage]]:
         width, futures, targets = self._cache.pages_in_a_call, [], iter(into)

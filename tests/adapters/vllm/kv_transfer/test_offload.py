@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
+from maxtext_vllm.runtime.kv_cache import offloaded_pages
 from maxtext_vllm.runtime.kv_cache.pools import KVCache
 from tests.helpers import loras, models
 from tests.helpers.drafts import counts
@@ -26,6 +27,13 @@ def offloading(folder, **flags):
     with engine(folder, **SMALL_POOL | flags) as llm:
         yield llm
         assert_every_page_is_free(llm)
+
+
+@pytest.fixture(params=["as on a CPU", "as on an accelerator"])
+def way(request, monkeypatch):
+    monkeypatch.setattr(offloaded_pages, "_COPIES_IN_A_CALL", 3)
+    if request.param == "as on an accelerator":
+        monkeypatch.setattr(offloaded_pages, "InPools", offloaded_pages.InArrays)
 
 
 def evict(llm):
@@ -57,7 +65,7 @@ def answers(llm, prompts=PROMPTS, **options):
         slow_unless(False, ("hybrid", {"tensor_parallel_size": 2})),
     ],
 )
-def test_pages_come_back_from_the_host(case, tmp_path):
+def test_pages_come_back_from_the_host(case, tmp_path, way):
     name, flags = case
     folder = model_named(name, tmp_path)
     with offloading(folder, **flags) as llm:
@@ -70,7 +78,7 @@ def test_pages_come_back_from_the_host(case, tmp_path):
 
 
 @pytest.mark.slow
-def test_batches_of_pages_and_a_drafters_too(monkeypatch):
+def test_batches_of_pages_and_a_drafters_too(monkeypatch, way):
     monkeypatch.setattr(KVCache, "pages_in_a_call", 3)
     folder = Fixture("llama3.1").hf
     drafts = {"model": str(folder), "num_speculative_tokens": 2}
@@ -84,7 +92,7 @@ def test_batches_of_pages_and_a_drafters_too(monkeypatch):
 
 
 @pytest.mark.slow
-def test_conversations_that_outgrow_both_pools_with_aborts():
+def test_conversations_that_outgrow_both_pools_with_aborts(way):
     folder, random = Fixture("llama3.1").hf, np.random.default_rng(0)
     conversations = [random.integers(0, 256, 40).tolist() for _ in range(8)]
     flags = {"num_gpu_blocks_override": 12}
