@@ -88,6 +88,27 @@ void Products() {
   }
 }
 
+// The largest sums of integers. With no VNNI, those of 4-bit weights are held in 16 bits.
+void ExtremeProducts() {
+  constexpr int kDepth = 64, kRowsOfX = 7;
+  const int32_t sizes[] = {kRowsOfX};
+  const std::vector<float> scales(kDepth * kPanel, 1);
+  std::vector<float> x(kRowsOfX * kDepth), out(kRowsOfX * kPanel);
+  // A row's signs repeat every four inputs, which fill one lane.
+  constexpr int kSigns[kRowsOfX] = {0b0000, 0b1111, 0b0001, 0b1110, 0b0100, 0b0011, 0b1100};
+  for (size_t i = 0; i < x.size(); ++i) x[i] = kSigns[i / kDepth] >> i % 4 & 1 ? -1 : 1;
+  for (const uint32_t word : {0u, ~0u, 0x0000ffffu, 0xffff0000u}) {
+    const std::vector<uint32_t> words(kDepth * kPanel, word);
+    const decltype(Product::weights) formats[] = {
+        ByteCodes<8>{words.data(), scales.data(), nullptr, kBlock},
+        ByteCodes<4>{words.data(), scales.data(), nullptr, kBlock}};
+    for (const auto& weights : formats) {
+      GroupedMatmul(x.data(), {{weights, kPanel, out.data()}}, {sizes, 1, kRowsOfX}, kDepth);
+      Emit(out);
+    }
+  }
+}
+
 // A prompt, and then two samples of it that share its first pages.
 template <class C>
 void Attention(int64_t window, float soft_cap) {
@@ -207,6 +228,7 @@ void Trees() {
 int main(int, char** arguments) {
   Pool::Get().Start(std::atoi(arguments[1]));
   Products();
+  ExtremeProducts();
   Attention<float>(0, 0);
   Attention<uint16_t>(9, 3);
   Attention<int8_t>(0, 0);

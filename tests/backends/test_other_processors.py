@@ -38,7 +38,14 @@ def native(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "flags", ["-march=native -mno-amx-bf16", "-march=x86-64-v3", "-march=x86-64"]
+    "flags",
+    [
+        "-march=native -mno-amx-bf16",
+        "-march=native -mno-amx-bf16 -mno-avx512vnni -mno-avxvnni",
+        "-march=native -mno-amx-bf16 -mno-avx512f",
+        "-march=x86-64-v3",
+        "-march=x86-64",
+    ],
 )
 def test_with_fewer_instructions(flags, native, tmp_path):
     assert_close(results(tmp_path, "c++", *flags.split()), native, 1e-5)

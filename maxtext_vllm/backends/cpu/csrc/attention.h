@@ -210,9 +210,9 @@ struct PagedAttention {
         MixStrip<R, V>(seq, head, from, end, rows, d);
       }
     };
-    if constexpr (2 * R <= kRows) strips(std::integral_constant<int, 4>{});
-    strips(std::integral_constant<int, 2>{});
-    strips(std::integral_constant<int, 1>{});
+    if constexpr (2 * R <= kRows) strips(Constant<4>{});
+    strips(Constant<2>{});
+    strips(Constant<1>{});
   }
 
   void Attend(const Tile& tile, int64_t head) const {

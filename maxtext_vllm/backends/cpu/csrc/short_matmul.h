@@ -1,4 +1,4 @@
-// Products of many rows in 16-bit integers, which VNNI multiplies twice as fast as float32s.
+// Products of many rows in 16-bit integers, which x86 multiplies up to twice as fast as floats.
 //
 // Inputs are rounded in blocks. A block's sum is at most the product of the two blocks' norms, so
 // scales that bound the norms keep it within 32 bits. Blocks join the total in order, so a row's
@@ -10,28 +10,9 @@
 #include <vector>
 
 #include "blocks.h"
+#include "integer_dots.h"
 
 namespace maxtext {
-
-// Adds to each lane the product of its two int16s with two others.
-INLINE void AddPairs(Ints& sums, Ints weights, Ints inputs) {
-  Ints total = sums;  // With the intrinsic, GCC 12 copies every sum to another register and back.
-#if defined(__AVX512VNNI__)
-  asm("vpdpwssd %2, %1, %0" : "+v"(total) : "v"(weights), "v"(inputs));
-#elif defined(__AVXVNNI__) && !defined(__AVX512F__)
-  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(total) : "x"(weights), "x"(inputs));
-#else
-  const auto low = [](Ints pairs) { return (Ints)((Words)pairs << 16) >> 16; };
-  total += low(weights) * low(inputs) + (weights >> 16) * (inputs >> 16);
-#endif
-  sums = total;
-}
-
-#if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__))
-constexpr bool kHasShortDots = true;
-#else
-constexpr bool kHasShortDots = false;
-#endif
 
 constexpr int kShortBlock = 64;
 
@@ -85,7 +66,7 @@ void ShortTile(const ShortBlock* x, int64_t depth, const ShortPairs& weights,
         AddPairs(sums[r][1], high, inputs);
       }
     }
-    asm volatile("" : : "r"(totals) : "memory");  // Or the totals take the sums' registers.
+    KeepInMemory(totals);  // Or the totals take the sums' registers.
     UNROLL for (int r = 0; r < R; ++r) {
       UNROLL for (int v = 0; v < 2; ++v) {
         AddProduct(totals[r][v], __builtin_convertvector(sums[r][v], Floats), x[r].unit);

@@ -70,11 +70,15 @@ INLINE void AddProduct(Floats& sum, Floats a, float b) {
 // and to choose where their results go, GCC moves sums to memory.
 INLINE void AddInPlace(Floats& sum, Floats a, float b) {
 #if defined(__AVX2__) && defined(__FMA__) && !defined(__AVX512F__)
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b - Floats{}));
+  Floats total = sum;  // An array that an operand lies in may be kept in memory.
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(total) : "x"(a), "x"(b - Floats{}));
+  sum = total;
 #else
   AddProduct(sum, a, b);
 #endif
 }
+
+INLINE void KeepInMemory(const void* array) { asm volatile("" : : "r"(array) : "memory"); }
 
 #if defined(__aarch64__)
 INLINE int16x4_t WidenBytes(const void* from) {
@@ -238,11 +242,14 @@ void Transpose(const float* __restrict from, int64_t width, float* __restrict to
   }
 }
 
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
 // Calls body with `rows` as a compile-time constant, so that its accumulators stay in registers.
 template <int R = kRows, class Body>
 INLINE void WithRows(int rows, Body body) {
   if (rows == R) {
-    body(std::integral_constant<int, R>{});
+    body(Constant<R>{});
   } else if constexpr (R > 1) {
     WithRows<R - 1>(rows, body);
   }

@@ -59,8 +59,8 @@ struct HeadLanes {
     };
     WithRows<2>(vectors, [&](auto V) {
       int64_t row = 0;
-      for (; row + kTile <= rows; row += kTile) tile(std::integral_constant<int, kTile>{}, V, row);
-      for (; row < rows; ++row) tile(std::integral_constant<int, 1>{}, V, row);
+      for (; row + kTile <= rows; row += kTile) tile(Constant<kTile>{}, V, row);
+      for (; row < rows; ++row) tile(Constant<1>{}, V, row);
     });
   }
 
