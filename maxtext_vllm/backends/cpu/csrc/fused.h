@@ -10,7 +10,8 @@
 
 namespace maxtext {
 
-constexpr int64_t kTokensInTask = 16;
+// Few, so that threads share a decode step's first writes to new pages, each of which faults.
+constexpr int64_t kTokensInTask = 8;
 
 // Calls body(token) for each of `count` tokens, in parallel.
 template <class Body>
