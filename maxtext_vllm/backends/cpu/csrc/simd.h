@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -149,15 +150,22 @@ INLINE void Store(Fp8* to, float bits) { *to = Fp8{static_cast<uint8_t>(bits)}; 
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// Lane by lane: a sum whose bytes are read is kept in memory while it is summed.
+template <int kFirst, class V, int... kPlaces>
+INLINE auto HalfOf(V lanes, std::integer_sequence<int, kPlaces...>) {
+  typedef std::decay_t<decltype(lanes[0])> Part __attribute__((vector_size(sizeof(V) / 2)));
+  return Part{lanes[kFirst + kPlaces]...};
+}
+
 // Combines a vector's lanes, by halves.
 template <int kCount = kLanes, class V, class Combine>
 INLINE auto Fold(V lanes, Combine combine) {
   if constexpr (kCount == 2) {
     return combine(lanes[0], lanes[1]);
   } else {
-    typedef std::decay_t<decltype(lanes[0])> Part __attribute__((vector_size(sizeof(V) / 2)));
-    const char* const bytes = reinterpret_cast<const char*>(&lanes);
-    return Fold<kCount / 2>(combine(Read<Part>(bytes), Read<Part>(bytes + sizeof(Part))), combine);
+    constexpr int kHalf = kCount / 2;
+    constexpr auto kPlaces = std::make_integer_sequence<int, kHalf>{};
+    return Fold<kHalf>(combine(HalfOf<0>(lanes, kPlaces), HalfOf<kHalf>(lanes, kPlaces)), combine);
   }
 }
 
