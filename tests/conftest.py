@@ -40,11 +40,12 @@ def pytest_sessionstart(session):
 
 
 def pytest_collection_modifyitems(items):
-    """Files that are mostly slow go first, so that no core is left to finish one alone."""
+    """The manual and mostly slow files go first, so that no core is left to finish one alone."""
     files = collections.defaultdict(list)
     for item in items:
         files[item.path].append(item.get_closest_marker("slow") is not None)
     items.sort(key=lambda item: -sum(files[item.path]) / len(files[item.path]))
+    items.sort(key=lambda item: item.path.name != "test_manual.py")
 
 
 _freeze, _unfreeze = gc.freeze, gc.unfreeze

@@ -28,9 +28,9 @@ def blocks(language, pages=PAGES):
     return [block.replace("\\\n", "") for block in found]
 
 
-def commands(*start):
+def commands(*start, pages=PAGES):
     # An indented line is the rest of a quoted argument.
-    texts = (line for block in blocks("sh") for line in re.split(r"\n(?! )", block))
+    texts = (line for block in blocks("sh", pages) for line in re.split(r"\n(?! )", block))
     lines = (shlex.split(text, comments=True) for text in texts)
     found = [words for words in dict.fromkeys(map(tuple, lines)) if words[: len(start)] == start]
     assert found
@@ -148,7 +148,12 @@ def test_an_example(name, smollm, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_commands_and_then_each_server_from_the_wheel(wheel, smollm, tmp_path):
+@pytest.mark.parametrize(
+    "pages",
+    [[ROOT / "README.md"], pytest.param(PAGES, marks=pytest.mark.exhaustive)],
+    ids=["the README's servers", "every server"],
+)
+def test_the_commands_and_then_each_server_from_the_wheel(pages, wheel, smollm, tmp_path):
     for _, *command in commands("./run", "maxtext-vllm"):
         run(*command, cwd=tmp_path, programs=wheel)
 
@@ -159,7 +164,7 @@ def test_the_commands_and_then_each_server_from_the_wheel(wheel, smollm, tmp_pat
         ]
 
     (_, *question), (_, *constrained) = commands("curl")
-    for _, _, _, model, *flags in commands("./run", "vllm", "serve"):
+    for _, _, _, model, *flags in commands("./run", "vllm", "serve", pages=pages):
         with servers.serving(model, tmp_path, *flags, vllm=wheel / "vllm") as server:
             assert "Paris" in answer(server, *question)
             assert json.loads(answer(server, *constrained))["n"] % 7 == 0

@@ -107,8 +107,9 @@ M3_CONFIGS = {
 }
 
 
-def presets(*quick, names=OWN):
-    return pytest.mark.parametrize("name", [slow_unless(name in quick, name) for name in names])
+def presets(*quick, names=OWN, in_ci=NAMES):
+    cases = [slow_unless(name in quick, name, name in in_ci) for name in names]
+    return pytest.mark.parametrize("name", cases)
 
 
 def run(*arguments):
@@ -146,7 +147,7 @@ def test_vllm_in_chunks_and_after_a_prefix_hit(folder, expected):
     assert_close(as_array(result.outputs[0].logprobs), expected[32:33])
 
 
-@presets()
+@presets(in_ci=[CUSTOM])
 def test_sharding_changes_nothing(folder, expected):
     runner = runner_for(folder, mesh=serving_mesh(jax.devices(), expert=2, tensor=2))
     assert_close(in_two_chunks(runner)[0], expected)
@@ -176,7 +177,7 @@ def test_the_export_gives_maxtexts_logits_in_transformers(name, folder, expected
         assert_close(load_model(tmp_path / "back", dtype="float32")(TOKENS)[0], expected)
 
 
-@presets(names=(ENVY, CUSTOM))
+@presets(names=(ENVY, CUSTOM), in_ci=[ENVY])
 def test_training_and_weight_sync(folder):
     batch = [packed.example()]
     found = packed.packed_step(rl.actor_of(folder), batch)

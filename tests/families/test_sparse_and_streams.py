@@ -104,7 +104,7 @@ def test_compressed_entries_outlive_the_window_in_longer_pages(folder_of, monkey
         assert_close(as_array(output.logprobs), expected)
 
 
-@families(in_ci=[V4, QWEN])
+@families(in_ci=[QWEN])
 def test_rejected_drafts_leave_no_trace(folder):
     prompts = np.tile(TOKENS[:, :9], 4)[:, :33] % 5
     config = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 1}
@@ -127,7 +127,7 @@ def test_a_draft_model_changes_no_token(folder):
         models.assert_greedy(folder, prompt, tokens)
 
 
-@families(in_ci=[HY, V4, GLM_FLASH, QWEN])
+@families(in_ci=[V4, GLM_FLASH])
 def test_sharding_changes_nothing(name, folder):
     sizes = {"data": 2, "tensor": 2} if name in (GLM, QWEN) else {"expert": 2, "tensor": 2}
     runner = runner_for(folder, mesh=serving_mesh(jax.devices(), **sizes))
@@ -150,7 +150,7 @@ def test_the_gpus_kernels(folder):
         assert_close(in_two_chunks(runner_for(folder)), models.reference_logits(folder))
 
 
-@families(in_ci=[V4, QWEN])
+@families(in_ci=[V4])
 def test_bfloat16_and_int8_stay_near(folder):
     """A near-tie among keys or experts may fall the other way, so this goes by the median."""
     logits = in_two_chunks(runner_for(folder, dtype="bfloat16", quantization="int8"))
@@ -158,7 +158,7 @@ def test_bfloat16_and_int8_stay_near(folder):
     assert np.median(np.abs(logits - expected)) < 0.1 * expected.std()
 
 
-@families(in_ci=[GLM, V4, GLM_FLASH, QWEN])
+@families(in_ci=[GLM, V4])
 def test_a_step_copies_no_pool(folder, monkeypatch):
     runner, temporaries, compile_ = runner_for(folder), [], compiler.compile_or_get_cached
 

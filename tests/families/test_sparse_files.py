@@ -36,7 +36,7 @@ from tests.helpers.sparse_models import (
 )
 
 
-@families(V4, QWEN)
+@families(V4, QWEN, in_ci=[V32, GLM_FLASH])
 def test_both_formats_and_the_export_give_transformers_logits(name, folder, tmp_path):
     expected = models.reference_logits(folder)
     run("convert", folder, tmp_path / "maxtext")

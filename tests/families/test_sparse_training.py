@@ -16,7 +16,6 @@ from tests.helpers.models import TOKENS, assert_close
 from tests.helpers.sparse_models import (
     GLM,
     GLM_FLASH,
-    HY,
     QWEN,
     V4,
     V32,
@@ -25,7 +24,7 @@ from tests.helpers.sparse_models import (
 )
 
 
-@families(in_ci=[HY, V4, GLM_FLASH, QWEN])
+@families(in_ci=[V4, GLM_FLASH])
 def test_gradients_are_transformers(folder):
     """The embedding's gradient has passed back through every layer. The rest go by their norm."""
     weights = np.random.default_rng(0).standard_normal((*TOKENS.shape, 256), np.float32)
@@ -81,7 +80,7 @@ def test_weight_decay_spares_an_indexer(folder_of):
         assert np.any(update[...]) == ("indexer" not in path), path
 
 
-@families(in_ci=[V4, QWEN])
+@families(in_ci=[QWEN])
 def test_packed_segments_and_left_padding_change_nothing(folder):
     model, expected = load_model(folder, dtype="float32"), models.reference_logits(folder)
     row = np.r_[TOKENS[1, :5], TOKENS[0, :22], TOKENS[1, :21]][None]
@@ -101,7 +100,7 @@ def test_prefix_trees_take_the_padded_step(folder, tmp_path):
     packed.assert_same_step(found, packed.step(rl.actor_of(folder), batch))
 
 
-@families(in_ci=[V4, QWEN])
+@families(in_ci=[V4])
 def test_a_rollout_follows_its_actor(folder):
     actor = rl.actor_of(folder)
     rollout = MaxTextRollout(actor, None, None, rl.rollout_config())

@@ -119,7 +119,9 @@ def test_gradients_through_experts_are_torchs():
     assert_close(ours["gate"]["kernel"][...], block.gate.weight.grad.numpy().T, 1e-5)
 
 
-@pytest.mark.parametrize("name", [slow_unless(n == "qwen3.5", n) for n in models.FAMILIES])
+@pytest.mark.parametrize(
+    "name", [slow_unless(n == "qwen3.5", n, n in models.UNLIKE) for n in models.FAMILIES]
+)
 def test_the_gradient_through_every_layer_is_torchs(name):
     import torch
 

@@ -20,7 +20,7 @@ MESHES = DENSE | {
 MESHES |= {"qwen3.5": [(1, 1, 2), (2, 1, 2)]}
 MESHES |= {"qwen3-next": [(2, 1, 2), (1, 5, 1)], "qwen3.5-moe": [(1, 1, 2), (2, 2, 1)]}
 QUICK = {("gemma2", (1, 1, 4)), ("qwen2.5", (2, 1, 4)), ("deepseek3", (1, 4, 2))}
-IN_CI = (*models.UNLIKE, "qwen3-moe", "qwen3.5-moe", "olmo3")
+IN_CI = "llama3.1", "gemma4-small", "gpt-oss", "qwen3-moe", "qwen3.5-moe"
 
 
 def mesh_of(sizes):

@@ -22,7 +22,10 @@ from tests.helpers.runners import all_logits, in_two_chunks, runner_for
 
 @pytest.mark.parametrize(
     "fixture",
-    [models.slow_unless(False, each, each == Fixture(each.name)) for each in models.CHECKPOINTS],
+    [
+        models.slow_unless(False, each, each in map(Fixture, models.UNLIKE))
+        for each in models.CHECKPOINTS
+    ],
 )
 def test_every_maxtext_checkpoint_gives_maxtexts_logits(fixture):
     keys = {"load_parameters_path": fixture.path, "model_name": fixture.model_name}

@@ -22,7 +22,8 @@ def convert(*arguments):
 
 
 @pytest.mark.parametrize(
-    "fixture", models.sampled(c for c in models.CHECKPOINTS if c.name in models.FAMILIES)
+    "fixture",
+    models.sampled([c for c in models.CHECKPOINTS if c.name in models.FAMILIES], models.UNLIKE),
 )
 def test_both_ways_agree_with_maxtexts_own_converter(fixture, tmp_path):
     flags = ["--allow-other-logits", *["--unscanned"] * (fixture.layout == "unscanned")]

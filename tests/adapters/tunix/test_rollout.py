@@ -297,7 +297,10 @@ QUICK = [Fixture("llama3.1"), Fixture("qwen3", "unscanned"), Fixture("deepseek3"
 
 @pytest.mark.parametrize(
     "fixture",
-    [models.slow_unless(c in QUICK, c, in_ci=c == Fixture(c.name)) for c in models.CHECKPOINTS],
+    [
+        models.slow_unless(c in QUICK, c, in_ci=c in map(Fixture, models.UNLIKE))
+        for c in models.CHECKPOINTS
+    ],
 )
 def test_the_live_state_of_maxtexts_own_model_gives_maxtexts_logits(fixture):
     actor = rl.actor_of(fixture.hf)

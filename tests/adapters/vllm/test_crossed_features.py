@@ -243,7 +243,12 @@ def test_a_few_requests(weights, cache, prefix_caching, drafts):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("cache", "accelerator"), [("recurrent", False), ("recurrent", True), ("window", True)]
+    ("cache", "accelerator"),
+    [
+        pytest.param("recurrent", False, marks=pytest.mark.exhaustive),
+        ("recurrent", True),
+        pytest.param("window", True, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_draft_model_under_async_scheduling(weights, cache, accelerator):
     with stepping_as(accelerator):

@@ -70,7 +70,9 @@ def test_on_one_device(name, backward_passes):
     assert backward_passes == [(0, example().completion_mask.sum())]
 
 
-@pytest.mark.parametrize("name", [models.slow_unless(name == "deepseek3", name) for name in KINDS])
+@pytest.mark.parametrize(
+    "name", [models.slow_unless(name == "deepseek3", name, name == "qwen3.5") for name in KINDS]
+)
 def test_one_row_that_devices_split(name):
     mesh = mesh_of(1, 2, 2, 2)
     assert_same_step(packed_step(actor_of(name, mesh), [example()], mesh=mesh), padded_step(name))
@@ -112,7 +114,9 @@ def test_samples_that_see_each_other_are_caught(name, monkeypatch):
     assert max(packed.gaps(found, padded_step(name)).values()) > 1e-3
 
 
-@pytest.mark.parametrize("name", ["llama3.1", models.slow_unless(False, "gemma4-small")])
+@pytest.mark.parametrize(
+    "name", ["llama3.1", models.slow_unless(False, "gemma4-small", in_ci=False)]
+)
 def test_layers_are_recomputed_as_far_as_memory_requires(name, monkeypatch, backward_passes):
     actor = actor_of(name)
     layers = len(actor.base.config.layers)

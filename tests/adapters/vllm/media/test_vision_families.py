@@ -34,9 +34,7 @@ def test_in_chunks_and_after_a_prefix_hit(name, tiny):
         assert worst_gap(llm, tiny(name), other) < TOLERANCE
 
 
-@pytest.mark.parametrize(
-    "name", [slow_unless(False, n, n in ("qwen3-vl-moe", "gemma4", "llama4")) for n in NAMES]
-)
+@pytest.mark.parametrize("name", [slow_unless(False, n, n == "qwen3-vl-moe") for n in NAMES])
 def test_sharded(name, tiny):
     with vision_engine(tiny(name), name, tensor_parallel_size=2) as llm:
         layer = runner_of(llm).tower.weights.layers[0]["attention/out/kernel"]

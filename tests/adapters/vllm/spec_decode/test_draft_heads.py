@@ -204,7 +204,7 @@ def test_vllm_serve_takes_a_speculators_folder(deep_llama, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("accelerator", [False, True])
+@pytest.mark.parametrize("accelerator", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_warm_engine_compiles_nothing(accelerator, deep_llama, tmp_path, compilations):
     head = draft_heads.eagle3(deep_llama, tmp_path / "head", predicted=[7, 8, 9])
     config = {"method": "eagle3", "model": str(head.folder), "num_speculative_tokens": 2}

@@ -222,7 +222,9 @@ BEYOND_PROJECTIONS = {
 }
 
 
-@pytest.mark.parametrize("family", [slow_unless(f == "mixtral", f) for f in BEYOND_PROJECTIONS])
+@pytest.mark.parametrize(
+    "family", [slow_unless(f == "mixtral", f, f == "gpt-oss") for f in BEYOND_PROJECTIONS]
+)
 def test_experts_routers_and_a_tied_head(family, tmp_path):
     fixture = Fixture(family)
     fields, arguments = BEYOND_PROJECTIONS[family]
