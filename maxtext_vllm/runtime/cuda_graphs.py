@@ -33,13 +33,16 @@ def copied_in(integers: Array, mesh: Mesh) -> Array:
     return through_longer(integers)
 
 
-def reserved(x: Array, rows: int) -> tuple[Array, Array, Array]:
-    """Returns `x`, and room for two outputs: one like `x`, and one of `rows` rows.
+def reserved(
+    integers: Array, hidden: jax.ShapeDtypeStruct, rows: int
+) -> tuple[Array, Array, Array]:
+    """Returns a step's integers, and room for two outputs: `hidden`, and `rows` of its rows.
 
-    They exist before anything that uses `x`, so nothing else can be put in their place.
+    They exist before anything that uses the integers, so nothing else can be put in their place.
     """
-    room = jnp.zeros_like(x), jnp.zeros_like(x, shape=(rows, x.shape[1]))
-    held: tuple[Array, Array, Array] = jax.lax.optimization_barrier((x, *room))
+    shapes = hidden.shape, (rows, hidden.shape[1])
+    room = (jnp.zeros(shape, hidden.dtype) for shape in shapes)
+    held: tuple[Array, Array, Array] = jax.lax.optimization_barrier((integers, *room))
     return held
 
 

@@ -307,16 +307,16 @@ def _whole_program(
         joined: Joined[StepInputs],
     ) -> ForwardOutput:
         if replayed:
-            copy = cuda_graphs.copied_in(joined.integers, plan.mesh)
+            inputs = jax.eval_shape(Joined.apart, joined)
+            like = jax.eval_shape(embed, outer, tables, last_tokens, inputs)[0].hidden
+            held, *room = cuda_graphs.reserved(joined.integers, like, len(inputs.logits_indices))
+            copy = cuda_graphs.copied_in(held, plan.mesh)
             joined = dataclasses.replace(joined, integers=copy)
         inputs = joined.apart()
         carry, batches, layer_inputs, tables = embed(outer, tables, last_tokens, inputs)
-        x = carry.hidden
-        if replayed:
-            x, *room = cuda_graphs.reserved(x, len(inputs.logits_indices))
-        hidden = [x]
+        hidden = [carry.hidden]
         carry, written, experts = run_layers(
-            layers, routes, weights, carry._replace(hidden=x), caches, batches, layer_inputs, hidden
+            layers, routes, weights, carry, caches, batches, layer_inputs, hidden
         )
         x = carry.hidden
         tapped = [hidden[index] for index in taps]

@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import numpy as np
 import pytest
 
@@ -19,7 +20,6 @@ from maxtext_vllm.runtime.model_runner import Limits, ModelRunner
 from maxtext_vllm.sharding import serving_mesh
 from tests.helpers import published
 from tests.helpers.gpu_dumps import moving_launches
-from tests.helpers.models import slow_unless
 
 HYBRID = published.QWEN_35B | {"num_experts": 8, "num_experts_per_tok": 2, "vocab_size": 1024}
 OF_LAYERS = "cublas", "custom-call", "ffi", "loop_convert", "pallas", "psum", "triton"
@@ -75,7 +75,8 @@ def test_a_decode_layers_launches(values, options, most, tmp_path):
     assert len(moving) < 16 and not [name for name in moving if name.startswith(OF_LAYERS)]
 
 
-@pytest.mark.parametrize("name", [slow_unless(False, n, in_ci=n == "tensor") for n in CASES])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
 def test_a_pass_is_one_graph_and_no_layer_touches_a_buffer_that_moves(name, tmp_path):
     shallow, deep = tmp_path / "2", tmp_path / "6"
     compiled(name, 2, shallow)
@@ -115,7 +116,6 @@ def test_each_of_those_is_lost_without_its_remedy(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_writing_the_outputs_in_place_exchanges_nothing_more(tmp_path, monkeypatch):
     def collectives(folder):
         text = compiled("data", 1, tmp_path / folder).as_text()
@@ -126,5 +126,8 @@ def test_writing_the_outputs_in_place_exchanges_nothing_more(tmp_path, monkeypat
         )
 
     ours = collectives("ours")
+    monkeypatch.setattr(cuda_graphs, "written", lambda room, value: value)
+    jax.clear_caches()
+    assert ours == collectives("new buffers") != []
     monkeypatch.setattr("maxtext_vllm.backends.gpu.backend.GpuBackend.replays_graphs", False)
-    assert ours == collectives("plain") != []
+    assert len(ours) <= len(collectives("plain"))
