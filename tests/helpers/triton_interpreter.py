@@ -66,7 +66,7 @@ def run_ptx(text, first):
             result = (x * y + z).astype(half).view(np.uint32)
         else:
             plain = {"mov.b32": a, "and.b32": a & b, "shl.b32": a << b, "shr.b32": a >> b}
-            result = (plain | {"mul.lo.u32": a * b})[name]
+            result = (plain | {"mad.lo.u32": a * b + c})[name]
         registers[target] = result
     return registers["$0"]
 

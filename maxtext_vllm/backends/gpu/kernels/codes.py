@@ -90,10 +90,12 @@ def decoders(code: Code, dtype: jnp.dtype) -> str:
             fraction, bias = (3, 7) if code == "fp8" else (1, 1)
             size = (2 ** (bits - 1) - 1) << (mantissa - fraction)
             for_size, for_sign = mantissa - fraction, 16 - bits
-            if for_sign - for_size >= bits:  # One product makes both copies, which do not overlap.
+            if code == "fp4":
+                # A product shifts the code, and a sum carries its sign to the top bit.
                 byte, low = divmod(low, 8)
+                carry = 0x8000 - 2 ** (for_size + bits - 1)
                 lines = shifted("a", -8 * byte), f"and.b32 a, a, {twice(2**bits - 1 << low)};"
-                lines += (f"mul.lo.u32 a, a, {2 ** (for_size - low) + 2 ** (for_sign - low)};",)
+                lines += (f"mad.lo.u32 a, a, {2 ** (for_size - low)}, {twice(carry)};",)
                 lines += (f"and.b32 a, a, {twice(0x8000 | size)};",)
             else:
                 lines = shifted("a", for_size - low), shifted("b", for_sign - low)
